@@ -1,0 +1,1 @@
+"""Simulation, reports and timings of the shipped code."""

@@ -1,0 +1,1 @@
+"""The evaluator's commands, one module each."""

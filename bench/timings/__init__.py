@@ -1,0 +1,1 @@
+"""The benchmarks under `fedward bench`, one module each."""

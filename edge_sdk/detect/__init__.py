@@ -1,0 +1,1 @@
+"""Scoring with a released bundle: runtime, decision and explanation."""

@@ -1,0 +1,21 @@
+"""The errors that fedward raises on purpose. Each message is one line that names the cause."""
+
+
+class FedwardError(Exception):
+    """The base of them all; the command line prints these without a traceback."""
+
+
+class InputError(FedwardError):
+    """A file, a batch or a setting from the user cannot be used."""
+
+
+class BundleError(FedwardError):
+    """A bundle is damaged, from an unknown signer, or newer than this program."""
+
+
+class ProtocolError(FedwardError):
+    """Another party sent something that the protocol forbids."""
+
+
+class FleetError(FedwardError):
+    """The fleet could not do what was asked: no broker, too few gateways, no finished group."""

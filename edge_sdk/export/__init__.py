@@ -1,0 +1,1 @@
+"""Float weights to a calibrated int8 model."""

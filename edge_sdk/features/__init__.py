@@ -1,0 +1,1 @@
+"""Batches to the detector's inputs: context, grid and schema."""

@@ -1,0 +1,1 @@
+"""Secure aggregation as state machines: bytes in, bytes out."""
