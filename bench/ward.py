@@ -1,0 +1,210 @@
+"""A synthetic hospital ward: its devices' habits, with generated attacks among them.
+
+It exists to show the product at work with no data at hand. Scores on it say nothing about how
+well a detector does on a real network.
+"""
+
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edge_sdk.errors import InputError
+from edge_sdk.flows.layout import BENIGN, Batch
+from edge_sdk.learn.attacks import with_attacks
+from edge_sdk.learn.traffic import Episodes, Exchange, exchanges, in_time_order
+
+__all__ = ["ward_flows", "write_conn_log"]
+
+_OPENS = datetime(2026, 3, 2, 6, tzinfo=timezone.utc).timestamp()
+_ATTACK_SHARE = 0.2
+_FEWEST_FLOWS = 1000
+
+
+def _hosts(subnet: int, count: int) -> tuple[str, ...]:
+    return tuple(f"10.20.{subnet}.{10 + host}" for host in range(count))
+
+
+_PUMPS = _hosts(1, 24)
+_MONITORS = _hosts(2, 12)
+_IMAGING = _hosts(3, 1)
+_DESKS = _hosts(4, 3)
+_DEVICES = _PUMPS + _MONITORS + _IMAGING
+_DNS, _NTP, _BROKER, _RECORDS, _ARCHIVE, _PUMP_SERVER, _INVENTORY, _BACKUP, _RETIRED = (
+    (server,) for server in _hosts(0, 9)
+)
+_VENDOR = ("203.0.113.40",)
+
+
+class _Habit(NamedTuple):
+    """Each client calls the servers in turn, `burst` calls at a time, once in `period` seconds.
+
+    A call comes late by up to `drift` periods: near 0 is a timer, and several is a person.
+    """
+
+    clients: tuple[str, ...]
+    servers: tuple[str, ...]
+    port: int
+    exchange: Exchange
+    period: float
+    drift: float = 0.01
+    burst: int = 1
+
+
+_LOOKUP = Exchange("udp", (30, 48), (60, 140), answered=(0.98, 1), variation=(0.1, 0.2))
+_CLOCK = Exchange("udp", (48, 48), (48, 48), answered=(0.97, 1))
+_TELEMETRY = Exchange(
+    "tcp", (140, 220), (4, 6), (3, 4), (0.01, 0.05), (0.99, 1), tries=(3, 3), variation=(0.05, 0.1)
+)
+_HL7 = _TELEMETRY._replace(sent=(900, 1600), received=(110, 140), turns=(1, 2))
+_TLS = Exchange("tcp", (300, 600), (1200, 2500), (3, 5), (0.02, 0.2), variation=(0.1, 0.3))
+_CHARTING = _TLS._replace(received=(4e3, 2e4), turns=(4, 10), pause=(0.5, 4), variation=(0.7, 0.9))
+_WORKLIST = Exchange("tcp", (250, 400), (600, 2000), (3, 3), variation=(0.2, 0.4))
+_STUDY = Exchange("tcp", (5e5, 6e5), (150, 200), (30, 60), variation=(0.5, 0.7), speed=(2e7, 6e7))
+_BULK = Exchange("tcp", (600, 900), (8e6, 4e7), variation=(0.2, 0.5), speed=(1e6, 1e7))
+_POLL = Exchange("udp", (45, 90), (90, 300), (1, 3), answered=(0.9, 0.95), variation=(0.1, 0.2))
+_PING = Exchange("icmp", (56, 56), (56, 56), answered=(0.9, 0.95))
+_SHELL = Exchange("tcp", (60, 200), (200, 900), (10, 80), (0.5, 3), variation=(0.8, 1))
+
+_HABITS = (
+    _Habit(_PUMPS, _BROKER, 8883, _TELEMETRY, 60),
+    _Habit(_PUMPS, _PUMP_SERVER, 443, _TLS, 900, drift=0.1),  # the drug library
+    _Habit(_MONITORS, _RECORDS, 2575, _HL7, 30),
+    _Habit(_MONITORS, _BROKER, 1883, _TELEMETRY, 240, drift=6),  # alarms
+    _Habit(_PUMP_SERVER, _RECORDS, 2575, _HL7, 45, drift=4),
+    _Habit(_IMAGING, _ARCHIVE, 104, _WORKLIST, 120),
+    _Habit(_IMAGING, _ARCHIVE, 11112, _STUDY, 900, drift=4, burst=3),
+    _Habit(_DESKS, _RECORDS, 443, _CHARTING, 90, drift=8, burst=3),
+    _Habit(_DESKS, _ARCHIVE, 443, _BULK, 1500, drift=4),
+    _Habit(_DEVICES, _DNS, 53, _LOOKUP, 300, drift=0.3),
+    _Habit(_DESKS, _DNS, 53, _LOOKUP, 100, drift=8, burst=2),
+    _Habit(_DEVICES + _DESKS, _NTP, 123, _CLOCK, 1024),
+    # Harmless, but each has the look of an attack.
+    _Habit(_INVENTORY, _DEVICES, 161, _POLL, 3600, burst=len(_DEVICES)),
+    _Habit(_INVENTORY, _DEVICES, 0, _PING, 2700, burst=len(_DEVICES)),
+    _Habit(_MONITORS[:1], _RETIRED, 2575, _HL7._replace(answered=(0, 0)), 300),
+    _Habit(_IMAGING, _VENDOR, 443, _TLS, 600),
+    _Habit(_PUMPS, _VENDOR, 443, _BULK, 86_400, drift=1),  # firmware
+    _Habit(_RECORDS + _ARCHIVE, _BACKUP, 22, _STUDY._replace(turns=(300, 900)), 7200),
+    _Habit(_DESKS[:1], _PUMP_SERVER, 22, _SHELL, 5400, drift=3, burst=3),
+)
+
+
+def ward_flows(flows: int = 40_000, seed: int = 0) -> Batch:
+    """Exactly `flows` labelled canonical flows, in time order. More flows span more time.
+
+    Raises:
+        InputError: `flows` is too few to spread every class over the span.
+    """
+    if flows < _FEWEST_FLOWS:
+        raise InputError(f"the synthetic ward needs at least {_FEWEST_FLOWS} flows, got {flows}")
+    rng = np.random.default_rng(seed)
+    attacks = round(flows * _ATTACK_SHARE)
+    rate = sum(len(habit.clients) * habit.burst / habit.period for habit in _HABITS)
+    seconds = 1.1 * (flows - attacks) / rate + 600  # with some to spare, cut off below
+    played = in_time_order([_play(habit, seconds, rng) for habit in _HABITS])
+    first = np.searchsorted(played["ts"], _OPENS)
+    ordinary = {name: column[first : first + flows - attacks] for name, column in played.items()}
+    return with_attacks(ordinary, flows=attacks, seed=int(rng.integers(2**32)))
+
+
+def _play(habit: _Habit, seconds: float, rng: np.random.Generator) -> Batch:
+    # Begin before the ward opens, so that late calls are as common at first as later on.
+    early = int(habit.drift) + 1
+    periods = early + int(seconds / habit.period) + 1
+    clients = len(habit.clients)
+    episodes = Episodes(np.full(clients, periods * habit.burst), rng)
+    period, call = np.divmod(episodes.step, habit.burst)
+    late = rng.uniform(0, habit.drift, clients * periods).repeat(habit.burst)
+    due = habit.period * (period - early + episodes.uniform((0, 1)) + late)
+    return exchanges(habit.exchange, episodes, rng) | {
+        "ts": (_OPENS + due + 0.3 * (call + rng.random(episodes.flows))).round(6),
+        "src_ip": episodes.each(np.array(habit.clients, dtype=object)),
+        "dst_ip": np.array(habit.servers, dtype=object)[episodes.step % len(habit.servers)],
+        "dst_port": np.full(episodes.flows, habit.port, dtype=np.int64),
+    }
+
+
+_ZEEK_TYPES = {
+    "ts": "time",
+    "uid": "string",
+    "id.orig_h": "addr",
+    "id.orig_p": "port",
+    "id.resp_h": "addr",
+    "id.resp_p": "port",
+    "proto": "enum",
+    "service": "string",
+    "duration": "interval",
+    "orig_bytes": "count",
+    "resp_bytes": "count",
+    "conn_state": "string",
+    "local_orig": "bool",
+    "local_resp": "bool",
+    "missed_bytes": "count",
+    "history": "string",
+    "orig_pkts": "count",
+    "orig_ip_bytes": "count",
+    "resp_pkts": "count",
+    "resp_ip_bytes": "count",
+    "tunnel_parents": "set[string]",
+    "label": "string",
+    "detailed-label": "string",
+}
+_ZEEK_SERVICES = {22: "ssh", 53: "dns", 80: "http", 123: "ntp", 161: "snmp", 443: "ssl"}
+_ZEEK_SERVICES |= {1883: "mqtt", 8883: "ssl"}
+_ROW_COLUMNS = (
+    *("ts", "src_ip", "src_port", "dst_ip", "dst_port", "proto", "duration"),
+    *("src_packets", "src_bytes", "dst_packets", "dst_bytes", "label"),
+)
+
+
+def write_conn_log(batch: Batch, path: Path | str) -> None:
+    """Write labelled canonical flows as Zeek's tab-separated conn.log, labelled as IoT-23's is.
+
+    Canonical flows do not hold the service, state, history or payload sizes, so those are
+    inferred from the port and the counts.
+    """
+    opened, closed = (
+        datetime.fromtimestamp(ts, timezone.utc).strftime("%Y-%m-%d-%H-%M-%S")
+        for ts in (batch["ts"][[0, -1]] if len(batch["ts"]) else (_OPENS, _OPENS))
+    )
+    rows = zip(*(batch[name].tolist() for name in _ROW_COLUMNS), strict=True)
+    with Path(path).open("w", encoding="utf-8", newline="\n") as log:
+        log.write("#separator \\x09\n#set_separator\t,\n#empty_field\t(empty)\n#unset_field\t-\n")
+        log.write(f"#path\tconn\n#open\t{opened}\n")
+        log.write("\t".join(["#fields", *_ZEEK_TYPES]) + "\n")
+        log.write("\t".join(["#types", *_ZEEK_TYPES.values()]) + "\n")
+        log.writelines(_conn_line(number, row) for number, row in enumerate(rows))
+        log.write(f"#close\t{closed}\n")
+
+
+def _conn_line(number: int, row: tuple[Any, ...]) -> str:
+    ts, src, src_port, dst, dst_port, proto, duration, out, out_bytes, back, back_bytes, label = row
+    state, history = _conn_state(proto, out, back)
+    header = 52 if proto == "tcp" else 28
+    carried = proto != "tcp" or state == "SF"
+    sent = max(out_bytes - header * out, 0) if carried else 0
+    received = max(back_bytes - header * back, 0) if carried else 0
+    service = _ZEEK_SERVICES.get(dst_port, "-") if sent else "-"
+    # Zeek leaves all three unset where a connection took no time.
+    measured = f"{duration:.6f}\t{sent}\t{received}" if duration else "-\t-\t-"
+    verdict = "Benign\t-" if label == BENIGN else f"Malicious\t{label}"
+    return (
+        f"{ts:.6f}\tC{number:017x}\t{src}\t{src_port}\t{dst}\t{dst_port}\t{proto}\t{service}\t"
+        f"{measured}\t{state}\t-\t-\t0\t{history}\t{out}\t{out_bytes}\t{back}\t{back_bytes}\t-\t"
+        f"{verdict}\n"
+    )
+
+
+def _conn_state(proto: str, out: int, back: int) -> tuple[str, str]:
+    """Zeek's `conn_state` and `history` for a flow with so many packets each way."""
+    if proto == "icmp":
+        return "OTH", "-"
+    if proto == "udp":
+        return ("SF", "Dd") if back else ("S0", "D")
+    if back == 0:
+        return "S0", "S"
+    if back == 1:
+        return ("REJ", "Sr") if out == 1 else ("RSTO", "ShR" if out == 2 else "ShAR")
+    return "SF", "ShAFf" if out + back <= 7 else "ShADadFf"
