@@ -230,7 +230,7 @@ def _launch(
 
     start = site.ts[rows] - site.ts[0] + site.lull[rows] * rng.random(len(rows))
     gap = np.minimum(episodes.scale(tactic.gap), site.span / episodes.each(sizes))
-    jitter = episodes.scale((0.002, 2)) * rng.random(episodes.flows)
+    jitter = episodes.scale((0.002, 2)) * rng.random(episodes.flows) * (episodes.step > 0)
     # An episode that runs past the end goes on at the start, as one already under way would.
     elapsed = (episodes.each(start) + gap * (episodes.step + jitter)) % (site.span or np.inf)
 
