@@ -1,0 +1,203 @@
+"""A simulation's report as one HTML page that loads nothing from elsewhere."""
+
+import base64
+import hashlib
+import math
+import re
+from functools import partial
+from typing import NamedTuple
+
+import jinja2
+import numpy as np
+
+from bench.results import Report, Scores
+from coordinator import charts
+from edge_sdk.flows.layout import FLOWS
+
+__all__ = ["render"]
+
+_MOST_CLASSES = 25
+
+# The features of canonical flows. A name may end in the length of its window, as in new_peers_16.
+_PLAIN_NAMES = {
+    "proto": "Protocol",
+    "dst_port": "Service port",
+    "duration": "Duration",
+    "src_packets": "Packets sent",
+    "dst_packets": "Packets received",
+    "src_bytes": "Bytes sent",
+    "dst_bytes": "Bytes received",
+    "src_packet_bytes": "Size of packets sent",
+    "dst_packet_bytes": "Size of packets received",
+    "gap": "Time since host's last flow",
+    "repeats": "Recent calls to this service",
+    "host_flows": "Flows known from host",
+    "new_peers": "New peers",
+    "new_ports": "New ports",
+    "unanswered": "Unanswered",
+    "mean_gap": "Mean gap",
+    "mean_duration": "Mean duration",
+    "mean_src_bytes": "Mean sent",
+    "mean_dst_bytes": "Mean received",
+}
+
+
+class _Class(NamedTuple):
+    name: str
+    rows: int
+    correct: int
+    called_benign: int
+
+
+def render(report: Report) -> str:
+    """The page, to be saved as UTF-8. Names from the user's files stay text, in charts too."""
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("bench"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {
+        "count": _count,
+        "digest": _digest,
+        "percent": _percent,
+        "plain": partial(_plain_name, layout=report.layout),
+        "reading": partial(_reading, layout=report.layout),
+        "score": _score,
+        "seconds": _seconds,
+        "size": _size,
+    }
+    test = report.test
+    classes = [
+        _Class(name, sum(row), row[index], row[0])
+        for index, (name, row) in enumerate(zip(test.classes, test.confusion, strict=True))
+    ]
+    participants = sum(round_.participants for round_ in report.rounds)
+    return pages.get_template("report.html").render(
+        report=report,
+        classes=classes,
+        benign=classes[0].rows,
+        attacks=sum(class_.rows for class_ in classes[1:]),
+        upload=sum(round_.bytes_up for round_ in report.rounds) / (participants or 1),
+        figures={name: charts.to_json(figure) for name, figure in _figures(report).items()},
+        room_for_counts=charts.ROOM_FOR_COUNTS,
+        stylesheet=charts.stylesheet(),
+        scripts=charts.scripts(),
+    )
+
+
+def _figures(report: Report) -> dict[str, charts.Figure]:
+    """Every chart that the run has something to show in."""
+    test, rounds = report.test, report.rounds
+    bins = [bin_ for bin_ in test.reliability if bin_.rows]
+    figures = {
+        "confusion": charts.confusion(*_largest_classes(test)),
+        "reliability": charts.reliability(
+            [b.mean_p for b in bins], [b.attack_share for b in bins], [b.rows for b in bins]
+        ),
+    }
+    if test.auc is not None:
+        figures["roc"] = charts.roc(test.roc, (test.fpr, test.recall))
+    if any(map(any, report.ranks.values())):
+        figures["ranks"] = charts.rank_histogram(
+            {_plain_name(name, report.layout): counts for name, counts in report.ranks.items()}
+        )
+    if rounds:
+        numbers = [r.number for r in rounds]
+        kilobytes = {
+            "Sent": [r.bytes_up / (r.participants or 1) / 1000 for r in rounds],
+            "Received": [r.bytes_down / (r.participants or 1) / 1000 for r in rounds],
+        }
+        figures |= {
+            "f1": charts.by_round(numbers, {"F1": [r.f1 for r in rounds]}, from_zero=False),
+            "loss": charts.by_round(numbers, {"Loss": [r.loss for r in rounds]}),
+            "bytes": charts.by_round(numbers, kilobytes, unit=" kB"),
+            "seconds": charts.by_round(numbers, {"Time": [r.seconds for r in rounds]}, unit=" s"),
+        }
+    return figures
+
+
+def _largest_classes(test: Scores) -> tuple[list[str], list[list[int]]]:
+    """The confusion matrix, with the rarest attacks merged where there are too many to draw."""
+    if len(test.classes) <= _MOST_CLASSES:
+        return test.classes, test.confusion
+    counts = np.array(test.confusion)
+    by_size = 1 + np.argsort(-counts[1:].sum(axis=1), kind="stable")
+    kept = [0, *sorted(by_size[: _MOST_CLASSES - 2])]
+    place = np.full(len(counts), len(kept))
+    place[kept] = range(len(kept))
+    merged = np.zeros((_MOST_CLASSES, _MOST_CLASSES), dtype=np.int64)
+    np.add.at(merged, np.ix_(place, place), counts)
+    names = [test.classes[index] for index in kept]
+    return [*names, f"{len(counts) - len(kept)} rarer classes"], merged.tolist()
+
+
+def _digest(script: str) -> str:
+    """What a Content-Security-Policy knows an inline script by."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
+def _count(number: int, noun: str = "") -> str:
+    return f"{number:,} {noun}{'s' if noun and number != 1 else ''}".strip()
+
+
+def _percent(share: float) -> str:
+    """A share that never rounds to all or none unless it is."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    if share < 0.0001:
+        return "under 0.01%"
+    if share > 0.9999:
+        return "over 99.99%"
+    return f"{share:.1%}" if 0.01 <= share <= 0.99 else f"{share:.2%}"
+
+
+def _score(value: float) -> str:
+    """A figure from 0 to 1, with the digits that it takes to tell it from either end."""
+    nearest_end = min(value, 1 - value)
+    digits = max(3, -math.floor(math.log10(nearest_end))) if nearest_end > 0 else 3
+    return f"{value:.{min(digits, 5)}f}"
+
+
+def _plain_name(feature: str, layout: str) -> str:
+    """A table's columns keep the names that their owner knows them by."""
+    if layout != FLOWS.name:
+        return feature
+    stem, _, window = feature.rpartition("_")
+    if window.isdigit() and stem in _PLAIN_NAMES:
+        return f"{_PLAIN_NAMES[stem]}, last {window} flows"
+    return _PLAIN_NAMES.get(feature, feature)
+
+
+def _reading(value: float | str | None, feature: str, layout: str) -> str:
+    """A feature's value as a person would say it. Only canonical flows have known units."""
+    if isinstance(value, str):
+        return value or "empty"
+    if value is None or math.isnan(value):
+        return "missing"
+    words = set(re.split(r"[\W_]+", feature.lower()))
+    if words & {"port", "sport", "dport", "dsport"} and float(value).is_integer():
+        return f"{value:.0f}"
+    if layout == FLOWS.name and "bytes" in words:
+        return _size(value)
+    if layout == FLOWS.name and words & {"duration", "gap"}:
+        return _seconds(value)
+    return _number(value)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def _size(size: float) -> str:
+    return _scaled(size, {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}, "B")
+
+
+def _seconds(seconds: float) -> str:
+    return _scaled(seconds, {"h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6}, "s")
+
+
+def _scaled(value: float, units: dict[str, float], plain: str) -> str:
+    unit = next((unit for unit, size in units.items() if value >= size), plain)
+    return f"{_number(value / units[unit])}\N{NO-BREAK SPACE}{unit}"
