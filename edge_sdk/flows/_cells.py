@@ -1,0 +1,144 @@
+"""One cell's text to its value. A function raises ValueError with the end of a sentence."""
+
+import math
+import re
+import socket
+from contextlib import suppress
+from datetime import datetime
+
+import msgspec
+
+from edge_sdk.flows.limits import MAX_NAME_CHARS
+
+MISSING = frozenset({"", "-", "?", "(empty)", "na", "n/a", "#n/a", "nan", "null"})
+
+# As in Zeek, `icmp` covers both versions of IP.
+PROTOCOLS = {
+    1: "icmp", 2: "igmp", 4: "ipip", 6: "tcp", 17: "udp", 41: "ipv6", 47: "gre", 50: "esp",
+    51: "ah", 58: "icmp", 89: "ospf", 103: "pim", 112: "vrrp", 132: "sctp",
+}  # fmt: skip
+_PROTOCOL_NAMES = {str(number): name for number, name in PROTOCOLS.items()} | {
+    "ipv6-icmp": "icmp",
+    "icmp6": "icmp",
+    "icmpv6": "icmp",
+    # Argus names what it finds inside UDP.
+    "rtp": "udp",
+    "rtcp": "udp",
+    "udt": "udp",
+}
+
+_WHOLE = re.compile(r"(-?\d+)[.,]0+")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+_DATE = re.compile(
+    r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})[ T]+(\d\d?):(\d\d)(?::(\d\d)([.,]\d+)?)?"
+    r" ?([AP]M)? ?(Z|UTC|GMT|[-+]\d\d:?\d\d)?",
+    re.IGNORECASE,
+)
+
+
+def key(name: str) -> str:
+    """What is left of a column's name without its case and spacing."""
+    return re.sub(r"[\s_.\-\ufeff]+", "", name.casefold())
+
+
+def text(cell: str) -> str:
+    cell = cell.strip()
+    if cell.lower() in MISSING:
+        return ""
+    # A code that has been through a float column, such as protocol 6.0.
+    whole = _WHOLE.fullmatch(cell)
+    return whole[1] if whole else cell
+
+
+def name(cell: str) -> str:
+    if len(cell) > MAX_NAME_CHARS:
+        raise ValueError(f"is longer than {MAX_NAME_CHARS} characters")
+    return "" if cell.strip().lower() in MISSING else cell.strip()
+
+
+def mac(cell: str) -> str:
+    """Lower case with colons. All zeros is how sensors write that they saw none."""
+    digits = re.sub(r"[-:.]", "", name(cell).lower())
+    if not digits.strip("0"):
+        return ""
+    if not re.fullmatch(r"[0-9a-f]{12}", digits):
+        raise ValueError("is not a MAC address")
+    return bytes.fromhex(digits).hex(":")
+
+
+def number(cell: str, separator: str = ",") -> float:
+    """A number as programs and spreadsheets write it; the file's separator settles `1,234`."""
+    with suppress(ValueError):
+        return float(cell)
+    cell = cell.strip().replace("\N{MINUS SIGN}", "-")
+    if cell.lower() in MISSING:
+        return math.nan
+    if grouped := _GROUPED.fullmatch(cell):
+        either = re.fullmatch(r"[-+]?\d+,\d+", cell)
+        if either and separator not in ",;":
+            raise ValueError("could hold a decimal comma or a thousands mark: save it without")
+        if not (either and separator == ";"):
+            cell = cell.replace(grouped[1], "")
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        raise ValueError("is not a number") from None
+
+
+def port(cell: str, separator: str = ",") -> float:
+    """A number, hexadecimal too, or a service's name. A name unknown here is a missing port."""
+    cell = cell.strip().lower()
+    if re.fullmatch(r"0x[0-9a-f]{1,8}", cell):
+        return int(cell, 16)
+    if re.fullmatch(r"[a-z][a-z0-9_.+-]*", cell):
+        try:
+            return socket.getservbyname(cell)
+        except OSError:
+            return math.nan
+    return number(cell, separator)
+
+
+def protocol(cell: str) -> str:
+    cell = text(name(cell)).lower()
+    if not cell:
+        raise ValueError("is not a protocol")
+    return _PROTOCOL_NAMES.get(cell, cell)
+
+
+def address(cell: str) -> str:
+    """The one usual spelling of an IP address, so that a host has one name in every format."""
+    family = socket.AF_INET6 if ":" in cell else socket.AF_INET
+    cell = cell.strip()
+    try:
+        packed = socket.inet_pton(family, cell)
+    except (OSError, ValueError):
+        raise ValueError("is not an IP address") from None
+    return cell if len(packed) == 4 else socket.inet_ntop(family, packed)
+
+
+def time(cell: str, separator: str = ",", *, day_first: bool = False) -> float:
+    """Seconds since 1970, from a number or a date. A date with no zone is in local time."""
+    cell = cell.strip()
+    if cell == "XXXXXXXXXX.XXXXXX":  # Zeek's own reference logs mask their times.
+        return 0.0
+    date = _DATE.fullmatch(cell)
+    try:
+        if not date:
+            return number(cell, separator)
+        if len(date[1]) == 4:
+            return _seconds(date, year=date[1], day=date[3])
+        if day_first and len(date[3]) == 4:
+            return _seconds(date, year=date[3], day=date[1])
+    except (ValueError, OverflowError):
+        raise ValueError("is not a time such as 2024-01-31 23:59:59") from None
+    raise ValueError("could have the day or the month first: write it as 2024-01-31 23:59:59")
+
+
+def _seconds(date: re.Match[str], *, year: str, day: str) -> float:
+    hour, minute, second, fraction, half, zone = date.groups("")[3:]
+    hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
+    spelled = (
+        f"{year}-{date[2]:0>2}-{day:0>2}T{hours:02}:{minute}:{second:0>2}"
+        f"{fraction.replace(',', '.')}{'Z' if zone.isalpha() else zone}"
+    )
+    return msgspec.convert(spelled, datetime).timestamp()

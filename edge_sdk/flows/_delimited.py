@@ -1,0 +1,223 @@
+"""Delimited text: finds the separator and the header, then parses blocks of rows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import repeat
+from statistics import mode
+
+import numpy as np
+
+from edge_sdk.errors import InputError
+from edge_sdk.flows._cells import key
+from edge_sdk.flows._formats import TABLES
+from edge_sdk.flows._records import Cells, Records, Wanted
+from edge_sdk.flows.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
+from edge_sdk.flows.problems import Tally, counted
+
+_SEPARATORS = ";\t|,"  # In a tie the commas are decimal commas.
+_IOT23_GAP = "   "  # IoT-23 appends its label columns with this in place of the separator.
+_MAX_LINES_A_ROW = 20
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
+
+
+class Delimited:
+    """The parser of one file's rows. `names` are its columns, made unique."""
+
+    def __init__(self, header: list[str], separator: str, *, quotes: bool = True) -> None:
+        self.separator = separator
+        self._quotes = quotes
+        self._gaps = f"{_IOT23_GAP}label" in header[-1].lower()
+        if self._gaps:
+            header = header[:-1] + header[-1].split(_IOT23_GAP)
+        self._header = [cell.strip() for cell in header]
+        self.names = _unique(self._header)
+        self._places = {name: place for place, name in enumerate(self.names)}
+        self._impure: set[str] = set()
+        # Comments, blank rows and a repeated header can all have a row's width.
+        blank, again = rf"[ {re.escape(separator)}]*\n", re.escape(separator.join(header[:2]))
+        self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{again})")
+        self._trailer_lines = 0
+
+    def parse(
+        self, text: str, wanted: Wanted, tally: Tally, *, line: int, row: int
+    ) -> tuple[Records, int]:
+        """Parse whole lines, numbered from `line` and `row`; also count the rows among them."""
+        if self._gaps:
+            text = text.replace(_IOT23_GAP, self.separator)
+        lines = text.split("\n")[:-1]
+        if self._is_regular(text, lines):
+            count = len(lines)
+            columns = self._load(lines, wanted)
+            rows = offsets = np.arange(count, dtype=np.int64)
+        else:
+            count, width = 0, len(self.names)
+            kept, places = [], []
+            for offset, cells in self._rows(lines):
+                if len(cells) >= width and not "".join(cells[width:]).strip():
+                    kept.append(cells)
+                    places.append((count, offset))
+                else:
+                    cause = f"has {counted(len(cells), 'field')} where the header has {width}"
+                    tally.damaged(line + offset, cause)
+                count += 1
+            rows, offsets = np.array(places, np.int64).reshape(-1, 2).T
+            transposed = list(zip(*kept, strict=False)) or [()] * width
+            columns = {name: list(transposed[self._places[name]]) for name in wanted}
+        return Records(
+            columns, rows=row + rows, lines=line + offsets, tally=tally, separator=self.separator
+        ), count
+
+    def _is_regular(self, text: str, lines: list[str]) -> bool:
+        return (
+            not (self._quotes and '"' in text)
+            and set(map(str.count, lines, repeat(self.separator))) == {len(self.names) - 1}
+            and not self._irregular.search(f"\n{text}")
+        )
+
+    def _load(self, lines: list[str], wanted: Wanted) -> dict[str, Cells]:
+        """numpy's C parser reads floats directly, in columns that have held nothing else."""
+        floats = {name for name in wanted if wanted[name]} - self._impure
+        try:
+            return self._loadtxt(lines, wanted, floats)
+        except ValueError:
+            columns = self._loadtxt(lines, wanted, set())
+        for name in floats:
+            try:
+                columns[name] = np.array(columns[name], np.float64)
+            except ValueError:
+                self._impure.add(name)
+        return columns
+
+    def _loadtxt(self, lines: list[str], wanted: Wanted, floats: set[str]) -> dict[str, Cells]:
+        table = np.loadtxt(
+            lines,
+            dtype=[(name, float if name in floats else object) for name in wanted],
+            delimiter=self.separator,
+            usecols=[self._places[name] for name in wanted],
+            comments=None,
+            ndmin=1,
+        )
+        return {name: table[name] if name in floats else table[name].tolist() for name in wanted}
+
+    def _rows(self, lines: list[str]) -> Iterator[tuple[int, list[str]]]:
+        """Each row's first line and cells, without comments, blank rows, headers or trailers."""
+        end = 0
+        for start, line in enumerate(lines):
+            if start < end:
+                continue
+            line = line.lstrip("\ufeff")
+            if line == "Summary":  # nfdump's totals
+                self._trailer_lines = 3
+            if self._trailer_lines:
+                self._trailer_lines -= 1
+                continue
+            cells = _split(line, self.separator) if self._quotes else line.split(self.separator)
+            if self._quotes and line.count('"') % 2:
+                cells, end = self._continued(lines, start) or (cells, end)
+            # In a table, a full row that starts with "#" is data, such as the id "#12".
+            comment = line.startswith("#") and not (self._quotes and len(cells) == len(self.names))
+            if comment or line == "No matching flows" or not any(map(str.strip, cells)):
+                continue
+            if cells[0].strip() != self._header[0] or [*map(str.strip, cells)] != self._header:
+                yield start, cells
+
+    def _continued(self, lines: list[str], start: int) -> tuple[list[str], int] | None:
+        """The row whose quoted cell holds line breaks, if the next lines make exactly one."""
+        for end in range(start + 1, min(start + _MAX_LINES_A_ROW, len(lines))):
+            if lines[end].count('"') % 2:
+                cells = _split("\n".join(lines[start : end + 1]), self.separator)
+                whole_alone = lines[start].count(self.separator) >= len(self.names) - 1 and (
+                    lines[end].count(self.separator) >= len(self.names) - 1
+                )
+                return (
+                    (cells, end + 1) if len(cells) == len(self.names) and not whole_alone else None
+                )
+        return None
+
+
+def find_header(text: str, source: str) -> tuple[Delimited, int] | None:
+    """The parser for a file that starts so, and how many lines precede its rows.
+
+    Returns None while there are only comments and blank lines.
+    """
+    lines = text.split("\n", MAX_PREAMBLE_LINES)[:-1]
+    for number, line in enumerate(lines):
+        if fields := re.match(rf'"?#fields"?([{_SEPARATORS}])', line, re.IGNORECASE):
+            header = _checked(_split(line, fields[1])[1:], source)
+            return Delimited(header, fields[1], quotes=fields[1] != "\t" or '"' in line), number + 1
+    filled = [line for line in lines if line.strip(_SEPARATORS + " ") and line[0] != "#"]
+    if not filled and len(lines) < MAX_PREAMBLE_LINES:
+        return None
+    if any(re.match(r"Date (flow start|first seen)\s", line) for line in filled):
+        raise InputError(f"{source}: this is nfdump's text output: print it with nfdump -o csv")
+
+    shapes = {separator: _shape(filled, separator) for separator in _SEPARATORS}
+    separator = max(shapes, key=lambda separator: shapes[separator][1])
+    width = shapes[separator][0]
+    rows = [_split(line.lstrip("#"), separator) for line in lines]
+    first_data = next(
+        (n for n, cells in enumerate(rows) if len(cells) >= width and _is_data(cells)), len(rows)
+    )
+    # A title has fewer cells than a header, in which only an index column may lack a name.
+    named = [
+        sum(bool(cell.strip()) for cell in cells) if line[:1] != "#" or len(cells) == width else 0
+        for line, cells in zip(lines[:first_data], rows, strict=False)
+    ]
+    for number, count in enumerate(named):
+        if count >= max(2, max(named) - 1) and count > width // 2:
+            return Delimited(_checked(rows[number], source), separator), number + 1
+    for table in TABLES.values():
+        if width in table.headerless:
+            return Delimited(list(table.header[:width]), separator), first_data
+    raise InputError(
+        f"{source}: found no header: name the columns in the first row, "
+        "with commas, semicolons, tabs or | between them"
+    )
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if '"' in line:
+        try:
+            return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        except csv.Error:
+            return [line]
+    return line.split(separator)
+
+
+def _shape(lines: list[str], separator: str) -> tuple[int, int]:
+    """The usual width under this separator, and how many separators agree with it."""
+    widths = [len(_split(line, separator)) for line in lines]
+    width = mode(sorted((width for width in widths if width > 1), reverse=True) or [1])
+    return width, (width - 1) * widths.count(width)
+
+
+def _is_data(cells: list[str]) -> bool:
+    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+    return numbers > len(cells) / 4
+
+
+def _checked(header: list[str], source: str) -> list[str]:
+    while header and not header[-1].strip():
+        header.pop()
+    if not 2 <= len(header) <= MAX_COLUMNS:
+        raise InputError(
+            f"{source}: the header has {counted(len(header), 'column')}; "
+            f"a table may have 2 to {MAX_COLUMNS:,}"
+        )
+    return header
+
+
+def _unique(header: list[str]) -> list[str]:
+    """Name empty and repeated columns as pandas does, so a file that went through it matches."""
+    seen: Counter[str] = Counter()
+    names = []
+    for place, cell in enumerate(header):
+        name = stem = cell or f"Unnamed: {place}"
+        while key(name) in seen:
+            seen[key(stem)] += 1
+            name = f"{stem}.{seen[key(stem)]}"
+        seen[key(name)] = 0
+        names.append(name)
+    return names

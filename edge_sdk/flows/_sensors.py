@@ -1,0 +1,200 @@
+"""A sensor's records to canonical flows, by its entry in sensors.toml."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.flows import _cells
+from edge_sdk.flows._cells import key
+from edge_sdk.flows._conventions import ICMP_COUNTERPARTS
+from edge_sdk.flows._formats import SENSORS, Sensor
+from edge_sdk.flows._records import Floats, Records
+from edge_sdk.flows.layout import FLOWS, Batch
+from edge_sdk.flows.limits import MAX_COUNT, MAX_SECONDS
+from edge_sdk.flows.problems import listed
+
+_TEXT_FIELDS = {"event", "proto", "ip_proto", "src_ip", "dst_ip", "src_mac", "device"}
+_ETHERNET_BYTES = 14
+_ROWS_TO_JUDGE_LINK = 1_000
+_COUNTERPART = np.array([ICMP_COUNTERPARTS.get(kind, -1) for kind in range(256)])
+
+
+def match_header(names: list[str]) -> tuple[Sensor, dict[str, str]] | None:
+    """The sensor that writes these columns, and the column for each of its fields."""
+    for sensor in SENSORS.values():
+        columns = _found(sensor.columns | sensor.optional, names)
+        if columns.keys() >= sensor.columns.keys():
+            return sensor, columns
+    return None
+
+
+def match_keys(names: list[str]) -> tuple[Sensor, dict[str, str]] | None:
+    """The same for JSON, where any record may omit a key that later ones have."""
+    for sensor in SENSORS.values():
+        if sensor.json_keys and set(names).issuperset(sensor.json_keys):
+            columns = {field: spellings[0] for field, spellings in sensor.columns.items()}
+            return sensor, columns | _found(sensor.optional, names)
+    return None
+
+
+def why_not_flows(names: list[str]) -> str:
+    """What a file lacks to be read as flows, judged by the sensor that it is nearest to."""
+    found = {name: _found(sensor.columns, names) for name, sensor in SENSORS.items()}
+    nearest = max(found, key=lambda name: len(found[name]))
+    if len(found[nearest]) < 5 or nearest == "fedward":
+        return (
+            "is not a sensor's flow log, with each flow's time, addresses, ports, packets and "
+            f"bytes (known: {', '.join(list(SENSORS)[1:])}, pcap)"
+        )
+    columns = SENSORS[nearest].columns
+    missing = [columns[field][0] for field in columns if field not in found[nearest]]
+    return f"looks like {nearest} output, but flows need {listed(missing)} too: export those"
+
+
+def _found(fields: dict[str, tuple[str, ...]], names: list[str]) -> dict[str, str]:
+    by_key = {key(name): name for name in names}
+    return {
+        field: by_key[key(spelling)]
+        for field, spellings in fields.items()
+        for spelling in reversed(spellings)
+        if key(spelling) in by_key
+    }
+
+
+class SensorColumns:
+    """Converts one file's records to canonical flows."""
+
+    layout = FLOWS
+
+    def __init__(
+        self,
+        sensor: Sensor,
+        columns: dict[str, str],
+        link_bytes: int | None,
+        say: Callable[[str], object],
+    ) -> None:
+        self.wanted = {column: field not in _TEXT_FIELDS for field, column in columns.items()}
+        self._sensor = sensor
+        self._columns = columns
+        self._link_bytes = link_bytes
+        self._rows_seen = 0
+        self._say = say
+
+    def __call__(self, records: Records) -> Batch:
+        sensor, columns = self._sensor, self._columns
+        for field, value in sensor.only.items():
+            records.skip(records.convert(columns[field]) != value)
+        proto = records.convert(columns["proto"], _cells.protocol)
+        for name in sensor.not_ip:
+            records.skip(proto == name)
+        if "ip_proto" in columns and (unnamed := proto == "unknown_transport").any():
+            numbered = records.convert(columns["ip_proto"], lambda c: _cells.protocol(c or "-1"))
+            proto[unnamed] = numbered[unnamed]
+
+        flows = {**self._times(records), "proto": proto}
+        for side in "src", "dst":
+            flows[f"{side}_ip"] = records.convert(columns[f"{side}_ip"], _cells.address)
+            flows[f"{side}_port"] = self._amount(records, f"{side}_port", 65535, _cells.port)
+        for unit in "packets", "bytes":
+            flows[f"src_{unit}"] = sent = self._amount(records, f"src_{unit}")
+            is_total = key(columns.get(f"dst_{unit}", "")) in ("totpkts", "totbytes")
+            flows[f"dst_{unit}"] = self._amount(records, f"dst_{unit}", less=sent * is_total)
+        if sensor.icmp:
+            self._icmp_ports(records, flows)
+        for name in "port", "packets", "bytes":
+            for side in "src", "dst":
+                flows[f"{side}_{name}"] = np.rint(flows[f"{side}_{name}"]).astype(np.int64)
+        if sensor.layer == "frame":
+            self._remove_link_headers(flows, records.good)
+        elif sensor.layer == "payload":
+            self._add_headers(records, flows)
+        for field, parse in ("src_mac", _cells.mac), ("device", _cells.name):
+            if field in columns:
+                flows[field] = records.convert(columns[field], parse)
+        return flows
+
+    def _times(self, records: Records) -> Batch:
+        columns, units = self._columns, self._sensor.seconds
+        ts = records.times(columns["ts"], day_first=self._sensor.day_first) * units.get("ts", 1)
+        ts[ts > 10 * MAX_SECONDS] /= 1000  # Zeek can be set to write milliseconds.
+        records.reject(~(np.abs(ts) <= MAX_SECONDS), columns["ts"], "is not a time")
+        if "end" in columns:
+            column = columns["end"]
+            duration = np.round(np.clip(records.times(column), 0, 3 * MAX_SECONDS) - ts, 6)
+        else:
+            column = columns["duration"]
+            duration = records.numbers(column) / (1 / units.get("duration", 1))
+        records.reject(duration > MAX_SECONDS, column, "is out of range")
+        # Unset is 0, and so is the negative duration of packets that came out of order.
+        return {"ts": ts, "duration": np.fmax(duration, 0)}
+
+    def _amount(
+        self,
+        records: Records,
+        field: str,
+        most: int = MAX_COUNT,
+        parse: Callable[[str, str], float] = _cells.number,
+        *,
+        less: Floats | int = 0,
+    ) -> Floats:
+        if field not in self._columns:
+            return np.zeros(len(records.good))
+        values = records.numbers(self._columns[field], parse) - less
+        wrong = (values < 0) | (values > most)
+        records.reject(wrong, self._columns[field], "is out of range")
+        values[wrong | np.isnan(values)] = 0
+        return values
+
+    def _icmp_ports(self, records: Records, flows: Batch) -> None:
+        icmp = flows["proto"] == "icmp"
+        if not icmp.any():
+            return
+        if self._sensor.icmp == "fields":
+            icmp &= ~np.isnan(records.numbers(self._columns["icmp_type"]))
+            kind, code = (self._amount(records, name, 255) for name in ("icmp_type", "icmp_code"))
+        elif self._sensor.icmp == "src_port":
+            code, kind = np.divmod(flows["src_port"], 256)
+        else:  # nfdump has written both 256 * type + code and "type.code".
+            port = flows["dst_port"]
+            cells = records.columns[self._columns["dst_port"]]
+            dotted = np.array([isinstance(cell, str) and "." in cell for cell in cells])
+            kind, code = np.divmod(port, 256)
+            for at in np.flatnonzero(dotted & icmp & (port < 256)):
+                digits = str(cells[at]).partition(".")[2].strip()
+                kind[at], code[at] = port[at] // 1, int(digits[:3]) if digits.isdecimal() else 0
+        counterpart = _COUNTERPART[kind.astype(np.intp)]
+        flows["src_port"][icmp] = kind[icmp]
+        flows["dst_port"][icmp] = np.where(counterpart < 0, code, counterpart)[icmp]
+
+    def _remove_link_headers(self, flows: Batch, good: NDArray[np.bool_]) -> None:
+        """Files do not say what link they were taken on: Ethernet, unless packets are too small."""
+        if self._link_bytes is None and self._rows_seen < _ROWS_TO_JUDGE_LINK:
+            least = _ip_header_bytes(flows) + np.where(flows["proto"] == "tcp", 20, 8)
+            too_small = np.zeros_like(good)
+            for side in "src", "dst":
+                spare = flows[f"{side}_bytes"] / np.maximum(flows[f"{side}_packets"], 1) - least
+                too_small |= (spare >= 0) & (spare < _ETHERNET_BYTES)
+            self._rows_seen += int(good.sum())
+            if (too_small & good).sum() > good.sum() / 200:
+                self._link_bytes = 0
+                self._say("its packets are too small for Ethernet, so its bytes count as IP bytes")
+        link = _ETHERNET_BYTES if self._link_bytes is None else self._link_bytes
+        for side in "src", "dst":
+            flows[f"{side}_bytes"] = np.maximum(
+                flows[f"{side}_bytes"] - link * flows[f"{side}_packets"], 0
+            )
+
+    def _add_headers(self, records: Records, flows: Batch) -> None:
+        ip, tcp = _ip_header_bytes(flows), flows["proto"] == "tcp"
+        for side in "src", "dst":
+            packets = flows[f"{side}_packets"]
+            # The stated header lengths can overflow, so hold them to what TCP allows.
+            stated = records.numbers(self._columns[f"{side}_headers"])
+            headers = np.fmin(np.fmax(stated, 20 * packets), 60 * packets).astype(np.int64)
+            flows[f"{side}_bytes"] += ip * packets + np.where(tcp, headers, 8 * packets)
+
+
+def _ip_header_bytes(flows: Batch) -> NDArray[Any]:
+    return np.where(np.char.find(flows["src_ip"].astype("U5"), ":") < 0, 20, 40)

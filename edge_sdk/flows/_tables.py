@@ -1,0 +1,172 @@
+"""Tables keep their own columns: which are features, of what kind, and under what names."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.errors import InputError
+from edge_sdk.flows import _cells
+from edge_sdk.flows._cells import key
+from edge_sdk.flows._formats import TABLES, Table
+from edge_sdk.flows._records import Records
+from edge_sdk.flows.layout import BENIGN, Batch, Layout
+from edge_sdk.flows.problems import listed
+
+# Names are matched as lower-case words with one space between them.
+_SOURCE, _DESTINATION = "(s|src|source|orig|client)", "(d|ds|dst|dest|destination|resp|server)"
+_IDENTIFYING_NAME = re.compile(
+    rf"unnamed \d+|index|idx|row|file|no|num|(.* )?(id|uid|uuid|guid)|flowid"
+    rf"|(row|packet|record|frame|seq|serial) (num|number|no)"
+    rf"|(.* )?(ip|addr|address|mac|hostname)|({_SOURCE}|{_DESTINATION}) ?(ip|addr|mac|host)"
+    rf"|(l4 |id )?{_SOURCE} ?(port|p)|(tcp|udp) srcport|[sd]tcpb"
+    rf"|ts|time|[sl]time|(.* )?(timestamp|time stamp|datetime|date|epoch)( .*)?"
+    rf"|(start|end|first|last) ?(time|seen)|.* (first|last) seen( ms)?"
+)
+_LABEL_NAME = re.compile(
+    r"(.* )?(labels?|attack|malicious|anomaly|intrusion|verdict)( .*)?|class|target|ground truth"
+)
+_PORT_NAME = re.compile(rf"port|(l4 |id )?{_DESTINATION} ?(port|p)|(tcp|udp) dstport")
+_PROTOCOL_NAME = re.compile(r"(ip )?proto(col)?")
+_IDENTIFYING_VALUE = re.compile(
+    r"(\d{1,3}\.){3}\d{1,3}(\D.*)?"  # IPv4, alone or in a flow id
+    r"|[0-9a-f]{0,4}([:-][0-9a-f]{0,4}){5,7}|[0-9a-f:]*::[0-9a-f:]*"  # MAC, IPv6
+    r"|(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?|\d\d?:\d\d:\d\d.*",
+    re.IGNORECASE,
+)
+_MOST = 0.8
+"""The share of a column's filled cells that decides its kind; the rest count as damage."""
+_ENOUGH_ROWS = 50
+"""With fewer, a column can look like an id or mirror the label by chance."""
+
+
+def known_table(names: Iterable[str]) -> tuple[str, Table]:
+    keys = set(map(key, names))
+    for name, table in TABLES.items():
+        if keys.issuperset(map(key, table.marks)):
+            return name, table
+    return "table", Table()
+
+
+def infer_layout(
+    source: str,
+    sample: Batch,
+    label_columns: list[str],
+    labels: NDArray[Any] | None,
+    say: Callable[[str], object],
+) -> Layout:
+    """Choose a table's features from a sample of its rows, as text, and their labels."""
+    name, table = known_table(sample)
+    declared = dict.fromkeys(map(key, table.categories), "category")
+    declared |= dict.fromkeys(map(key, table.ports), "port")
+    declared |= dict.fromkeys(map(key, (*table.leave_out, *table.labels, *label_columns)), "")
+    kinds: dict[str, list[str]] = {}
+    for column, cells in sample.items():
+        kind = declared.get(key(column))
+        if kind is None:
+            kind = _kind(column, cells, labels, known=name in TABLES)
+        kinds.setdefault(kind, []).append(column)
+    if not kinds.keys() & {"number", "category", "port"}:
+        raise InputError(f"{source}: has no column to learn from, besides labels and identifiers")
+    if "identifier" in kinds:
+        say(
+            f"left out columns that identify a host, row or time: {listed(kinds['identifier'], 20)}"
+        )
+    if "leak" in kinds:
+        say(f"left out columns that give the label away: {listed(kinds['leak'], 20)}")
+
+    numbers = {key(column): column for column in kinds.get("number", ())}
+    return Layout(
+        name=name,
+        numbers=tuple(numbers.values()),
+        categories=tuple(kinds.get("category", ())),
+        ports=tuple(kinds.get("port", ())),
+        ordered=table.ordered,
+        host=table.host,
+        context=tuple(numbers[key(column)] for column in table.context if key(column) in numbers),
+    )
+
+
+def _kind(column: str, cells: NDArray[Any], labels: NDArray[Any] | None, *, known: bool) -> str:
+    words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower()))
+    if _IDENTIFYING_NAME.fullmatch(words):
+        return "identifier"
+    if _LABEL_NAME.fullmatch(words):
+        return "leak"
+    filled = cells[cells != ""].tolist()
+    distinct = set(filled)
+    numbers = {cell: value for cell in distinct if (value := _number(cell)) is not None}
+    numeric = sum(map(numbers.__contains__, filled)) >= _MOST * len(filled)
+    if known:
+        return "number" if numeric else ""
+    if _PORT_NAME.fullmatch(words):
+        return "port"
+    if _PROTOCOL_NAME.fullmatch(words):
+        return "category"
+    if numeric:
+        values = np.array([numbers[cell] for cell in filled if cell in numbers])
+        if len(values) >= _ENOUGH_ROWS and _is_counter_or_clock(values, words):
+            return "identifier"
+    elif sum(bool(_IDENTIFYING_VALUE.fullmatch(c)) for c in distinct) >= _MOST * len(distinct):
+        return "identifier"
+    elif len(distinct) == len(cells) >= _ENOUGH_ROWS:
+        return "identifier"
+    if labels is not None and _mirrors(cells, labels, numeric=numeric):
+        return "leak"
+    return "number" if numeric and filled else "category"
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return _cells.number(cell)
+    except ValueError:
+        return None
+
+
+def _is_counter_or_clock(values: NDArray[np.float64], words: str) -> bool:
+    # Epoch seconds or milliseconds of this century, all within a tenth of each other.
+    low, high = values.min(), values.max()
+    if any(1e9 * unit < low and high < min(4e9 * unit, 1.1 * low) for unit in (1, 1e3)):
+        return True
+    if not np.isfinite(values).all() or re.search("byte|packet|pkt|len|size|dur", words):
+        return False
+    return bool((np.diff(values) > 0).all() and (values % 1 == 0).all())
+
+
+def _mirrors(cells: NDArray[Any], labels: NDArray[Any], *, numeric: bool) -> bool:
+    """Whether benign rows share one value that no attack has, as in a second label column."""
+    benign, attacks = set(cells[labels == BENIGN]), set(cells[(labels != BENIGN) & (labels != "")])
+    if len(cells) < _ENOUGH_ROWS or len(benign) != 1 or not attacks or benign & attacks:
+        return False
+    # A quantity may separate the classes honestly; a code is a small whole number.
+    return not numeric or all(re.fullmatch(r"-?\d\d?|", cell) for cell in benign | attacks)
+
+
+class TableColumns:
+    """Converts a file's records to the columns of a layout."""
+
+    def __init__(self, source: str, names: list[str], layout: Layout) -> None:
+        self.layout = layout
+        by_key = {key(name): name for name in names}
+        self._texts = (*layout.categories, *([layout.host] if layout.host else []))
+        needed = (*layout.numbers, *layout.ports, *self._texts)
+        if missing := [name for name in needed if key(name) not in by_key]:
+            if len(missing) > len(needed) / 2:
+                raise InputError(
+                    f"{source}: is another kind of file than the detector's ({layout.name}): "
+                    f"it lacks {listed(missing, 3)}"
+                )
+            raise InputError(f"{source}: lacks columns that the detector needs: {listed(missing)}")
+        self._columns = {name: by_key[key(name)] for name in needed}
+        self.wanted = {column: name not in self._texts for name, column in self._columns.items()}
+
+    def __call__(self, records: Records) -> Batch:
+        batch = {name: records.convert(self._columns[name]) for name in self._texts}
+        for names, parse in (self.layout.numbers, _cells.number), (self.layout.ports, _cells.port):
+            for name in names:
+                batch[name] = values = records.numbers(self._columns[name], parse)
+                # CICFlowMeter's rate over no time is as unknown as a missing one.
+                values[np.isinf(values)] = np.nan
+        return batch

@@ -1,0 +1,180 @@
+"""One text file's lines to batches. Does no I/O, so files, pipes and live logs share it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+
+import numpy as np
+
+from edge_sdk.errors import InputError
+from edge_sdk.flows._delimited import Delimited, find_header
+from edge_sdk.flows._formats import TABLES
+from edge_sdk.flows._jsonlines import JsonLines, find_keys
+from edge_sdk.flows._labels import Choice, Labeller
+from edge_sdk.flows._pairing import Pairer
+from edge_sdk.flows._records import Records
+from edge_sdk.flows._sensors import SensorColumns, match_header, match_keys, why_not_flows
+from edge_sdk.flows._tables import TableColumns, infer_layout, known_table
+from edge_sdk.flows.layout import FLOWS, Batch, Layout
+from edge_sdk.flows.limits import MAX_LINE_BYTES
+from edge_sdk.flows.problems import Tally
+
+_SAMPLE_CELLS = 100_000
+
+
+def decode(block: bytes) -> str:
+    """Whole lines as text, each ending in a line feed."""
+    text = block.decode("utf-8-sig", "replace")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text if text.endswith("\n") else f"{text}\n"
+
+
+class TextReader:
+    """Recognises a file from its first lines, then converts whatever lines it is fed.
+
+    Attributes:
+        layout: What the batches hold, once known.
+        line, row: The numbers of the next line, from 1, and of the next record, from 0.
+    """
+
+    def __init__(
+        self,
+        tally: Tally,
+        layout: Layout | None,
+        *,
+        training: Choice | None = None,
+        link_bytes: int | None = None,
+    ) -> None:
+        self.layout = layout
+        self.line, self.row = 1, 0
+        self._tally = tally
+        self._training = training
+        self._link_bytes = link_bytes
+        self._preamble = ""
+        self._format: _Format | None = None
+
+    @property
+    def recognised(self) -> bool:
+        return self._format is not None
+
+    def feed(self, text: str, *, later: list[str] | None = None) -> Iterator[Batch]:
+        """Convert whole lines. `later`, the rest of the file, helps to infer a table's columns."""
+        # Zeek logs that were joined end to end can each have other columns.
+        for part in re.split(r"(?m)^(?=#fields\t)", text) if "#fields\t" in text else [text]:
+            if self._format is None or part.startswith("#fields\t"):
+                part = self._recognise(self._preamble + part, later or [])
+            if part and self._format:
+                batch, rows = self._format.convert(part, line=self.line, row=self.row)
+                self.line += part.count("\n")
+                self.row += rows
+                if len(batch["row"]):
+                    yield batch
+
+    def flush(self) -> list[Batch]:
+        """The flows that were held back to wait for their replies."""
+        return self._format.pairer.flush() if self._format and self._format.pairer else []
+
+    def _recognise(self, text: str, later: list[str]) -> str:
+        """Take the header off `text` and return the rest."""
+        source = self._tally.source
+        if "\0" in text[:1024]:
+            raise InputError(f"{source}: is not a capture or UTF-8 text: save it as CSV in UTF-8")
+        parser: Delimited | JsonLines | None = find_keys(text)
+        header_lines = 0
+        if parser is None:
+            if re.match(r'\s*(\[\s*)?\{\s*"', text):
+                raise InputError(f"{source}: JSON needs one whole object a line: try jq -c")
+            found = find_header(text, source)
+            if found is None:
+                self._preamble = text[:MAX_LINE_BYTES]
+                return ""
+            parser, header_lines = found
+        self._preamble = ""
+        self.line += header_lines
+        text = text.split("\n", header_lines)[-1]
+        self._format = _Format(
+            parser, [text, *later], self._tally, self.layout, self._training, self._link_bytes
+        )
+        self.layout = self._format.columns.layout
+        return text
+
+
+class _Format:
+    """The parser, the columns and the labels that one header calls for."""
+
+    def __init__(
+        self,
+        parser: Delimited | JsonLines,
+        blocks: list[str],
+        tally: Tally,
+        layout: Layout | None,
+        training: Choice | None,
+        link_bytes: int | None,
+    ) -> None:
+        self._parser, self._tally = parser, tally
+        source, names, choice = tally.source, parser.names, training or Choice()
+        is_json = isinstance(parser, JsonLines)
+        sensor, fields = (match_keys if is_json else match_header)(names) or (None, {})
+        if layout is None:
+            as_flows = is_json or (sensor and not (training and sensor.table_to_train))
+        else:
+            as_flows = layout.name == FLOWS.name
+
+        self.columns: SensorColumns | TableColumns
+        self.pairer = None
+        self._file_label = ""
+        if as_flows:
+            if sensor is None:
+                raise InputError(f"{source}: {why_not_flows(names)}")
+            self.columns = SensorColumns(sensor, fields, link_bytes, tally.say)
+            self._labeller = Labeller(source, names, choice, aliases=sensor.aliases)
+            self.pairer = Pairer() if sensor.one_way else None
+        else:
+            if is_json and layout:
+                raise InputError(
+                    f"{source}: is JSON, but the detector reads a table ({layout.name})"
+                )
+            self.columns = self._table_columns(blocks, layout, choice)
+        self._wanted = self.columns.wanted | dict.fromkeys(self._labeller.columns, False)
+        if sensor and sensor.icmp == "dst_port" and as_flows:
+            self._wanted[fields["dst_port"]] = False  # As a float, code 10 in "3.10" would be 1.
+
+    def _table_columns(
+        self, blocks: list[str], layout: Layout | None, choice: Choice
+    ) -> TableColumns:
+        source, names = self._tally.source, self._parser.names
+        table = TABLES.get(layout.name if layout else "") or known_table(names)[1]
+        records = self._sample(blocks)
+        # A known set's labels and a given layout leave nothing to infer.
+        sample = {} if layout and table.labels else {name: records.convert(name) for name in names}
+        self._labeller = labeller = Labeller(
+            source, names, choice, known=table.labels, aliases=table.aliases, sample=sample
+        )
+        if table.label_in_name and (named := re.match(table.label_in_name, PurePath(source).name)):
+            self._file_label = named[1].lower()
+        if layout is None:
+            labels = labeller(records) if labeller.columns else None
+            layout = infer_layout(source, sample, labeller.columns, labels, self._tally.say)
+        return TableColumns(source, names, layout)
+
+    def _sample(self, blocks: list[str]) -> Records:
+        """Rows from all through the blocks, since files are often sorted by class."""
+        rows = max(_SAMPLE_CELLS // len(self._parser.names), 200)
+        step = sum(block.count("\n") for block in blocks) // rows + 1
+        text = "".join(f"{line}\n" for block in blocks for line in block.split("\n")[:-1:step])
+        unheard = Tally(self._tally.source, lambda problem: None)
+        wanted = dict.fromkeys(self._parser.names, False)
+        return self._parser.parse(text, wanted, unheard, line=0, row=0)[0]
+
+    def convert(self, text: str, *, line: int, row: int) -> tuple[Batch, int]:
+        records, rows = self._parser.parse(text, self._wanted, self._tally, line=line, row=row)
+        # Absurd values overflow on their way to being rejected.
+        with np.errstate(all="ignore"):
+            columns = self.columns(records)
+        if self._labeller.columns:
+            columns["label"] = self._labeller(records)
+        elif self._file_label:
+            columns["label"] = np.full(len(records.good), self._file_label, object)
+        batch = records.batch(columns)
+        return self.pairer.pair(batch) if self.pairer and len(batch["row"]) else batch, rows

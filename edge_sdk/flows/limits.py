@@ -1,0 +1,18 @@
+"""How much input the readers take. docs/input.md says what happens past each limit."""
+
+BLOCK_BYTES = 1 << 20
+"""Read at a time, which bounds a batch."""
+
+MAX_LINE_BYTES = 1 << 20
+MAX_COLUMNS = 2_000
+MAX_PREAMBLE_LINES = 200
+"""Titles, comments and blank lines above a header."""
+
+MAX_NAME_CHARS = 128
+"""A protocol's name, a MAC or a device id in a flow."""
+
+MAX_COUNT = 2**53
+"""Packets or bytes of one flow: float64 counts exactly up to here."""
+
+MAX_SECONDS = 1e10
+"""A duration, or a time since 1970: the year 2286."""

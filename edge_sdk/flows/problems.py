@@ -1,0 +1,79 @@
+"""What a reader says about input that it could use only in part."""
+
+import logging
+from collections.abc import Callable
+
+import msgspec
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """Something that a person should hear about; `str()` gives the line to show.
+
+    Attributes:
+        source: The file or interface.
+        message: The place and the cause.
+        lost: How many rows or packets it cost, where that is known.
+    """
+
+    source: str
+    message: str
+    lost: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.message}"
+
+
+OnProblem = Callable[[Problem], object]
+
+
+def log_problem(problem: Problem) -> None:
+    logging.getLogger("edge_sdk.flows").warning("%s", problem)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def quoted(value: object) -> str:
+    """Someone else's text, made short and safe for one line of a terminal."""
+    text = str(value)
+    return repr(text if len(text) <= 40 else f"{text[:40]}...")
+
+
+def listed(values: list[str], most: int = 8) -> str:
+    more = f" and {len(values) - most} more" if len(values) > most else ""
+    return ", ".join(map(quoted, values[:most])) + more
+
+
+class Tally:
+    """Counts one source's damaged records, to report them as one problem."""
+
+    def __init__(
+        self, source: str, on_problem: OnProblem, *, record: str = "row", place: str = "line"
+    ) -> None:
+        self.source = source
+        self.count = 0
+        self._on_problem = on_problem
+        self._record = record
+        self._place = place
+        self._first = (0, "")
+
+    @property
+    def first(self) -> str:
+        return f"{self._place} {self._first[0]}: {self._first[1]}"
+
+    def damaged(self, place: int, cause: str, count: int = 1) -> None:
+        if not self.count or place < self._first[0]:
+            self._first = (place, cause)
+        self.count += count
+
+    def say(self, message: str, lost: int = 0) -> None:
+        self._on_problem(Problem(self.source, message, lost))
+
+    def report(self) -> None:
+        """Report what has been damaged since the last report."""
+        count, self.count = self.count, 0
+        if count:
+            where = "at" if count == 1 else "the first at"
+            damaged = counted(count, f"damaged {self._record}")
+            self.say(f"skipped {damaged}, {where} {self.first}", count)
