@@ -1,0 +1,68 @@
+"""What a round asks of each gateway, what a gateway gives, and what the coordinator gets."""
+
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+
+class Task(Struct, frozen=True):
+    """One round's question. It travels encrypted, and all in a group are sure to see the same.
+
+    The protocol does not read `kind`, `settings` or `model`.
+
+    Attributes:
+        update_size: Length of each gateway's update; 0 for a task of counts alone.
+        scale: Each coordinate of an update is clipped to ±`scale`.
+        counts_size: Length of each gateway's counts.
+        ring_bits: Bits for a coordinate on the wire. Groups of more than 20 always use 16.
+    """
+
+    kind: str
+    settings: bytes
+    model: bytes = b""
+    update_size: int = 0
+    scale: float = 1.0
+    counts_size: int = 0
+    ring_bits: Literal[8, 16] = 8
+
+    def __post_init__(self) -> None:
+        if min(self.update_size, self.counts_size) < 0:
+            raise ValueError("a task's sizes cannot be negative")
+        # The bounds keep every step of quantisation finite in float32.
+        if not (isfinite(self.scale) and 1e-30 <= self.scale <= 1e30):
+            raise ValueError(f"a task's scale must lie between 1e-30 and 1e30, not {self.scale}")
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """One gateway's answer to a task. It leaves the gateway only under masks.
+
+    Attributes:
+        counts: `Task.counts_size` integers. They are summed in 32 bits and read as signed, so
+            a group's total must stay within ±2**31.
+        update: `Task.update_size` finite numbers, already weighted. The protocol clips and
+            quantises them.
+    """
+
+    counts: NDArray[np.integer[Any]]
+    update: NDArray[np.float32] | None = None
+
+
+@dataclass(frozen=True)
+class GroupSum:
+    """All that the coordinator learns from one group.
+
+    Attributes:
+        members: The gateways whose contributions are in the sums.
+        update: The sum, not the mean, of their clipped and quantised updates.
+        clipped: How many coordinates they clipped between them.
+    """
+
+    members: tuple[str, ...]
+    counts: NDArray[np.int64]
+    update: NDArray[np.float32]
+    clipped: int
