@@ -118,11 +118,10 @@ def _play(habit: _Habit, seconds: float, rng: np.random.Generator) -> Batch:
     period, call = np.divmod(episodes.step, habit.burst)
     late = rng.uniform(0, habit.drift, clients * periods).repeat(habit.burst)
     due = habit.period * (period - early + episodes.uniform((0, 1)) + late)
-    return exchanges(habit.exchange, episodes, rng) | {
+    return exchanges(habit.exchange, episodes, rng, dst_port=np.full(len(due), habit.port)) | {
         "ts": (_OPENS + due + 0.3 * (call + rng.random(episodes.flows))).round(6),
         "src_ip": episodes.each(np.array(habit.clients, dtype=object)),
         "dst_ip": np.array(habit.servers, dtype=object)[episodes.step % len(habit.servers)],
-        "dst_port": np.full(episodes.flows, habit.port, dtype=np.int64),
     }
 
 

@@ -241,11 +241,11 @@ def _launch(
     strangers = outside(first + episodes.step % episodes.pick(tactic.targets))
     sources = outside(first + 1 + episodes.step) if tactic.spoofed else episodes.each(hosts)
     inside = episodes.uniform((0, 1)) < tactic.inside
-    return exchanges(tactic.exchange, episodes, rng, ipv6=ipv6) | {
+    ports = _ports(tactic, episodes, rng)
+    return exchanges(tactic.exchange, episodes, rng, dst_port=ports, ipv6=ipv6) | {
         "ts": (site.ts[0] + elapsed).round(6).clip(site.ts[0], site.ts[-1]),
         "src_ip": sources,
         "dst_ip": np.where(inside, episodes.each(peers), strangers),
-        "dst_port": _ports(tactic, episodes, rng).astype(np.int64),
     }
 
 

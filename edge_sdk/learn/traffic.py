@@ -86,9 +86,10 @@ def exchanges(
     episodes: Episodes,
     rng: np.random.Generator,
     *,
+    dst_port: NDArray[Any],
     ipv6: NDArray[np.bool_] | bool = False,
 ) -> Batch:
-    """Play out an exchange once for each flow: every column but time, addresses and service."""
+    """Play out an exchange once for each flow: every column but time and addresses."""
     variation = episodes.uniform(exchange.variation)
 
     def varied(between: Range) -> NDArray[Any]:
@@ -134,15 +135,16 @@ def exchanges(
     src_packets, dst_packets, src_bytes, dst_bytes, duration = (
         np.where(answered, *outcomes) for outcomes in zip(served, unserved, strict=True)
     )
+    src_port = rng.integers(32768, 61000, episodes.flows)
+    if exchange.proto == "icmp":  # its ports are the types of an echo request and its reply
+        src_port[:] = np.where(ipv6, 128, 8)
+        dst_port = np.where(src_port == 8, 0, 129)
     longer_header = 20 * ipv6
     return {
         "duration": duration.round(6),
         "proto": constant(exchange.proto, episodes.flows),
-        "src_port": (
-            np.full(episodes.flows, 8)  # sensors put the ICMP type here: an echo request
-            if exchange.proto == "icmp"
-            else rng.integers(32768, 61000, episodes.flows)
-        ).astype(np.int64),
+        "src_port": src_port.astype(np.int64),
+        "dst_port": dst_port.astype(np.int64),
         "src_packets": src_packets.astype(np.int64),
         "dst_packets": dst_packets.astype(np.int64),
         "src_bytes": (src_bytes + src_packets * longer_header).astype(np.int64),

@@ -5,6 +5,8 @@ import pytest
 
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk.errors import InputError
+from edge_sdk.flows.layout import FLOWS
+from edge_sdk.flows.reader import read_labelled
 from edge_sdk.learn.attacks import ATTACKS
 
 
@@ -65,3 +67,11 @@ def test_the_log_has_zeeks_shape(tmp_path):
         ("Benign", "-"),
         *(("Malicious", attack) for attack in ATTACKS),
     }
+
+
+def test_the_log_reads_back_as_the_same_flows(ward, tmp_path):
+    write_conn_log(ward, tmp_path / "conn.log")
+    layout, read = read_labelled([tmp_path / "conn.log"])
+    assert layout == FLOWS
+    for name, column in ward.items():
+        np.testing.assert_array_equal(read[name], column, err_msg=name)

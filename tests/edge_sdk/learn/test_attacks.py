@@ -81,6 +81,7 @@ def test_an_ipv6_host_attacks_ipv6_peers_with_longer_headers():
     attacks = attack_flows(site([0, 9000], hosts=["fd00::1"], peer="fd00::2"), flows=2000)
     assert all(":" in address for address in {*attacks["src_ip"], *attacks["dst_ip"]})
     assert (attacks["src_bytes"] >= 48 * attacks["src_packets"]).all()
+    assert set(attacks["dst_port"][attacks["proto"] == "icmp"]) == {129}
 
 
 def test_merging_keeps_every_ordinary_flow_and_calls_it_benign():
