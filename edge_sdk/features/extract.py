@@ -1,0 +1,88 @@
+"""A batch to its features: the layout's columns and their context, as cells of the grid."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.errors import InputError
+from edge_sdk.features.context import FlowContext, TableContext
+from edge_sdk.features.grid import Cells, number_cells, port_cells, text_cells
+from edge_sdk.flows.layout import FLOWS, Batch, Layout
+
+
+class Column(NamedTuple):
+    """One column of cells. A port has two under one name: a `number` and a `port`."""
+
+    name: str
+    kind: Literal["number", "port", "text"]
+
+
+class Features(NamedTuple):
+    cells: Cells  # (rows, columns)
+    numbers: NDArray[np.float64]  # (number columns, rows), in their own units
+    texts: list[NDArray[Any]]  # the text columns, which come last
+
+    def value(self, row: int, column: int) -> float | str | None:
+        """What a person would read in a `number` or `text` column."""
+        if column >= len(self.numbers):
+            return str(self.texts[column - self.cells.shape[1]][row])
+        return readable(float(self.numbers[column, row]))
+
+
+def readable(number: float) -> float | None:
+    """A number as JSON can hold it: whole ones whole, the rest without rounding noise."""
+    if number.is_integer():
+        return int(number)
+    return float(f"{number:.7g}") if np.isfinite(number) else None
+
+
+def columns_of(layout: Layout) -> list[Column]:
+    derived = FlowContext.names if layout == FLOWS else TableContext.names(layout)
+    return [
+        *(Column(name, "number") for name in (*layout.numbers, *layout.ports, *derived)),
+        *(Column(name, "port") for name in layout.ports),
+        *(Column(name, "text") for name in layout.categories),
+    ]
+
+
+class Extractor:
+    """Turns one stream's batches into features. It remembers context, so order matters."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._given = (*layout.numbers, *layout.ports)
+        self._columns = columns_of(layout)
+        self._number_count = sum(column.kind == "number" for column in self._columns)
+        self._needed = {*self._given, *layout.categories}
+        self._context: FlowContext | TableContext | None = None
+        if layout == FLOWS or layout.context:
+            self._context = FlowContext() if layout == FLOWS else TableContext(layout)
+            self._needed.update(self._context.columns)
+
+    def extract(self, batch: Batch) -> Features:
+        if not self._needed <= batch.keys():
+            missing = ", ".join(sorted(self._needed - batch.keys())[:5])
+            raise InputError(f"the detector reads {self._layout.name}; the batch lacks {missing}")
+        lengths = {len(batch[name]) for name in self._needed}
+        if len(lengths) > 1:
+            raise InputError(f"the batch's columns differ in length: {sorted(lengths)}")
+
+        given, count = len(self._given), self._number_count
+        numbers = np.empty((count, lengths.pop()))
+        for index, name in enumerate(self._given):
+            try:
+                numbers[index] = batch[name]
+            except (TypeError, ValueError) as error:
+                raise InputError(f"column {name} must hold numbers: {error}") from None
+        if self._context:
+            self._context.derive(batch, numbers[:given], out=numbers[given:])
+
+        texts = [batch[name] for name in self._layout.categories]
+        ports = numbers[len(self._layout.numbers) : given]
+        cells = np.empty((len(self._columns), numbers.shape[1]), np.uint16)
+        cells[:count] = number_cells(numbers)
+        cells[count : count + len(ports)] = port_cells(ports)
+        for index, text in enumerate(texts, count + len(ports)):
+            cells[index] = text_cells(text)
+        return Features(np.ascontiguousarray(cells.T), numbers, texts)

@@ -1,0 +1,77 @@
+"""The fixed grid on which every value lands, the same at every site.
+
+A value's **cell** is all that a detector sees of it. Because the grid needs no agreement,
+histograms over cells add up across a fleet, and stored rows outlive any one schema.
+"""
+
+from functools import lru_cache
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
+
+Cells = NDArray[np.uint16]
+
+CELLS = 2048
+MISSING = 0
+
+
+def _octaves(first: int, last: int, *, steps: int) -> NDArray[np.float64]:
+    return np.outer(2.0 ** np.arange(first, last), 1 + np.arange(steps) / steps).ravel()
+
+
+# Logarithmic, as in DDSketch, and finest (1.6% or better) where sizes and counts lie.
+_POSITIVE = np.concatenate(
+    [
+        _octaves(-20, -4, steps=16),
+        _octaves(-4, 0, steps=32),
+        _octaves(0, 16, steps=64),
+        _octaves(16, 36, steps=16),
+    ]
+)
+_NEGATIVE = _octaves(-8, 31, steps=8)
+_ZERO = 1 + len(_NEGATIVE)
+
+VALUES = np.concatenate([[np.nan], -_NEGATIVE[::-1], [0.0], _POSITIVE])
+"""For each cell of a number, its value nearest to zero."""
+
+# A float64's sign, exponent and first six bits of mantissa settle its cell, so one shift and
+# one look-up replace a logarithm, and they deal with NaN and infinity too.
+_DROPPED_BITS = 46
+
+
+def _cells_by_leading_bits() -> Cells:
+    magnitudes = (np.arange(1 << 17, dtype=np.int64) << _DROPPED_BITS).view(np.float64)
+    up = _ZERO + _POSITIVE.searchsorted(magnitudes, "right")
+    down = _ZERO - _NEGATIVE.searchsorted(magnitudes, "right")
+    return np.where(np.isnan(magnitudes), MISSING, [up, down]).astype(np.uint16).ravel()
+
+
+_NUMBER_CELLS = _cells_by_leading_bits()
+
+_PORTS = np.arange(1 << 16)
+# Well-known ports get a cell each. The rest wrap around a prime, which keeps neighbours apart.
+PORT_CELLS = np.where(_PORTS < 1024, _PORTS, 1024 + _PORTS % 1021).astype(np.uint16)
+
+
+def number_cells(numbers: NDArray[np.float64]) -> Cells:
+    """Cells that keep the order of the numbers."""
+    leading_bits = numbers.view(np.int64) >> _DROPPED_BITS
+    return _NUMBER_CELLS.take(leading_bits.astype(np.intp, copy=False))
+
+
+def port_cells(ports: NDArray[np.float64]) -> Cells:
+    """Cells that tell one service from the next."""
+    return PORT_CELLS.take(np.fmin(np.fmax(ports, 0), 65535).astype(np.intp))
+
+
+def text_cells(texts: NDArray[Any]) -> Cells:
+    """Hash buckets, blind to letter case."""
+    return np.fromiter(map(text_cell, texts.tolist()), np.uint16, len(texts))
+
+
+@lru_cache(maxsize=4096)
+def text_cell(text: object) -> int:
+    folded = str(text).strip().casefold()
+    return 1 + crc32(folded.encode(errors="replace")) % (CELLS - 1) if folded else MISSING

@@ -1,0 +1,157 @@
+"""The schema that a fleet agrees from summed histograms, and the encoding that it fixes."""
+
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from edge_sdk.errors import InputError
+from edge_sdk.features import grid
+from edge_sdk.features.extract import Column, columns_of, readable
+from edge_sdk.features.grid import CELLS, MISSING, Cells
+from edge_sdk.flows.layout import Layout
+
+BINS = 16
+MAX_CATEGORIES = 31
+ONE = 127
+"""The int8 value of an input that is fully on."""
+
+_WORD = 8  # inputs move eight at a time, as one uint64
+# Sums carry no names, so a usual text can be shown only if it can be guessed.
+_GUESSES = {grid.text_cell(text): text for text in ("", "tcp", "udp", "icmp")}
+
+
+class Encoding(Struct, frozen=True, array_like=True):
+    """How one column of cells becomes inputs: a ramp between each two edges, then flags."""
+
+    column: int
+    edges: tuple[int, ...]
+    flags: tuple[int, ...]  # cells with an input of their own
+    baseline: int  # the cell of the benign median, or of the commonest benign category
+    usual: float | str | None  # that cell, for people
+
+
+class Architecture(Struct, frozen=True, forbid_unknown_fields=True):
+    """Which detector reads the inputs."""
+
+    name: Literal["compact"] = "compact"
+
+
+class Schema(Struct, frozen=True):
+    layout: Layout
+    encodings: tuple[Encoding, ...]
+    architecture: Architecture
+
+    def players(self) -> dict[str, Encoding]:
+        """The features by the names that a person reads, each with its first encoding."""
+        columns = columns_of(self.layout)
+        players: dict[str, Encoding] = {}
+        for encoding in self.encodings:
+            players.setdefault(columns[encoding.column].name, encoding)
+        return players
+
+
+def histograms(cells: Cells) -> NDArray[np.int64]:
+    """(columns, CELLS): how many rows fall in each cell."""
+    return np.array([np.bincount(column, minlength=CELLS) for column in cells.T], np.int64)
+
+
+def agree_schema(
+    layout: Layout,
+    benign: NDArray[np.int64],
+    attack: NDArray[np.int64],
+    architecture: Architecture = Architecture(),
+) -> Schema:
+    """Choose encodings from the fleet's summed `histograms`. Constant columns are left out."""
+    columns = columns_of(layout)
+    # Each side gets an equal say, however rare it is.
+    mass = np.sum([side / side.sum(1, keepdims=True).clip(1) for side in (benign, attack)], 0)
+    usual_ports = {
+        name: _commonest_port(benign[columns.index(Column(name, "number"))], benign[index])
+        for index, (name, kind) in enumerate(columns)
+        if kind == "port"
+    }
+    encodings = []
+    for index, ((name, kind), counts, shares) in enumerate(zip(columns, benign, mass, strict=True)):
+        if np.count_nonzero(shares) < 2:
+            continue
+        usual: float | str | None
+        if name in usual_ports:
+            usual = usual_ports[name]
+            to_cells = grid.port_cells if kind == "port" else grid.number_cells
+            baseline = int(to_cells(np.array([usual], np.float64))[0])
+        elif kind == "text":
+            baseline = int(counts.argmax())
+            usual = _GUESSES.get(baseline)
+        else:
+            baseline = int(counts.cumsum().searchsorted(counts.sum() / 2))
+            usual = readable(float(f"{grid.VALUES[baseline]:.3g}"))
+
+        if kind == "number":
+            edges, flags = _bin_edges(shares), (MISSING,) if shares[MISSING] else ()
+        else:
+            commonest = np.argsort(-shares, kind="stable")[:MAX_CATEGORIES]
+            edges, flags = (), tuple(commonest[shares[commonest] > 0].tolist())
+        encodings.append(Encoding(index, edges, flags, baseline, usual))
+    if not encodings:
+        raise InputError("no column varies from row to row, so there is nothing to learn from")
+    return Schema(layout, tuple(encodings), architecture)
+
+
+def _commonest_port(as_number: NDArray[np.int64], as_port: NDArray[np.int64]) -> int:
+    """Each of a port's two cells is shared with other ports, but the pair hardly ever is."""
+    number_cells = grid.number_cells(np.arange(len(grid.PORT_CELLS), dtype=np.float64))
+    return int(np.minimum(as_number[number_cells], as_port[grid.PORT_CELLS]).argmax())
+
+
+def _bin_edges(shares: NDArray[np.float64]) -> tuple[int, ...]:
+    occupied = np.flatnonzero(shares)
+    occupied = occupied[occupied != MISSING]
+    if len(occupied) <= BINS + 1:
+        return tuple(occupied.tolist())
+    # Flows pile up on a few values. The root keeps such a pile from taking most of the bins.
+    cumulative = np.sqrt(shares[occupied]).cumsum()
+    levels = np.linspace(cumulative[0], cumulative[-1], BINS + 1)
+    return tuple(np.unique(occupied[cumulative.searchsorted(levels)]).tolist())
+
+
+class Encoder:
+    """Cells to the graph's int8 inputs, by one look-up in a table of ready-made words.
+
+    Inputs are measured from the baseline, whose own are therefore all zero: hiding a feature
+    from the detector is clearing its words.
+
+    Attributes:
+        width: Inputs a row.
+        word_columns: For each word of eight inputs, the column of cells that it encodes.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        tables = [_word_table(encoding) for encoding in schema.encodings]
+        self.word_columns = np.repeat(
+            [encoding.column for encoding in schema.encodings], [len(table) for table in tables]
+        )
+        self.width = _WORD * len(self.word_columns)
+        self._words = np.concatenate(tables).ravel()
+        self._offsets = np.arange(len(self.word_columns), dtype=np.intp) * CELLS
+
+    def encode(self, cells: Cells) -> NDArray[np.int8]:
+        return self._words.take(cells.take(self.word_columns, 1) + self._offsets).view(np.int8)
+
+
+@lru_cache(maxsize=2)
+def encoder_for(schema: Schema) -> Encoder:
+    """A shared encoder: a schema arrives anew with every task of every round."""
+    return Encoder(schema)
+
+
+def _word_table(encoding: Encoding) -> NDArray[np.uint64]:
+    """(words, CELLS): the inputs that each cell turns into."""
+    cell = np.arange(CELLS, dtype=np.float32)[:, None]
+    edges = np.array(encoding.edges, np.float32)
+    ramps = ((cell - edges[:-1]) / np.diff(edges)).clip(0, 1)
+    inputs = np.rint(ONE * np.hstack([ramps, cell == encoding.flags])).astype(np.int8)
+    inputs = np.pad(inputs - inputs[encoding.baseline], ((0, 0), (0, -inputs.shape[1] % _WORD)))
+    return inputs.view(np.uint64).T
