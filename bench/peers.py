@@ -1,0 +1,142 @@
+"""`compact` in other frameworks, with the same weights, to check and to time it against."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.detect.bundle import LOGIT_STEP
+from edge_sdk.detect.scorer import Scorer
+from edge_sdk.detect.shapley import COALITIONS
+from edge_sdk.export.tflite import weight_scales
+from edge_sdk.features.extract import columns_of
+from edge_sdk.features.grid import CELLS, Cells
+from edge_sdk.features.schema import ONE
+from edge_sdk.learn.compact import CEILING, SMOOTHING, Compact, Floats, Labels
+from edge_sdk.learn.fedprox import LocalTraining
+
+if TYPE_CHECKING:
+    import torch
+
+
+class TorchCompact:
+    """The float network and its FedProx step, written as a torch user would, on one thread."""
+
+    def __init__(self, network: Compact, weights: Floats, settings: LocalTraining) -> None:
+        import torch
+
+        torch.set_num_threads(1)
+        modules: list[torch.nn.Module] = []
+        for matrix, bias in network.layers(weights):
+            linear = torch.nn.Linear(*matrix.shape)
+            linear.load_state_dict({"weight": torch.tensor(matrix.T), "bias": torch.tensor(bias)})
+            modules += [linear, torch.nn.ReLU6()]
+        self.module = torch.nn.Sequential(*modules[:-1])
+        self._start = [parameter.detach().clone() for parameter in self.module.parameters()]
+        self._optimiser = torch.optim.Adam(self.module.parameters(), settings.rate)
+        self._mu = settings.mu
+
+    def step(self, inputs: NDArray[np.int8], labels: Labels, row_weights: Floats) -> None:
+        import torch
+        from torch.nn import functional
+
+        logits, targets = self.module(torch.from_numpy(inputs) / ONE), torch.from_numpy(labels)
+        attack = torch.where(targets > 0, 1 - SMOOTHING / 2, SMOOTHING / 2)
+        losses = functional.binary_cross_entropy_with_logits(logits[:, 0], attack, reduction="none")
+        losses += functional.cross_entropy(
+            logits[:, 1:], targets - 1, ignore_index=-1, reduction="none", label_smoothing=SMOOTHING
+        )
+        self._optimiser.zero_grad()
+        torch.autograd.backward(losses @ torch.from_numpy(row_weights))
+        with torch.no_grad():
+            for parameter, start in zip(self.module.parameters(), self._start, strict=True):
+                assert parameter.grad is not None
+                parameter.grad.add_(parameter - start, alpha=self._mu)
+        self._optimiser.step()
+
+    def flat(self, part: Callable[[Any], "torch.Tensor"]) -> Floats:
+        """Something of each parameter, such as its gradient, in the order of flat weights."""
+        return np.concatenate(
+            [part(p).detach().numpy().T.ravel() for p in self.module.parameters()]
+        )
+
+
+def onnx_int8(network: Compact, weights: Floats, *, seven_bit: bool) -> Any:
+    """An ONNX Runtime session on one thread, integer from end to end.
+
+    Its input `x0` and its output are uint8 with 128 for zero, its fastest form on x86. Without
+    VNNI its fastest kernel overflows on eight-bit weights, so it must either use its exact
+    kernel, or take `seven_bit` weights and so a coarser model.
+    """
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    layers = network.layers(network.centred(weights))
+    quantisation = [(1 / ONE, 128), *[(CEILING / 255, 0)] * (len(layers) - 1), (LOGIT_STEP, 128)]
+    nodes: list[Any] = []
+    constants: list[Any] = []
+    for depth, (matrix, bias) in enumerate(layers):
+        (scale, zero), (result_scale, result_zero) = quantisation[depth : depth + 2]
+        scales = weight_scales(matrix) * (127 / 63 if seven_bit else 1)
+        operands = [
+            np.float32(scale),
+            np.uint8(zero),
+            np.rint(matrix / scales).astype(np.int8),
+            scales,
+            np.zeros(len(scales), np.int8),
+            np.rint(bias / scales / scale).astype(np.int32),
+            np.float32(result_scale),
+            np.uint8(result_zero),
+        ]
+        names = [f"layer{depth}.{index}" for index in range(len(operands))]
+        constants += map(numpy_helper.from_array, map(np.asarray, operands), names)
+        nodes.append(
+            helper.make_node(
+                "QGemm", [f"x{depth}", *names], [f"x{depth + 1}"], domain="com.microsoft"
+            )
+        )
+    source, result = (
+        [helper.make_tensor_value_info(f"x{depth}", TensorProto.UINT8, ["rows", width])]
+        for depth, width in ((0, len(layers[0][0])), (len(layers), len(layers[-1][1])))
+    )
+    model = helper.make_model(
+        helper.make_graph(nodes, "compact", source, result, constants),
+        ir_version=9,
+        opset_imports=[helper.make_opsetid("", 19), helper.make_opsetid("com.microsoft", 1)],
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.x64quantprecision", "0" if seven_bit else "1")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def shap_ranking(scorer: Scorer, width: int) -> Callable[[Cells], NDArray[np.intp]]:
+    """`shap.KernelExplainer` on the same graph, baseline, players and number of coalitions."""
+    import shap
+
+    schema = scorer.model.schema
+    baseline = np.zeros(width, np.uint16)
+    for encoding in schema.encodings:
+        baseline[encoding.column] = encoding.baseline
+    # shap sees one number for each player. A port's two cells are packed into one.
+    names = [column.name for column in columns_of(schema.layout)]
+    first = [names.index(name) for name in scorer.players]
+    last = [len(names) - 1 - names[::-1].index(name) for name in scorer.players]
+
+    def pack(cells: Cells) -> NDArray[np.float64]:
+        return cells[first].astype(np.float64) * CELLS + cells[last]
+
+    def log_odds(packed: NDArray[np.float64]) -> NDArray[np.float64]:
+        cells = np.tile(baseline, (len(packed), 1))
+        cells[:, first], cells[:, last] = np.divmod(packed.astype(np.intp), CELLS)
+        return LOGIT_STEP * scorer.outputs(cells)[:, 0]
+
+    explainer = shap.KernelExplainer(log_odds, pack(baseline)[None])
+
+    def rank(row: Cells) -> NDArray[np.intp]:
+        # Without l1_reg, which would slow shap and leave all but ten features unranked.
+        values = explainer.shap_values(pack(row), nsamples=COALITIONS, l1_reg=False, silent=True)
+        return np.lexsort((pack(row) == pack(baseline), -abs(values)))
+
+    return rank

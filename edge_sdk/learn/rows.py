@@ -1,0 +1,53 @@
+"""Labelled rows, and how some are held out without leaking."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.features.grid import Cells
+from edge_sdk.learn.compact import Labels
+
+OTHER = "other"
+
+
+class Rows(NamedTuple):
+    cells: Cells
+    labels: Labels
+
+    def take(self, rows: NDArray[Any]) -> "Rows":
+        return Rows(self.cells[rows], self.labels[rows])
+
+    def sample(self, at_most: int, rng: np.random.Generator) -> "Rows":
+        count = len(self.labels)
+        return self if count <= at_most else self.take(rng.choice(count, at_most, replace=False))
+
+
+def label_indexes(names: NDArray[Any], classes: Sequence[str]) -> Labels:
+    """Each name's place in `classes`. An unknown attack counts as `other`, or else as the last."""
+    places = {name: place for place, name in enumerate(classes)}
+    unknown = places.get(OTHER, len(classes) - 1)
+    return np.fromiter((places.get(name, unknown) for name in names.tolist()), np.intp, len(names))
+
+
+def fingerprints(cells: Cells) -> NDArray[np.uint64]:
+    """A well-mixed number for each row, equal for equal rows at every site."""
+    multipliers = np.asarray(np.random.PCG64(0).random_raw(cells.shape[1])) | np.uint64(1)
+    sums: NDArray[np.uint64] = np.einsum("rc,c->r", cells, multipliers)
+    return (sums ^ sums >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+
+
+def held_out(rows: Rows, share: float, *, ordered: bool) -> NDArray[np.bool_]:
+    """Which rows to keep from training.
+
+    Rows in time order share context with their neighbours, so the latest of each class are
+    held out. Other rows are chosen by their content, so that equal rows fall on one side.
+    """
+    if not ordered:
+        return fingerprints(rows.cells) < share * 2.0**64
+    chosen = np.zeros(len(rows.labels), bool)
+    for label in np.unique(rows.labels):
+        (members,) = (rows.labels == label).nonzero()
+        chosen[members[len(members) - round(share * len(members)) :]] = True
+    return chosen
