@@ -1,1 +1,33 @@
-"""What runs on a gateway."""
+"""What runs on a gateway. The names in `__all__` are the supported interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from edge_sdk.detect.decision import Costs
+    from edge_sdk.detect.detector import Detector, Explanation, Reason, Verdicts
+    from edge_sdk.errors import BundleError, FedwardError, InputError
+    from edge_sdk.flows import read_flows
+
+__all__ = [
+    "BundleError",
+    "Costs",
+    "Detector",
+    "Explanation",
+    "FedwardError",
+    "InputError",
+    "Reason",
+    "Verdicts",
+    "read_flows",
+]
+
+# Loaded on first use, lightest first, so that the command line starts without numpy.
+_HOMES = ("errors", "flows", "detect.detector")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if found := getattr(import_module(f"edge_sdk.{home}"), name, None):
+                return found
+    raise AttributeError(f"module 'edge_sdk' has no attribute {name!r}")

@@ -1,0 +1,54 @@
+"""What a bundle holds: all that scoring needs, and no flow.
+
+`edge_sdk.protocol.release` wraps an encoded `Model` in the signed, versioned `.fwb` file.
+"""
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.errors import BundleError
+from edge_sdk.features.schema import Schema
+
+LOGIT_STEP = 0.15
+"""What one step of an int8 output is worth. Log-odds so reach 19 either way."""
+
+LOGITS = LOGIT_STEP * np.arange(256).astype(np.int8)
+"""The log-odds of each output, indexed by its byte."""
+
+
+class Calibration(msgspec.Struct, frozen=True):
+    """A temperature (1 / slope) and a bias on the graph's log-odds."""
+
+    slope: float = 1.0
+    bias: float = 0.0
+
+    def probability(self, logits: NDArray[np.floating]) -> NDArray[np.float64]:
+        return 0.5 + 0.5 * np.tanh(0.5 * (self.slope * logits.astype(np.float64) + self.bias))
+
+
+class Model(msgspec.Struct, frozen=True):
+    """A detector, ready to run.
+
+    Attributes:
+        classes: Benign, then the attacks. The graph has an output for each: the log-odds of an
+            attack in the first place, and then a score for each class of attack.
+        graph: A full-int8 .tflite file.
+        faithfulness_floor: Few explanations of the fleet's held-out alerts were less faithful.
+    """
+
+    schema: Schema
+    classes: tuple[str, ...]
+    graph: bytes
+    calibration: Calibration = Calibration()
+    faithfulness_floor: float = 0.0
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    @classmethod
+    def decode(cls, payload: bytes) -> "Model":
+        try:
+            return msgspec.msgpack.decode(payload, type=cls)
+        except msgspec.DecodeError as error:
+            raise BundleError(f"the bundle holds no detector: {error}") from None

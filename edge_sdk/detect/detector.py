@@ -1,0 +1,136 @@
+"""The detector that firmware embeds: batches in, verdicts and explanations out."""
+
+import threading
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.decision import ACTIONS, Costs
+from edge_sdk.detect.scorer import TOP, Scorer
+from edge_sdk.errors import BundleError
+from edge_sdk.features.extract import Extractor, Features
+from edge_sdk.flows.layout import Batch
+from edge_sdk.protocol.release import open_release
+
+MAX_BUNDLE_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """One entry for each row of a batch.
+
+    Attributes:
+        p: The calibrated probability of an attack.
+        classes: The likeliest class of attack where `p` is at least .5, else `benign`.
+        actions: `benign`, `intrusion` or `refer`, by the cost rule.
+    """
+
+    p: NDArray[np.float64]
+    classes: NDArray[Any]
+    actions: NDArray[Any]
+    outputs: NDArray[np.int8] = field(repr=False)
+    features: Features = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.p)
+
+    @property
+    def flagged(self) -> NDArray[np.intp]:
+        """The rows whose action is not `benign`."""
+        return np.flatnonzero(self.actions != "benign")
+
+
+class Reason(Struct, frozen=True):
+    """One feature's part in a verdict. `value` and `usual` are in the flow's own units."""
+
+    feature: str
+    value: float | str | None
+    usual: float | str | None  # None where it is missing, or a text that sums cannot name
+    contribution: float  # to the log-odds of an attack
+
+
+class Explanation(Struct, frozen=True):
+    top: list[Reason]
+    faithfulness: float  # the insertion AUC, from 0 to 1
+
+
+class Detector:
+    """Scores one stream of records. Any thread may call it.
+
+    It remembers each host's recent rows, so give it a stream's batches in order, and load
+    another detector for another stream.
+    """
+
+    def __init__(self, model: Model, costs: Costs | None = None) -> None:
+        self.layout = model.schema.layout
+        self.costs = costs or Costs()
+        self.scorer = Scorer(model)
+        self._extractor = Extractor(self.layout)
+        self._lock = threading.Lock()
+        self._classes = np.array(model.classes, object)
+        self._actions = np.array(ACTIONS, object)[self.costs.decide(self.scorer.probabilities)]
+        self._players = list(self.scorer.players.items())
+
+    @classmethod
+    def load(
+        cls,
+        path: str | PathLike[str],
+        *,
+        authority: bytes | None = None,
+        costs: Costs | None = None,
+    ) -> "Detector":
+        """Open a bundle. Without the authority's public key, only its integrity is checked.
+
+        Raises:
+            BundleError: It is damaged, too new, or not from that authority's coordinator.
+        """
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_BUNDLE_BYTES)
+        try:
+            return cls.from_bytes(data, authority=authority, costs=costs)
+        except BundleError as error:
+            raise BundleError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_bytes(
+        cls, bundle: bytes, *, authority: bytes | None = None, costs: Costs | None = None
+    ) -> "Detector":
+        """As `load`, for a bundle in memory."""
+        return cls(Model.decode(open_release(bundle, authority).payload), costs)
+
+    def score(self, batch: Batch) -> Verdicts:
+        """Score each row.
+
+        Raises:
+            InputError: The batch lacks a column of `layout`.
+        """
+        with self._lock:
+            features = self._extractor.extract(batch)
+        return self.judge(features)
+
+    def judge(self, features: Features) -> Verdicts:
+        """Score rows whose features were extracted elsewhere, as when detectors share a stream."""
+        outputs = self.scorer.outputs(features.cells)
+        return Verdicts(
+            self.scorer.probabilities.take(outputs[:, 0]),
+            self._classes.take(self.scorer.classify(outputs)),
+            self._actions.take(outputs[:, 0]),
+            outputs,
+            features,
+        )
+
+    def explain(self, verdicts: Verdicts, row: int) -> Explanation:
+        """The five features that moved one row's `p` most, from a usual benign row's."""
+        contributions, order, faithfulness = self.scorer.attribute(verdicts.features.cells[row])
+        top = []
+        for player in order[:TOP].tolist():
+            name, encoding = self._players[player]
+            value = verdicts.features.value(row, encoding.column)
+            top.append(Reason(name, value, encoding.usual, round(float(contributions[player]), 3)))
+        return Explanation(top, round(faithfulness, 4))

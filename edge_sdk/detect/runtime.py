@@ -1,0 +1,78 @@
+"""Runs an int8 graph on LiteRT."""
+
+import os
+import platform
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.errors import BundleError
+
+if platform.machine() == "armv7l":  # the same condition picks the package to install
+    from tflite_runtime.interpreter import Interpreter
+else:
+    from ai_edge_litert.interpreter import Interpreter
+
+
+_GREETING = b"INFO: Created TensorFlow Lite XNNPACK delegate for CPU.\n"
+_greeted = threading.Lock()  # taken once, and never given back
+
+
+@contextmanager
+def _without_greeting() -> Iterator[None]:
+    """LiteRT greets standard error once a process, from C, and has no setting to stop it.
+
+    Whatever else the host writes there in that millisecond is passed on.
+    """
+    if sys.__stderr__ is None or not _greeted.acquire(blocking=False):
+        yield
+        return
+    (caught, catcher), original = os.pipe(), os.dup(2)
+    os.set_blocking(caught, False)
+    os.dup2(catcher, 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        with os.fdopen(caught, "rb") as pipe:
+            if rest := (pipe.read() or b"").replace(_GREETING, b""):
+                os.write(2, rest)
+        os.close(catcher)
+        os.close(original)
+
+
+class Runtime:
+    """One graph on one thread. Any thread may call it; calls take turns."""
+
+    def __init__(self, graph: bytes) -> None:
+        try:
+            with _without_greeting():
+                self._interpreter = Interpreter(model_content=graph, num_threads=1)
+                self._interpreter.allocate_tensors()
+        except (RuntimeError, ValueError) as error:
+            raise BundleError(f"the bundle's graph does not load: {error}") from None
+        (source,), (result,) = (
+            self._interpreter.get_input_details(),
+            self._interpreter.get_output_details(),
+        )
+        self._source, self._result = source["index"], result["index"]
+        self._rows, self.inputs = source["shape"].tolist()
+        self.outputs = int(result["shape"][1])
+        self._lock = threading.Lock()
+
+    def run(self, inputs: NDArray[np.int8]) -> NDArray[np.int8]:
+        """(rows, inputs) to (rows, outputs), for one row or more."""
+        interpreter = self._interpreter
+        with self._lock:
+            if len(inputs) != self._rows:
+                interpreter.resize_tensor_input(self._source, inputs.shape)
+                interpreter.allocate_tensors()
+                self._rows = len(inputs)
+            interpreter.set_tensor(self._source, inputs)
+            interpreter.invoke()
+            outputs: NDArray[np.int8] = interpreter.get_tensor(self._result)
+            return outputs

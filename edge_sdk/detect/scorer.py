@@ -1,0 +1,92 @@
+"""A model at work on cells: outputs, attributions and their faithfulness."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Model
+from edge_sdk.detect.runtime import Runtime
+from edge_sdk.detect.shapley import design_for
+from edge_sdk.errors import BundleError
+from edge_sdk.features.extract import columns_of
+from edge_sdk.features.grid import Cells
+from edge_sdk.features.schema import encoder_for
+
+TOP = 5
+_BLOCK = 512  # rows whose inputs stay in the processor's cache between encoding and the graph
+
+
+class Attribution(NamedTuple):
+    contributions: NDArray[np.float64]  # for each player, to the calibrated log-odds
+    order: NDArray[np.intp]  # the players, by falling absolute contribution
+    faithfulness: float
+
+
+class Scorer:
+    """Keeps nothing from one call to the next.
+
+    Attributes:
+        players: The features that a person can read, each with its first encoding.
+        probabilities: Calibrated `p` for each value of the first output, indexed by its byte.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.encoder = encoder_for(model.schema)
+        self.runtime = Runtime(model.graph)
+        if (self.runtime.inputs, self.runtime.outputs) != (self.encoder.width, len(model.classes)):
+            raise BundleError("the bundle's graph was made for another schema")
+        self.probabilities = model.calibration.probability(LOGITS)
+        self.players = model.schema.players()
+        columns, index = columns_of(model.schema.layout), {n: i for i, n in enumerate(self.players)}
+        self._word_players = np.array([index[columns[c].name] for c in self.encoder.word_columns])
+
+    def outputs(self, cells: Cells) -> NDArray[np.int8]:
+        """(rows, classes), as `Model.classes` describes."""
+        outputs = np.empty((len(cells), self.runtime.outputs), np.int8)
+        for start in range(0, len(cells), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            outputs[block] = self.runtime.run(self.encoder.encode(cells[block]))
+        return outputs
+
+    def classify(self, outputs: NDArray[np.int8]) -> NDArray[np.intp]:
+        """Each row's class: the likeliest attack if `p` is at least .5, else benign."""
+        return np.where(self.probabilities[outputs[:, 0]] >= 0.5, likeliest_attack(outputs), 0)
+
+    def attribute(self, row: Cells) -> Attribution:
+        """KernelSHAP for one row against the baseline."""
+        words = self._words(row)
+        # A feature that is at its baseline contributes nothing, so it needs no coalitions.
+        moved = np.zeros(len(self.players), bool)
+        moved[self._word_players[words != 0]] = True
+        contributions = np.zeros(len(self.players))
+        if count := np.count_nonzero(moved):
+            members, solver = design_for(count)
+            seats = (moved.cumsum() - 1)[self._word_players]
+            outputs = self._play(members.take(seats, 1), words)
+            contributions[moved] = solver @ outputs * (LOGIT_STEP * self.model.calibration.slope)
+        # Rounded, so that noise in the last bits does not order features that tie.
+        order = np.lexsort((~moved, -abs(contributions).round(9)))
+        return Attribution(contributions, order, float(self.insertion(row, order).mean()))
+
+    def insertion(self, row: Cells, order: NDArray[np.intp]) -> NDArray[np.float64]:
+        """The probability of the row's verdict, from the baseline on, as each player returns.
+
+        Its mean is the insertion AUC, which measures how faithful the order is.
+        """
+        steps = np.arange(len(order) + 1)[:, None]
+        outputs = self._play(order.argsort()[self._word_players] < steps, self._words(row))
+        p = self.probabilities[outputs]
+        return p if p[-1] >= 0.5 else 1 - p
+
+    def _words(self, row: Cells) -> NDArray[np.uint64]:
+        return self.encoder.encode(row[None]).ravel().view(np.uint64)
+
+    def _play(self, shown: NDArray[np.bool_], words: NDArray[np.uint64]) -> NDArray[np.int8]:
+        return self.runtime.run(np.multiply(shown, words, order="C").view(np.int8))[:, 0]
+
+
+def likeliest_attack(outputs: NDArray[np.int8]) -> NDArray[np.intp]:
+    classes: NDArray[np.intp] = outputs[:, 1:].argmax(1) + 1
+    return classes
