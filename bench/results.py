@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from edge_sdk.detect.detector import Reason
+
 
 class ReliabilityBin(Struct, frozen=True):
     """Test rows with a like `p`, and the share of them that were attacks."""
@@ -42,13 +44,6 @@ class TrainingRound(Struct, frozen=True):
     seconds: float
     loss: float  # of the weights that the round began with, on its gateways' held-out rows
     f1: float  # likewise, before calibration
-
-
-class Reason(Struct, frozen=True):
-    feature: str
-    value: float | str | None
-    usual: float | str | None
-    contribution: float  # to the log-odds of an attack
 
 
 class ExplainedAlert(Struct, frozen=True):

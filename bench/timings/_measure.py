@@ -45,6 +45,16 @@ def race(
     return {name: median(seconds) for name, seconds in times.items()}
 
 
+def beside(seconds: Mapping[str, float], *, per: int = 1) -> dict[str, float]:
+    """A race's microseconds for each of `per` items, and how many times faster fedward was."""
+    ours = seconds["fedward"]
+    return {f"{name}_us": 1e6 * time / per for name, time in seconds.items()} | {
+        f"times_faster_than_{name}": time / ours
+        for name, time in seconds.items()
+        if name != "fedward"
+    }
+
+
 def show(results: Mapping[str, Any], *, as_json: bool) -> None:
     """Print nested results. Keys carry their units, as in `round_seconds`."""
     if as_json:

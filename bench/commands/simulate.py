@@ -1,0 +1,62 @@
+"""`fedward simulate`."""
+
+from pathlib import Path
+
+import click
+
+from edge_sdk.cli import needs_extra
+
+
+@click.command("simulate")
+@click.argument("files", nargs=-1, type=Path, metavar="[FILE]...")
+@click.option("--out", required=True, type=Path, metavar="DIR", help="Where to write results.")
+@click.option("--test", type=Path, metavar="FILE", help="Test on this, not on held-out rows.")
+@click.option("--label", metavar="COLUMN", help="The label column of your own table.")
+@click.option("--benign", multiple=True, metavar="VALUE", help="A label that means no attack.")
+@click.option("--gateways", type=click.IntRange(3, 300), default=20, help="Ten train each round.")
+@click.option("--rounds", type=click.IntRange(1), help="Training rounds.  [default: 60]")
+@click.option("--model", type=click.Choice(["compact"]), default="compact", help="The detector.")
+@click.option("--broker", metavar="mqtt://HOST:PORT", help="Use this, not the embedded broker.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="Never reaches a key or a mask.")
+def command(
+    files: tuple[Path, ...],
+    out: Path,
+    test: Path | None,
+    label: str | None,
+    benign: tuple[str, ...],
+    gateways: int,
+    rounds: int | None,
+    model: str,
+    broker: str | None,
+    seed: int,
+) -> None:
+    """Federate a detector on labelled files, or on a synthetic ward.
+
+    Deals the rows to gateways, trains through masked rounds over MQTT, and writes model.fwb,
+    report.json and report.html.
+    """
+    with needs_extra("bench"):
+        from edge_sdk.transport import Broker
+
+        from bench.dataset import Dataset
+        from bench.simulation import simulate
+        from bench.ward import ward_flows, write_conn_log
+        from coordinator.federation import Plan
+
+    address = Broker.parse(broker) if broker else None
+    out.mkdir(parents=True, exist_ok=True)
+    synthetic = not files
+    if synthetic:
+        files = (out / "conn.log",)
+        write_conn_log(ward_flows(seed=seed), files[0])
+    data = Dataset.read(files, test, label=label, benign=benign)
+    plan = Plan(rounds=rounds or Plan().rounds, seed=seed)
+    report = simulate(
+        data, plan, out, gateways=gateways, broker=address, files=files, synthetic=synthetic
+    )
+    scores = report.test
+    click.echo(
+        f"F1 {scores.f1:.4f}, false-positive rate {scores.fpr:.4f}, ECE {scores.ece:.4f} "
+        f"on {report.test_rows:,} {'synthetic ' if synthetic else ''}test rows\n"
+        f"bundle: {out / 'model.fwb'}\nreport: {out / 'report.html'}"
+    )

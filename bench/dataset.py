@@ -1,0 +1,109 @@
+"""Labelled files as a simulation needs them: with context, split for testing, dealt to sites."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.errors import InputError
+from edge_sdk.features.extract import Extractor, Features
+from edge_sdk.flows import read_labelled
+from edge_sdk.flows.layout import BENIGN, Batch, Layout
+from edge_sdk.learn.questions import MAX_CLASSES
+from edge_sdk.learn.rows import Rows, held_out, label_indexes
+from edge_sdk.learn.site import Site
+
+TEST_SHARE = 0.2
+_LEAST_ROWS = 5  # that each site is dealt, however skewed the rest
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows with their features, class names and numbers in their files."""
+
+    features: Features
+    labels: NDArray[Any]
+    rows: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, layout: Layout, batch: Batch) -> "Part":
+        """Context is worked out here, a file at a time, before rows go separate ways."""
+        files = [
+            Extractor(layout).extract({name: column[rows] for name, column in batch.items()})
+            for rows in (batch["file"] == file for file in np.unique(batch["file"]))
+        ]
+        cells, numbers, texts = zip(*files, strict=True)
+        joined = Features(
+            np.vstack(cells), np.hstack(numbers), list(map(np.hstack, zip(*texts, strict=True)))
+        )
+        return cls(joined, batch["label"], batch["row"])
+
+    def take(self, chosen: NDArray[Any]) -> "Part":
+        cells, numbers, texts = self.features
+        features = Features(cells[chosen], numbers[:, chosen], [text[chosen] for text in texts])
+        return Part(features, self.labels[chosen], self.rows[chosen])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: Layout
+    classes: tuple[str, ...]
+    training: Part
+    test: Part
+    held_out: Literal["test file", "by time", "at random"]
+
+    @classmethod
+    def read(
+        cls,
+        files: Sequence[Path],
+        test: Path | None = None,
+        *,
+        label: str | None = None,
+        benign: Sequence[str] = (),
+    ) -> "Dataset":
+        """Without a test file, a fifth of the rows is held out."""
+        layout, batch = read_labelled(files, label=label, benign=benign)
+        classes = _classes(batch["label"], ", ".join(map(str, files)))
+        whole = Part.of(layout, batch)
+        if test:
+            tested = Part.of(*read_labelled([test], label=label, benign=benign, layout=layout))
+            return cls(layout, classes, whole, tested, "test file")
+        rows = Rows(whole.features.cells, label_indexes(whole.labels, classes))
+        held = held_out(rows, TEST_SHARE, ordered=layout.ordered)
+        if not held.any():
+            raise InputError(f"{files[0]}: too few distinct rows to hold any out for testing")
+        how: Literal["by time", "at random"] = "by time" if layout.ordered else "at random"
+        return cls(layout, classes, whole.take(~held), whole.take(held), how)
+
+    def sites(self, count: int, *, alpha: float, rng: np.random.Generator) -> list[Site]:
+        """Share out each class by a Dirichlet draw: the lower `alpha`, the less evenly."""
+        cells, names = self.training.features.cells, self.training.labels
+        if len(names) < count * _LEAST_ROWS:
+            raise InputError(
+                f"{len(names)} training rows are too few for {count} gateways: "
+                f"each needs {_LEAST_ROWS}"
+            )
+        labels = label_indexes(names, self.classes)
+        owners = np.empty(len(labels), np.intp)
+        for label in range(len(self.classes)):
+            members = labels == label
+            owners[members] = rng.choice(count, members.sum(), p=rng.dirichlet([alpha] * count))
+        floor = rng.choice(len(labels), count * _LEAST_ROWS, replace=False)
+        owners[floor] = np.arange(len(floor)) % count
+        shares = (owners == site for site in range(count))
+        return [Site(self.layout, cells[own], names[own], min_rows=1) for own in shares]
+
+
+def _classes(labels: NDArray[Any], source: str) -> tuple[str, ...]:
+    names = set(labels.tolist())
+    attacks = sorted(names - {BENIGN})
+    if not attacks:
+        raise InputError(f"{source}: every row is benign, and training needs attacks too")
+    if BENIGN not in names:
+        raise InputError(f"{source}: no row is benign, and training needs some; see --benign")
+    if len(names) > MAX_CLASSES:
+        raise InputError(f"{source}: {len(names)} labels are more than {MAX_CLASSES}; see --label")
+    return (BENIGN, *attacks)
