@@ -1,7 +1,24 @@
 """Files and sensors to columnar batches."""
 
+from edge_sdk.flows.capture import LiveCapture
+from edge_sdk.flows.flow import Flow, parse_flow, stack_flows, to_batch
+from edge_sdk.flows.follow import LogFollower
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
 from edge_sdk.flows.problems import Problem
 from edge_sdk.flows.reader import read_flows, read_labelled
 
-__all__ = ["BENIGN", "FLOWS", "Batch", "Layout", "Problem", "read_flows", "read_labelled"]
+__all__ = [
+    "BENIGN",
+    "FLOWS",
+    "Batch",
+    "Flow",
+    "Layout",
+    "LiveCapture",
+    "LogFollower",
+    "Problem",
+    "parse_flow",
+    "read_flows",
+    "read_labelled",
+    "stack_flows",
+    "to_batch",
+]

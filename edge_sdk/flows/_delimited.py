@@ -4,7 +4,6 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import repeat
 from statistics import mode
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from edge_sdk.errors import InputError
 from edge_sdk.flows._cells import key
 from edge_sdk.flows._formats import TABLES
-from edge_sdk.flows._records import Cells, Records, Wanted
+from edge_sdk.flows._records import Records, Wanted
 from edge_sdk.flows.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
 from edge_sdk.flows.problems import Tally, counted
 
@@ -34,7 +33,6 @@ class Delimited:
         self._header = [cell.strip() for cell in header]
         self.names = _unique(self._header)
         self._places = {name: place for place, name in enumerate(self.names)}
-        self._impure: set[str] = set()
         # Comments, blank rows and a repeated header can all have a row's width.
         blank, again = rf"[ {re.escape(separator)}]*\n", re.escape(separator.join(header[:2]))
         self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{again})")
@@ -46,60 +44,34 @@ class Delimited:
         """Parse whole lines, numbered from `line` and `row`; also count the rows among them."""
         if self._gaps:
             text = text.replace(_IOT23_GAP, self.separator)
-        lines = text.split("\n")[:-1]
-        if self._is_regular(text, lines):
-            count = len(lines)
-            columns = self._load(lines, wanted)
+        count, width = text.count("\n"), len(self.names)
+        cells = self._regular_cells(text, count)
+        if cells is not None:
             rows = offsets = np.arange(count, dtype=np.int64)
         else:
-            count, width = 0, len(self.names)
-            kept, places = [], []
-            for offset, cells in self._rows(lines):
-                if len(cells) >= width and not "".join(cells[width:]).strip():
-                    kept.append(cells)
+            count, cells, places = 0, [], []
+            for offset, found in self._rows(text.split("\n")[:-1]):
+                if len(found) >= width and not "".join(found[width:]).strip():
+                    cells += [*found[:width], "\n"]
                     places.append((count, offset))
                 else:
-                    cause = f"has {counted(len(cells), 'field')} where the header has {width}"
+                    cause = f"has {counted(len(found), 'field')} where the header has {width}"
                     tally.damaged(line + offset, cause)
                 count += 1
             rows, offsets = np.array(places, np.int64).reshape(-1, 2).T
-            transposed = list(zip(*kept, strict=False)) or [()] * width
-            columns = {name: list(transposed[self._places[name]]) for name in wanted}
+        columns = {name: cells[self._places[name] :: width + 1] for name in wanted}
         return Records(
             columns, rows=row + rows, lines=line + offsets, tally=tally, separator=self.separator
         ), count
 
-    def _is_regular(self, text: str, lines: list[str]) -> bool:
-        return (
-            not (self._quotes and '"' in text)
-            and set(map(str.count, lines, repeat(self.separator))) == {len(self.names) - 1}
-            and not self._irregular.search(f"\n{text}")
-        )
-
-    def _load(self, lines: list[str], wanted: Wanted) -> dict[str, Cells]:
-        """numpy's C parser reads floats directly, in columns that have held nothing else."""
-        floats = {name for name in wanted if wanted[name]} - self._impure
-        try:
-            return self._loadtxt(lines, wanted, floats)
-        except ValueError:
-            columns = self._loadtxt(lines, wanted, set())
-        for name in floats:
-            try:
-                columns[name] = np.array(columns[name], np.float64)
-            except ValueError:
-                self._impure.add(name)
-        return columns
-
-    def _loadtxt(self, lines: list[str], wanted: Wanted, floats: set[str]) -> dict[str, Cells]:
-        table = np.loadtxt(
-            lines,
-            dtype=[(name, float if name in floats else object) for name in wanted],
-            delimiter=self.separator,
-            usecols=[self._places[name] for name in wanted],
-            comments=None,
-            ndmin=1,
-        )
-        return {name: table[name] if name in floats else table[name].tolist() for name in wanted}
+    def _regular_cells(self, text: str, count: int) -> list[str] | None:
+        """All cells from one split, with a line feed after each row's, if every line is a row."""
+        if (self._quotes and '"' in text) or self._irregular.search(f"\n{text}"):
+            return None
+        separator, width = self.separator, len(self.names)
+        cells = text.replace("\n", f"{separator}\n{separator}").split(separator)
+        cells.pop()
+        return cells if cells[width :: width + 1] == ["\n"] * count else None
 
     def _rows(self, lines: list[str]) -> Iterator[tuple[int, list[str]]]:
         """Each row's first line and cells, without comments, blank rows, headers or trailers."""

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edge_sdk.flows._records import Cells, Records, Wanted
+from edge_sdk.flows._records import Records, Wanted
 from edge_sdk.flows.limits import MAX_PREAMBLE_LINES
 from edge_sdk.flows.problems import Tally
 
@@ -47,9 +47,7 @@ class JsonLines:
                     tally.damaged(line + offset, str(error))
                 count += 1
             rows, offsets = np.array(places, np.int64).reshape(-1, 2).T
-        columns: dict[str, Cells] = {
-            name: list(map(getter, decoded)) for name, getter in self._getters.items()
-        }
+        columns = {name: list(map(getter, decoded)) for name, getter in self._getters.items()}
         return Records(columns, rows=row + rows, lines=line + offsets, tally=tally), count
 
 

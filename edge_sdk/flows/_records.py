@@ -1,9 +1,9 @@
 """A block of parsed records, whose columns are converted a column at a time."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -16,21 +16,24 @@ from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.problems import Tally, quoted
 
 Floats = NDArray[np.float64]
-Cells = list[Any] | Floats
-"""A column as parsed: floats if the parser could read them all, else text, floats and None."""
 
 Wanted = Mapping[str, bool]
 """The file's columns to parse, and whether each should hold numbers."""
 
-_UNSET = {"-": "nan", "": "nan"}
+_UNSET = {"-": math.nan, "": math.nan, None: math.nan}
+_ISO_LOCAL = r"[-0-9]{10}T[:0-9]{8}[.0-9]{0,10}"
+_ISO_TIME = re.compile(rf"{_ISO_LOCAL}(Z|[-+]\d\d:?\d\d)")
 
 
 class Records:
-    """Conversions return a value for every record, and strike out those that have none."""
+    """Conversions return a value for every record, and strike out those that have none.
+
+    A cell is text or, from JSON, a number or None.
+    """
 
     def __init__(
         self,
-        columns: dict[str, Cells],
+        columns: dict[str, list[Any]],
         *,
         rows: NDArray[np.int64],
         lines: NDArray[np.int64],
@@ -77,21 +80,40 @@ class Records:
     def numbers(self, column: str, parse: Callable[[str, str], float] = _cells.number) -> Floats:
         cells = self.columns[column]
         with suppress(ValueError):
-            return np.array(cells, np.float64)
+            return _floats(cells)
         with suppress(ValueError):
-            return np.array(list(map(_UNSET.get, cells, cells)), np.float64)
+            return _floats(list(map(_UNSET.get, cells, cells)))
         return self.convert(column, lambda cell: parse(cell, self._separator), float)
 
     def times(self, column: str, *, day_first: bool = False) -> Floats:
-        with suppress(ValueError, OverflowError):
-            dates = msgspec.convert(self.columns[column], list[datetime | None])
-            return np.array([date and date.timestamp() for date in dates], np.float64)
+        cells = self.columns[column]
+        with suppress(ValueError, TypeError):
+            return _iso_times(cells)
         return self.numbers(column, partial(_cells.time, day_first=day_first))
 
     def batch(self, columns: Batch) -> Batch:
         """The converted columns and `row`, for the records that are left."""
         columns = {**columns, "row": self._rows}
         return columns if self.good.all() else take(columns, self.good)
+
+
+def _floats(cells: list[Any]) -> Floats:
+    # msgspec parses numbers four times as fast as float() does.
+    return np.fromiter(msgspec.convert(cells, list[float], strict=False), np.float64, len(cells))
+
+
+def _iso_times(cells: list[Any]) -> Floats:
+    """The usual case at numpy's speed: ISO 8601 times that are all in one stated zone."""
+    first = _ISO_TIME.fullmatch(next(filter(None, cells), ""))
+    if not first:
+        raise ValueError
+    zone, missing = f"{first[1]}\n", f"NaT{first[1]}"
+    joined = "\n".join([cell or missing for cell in cells]) + "\n"
+    if not re.fullmatch(rf"(?:(?:{_ISO_LOCAL}|NaT){re.escape(zone)})*", joined):
+        raise ValueError
+    times = np.array(joined.split(zone)[:-1], "datetime64[us]").reshape(len(cells))
+    seconds: Floats = (times - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    return seconds + _cells.time(f"1970-01-01 00:00{first[1]}")
 
 
 def take(batch: Batch, rows: NDArray[Any] | slice) -> Batch:

@@ -1,5 +1,6 @@
 """A sensor's records to canonical flows, by its entry in sensors.toml."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +35,8 @@ def match_keys(names: list[str]) -> tuple[Sensor, dict[str, str]] | None:
     """The same for JSON, where any record may omit a key that later ones have."""
     for sensor in SENSORS.values():
         if sensor.json_keys and set(names).issuperset(sensor.json_keys):
-            columns = {field: spellings[0] for field, spellings in sensor.columns.items()}
-            return sensor, columns | _found(sensor.optional, names)
+            fields = sensor.columns | sensor.optional
+            return sensor, {field: spellings[0] for field, spellings in fields.items()}
     return None
 
 
@@ -111,7 +112,7 @@ class SensorColumns:
         elif sensor.layer == "payload":
             self._add_headers(records, flows)
         for field, parse in ("src_mac", _cells.mac), ("device", _cells.name):
-            if field in columns:
+            if field in columns and any(records.columns[columns[field]]):
                 flows[field] = records.convert(columns[field], parse)
         return flows
 
@@ -157,13 +158,11 @@ class SensorColumns:
         elif self._sensor.icmp == "src_port":
             code, kind = np.divmod(flows["src_port"], 256)
         else:  # nfdump has written both 256 * type + code and "type.code".
-            port = flows["dst_port"]
-            cells = records.columns[self._columns["dst_port"]]
-            dotted = np.array([isinstance(cell, str) and "." in cell for cell in cells])
-            kind, code = np.divmod(port, 256)
-            for at in np.flatnonzero(dotted & icmp & (port < 256)):
-                digits = str(cells[at]).partition(".")[2].strip()
-                kind[at], code[at] = port[at] // 1, int(digits[:3]) if digits.isdecimal() else 0
+            kind, code = np.divmod(flows["dst_port"], 256)
+            for at in np.flatnonzero(icmp):
+                cell = records.columns[self._columns["dst_port"]][at]
+                if dotted := re.fullmatch(r"\s*(1?\d?\d)\.(\d{1,3})\s*", cell):
+                    kind[at], code[at] = map(int, dotted.groups())
         counterpart = _COUNTERPART[kind.astype(np.intp)]
         flows["src_port"][icmp] = kind[icmp]
         flows["dst_port"][icmp] = np.where(counterpart < 0, code, counterpart)[icmp]

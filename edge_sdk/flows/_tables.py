@@ -109,10 +109,10 @@ def _kind(column: str, cells: NDArray[Any], labels: NDArray[Any] | None, *, know
         values = np.array([numbers[cell] for cell in filled if cell in numbers])
         if len(values) >= _ENOUGH_ROWS and _is_counter_or_clock(values, words):
             return "identifier"
-    elif sum(bool(_IDENTIFYING_VALUE.fullmatch(c)) for c in distinct) >= _MOST * len(distinct):
-        return "identifier"
-    elif len(distinct) == len(cells) >= _ENOUGH_ROWS:
-        return "identifier"
+    else:
+        shaped = sum(bool(_IDENTIFYING_VALUE.fullmatch(cell)) for cell in distinct)
+        if shaped >= _MOST * len(distinct) or len(distinct) == len(cells) >= _ENOUGH_ROWS:
+            return "identifier"
     if labels is not None and _mirrors(cells, labels, numeric=numeric):
         return "leak"
     return "number" if numeric and filled else "category"

@@ -36,6 +36,7 @@ class TextReader:
     Attributes:
         layout: What the batches hold, once known.
         line, row: The numbers of the next line, from 1, and of the next record, from 0.
+        header: The line that names the columns, if there is one.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class TextReader:
     ) -> None:
         self.layout = layout
         self.line, self.row = 1, 0
+        self.header = ""
         self._tally = tally
         self._training = training
         self._link_bytes = link_bytes
@@ -91,12 +93,13 @@ class TextReader:
                 return ""
             parser, header_lines = found
         self._preamble = ""
-        self.line += header_lines
-        text = text.split("\n", header_lines)[-1]
+        *above, text = text.split("\n", header_lines)
         self._format = _Format(
             parser, [text, *later], self._tally, self.layout, self._training, self._link_bytes
         )
         self.layout = self._format.columns.layout
+        self.line += header_lines
+        self.header = f"{above[-1]}\n" if above else ""
         return text
 
 
@@ -137,8 +140,6 @@ class _Format:
                 )
             self.columns = self._table_columns(blocks, layout, choice)
         self._wanted = self.columns.wanted | dict.fromkeys(self._labeller.columns, False)
-        if sensor and sensor.icmp == "dst_port" and as_flows:
-            self._wanted[fields["dst_port"]] = False  # As a float, code 10 in "3.10" would be 1.
 
     def _table_columns(
         self, blocks: list[str], layout: Layout | None, choice: Choice

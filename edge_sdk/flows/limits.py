@@ -16,3 +16,11 @@ MAX_COUNT = 2**53
 
 MAX_SECONDS = 1e10
 """A duration, or a time since 1970: the year 2286."""
+
+MAX_PACKET_BYTES = 16 << 20
+"""One record or block of a capture file."""
+
+MAX_INTERFACES = 1_024
+MAX_OPEN_FLOWS = 32_768
+BATCH_FLOWS = 4_096
+"""Flows in one batch from a capture."""

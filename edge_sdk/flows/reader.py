@@ -10,6 +10,7 @@ import numpy as np
 from edge_sdk.errors import InputError
 from edge_sdk.flows._files import Blocks, files_in, refuse_binary, whole_lines
 from edge_sdk.flows._labels import Choice, tidy
+from edge_sdk.flows._pcap import is_capture, read_capture
 from edge_sdk.flows._records import join, take
 from edge_sdk.flows._text import TextReader, decode
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
@@ -82,7 +83,8 @@ def read_labelled(
         InputError: A file is empty, unlabelled or unlike the first, or no row is benign.
     """
     choice, testing = Choice(label, benign), layout is not None
-    batches, sources = [], []
+    batches = []
+    sources: list[str] = []
     for index, source in enumerate(paths):
         for path in files_in(Path(source)) if Path(source).is_dir() else [source]:
             file = _File(path, layout, on_problem, training=choice)
@@ -143,6 +145,7 @@ class _File:
         self.tally = Tally("standard input" if path == "-" else str(path), on_problem)
         self._blocks = Blocks(str(path), self.tally)
         self._text = TextReader(self.tally, layout, training=training, link_bytes=link_bytes)
+        self._on_problem = on_problem
         self._whole = training is not None
 
     @property
@@ -157,13 +160,29 @@ class _File:
         blocks = iter(self._blocks)
         first = next(blocks, b"")
         refuse_binary(first, self.tally.source)
+        blocks = chain([first], blocks)
+        if is_capture(first):
+            yield from self._read_capture(blocks)
+            return
         any_rows = False
-        for batch in self._read_text(chain([first], blocks)):
+        for batch in self._read_text(blocks):
             any_rows = True
             yield batch
         if self.tally.count and not any_rows:
             raise InputError(f"{self.tally.source}: has no usable row; {self.tally.first}")
         self.tally.report()
+
+    def _read_capture(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
+        source = self.tally.source
+        if self._whole:
+            raise InputError(f"{source}: is a capture, which has no labels")
+        if self.layout and self.layout.name != FLOWS.name:
+            raise InputError(
+                f"{source}: is a capture, but the detector reads a table ({self.layout.name})"
+            )
+        packets = Tally(source, self._on_problem, record="packet", place="packet")
+        yield from read_capture(blocks, packets)
+        packets.report()
 
     def _read_text(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
         texts: Iterable[tuple[str, bool]] = (

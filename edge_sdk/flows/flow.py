@@ -1,0 +1,125 @@
+"""Single canonical flows, as firmware submits them and `fedward flows` prints them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from edge_sdk.errors import InputError
+from edge_sdk.flows import _cells
+from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.limits import MAX_COUNT, MAX_LINE_BYTES, MAX_SECONDS
+from edge_sdk.flows.problems import OnProblem, Tally, log_problem, quoted
+
+_Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+_Port = Annotated[int, Meta(ge=0, le=65535)]
+_Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+
+
+class Flow(msgspec.Struct, omit_defaults=True, gc=False):
+    """A flow from `src`, which opened it. Bytes are counted at the IP layer.
+
+    Attributes:
+        ts: Its start, in seconds since 1970.
+        proto: A name such as `tcp`; `parse_flow` takes a protocol number too.
+        device: The firmware's own id for the source, if it has one.
+    """
+
+    ts: _Seconds
+    duration: _Seconds
+    proto: str | int
+    src_ip: str
+    src_port: _Port
+    dst_ip: str
+    dst_port: _Port
+    src_packets: _Count
+    dst_packets: _Count
+    src_bytes: _Count
+    dst_bytes: _Count
+    src_mac: str | None = ""
+    device: str | None = ""
+
+
+class _Labelled(Flow, gc=False):
+    label: str = ""
+
+
+FlowLike = Flow | Mapping[str, Any] | str | bytes
+
+_DECODER = msgspec.json.Decoder(Flow, strict=False)
+_SPELLINGS = {
+    "proto": _cells.protocol,
+    "src_ip": _cells.address,
+    "dst_ip": _cells.address,
+    "src_mac": _cells.mac,
+    "device": _cells.name,
+}
+_DTYPES = [
+    object if name in _SPELLINGS else np.float64 if name in ("ts", "duration") else np.int64
+    for name in Flow.__struct_fields__
+]
+
+
+def parse_flow(flow: FlowLike) -> Flow:
+    """Check a flow, a dict or a JSON line, and return a copy in the usual spellings.
+
+    Keys that a flow does not have, such as `label`, are ignored.
+
+    Raises:
+        InputError: A field is missing, of the wrong type or out of range.
+    """
+    try:
+        if not isinstance(flow, str | bytes):
+            fields = msgspec.structs.asdict(flow) if isinstance(flow, Flow) else flow
+            checked = msgspec.convert(fields, Flow, strict=False)
+        elif len(flow) <= MAX_LINE_BYTES:
+            checked = _DECODER.decode(flow)
+        else:
+            raise ValueError(f"longer than the limit, {MAX_LINE_BYTES:,} bytes")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not a flow: {error}") from None
+    for name, spell in _SPELLINGS.items():
+        value = getattr(checked, name)
+        try:
+            setattr(checked, name, "" if value is None else spell(str(value)))
+        except ValueError as error:
+            raise InputError(f"not a flow: {name} {quoted(value)} {error}") from None
+    return checked
+
+
+def stack_flows(flows: Sequence[Flow], rows: Iterable[int] | None = None) -> Batch:
+    """A batch from flows that `parse_flow` returned; it checks nothing again."""
+    columns = (
+        zip(*map(msgspec.structs.astuple, flows), strict=True) if flows else [()] * len(_DTYPES)
+    )
+    batch = dict(zip(Flow.__struct_fields__, map(np.array, columns, _DTYPES), strict=True))
+    for optional in "src_mac", "device":
+        if not any(batch[optional]):
+            del batch[optional]
+    batch["row"] = np.fromiter(range(len(flows)) if rows is None else rows, np.int64)
+    return batch
+
+
+def to_batch(flows: Iterable[FlowLike], *, on_problem: OnProblem = log_problem) -> Batch:
+    """A batch of the sound ones among `flows`, whose `row` is their place there, from 0."""
+    tally = Tally("submitted flows", on_problem, record="flow", place="row")
+    checked = {}
+    for row, flow in enumerate(flows):
+        try:
+            checked[row] = parse_flow(flow)
+        except InputError as error:
+            tally.damaged(row, str(error))
+    tally.report()
+    return stack_flows(list(checked.values()), checked)
+
+
+def json_lines(batch: Batch) -> bytes:
+    """A batch of canonical flows as `parse_flow` and `read_flows` take them, one a line."""
+    columns = [
+        batch[name].tolist() if name in batch else repeat("")
+        for name in _Labelled.__struct_fields__
+    ]
+    return msgspec.json.Encoder().encode_lines(map(_Labelled, *columns))
