@@ -124,7 +124,7 @@ def shap_ranking(scorer: Scorer, width: int) -> Callable[[Cells], NDArray[np.int
     first = [names.index(name) for name in scorer.players]
     last = [len(names) - 1 - names[::-1].index(name) for name in scorer.players]
 
-    def pack(cells: Cells) -> NDArray[np.float64]:
+    def pack(cells: Cells) -> NDArray[Any]:
         return cells[first].astype(np.float64) * CELLS + cells[last]
 
     def log_odds(packed: NDArray[np.float64]) -> NDArray[np.float64]:

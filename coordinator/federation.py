@@ -12,7 +12,8 @@ from edge_sdk.detect.bundle import Model
 from edge_sdk.errors import FleetError
 from edge_sdk.export.calibration import fit_calibration
 from edge_sdk.export.tflite import export_graph
-from edge_sdk.features.schema import Architecture, Schema, agree_schema
+from edge_sdk.features.architecture import Architecture
+from edge_sdk.features.schema import Schema, agree_schema
 from edge_sdk.flows.layout import Layout
 from edge_sdk.learn.compact import Floats
 from edge_sdk.learn.fedprox import LocalTraining

@@ -71,7 +71,7 @@ class Detector:
         self.layout = model.schema.layout
         self.costs = costs or Costs()
         self.scorer = Scorer(model)
-        self._extractor = Extractor(self.layout)
+        self._extractor = Extractor(self.layout, model.schema.architecture)
         self._lock = threading.Lock()
         self._classes = np.array(model.classes, object)
         self._actions = np.array(ACTIONS, object)[self.costs.decide(self.scorer.probabilities)]
@@ -103,6 +103,11 @@ class Detector:
     ) -> "Detector":
         """As `load`, for a bundle in memory."""
         return cls(Model.decode(open_release(bundle, authority).payload), costs)
+
+    def continue_from(self, previous: "Detector") -> None:
+        """Take over what another detector remembers of the stream, to swap between batches."""
+        if previous.layout == self.layout:
+            self._extractor.context = previous._extractor.context
 
     def score(self, batch: Batch) -> Verdicts:
         """Score each row.

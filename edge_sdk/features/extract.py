@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
+from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.context import FlowContext, TableContext
 from edge_sdk.features.grid import Cells, number_cells, port_cells, text_cells
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
@@ -49,16 +50,16 @@ def columns_of(layout: Layout) -> list[Column]:
 class Extractor:
     """Turns one stream's batches into features. It remembers context, so order matters."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, architecture: Architecture = Architecture()) -> None:
+        self._layout, self._architecture = layout, architecture
         self._given = (*layout.numbers, *layout.ports)
         self._columns = columns_of(layout)
         self._number_count = sum(column.kind == "number" for column in self._columns)
         self._needed = {*self._given, *layout.categories}
-        self._context: FlowContext | TableContext | None = None
+        self.context: FlowContext | TableContext | None = None
         if layout == FLOWS or layout.context:
-            self._context = FlowContext() if layout == FLOWS else TableContext(layout)
-            self._needed.update(self._context.columns)
+            self.context = FlowContext() if layout == FLOWS else TableContext(layout)
+            self._needed.update(self.context.columns)
 
     def extract(self, batch: Batch) -> Features:
         if not self._needed <= batch.keys():
@@ -75,8 +76,8 @@ class Extractor:
                 numbers[index] = batch[name]
             except (TypeError, ValueError) as error:
                 raise InputError(f"column {name} must hold numbers: {error}") from None
-        if self._context:
-            self._context.derive(batch, numbers[:given], out=numbers[given:])
+        if self.context:
+            self.context.derive(batch, numbers[:given], out=numbers[given:])
 
         texts = [batch[name] for name in self._layout.categories]
         ports = numbers[len(self._layout.numbers) : given]

@@ -1,7 +1,6 @@
 """The schema that a fleet agrees from summed histograms, and the encoding that it fixes."""
 
 from functools import lru_cache
-from typing import Literal
 
 import numpy as np
 from msgspec import Struct
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
 from edge_sdk.features import grid
+from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Column, columns_of, readable
 from edge_sdk.features.grid import CELLS, MISSING, Cells
 from edge_sdk.flows.layout import Layout
@@ -31,12 +31,6 @@ class Encoding(Struct, frozen=True, array_like=True):
     flags: tuple[int, ...]  # cells with an input of their own
     baseline: int  # the cell of the benign median, or of the commonest benign category
     usual: float | str | None  # that cell, for people
-
-
-class Architecture(Struct, frozen=True, forbid_unknown_fields=True):
-    """Which detector reads the inputs."""
-
-    name: Literal["compact"] = "compact"
 
 
 class Schema(Struct, frozen=True):
