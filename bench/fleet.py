@@ -1,0 +1,90 @@
+"""A whole fleet in one process: real keys, real state machines, a real broker."""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from coordinator.broker import embedded_broker
+from coordinator.rounds import Rounds
+from edge_sdk.errors import FleetError
+from edge_sdk.loop import Loop
+from edge_sdk.participant import Participant
+from edge_sdk.protocol.identity import COORDINATOR, Authority, Identity
+from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.transport import Broker
+
+Worker = Callable[[Task], Contribution | None]
+
+
+@dataclass(frozen=True)
+class LocalFleet:
+    """A running fleet.
+
+    Attributes:
+        names: The gateways, in the order of their workers.
+        identity: The coordinator's.
+        releases: The last bundle that each gateway has received.
+    """
+
+    rounds: Rounds
+    names: list[str]
+    identity: Identity
+    releases: dict[str, bytes]
+    participants: dict[str, Participant]
+    authority: Authority
+    broker: Broker
+
+
+@contextmanager
+def local_fleet(
+    workers: Sequence[Worker],
+    broker: Broker | None = None,
+    *,
+    min_cohort: int = 3,
+    threads: int = 1,
+) -> Iterator[LocalFleet]:
+    """Enrol a gateway for each worker under a fresh authority, and wait until all are online.
+
+    The fleet's name is random, so runs that share a broker do not meet.
+
+    Args:
+        broker: With None, the embedded broker on loopback.
+        threads: How many workers run at once. Small numpy steps are quickest one at a time.
+
+    Raises:
+        FleetError: The broker cannot be reached, or does not carry the fleet's messages.
+    """
+    authority = Authority.create(f"local-{secrets.token_hex(4)}")
+    identity = authority.enrol(COORDINATOR, "coordinator")
+    digits = len(str(len(workers)))
+    gateways = [authority.enrol(f"gateway-{n + 1:0{digits}}") for n in range(len(workers))]
+    releases: dict[str, bytes] = {}
+    with ExitStack() as stack:
+        broker = broker or stack.enter_context(embedded_broker())
+        rounds = stack.enter_context(Rounds(identity, broker, [g.certificate for g in gateways]))
+        rounds.wait_for_broker()
+        executor = ThreadPoolExecutor(threads, "fedward-work")
+        stack.callback(executor.shutdown, cancel_futures=True)
+        loop = stack.enter_context(Loop())
+        participants = {
+            gateway.name: stack.enter_context(
+                Participant(
+                    gateway,
+                    broker,
+                    work=worker,
+                    on_release=partial(releases.__setitem__, gateway.name),
+                    min_cohort=min_cohort,
+                    loop=loop,
+                    executor=executor,
+                )
+            )
+            for gateway, worker in zip(gateways, workers, strict=True)
+        }
+        names = list(participants)
+        if absent := rounds.wait_for_gateways(names, timeout_s=20 + len(names) / 10):
+            cause = participants[absent[0]].problem or "it must allow topics under fedward/"
+            raise FleetError(f"{len(absent)} gateways got no answer through {broker}: {cause}")
+        yield LocalFleet(rounds, names, identity, releases, participants, authority, broker)

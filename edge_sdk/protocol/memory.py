@@ -1,0 +1,137 @@
+"""What a gateway must not forget, and the checks that rest on it."""
+
+from typing import Protocol
+
+from msgspec import DecodeError, Struct, json
+from msgspec.structs import replace
+
+from edge_sdk.errors import InputError
+from edge_sdk.protocol.checkpoint import Checkpoint, open_checkpoint
+from edge_sdk.protocol.identity import Certificate, Identity, Revocations, Trust
+from edge_sdk.protocol.merkle import EMPTY_ROOT, is_consistent
+from edge_sdk.protocol.messages import CatchUp, Standing
+from edge_sdk.protocol.refusal import RefusedError, demand
+from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
+
+FORMAT_VERSION = 1
+REWRITTEN = "the coordinator rewrote its ledger; this gateway stays out until a new epoch"
+
+
+class Store(Protocol):
+    """Keeps one small value, of a few hundred bytes plus the revocation list."""
+
+    def load(self) -> bytes | None:
+        """The value last saved, or None if there never was one."""
+
+    def save(self, value: bytes) -> None:
+        """Replace the value atomically and durably, or raise. Nothing is acted on unsaved."""
+
+
+class VolatileStore:
+    """A store for a gateway that will not outlive its process."""
+
+    def __init__(self) -> None:
+        self._value: bytes | None = None
+
+    def load(self) -> bytes | None:
+        return self._value
+
+    def save(self, value: bytes) -> None:
+        self._value = value
+
+
+class _Version(Struct):
+    version: int
+
+
+class State(Struct, frozen=True):
+    """The stored value, as JSON.
+
+    Attributes:
+        round: The last round of this epoch that the gateway has begun.
+        release: The highest release that it has accepted.
+        contradiction: A signed checkpoint that does not fit `checkpoint`. The two are the
+            evidence that the ledger was rewritten.
+    """
+
+    version: int
+    authority: bytes
+    coordinator: Certificate | None = None
+    round: int = 0
+    release: ReleaseId = NO_RELEASE
+    revocations: Revocations = Revocations()
+    checkpoint: Checkpoint = Checkpoint(0, EMPTY_ROOT, "")
+    contradiction: str = ""
+
+
+def read_state(stored: bytes) -> State:
+    """Parse what a `Store` holds, or raise `InputError`."""
+    try:
+        version = json.decode(stored, type=_Version).version
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"the gateway's fleet state has format {version} and this fedward reads format"
+                f" {FORMAT_VERSION}: upgrade fedward"
+            )
+        return json.decode(stored, type=State)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"the gateway's fleet state is damaged: {error}") from error
+
+
+class Memory:
+    """Each method saves its change before it returns, and changes nothing if the store fails."""
+
+    def __init__(self, identity: Identity, store: Store) -> None:
+        self._store = store
+        stored = store.load()
+        fresh = State(FORMAT_VERSION, identity.authority)
+        self.state = fresh if stored is None else read_state(stored)
+        if self.state.authority != identity.authority:
+            self.state = fresh  # the gateway has moved to another fleet
+        self.trust = Trust(identity.authority, identity.fleet)
+        try:
+            self.trust.adopt(self.state.revocations)
+        except RefusedError as error:
+            raise InputError(f"the gateway's fleet state is damaged: {error}") from error
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self.state.revocations.number, self.state.checkpoint.size)
+
+    def save(self, **changes: object) -> None:
+        state = replace(self.state, **changes)
+        if state != self.state:
+            self._store.save(json.encode(state))
+            self.state = state
+
+    def follow(self, coordinator: Certificate) -> None:
+        """Start a later epoch, with no rounds and no ledger behind it."""
+        fresh = State(FORMAT_VERSION, b"")
+        self.save(coordinator=coordinator, round=0, checkpoint=fresh.checkpoint, contradiction="")
+
+    def adopt(self, revocations: Revocations | None) -> None:
+        if revocations is not None and self.trust.is_news(revocations):
+            self.save(revocations=revocations)
+            self.trust.adopt(revocations)
+
+    def witness(self, note: str, catch_up: CatchUp, coordinator: Certificate) -> Checkpoint | None:
+        """Accept a checkpoint that shares its history with the one held, and keep the longer.
+
+        Returns None if the proof starts from another size, which a lost message can cause.
+
+        Raises:
+            RefusedError: The histories differ. The gateway stays halted for this epoch.
+        """
+        demand(not self.state.contradiction, REWRITTEN)
+        held = self.state.checkpoint
+        offered = held if note and note == held.note else open_checkpoint(note, coordinator)
+        needs_proof = 0 < held.size != offered.size
+        if needs_proof and catch_up.since != held.size:
+            return None
+        old, new = sorted((held, offered), key=lambda checkpoint: checkpoint.size)
+        proof = catch_up.proof if needs_proof else ()
+        if not is_consistent(old.size, old.root, new.size, new.root, proof):
+            self.save(contradiction=note)
+            raise RefusedError("forbidden", REWRITTEN)
+        self.save(checkpoint=new)
+        return offered

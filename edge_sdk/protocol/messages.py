@@ -1,0 +1,199 @@
+"""The bodies of messages, and the rules of a round that both sides must share."""
+
+from hashlib import sha256
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from nacl.secret import SecretBox
+from nacl.utils import random
+
+from edge_sdk.protocol.encoding import Digest, Key, Number, Record
+from edge_sdk.protocol.envelope import Kind
+from edge_sdk.protocol.identity import Certificate, Revocations
+from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
+
+Stage = Literal["advertise", "share", "mask", "confirm", "unmask"]
+
+STAGES: dict[Stage, tuple[Kind, Kind]] = {
+    "advertise": (Kind.INVITATION, Kind.ADVERT),
+    "share": (Kind.ROSTER, Kind.SHARES),
+    "mask": (Kind.SHARERS, Kind.MASKED),
+    "confirm": (Kind.SURVIVORS, Kind.CONFIRMATION),
+    "unmask": (Kind.CONFIRMATIONS, Kind.REVEAL),
+}
+"""In order: the coordinator's request at each stage, and the answer that it calls for."""
+
+MAX_GROUP = 100  # a roster must fit in one message
+MAX_TEXT = 300
+MAX_PARCEL_BYTES = 64_000_000
+
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Proof = Annotated[tuple[Digest, ...], Meta(max_length=128)]
+Seat = Annotated[int, Meta(ge=0, lt=MAX_GROUP)]
+"""A member's place in the roster, which is sorted by name."""
+
+
+def threshold(members: int) -> int:
+    """How many shares rebuild a secret. Above two thirds, as an active adversary requires."""
+    return 2 * members // 3 + 1
+
+
+def one_line(text: str) -> str:
+    """Text that is safe in a log and short enough for a message."""
+    return "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT])
+
+
+class Parcel(Record, frozen=True):
+    """Names a large body that was encrypted once for many, and opens it."""
+
+    key: Key
+    sha256: Digest
+    size: Annotated[int, Meta(ge=1, le=2**53)]
+
+
+def wrap(content: bytes) -> tuple[Parcel, bytes]:
+    key = random(SecretBox.KEY_SIZE)
+    ciphertext = bytes(SecretBox(key).encrypt(content))
+    return Parcel(key, sha256(ciphertext).digest(), len(ciphertext)), ciphertext
+
+
+class Standing(Record, frozen=True):
+    """How far a gateway has followed the revocation list and the ledger."""
+
+    revocations: Number = 0
+    ledger_size: Number = 0
+
+
+class CatchUp(Record, frozen=True):
+    """What a gateway lacks before it can accept a checkpoint.
+
+    `proof` links the checkpoint with the ledger at size `since`, whichever is the longer.
+    """
+
+    since: Number
+    proof: Proof
+    revocations: Revocations | None = None
+
+
+class Announcement(Record, frozen=True):
+    """What all invited to a round must agree on. The parcel's key and hash fix the task."""
+
+    epoch: Number
+    round: Number
+    parcel: Parcel
+    lifetime_s: Annotated[float, Meta(gt=0, le=1e7)]
+    checkpoint: str
+    revocations: Number
+
+
+class Invitation(Record, frozen=True):
+    announcement: Announcement
+    catch_up: CatchUp
+    chunks_follow: bool
+
+
+class ReleaseEntry(Struct, frozen=True, tag="release"):
+    """The ledger's entry for a release. It is JSON, as all entries are."""
+
+    epoch: int
+    number: int
+    sha256: str
+    time: str = ""
+
+
+class ReleaseOffer(Record, frozen=True):
+    release: ReleaseId
+    parcel: Parcel
+    entry: bytes
+    index: Number
+    inclusion: Proof
+    checkpoint: str
+    revocations: Number
+    catch_up: CatchUp
+    chunks_follow: bool
+
+
+class Need(Record, frozen=True):
+    """Asks for an offer again: with a proof from this standing, and with these chunks."""
+
+    standing: Standing
+    missing: tuple[Number, ...]
+
+
+class Advert(Record, frozen=True):
+    share_key: Key
+    mask_key: Key
+    seed_hash: Digest
+    announcement: Digest
+    min_cohort: Annotated[int, Meta(ge=2, le=MAX_GROUP)]
+    revocations: Number
+
+
+class Roster(Record, frozen=True):
+    """Each member's certificate, and its advert as it signed it."""
+
+    members: Annotated[tuple[tuple[Certificate, bytes], ...], Meta(max_length=MAX_GROUP)]
+
+
+class Shares(Record, frozen=True):
+    """Boxed pairs of shares: by recipient on the way up, by sender on the way down."""
+
+    boxes: dict[Seat, bytes]
+
+
+class Survivors(Record, frozen=True):
+    seats: frozenset[Seat]
+
+
+class Confirmations(Record, frozen=True):
+    """Confirmations as their members signed them."""
+
+    signed: Annotated[tuple[bytes, ...], Meta(max_length=MAX_GROUP)]
+
+
+class Reveal(Record, frozen=True):
+    """One share for each sharer: of its seed if it survived, else of its mask key."""
+
+    shares: dict[Seat, bytes]
+
+
+class Decline(Record, frozen=True):
+    reason: Text
+
+
+class Status(Record, frozen=True):
+    """What a gateway tells the coordinator about itself, in the clear between the two.
+
+    Attributes:
+        inference_us: Microseconds to score a flow.
+        incidents: Incidents since the gateway started.
+        problem: What an operator should know; empty when all is well.
+        flows: Flows scored since the gateway started.
+    """
+
+    inference_us: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
+    incidents: Number = 0
+    problem: Text = ""
+    flows: Number = 0
+
+
+class Heartbeat(Record, frozen=True):
+    """`rejected` is the last release that the gateway will not take, so none is sent again."""
+
+    standing: Standing
+    ledger_root: Digest
+    interval_s: Annotated[float, Meta(gt=0, le=86_400)]
+    status: Status
+    release: ReleaseId = NO_RELEASE
+    rejected: ReleaseId = NO_RELEASE
+    revocations: Revocations | None = None
+
+
+class Welcome(Record, frozen=True):
+    """Answers a heartbeat. Each `ticket` admits one heartbeat, so a replayed one is not heard."""
+
+    ticket: Annotated[bytes, Meta(min_length=16, max_length=16)]
+    heard: bool
+    revocations: Number
+    catch_up: CatchUp
+    checkpoint: str = ""
