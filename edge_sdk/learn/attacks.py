@@ -156,6 +156,8 @@ ATTACKS = tuple(_FAMILIES)
 
 # Enough that rows held out by time, such as the last fifth, hold every family.
 _FEWEST_EPISODES = 10
+# Some episodes use a port that their host really uses, or a detector would trust every such port.
+_FAMILIAR_PORT_SHARE = 0.4
 
 
 def with_attacks(ordinary: Batch, *, flows: int, seed: int = 0) -> Batch:
@@ -172,7 +174,7 @@ def attack_flows(ordinary: Batch, *, flows: int, seed: int = 0) -> Batch:
     """Generate exactly `flows` labelled canonical flows, in time order.
 
     Episodes start from the hosts of `ordinary`, and are spread over its span of time. Only its
-    `ts`, `src_ip` and `dst_ip` are read.
+    times, addresses, `proto` and `dst_port` are read.
 
     Raises:
         InputError: No ordinary flow has a time, or `flows` is too few for one of each family.
@@ -195,7 +197,7 @@ def attack_flows(ordinary: Batch, *, flows: int, seed: int = 0) -> Batch:
 
 
 class _Site:
-    """Who talked to whom, and when, in time order."""
+    """Who talked to whom, how and when, in time order."""
 
     def __init__(self, ordinary: Batch) -> None:
         timed = np.flatnonzero(np.isfinite(ordinary["ts"]))
@@ -203,6 +205,7 @@ class _Site:
             raise InputError("there are no ordinary flows to launch generated attacks from")
         order = timed[np.argsort(ordinary["ts"][timed], kind="stable")]
         self.ts, self.hosts, self.peers = (ordinary[c][order] for c in ("ts", "src_ip", "dst_ip"))
+        self.protos, self.ports = ordinary["proto"][order], ordinary["dst_port"][order]
         self.span = self.ts[-1] - self.ts[0]
         self.lull = np.diff(self.ts, append=self.ts[-1])
         _, host, flows = np.unique(self.hosts.astype(str), return_inverse=True, return_counts=True)
@@ -241,7 +244,9 @@ def _launch(
     strangers = outside(first + episodes.step % episodes.pick(tactic.targets))
     sources = outside(first + 1 + episodes.step) if tactic.spoofed else episodes.each(hosts)
     inside = episodes.uniform((0, 1)) < tactic.inside
-    ports = _ports(tactic, episodes, rng)
+    could_blend_in = (site.protos[rows] == tactic.exchange.proto) & (not tactic.port_scan)
+    familiar = episodes.each(could_blend_in & (rng.random(len(rows)) < _FAMILIAR_PORT_SHARE))
+    ports = np.where(familiar, episodes.each(site.ports[rows]), _ports(tactic, episodes, rng))
     return exchanges(tactic.exchange, episodes, rng, dst_port=ports, ipv6=ipv6) | {
         "ts": (site.ts[0] + elapsed).round(6).clip(site.ts[0], site.ts[-1]),
         "src_ip": sources,

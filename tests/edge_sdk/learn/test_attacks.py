@@ -11,6 +11,8 @@ def site(ts, hosts=("10.0.0.1", "10.0.0.2"), peer="10.0.0.9"):
         "ts": np.array(ts, dtype=float),
         "src_ip": np.resize(np.array(hosts, dtype=object), len(ts)),
         "dst_ip": np.full(len(ts), peer, dtype=object),
+        "proto": np.full(len(ts), "tcp", dtype=object),
+        "dst_port": np.full(len(ts), 4242),
     }
 
 
@@ -75,6 +77,12 @@ def test_beacons_reach_or_only_retry_servers_on_many_ports(attacks):
     beacons = family(attacks, "beacon")
     assert 0.2 < (beacons["dst_packets"] == 0).mean() < 0.8
     assert len(set(beacons["dst_port"])) > 100
+
+
+def test_every_family_sometimes_uses_the_sites_own_port(attacks):
+    familiar = attacks["dst_port"] == 4242
+    assert set(attacks["label"][familiar]) == set(ATTACKS)
+    assert 0.1 < familiar.mean() < 0.4
 
 
 def test_an_ipv6_host_attacks_ipv6_peers_with_longer_headers():
