@@ -204,7 +204,7 @@ def test_reasons_stand_in_their_own_units_beside_the_usual_value():
     text = words(REPORT)
     assert "Service port 8080 2575 +3.0" in text
     assert "Bytes sent 2.5 MB 1.18 kB +1.2" in text
-    assert "Mean gap, last 4 flows 4.2 ms missing +0.9" in text
+    assert "Mean gap, last 4 flows 4.2 ms not known +0.9" in text
     assert "False alarm Row 7 · probability of attack 61.0%" in text
 
 
