@@ -32,6 +32,8 @@ _PLAIN_NAMES = {
     "gap": "Time since host's last flow",
     "repeats": "Recent calls to this service",
     "host_flows": "Flows known from host",
+    "peer_familiarity": "Familiarity of peer",
+    "service_familiarity": "Familiarity of service",
     "new_peers": "New peers",
     "new_ports": "New ports",
     "unanswered": "Unanswered",
