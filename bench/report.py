@@ -185,6 +185,8 @@ def _reading(value: float | str | None, feature: str, layout: str) -> str:
         return _size(value)
     if layout == FLOWS.name and words & {"duration", "gap"}:
         return _seconds(value)
+    if layout == FLOWS.name and "familiarity" in words:
+        return f"{_number(value)}%"
     return _number(value)
 
 

@@ -16,7 +16,7 @@ ALERT = ExplainedAlert(
     p=1.0,
     faithfulness=0.93,
     top=[
-        Reason("new_peers_16", 16.0, 0.0, 6.1),
+        Reason("peer_familiarity", 0.2485, 100.0, 6.1),
         Reason("dst_port", 8080.0, 2575.0, 3.0),
         Reason("src_bytes", 2_500_000.0, 1184.0, 1.2),
         Reason("mean_gap_4", 0.0042, None, 0.9),
@@ -202,6 +202,7 @@ def test_only_synthetic_data_is_called_synthetic():
 
 def test_reasons_stand_in_their_own_units_beside_the_usual_value():
     text = words(REPORT)
+    assert "Familiarity of peer 0.248% 100% +6.1" in text
     assert "Service port 8080 2575 +3.0" in text
     assert "Bytes sent 2.5 MB 1.18 kB +1.2" in text
     assert "Mean gap, last 4 flows 4.2 ms not known +0.9" in text
