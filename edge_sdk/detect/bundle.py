@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.detect.novelty import Novelty
 from edge_sdk.errors import BundleError
 from edge_sdk.features.schema import Schema
 
@@ -35,6 +36,7 @@ class Model(msgspec.Struct, frozen=True):
             attack in the first place, and then a score for each class of attack.
         graph: A full-int8 .tflite file.
         faithfulness_floor: Few explanations of the fleet's held-out alerts were less faithful.
+        novelty: With it, a row far from all benign traffic is referred, whatever its `p`.
     """
 
     schema: Schema
@@ -42,6 +44,7 @@ class Model(msgspec.Struct, frozen=True):
     graph: bytes
     calibration: Calibration = Calibration()
     faithfulness_floor: float = 0.0
+    novelty: Novelty | None = None
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -11,10 +11,13 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.decision import ACTIONS, Costs
+from edge_sdk.detect.decision import ACTIONS, PASS, REFER, Costs
+from edge_sdk.detect.novelty import Distance
 from edge_sdk.detect.scorer import TOP, Scorer
 from edge_sdk.errors import BundleError
+from edge_sdk.features.context import FlowContext
 from edge_sdk.features.extract import Extractor, Features
+from edge_sdk.features.habits import Habits
 from edge_sdk.flows.layout import Batch
 from edge_sdk.protocol.release import open_release
 
@@ -29,11 +32,14 @@ class Verdicts:
         p: The calibrated probability of an attack.
         classes: The likeliest class of attack where `p` is at least .5, else `benign`.
         actions: `benign`, `intrusion` or `refer`, by the cost rule.
+        novel: Whether the row is unlike all benign traffic. That turns `benign` into `refer`,
+            and changes nothing else.
     """
 
     p: NDArray[np.float64]
     classes: NDArray[Any]
     actions: NDArray[Any]
+    novel: NDArray[np.bool_]
     outputs: NDArray[np.int8] = field(repr=False)
     features: Features = field(repr=False)
 
@@ -74,7 +80,11 @@ class Detector:
         self._extractor = Extractor(self.layout, model.schema.architecture)
         self._lock = threading.Lock()
         self._classes = np.array(model.classes, object)
-        self._actions = np.array(ACTIONS, object)[self.costs.decide(self.scorer.probabilities)]
+        usual = self.costs.decide(self.scorer.probabilities)
+        self._actions = np.array(ACTIONS, object)[usual]
+        self._novel_actions = np.array(ACTIONS, object)[np.where(usual == PASS, REFER, usual)]
+        self._distance = model.novelty and Distance(model.schema, model.novelty)
+        self._novel_above = np.array(model.novelty.threshold if model.novelty else np.inf)
         self._players = list(self.scorer.players.items())
 
     @classmethod
@@ -109,6 +119,26 @@ class Detector:
         if previous.layout == self.layout:
             self._extractor.context = previous._extractor.context
 
+    def habits(self) -> bytes:
+        """Which peers and services each host has used, to store across a restart.
+
+        It holds addresses, so keep it at the site. A detector of tables has none: it is empty.
+        """
+        context = self._extractor.context
+        with self._lock:
+            return context.habits.encode() if isinstance(context, FlowContext) else b""
+
+    def restore_habits(self, stored: bytes) -> None:
+        """Take up what `habits` returned, from this detector or any other.
+
+        Raises:
+            InputError: It is damaged or too new. The detector is left as it was.
+        """
+        context = self._extractor.context
+        if stored and isinstance(context, FlowContext):
+            with self._lock:
+                context.habits = Habits.decode(stored)
+
     def score(self, batch: Batch) -> Verdicts:
         """Score each row.
 
@@ -122,10 +152,19 @@ class Detector:
     def judge(self, features: Features) -> Verdicts:
         """Score rows whose features were extracted elsewhere, as when detectors share a stream."""
         outputs = self.scorer.outputs(features.cells)
+        odds = outputs[:, 0].astype(np.intp)
+        actions = self._actions.take(odds)
+        if self._distance:
+            novel = self._distance(features.cells) > self._novel_above
+            if np.count_nonzero(novel):
+                actions[novel] = self._novel_actions.take(odds[novel])
+        else:
+            novel = np.zeros(len(odds), bool)
         return Verdicts(
-            self.scorer.probabilities.take(outputs[:, 0]),
+            self.scorer.probabilities.take(odds),
             self._classes.take(self.scorer.classify(outputs)),
-            self._actions.take(outputs[:, 0]),
+            actions,
+            novel,
             outputs,
             features,
         )

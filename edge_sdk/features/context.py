@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.features.habits import Habits
 from edge_sdk.features.history import History
 from edge_sdk.flows.layout import Batch, Layout
 
@@ -19,7 +20,7 @@ class FlowContext:
     of the 16 that went to this peer and port, and `gap` is the time since the last of them all.
     """
 
-    columns = ("ts", "src_ip", "dst_ip")
+    columns = Habits.columns
     names = (
         "src_packet_bytes",
         "dst_packet_bytes",
@@ -28,17 +29,20 @@ class FlowContext:
         "host_flows",
         *(f"{name}_{span}" for span in (SHORT, LONG) for name in _COUNTED),
         *(f"mean_{name}_{span}" for span in (SHORT, LONG) for name in _AVERAGED),
+        *Habits.names,
     )
 
     def __init__(self) -> None:
+        self.habits = Habits()
         self._history = History(LONG)
         self._contacts = self._history.trail(3, np.float64, absent=np.nan)
-        self._habits = self._history.trail(1 + len(_COUNTED + _AVERAGED), np.float32, absent=0)
+        self._conduct = self._history.trail(1 + len(_COUNTED + _AVERAGED), np.float32, absent=0)
 
     def derive(self, batch: Batch, numbers: NDArray[np.float64], out: NDArray[np.float64]) -> None:
         """Fill `out`, a row for each name. `numbers` has a row for each of the layout's."""
         duration, packets, sizes, port = numbers[0], numbers[1:3], numbers[3:5], numbers[5]
         np.divide(sizes, np.maximum(packets, 1), out=out[:2])
+        self.habits.derive(batch, out[19:])
         peer = np.fromiter(map(hash, batch["dst_ip"].tolist()), np.int64)
         contacts = np.array([batch["ts"], peer, port], np.float64).T
 
@@ -50,18 +54,18 @@ class FlowContext:
             gap = out[2, rows] = abs(windows[0, :, 0] - windows[1, :, 0])
             out[3, rows] = (same[..., 1] & same[..., 2]).sum(0, np.uint8)
 
-            habits = np.empty((8, len(gap)), np.float32)
-            habits[0] = 1
-            habits[1:3] = ~same.any(0).T[1:]
-            habits[3] = packets[1, rows] == 0
-            habits[4] = np.fmax(gap, 0)
-            habits[5:7] = sizes[:, rows]
-            habits[7] = duration[rows]
-            recent = self._habits.advance(run, habits.T)
+            conduct = np.empty((8, len(gap)), np.float32)
+            conduct[0] = 1
+            conduct[1:3] = ~same.any(0).T[1:]
+            conduct[3] = packets[1, rows] == 0
+            conduct[4] = np.fmax(gap, 0)
+            conduct[5:7] = sizes[:, rows]
+            conduct[7] = duration[rows]
+            recent = self._conduct.advance(run, conduct.T)
             totals = np.array([recent[:SHORT].sum(0), recent[:LONG].sum(0)]).swapaxes(1, 2)
             out[4, rows] = totals[1, 0]
             out[5:11, rows] = totals[:, 1:4].reshape(6, -1)
-            out[11:, rows] = (totals[:, 4:] / totals[:, :1]).reshape(8, -1)
+            out[11:19, rows] = (totals[:, 4:] / totals[:, :1]).reshape(8, -1)
 
 
 class TableContext:

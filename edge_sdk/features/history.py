@@ -11,10 +11,20 @@ MAX_HOSTS = 8192
 
 # Hosts are forgotten only at multiples of this many rows, counted from the start of the stream.
 # That is what makes the result independent of batch sizes.
-_BLOCK = 1024
+BLOCK = 1024
 # Blocks of grace that a host earns with each row, so that a flood of spoofed sources, seen
 # once each, does not push out the devices that live here.
 _GRACE = 256
+
+
+def runs(count: int, *, after: int) -> Iterator[tuple[slice, bool]]:
+    """Cut the rows that come `after` so many at the ends of blocks. Says which runs open one."""
+    start = 0
+    while start < count:
+        into_block = (after + start) % BLOCK
+        stop = min(count, start + BLOCK - into_block)
+        yield slice(start, stop), into_block == 0
+        start = stop
 
 
 class Placement(NamedTuple):
@@ -32,8 +42,8 @@ class Trail:
     def __init__(self, depth: int, width: int, dtype: DTypeLike, *, absent: float) -> None:
         self._absent = absent
         # Hosts' rows, newest first, then room for the run in hand. Unused pages cost nothing.
-        self._store = np.empty((MAX_HOSTS * depth + _BLOCK, width), dtype)
-        self._by_host = self._store[:-_BLOCK].reshape(MAX_HOSTS, depth, width)
+        self._store = np.empty((MAX_HOSTS * depth + BLOCK, width), dtype)
+        self._by_host = self._store[:-BLOCK].reshape(MAX_HOSTS, depth, width)
 
     def advance(self, placement: Placement, rows: NDArray[Any]) -> NDArray[Any]:
         """Remember the rows. Returns (1 + depth, rows, width): each, then those before it."""
@@ -66,15 +76,11 @@ class History:
 
     def place(self, hosts: Sequence[object]) -> Iterator[Placement]:
         """Cut a batch into runs. Advance every trail over one run before taking the next."""
-        start = 0
-        while start < len(hosts):
-            into_block = self._rows % _BLOCK
-            if into_block == 0 and len(self._free) < _BLOCK:
+        for rows, opens_block in runs(len(hosts), after=self._rows):
+            if opens_block and len(self._free) < BLOCK:
                 self._forget_some()
-            stop = min(len(hosts), start + _BLOCK - into_block)
-            yield self._place_run(hosts, slice(start, stop))
-            self._rows += stop - start
-            start = stop
+            yield self._place_run(hosts, rows)
+            self._rows += rows.stop - rows.start
 
     def _place_run(self, hosts: Sequence[object], rows: slice) -> Placement:
         known = len(self._slots)
@@ -97,7 +103,7 @@ class History:
         (newest,) = (by_host.searchsorted(slots, "right") - position == 1).nonzero()
         active = slots[newest]
         self._rows_by_slot[active] += rank[newest] + 1
-        self._last_block[active] = self._rows // _BLOCK
+        self._last_block[active] = self._rows // BLOCK
         return Placement(rows, sources, newest, active)
 
     def _forget_some(self) -> None:

@@ -1,0 +1,130 @@
+"""How far a row lies from benign traffic: a Mahalanobis distance, fitted from sums alone.
+
+Each row becomes a few small integers. Their sums and sums of products add up across a fleet,
+and give a mean and a covariance.
+"""
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.errors import BundleError, InputError
+from edge_sdk.features.grid import CELLS, Cells
+from edge_sdk.features.schema import Schema
+
+_TOP = 63  # of each of a row's integers
+_MAX_PAIRS = 256  # which bounds the sums' size for a table of many columns
+
+ROW_BOUND = _TOP**2
+"""The most that one row adds to any one of the `moments`."""
+MAX_ROWS = 25_000
+"""Twenty gateways with so many rows each stay below 2**31 in every count."""
+
+# Added to each variance: a value that never moved is taken to waver by two steps.
+_RIDGE = 4.0
+# Benign distances have a long tail. On the public tables' training rows, about one in a
+# thousand lies this many times further out than their mean.
+_TAIL = 40
+
+
+class Novelty(msgspec.Struct, frozen=True):
+    """A fitted distance. A row further out than `threshold` is novel."""
+
+    mean: bytes  # float32
+    whitening: bytes  # float16, square
+    threshold: float
+
+
+def moments_size(schema: Schema) -> int:
+    width = _Coordinates(schema).width + 1
+    return width * (width + 1) // 2
+
+
+def moments(schema: Schema, benign: Cells) -> NDArray[np.int64]:
+    """The number of rows, then the sums of their integers, and of each two's product.
+
+    No count is negative. Give it at most `MAX_ROWS` rows if the result is to be masked.
+    """
+    coordinates = _Coordinates(schema)
+    products = np.zeros((coordinates.width + 1,) * 2)
+    for start in range(0, len(benign), 4096):
+        rows = coordinates(benign[start : start + 4096]).astype(np.float64)
+        rows = np.column_stack([np.ones(len(rows)), rows])
+        products += rows.T @ rows
+    return products[np.triu_indices(len(products))].astype(np.int64)
+
+
+def fit_novelty(schema: Schema, summed: NDArray[np.int64]) -> Novelty:
+    """Fit the distance and its threshold from a sum of `moments`, which may carry noise.
+
+    Raises:
+        InputError: The sum covers no row.
+    """
+    if summed[0] < 1:
+        raise InputError("there are no benign rows to measure novelty against")
+    products = np.zeros((_Coordinates(schema).width + 1,) * 2)
+    upper = np.triu_indices(len(products))
+    products[upper] = products.T[upper] = summed / summed[0]
+    mean = products[0, 1:]
+    variances, axes = np.linalg.eigh(products[1:, 1:] - np.outer(mean, mean))
+    variances = variances.clip(0)
+    whitening = axes / np.sqrt(variances + _RIDGE)
+    usual = max(float((variances / (variances + _RIDGE)).sum()), 1)
+    return Novelty(mean.astype("<f4").tobytes(), whitening.astype("<f2").tobytes(), _TAIL * usual)
+
+
+class Distance:
+    """Each row's squared distance from the benign mean."""
+
+    def __init__(self, schema: Schema, novelty: Novelty) -> None:
+        self._coordinates = _Coordinates(schema)
+        width = self._coordinates.width
+        if (len(novelty.mean), len(novelty.whitening)) != (4 * width, 2 * width**2):
+            raise BundleError("the bundle's novelty score was made for another schema")
+        self._coordinates.measure_from(np.frombuffer(novelty.mean, "<f4"))
+        self._whitening = np.frombuffer(novelty.whitening, "<f2").astype(np.float32)
+        self._whitening = self._whitening.reshape(width, width)
+
+    def __call__(self, cells: Cells) -> NDArray[np.float32]:
+        distances = np.empty(len(cells), np.float32)
+        for start in range(0, len(cells), 512):  # rows that stay in the processor's cache
+            block = slice(start, start + 512)
+            white = self._coordinates(cells[block]).dot(self._whitening)
+            np.einsum("ij,ij->i", white, white, out=distances[block])
+        return distances
+
+
+class _Coordinates:
+    """Cells to integers from 0 to `_TOP`, looked up two at a time.
+
+    A number gives its rank in the lower half of its bins and in the upper half, so that too
+    little and too much are measured apart. A category gives a flag, and one for all the others.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        cell = np.arange(CELLS)
+        ranks, flags = [], []
+        for encoding in schema.encodings:
+            column, edges = encoding.column, encoding.edges
+            if len(edges) > 1:
+                rank = np.interp(cell, edges, np.linspace(0, 2, len(edges)))
+                ranks.append((column, rank.clip(max=1), (rank - 1).clip(0)))
+            marks = [cell == flag for flag in encoding.flags]
+            if not edges:
+                marks.append(~np.isin(cell, encoding.flags))
+            marks.append(np.zeros(CELLS, bool))  # to make up a pair
+            flags += [(column, *pair) for pair in zip(marks[::2], marks[1::2], strict=False)]
+        pairs = (ranks + flags)[:_MAX_PAIRS]
+        self.width = 2 * len(pairs)
+        self._columns = np.array([column for column, *_ in pairs], np.intp)
+        self._offsets = np.arange(len(pairs), dtype=np.intp) * CELLS
+        self._table = np.empty((len(pairs), CELLS, 2), np.float32)
+        for table, (_, *pair) in zip(self._table, pairs, strict=True):
+            table[:] = np.rint(_TOP * np.column_stack(pair))
+        self._words = self._table.view(np.uint64).ravel()
+
+    def measure_from(self, origin: NDArray[np.float32]) -> None:
+        self._table -= origin.reshape(-1, 1, 2)
+
+    def __call__(self, cells: Cells) -> NDArray[np.float32]:
+        return self._words.take(cells.take(self._columns, 1) + self._offsets).view(np.float32)
