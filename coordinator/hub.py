@@ -1,6 +1,5 @@
 """The coordinator's state machine: messages and the time go in, mail comes out."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,16 +26,13 @@ from edge_sdk.protocol.messages import (
     ReleaseOffer,
     Standing,
     Welcome,
-    one_line,
 )
 from edge_sdk.protocol.pulse import TICKET_BYTES
-from edge_sdk.protocol.refusal import Reason, RefusedError, demand
+from edge_sdk.protocol.refusal import Refusals, RefusedError, demand
 from edge_sdk.protocol.release import ReleaseId
 from edge_sdk.protocol.round import Round
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.protocol.timing import Backoff
-
-log = logging.getLogger(__name__)
 
 _ANSWERS = {Kind.DECLINE, *(answer for _, answer in STAGES.values())}
 
@@ -47,6 +43,7 @@ class _Running:
     announcement: Announcement
     task: Task
     invited: Sequence[str]
+    ledger_size: int
     shipment: Shipment
     began: float
     remind: Backoff
@@ -68,7 +65,7 @@ class Hub:
     def __init__(self, identity: Identity, ledger: Ledger, registry: Registry) -> None:
         self._me, self._ledger, self._registry = identity, ledger, registry
         self._trust = registry.trust
-        self.refused: Counter[Reason] = Counter()
+        self.refused = Refusals("the coordinator")
         self._contacts: dict[str, Contact] = {}
         self._running: _Running | None = None
         self._bundles: dict[ReleaseId, Shipment] = {}
@@ -95,10 +92,7 @@ class Hub:
             demand(kind in _ANSWERS, f"a gateway cannot send {kind.name}")
             return self._on_answer(message, contact, now)
         except RefusedError as error:
-            first = not self.refused[error.reason] and error.reason != "stale"
-            self.refused[error.reason] += 1
-            level = logging.WARNING if first else logging.DEBUG
-            log.log(level, "the coordinator refused a message: %s", one_line(str(error)))
+            self.refused.add(error)
             return []
 
     def tick(self, now: float) -> list[Mail]:
@@ -160,7 +154,9 @@ class Hub:
             stage_deadline_s=stage_deadline_s,
         )
         remind = Backoff.within(now, deadline_s)
-        self._running = _Running(round_, announcement, task, invited, shipment, now, remind)
+        self._running = _Running(
+            round_, announcement, task, invited, head.size, shipment, now, remind
+        )
         mail = []
         for name in invited:
             try:
@@ -252,8 +248,7 @@ class Hub:
             raise RefusedError("stale", "an answer to a round that is over")
         running.up[name] += len(message.wire)
         if name in running.round.awaited:
-            size = int(running.announcement.checkpoint.split("\n")[1])
-            size = max(size, contact.standing.ledger_size)
+            size = max(running.ledger_size, contact.standing.ledger_size)
             contact.standing = Standing(running.announcement.revocations, size)
         return running.sent(running.round.receive(message, contact.certificate, contact.box, now))
 

@@ -38,8 +38,9 @@ class Contact:
         return box_between(self.me, self.certificate)
 
     def is_online(self, now: float) -> bool:
-        patience = self.heartbeat and _MISSED_HEARTBEATS * self.heartbeat.interval_s
-        return patience is not None and now - self.heard_at <= patience
+        if self.heartbeat is None:
+            return False
+        return now - self.heard_at <= _MISSED_HEARTBEATS * self.heartbeat.interval_s
 
     def letter(
         self, kind: Kind, number: int, group: bytes, body: Record, *, introduce: bool = True

@@ -52,7 +52,9 @@ class Registry:
             self.gateways = {name: decode(stored, Certificate) for name, stored in rows}
             for (stored,) in database.execute("SELECT list FROM fleet_revocations"):
                 self.trust.adopt(decode(stored, Revocations))
-            rows = database.execute("SELECT name, epoch, number FROM fleet_targets")
+            # An earlier epoch's key is revoked, so gateways would refuse what it signed.
+            query = "SELECT name, epoch, number FROM fleet_targets WHERE epoch = ?"
+            rows = database.execute(query, (identity.epoch,))
             self._targets = {name: (epoch, number) for name, epoch, number in rows}
 
     def enrol(self, certificates: Iterable[Certificate]) -> None:
@@ -105,12 +107,12 @@ class Registry:
         """Record a release, and whom it is meant for: these gateways, or with None, all.
 
         Raises:
-            BundleError: It is not a release of this fleet, is too large, or is no later than
+            BundleError: It is not this coordinator's release, is too large, or is no later than
                 the last release without being that very bundle.
         """
         release = open_release(bundle, self._identity.authority)
-        if self.trust.is_revoked(release.signer):
-            raise BundleError("the bundle is signed by a revoked key")
+        if release.signer != self._identity.certificate:
+            raise BundleError(f"the bundle is from epoch {release.epoch}: sign its payload again")
         if len(bundle) > MAX_PARCEL_BYTES - 64:
             raise BundleError(f"gateways take bundles of under {MAX_PARCEL_BYTES:,} bytes")
         digest, last = sha256(bundle).hexdigest(), self.last_release()

@@ -79,7 +79,7 @@ class Rounds:
                 on_message=lambda wire: self._post(hub.receive(wire, time.monotonic())),
                 on_tick=lambda: self._post(hub.tick(time.monotonic())),
             )
-            self._loop.call(self._link.open)
+            self._loop.soon(self._link.open)
             stack.callback(self._loop.call, self._link.close)
             self._stack = stack.pop_all()
         return self
@@ -133,9 +133,10 @@ class Rounds:
         It returns once the release is stored. A gateway that is away, or joins later, gets it
         when it appears, also after a restart of the coordinator. Publishing the same bundle again
         widens its audience. No gateway goes back: to undo a release, publish a later one.
+        A new epoch starts with no release: sign the last one's payload again, and publish that.
 
         Raises:
-            BundleError: It is not this fleet's, or its number does not follow `last_release`.
+            BundleError: Another key signed it, or its number does not follow `last_release`.
         """
         self._loop.call(lambda: self._post(self._hub.publish(bundle, to, time.monotonic())))
 
@@ -169,7 +170,7 @@ class Rounds:
 
     def gateways(self) -> dict[str, Presence]:
         """Every gateway that was ever enrolled."""
-        return self._loop.call(lambda: self._presence(self._registry.gateways))
+        return self._presence(list(self._registry.gateways))
 
     def online(self) -> list[str]:
         return [name for name, presence in self.gateways().items() if presence.online]
@@ -201,11 +202,12 @@ class Rounds:
     ) -> list[str]:
         deadline, waiting = time.monotonic() + timeout_s, list(names)
         while True:
-            known = self._loop.call(lambda: self._presence(waiting))
-            waiting[:] = [name for name in waiting if name not in known or not done(known[name])]
+            known = self._presence(waiting)
+            waiting = [name for name in waiting if name not in known or not done(known[name])]
             if not waiting or time.monotonic() >= deadline:
                 return waiting
-            self._closed.wait(_POLL_S * (1 + len(waiting) / 50))
+            if self._closed.wait(_POLL_S * (1 + len(waiting) / 50)):
+                raise FleetError("the connection to the fleet is closed")
 
     def _post(self, mail: Iterable[Mail]) -> None:
         for name, wire in mail:

@@ -7,15 +7,14 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 
 from msgspec import convert
-from msgspec.structs import astuple, replace
 
 from edge_sdk.errors import FedwardError
 from edge_sdk.loop import Loop
 from edge_sdk.protocol.identity import Identity, Revocations
-from edge_sdk.protocol.member import Install, Limits, Member, Output, Work
+from edge_sdk.protocol.member import Install, Member, Output, Work
 from edge_sdk.protocol.memory import Store, VolatileStore
-from edge_sdk.protocol.messages import Status, one_line
-from edge_sdk.protocol.refusal import Reason
+from edge_sdk.protocol.messages import Status
+from edge_sdk.protocol.refusal import Reason, one_line
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.transport import Broker, Link, down_topic, up_topic
@@ -62,8 +61,13 @@ class Participant:
         loop: Loop | None = None,
         executor: Executor | None = None,
     ) -> None:
-        limits = Limits(min_cohort=min_cohort, heartbeat_s=heartbeat_s)
-        self._member = Member(identity, store or VolatileStore(), limits, release)
+        self._member = Member(
+            identity,
+            store or VolatileStore(),
+            min_cohort=min_cohort,
+            heartbeat_s=heartbeat_s,
+            release=release,
+        )
         self._identity, self._broker = identity, broker
         self._work, self._on_release = work, on_release
         self._shared_loop, self._shared_executor = loop, executor
@@ -118,7 +122,9 @@ class Participant:
 
     def report(self, status: Status) -> None:
         """Set what the next heartbeats say. It returns at once, from any thread."""
-        fields = astuple(replace(status, problem=one_line(status.problem)))
+        # Structs check their fields only when decoded, so check now what the coordinator will.
+        numbers = float(status.inference_us), int(status.incidents), int(status.flows)
+        fields = *numbers[:2], one_line(status.problem), numbers[2]
         self._member.status = convert(fields, Status)
 
     def revoke(self, revocations: Revocations) -> None:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_PACKET_BYTES = 131_072
 _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+_HANG_UP_BYTES = 4_000_000
 _KEEPALIVE_S = 30
 _CONNECT_S = 5.0
 _RETRY_S = (0.1, 15.0)  # first and longest
@@ -195,7 +196,7 @@ class Link:
         # The callbacks only take notes: paho cannot write, or survive an error, inside one.
         client.on_connect = self._on_connack
         client.on_subscribe = self._on_suback
-        client.on_message = lambda _, __, message: self._arrived.append(message.payload)
+        client.on_message = lambda _, __, message: self._arrived.append(bytes(message.payload))
         client.on_publish = self._on_puback
         client.on_socket_close = lambda *_: self._unwatch()
         self._client, self._refusal = client, ""
@@ -234,6 +235,10 @@ class Link:
             # TLS may hold bytes that it has decrypted, of which the selector knows nothing.
             while (stream := client.socket()) and getattr(stream, "pending", bool)():
                 client.loop_read()
+        # paho would buffer a packet of up to 256 MB, and has no setting against that.
+        if client._in_packet["remaining_length"] > _HANG_UP_BYTES:
+            self._arrived.append(bytes(MAX_PACKET_BYTES))  # stands in for it, to be counted
+            self._refusal = "passed on a packet far above the limit"
         if client.want_write():
             client.loop_write()
         arrived, self._arrived = self._arrived, []

@@ -155,6 +155,9 @@ class Masker:
         demand(self._seat in survivors, "the survivors leave this gateway out")
         demand(survivors <= self._held.keys(), "a survivor that this gateway did not mask with")
         self._demand_quorum(len(survivors), "that survived")
+        # A peer that refuses to confirm has uploaded already. Only its peers can hold its terms.
+        strictest = max(self._adverts[seat].min_cohort for seat in survivors)
+        demand(len(survivors) >= strictest, f"{len(survivors)} survived; one needs {strictest}")
         self._survivors = survivors
         header = self._header(Kind.CONFIRMATION)
         return [seal(self._identity, header, survivors_hash(survivors))]

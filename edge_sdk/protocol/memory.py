@@ -1,5 +1,6 @@
 """What a gateway must not forget, and the checks that rest on it."""
 
+import logging
 from typing import Protocol
 
 from msgspec import DecodeError, Struct, json
@@ -13,8 +14,11 @@ from edge_sdk.protocol.messages import CatchUp, Standing
 from edge_sdk.protocol.refusal import RefusedError, demand
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 REWRITTEN = "the coordinator rewrote its ledger; this gateway stays out until a new epoch"
+_EMPTY_LEDGER = Checkpoint(0, EMPTY_ROOT, "")
 
 
 class Store(Protocol):
@@ -60,7 +64,7 @@ class State(Struct, frozen=True):
     round: int = 0
     release: ReleaseId = NO_RELEASE
     revocations: Revocations = Revocations()
-    checkpoint: Checkpoint = Checkpoint(0, EMPTY_ROOT, "")
+    checkpoint: Checkpoint = _EMPTY_LEDGER
     contradiction: str = ""
 
 
@@ -79,10 +83,13 @@ def read_state(stored: bytes) -> State:
 
 
 class Memory:
-    """Each method saves its change before it returns, and changes nothing if the store fails."""
+    """Each method saves its change before it returns.
+
+    If the store fails it changes nothing and raises `RefusedError`, and `problem` says why.
+    """
 
     def __init__(self, identity: Identity, store: Store) -> None:
-        self._store = store
+        self._store, self._name, self.problem = store, identity.name, ""
         stored = store.load()
         fresh = State(FORMAT_VERSION, identity.authority)
         self.state = fresh if stored is None else read_state(stored)
@@ -100,14 +107,18 @@ class Memory:
 
     def save(self, **changes: object) -> None:
         state = replace(self.state, **changes)
-        if state != self.state:
+        if state == self.state:
+            return
+        try:
             self._store.save(json.encode(state))
-            self.state = state
+        except Exception as error:
+            self.problem = f"this gateway cannot save its fleet state: {error}"
+            raise RefusedError("unsaved", self.problem) from error
+        self.state, self.problem = state, ""
 
     def follow(self, coordinator: Certificate) -> None:
         """Start a later epoch, with no rounds and no ledger behind it."""
-        fresh = State(FORMAT_VERSION, b"")
-        self.save(coordinator=coordinator, round=0, checkpoint=fresh.checkpoint, contradiction="")
+        self.save(coordinator=coordinator, round=0, checkpoint=_EMPTY_LEDGER, contradiction="")
 
     def adopt(self, revocations: Revocations | None) -> None:
         if revocations is not None and self.trust.is_news(revocations):
@@ -131,6 +142,7 @@ class Memory:
         old, new = sorted((held, offered), key=lambda checkpoint: checkpoint.size)
         proof = catch_up.proof if needs_proof else ()
         if not is_consistent(old.size, old.root, new.size, new.root, proof):
+            log.error("%s: %s", self._name, REWRITTEN)
             self.save(contradiction=note)
             raise RefusedError("forbidden", REWRITTEN)
         self.save(checkpoint=new)

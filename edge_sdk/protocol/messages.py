@@ -10,6 +10,7 @@ from nacl.utils import random
 from edge_sdk.protocol.encoding import Digest, Key, Number, Record
 from edge_sdk.protocol.envelope import Kind
 from edge_sdk.protocol.identity import Certificate, Revocations
+from edge_sdk.protocol.refusal import MAX_TEXT
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
 
 Stage = Literal["advertise", "share", "mask", "confirm", "unmask"]
@@ -24,8 +25,8 @@ STAGES: dict[Stage, tuple[Kind, Kind]] = {
 """In order: the coordinator's request at each stage, and the answer that it calls for."""
 
 MAX_GROUP = 100  # a roster must fit in one message
-MAX_TEXT = 300
 MAX_PARCEL_BYTES = 64_000_000
+MAX_VECTOR_SIZE = 16_000_000
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Proof = Annotated[tuple[Digest, ...], Meta(max_length=128)]
@@ -36,11 +37,6 @@ Seat = Annotated[int, Meta(ge=0, lt=MAX_GROUP)]
 def threshold(members: int) -> int:
     """How many shares rebuild a secret. Above two thirds, as an active adversary requires."""
     return 2 * members // 3 + 1
-
-
-def one_line(text: str) -> str:
-    """Text that is safe in a log and short enough for a message."""
-    return "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT])
 
 
 class Parcel(Record, frozen=True):

@@ -25,7 +25,7 @@ class Pulse:
     """
 
     def __init__(self, interval_s: float) -> None:
-        self._interval_s = interval_s
+        self.interval_s = interval_s
         self._next, self._sent_at, self._tries, self._news = inf, -inf, 0, False
         self.ticket, self.admitted, self.heard = random(TICKET_BYTES), False, False
         self.revocations = 0
@@ -39,7 +39,7 @@ class Pulse:
 
     def hurry(self, now: float) -> None:
         """Report a change without waiting for the interval."""
-        if self._tries:
+        if self._tries or self._next == inf:  # one is on its way, or there is no link yet
             self._news = True
         else:
             self._next = now
@@ -50,7 +50,7 @@ class Pulse:
             return False
         if self.admitted and self._tries >= _TRIES_ON_A_TICKET:
             self.ticket, self.admitted, self.heard = random(TICKET_BYTES), False, False
-        self._next = now + min(self._interval_s, _FIRST_RETRY_S * 2 ** min(self._tries, 16))
+        self._next = now + min(self.interval_s, _FIRST_RETRY_S * 2 ** min(self._tries, 16))
         self._sent_at, self._tries = now, self._tries + 1
         return True
 
@@ -58,6 +58,6 @@ class Pulse:
         return self._tries > 0 and ticket == self.ticket
 
     def welcomed(self, welcome: Welcome, now: float) -> None:
-        self._next = now + self._interval_s if welcome.heard and not self._news else now
+        self._next = now + self.interval_s if welcome.heard and not self._news else now
         self.ticket, self.admitted, self.revocations = welcome.ticket, True, welcome.revocations
         self.heard, self._tries, self._news = self.heard or welcome.heard, 0, False

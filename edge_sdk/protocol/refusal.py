@@ -1,8 +1,14 @@
 """Why a message was dropped."""
 
+import logging
+from collections import Counter
 from typing import Literal
 
 from edge_sdk.errors import ProtocolError
+
+log = logging.getLogger(__name__)
+
+MAX_TEXT = 300
 
 Reason = Literal[
     "oversized",  # larger than any honest party sends
@@ -14,6 +20,7 @@ Reason = Literal[
     "misaddressed",  # meant for another party
     "stale",  # a repeat, or from an earlier epoch, round, stage or release
     "forbidden",  # well formed and signed, but against the rules
+    "unsaved",  # it could not be stored, so it was not acted on
 ]
 
 
@@ -23,6 +30,25 @@ class RefusedError(ProtocolError):
     def __init__(self, reason: Reason, detail: str) -> None:
         super().__init__(detail)
         self.reason: Reason = reason
+
+
+class Refusals(Counter[Reason]):
+    """Counts by reason. Only the first of each is a warning, so a flood cannot fill a log."""
+
+    def __init__(self, party: str) -> None:
+        super().__init__()
+        self._party = party
+
+    def add(self, error: RefusedError) -> None:
+        routine = self[error.reason] or error.reason == "stale"
+        self[error.reason] += 1
+        level = logging.DEBUG if routine else logging.WARNING
+        log.log(level, "%s refused a message: %s", self._party, one_line(str(error)))
+
+
+def one_line(text: str) -> str:
+    """Text that is safe in a log and short enough for a message."""
+    return "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT])
 
 
 def demand(condition: object, otherwise: str, reason: Reason = "forbidden") -> None:

@@ -9,8 +9,8 @@ from edge_sdk.protocol.encoding import decode, digest
 from edge_sdk.protocol.envelope import Envelope, Kind, decrypt
 from edge_sdk.protocol.group import Candidate, Group, Mail
 from edge_sdk.protocol.identity import Certificate, Identity
-from edge_sdk.protocol.messages import Advert, Announcement, Decline, Stage, one_line
-from edge_sdk.protocol.refusal import RefusedError, demand
+from edge_sdk.protocol.messages import Advert, Announcement, Decline, Stage
+from edge_sdk.protocol.refusal import RefusedError, demand, one_line
 from edge_sdk.protocol.tasks import GroupSum, Task
 
 
@@ -105,8 +105,9 @@ class Round:
         """Go on without a gateway."""
         if group := self._group_of.get(name):
             return self._note(group, group.drop(name, reason, now))
-        if not self.awaited or not (name in self.awaited or self._candidates.pop(name, None)):
+        if not self.awaited or not (name in self.awaited or name in self._candidates):
             return []
+        self._candidates.pop(name, None)
         self._absent[name] = reason
         self.awaited.discard(name)
         return [] if self.awaited else self._form_groups(now)

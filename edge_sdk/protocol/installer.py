@@ -1,0 +1,108 @@
+"""A gateway's side of a release, from its offer to a bundle that is safe to parse."""
+
+import logging
+from dataclasses import dataclass
+from hashlib import sha256
+
+from msgspec import DecodeError, json
+
+from edge_sdk.errors import BundleError
+from edge_sdk.protocol.channel import Channel, Download
+from edge_sdk.protocol.envelope import Envelope
+from edge_sdk.protocol.memory import REWRITTEN
+from edge_sdk.protocol.merkle import is_included
+from edge_sdk.protocol.messages import MAX_PARCEL_BYTES, ReleaseEntry, ReleaseOffer
+from edge_sdk.protocol.refusal import RefusedError, demand
+from edge_sdk.protocol.release import NO_RELEASE, ReleaseId, open_release
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Install:
+    """Start using this verified bundle, and pass the outcome to `Member.installed`."""
+
+    release: ReleaseId
+    bundle: bytes
+
+
+class Installer:
+    """Takes only a later release, signed by the coordinator and proved to be in its ledger.
+
+    Attributes:
+        release: The one that the gateway runs.
+        rejected: The last that it would not take.
+        problem: Why the last offered is not running; empty if it is.
+    """
+
+    def __init__(self, channel: Channel, release: ReleaseId) -> None:
+        self._channel = channel
+        self.release, self.rejected, self.problem = release, NO_RELEASE, ""
+        self.download: Download | None = None
+        self._offer: ReleaseOffer | None = None
+        self._busy = False
+
+    def on_offer(self, message: Envelope) -> list[bytes]:
+        offer = self._channel.read(message, ReleaseOffer)
+        release, number = offer.release, offer.release[1]
+        floor = max(
+            self._channel.memory.state.release, self._offer.release if self._offer else NO_RELEASE
+        )
+        is_new = release > self.release and release >= floor and release != self.rejected
+        demand(is_new, f"release {number} is not new to this gateway", "stale")
+        demand(release[0] == message.header.epoch, "a release of another epoch")
+        if self._busy:
+            return []
+        if offer.parcel.size > MAX_PARCEL_BYTES:
+            self._fail(release, f"it has over {MAX_PARCEL_BYTES:,} bytes")
+            raise RefusedError("oversized", self.problem)
+        if not self.download or self.download.parcel != offer.parcel:
+            self._offer, self.download = offer, Download(offer.parcel)
+        if head := self._channel.clear(offer.checkpoint, offer.revocations, offer.catch_up):
+            logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
+            demand(logged, f"release {number} is not in the ledger")
+            self._offer, self.download.cleared = offer, True
+        return self._channel.ask_for_rest(self.download, number, chunks_follow=offer.chunks_follow)
+
+    def jobs(self) -> list[Install]:
+        """The bundle, once it is all here and has passed every check."""
+        offer, download = self._offer, self.download
+        if not (offer and download and download.ready):
+            return []
+        try:
+            bundle = download.open()
+            self._check(offer, bundle)
+        except RefusedError as error:
+            self._offer = self.download = None
+            self._fail(offer.release, str(error))
+            raise
+        self._channel.memory.save(release=offer.release)
+        self._offer, self.download, self._busy = None, None, True
+        return [Install(offer.release, bundle)]
+
+    def done(self, job: Install, problem: str, *, retry: bool) -> None:
+        self._busy = False
+        if problem:
+            self._fail(job.release, problem, retry=retry)
+        else:
+            self.release, self.problem = job.release, ""
+
+    def _check(self, offer: ReleaseOffer, bundle: bytes) -> None:
+        demand(not self._channel.memory.state.contradiction, REWRITTEN)
+        try:
+            release = open_release(bundle, self._channel.identity.authority)
+            entry = json.decode(offer.entry, type=ReleaseEntry)
+        except BundleError as error:
+            raise RefusedError("signature", str(error)) from error
+        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise RefusedError("malformed", "its ledger entry is not a release") from error
+        self._channel.memory.trust.check(release.signer, "coordinator")
+        demand(release.id == offer.release, "it is not the release that was offered")
+        logged = (entry.epoch, entry.number), entry.sha256
+        demand(logged == (release.id, sha256(bundle).hexdigest()), "the ledger has another bundle")
+
+    def _fail(self, release: ReleaseId, why: str, *, retry: bool = False) -> None:
+        self.problem = f"release {release[1]} is not installed: {why}"
+        log.warning("%s: %s", self._channel.identity.name, self.problem)
+        if not retry:
+            self.rejected = release
