@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from edge_sdk.detect.bundle import LOGIT_STEP
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.detect.shapley import COALITIONS
-from edge_sdk.export.tflite import weight_scales
+from edge_sdk.export.graph import weight_scales
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import CELLS, Cells
 from edge_sdk.features.schema import ONE

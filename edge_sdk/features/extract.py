@@ -9,6 +9,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.context import FlowContext, TableContext
 from edge_sdk.features.grid import Cells, number_cells, port_cells, text_cells
+from edge_sdk.features.windows import Windows
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 
 
@@ -20,14 +21,14 @@ class Column(NamedTuple):
 
 
 class Features(NamedTuple):
-    cells: Cells  # (rows, columns)
+    cells: Cells  # (rows, columns), and in a window the same columns again for each earlier row
     numbers: NDArray[np.float64]  # (number columns, rows), in their own units
-    texts: list[NDArray[Any]]  # the text columns, which come last
+    texts: list[NDArray[Any]]  # the columns after those, which hold names: ports, then texts
 
     def value(self, row: int, column: int) -> float | str | None:
         """What a person would read in a `number` or `text` column."""
         if column >= len(self.numbers):
-            return str(self.texts[column - self.cells.shape[1]][row])
+            return str(self.texts[column - len(self.numbers)][row])
         return readable(float(self.numbers[column, row]))
 
 
@@ -60,6 +61,17 @@ class Extractor:
         if layout == FLOWS or layout.context:
             self.context = FlowContext() if layout == FLOWS else TableContext(layout)
             self._needed.update(self.context.columns)
+        self._windows: Windows | None = None
+        if architecture.steps(layout) > 1:
+            self._windows = Windows(layout, architecture, len(self._columns))
+            self._needed.update(self._windows.columns)
+
+    def continue_from(self, previous: "Extractor") -> None:
+        """Take over what another extractor remembers of the stream, as far as it fits."""
+        if previous._layout == self._layout:
+            self.context = previous.context
+            if previous._architecture == self._architecture:
+                self._windows = previous._windows
 
     def extract(self, batch: Batch) -> Features:
         if not self._needed <= batch.keys():
@@ -86,4 +98,5 @@ class Extractor:
         cells[count : count + len(ports)] = port_cells(ports)
         for index, text in enumerate(texts, count + len(ports)):
             cells[index] = text_cells(text)
-        return Features(np.ascontiguousarray(cells.T), numbers, texts)
+        rows = self._windows.extend(batch, cells.T) if self._windows else cells.T
+        return Features(np.ascontiguousarray(rows), numbers, [*ports, *texts])

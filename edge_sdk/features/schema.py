@@ -11,6 +11,8 @@ from edge_sdk.features import grid
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Column, columns_of, readable
 from edge_sdk.features.grid import CELLS, MISSING, Cells
+from edge_sdk.features.ranking import Shares, mutual_information, rank
+from edge_sdk.features.windows import ABSENT
 from edge_sdk.flows.layout import Layout
 
 BINS = 16
@@ -61,7 +63,8 @@ def agree_schema(
     """Choose encodings from the fleet's summed `histograms`. Constant columns are left out."""
     columns = columns_of(layout)
     # Each side gets an equal say, however rare it is.
-    mass = np.sum([side / side.sum(1, keepdims=True).clip(1) for side in (benign, attack)], 0)
+    sides = np.array([side / side.sum(1, keepdims=True).clip(1) for side in (benign, attack)])
+    mass = sides.sum(0)
     usual_ports = {
         name: _commonest_port(benign[columns.index(Column(name, "number"))], benign[index])
         for index, (name, kind) in enumerate(columns)
@@ -91,7 +94,30 @@ def agree_schema(
         encodings.append(Encoding(index, edges, flags, baseline, usual))
     if not encodings:
         raise InputError("no column varies from row to row, so there is nothing to learn from")
+    if architecture.features or architecture.name == "cnn-lstm":
+        encodings = _most_informative(encodings, columns, sides, architecture.features)
     return Schema(layout, tuple(encodings), architecture)
+
+
+def _most_informative(
+    encodings: list[Encoding], columns: list[Column], sides: NDArray[np.float64], count: int | None
+) -> list[Encoding]:
+    """The best features' encodings. The very best come last, where an LSTM forgets least."""
+    by_name: dict[str, list[Encoding]] = {}
+    for encoding in encodings:
+        by_name.setdefault(columns[encoding.column].name, []).append(encoding)
+    shares = {
+        name: max((_binned(e, sides[:, e.column]) for e in own), key=mutual_information)
+        for name, own in by_name.items()
+    }
+    return [encoding for name in rank(shares)[:count][::-1] for encoding in by_name[name]]
+
+
+def _binned(encoding: Encoding, sides: NDArray[np.float64]) -> Shares:
+    """Over single cells, a feature with many values would seem informative by chance."""
+    bins = np.searchsorted(encoding.edges, np.arange(CELLS))
+    bins[list(encoding.flags)] = len(encoding.edges) + 1 + np.arange(len(encoding.flags))
+    return np.array([np.bincount(bins, side) for side in sides])
 
 
 def _commonest_port(as_number: NDArray[np.int64], as_port: NDArray[np.int64]) -> int:
@@ -115,24 +141,36 @@ class Encoder:
     """Cells to the graph's int8 inputs, by one look-up in a table of ready-made words.
 
     Inputs are measured from the baseline, whose own are therefore all zero: hiding a feature
-    from the detector is clearing its words.
+    from the detector is clearing its words. So are those of a window's absent rows.
 
     Attributes:
-        width: Inputs a row.
-        word_columns: For each word of eight inputs, the column of cells that it encodes.
+        steps: Rows in a window. Their inputs lie side by side, the oldest first.
+        width: Inputs a window.
+        widths: Inputs for each encoding of one row.
+        word_columns: For each word of eight inputs, the layout's column that it encodes.
     """
 
     def __init__(self, schema: Schema) -> None:
         tables = [_word_table(encoding) for encoding in schema.encodings]
-        self.word_columns = np.repeat(
+        columns = np.repeat(
             [encoding.column for encoding in schema.encodings], [len(table) for table in tables]
         )
+        self.steps = schema.architecture.steps(schema.layout)
+        self.word_columns = np.tile(columns, self.steps)
         self.width = _WORD * len(self.word_columns)
-        self._words = np.concatenate(tables).ravel()
-        self._offsets = np.arange(len(self.word_columns), dtype=np.intp) * CELLS
+        self.widths = [_WORD * len(table) for table in tables]
+        per_row = len(columns_of(schema.layout))
+        self._cells = self.steps * per_row
+        self._sources = (per_row * np.arange(self.steps)[::-1, None] + columns).ravel()
+        self._words = np.pad(np.concatenate(tables), ((0, 0), (0, ABSENT + 1 - CELLS))).ravel()
+        self._offsets = np.tile(np.arange(len(columns), dtype=np.intp) * (ABSENT + 1), self.steps)
 
     def encode(self, cells: Cells) -> NDArray[np.int8]:
-        return self._words.take(cells.take(self.word_columns, 1) + self._offsets).view(np.int8)
+        """Earlier rows that the cells lack are absent, and any past the window are ignored."""
+        if (lacking := self._cells - cells.shape[1]) > 0 and self.steps > 1:
+            cells = np.pad(cells, ((0, 0), (0, lacking)), constant_values=ABSENT)
+        words: NDArray[np.uint64] = self._words.take(cells.take(self._sources, 1) + self._offsets)
+        return words.view(np.int8)
 
 
 @lru_cache(maxsize=2)

@@ -5,8 +5,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.errors import FedwardError
 from edge_sdk.features.schema import Schema, encoder_for
 from edge_sdk.learn.compact import Compact, Floats, Labels
+from edge_sdk.learn.layers import stack_for
 
 
 class Network(Protocol):
@@ -39,4 +41,14 @@ class Network(Protocol):
 
 
 def network_for(schema: Schema, classes: int) -> Network:
-    return Compact(encoder_for(schema).width, classes)
+    """Raises FedwardError if the detector needs torch, and that is not installed."""
+    inputs, name = encoder_for(schema).width, schema.architecture.name
+    if name == "compact":
+        return Compact(inputs, classes)
+    try:
+        from edge_sdk.learn.recurrent import Recurrent
+    except ModuleNotFoundError as error:
+        raise FedwardError(
+            f"training {name} needs {error.name}: install fedward with the [torch] extra"
+        ) from error
+    return Recurrent(inputs, stack_for(schema, classes))
