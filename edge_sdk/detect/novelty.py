@@ -22,9 +22,9 @@ MAX_ROWS = 25_000
 
 # Added to each variance: a value that never moved is taken to waver by two steps.
 _RIDGE = 4.0
-# Benign distances have a long tail. On the public tables' training rows, about one in a
-# thousand lies this many times further out than their mean.
-_TAIL = 40
+# Benign distances have a long tail. A row is novel at so many times their mean, which was
+# chosen on the public tables' training rows.
+_TAIL = 10
 
 
 class Novelty(msgspec.Struct, frozen=True):

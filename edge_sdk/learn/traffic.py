@@ -4,13 +4,14 @@ Generated attacks and synthetic ordinary traffic both come from here, so that a 
 tell them apart by a quirk of arithmetic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.limits import BATCH_FLOWS
 
 Range = tuple[float, float]
 """Lowest and highest value. Each episode draws its own from between them."""
@@ -136,9 +137,9 @@ def exchanges(
         np.where(answered, *outcomes) for outcomes in zip(served, unserved, strict=True)
     )
     src_port = rng.integers(32768, 61000, episodes.flows)
-    if exchange.proto == "icmp":  # its ports are the types of an echo request and its reply
+    if exchange.proto == "icmp":  # its ports are the types of an echo and its reply, or else a code
         src_port[:] = np.where(ipv6, 128, 8)
-        dst_port = np.where(src_port == 8, 0, 129)
+        dst_port = np.where((dst_port == 0) & ipv6, 129, dst_port)
     longer_header = 20 * ipv6
     return {
         "duration": duration.round(6),
@@ -165,3 +166,13 @@ def in_time_order(batches: Sequence[Batch]) -> Batch:
         for name in batches[0]
         if all(name in batch for batch in batches)
     }
+
+
+def select(batch: Batch, rows: NDArray[Any] | slice) -> Batch:
+    return {name: column[rows] for name, column in batch.items()}
+
+
+def pieces(batch: Batch) -> Iterator[Batch]:
+    """Cut a long batch up, so that its features need not all be in memory at once."""
+    for start in range(0, len(batch["ts"]), BATCH_FLOWS):
+        yield select(batch, slice(start, start + BATCH_FLOWS))

@@ -1,0 +1,119 @@
+"""A detector from one site's ordinary traffic, with no labels and no fleet."""
+
+from collections.abc import Collection, Sequence
+from math import log
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from edge_sdk.detect.bundle import LOGITS, Calibration, Model
+from edge_sdk.detect.decision import Costs
+from edge_sdk.detect.novelty import Distance, fit_novelty, moments
+from edge_sdk.detect.scorer import Scorer
+from edge_sdk.errors import InputError
+from edge_sdk.flows.layout import BENIGN, Batch
+from edge_sdk.learn.central import fit
+from edge_sdk.learn.compact import SMOOTHING
+from edge_sdk.learn.screening import Suspect, screen
+from edge_sdk.learn.traffic import select
+from edge_sdk.learn.unlabelled import MIN_FLOWS, Labelled, cells_of, demand_enough, training_rows
+
+_REHEARSAL_SHARE = 0.7  # of each run; the rest stands for traffic yet to come
+_PASSED_SHARE = 0.999  # of that rest
+_REFER_FROM = (0.0, 4.0)  # the graph's log-odds at which referral may begin: least, most
+_CERTAIN = log(2 / SMOOTHING - 1)  # the log-odds that training aims at for an attack
+_ANSWER_REPEATS = 50  # at most
+_ANSWER_ROWS = 10_000
+
+
+class Learned(NamedTuple):
+    model: Model
+    flows: int  # that it took as ordinary
+    set_aside: list[Suspect]
+
+
+def learn(
+    runs: Sequence[Batch],
+    *,
+    labelled: Labelled | None = None,
+    fleet: Model | None = None,
+    trusted: Collection[str] = (),
+    seed: int = 0,
+) -> Learned:
+    """Screen the traffic, train on it among generated attacks, and set the thresholds.
+
+    Args:
+        runs: Stretches of canonical flows, each unbroken and in the order that it came.
+        labelled: Rows that analysts have answered for.
+        fleet: The fleet's detector of canonical flows, to help with screening.
+        trusted: Hosts whose flows screening must keep.
+
+    Raises:
+        InputError: There are too few flows, or too few that look ordinary.
+    """
+    demand_enough(runs)
+    ordinary, set_aside = screen(runs, fleet=fleet, trusted=trusted)
+    flows = sum(len(run["ts"]) for run in ordinary)
+    if flows < MIN_FLOWS:
+        worst = set_aside[0]
+        raise InputError(
+            f"nearly all of this traffic looks like an attack ({worst.looks_like} from"
+            f" {worst.host}): learn from other traffic, or trust that host"
+        )
+    return Learned(take_as_ordinary(ordinary, labelled, seed=seed), flows, set_aside)
+
+
+def take_as_ordinary(
+    runs: Sequence[Batch], labelled: Labelled | None = None, *, seed: int = 0
+) -> Model:
+    """As `learn`, but with no screening."""
+    runs = [run for run in runs if len(run["ts"])]
+    model = _fit(runs, labelled, seed)
+    # How traffic that it has not seen will score is found by a rehearsal on the earlier flows.
+    cuts = [max(round(_REHEARSAL_SHARE * len(run["ts"])), MIN_FLOWS) for run in runs]
+    earlier = [select(run, slice(cut)) for run, cut in zip(runs, cuts, strict=True)]
+    later = np.vstack([cells_of(run)[cut:] for run, cut in zip(runs, cuts, strict=True)])
+    if not len(later):
+        return replace(model, calibration=_calibration(_REFER_FROM[1]))
+    rehearsal = _fit(earlier, labelled, seed)
+    assert model.novelty
+    assert rehearsal.novelty
+    odds = LOGITS[Scorer(rehearsal).outputs(later)[:, 0]]
+    distances = Distance(rehearsal.schema, rehearsal.novelty)(later)
+    return replace(
+        model,
+        calibration=_calibration(float(np.clip(_highest(odds), *_REFER_FROM))),
+        novelty=replace(model.novelty, threshold=max(model.novelty.threshold, _highest(distances))),
+    )
+
+
+def _fit(runs: Sequence[Batch], answers: Labelled | None, seed: int) -> Model:
+    rows = training_rows(runs, seed=seed)
+    if answers and len(answers.labels):
+        # An analyst's few rows would be lost among so many.
+        repeats = np.clip(_ANSWER_ROWS // len(answers.labels), 1, _ANSWER_REPEATS)
+        pairs = zip(rows, answers, strict=True)
+        rows = Labelled(
+            *(np.concatenate([made, given.repeat(repeats, 0)]) for made, given in pairs)
+        )
+    model = fit(rows, seed=seed)
+    summed = moments(model.schema, rows.cells[rows.labels == BENIGN])
+    return replace(model, novelty=fit_novelty(model.schema, summed))
+
+
+def _highest(scores: NDArray[np.floating]) -> float:
+    return float(np.quantile(scores, _PASSED_SHARE, method="higher"))
+
+
+def _calibration(highest_passed: float) -> Calibration:
+    """Nobody knows how common attacks are here, so `p` is pinned to the default costs instead.
+
+    Referral begins just above `highest_passed`, and alerts half-way from there to certainty.
+    """
+    costs, start = Costs(), highest_passed + LOGITS[1] / 2
+    refer = log(costs.referral / (costs.miss - costs.referral))
+    alert = log((costs.false_alarm - costs.referral) / costs.referral)
+    slope = 2 * (alert - refer) / (_CERTAIN - start)
+    return Calibration(float(slope), float(refer - slope * start))

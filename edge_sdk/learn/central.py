@@ -1,0 +1,36 @@
+"""A detector from rows that are all in one place: the fleet's steps, with no fleet."""
+
+import numpy as np
+
+from edge_sdk.detect.bundle import Model
+from edge_sdk.export.tflite import export_graph
+from edge_sdk.features.schema import Encoder, agree_schema, histograms
+from edge_sdk.flows.layout import FLOWS
+from edge_sdk.learn.fedprox import LocalTraining, train_locally
+from edge_sdk.learn.networks import network_for
+from edge_sdk.learn.rows import Rows, label_indexes
+from edge_sdk.learn.unlabelled import CLASSES, Labelled
+
+_SCHEDULE = ((900, 3e-3), (400, 1e-3), (200, 2e-4))  # steps, and their rate
+
+
+def fit(labelled: Labelled, *, seed: int) -> Model:
+    """An int8 detector of canonical flows, not yet calibrated."""
+    classes = (*CLASSES, *sorted(set(labelled.labels.tolist()) - set(CLASSES)))
+    rows = Rows(labelled.cells, label_indexes(labelled.labels, classes))
+    attack = rows.labels > 0
+    schema = agree_schema(FLOWS, histograms(rows.cells[~attack]), histograms(rows.cells[attack]))
+    network, encoder = network_for(schema, len(classes)), Encoder(schema)
+    rng = np.random.default_rng(seed)
+    weights = network.initial(rng)
+    for steps, rate in _SCHEDULE:
+        weights = train_locally(
+            network,
+            weights,
+            encoder,
+            rows,
+            class_weights=np.ones(len(classes), np.float32),
+            settings=LocalTraining(steps=steps, rate=rate, mu=0),
+            rng=rng,
+        )
+    return Model(schema, classes, export_graph(network, weights))

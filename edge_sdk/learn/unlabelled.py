@@ -1,0 +1,127 @@
+"""Training rows from traffic that nobody has labelled: its own flows, and attacks made up."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.errors import InputError
+from edge_sdk.features.architecture import Architecture
+from edge_sdk.features.context import FlowContext
+from edge_sdk.features.extract import Extractor
+from edge_sdk.features.grid import Cells
+from edge_sdk.features.habits import WEEK, Habits
+from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
+from edge_sdk.learn.attacks import ATTACKS, attack_flows
+from edge_sdk.learn.errands import errand_flows
+from edge_sdk.learn.rows import OTHER
+from edge_sdk.learn.traffic import constant, in_time_order, pieces, select
+
+CLASSES = (BENIGN, *ATTACKS, OTHER)
+"""A fleet's classes, unless it chooses its own."""
+
+MIN_FLOWS = 10
+
+# The traffic is replayed in three takes, each with generated flows of its own.
+_TAKES = 3
+_TAKE_FLOWS = 30_000
+_ATTACK_FLOWS, _ERRAND_FLOWS = 8_000, 2_000  # in each take
+_OWN_FLOWS = 4_000  # kept from each take; three times as many from the traffic as it came
+_REST = 3600.0  # seconds between two copies of a short capture
+
+
+class Labelled(NamedTuple):
+    """Rows as a `Site` takes them: `Site(FLOWS, *labelled)`."""
+
+    cells: Cells
+    labels: NDArray[Any]  # class names
+
+
+def training_rows(
+    runs: Sequence[Batch], *, seed: int = 0, architecture: Architecture = Architecture()
+) -> Labelled:
+    """About 50,000 rows, in time order, that take the site's flows as benign.
+
+    Args:
+        runs: Stretches of canonical flows, each unbroken and in the order that it came. Labels
+            are ignored. `screen` them first if the site may be infected.
+
+    Raises:
+        InputError: There are fewer than `MIN_FLOWS` flows.
+    """
+    demand_enough(runs)
+    rng = np.random.default_rng(seed)
+    runs = [run for run in runs if len(run["ts"])]
+    cells = np.vstack([cells_of(run, architecture) for run in runs])
+    chosen = _favour_rare(runs, _TAKES * _OWN_FLOWS, rng)
+    times = np.concatenate([run["ts"] for run in runs])
+    parts = [(times[chosen], cells[chosen], constant(BENIGN, len(chosen)))]
+
+    whole = in_time_order(runs)
+    length = min(len(times), _TAKE_FLOWS)
+    for take, start in enumerate(np.linspace(0, len(times) - length, _TAKES).astype(int)):
+        stretch = select(whole, slice(start, start + length))
+        parts.append(_take(stretch, architecture, rng, settled=take == 1))
+    times, cells, labels = map(np.concatenate, zip(*parts, strict=True))
+    order = times.argsort(kind="stable")
+    return Labelled(cells[order], labels[order])
+
+
+def demand_enough(runs: Sequence[Batch]) -> None:
+    if (count := sum(len(run["ts"]) for run in runs)) < MIN_FLOWS:
+        raise InputError(f"learning needs at least {MIN_FLOWS} ordinary flows, got {count}")
+
+
+def cells_of(
+    run: Batch, architecture: Architecture = Architecture(), *, settled: bool = False
+) -> Cells:
+    """The cells that a newly started detector would see.
+
+    Args:
+        settled: Make it a detector to which every peer and service is long familiar.
+    """
+    extractor = Extractor(FLOWS, architecture)
+    if settled:
+        assert isinstance(extractor.context, FlowContext)
+        unread = np.empty((len(Habits.names), len(run["ts"])))
+        extractor.context.habits.derive(run | {"ts": run["ts"] - WEEK}, unread)
+    return np.vstack([extractor.extract(piece).cells for piece in pieces(run)])
+
+
+def _take(
+    stretch: Batch, architecture: Architecture, rng: np.random.Generator, *, settled: bool
+) -> tuple[NDArray[np.float64], Cells, NDArray[Any]]:
+    """Replay a stretch among generated flows. Returns some rows' times, cells and labels.
+
+    A `settled` take teaches that an attack is still one when it has gone on from the start.
+    """
+    # A short capture is repeated under other hosts' names, or attacks would crowd each other.
+    count, start = len(stretch["ts"]), stretch["ts"][0]
+    period = stretch["ts"][-1] - start + _REST
+    copy, row = np.divmod(np.arange(count * (_TAKE_FLOWS // count)), count)
+    own = select(stretch, row)
+    own["ts"] = own["ts"] + copy * period
+    own["src_ip"] = own["src_ip"] + np.array([f"/{n}" for n in range(copy[-1] + 1)], object)[copy]
+    own["label"] = constant(BENIGN, len(row))
+    own["kept"] = np.bincount(_favour_rare([own], _OWN_FLOWS, rng), minlength=len(row))
+
+    seed = int(rng.integers(2**32))
+    generated = (
+        attack_flows(own, flows=_ATTACK_FLOWS, seed=seed),
+        errand_flows(own, flows=_ERRAND_FLOWS, seed=seed + 1),
+    )
+    played = in_time_order([own, *(g | {"kept": np.ones(len(g["ts"]), int)} for g in generated)])
+    kept = np.arange(len(played["ts"])).repeat(played["kept"])
+    cells = cells_of(played, architecture, settled=settled)[kept]
+    return start + (played["ts"][kept] - start) % period, cells, played["label"][kept]
+
+
+def _favour_rare(runs: Sequence[Batch], count: int, rng: np.random.Generator) -> NDArray[np.intp]:
+    """Draw rows so that a service used once a day is not lost beside one used every second."""
+    ports = np.concatenate([run["dst_port"] for run in runs])
+    _, service, flows = np.unique(ports, return_inverse=True, return_counts=True)
+    weights = np.maximum(flows[service], len(ports) / 1000) ** -0.5
+    # Evenly spaced draws, so that no row is left out by mere luck.
+    marks = (np.arange(count) + rng.random()) / count * weights.sum()
+    return np.asarray(weights.cumsum().searchsorted(marks)).clip(max=len(ports) - 1)
