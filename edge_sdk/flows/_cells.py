@@ -99,8 +99,11 @@ def port(cell: str, separator: str = ",") -> float:
 
 
 def protocol(cell: str) -> str:
-    cell = text(name(cell)).lower()
-    if not cell:
+    cell = name(cell).lower()
+    if cell[:1].isdigit():
+        with suppress(ValueError):
+            cell = f"{number(cell):g}"
+    if not re.fullmatch(r"[a-z0-9]+([-_/.+ ][a-z0-9]+)*", cell):
         raise ValueError("is not a protocol")
     return _PROTOCOL_NAMES.get(cell, cell)
 
@@ -127,7 +130,7 @@ def time(cell: str, separator: str = ",", *, day_first: bool = False) -> float:
             return number(cell, separator)
         if len(date[1]) == 4:
             return _seconds(date, year=date[1], day=date[3])
-        if day_first and len(date[3]) == 4:
+        if (day_first or cell[len(date[1])] == ".") and len(date[3]) == 4:
             return _seconds(date, year=date[3], day=date[1])
     except (ValueError, OverflowError):
         raise ValueError("is not a time such as 2024-01-31 23:59:59") from None

@@ -18,6 +18,8 @@ from edge_sdk.flows.problems import Tally, counted
 _SEPARATORS = ";\t|,"  # In a tie the commas are decimal commas.
 _IOT23_GAP = "   "  # IoT-23 appends its label columns with this in place of the separator.
 _MAX_LINES_A_ROW = 20
+_DECIMAL_COMMA = re.compile(r'(?m)(^|;)[" ]*-?[\d.]+,\d+[" ]*(;|$)')
+_DECIMAL_POINT = re.compile(r'(?m)(^|;)[" ]*-?(0\.\d+|\d+\.(\d\d?|\d{4,}))[" ]*(;|$)')
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 
 
@@ -37,14 +39,15 @@ class Delimited:
         blank, again = rf"[ {re.escape(separator)}]*\n", re.escape(separator.join(header[:2]))
         self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{again})")
         self._trailer_lines = 0
+        self._decimal_comma = False
 
     def parse(
-        self, text: str, wanted: Wanted, tally: Tally, *, line: int, row: int
+        self, text: str, wanted: Wanted, tally: Tally, *, lines: range, row: int
     ) -> tuple[Records, int]:
-        """Parse whole lines, numbered from `line` and `row`; also count the rows among them."""
+        """Parse the whole lines numbered `lines`; also count their rows, numbered from `row`."""
         if self._gaps:
             text = text.replace(_IOT23_GAP, self.separator)
-        count, width = text.count("\n"), len(self.names)
+        count, width = len(lines), len(self.names)
         cells = self._regular_cells(text, count)
         if cells is not None:
             rows = offsets = np.arange(count, dtype=np.int64)
@@ -56,13 +59,23 @@ class Delimited:
                     places.append((count, offset))
                 else:
                     cause = f"has {counted(len(found), 'field')} where the header has {width}"
-                    tally.damaged(line + offset, cause)
+                    tally.damaged(lines[offset], cause)
                 count += 1
             rows, offsets = np.array(places, np.int64).reshape(-1, 2).T
         columns = {name: cells[self._places[name] :: width + 1] for name in wanted}
-        return Records(
-            columns, rows=row + rows, lines=line + offsets, tally=tally, separator=self.separator
-        ), count
+        if self.separator == ";" and not self._decimal_comma:
+            self._decimal_comma = bool(
+                _DECIMAL_COMMA.search(text) and not _DECIMAL_POINT.search(text)
+            )
+        records = Records(
+            columns,
+            rows=row + rows,
+            lines=lines.start + offsets,
+            tally=tally,
+            separator=self.separator,
+            decimal_comma=self._decimal_comma,
+        )
+        return records, count
 
     def _regular_cells(self, text: str, count: int) -> list[str] | None:
         """All cells from one split, with a line feed after each row's, if every line is a row."""

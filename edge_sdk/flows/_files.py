@@ -35,12 +35,13 @@ class Blocks:
 
     def __iter__(self) -> Iterator[bytes]:
         with ExitStack() as stack:
-            try:
-                file = sys.stdin.buffer if self._path == "-" else Path(self._path).open("rb")  # noqa: SIM115
-            except OSError as error:
-                raise InputError(f"{self._path}: {error.strerror}") from error
-            if self._path != "-":
-                stack.enter_context(file)
+            if self._path == "-":
+                file = sys.stdin.buffer
+            else:
+                try:
+                    file = stack.enter_context(Path(self._path).open("rb"))
+                except OSError as error:
+                    raise InputError(f"{self._path}: {error.strerror}") from error
             raw = cast(io.BufferedReader, file)
             if raw.peek(2).startswith(b"\x1f\x8b"):
                 yield from self._read(stack.enter_context(gzip.GzipFile(fileobj=raw)), live=False)
@@ -93,15 +94,19 @@ def files_in(folder: Path) -> list[Path]:
     paths = [
         path
         for path in folder.rglob("*")
-        if path.is_file() and not any(p.startswith(".") for p in path.relative_to(folder).parts)
+        if path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        # Zeek's interim records of open connections, which conn.log counts again at their end.
+        and not path.name.startswith("open_conn")
     ]
     return sorted(paths, key=_age)
 
 
 def _age(path: Path) -> tuple[object, ...]:
-    name = path.name.removesuffix(".gz")
+    stem, generation = path.name.removesuffix(".gz"), 0
     # logrotate counts up with age (eve.json.2), and the live file has no number or date at all.
-    stem, generation = re.fullmatch(r"(?s)(.*?)(?:(?<=[a-z])\.(\d{1,3}))?", name).groups("0")  # type: ignore[union-attr]
+    if counted := re.fullmatch(r"(.*[a-z])\.([0-9]{1,3})", stem):
+        stem, generation = counted[1], int(counted[2])
     place = str(path.parent / stem)
     padded = re.sub(r"\d+", lambda digits: digits[0].zfill(20), place)
-    return not re.search(r"\d", stem), padded, -int(generation)
+    return not re.search(r"\d", stem), padded, -generation

@@ -55,12 +55,12 @@ class _Open:
         elif proto == _TCP:
             if flags & (_SYN | _ACK) == _SYN:
                 self.awaits, self.idle_s, self.report_at = _ANSWER, _TCP_ENDED_S, now + _TCP_ENDED_S
-            elif sent_by_server("tcp", src_port, dst_port) or (
-                src_port in SERVER_PORTS["tcp"] and src_port < dst_port and not flags & _SYN
-            ):
-                self.turn()
             elif flags & _SYN:
                 self.awaits, self.idle_s = _PROOF_OF_ROLE, _TCP_ENDED_S
+            elif sent_by_server("tcp", src_port, dst_port) or (
+                src_port in SERVER_PORTS["tcp"] and src_port < dst_port
+            ):
+                self.turn()
 
     def is_established(self) -> bool:
         reported = self.report_at == math.inf
@@ -77,8 +77,8 @@ class _Open:
             self.awaits, self.idle_s = _NOTHING, _TCP_ENDED_S
         elif self.awaits in (_ANSWER, _PROOF_OF_ROLE):
             if not from_src or not flags & _SYN:
-                # A lone SYN-ACK may be a scan; one that is acknowledged came from a server.
-                if self.awaits == _PROOF_OF_ROLE and not from_src and flags & _ACK:
+                # A lone SYN-ACK may be a scan; one that an ACK follows came from a server.
+                if self.awaits == _PROOF_OF_ROLE and flags & (_SYN | _ACK) == _ACK:
                     self.turn()
                 self.awaits, self.idle_s = _OPEN, _TCP_IDLE_S
                 self.report_at = self.start + _REPORT_EVERY_S

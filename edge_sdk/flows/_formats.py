@@ -15,7 +15,7 @@ class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         json_keys: Top-level keys that mark its JSON form, if it has one.
         only: For an auxiliary field, the value that marks a flow among other records.
         not_ip: Protocols of records that are not IP flows.
-        seconds: The unit of `ts` or `duration`, where that is not a second.
+        ticks: How many units of `ts` or `duration` make a second, where that is not one.
         day_first: Whether 01/02/2024 is in February.
         layer: What its byte counts include.
         icmp: Where ICMP's type and code are, if not where Zeek has them.
@@ -29,7 +29,7 @@ class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     json_keys: tuple[str, ...] = ()
     only: dict[str, str] = {}
     not_ip: tuple[str, ...] = ()
-    seconds: dict[str, float] = {}
+    ticks: dict[str, int] = {}
     day_first: bool = False
     layer: Literal["ip", "frame", "payload"] = "ip"
     icmp: Literal["fields", "src_port", "dst_port"] | None = None

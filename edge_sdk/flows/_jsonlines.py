@@ -23,14 +23,14 @@ class JsonLines:
         self._getters: dict[str, attrgetter[Any]] = {}
 
     def parse(
-        self, text: str, wanted: Wanted, tally: Tally, *, line: int, row: int
+        self, text: str, wanted: Wanted, tally: Tally, *, lines: range, row: int
     ) -> tuple[Records, int]:
-        """Parse whole lines, numbered from `line` and `row`; also count the rows among them."""
+        """Parse the whole lines numbered `lines`; also count their rows, numbered from `row`."""
         if self._decoder is None:
             struct, paths = _struct(wanted)
             self._decoder = msgspec.json.Decoder(struct)
             self._getters = {name: attrgetter(path) for name, path in paths.items()}
-        count, decoded = text.count("\n"), []
+        count, decoded = len(lines), []
         with suppress(*_NOT_JSON):
             decoded = self._decoder.decode_lines(text)
         rows = offsets = np.arange(count, dtype=np.int64)
@@ -44,20 +44,24 @@ class JsonLines:
                     decoded.append(self._decoder.decode(record))
                     places.append((count, offset))
                 except _NOT_JSON as error:
-                    tally.damaged(line + offset, str(error))
+                    tally.damaged(lines[offset], str(error))
                 count += 1
             rows, offsets = np.array(places, np.int64).reshape(-1, 2).T
         columns = {name: list(map(getter, decoded)) for name, getter in self._getters.items()}
-        return Records(columns, rows=row + rows, lines=line + offsets, tally=tally), count
+        return Records(columns, rows=row + rows, lines=lines.start + offsets, tally=tally), count
 
 
 def find_keys(text: str) -> JsonLines | None:
     """The parser for a file that starts so, if it holds JSON objects, one a line."""
-    names: dict[str, None] = {}
-    for line in text.split("\n", MAX_PREAMBLE_LINES)[:-1]:
+    lines = [line for line in text.split("\n", MAX_PREAMBLE_LINES)[:-1] if line.strip()]
+    objects = []
+    for line in lines:
         with suppress(*_NOT_JSON):
-            names |= dict.fromkeys(msgspec.json.decode(line, type=dict[str, msgspec.Raw]))
-    return JsonLines(list(names)) if names else None
+            objects.append(msgspec.json.decode(line, type=dict[str, msgspec.Raw]))
+    # One stray line of JSON does not make a table JSON, nor a title stop JSON from being it.
+    if not objects or len(objects) < len(lines) / 4:
+        return None
+    return JsonLines(list(dict.fromkeys(name for record in objects for name in record)))
 
 
 def _struct(wanted: Wanted) -> tuple[Any, dict[str, str]]:

@@ -1,6 +1,7 @@
 """Finds a file's label columns and turns them into `BENIGN` or a tidy class name."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows._cells import key, text
 from edge_sdk.flows._records import Records
 from edge_sdk.flows.layout import BENIGN
+from edge_sdk.flows.limits import MAX_NAME_CHARS
 from edge_sdk.flows.problems import listed, quoted
 
 # Each list is in order of preference, as keys.
@@ -25,14 +27,16 @@ _CLASS_COLUMNS = (
 # These name a label only where they hold a word such as "normal".
 _MAYBE_COLUMNS = ("attack", "class", "type", "category", "outcome", "result", "y")
 
-_BENIGN_WORDS = frozenset({BENIGN, "normal", "benigntraffic", "legitimate", "legit", "clean"})
-_BENIGN_VALUES = _BENIGN_WORDS | {"0", "false", "no", "none"}
+BENIGN_WORDS = frozenset({BENIGN, "normal", "benigntraffic", "legitimate", "legit", "clean"})
+_BENIGN_VALUES = BENIGN_WORDS | {"0", "false", "no", "none"}
 _ATTACK_VALUES = frozenset({"1", "true", "yes"})
 _UNLABELLED = frozenset({"", "unknown", "unlabeled", "unlabelled", "needmanuallabel", "cic"})
 
 
 def tidy(cell: str) -> str:
-    return " ".join(text(cell).lower().split()).removesuffix(".")
+    """A label in lower case, single-spaced, and safe to show in a terminal."""
+    words = unicodedata.normalize("NFKC", text(cell)[:MAX_NAME_CHARS]).lower().split()
+    return "".join(filter(str.isprintable, " ".join(words))).removesuffix(".")
 
 
 @dataclass
@@ -96,10 +100,10 @@ class Labeller:
                 return alias
         if name in _UNLABELLED:
             return ""
-        if name in _BENIGN_WORDS or name in _BENIGN_VALUES:
-            # The user's --benign rules these out as benign, unless it named the other column.
-            return BENIGN if name in _BENIGN_WORDS else "attack"
-        return "attack" if name in _ATTACK_VALUES else name
+        if name in BENIGN_WORDS:
+            return BENIGN
+        # Codes name no class. A 0 gets here only if the user called another value benign.
+        return "attack" if name in _ATTACK_VALUES | _BENIGN_VALUES else name
 
 
 def _obvious_columns(by_key: Mapping[str, str], sample: Mapping[str, NDArray[Any]]) -> list[str]:
@@ -108,6 +112,6 @@ def _obvious_columns(by_key: Mapping[str, str], sample: Mapping[str, NDArray[Any
     classes += [
         by_key[name]
         for name in _MAYBE_COLUMNS
-        if name in by_key and _BENIGN_WORDS & set(map(tidy, set(sample.get(by_key[name], ()))))
+        if name in by_key and BENIGN_WORDS & set(map(tidy, set(sample.get(by_key[name], ()))))
     ]
     return list(dict.fromkeys(verdicts[:1] + classes))[: 2 if verdicts else 1]

@@ -21,7 +21,8 @@ Wanted = Mapping[str, bool]
 """The file's columns to parse, and whether each should hold numbers."""
 
 _UNSET = {"-": math.nan, "": math.nan, None: math.nan}
-_ISO_LOCAL = r"[-0-9]{10}T[:0-9]{8}[.0-9]{0,10}"
+_THOUSANDS = re.compile(r" *-?[1-9]\d{0,2}(\.\d{3})+ *")
+_ISO_LOCAL = r"[0-9]{4}-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]:[0-9][0-9]:[0-9][0-9](?:\.[0-9]{1,9}|)"
 _ISO_TIME = re.compile(rf"{_ISO_LOCAL}(Z|[-+]\d\d:?\d\d)")
 
 
@@ -39,6 +40,7 @@ class Records:
         lines: NDArray[np.int64],
         tally: Tally,
         separator: str = ",",
+        decimal_comma: bool = False,
     ) -> None:
         self.columns = columns
         self.good = np.ones(len(rows), bool)
@@ -46,6 +48,7 @@ class Records:
         self._lines = lines
         self._tally = tally
         self._separator = separator
+        self._decimal_comma = decimal_comma
 
     def skip(self, unwanted: NDArray[np.bool_]) -> None:
         """Leave out records that are sound, but not flows."""
@@ -77,8 +80,17 @@ class Records:
             self.reject(damaged, column, cause)
         return np.fromiter(map(values.__getitem__, cells), dtype, len(cells))
 
-    def numbers(self, column: str, parse: Callable[[str, str], float] = _cells.number) -> Floats:
+    def numbers(
+        self,
+        column: str,
+        parse: Callable[[str, str], float] = _cells.number,
+        *,
+        whole: bool = False,
+    ) -> Floats:
         cells = self.columns[column]
+        # Spreadsheets that write semicolons and decimal commas group thousands with points.
+        if self._decimal_comma or (whole and self._separator == ";"):
+            cells[:] = [c.replace(".", "") if _THOUSANDS.fullmatch(c) else c for c in cells]
         with suppress(ValueError):
             return _floats(cells)
         with suppress(ValueError):

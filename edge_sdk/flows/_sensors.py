@@ -86,12 +86,15 @@ class SensorColumns:
     def __call__(self, records: Records) -> Batch:
         sensor, columns = self._sensor, self._columns
         for field, value in sensor.only.items():
-            records.skip(records.convert(columns[field]) != value)
+            records.skip(records.convert(columns[field], str.lower) != value)
         proto = records.convert(columns["proto"], _cells.protocol)
         for name in sensor.not_ip:
             records.skip(proto == name)
         if "ip_proto" in columns and (unnamed := proto == "unknown_transport").any():
-            numbered = records.convert(columns["ip_proto"], lambda c: _cells.protocol(c or "-1"))
+            numbered = records.convert(
+                columns["ip_proto"],
+                lambda c: _cells.protocol(_cells.text(c) or "unknown_transport"),
+            )
             proto[unnamed] = numbered[unnamed]
 
         flows = {**self._times(records), "proto": proto}
@@ -117,8 +120,8 @@ class SensorColumns:
         return flows
 
     def _times(self, records: Records) -> Batch:
-        columns, units = self._columns, self._sensor.seconds
-        ts = records.times(columns["ts"], day_first=self._sensor.day_first) * units.get("ts", 1)
+        columns, ticks = self._columns, self._sensor.ticks
+        ts = records.times(columns["ts"], day_first=self._sensor.day_first) / ticks.get("ts", 1)
         ts[ts > 10 * MAX_SECONDS] /= 1000  # Zeek can be set to write milliseconds.
         records.reject(~(np.abs(ts) <= MAX_SECONDS), columns["ts"], "is not a time")
         if "end" in columns:
@@ -126,7 +129,7 @@ class SensorColumns:
             duration = np.round(np.clip(records.times(column), 0, 3 * MAX_SECONDS) - ts, 6)
         else:
             column = columns["duration"]
-            duration = records.numbers(column) / (1 / units.get("duration", 1))
+            duration = records.numbers(column, whole="duration" in ticks) / ticks.get("duration", 1)
         records.reject(duration > MAX_SECONDS, column, "is out of range")
         # Unset is 0, and so is the negative duration of packets that came out of order.
         return {"ts": ts, "duration": np.fmax(duration, 0)}
@@ -142,7 +145,7 @@ class SensorColumns:
     ) -> Floats:
         if field not in self._columns:
             return np.zeros(len(records.good))
-        values = records.numbers(self._columns[field], parse) - less
+        values = records.numbers(self._columns[field], parse, whole=True) - less
         wrong = (values < 0) | (values > most)
         records.reject(wrong, self._columns[field], "is out of range")
         values[wrong | np.isnan(values)] = 0
@@ -190,7 +193,7 @@ class SensorColumns:
         for side in "src", "dst":
             packets = flows[f"{side}_packets"]
             # The stated header lengths can overflow, so hold them to what TCP allows.
-            stated = records.numbers(self._columns[f"{side}_headers"])
+            stated = records.numbers(self._columns[f"{side}_headers"], whole=True)
             headers = np.fmin(np.fmax(stated, 20 * packets), 60 * packets).astype(np.int64)
             flows[f"{side}_bytes"] += ip * packets + np.where(tcp, headers, 8 * packets)
 

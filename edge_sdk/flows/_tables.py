@@ -11,6 +11,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows import _cells
 from edge_sdk.flows._cells import key
 from edge_sdk.flows._formats import TABLES, Table
+from edge_sdk.flows._labels import BENIGN_WORDS, tidy
 from edge_sdk.flows._records import Records
 from edge_sdk.flows.layout import BENIGN, Batch, Layout
 from edge_sdk.flows.problems import listed
@@ -22,18 +23,18 @@ _IDENTIFYING_NAME = re.compile(
     rf"|(row|packet|record|frame|seq|serial) (num|number|no)"
     rf"|(.* )?(ip|addr|address|mac|hostname)|({_SOURCE}|{_DESTINATION}) ?(ip|addr|mac|host)"
     rf"|(l4 |id )?{_SOURCE} ?(port|p)|(tcp|udp) srcport|[sd]tcpb"
-    rf"|ts|time|[sl]time|(.* )?(timestamp|time stamp|datetime|date|epoch)( .*)?"
+    rf"|ts|time|when|[sl]time|(.* )?(timestamp|time stamp|datetime|date|epoch)( .*)?"
     rf"|(start|end|first|last) ?(time|seen)|.* (first|last) seen( ms)?"
 )
 _LABEL_NAME = re.compile(
-    r"(.* )?(labels?|attack|malicious|anomaly|intrusion|verdict)( .*)?|class|target|ground truth"
+    r"(.* )?(\w*labels?|attack|malicious|anomaly|intrusion|verdict)( .*)?|class|target|ground truth"
 )
 _PORT_NAME = re.compile(rf"port|(l4 |id )?{_DESTINATION} ?(port|p)|(tcp|udp) dstport")
 _PROTOCOL_NAME = re.compile(r"(ip )?proto(col)?")
 _IDENTIFYING_VALUE = re.compile(
     r"(\d{1,3}\.){3}\d{1,3}(\D.*)?"  # IPv4, alone or in a flow id
     r"|[0-9a-f]{0,4}([:-][0-9a-f]{0,4}){5,7}|[0-9a-f:]*::[0-9a-f:]*"  # MAC, IPv6
-    r"|(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?|\d\d?:\d\d:\d\d.*",
+    r"|(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?|.*\b\d\d?:\d\d:\d\d\b.*",
     re.IGNORECASE,
 )
 _MOST = 0.8
@@ -110,7 +111,7 @@ def _kind(column: str, cells: NDArray[Any], labels: NDArray[Any] | None, *, know
         if len(values) >= _ENOUGH_ROWS and _is_counter_or_clock(values, words):
             return "identifier"
     else:
-        shaped = sum(bool(_IDENTIFYING_VALUE.fullmatch(cell)) for cell in distinct)
+        shaped = sum(bool(_IDENTIFYING_VALUE.fullmatch(cell[:100])) for cell in distinct)
         if shaped >= _MOST * len(distinct) or len(distinct) == len(cells) >= _ENOUGH_ROWS:
             return "identifier"
     if labels is not None and _mirrors(cells, labels, numeric=numeric):
@@ -138,8 +139,10 @@ def _is_counter_or_clock(values: NDArray[np.float64], words: str) -> bool:
 def _mirrors(cells: NDArray[Any], labels: NDArray[Any], *, numeric: bool) -> bool:
     """Whether benign rows share one value that no attack has, as in a second label column."""
     benign, attacks = set(cells[labels == BENIGN]), set(cells[(labels != BENIGN) & (labels != "")])
-    if len(cells) < _ENOUGH_ROWS or len(benign) != 1 or not attacks or benign & attacks:
+    if len(benign) != 1 or not attacks or benign & attacks:
         return False
+    if len(cells) < _ENOUGH_ROWS:
+        return tidy(*benign) in BENIGN_WORDS
     # A quantity may separate the classes honestly; a code is a small whole number.
     return not numeric or all(re.fullmatch(r"-?\d\d?|", cell) for cell in benign | attacks)
 

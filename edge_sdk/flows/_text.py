@@ -67,9 +67,9 @@ class TextReader:
             if self._format is None or part.startswith("#fields\t"):
                 part = self._recognise(self._preamble + part, later or [])
             if part and self._format:
-                batch, rows = self._format.convert(part, line=self.line, row=self.row)
-                self.line += part.count("\n")
-                self.row += rows
+                lines = range(self.line, self.line + part.count("\n"))
+                batch, rows = self._format.convert(part, lines=lines, row=self.row)
+                self.line, self.row = lines.stop, self.row + rows
                 if len(batch["row"]):
                     yield batch
 
@@ -80,7 +80,7 @@ class TextReader:
     def _recognise(self, text: str, later: list[str]) -> str:
         """Take the header off `text` and return the rest."""
         source = self._tally.source
-        if "\0" in text[:1024]:
+        if text.count("\0", 0, 1024) > min(len(text), 1024) / 10:
             raise InputError(f"{source}: is not a capture or UTF-8 text: save it as CSV in UTF-8")
         parser: Delimited | JsonLines | None = find_keys(text)
         header_lines = 0
@@ -166,10 +166,10 @@ class _Format:
         text = "".join(f"{line}\n" for block in blocks for line in block.split("\n")[:-1:step])
         unheard = Tally(self._tally.source, lambda problem: None)
         wanted = dict.fromkeys(self._parser.names, False)
-        return self._parser.parse(text, wanted, unheard, line=0, row=0)[0]
+        return self._parser.parse(text, wanted, unheard, lines=range(text.count("\n")), row=0)[0]
 
-    def convert(self, text: str, *, line: int, row: int) -> tuple[Batch, int]:
-        records, rows = self._parser.parse(text, self._wanted, self._tally, line=line, row=row)
+    def convert(self, text: str, *, lines: range, row: int) -> tuple[Batch, int]:
+        records, rows = self._parser.parse(text, self._wanted, self._tally, lines=lines, row=row)
         # Absurd values overflow on their way to being rejected.
         with np.errstate(all="ignore"):
             columns = self.columns(records)

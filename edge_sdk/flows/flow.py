@@ -74,6 +74,10 @@ def parse_flow(flow: FlowLike) -> Flow:
     try:
         if not isinstance(flow, str | bytes):
             fields = msgspec.structs.asdict(flow) if isinstance(flow, Flow) else flow
+            if isinstance(fields, Mapping):
+                fields = {
+                    k: v.item() if isinstance(v, np.generic) else v for k, v in fields.items()
+                }
             checked = msgspec.convert(fields, Flow, strict=False)
         elif len(flow) <= MAX_LINE_BYTES:
             checked = _DECODER.decode(flow)

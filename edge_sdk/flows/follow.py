@@ -1,10 +1,7 @@
 """Follows a live log through rotation, truncation and restarts."""
 
-import gzip
-import hashlib
 import os
 import time
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from glob import escape
@@ -13,38 +10,24 @@ from pathlib import Path
 import msgspec
 
 from edge_sdk.errors import InputError
+from edge_sdk.flows._log_file import LogFile, Mark
 from edge_sdk.flows._records import join
-from edge_sdk.flows._text import TextReader, decode
+from edge_sdk.flows._text import TextReader
 from edge_sdk.flows.layout import FLOWS, Batch
-from edge_sdk.flows.limits import MAX_LINE_BYTES
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem
 
 _VERSION = 1
-_HEAD_BYTES = 4096
 _BLOCKS_A_POLL = 8
 _FINISHED_KEPT = 16
 _GRACE_S = 5
 """How long a rotated file must be still, once a newer one has lines, to count as finished."""
 
 
-class _Mark(msgspec.Struct, frozen=True, array_like=True):
-    """How far one file has been read. Its first bytes identify it, even renamed or gzipped."""
-
-    offset: int = 0
-    head: bytes = b""
-    line: int = 1
-    row: int = 0
-    header: str = ""
-
-    def fits(self, start: bytes) -> bool:
-        return self.head == _digest(start[: self.offset])
-
-
 class _Position(msgspec.Struct, frozen=True):
     version: int
     modified_ns: int = 0
-    reading: tuple[_Mark, ...] = ()
-    finished: tuple[_Mark, ...] = ()
+    reading: tuple[Mark, ...] = ()
+    finished: tuple[Mark, ...] = ()
 
 
 class LogFollower:
@@ -73,7 +56,7 @@ class LogFollower:
         self._tally = Tally(str(path), on_problem)
         self._link_bytes = link_bytes
         self._clock = clock
-        self._logs: list[_Log] = []
+        self._logs: list[LogFile] = []
         self._unreadable = False
         stored = _load(position, str(path)) if position else _Position(_VERSION, time.time_ns())
         self._modified_ns = stored.modified_ns
@@ -81,10 +64,12 @@ class LogFollower:
         self._header = stored.reading[-1].header if stored.reading else ""
         self._unfound = [mark for mark in stored.reading if mark.offset]
         if not position:
-            # File times are coarse: what was rotated a moment ago must not look new.
+            # File times are coarse, and compressing an old generation can make it look new.
+            for path in self._rotated(since_ns=0)[-_FINISHED_KEPT // 2 :]:
+                with suppress(OSError):
+                    log = self._open(path)
+                    self._finish(log, log.mark_of_start())
             self._modified_ns -= 10**9
-            for log in self._open_rotated():
-                self._finish(log, log.mark_of_start())
 
     @property
     def position(self) -> bytes:
@@ -95,7 +80,7 @@ class LogFollower:
 
     @property
     def backlog_bytes(self) -> int:
-        return sum(max(log.stat().st_size - log.offset, 0) for log in self._logs)
+        return sum(log.backlog_bytes for log in self._logs)
 
     def poll(self) -> Batch | None:
         """The next canonical flows, a few thousand at most, or None if there are none yet."""
@@ -131,25 +116,48 @@ class LogFollower:
     def _look_around(self) -> None:
         """Notice truncation and rotation, and find where unread lines have gone."""
         if self._logs:
-            self._header = self._logs[-1].text.header
-        for log in [log for log in self._logs if not log.intact()]:
-            self._unfound.append(log.mark())
-            self._logs.remove(log)
-            log.close()
+            self._header = self._logs[-1].mark().header
+        for log in [log for log in self._logs if not log.holds(log.mark())]:
+            self._lose(log)
         live = self._open_live()
-        if live or self._unfound:
-            for log in self._open_rotated():
-                self._adopt(log, is_live=False)
-            if live:
-                self._adopt(live, is_live=True)
-            if self._unfound:
-                self._unfound.clear()
-                self._tally.say(
-                    "was truncated or replaced, and no copy of it was found: "
-                    "any lines that had not been read are lost"
-                )
+        # A file that had no rows yet shows no sign of having been copied and truncated since.
+        first_rows = any(not log.text.row and log.backlog_bytes for log in self._logs[-1:])
+        if not (live or first_rows or self._unfound):
+            return
+        if live:
+            for log in list(self._logs):
+                # A longer copy can take a file's name, as under rsync.
+                if not log.stat().st_nlink and log.text.row and live.holds(log.mark()):
+                    self._lose(log)
+            live.resume(self._claim(live) or Mark(header=self._header))
+            self._logs.append(live)
+        for path in self._rotated(since_ns=self._modified_ns):
+            with suppress(OSError):
+                self._adopt(self._open(path), place=len(self._logs) - bool(live or first_rows))
+        if live:
+            # Every generation that has changed since then is now open or finished.
+            self._modified_ns = min(log.stat().st_mtime_ns for log in self._logs)
+        if self._unfound:
+            self._unfound.clear()
+            self._tally.say(
+                "was truncated or replaced, and no copy of it was found: "
+                "any lines that had not been read are lost"
+            )
 
-    def _open_live(self) -> "_Log | None":
+    def _lose(self, log: LogFile) -> None:
+        self._unfound.append(log.mark())
+        self._logs.remove(log)
+        log.close()
+
+    def _claim(self, log: LogFile) -> Mark | None:
+        """The place to go on from, if this is a file that was lost."""
+        for mark in self._unfound:
+            if log.holds(mark):
+                self._unfound.remove(mark)
+                return mark
+        return None
+
+    def _open_live(self) -> LogFile | None:
         """The file at the path, if it is a new one."""
         try:
             status = self._path.stat()
@@ -165,8 +173,8 @@ class LogFollower:
         self._unreadable = False
         return log
 
-    def _open_rotated(self) -> list["_Log"]:
-        """The log's other generations that have changed since it was last read, oldest first."""
+    def _rotated(self, *, since_ns: int) -> list[Path]:
+        """The log's other generations that are not open, oldest first."""
         stem, suffix = escape(self._path.stem), escape(self._path.suffix)
         folder, found = self._path.parent, []
         patterns = f"{stem}{suffix}[-._]*", f"{stem}[-._][0-9][0-9]*{suffix}*"
@@ -176,141 +184,33 @@ class LogFollower:
         for path in paths:
             with suppress(OSError):
                 status = path.stat()
-                if status.st_mtime_ns >= self._modified_ns and path.is_file():
-                    found.append((status.st_mtime_ns, path, status))
-        logs = []
-        for _, path, status in sorted(found, key=lambda item: item[:2]):
-            if not self._is_open(status):
-                with suppress(OSError):
-                    logs.append(self._open(path))
-        return logs
+                if status.st_mtime_ns >= since_ns and path.is_file() and not self._is_open(status):
+                    found.append((status.st_mtime_ns, path))
+        return [path for _, path in sorted(found)]
 
-    def _adopt(self, log: "_Log", *, is_live: bool) -> None:
+    def _adopt(self, log: LogFile, *, place: int) -> None:
+        """Read a rotated file, unless it holds nothing new, like the gzip of one already seen."""
         start = log.start()
-        mark = next((mark for mark in self._unfound if mark.fits(start)), None)
-        if mark and not (is_live and log.stat().st_size < mark.offset):
-            self._unfound.remove(mark)
-            log.resume(mark)
-        elif is_live or not self._is_copy(start):
-            # A writer whose file was truncated under it does not repeat the header.
-            log.resume(_Mark(header=self._header))
-        else:
+        finished = any(mark.fits(start) for mark in self._finished)
+        mark = None if finished else self._claim(log)
+        if finished or (not mark and any(other.start().startswith(start) for other in self._logs)):
             log.close()
-            return
-        self._logs.append(log)
-        if is_live:
-            # Older generations are open or finished, and are known by their first bytes.
-            self._modified_ns = min(each.stat().st_mtime_ns for each in self._logs)
-
-    def _is_copy(self, start: bytes) -> bool:
-        """Whether a rotated file holds nothing new, as the gzip of one already seen does."""
-        return any(mark.fits(start) for mark in self._finished) or any(
-            (other := log.start()) and (other.startswith(start) or start.startswith(other))
-            for log in self._logs
-        )
+        else:
+            log.resume(mark or Mark(header=self._header))
+            self._logs.insert(place, log)
 
     def _is_open(self, status: os.stat_result) -> bool:
         return any(os.path.samestat(status, log.stat()) for log in self._logs)
 
-    def _open(self, path: Path) -> "_Log":
+    def _open(self, path: Path) -> LogFile:
         text = TextReader(self._tally, FLOWS, link_bytes=self._link_bytes)
-        return _Log(path, text, self._tally, self._clock())
+        return LogFile(path, text, self._tally, self._clock())
 
-    def _finish(self, log: "_Log", mark: _Mark) -> None:
+    def _finish(self, log: LogFile, mark: Mark) -> None:
         # Without a row, its first bytes are a header that other files share.
         if mark.row:
-            self._finished = [*self._finished, _Mark(mark.offset, mark.head)][-_FINISHED_KEPT:]
+            self._finished = [*self._finished, Mark(mark.offset, mark.head)][-_FINISHED_KEPT:]
         log.close()
-
-
-class _Log:
-    """One open generation of the log."""
-
-    def __init__(self, path: Path, text: TextReader, tally: Tally, now: float) -> None:
-        self.text = text
-        self.offset = 0
-        self.still_since = now
-        self._tally = tally
-        self._raw = path.open("rb", buffering=0)
-        self._packed = gzip.GzipFile(fileobj=self._raw) if path.suffix == ".gz" else None
-        self._unpacked = b""
-        self._head = b""
-        self._in_long_line = False
-
-    def stat(self) -> os.stat_result:
-        return os.fstat(self._raw.fileno())
-
-    def start(self) -> bytes:
-        if not self._packed:
-            return os.pread(self._raw.fileno(), _HEAD_BYTES, 0)
-        with suppress(zlib.error):
-            packed = os.pread(self._raw.fileno(), 4 * _HEAD_BYTES, 0)
-            return zlib.decompressobj(wbits=31).decompress(packed, _HEAD_BYTES)
-        return b""
-
-    def intact(self) -> bool:
-        return bool(self._packed) or (
-            self.stat().st_size >= self.offset and self.start().startswith(self._head)
-        )
-
-    def mark(self) -> _Mark:
-        text = self.text
-        return _Mark(self.offset, _digest(self._head), text.line, text.row, text.header)
-
-    def mark_of_start(self) -> _Mark:
-        start = self.start()
-        return _Mark(len(start), _digest(start), row=len(start.splitlines()) - 1)
-
-    def resume(self, mark: _Mark) -> None:
-        self.offset, self._head = mark.offset, self.start()[: mark.offset]
-        if mark.header and not self.start().startswith(b"{"):
-            list(self.text.feed(mark.header))
-        self.text.line, self.text.row = mark.line, mark.row
-
-    def advance(self, batches: list[Batch], *, last: bool = False) -> bool:
-        """Add the next block's flows; False if there was no whole line. `last` takes any."""
-        block = self._read()
-        end = len(block) if last else block.rfind(b"\n") + 1
-        lines = block[:end]
-        if not end and len(block) >= MAX_LINE_BYTES:
-            # NULs are the hole that a writer leaves when its file is truncated under it.
-            if not self._in_long_line and block.strip(b"\0"):
-                self._tally.damaged(self.text.line, f"is longer than {MAX_LINE_BYTES:,} bytes")
-                self._in_long_line = True
-            end = len(block)
-        elif end and self._in_long_line:
-            lines, self._in_long_line = lines.partition(b"\n")[2], False
-            self.text.line += 1
-            self.text.row += 1
-        if self.offset < _HEAD_BYTES:
-            self._head += block[: min(end, _HEAD_BYTES - self.offset)]
-        self.offset += end
-        self._unpacked = self._unpacked[end:]
-        if lines := lines.lstrip(b"\0"):
-            try:
-                batches.extend(self.text.feed(decode(lines)))
-            except InputError as error:
-                cause = str(error).removeprefix(f"{self._tally.source}: ")
-                self._tally.say(cause, lines.count(b"\n"))
-            batches += self.text.flush()
-        return bool(end)
-
-    def _read(self) -> bytes:
-        if not self._packed:
-            return os.pread(self._raw.fileno(), MAX_LINE_BYTES, self.offset)
-        # An archive can be seen while it is still being written.
-        with suppress(EOFError, zlib.error, gzip.BadGzipFile):
-            self._packed.seek(self.offset + len(self._unpacked))
-            while piece := self._packed.read1(MAX_LINE_BYTES - len(self._unpacked)):
-                self._unpacked += piece
-        return self._unpacked
-
-    def close(self) -> None:
-        self._raw.close()
-
-
-def _digest(start: bytes) -> bytes:
-    return hashlib.blake2b(start, digest_size=16).digest()
 
 
 def _load(position: bytes, source: str) -> _Position:

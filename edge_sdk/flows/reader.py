@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._files import Blocks, files_in, refuse_binary, whole_lines
-from edge_sdk.flows._labels import Choice, tidy
+from edge_sdk.flows._labels import BENIGN_WORDS, Choice, tidy
 from edge_sdk.flows._pcap import is_capture, read_capture
 from edge_sdk.flows._records import join, take
 from edge_sdk.flows._text import TextReader, decode
@@ -121,6 +121,15 @@ def _labelled_rows(file: "_File") -> Batch:
     batch = join(batches)
     if "label" not in batch:
         raise InputError(f"{source}: found no label column: name it with --label")
+    labels, last = batch["label"], batch["label"][-1]
+    if (
+        file.ends_mid_line
+        and last
+        and last not in labels[:-1]
+        and any(whole != last and whole.startswith(last) for whole in {*labels, *BENIGN_WORDS})
+    ):
+        file.tally.say("is cut off in its last row's label; read what comes before that row", 1)
+        batch = take(batch, slice(-1))
     labelled = batch["label"] != ""
     if not labelled.any():
         raise InputError(f"{source}: none of its rows has a label")
@@ -146,6 +155,7 @@ class _File:
         self._blocks = Blocks(str(path), self.tally)
         self._text = TextReader(self.tally, layout, training=training, link_bytes=link_bytes)
         self._on_problem = on_problem
+        self.ends_mid_line = False
         self._whole = training is not None
 
     @property
@@ -196,7 +206,7 @@ class _File:
         for text, ended in texts:
             if not ended and self._blocks.cut_off:
                 break
-            damaged = self.tally.count
+            damaged, self.ends_mid_line = self.tally.count, not ended
             yield from self._text.feed(text, later=later)
             if not ended and self.tally.count > damaged:
                 self.tally.say("is cut off in its last row; read what comes before that")

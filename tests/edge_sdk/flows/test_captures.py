@@ -1,0 +1,140 @@
+import gzip
+import struct
+
+import pytest
+
+from edge_sdk.errors import InputError
+from edge_sdk.flows.limits import MAX_OPEN_FLOWS
+from tests.edge_sdk.flows.samples import (
+    ACK,
+    FIN,
+    RST,
+    SYN,
+    ethernet,
+    ip,
+    pcap,
+    pcapng,
+    pick,
+    read,
+    tcp,
+    udp,
+)
+
+A, B = "10.0.0.1", "10.0.0.2"
+FLOW = "proto src_ip src_port dst_ip dst_port src_packets dst_packets src_bytes dst_bytes"
+PAIRS = [
+    "dhcp", "http-post-large", "mixed-vlan-mpls", "mpls-in-vlan", "multi-interface", "q-in-q",
+    "radiotap", "wikipedia",
+]  # fmt: skip
+
+
+def out(flags):
+    return tcp(A, 40000, B, 9000, flags)
+
+
+def back(flags):
+    return tcp(B, 9000, A, 40000, flags)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_flows_match_zeeks(shared, name):
+    folder = shared / "sensors/pcap-with-zeek"
+    (capture,) = folder.glob(f"{name}.pcap*")
+    ours, problems = read(capture)
+    zeek, _ = read(folder / f"{name}.conn.log")
+    assert sorted(pick(ours, FLOW)) == sorted(pick(zeek, FLOW))
+    assert not problems
+
+
+def test_times_and_macs_match_zeeks(shared):
+    folder = shared / "sensors/pcap-with-zeek"
+    ours, zeek = (
+        sorted(pick(read(folder / name)[0], "ts duration src_mac"))
+        for name in ("wikipedia.pcap", "wikipedia.2020-realts.conn.log")
+    )
+    for flow, expected in zip(ours, zeek, strict=True):
+        assert flow[:2] == pytest.approx(expected[:2], abs=2e-6, rel=0)
+        assert flow[2] == expected[2]
+
+
+def test_a_connection_held_for_an_hour_is_reported_every_minute(saved):
+    packets = [(0, out(SYN)), (0.1, back(SYN | ACK))]
+    packets += [(second, back(ACK)) for second in range(1, 3600)]
+    rows, _ = read(saved(pcap(packets)))
+    assert pick(rows, "ts src_ip") == [(minute * 60, A) for minute in range(60)]
+    assert sum(row["src_packets"] + row["dst_packets"] for row in rows) == len(packets)
+
+
+def test_a_port_used_again_is_a_new_flow(saved):
+    talk = [out(SYN), back(SYN | ACK), out(FIN | ACK), back(FIN | ACK), out(ACK)]
+    rows, _ = read(saved(pcap([(n / 10, packet) for n, packet in enumerate(talk * 2)])))
+    assert pick(rows, "ts duration src_packets dst_packets") == [(0, 0.3, 3, 2), (0.5, 0.3, 3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("packets", "source"),
+    [
+        ([back(SYN | ACK), out(ACK)], A),
+        ([back(SYN | ACK), out(RST)], B),
+        ([tcp(B, 2575, A, 40000, ACK)], A),
+        ([tcp(B, 80, A, 40000, SYN)], B),
+        ([tcp(B, 80, A, 8080, ACK)], A),
+        ([tcp(B, 8080, A, 80, ACK)], B),
+        ([udp(B, 53, A, 40000)], A),
+        ([udp(B, 123, A, 123)], B),
+    ],
+)
+def test_direction_follows_zeeks_rules(saved, packets, source):
+    rows, _ = read(saved(pcap(enumerate(packets))))
+    assert pick(rows, "src_ip") == [(source,)]
+
+
+def test_a_ping_and_its_reply_are_one_flow(saved):
+    packets = [ip(A, B, 1, b"\x08\0"), ip(B, A, 1, b"\0\0"), ip(A, B, 1, b"\x03\x04")]
+    rows, _ = read(saved(pcap(enumerate(packets))))
+    assert pick(rows, "src_port dst_port dst_packets") == [(8, 0, 1), (3, 4, 0)]
+
+
+def test_later_fragments_join_their_flow(saved):
+    packets = [udp(A, 5000, B, 6000, fragment=0x2000), ip(A, B, 17, bytes(30), fragment=1)]
+    rows, _ = read(saved(pcap(enumerate(packets))))
+    assert pick(rows, "dst_port src_packets src_bytes") == [(6000, 2, 28 + 50)]
+
+
+def test_a_flood_neither_grows_the_table_nor_splits_real_connections(saved):
+    count = MAX_OPEN_FLOWS + 100
+    flood = [(1, tcp(f"11.0.{n >> 8}.{n & 255}", 1, B, 80, SYN)) for n in range(count)]
+    rows, (problem,) = read(saved(pcap([(0, out(SYN)), (0, back(ACK)), *flood, (2, out(ACK))])))
+    assert len(rows) == count + 1
+    assert [row["src_packets"] for row in rows if row["src_ip"] == A] == [2]
+    assert "ended early" in str(problem)
+
+
+def test_flows_still_end_after_the_clock_is_set_back(saved):
+    times = [10**9, 100, 1000]
+    rows, _ = read(saved(pcap([(time, udp(A, 5000, B, 6000)) for time in times])))
+    assert pick(rows, "ts duration") == [(time, 0) for time in times]
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_pcapng_in_either_byte_order_with_an_unsupported_interface(saved, order):
+    packets = [(1, 5, b"bluetooth"), (0, 1_700_000_000_250_000_000, ethernet(out(SYN)))]
+    rows, (problem,) = read(saved(gzip.compress(pcapng(packets, (1, 201), order))))
+    assert pick(rows, "ts src_bytes src_mac") == [(1_700_000_000.25, 40, "02:00:00:00:00:01")]
+    assert "skipped 1 packet: link type 201" in str(problem)
+    with pytest.raises(InputError, match="link type 201"):
+        read(saved(pcapng(packets[:1], (1, 201), order)))
+
+
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [
+        (pcap([(2, out(ACK))])[24:-5], "cut off after packet 1"),
+        (struct.pack("<IIII", 2, 0, 2**31, 60), "claims 2,147,483,648 bytes"),
+        (pcap([(2, out(ACK)[:25])])[24:], "skipped 1 damaged packet, at packet 2"),
+    ],
+)
+def test_a_damaged_capture_yields_what_it_holds(saved, ending, said):
+    rows, (problem,) = read(saved(pcap([(1, out(SYN))]) + ending))
+    assert pick(rows, "src_packets") == [(1,)]
+    assert said in str(problem)
