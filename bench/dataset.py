@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
+from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.flows import read_labelled
 from edge_sdk.flows.layout import BENIGN, Batch, Layout
 from edge_sdk.learn.questions import MAX_CLASSES
 from edge_sdk.learn.rows import Rows, held_out, label_indexes
-from edge_sdk.learn.site import Site
 
 TEST_SHARE = 0.2
 _LEAST_ROWS = 5  # that each site is dealt, however skewed the rest
@@ -29,10 +29,12 @@ class Part:
     rows: NDArray[np.int64]
 
     @classmethod
-    def of(cls, layout: Layout, batch: Batch) -> "Part":
+    def of(cls, layout: Layout, batch: Batch, architecture: Architecture) -> "Part":
         """Context is worked out here, a file at a time, before rows go separate ways."""
         files = [
-            Extractor(layout).extract({name: column[rows] for name, column in batch.items()})
+            Extractor(layout, architecture).extract(
+                {name: column[rows] for name, column in batch.items()}
+            )
             for rows in (batch["file"] == file for file in np.unique(batch["file"]))
         ]
         cells, numbers, texts = zip(*files, strict=True)
@@ -63,13 +65,16 @@ class Dataset:
         *,
         label: str | None = None,
         benign: Sequence[str] = (),
+        architecture: Architecture = Architecture(),
     ) -> "Dataset":
         """Without a test file, a fifth of the rows is held out."""
         layout, batch = read_labelled(files, label=label, benign=benign)
         classes = _classes(batch["label"], ", ".join(map(str, files)))
-        whole = Part.of(layout, batch)
+        whole = Part.of(layout, batch, architecture)
         if test:
-            tested = Part.of(*read_labelled([test], label=label, benign=benign, layout=layout))
+            tested = Part.of(
+                *read_labelled([test], label=label, benign=benign, layout=layout), architecture
+            )
             return cls(layout, classes, whole, tested, "test file")
         rows = Rows(whole.features.cells, label_indexes(whole.labels, classes))
         held = held_out(rows, TEST_SHARE, ordered=layout.ordered)
@@ -78,9 +83,9 @@ class Dataset:
         how: Literal["by time", "at random"] = "by time" if layout.ordered else "at random"
         return cls(layout, classes, whole.take(~held), whole.take(held), how)
 
-    def sites(self, count: int, *, alpha: float, rng: np.random.Generator) -> list[Site]:
+    def deal(self, count: int, *, alpha: float, rng: np.random.Generator) -> list[Part]:
         """Share out each class by a Dirichlet draw: the lower `alpha`, the less evenly."""
-        cells, names = self.training.features.cells, self.training.labels
+        names = self.training.labels
         if len(names) < count * _LEAST_ROWS:
             raise InputError(
                 f"{len(names)} training rows are too few for {count} gateways: "
@@ -93,8 +98,7 @@ class Dataset:
             owners[members] = rng.choice(count, members.sum(), p=rng.dirichlet([alpha] * count))
         floor = rng.choice(len(labels), count * _LEAST_ROWS, replace=False)
         owners[floor] = np.arange(len(floor)) % count
-        shares = (owners == site for site in range(count))
-        return [Site(self.layout, cells[own], names[own], min_rows=1) for own in shares]
+        return [self.training.take(np.flatnonzero(owners == site)) for site in range(count)]
 
 
 def _classes(labels: NDArray[Any], source: str) -> tuple[str, ...]:

@@ -112,11 +112,13 @@ def _figures(report: Report) -> dict[str, charts.Figure]:
             "Received": [r.bytes_down / (r.participants or 1) / 1000 for r in rounds],
         }
         figures |= {
-            "f1": charts.by_round(numbers, {"F1": [r.f1 for r in rounds]}, from_zero=False),
-            "loss": charts.by_round(numbers, {"Loss": [r.loss for r in rounds]}),
             "bytes": charts.by_round(numbers, kilobytes, unit=" kB"),
             "seconds": charts.by_round(numbers, {"Time": [r.seconds for r in rounds]}, unit=" s"),
         }
+    if told := [(r.number, r.f1, r.loss) for r in rounds if r.loss is not None]:
+        numbers_told, f1, loss = zip(*told, strict=True)
+        figures["f1"] = charts.by_round(numbers_told, {"F1": f1}, from_zero=False)
+        figures["loss"] = charts.by_round(numbers_told, {"Loss": loss})
     return figures
 
 

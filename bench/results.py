@@ -42,8 +42,8 @@ class TrainingRound(Struct, frozen=True):
     bytes_up: int
     bytes_down: int
     seconds: float
-    loss: float  # of the weights that the round began with, on its gateways' held-out rows
-    f1: float  # likewise, before calibration
+    loss: float | None  # of the weights that the round began with, on its gateways' held-out rows
+    f1: float | None  # likewise, before calibration; gateways with `epsilon` tell neither
 
 
 class ExplainedAlert(Struct, frozen=True):
@@ -73,3 +73,5 @@ class Report(Struct, frozen=True):
     faithfulness: float | None  # the fleet's mean insertion AUC on flagged held-out rows
     ranks: dict[str, list[int]]  # how often each feature held ranks 1 to 5, fleet-wide
     alerts: list[ExplainedAlert]
+    objections: list[str] = []  # of the release gate; a running fleet would not ship past any
+    epsilon: float | None = None  # the most that any row lost, at a delta of 1e-5

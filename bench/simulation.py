@@ -1,25 +1,50 @@
 """A whole fleet on one machine: real gateways, keys and broker, from rows to a release."""
 
+import sqlite3
+import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from edge_sdk.transport import Broker
 from tqdm import tqdm
 
 from bench import scoring
-from bench.dataset import Dataset
-from bench.fleet import local_fleet
+from bench.dataset import Dataset, Part
+from bench.fleet import LocalFleet, local_fleet
 from bench.report import render
 from bench.results import Report, TrainingRound
+from coordinator.aggregation import total
 from coordinator.federation import Federation, Plan, Progress, Training
+from coordinator.gate import Ruling, rule
+from edge_sdk.detect.decision import Costs
 from edge_sdk.detect.detector import Detector
+from edge_sdk.errors import FleetError
 from edge_sdk.features.grid import Cells
-from edge_sdk.learn.questions import FAITHFULNESS_BINS, Counts
+from edge_sdk.learn.privacy import Budget
+from edge_sdk.learn.questions import Counts, mean_faithfulness
+from edge_sdk.learn.site import Site
 from edge_sdk.protocol.release import sign_release
+from edge_sdk.transport import Broker
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The fleet to simulate.
+
+    Attributes:
+        alpha: Of the Dirichlet draw that deals each class to the gateways.
+        epsilon: Each gateway's own setting for record-level privacy.
+        broker: With None, the embedded one.
+    """
+
+    gateways: int = 20
+    alpha: float = 0.5
+    epsilon: float | None = None
+    broker: Broker | None = None
 
 
 @dataclass(frozen=True)
@@ -28,60 +53,77 @@ class Outcome:
     training: Training
     rounds: list[TrainingRound]
     evaluation: Counts
+    ruling: Ruling
+    epsilon: float | None  # the most that any row lost
 
 
-def federate(
-    data: Dataset,
-    plan: Plan,
-    *,
-    gateways: int = 20,
-    alpha: float = 0.5,
-    broker: Broker | None = None,
-) -> Outcome:
+@contextmanager
+def dealt_sites(data: Dataset, setup: Setup, seed: int) -> Iterator[list[Site]]:
+    """A site for each gateway, with its share of the training rows and its own privacy budget."""
+    with ExitStack() as stack:
+
+        def site(part: Part) -> Site:
+            budget = None
+            if setup.epsilon is not None:
+                database = sqlite3.connect(":memory:", check_same_thread=False)
+                budget = Budget(stack.enter_context(closing(database)), setup.epsilon)
+            return Site(data.layout, part.features.cells, part.labels, min_rows=1, budget=budget)
+
+        rng = np.random.default_rng(seed)
+        yield list(map(site, data.deal(setup.gateways, alpha=setup.alpha, rng=rng)))
+
+
+def federate(data: Dataset, plan: Plan, setup: Setup = Setup()) -> Outcome:
     """Deal the training rows to gateways, and run their fleet to its first release."""
-    sites = data.sites(gateways, alpha=alpha, rng=np.random.default_rng(plan.seed))
     with (
-        local_fleet([site.work for site in sites], broker) as fleet,
-        tqdm(total=plan.rounds, desc="survey", unit="round", mininterval=1) as bar,
+        dealt_sites(data, setup, plan.seed) as sites,
+        local_fleet([site.work for site in sites], setup.broker) as fleet,
     ):
-        federation = Federation(fleet.rounds, plan)
+        outcome = run_fleet(fleet, data, plan)
+        losses = [s.budget.accountant.epsilon(s.budget.most_spent) for s in sites if s.budget]
+        return replace(outcome, epsilon=max(losses, default=None))
+
+
+def run_fleet(fleet: LocalFleet, data: Dataset, plan: Plan) -> Outcome:
+    """Survey, train, calibrate and release. The gate's ruling is reported, not obeyed."""
+    federation = Federation(fleet.rounds.run, plan)
+    # A log is not redrawn, so it gets few lines.
+    interval = 0.2 if sys.stderr.isatty() else 10
+    with tqdm(total=plan.rounds, desc="training", unit="round", mininterval=interval) as bar:
         training = federation.survey(fleet.names, data.layout, data.classes)
-        bar.set_description("training")
         rounds = []
         for number in range(1, plan.rounds + 1):
             progress = federation.train(fleet.names, training)
             rounds.append(_summary(number, progress))
-            bar.set_postfix(loss=f"{progress.loss:.4f}", refresh=False)
+            if progress.loss is not None:
+                bar.set_postfix(loss=f"{progress.loss:.4f}", refresh=False)
             bar.update()
-        bar.set_description("calibrating")
-        model, evaluation = federation.finish(fleet.names, training)
-        fleet.rounds.publish(sign_release(fleet.identity, 1, model.encode()))
-        fleet.rounds.wait_for_release()
-        bar.set_description("released")
-        return Outcome(fleet.releases[fleet.names[0]], training, rounds, evaluation)
+    model, groups = federation.finish(fleet.names, federation.export(fleet.names, training))
+    ruling = rule(model, None, groups, costs=Costs())
+    fleet.rounds.publish(sign_release(fleet.identity, 1, model.encode()))
+    if waiting := fleet.rounds.wait_for_release(fleet.names):
+        raise FleetError(f"the release did not reach {waiting[0]}")
+    return Outcome(fleet.releases[fleet.names[0]], training, rounds, total(groups), ruling, None)
 
 
 def simulate(
     data: Dataset,
     plan: Plan,
+    setup: Setup,
     out: Path,
     *,
-    gateways: int,
-    broker: Broker | None,
     files: Sequence[Path],
     synthetic: bool,
 ) -> Report:
     """Write `model.fwb`, `report.json` and `report.html` into the folder `out`."""
     start = time.monotonic()
-    outcome = federate(data, plan, gateways=gateways, broker=broker)
+    outcome = federate(data, plan, setup)
     (out / "model.fwb").write_bytes(outcome.bundle)
 
     detector = Detector.load(out / "model.fwb")
     verdicts = detector.judge(data.test.features)
     float_p = _float_probabilities(outcome.training, detector, data.test.features.cells)
     float_f1 = scoring.f1(data.test.labels, float_p)
-    explained = outcome.evaluation["faithfulness"]
-    midpoints = (np.arange(FAITHFULNESS_BINS) + 0.5) / FAITHFULNESS_BINS
     report = Report(
         synthetic=synthetic,
         files=[file.name for file in files],
@@ -89,7 +131,7 @@ def simulate(
         model=plan.architecture.name,
         parameters=len(outcome.training.weights),
         features=len(detector.scorer.players),
-        gateways=gateways,
+        gateways=setup.gateways,
         seed=plan.seed,
         training_rows=len(data.training.labels),
         test_rows=len(verdicts),
@@ -97,9 +139,11 @@ def simulate(
         seconds=time.monotonic() - start,
         test=scoring.scores(verdicts, data.test.labels, data.classes, float_f1=float_f1),
         rounds=outcome.rounds,
-        faithfulness=float(np.average(midpoints, weights=explained)) if explained.any() else None,
+        faithfulness=mean_faithfulness(outcome.evaluation),
         ranks=dict(zip(detector.scorer.players, outcome.evaluation["ranks"].tolist(), strict=True)),
         alerts=scoring.explained_alerts(detector, verdicts, data.test),
+        objections=outcome.ruling.objections,
+        epsilon=outcome.epsilon,
     )
     (out / "report.json").write_bytes(msgspec.json.format(msgspec.json.encode(report)))
     (out / "report.html").write_text(render(report), encoding="utf-8")

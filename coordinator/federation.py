@@ -1,15 +1,19 @@
 """From masked sums to a detector: survey, FedProx rounds, export, calibration, evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec import Meta
+from msgspec.structs import replace
 
-from coordinator.rounds import RoundResult, Rounds
+from coordinator import aggregation
+from coordinator.rounds import RoundResult
+from edge_sdk.detect import novelty
 from edge_sdk.detect.bundle import Model
-from edge_sdk.errors import FleetError
+from edge_sdk.errors import FleetError, InputError
 from edge_sdk.export.calibration import fit_calibration
 from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.architecture import Architecture
@@ -23,6 +27,8 @@ from edge_sdk.learn.questions import (
     FIXED_POINT,
     Counts,
     Evaluate,
+    Moments,
+    Observe,
     Question,
     Survey,
     Train,
@@ -33,17 +39,28 @@ from edge_sdk.protocol.tasks import GroupSum, Task
 _CLIPPED_SHARE = 0.01
 _FLOOR_QUANTILE = 0.05  # of held-out alerts' faithfulness
 
+# Of a row's privacy allowance, over one run. Observation has the remaining tenth. Held-out rows
+# are other rows, and they pay for two evaluations.
+_SURVEY_SHARE, _TRAINING_SHARE, _EVALUATION_SHARE = 0.2, 0.7, 0.45
+
 
 class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """How a fleet trains."""
+    """How a fleet trains.
+
+    Attributes:
+        final_rate: The last round's learning rate, as a share of the first's.
+        momentum: Of the coordinator's step.
+        combine: Across groups. A trimmed mean of fewer than four is their plain mean.
+    """
 
     architecture: Architecture = Architecture()
-    rounds: int = 50
-    per_round: int = 10
+    rounds: Annotated[int, Meta(ge=1)] = 80
+    per_round: Annotated[int, Meta(ge=3)] = 10
     local: LocalTraining = LocalTraining()
-    final_rate: float = 0.1  # as a share of the first round's
-    momentum: float = 0.7
-    seed: int = 0
+    final_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
+    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.7
+    combine: aggregation.Aggregation = "trimmed mean"
+    seed: Annotated[int, Meta(ge=0)] = 0
 
 
 @dataclass
@@ -65,11 +82,11 @@ class Training:
 
 
 class Answer(NamedTuple):
-    """The groups of a round whose sums are possible, and their total counts."""
+    """The groups of a round whose sums are possible, each with its counts."""
 
     result: RoundResult
     groups: list[GroupSum]
-    counts: Counts
+    counts: list[Counts]
 
     @property
     def gateways(self) -> int:
@@ -77,32 +94,44 @@ class Answer(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """A training round. Loss and F1 are of the weights that it began with, on held-out rows."""
+    """A training round. Loss and F1 are of the weights that it began with, on held-out rows.
+
+    They are None where no gateway told them, as none with `epsilon` does.
+    """
 
     answer: Answer
-    loss: float
-    f1: float
+    loss: float | None
+    f1: float | None
 
 
 class Federation:
     """Each method is one or two masked rounds among the gateways that it is given.
 
     Each raises FleetError if no group finishes, and then changes nothing.
+
+    Args:
+        run: `Rounds.run`, or something that calls it with other deadlines or keeps its results.
     """
 
-    def __init__(self, rounds: Rounds, plan: Plan) -> None:
-        self._rounds, self._plan = rounds, plan
+    def __init__(self, run: Callable[..., RoundResult], plan: Plan) -> None:
+        self._run, self._plan = run, plan
         self._rng = np.random.default_rng(plan.seed)
 
     def survey(self, gateways: Sequence[str], layout: Layout, classes: tuple[str, ...]) -> Training:
         """Agree a schema and class weights, and start from random weights."""
-        answer = self._ask(
-            Survey(layout=layout, classes=classes, max_rows=100_000, seed=self._seed()), gateways
+        question = Survey(
+            layout=layout,
+            classes=classes,
+            max_rows=100_000,
+            seed=self._seed(),
+            privacy_share=_SURVEY_SHARE,
         )
-        sizes = answer.counts["classes"]
+        answer = self._ask(question, gateways, group_size=aggregation.LARGE_GROUP)
+        counts = aggregation.total(answer.counts)
+        sizes, (benign, attack) = counts["classes"], counts["cells"]
         if not sizes[0] or not sizes[1:].any():
-            raise FleetError(f"the gateways hold no {'attack' if sizes[0] else 'benign'} rows")
-        benign, attack = answer.counts["cells"]
+            cause = "too few, for their privacy noise," if counts["variance"] else "no"
+            raise FleetError(f"the gateways hold {cause} {'attack' if sizes[0] else 'benign'} rows")
         schema = agree_schema(layout, benign, attack, self._plan.architecture)
         # Roots, because full inverse frequencies let a handful of rows jolt every update.
         class_weights = np.maximum(sizes, sizes.sum() / 1000) ** -0.5
@@ -112,7 +141,7 @@ class Federation:
             schema,
             classes,
             tuple(class_weights.tolist()),
-            reference_rows=float(sizes.sum() / answer.gateways),
+            reference_rows=max(float(sizes.sum() / answer.gateways), 1),
             weights=weights,
             velocity=np.zeros_like(weights),
             # Adam moves a weight by about its rate at each step, seldom always the same way.
@@ -122,80 +151,138 @@ class Federation:
     def train(self, gateways: Sequence[str], training: Training) -> Progress:
         """Advance `training` by one round among a sample of the gateways."""
         plan = self._plan
+        # Gateways take turns, shuffled anew each cycle, so that all rows count and pay alike.
+        turns = max(len(gateways) // plan.per_round, 1)
+        cycle, turn = divmod(training.rounds, turns)
+        shuffled = np.random.default_rng([plan.seed, cycle]).permutation(sorted(gateways))
+        invited = shuffled[turn * plan.per_round :][: plan.per_round].tolist()
+
         done = min(training.rounds / max(plan.rounds - 1, 1), 1)
-        rate = plan.local.rate * (1 - (1 - plan.final_rate) * done)
         question = Train(
             layout=training.schema.layout,
             classes=training.classes,
             max_rows=256,
             seed=self._seed(),
+            privacy_share=_TRAINING_SHARE / -(-plan.rounds // turns),
             schema=training.schema,
-            local=msgspec.structs.replace(plan.local, rate=rate),
+            local=replace(plan.local, rate=plan.local.rate * (1 - (1 - plan.final_rate) * done)),
             class_weights=training.class_weights,
             reference_rows=training.reference_rows,
         )
-        invited = [gateways[i] for i in self._rng.permutation(len(gateways))[: plan.per_round]]
-        size = len(training.weights)
-        model = training.weights.astype("<f2").tobytes()
-        answer = self._ask(question, invited, model, update_size=size, scale=training.scale)
+        answer = self._ask(
+            question,
+            invited,
+            group_size=aggregation.training_group_size(len(invited)),
+            model=training.weights.astype("<f2").tobytes(),
+            update_size=len(training.weights),
+            scale=training.scale,
+        )
 
-        weight = max(int(answer.counts["weight"]), 1) / FIXED_POINT
-        update = np.sum([group.update for group in answer.groups], axis=0) / weight
+        weights = [max(int(counts["weight"]), 1) / FIXED_POINT for counts in answer.counts]
+        update = aggregation.combine(
+            [group.update for group in answer.groups], weights, plan.combine
+        )
         training.velocity = plan.momentum * training.velocity + update
         training.weights = training.weights + training.velocity
-        clipped = sum(group.clipped for group in answer.groups) / (answer.gateways * size)
-        training.scale *= float(np.clip((clipped / _CLIPPED_SHARE) ** 0.15, 0.7, 1.5))
+        clipped = np.median([group.clipped / len(group.members) for group in answer.groups])
+        excess = max(float(clipped), 0) / len(update) / _CLIPPED_SHARE
+        training.scale = float(np.clip(training.scale * np.clip(excess**0.15, 0.7, 1.5), 1e-9, 1))
         training.rounds += 1
 
-        confusion = answer.counts["confusion"]
-        loss = answer.counts["loss"] / FIXED_POINT / max(confusion.sum(), 1)
-        return Progress(answer, float(loss), rates(confusion).f1)
-
-    def finish(self, gateways: Sequence[str], training: Training) -> tuple[Model, Counts]:
-        """Export to int8 and calibrate. Returns the model and its evaluation."""
-        graph = export_graph(training.network, training.weights)
-        model = Model(training.schema, training.classes, graph)
-        outputs = self.evaluate(gateways, model, max_explained=0)["outputs"]
-        model = msgspec.structs.replace(model, calibration=fit_calibration(*outputs))
-        counts = self.evaluate(gateways, model)
-        explained = counts["faithfulness"].cumsum()
-        floor = explained.searchsorted(_FLOOR_QUANTILE * explained[-1]) / FAITHFULNESS_BINS
-        return msgspec.structs.replace(model, faithfulness_floor=float(floor)), counts
-
-    def evaluate(self, gateways: Sequence[str], model: Model, *, max_explained: int = 32) -> Counts:
-        """Have the gateways score their held-out rows. The model travels unsigned as a
-        release, so no gateway can be made to install it."""
-        question = Evaluate(
-            layout=model.schema.layout,
-            classes=model.classes,
-            max_rows=20_000,
-            seed=self._seed(),
-            players=len(model.schema.players()),
-            max_explained=max_explained,
+        counts = aggregation.total(answer.counts)
+        if not (rows := counts["confusion"].sum()):
+            return Progress(answer, None, None)
+        return Progress(
+            answer, float(counts["loss"] / FIXED_POINT / rows), rates(counts["confusion"]).f1
         )
-        return self._ask(question, gateways, model.encode()).counts
+
+    def export(self, gateways: Sequence[str], training: Training) -> Model:
+        """The weights as an int8 model, not yet calibrated.
+
+        It scores novelty too, if a group answers for that: gateways with `epsilon` do not.
+        """
+        schema, classes = training.schema, training.classes
+        model = Model(schema, classes, export_graph(training.network, training.weights))
+        question = Moments(
+            layout=schema.layout,
+            classes=classes,
+            max_rows=novelty.MAX_ROWS,
+            seed=self._seed(),
+            schema=schema,
+        )
+        try:
+            answer = self._ask(question, gateways, aggregation.LARGE_GROUP)
+            fitted = novelty.fit_novelty(schema, aggregation.total(answer.counts)["moments"])
+        except (FleetError, InputError):
+            return model
+        return replace(model, novelty=fitted)
+
+    def finish(
+        self, gateways: Sequence[str], model: Model, rival: Model | None = None
+    ) -> tuple[Model, list[Counts]]:
+        """Calibrate a model, new or old, and then evaluate it, beside a rival if there is one.
+
+        Returns it ready for release, with the evaluation's counts for each credible group.
+        """
+        benign, attack = aggregation.total(self._evaluate(gateways, model, None, 0))["outputs"]
+        model = replace(model, calibration=fit_calibration(benign, attack))
+        groups = self._evaluate(gateways, model, rival, 32)
+        explained = aggregation.total(groups)["faithfulness"].cumsum()
+        floor = explained.searchsorted(_FLOOR_QUANTILE * explained[-1]) / FAITHFULNESS_BINS
+        return replace(model, faithfulness_floor=float(floor)), groups
+
+    def observe(self, gateways: Sequence[str], model: Model) -> Counts:
+        """What a model makes of the traffic that gateways have seen since the last time."""
+        question = Observe(max_rows=2000, max_explained=8, **self._scoring(model))
+        answer = self._ask(
+            question, gateways, group_size=aggregation.LARGE_GROUP, model=model.encode()
+        )
+        return aggregation.total(answer.counts)
+
+    def _evaluate(
+        self, gateways: Sequence[str], model: Model, rival: Model | None, max_explained: int
+    ) -> list[Counts]:
+        question = Evaluate(
+            max_rows=20_000,
+            max_explained=max_explained,
+            privacy_share=_EVALUATION_SHARE,
+            rival=rival.encode() if rival else None,
+            **self._scoring(model),
+        )
+        # The candidate is not signed as a release, so no gateway can be made to install it.
+        size = aggregation.evaluation_group_size(len(gateways))
+        return aggregation.credible(
+            self._ask(question, gateways, size, model=model.encode()).counts
+        )
+
+    def _scoring(self, model: Model) -> dict[str, Any]:
+        return {
+            "layout": model.schema.layout,
+            "classes": model.classes,
+            "players": len(model.schema.players()),
+            "seed": self._seed(),
+        }
 
     def _seed(self) -> int:
         return int(self._rng.integers(1 << 32))
 
     def _ask(
-        self,
-        question: Question,
-        gateways: Sequence[str],
-        model: bytes = b"",
-        *,
-        update_size: int = 0,
-        scale: float = 1.0,
+        self, question: Question, gateways: Sequence[str], group_size: int, **task: Any
     ) -> Answer:
         settings = msgspec.msgpack.encode(question)
-        task = Task(question.kind, settings, model, update_size, scale, question.size)
-        result = self._rounds.run(task, gateways)
-        groups = [
-            group
-            for group in result.groups
-            if question.is_possible(question.unpack(group.counts), len(group.members))
-        ]
-        if not groups:
-            raise FleetError(f"no group of gateways finished the {question.kind} round")
-        total = np.sum([group.counts for group in groups], axis=0)
-        return Answer(result, groups, question.unpack(total))
+        result = self._run(
+            Task(question.kind, settings, counts_size=question.size, **task),
+            gateways,
+            group_size=group_size,
+        )
+        answer = Answer(result, [], [])
+        for group in result.groups:
+            if question.is_possible(counts := question.unpack(group.counts), len(group.members)):
+                answer.groups.append(group)
+                answer.counts.append(counts)
+        if not answer.groups:
+            reasons = sorted(set(result.left_out.values())) or ["its counts were impossible"]
+            raise FleetError(
+                f"no group finished the {question.kind} round: {'; '.join(reasons[:3])}"
+            )
+        return answer

@@ -13,10 +13,18 @@ from edge_sdk.cli import needs_extra
 @click.option("--test", type=Path, metavar="FILE", help="Test on this, not on held-out rows.")
 @click.option("--label", metavar="COLUMN", help="The label column of your own table.")
 @click.option("--benign", multiple=True, metavar="VALUE", help="A label that means no attack.")
-@click.option("--gateways", type=click.IntRange(3, 300), default=20, help="Ten train each round.")
-@click.option("--rounds", type=click.IntRange(1), help="Training rounds.  [default: 60]")
-@click.option("--model", type=click.Choice(["compact"]), default="compact", help="The detector.")
+@click.option(
+    "--model",
+    "--recipe",
+    "name",
+    default="compact",
+    metavar="NAME",
+    help="compact, bilstm, cnn-lstm or cnn-rnn; or a paper's own settings, as in paper-bilstm.",
+)
+@click.option("--gateways", type=click.IntRange(3, 300), help="[default: 20, or the recipe's]")
+@click.option("--rounds", type=click.IntRange(1), help="[default: 80, or the recipe's]")
 @click.option("--broker", metavar="mqtt://HOST:PORT", help="Use this, not the embedded broker.")
+@click.option("--epsilon", type=float, help="Make each gateway's answers differentially private.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Never reaches a key or a mask.")
 def command(
     files: tuple[Path, ...],
@@ -24,10 +32,11 @@ def command(
     test: Path | None,
     label: str | None,
     benign: tuple[str, ...],
-    gateways: int,
+    name: str,
+    gateways: int | None,
     rounds: int | None,
-    model: str,
     broker: str | None,
+    epsilon: float | None,
     seed: int,
 ) -> None:
     """Federate a detector on labelled files, or on a synthetic ward.
@@ -36,24 +45,27 @@ def command(
     report.json and report.html.
     """
     with needs_extra("bench"):
+        from msgspec.structs import replace
+
+        from bench import recipes
+        from bench.dataset import Dataset
+        from bench.simulation import Setup, simulate
+        from bench.ward import ward_flows, write_conn_log
         from edge_sdk.transport import Broker
 
-        from bench.dataset import Dataset
-        from bench.simulation import simulate
-        from bench.ward import ward_flows, write_conn_log
-        from coordinator.federation import Plan
-
+    recipe = recipes.load(name)
+    plan = replace(recipe.plan, rounds=rounds or recipe.plan.rounds, seed=seed)
     address = Broker.parse(broker) if broker else None
+    setup = Setup(gateways or recipe.gateways, recipe.alpha, epsilon, address)
     out.mkdir(parents=True, exist_ok=True)
     synthetic = not files
     if synthetic:
         files = (out / "conn.log",)
         write_conn_log(ward_flows(seed=seed), files[0])
-    data = Dataset.read(files, test, label=label, benign=benign)
-    plan = Plan(rounds=rounds or Plan().rounds, seed=seed)
-    report = simulate(
-        data, plan, out, gateways=gateways, broker=address, files=files, synthetic=synthetic
-    )
+    data = Dataset.read(files, test, label=label, benign=benign, architecture=plan.architecture)
+    report = simulate(data, plan, setup, out, files=files, synthetic=synthetic)
+    for objection in report.objections:
+        click.echo(f"a running fleet would not release this detector: {objection}", err=True)
     scores = report.test
     click.echo(
         f"F1 {scores.f1:.4f}, false-positive rate {scores.fpr:.4f}, ECE {scores.ece:.4f} "

@@ -1,28 +1,39 @@
 """The one training loop: Adam on a flat weight vector, held near the fleet's by FedProx."""
 
 import math
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from edge_sdk.features.schema import Encoder
 from edge_sdk.learn.compact import Floats
 from edge_sdk.learn.networks import Network
+from edge_sdk.learn.noise import gaussian, uniform
 from edge_sdk.learn.rows import Rows
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
 
-class LocalTraining(Struct, frozen=True):
+class LocalTraining(Struct, frozen=True, forbid_unknown_fields=True):
     """What a gateway does with its rows in one round."""
 
-    steps: Annotated[int, Meta(ge=1, le=10_000)] = 40
+    steps: Annotated[int, Meta(ge=1, le=10_000)] = 20
     batch_size: Annotated[int, Meta(ge=1, le=4096)] = 128
-    rate: Annotated[float, Meta(gt=0, le=1)] = 3e-3
-    mu: Annotated[float, Meta(ge=0)] = (
-        0.01  # the loss gains (mu / 2) * |w - w_fleet|^2; 0 is FedAvg
-    )
+    rate: Annotated[float, Meta(gt=0, le=1)] = 5e-3
+    # The loss gains (mu / 2) * |w - w_fleet|^2; 0 is FedAvg.
+    mu: Annotated[float, Meta(ge=0)] = 0.03
+    # With `epsilon`: the longest that one row's gradient may be.
+    clip: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
+
+
+class PrivateSteps(NamedTuple):
+    """DP-SGD (Abadi et al., 2016): Poisson samples, clipped rows, and noise on each step's sum."""
+
+    sampling_rate: float
+    multiplier: float
 
 
 class ProximalAdam:
@@ -63,13 +74,24 @@ def train_locally(
     class_weights: Floats,
     settings: LocalTraining,
     rng: np.random.Generator,
+    private: PrivateSteps | None = None,
 ) -> Floats:
     """The weights after one round's steps on these rows."""
     cells, labels = rows
     optimiser = ProximalAdam(start, settings)
-    batch_size = min(settings.batch_size, len(labels))
-    row_weights = class_weights / np.float32(batch_size)
-    for batch in np.resize(rng.permutation(len(labels)), (settings.steps, batch_size)):
+    batches: Iterable[NDArray[np.intp]]
+    if private:
+        size, rate = settings.batch_size, private.sampling_rate
+        batches = (np.flatnonzero(uniform(len(labels)) <= rate) for _ in range(settings.steps))
+    else:
+        size = min(settings.batch_size, len(labels))
+        batches = np.resize(rng.permutation(len(labels)), (settings.steps, size))
+    row_weights = class_weights / np.float32(size)
+    clip = settings.clip / size if private else None
+    for batch in batches:
         inputs, targets = encoder.encode(cells.take(batch, 0)), labels[batch]
-        optimiser.step(network.gradient(optimiser.weights, inputs, targets, row_weights[targets]))
+        gradient = network.gradient(optimiser.weights, inputs, targets, row_weights[targets], clip)
+        if private and clip:
+            gradient += gaussian(len(gradient)) * (private.multiplier * clip)
+        optimiser.step(gradient)
     return optimiser.weights

@@ -3,82 +3,122 @@
 The bounds on each field are a gateway's limits: it declines a task that exceeds them.
 """
 
-from math import prod
-from typing import Annotated, Any
+from math import prod, sqrt
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from edge_sdk.detect import novelty
+from edge_sdk.detect.decision import ACTIONS
 from edge_sdk.detect.scorer import TOP
+from edge_sdk.errors import ProtocolError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import CELLS
 from edge_sdk.features.schema import Schema
 from edge_sdk.flows.layout import Layout
 from edge_sdk.learn.fedprox import LocalTraining
+from edge_sdk.learn.noise import discrete_gaussian
+from edge_sdk.protocol.tasks import Task
 
 MAX_CLASSES = 256
 FAITHFULNESS_BINS = 100
+DRIFT_BINS = 33
+MAX_LOSS = 16
 FIXED_POINT = 1024
 """Sums are of integers, so a weight or a loss travels as a multiple of 1 / FIXED_POINT."""
 
+_MAX_VARIANCE = 10**8  # a group of 20 then still fits the ring
+
 Counts = dict[str, NDArray[np.int64]]
-Shapes = dict[str, tuple[int, ...]]
+
+
+class Part(NamedTuple):
+    """Some counts of an answer, to which each of at most `rows` rows adds at most `each`."""
+
+    shape: tuple[int, ...]
+    rows: int
+    each: int = 1
 
 
 class Question(Struct, frozen=True, kw_only=True):
-    """A task's settings. Its counts cover a fresh sample of at most `max_rows` rows."""
+    """A task's settings.
+
+    Attributes:
+        max_rows: Counts cover a fresh sample of at most this many rows.
+        privacy_share: How much of its rows' allowance a gateway with `epsilon` should spend.
+            Asking for more retires its rows sooner; it cannot raise what they lose in all.
+    """
 
     layout: Layout
     classes: Annotated[tuple[str, ...], Meta(min_length=2, max_length=MAX_CLASSES)]
     max_rows: Annotated[int, Meta(ge=1, le=1_000_000)]
     seed: Annotated[int, Meta(ge=0)]
+    privacy_share: Annotated[float, Meta(ge=1e-5, le=1)] = 0.1
 
     @property
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
 
-    def shapes(self) -> Shapes:
-        raise NotImplementedError
-
-    def ceilings(self) -> dict[str, int]:
-        """The most that each part of one gateway's answer can total."""
+    def parts(self) -> dict[str, Part]:
         raise NotImplementedError
 
     @property
     def size(self) -> int:
-        return sum(prod(shape) for shape in self.shapes().values())
+        return 1 + sum(prod(part.shape) for part in self.parts().values())
 
-    def pack(self, counts: dict[str, Any]) -> NDArray[np.int64]:
-        return np.concatenate([np.ravel(counts[name]) for name in self.shapes()]).astype(np.int64)
+    def pack(self, counts: dict[str, Any], multiplier: float = 0) -> NDArray[np.int64]:
+        """One gateway's vector: the variance of its noise, then each part.
+
+        A `multiplier` adds that much noise for each unit that one row can change. It suits
+        histograms, where a row adds 1 to `each` different counts.
+        """
+        parts = self.parts()
+        vector = np.concatenate([np.ravel(counts[name]) for name in parts]).astype(np.int64)
+        # Twice, because a row that joins a full sample pushes another out.
+        sigma = multiplier * sqrt(2 * sum(part.each for part in parts.values() if part.rows))
+        if sigma**2 > _MAX_VARIANCE:
+            raise ProtocolError("the task's share of privacy is too small to answer with")
+        if sigma:
+            vector += discrete_gaussian(sigma, len(vector))
+        return np.append(round(sigma**2), vector)
 
     def unpack(self, vector: NDArray[np.int64]) -> Counts:
-        shapes = self.shapes()
-        parts = np.split(vector, np.cumsum([prod(shape) for shape in shapes.values()])[:-1])
-        return {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+        """A sum of vectors, by part, and its `variance`."""
+        shapes = {"variance": (), **{name: part.shape for name, part in self.parts().items()}}
+        pieces = np.split(vector, np.cumsum([prod(shape) for shape in shapes.values()])[:-1])
+        return dict(zip(shapes, map(np.reshape, pieces, shapes.values()), strict=True))
 
     def is_possible(self, counts: Counts, gateways: int) -> bool:
         """Whether so many honest gateways could have summed to this."""
+        if not 0 <= counts["variance"] <= gateways * _MAX_VARIANCE:
+            return False
+        slack = 8 * sqrt(counts["variance"])
         return all(
-            counts[name].min(initial=0) >= 0 and counts[name].sum() <= gateways * ceiling
-            for name, ceiling in self.ceilings().items()
+            counts[name].min() >= -slack
+            and counts[name].sum() <= gateways * rows * each + slack * sqrt(prod(shape))
+            for name, (shape, rows, each) in self.parts().items()
         )
 
 
 class Survey(Question, frozen=True, kw_only=True, tag="survey"):
     """Histograms of the training rows: of each column, benign and attack apart, and of classes."""
 
-    def shapes(self) -> Shapes:
-        return {"cells": (2, len(columns_of(self.layout)), CELLS), "classes": (len(self.classes),)}
-
-    def ceilings(self) -> dict[str, int]:
-        return {"cells": self.max_rows * len(columns_of(self.layout)), "classes": self.max_rows}
+    def parts(self) -> dict[str, Part]:
+        columns = len(columns_of(self.layout))
+        return {
+            "cells": Part((2, columns, CELLS), self.max_rows, columns),
+            "classes": Part((len(self.classes),), self.max_rows),
+        }
 
 
 class Train(Question, frozen=True, kw_only=True, tag="train"):
     """An update to the task's float16 weights, and how those did on held-out rows.
 
     The update is multiplied by min(rows / `reference_rows`, 1), which is answered as `weight`.
+    A gateway with `epsilon` answers a weight of 1 and nothing of its held-out rows.
     """
 
     schema: Schema
@@ -86,38 +126,79 @@ class Train(Question, frozen=True, kw_only=True, tag="train"):
     class_weights: tuple[float, ...]
     reference_rows: Annotated[float, Meta(ge=1)]
 
-    MAX_LOSS = 16
-
-    def shapes(self) -> Shapes:
-        return {"weight": (), "loss": (), "confusion": (2, 2)}
-
-    def ceilings(self) -> dict[str, int]:
-        loss = self.max_rows * self.MAX_LOSS * FIXED_POINT
-        return {"weight": FIXED_POINT, "loss": loss, "confusion": self.max_rows}
+    def parts(self) -> dict[str, Part]:
+        return {
+            "weight": Part((), 1, FIXED_POINT),
+            "loss": Part((), self.max_rows, MAX_LOSS * FIXED_POINT),
+            "confusion": Part((2, 2), self.max_rows),
+        }
 
 
-class Evaluate(Question, frozen=True, kw_only=True, tag="evaluate"):
-    """How the task's int8 model does on held-out rows, of which some alerts are explained."""
+class Moments(Question, frozen=True, kw_only=True, tag="moments"):
+    """Sums and products of the benign training rows, from which novelty is fitted.
+
+    A gateway with `epsilon` declines: so many sums would drown in their noise.
+    """
+
+    schema: Schema
+
+    def parts(self) -> dict[str, Part]:
+        size = novelty.moments_size(self.schema)
+        return {"moments": Part((size,), self.max_rows, size * novelty.ROW_BOUND)}
+
+
+class _Scoring(Question, frozen=True, kw_only=True):
+    """The task's model is int8, and some of the rows that it calls attacks are explained."""
 
     players: Annotated[int, Meta(ge=1, le=4096)]
     max_explained: Annotated[int, Meta(ge=0, le=1024)]
 
-    def shapes(self) -> Shapes:
+    def parts(self) -> dict[str, Part]:
         return {
-            "outputs": (2, 256),  # benign and attack rows, by the first output's byte
-            "confusion": (len(self.classes), len(self.classes)),
-            "faithfulness": (FAITHFULNESS_BINS,),
-            "ranks": (self.players, TOP),
-        }
-
-    def ceilings(self) -> dict[str, int]:
-        rows, explained = self.max_rows, self.max_explained
-        return {
-            "outputs": rows,
-            "confusion": rows,
-            "faithfulness": explained,
-            "ranks": explained * TOP,
+            "faithfulness": Part((FAITHFULNESS_BINS,), self.max_explained),
+            "ranks": Part((self.players, TOP), self.max_explained, TOP),
         }
 
 
-AnyQuestion = Survey | Train | Evaluate
+class Evaluate(_Scoring, frozen=True, kw_only=True, tag="evaluate"):
+    """How a candidate, and a `rival` model if there is one, do on the same held-out rows."""
+
+    rival: bytes | None = None
+
+    def parts(self) -> dict[str, Part]:
+        return super().parts() | {
+            # Benign and attack rows, by the byte of the first output.
+            "outputs": Part((2, 256), self.max_rows),
+            "rival_outputs": Part((2, 256), self.max_rows if self.rival else 0),
+            "confusion": Part((len(self.classes), len(self.classes)), self.max_rows),
+        }
+
+
+class Observe(_Scoring, frozen=True, kw_only=True, tag="observe"):
+    """What a release makes of unlabelled traffic that no earlier task has observed."""
+
+    def parts(self) -> dict[str, Part]:
+        return super().parts() | {
+            "features": Part((self.players, DRIFT_BINS), self.max_rows, self.players),
+            "outputs": Part((256,), self.max_rows),
+            "actions": Part((len(ACTIONS),), self.max_rows),
+        }
+
+
+AnyQuestion = Survey | Train | Moments | Evaluate | Observe
+
+
+def read_question(task: Task) -> AnyQuestion:
+    """Raises ProtocolError if the task is malformed, or past a gateway's limits."""
+    try:
+        question: AnyQuestion = msgspec.msgpack.decode(task.settings, type=AnyQuestion)
+    except msgspec.DecodeError as error:
+        raise ProtocolError(f"cannot take the task: {error}") from None
+    return question
+
+
+def mean_faithfulness(counts: Counts) -> float | None:
+    """Of the alerts that an evaluation or an observation explained, if there were any."""
+    midpoints = (np.arange(FAITHFULNESS_BINS) + 0.5) / FAITHFULNESS_BINS
+    explained = counts["faithfulness"]
+    return float(np.average(midpoints, weights=explained)) if explained.any() else None

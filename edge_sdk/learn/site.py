@@ -2,25 +2,31 @@
 
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.scorer import TOP, Scorer
+from edge_sdk.detect.novelty import moments
+from edge_sdk.detect.scorer import Scorer
 from edge_sdk.errors import ProtocolError
+from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import encoder_for, histograms
 from edge_sdk.flows.layout import Layout
-from edge_sdk.learn.fedprox import train_locally
+from edge_sdk.learn.fedprox import PrivateSteps, train_locally
 from edge_sdk.learn.networks import network_for
+from edge_sdk.learn.noise import secret_rng
+from edge_sdk.learn.observation import explained
+from edge_sdk.learn.privacy import Budget, Pool
 from edge_sdk.learn.questions import (
-    FAITHFULNESS_BINS,
     FIXED_POINT,
-    AnyQuestion,
+    MAX_LOSS,
     Evaluate,
+    Moments,
+    Question,
     Survey,
     Train,
+    read_question,
 )
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
 from edge_sdk.metrics import cross_counts
@@ -35,21 +41,28 @@ class Site:
     Args:
         labels: A class name for each row of `cells`.
         min_rows: With fewer rows than this, the gateway takes no part.
+        budget: With one, every answer is differentially private, and paid for before it is made.
     """
 
     def __init__(
-        self, layout: Layout, cells: Cells, labels: NDArray[Any], *, min_rows: int = 10
+        self,
+        layout: Layout,
+        cells: Cells,
+        labels: NDArray[Any],
+        *,
+        min_rows: int = 10,
+        budget: Budget | None = None,
     ) -> None:
-        self._layout, self._min_rows = layout, min_rows
+        self._layout, self._min_rows, self.budget = layout, min_rows, budget
         self._names, indexes = np.unique(labels.astype(str), return_inverse=True)
-        rows = Rows(cells, indexes)
+        prints = fingerprints(cells)
         # A flood repeats one row by the thousand, and would crowd out all the others.
-        distinct = np.unique(fingerprints(cells) + indexes.astype(np.uint64), return_index=True)[1]
-        rows = rows.take(np.sort(distinct))
-        held = held_out(rows, HELD_OUT_SHARE, ordered=layout.ordered)
-        self._training, self._held_out = rows.take(~held), rows.take(held)
-        # Seeded by the rows, so that a simulation can be repeated. No secret comes from it.
-        self._seed = int(fingerprints(cells).sum())
+        distinct = np.unique(prints + indexes.astype(np.uint64), return_index=True)[1]
+        rows = Rows(cells, indexes).take(np.sort(distinct))
+        # A split by time would let one row move another to the other side.
+        held = held_out(rows, HELD_OUT_SHARE, ordered=layout.ordered and not budget)
+        self._pools: dict[Pool, Rows] = {"training": rows.take(~held), "held out": rows.take(held)}
+        self._seed = int(prints.sum())
 
     def work(self, task: Task) -> Contribution | None:
         """Answer a task, or decline it with None: too few rows, or rows of another layout.
@@ -57,84 +70,112 @@ class Site:
         Raises:
             ProtocolError: The task is malformed, or past this gateway's limits.
         """
-        try:
-            question: AnyQuestion = msgspec.msgpack.decode(task.settings, type=AnyQuestion)
-        except msgspec.DecodeError as error:
-            raise ProtocolError(f"cannot take a {task.kind} task: {error}") from None
-        if len(self._training.labels) < self._min_rows or question.layout != self._layout:
+        question = read_question(task)
+        if len(self._pools["training"].labels) < self._min_rows or question.layout != self._layout:
             return None
-        classes = label_indexes(self._names, question.classes)
-        training, held = (
-            Rows(rows.cells, classes[rows.labels]) for rows in (self._training, self._held_out)
-        )
-        rng = np.random.default_rng([self._seed, question.seed])
+        # Seeded by the rows, a simulation can be repeated. Privacy needs samples to be secret.
+        rng = secret_rng() if self.budget else np.random.default_rng([self._seed, question.seed])
         match question:
             case Survey():
-                return _survey(question, training.sample(question.max_rows, rng))
+                return self._survey(question, rng)
             case Train():
-                return _train(
-                    question, task.model, training, held.sample(question.max_rows, rng), rng
+                return self._train(question, task.model, rng)
+            case Moments() if not self.budget:
+                rows = self._rows("training", question)
+                benign = rows.take(rows.labels == 0).sample(question.max_rows, rng)
+                return Contribution(
+                    question.pack({"moments": moments(question.schema, benign.cells)})
                 )
             case Evaluate():
-                return _evaluate(question, task.model, held.sample(question.max_rows, rng), rng)
+                return self._evaluate(question, task.model, rng)
+        return None
+
+    def _rows(self, pool: Pool, question: Question) -> Rows:
+        """The pool's rows that can pay for the question, with their labels in its terms."""
+        cells, indexes = self._pools[pool]
+        rows = Rows(cells, label_indexes(self._names, question.classes)[indexes])
+        if self.budget:
+            return rows.take(self.budget.spend(pool, fingerprints(cells), question.privacy_share))
+        return rows
+
+    def _histograms(self, question: Question, counts: dict[str, Any]) -> Contribution:
+        noise = self.budget.accountant.multiplier(question.privacy_share) if self.budget else 0
+        return Contribution(question.pack(counts, noise))
+
+    def _survey(self, question: Survey, rng: np.random.Generator) -> Contribution:
+        cells, labels = self._rows("training", question).sample(question.max_rows, rng)
+        own = cells[:, : len(columns_of(self._layout))]
+        counts = {
+            "cells": [histograms(own[labels == 0]), histograms(own[labels > 0])],
+            "classes": np.bincount(labels, minlength=len(question.classes)),
+        }
+        return self._histograms(question, counts)
+
+    def _train(
+        self, question: Train, model: bytes, rng: np.random.Generator
+    ) -> Contribution | None:
+        encoder = encoder_for(question.schema)
+        network = network_for(question.schema, len(question.classes))
+        if len(model) != 2 * network.size or len(question.class_weights) != len(question.classes):
+            raise ProtocolError("the task's weights do not fit its schema and classes")
+        start = np.frombuffer(model, "<f2").astype(np.float32)
+        rows, local = self._rows("training", question), question.local
+        if len(rows.labels) < self._min_rows:
+            return None
+
+        counts: dict[str, Any] = {"weight": FIXED_POINT, "loss": 0, "confusion": np.zeros(4)}
+        private = None
+        if self.budget:
+            # From the fleet's mean, because this gateway's own number of rows is private too.
+            rate = min(local.batch_size / question.reference_rows, 1)
+            noise = self.budget.accountant.multiplier(
+                question.privacy_share, sampling_rate=rate, steps=local.steps
+            )
+            private = PrivateSteps(sampling_rate=rate, multiplier=noise)
+        else:
+            held = self._rows("held out", question).sample(question.max_rows, rng)
+            logits, attack = (
+                network.logits(start, encoder.encode(held.cells))[:, 0],
+                held.labels > 0,
+            )
+            losses = np.logaddexp(0, np.where(attack, -logits, logits)).clip(max=MAX_LOSS)
+            counts = {
+                "weight": round(FIXED_POINT * min(len(rows.labels) / question.reference_rows, 1)),
+                "loss": FIXED_POINT * losses.sum(),
+                "confusion": cross_counts(attack, logits >= 0, (2, 2)),
+            }
+        trained = train_locally(
+            network,
+            start,
+            encoder,
+            rows,
+            class_weights=np.array(question.class_weights, np.float32),
+            settings=local,
+            rng=rng,
+            private=private,
+        )
+        return Contribution(
+            question.pack(counts), (trained - start) * (counts["weight"] / FIXED_POINT)
+        )
+
+    def _evaluate(self, question: Evaluate, model: bytes, rng: np.random.Generator) -> Contribution:
+        scorer = Scorer(Model.decode(model))
+        held = self._rows("held out", question).sample(question.max_rows, rng)
+        outputs, classes = scorer.outputs(held.cells), len(question.classes)
+        predicted = scorer.classify(outputs)
+        alerts = held.take(predicted > 0).sample(question.max_explained, rng)
+        counts = {
+            "outputs": output_counts(held, outputs),
+            "rival_outputs": np.zeros((2, 256)),
+            "confusion": cross_counts(held.labels, predicted, (classes, classes)),
+            **explained(scorer, alerts.cells),
+        }
+        if question.rival:
+            rival = Scorer(Model.decode(question.rival))
+            counts["rival_outputs"] = output_counts(held, rival.outputs(held.cells))
+        return self._histograms(question, counts)
 
 
-def _survey(question: Survey, rows: Rows) -> Contribution:
-    attack = rows.labels > 0
-    counts = {
-        "cells": [histograms(rows.cells[~attack]), histograms(rows.cells[attack])],
-        "classes": np.bincount(rows.labels, minlength=len(question.classes)),
-    }
-    return Contribution(question.pack(counts))
-
-
-def _train(
-    question: Train, model: bytes, training: Rows, held: Rows, rng: np.random.Generator
-) -> Contribution:
-    encoder = encoder_for(question.schema)
-    network = network_for(question.schema, len(question.classes))
-    start = np.frombuffer(model, "<f2").astype(np.float32)
-    if len(start) != network.size:
-        raise ProtocolError(f"the model has {len(start)} weights; its schema needs {network.size}")
-
-    logits, attack = network.logits(start, encoder.encode(held.cells))[:, 0], held.labels > 0
-    losses = np.logaddexp(0, np.where(attack, -logits, logits)).clip(max=question.MAX_LOSS)
-    trained = train_locally(
-        network,
-        start,
-        encoder,
-        training,
-        class_weights=np.array(question.class_weights, np.float32),
-        settings=question.local,
-        rng=rng,
-    )
-    weight = round(FIXED_POINT * min(len(training.labels) / question.reference_rows, 1))
-    counts = {
-        "weight": weight,
-        "loss": FIXED_POINT * losses.sum(),
-        "confusion": cross_counts(attack, logits >= 0, (2, 2)),
-    }
-    return Contribution(question.pack(counts), (trained - start) * (weight / FIXED_POINT))
-
-
-def _evaluate(
-    question: Evaluate, model: bytes, held: Rows, rng: np.random.Generator
-) -> Contribution:
-    scorer = Scorer(Model.decode(model))
-    outputs = scorer.outputs(held.cells)
-    predicted, shapes = scorer.classify(outputs), question.shapes()
-    faithfulness, ranks = np.zeros(FAITHFULNESS_BINS), np.zeros(shapes["ranks"])
-    for row in held.take(predicted > 0).sample(question.max_explained, rng).cells:
-        attribution = scorer.attribute(row)
-        faithfulness[
-            min(int(attribution.faithfulness * FAITHFULNESS_BINS), FAITHFULNESS_BINS - 1)
-        ] += 1
-        top = attribution.order[:TOP]
-        ranks[top, np.arange(len(top))] += 1
-    counts = {
-        "outputs": cross_counts(held.labels > 0, outputs[:, 0].view(np.uint8), shapes["outputs"]),
-        "confusion": cross_counts(held.labels, predicted, shapes["confusion"]),
-        "faithfulness": faithfulness,
-        "ranks": ranks,
-    }
-    return Contribution(question.pack(counts))
+def output_counts(rows: Rows, outputs: NDArray[np.int8]) -> NDArray[np.int64]:
+    """(2, 256): benign and attack rows, by the byte of the graph's first output."""
+    return cross_counts(rows.labels > 0, outputs[:, 0].view(np.uint8), (2, 256))

@@ -1,0 +1,95 @@
+"""A gateway's answer to the observe task, from which the coordinator sees drift."""
+
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.decision import ACTIONS, Costs
+from edge_sdk.detect.scorer import TOP, Scorer
+from edge_sdk.errors import ProtocolError
+from edge_sdk.features.grid import Cells
+from edge_sdk.features.schema import Encoding
+from edge_sdk.learn.accountant import Accountant
+from edge_sdk.learn.noise import secret_rng
+from edge_sdk.learn.privacy import OBSERVED_SHARE
+from edge_sdk.learn.questions import DRIFT_BINS, FAITHFULNESS_BINS, Counts, Observe, read_question
+from edge_sdk.protocol.tasks import Contribution, Task
+
+SAMPLE_ROWS = 2000
+
+
+class Unobserved:
+    """A uniform sample of the traffic since the last observe task. Any thread may call it.
+
+    It lives in memory and is emptied by each answer, so no flow is observed twice. With
+    `epsilon`, an answer costs the share that every row sets aside for it.
+    """
+
+    def __init__(self, *, min_rows: int = 10, epsilon: float | None = None) -> None:
+        self._min_rows = min_rows
+        self._multiplier = Accountant(epsilon).multiplier(OBSERVED_SHARE) if epsilon else 0.0
+        self._lock = threading.Lock()
+        self._rng = secret_rng()
+        self._cells: Cells = np.empty((0, 0), np.uint16)
+        self._seen = 0
+
+    def add(self, cells: Cells) -> None:
+        """Offer a batch's `Features.cells`, as the fleet's release extracted them."""
+        with self._lock:
+            if cells.shape[1] != self._cells.shape[1]:
+                self._cells, self._seen = np.empty((SAMPLE_ROWS, cells.shape[1]), np.uint16), 0
+            # Vitter's algorithm R.
+            turn = np.arange(self._seen, self._seen + len(cells))
+            places = np.where(turn < SAMPLE_ROWS, turn, self._rng.integers(turn + 1))
+            kept = places < SAMPLE_ROWS
+            self._cells[places[kept]] = cells[kept]
+            self._seen += len(cells)
+
+    def work(self, task: Task) -> Contribution | None:
+        """Answer an observe task, or decline it with None where there is too little traffic."""
+        question = read_question(task)
+        if not isinstance(question, Observe):
+            raise ProtocolError(f"a {question.kind} task cannot be answered from traffic")
+        with self._lock:
+            if self._seen < self._min_rows:
+                return None
+            cells = self._cells[
+                self._rng.permutation(min(self._seen, SAMPLE_ROWS))[: question.max_rows]
+            ]
+            self._seen = 0
+        scorer = Scorer(Model.decode(task.model))
+        outputs = scorer.outputs(cells)
+        actions = Costs().decide(scorer.probabilities[outputs[:, 0]])
+        counts = {
+            "features": [_binned(cells, encoding) for encoding in scorer.players.values()],
+            "outputs": np.bincount(outputs[:, 0].view(np.uint8), minlength=256),
+            "actions": np.bincount(actions, minlength=len(ACTIONS)),
+            **explained(scorer, cells[scorer.classify(outputs) > 0][: question.max_explained]),
+        }
+        return Contribution(question.pack(counts, self._multiplier))
+
+
+def explained(scorer: Scorer, alerts: Cells) -> Counts:
+    """Histograms of the alerts' faithfulness, and of the ranks that each feature held."""
+    attributions = [scorer.attribute(row) for row in alerts]
+    ranks = np.zeros((len(scorer.players), TOP), np.int64)
+    for attribution in attributions:
+        top = attribution.order[:TOP]
+        ranks[top, np.arange(len(top))] += 1
+    faithfulness = [attribution.faithfulness for attribution in attributions]
+    return {
+        "faithfulness": np.histogram(faithfulness, FAITHFULNESS_BINS, (0, 1))[0],
+        "ranks": ranks,
+    }
+
+
+def _binned(cells: Cells, encoding: Encoding) -> NDArray[np.int64]:
+    """Rows between each two of a number's edges, or with each of a category's flags."""
+    column = cells[:, encoding.column]
+    if encoding.edges:
+        bins = np.searchsorted(encoding.edges, column, "right")
+    else:
+        bins = (column[:, None] == encoding.flags) @ np.arange(1, len(encoding.flags) + 1)
+    return np.bincount(bins.clip(max=DRIFT_BINS - 1), minlength=DRIFT_BINS)
