@@ -28,6 +28,7 @@ class Scorer:
 
     Attributes:
         players: The features that a person can read, each with its first encoding.
+        word_players: For each word of inputs, its player. A player spans a whole window.
         probabilities: Calibrated `p` for each value of the first output, indexed by its byte.
     """
 
@@ -40,7 +41,7 @@ class Scorer:
         self.probabilities = model.calibration.probability(LOGITS)
         self.players = model.schema.players()
         columns, index = columns_of(model.schema.layout), {n: i for i, n in enumerate(self.players)}
-        self._word_players = np.array([index[columns[c].name] for c in self.encoder.word_columns])
+        self.word_players = np.array([index[columns[c].name] for c in self.encoder.word_columns])
 
     def outputs(self, cells: Cells) -> NDArray[np.int8]:
         """(rows, classes), as `Model.classes` describes."""
@@ -59,11 +60,11 @@ class Scorer:
         words = self._words(row)
         # A feature that is at its baseline contributes nothing, so it needs no coalitions.
         moved = np.zeros(len(self.players), bool)
-        moved[self._word_players[words != 0]] = True
+        moved[self.word_players[words != 0]] = True
         contributions = np.zeros(len(self.players))
         if count := np.count_nonzero(moved):
             members, solver = design_for(count)
-            seats = (moved.cumsum() - 1)[self._word_players]
+            seats = (moved.cumsum() - 1)[self.word_players]
             outputs = self._play(members.take(seats, 1), words)
             contributions[moved] = solver @ outputs * (LOGIT_STEP * self.model.calibration.slope)
         # Rounded, so that noise in the last bits does not order features that tie.
@@ -76,7 +77,7 @@ class Scorer:
         Its mean is the insertion AUC, which measures how faithful the order is.
         """
         steps = np.arange(len(order) + 1)[:, None]
-        outputs = self._play(order.argsort()[self._word_players] < steps, self._words(row))
+        outputs = self._play(order.argsort()[self.word_players] < steps, self._words(row))
         p = self.probabilities[outputs]
         return p if p[-1] >= 0.5 else 1 - p
 

@@ -1,10 +1,11 @@
 """Which detector a fleet trains, and so which inputs it needs."""
 
-from typing import Annotated, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from edge_sdk.flows.layout import Layout
+if TYPE_CHECKING:  # commands list the names in their help, which must not wait for numpy
+    from edge_sdk.flows.layout import Layout
 
 Name = Literal["compact", "bilstm", "cnn-lstm", "cnn-rnn"]
 NAMES: tuple[Name, ...] = get_args(Name)
@@ -28,6 +29,6 @@ class Architecture(Struct, frozen=True, forbid_unknown_fields=True):
     pool: Annotated[int, Meta(ge=1, le=16)] = 2
     dropout: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
 
-    def steps(self, layout: Layout) -> int:
+    def steps(self, layout: "Layout") -> int:
         """Rows in a window. A file that may be sorted by label would give its answers away."""
         return self.window if layout.ordered and self.name in ("bilstm", "cnn-rnn") else 1
