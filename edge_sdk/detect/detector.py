@@ -24,7 +24,7 @@ from edge_sdk.protocol.release import open_release
 MAX_BUNDLE_BYTES = 32 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Verdicts:
     """One entry for each row of a batch.
 
@@ -79,12 +79,16 @@ class Detector:
         self.scorer = Scorer(model)
         self._extractor = Extractor(self.layout, model.schema.architecture)
         self._lock = threading.Lock()
-        self._classes = np.array(model.classes, object)
+        # Looked up by the first output, and then by the likeliest attack or by novelty.
+        convicted = self.scorer.probabilities[:, None] >= 0.5
+        self._classes = np.where(convicted, np.array(model.classes[1:], object), model.classes[0])
         usual = self.costs.decide(self.scorer.probabilities)
-        self._actions = np.array(ACTIONS, object)[usual]
-        self._novel_actions = np.array(ACTIONS, object)[np.where(usual == PASS, REFER, usual)]
+        if_novel = np.where(usual == PASS, REFER, usual)
+        self._actions = np.array(ACTIONS, object)[np.column_stack([usual, if_novel])]
         self._distance = model.novelty and Distance(model.schema, model.novelty)
-        self._novel_above = np.array(model.novelty.threshold if model.novelty else np.inf)
+        self._novel_above = np.array(
+            model.novelty.threshold if model.novelty else np.inf, np.float32
+        )
         self._players = list(self.scorer.players.items())
 
     @classmethod
@@ -116,8 +120,7 @@ class Detector:
 
     def continue_from(self, previous: "Detector") -> None:
         """Take over what another detector remembers of the stream, to swap between batches."""
-        if previous.layout == self.layout:
-            self._extractor.context = previous._extractor.context
+        self._extractor.continue_from(previous._extractor)
 
     def habits(self) -> bytes:
         """Which peers and services each host has used, to store across a restart.
@@ -153,17 +156,14 @@ class Detector:
         """Score rows whose features were extracted elsewhere, as when detectors share a stream."""
         outputs = self.scorer.outputs(features.cells)
         odds = outputs[:, 0].astype(np.intp)
-        actions = self._actions.take(odds)
         if self._distance:
             novel = self._distance(features.cells) > self._novel_above
-            if np.count_nonzero(novel):
-                actions[novel] = self._novel_actions.take(odds[novel])
         else:
             novel = np.zeros(len(odds), bool)
         return Verdicts(
             self.scorer.probabilities.take(odds),
-            self._classes.take(self.scorer.classify(outputs)),
-            actions,
+            self._classes[odds, outputs[:, 1:].argmax(1)],
+            self._actions[odds, novel.astype(np.intp)],
             novel,
             outputs,
             features,

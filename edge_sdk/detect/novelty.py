@@ -14,6 +14,7 @@ from edge_sdk.features.schema import Schema
 
 _TOP = 63  # of each of a row's integers
 _MAX_PAIRS = 256  # which bounds the sums' size for a table of many columns
+_BLOCK = 256  # rows whose coordinates stay in the processor's cache
 
 ROW_BOUND = _TOP**2
 """The most that one row adds to any one of the `moments`."""
@@ -84,13 +85,14 @@ class Distance:
         self._coordinates.measure_from(np.frombuffer(novelty.mean, "<f4"))
         self._whitening = np.frombuffer(novelty.whitening, "<f2").astype(np.float32)
         self._whitening = self._whitening.reshape(width, width)
+        self._ones = np.ones(width, np.float32)
 
     def __call__(self, cells: Cells) -> NDArray[np.float32]:
-        distances = np.empty(len(cells), np.float32)
-        for start in range(0, len(cells), 512):  # rows that stay in the processor's cache
-            block = slice(start, start + 512)
-            white = self._coordinates(cells[block]).dot(self._whitening)
-            np.einsum("ij,ij->i", white, white, out=distances[block])
+        if len(cells) > _BLOCK:
+            starts = range(0, len(cells), _BLOCK)
+            return np.concatenate([self(cells[start : start + _BLOCK]) for start in starts])
+        white = self._coordinates(cells).dot(self._whitening)
+        distances: NDArray[np.float32] = np.square(white, white).dot(self._ones)
         return distances
 
 
@@ -117,7 +119,7 @@ class _Coordinates:
         pairs = (ranks + flags)[:_MAX_PAIRS]
         self.width = 2 * len(pairs)
         self._columns = np.array([column for column, *_ in pairs], np.intp)
-        self._offsets = np.arange(len(pairs), dtype=np.intp) * CELLS
+        self._offsets = np.arange(len(pairs), dtype=np.intp)[None] * CELLS
         self._table = np.empty((len(pairs), CELLS, 2), np.float32)
         for table, (_, *pair) in zip(self._table, pairs, strict=True):
             table[:] = np.rint(_TOP * np.column_stack(pair))

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.features.arithmetic import arithmetic_for
 from edge_sdk.features.habits import Habits
 from edge_sdk.features.history import History
 from edge_sdk.flows.layout import Batch, Layout
@@ -11,6 +12,7 @@ SHORT, LONG = 4, 16
 
 _COUNTED = ("new_peers", "new_ports", "unanswered")
 _AVERAGED = ("gap", "src_bytes", "dst_bytes", "duration")
+_PEER_BITS = 2**37 - 1  # of a peer's hash, which with a port still fit a float exactly
 
 
 class FlowContext:
@@ -20,7 +22,7 @@ class FlowContext:
     of the 16 that went to this peer and port, and `gap` is the time since the last of them all.
     """
 
-    columns = Habits.columns
+    columns = ("ts", "src_ip", "dst_ip", "proto")
     names = (
         "src_packet_bytes",
         "dst_packet_bytes",
@@ -29,43 +31,54 @@ class FlowContext:
         "host_flows",
         *(f"{name}_{span}" for span in (SHORT, LONG) for name in _COUNTED),
         *(f"mean_{name}_{span}" for span in (SHORT, LONG) for name in _AVERAGED),
-        *Habits.names,
+        "peer_familiarity",
+        "service_familiarity",
     )
 
     def __init__(self) -> None:
         self.habits = Habits()
         self._history = History(LONG)
-        self._contacts = self._history.trail(3, np.float64, absent=np.nan)
+        self._contacts = self._history.trail(4, np.float64, absent=np.nan)
         self._conduct = self._history.trail(1 + len(_COUNTED + _AVERAGED), np.float32, absent=0)
 
     def derive(self, batch: Batch, numbers: NDArray[np.float64], out: NDArray[np.float64]) -> None:
         """Fill `out`, a row for each name. `numbers` has a row for each of the layout's."""
-        duration, packets, sizes, port = numbers[0], numbers[1:3], numbers[3:5], numbers[5]
-        np.divide(sizes, np.maximum(packets, 1), out=out[:2])
-        self.habits.derive(batch, out[19:])
-        peer = np.fromiter(map(hash, batch["dst_ip"].tolist()), np.int64)
-        contacts = np.array([batch["ts"], peer, port], np.float64).T
-
-        for run in self._history.place(batch["src_ip"].tolist()):
+        times, sources = np.asarray(batch["ts"], np.float64)[:, None], batch["src_ip"].tolist()
+        for run in self._history.place(sources):
+            if self._history.opens_block:
+                self.habits.make_room()
             rows = run.rows
-            windows = self._contacts.advance(run, contacts[rows])
-            same = windows[1:] == windows[0]
-            # Sensors log a flow when it ends, so start times can step backwards.
-            gap = out[2, rows] = abs(windows[0, :, 0] - windows[1, :, 0])
-            out[3, rows] = (same[..., 1] & same[..., 2]).sum(0, np.uint8)
+            hosts, peers = sources[rows], batch["dst_ip"][rows].tolist()
+            services = zip(hosts, batch["proto"][rows].tolist(), numbers[5, rows].tolist())  # noqa: B905
+            on = arithmetic_for(rows)
+            duration, sent, received, src_bytes, dst_bytes, port = on.columns(numbers.T[rows])
+            (ts,) = on.columns(times[rows])
+            peer = on.column(map(hash, peers)) & _PEER_BITS
 
-            conduct = np.empty((8, len(gap)), np.float32)
-            conduct[0] = 1
-            conduct[1:3] = ~same.any(0).T[1:]
-            conduct[3] = packets[1, rows] == 0
-            conduct[4] = np.fmax(gap, 0)
-            conduct[5:7] = sizes[:, rows]
-            conduct[7] = duration[rows]
-            recent = self._conduct.advance(run, conduct.T)
-            totals = np.array([recent[:SHORT].sum(0), recent[:LONG].sum(0)]).swapaxes(1, 2)
-            out[4, rows] = totals[1, 0]
-            out[5:11, rows] = totals[:, 1:4].reshape(6, -1)
-            out[11:19, rows] = (totals[:, 4:] / totals[:, :1]).reshape(8, -1)
+            windows = self._contacts.advance(run, on.table((ts, peer, port, peer * 65536 + port)))
+            same = np.add.reduce((windows[1:] == windows[0]).view(np.uint8), 0, np.uint8)
+            _, same_peer, same_port, repeats = on.columns(same)
+            # Sensors log a flow when it ends, so start times can step backwards.
+            gap = abs(ts - on.columns(windows[1, :, :1])[0])
+
+            counted = (same_peer == 0, same_port == 0, received == 0)
+            averaged = (on.at_least(0, gap), src_bytes, dst_bytes, duration)
+            recent = self._conduct.advance(run, on.table((1, *counted, *averaged)))
+            few, *short = on.columns(np.add.reduce(recent[:SHORT]))
+            many, *long = on.columns(np.add.reduce(recent[:LONG]))
+            derived = (
+                src_bytes / on.at_least(1, sent),
+                dst_bytes / on.at_least(1, received),
+                gap,
+                repeats,
+                many,
+                *short[:3],
+                *long[:3],
+                *[total / few for total in short[3:]],
+                *[total / many for total in long[3:]],
+                *self.habits.advance(on, ts, (hosts, zip(hosts, peers), services)),  # noqa: B905
+            )
+            out.T[rows] = on.table(derived)
 
 
 class TableContext:

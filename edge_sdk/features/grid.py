@@ -38,7 +38,7 @@ VALUES = np.concatenate([[np.nan], -_NEGATIVE[::-1], [0.0], _POSITIVE])
 
 # A float64's sign, exponent and first six bits of mantissa settle its cell, so one shift and
 # one look-up replace a logarithm, and they deal with NaN and infinity too.
-_DROPPED_BITS = 46
+_DROPPED_BITS = np.array(46, np.int64)
 
 
 def _cells_by_leading_bits() -> Cells:
@@ -49,21 +49,26 @@ def _cells_by_leading_bits() -> Cells:
 
 
 _NUMBER_CELLS = _cells_by_leading_bits()
+_CACHED = 1 << 15  # numbers at a time that stay in the processor's cache
 
 _PORTS = np.arange(1 << 16)
+_FIRST_PORT, _LAST_PORT = np.array(0.0), np.array(65535.0)
 # Well-known ports get a cell each. The rest wrap around a prime, which keeps neighbours apart.
 PORT_CELLS = np.where(_PORTS < 1024, _PORTS, 1024 + _PORTS % 1021).astype(np.uint16)
 
 
 def number_cells(numbers: NDArray[np.float64]) -> Cells:
     """Cells that keep the order of the numbers."""
+    if numbers.size > _CACHED and numbers.ndim > 1:
+        return np.array([number_cells(column) for column in numbers])
     leading_bits = numbers.view(np.int64) >> _DROPPED_BITS
-    return _NUMBER_CELLS.take(leading_bits.astype(np.intp, copy=False))
+    cells: Cells = _NUMBER_CELLS.take(leading_bits.astype(np.intp, copy=False))
+    return cells
 
 
 def port_cells(ports: NDArray[np.float64]) -> Cells:
     """Cells that tell one service from the next."""
-    return PORT_CELLS.take(np.fmin(np.fmax(ports, 0), 65535).astype(np.intp))
+    return PORT_CELLS.take(np.fmin(np.fmax(ports, _FIRST_PORT), _LAST_PORT).astype(np.intp))
 
 
 def text_cells(texts: NDArray[Any]) -> Cells:

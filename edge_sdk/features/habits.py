@@ -1,15 +1,15 @@
 """Which peers and services each host has used, and since when: a long memory of bounded size."""
 
 from collections import defaultdict
-from itertools import chain
+from collections.abc import Iterable
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
-from edge_sdk.features.history import BLOCK, runs
-from edge_sdk.flows.layout import Batch
+from edge_sdk.features.arithmetic import Arithmetic, Column
+from edge_sdk.features.history import BLOCK
 
 MAX_HABITS = 32_768
 """Hosts, plus each one's peers, plus each one's services."""
@@ -21,7 +21,7 @@ WEEK = 7 * 86_400.0
 _SETTLING = 60.0
 _VERSION = 1
 
-_Key = str | tuple[str | float, ...]  # a host; a host and a peer; a host, a protocol and a port
+Key = str | tuple[str | float, ...]  # a host; a host and a peer; a host, a protocol and a port
 
 
 class _Versioned(msgspec.Struct):
@@ -29,8 +29,7 @@ class _Versioned(msgspec.Struct):
 
 
 class _Stored(_Versioned):
-    rows: int
-    keys: list[_Key]
+    keys: list[Key]
     times: list[tuple[float, float]]
 
 
@@ -41,48 +40,38 @@ class Habits:
     is nearly as strange as its first.
     """
 
-    columns = ("ts", "src_ip", "dst_ip", "proto", "dst_port")
-    names = ("peer_familiarity", "service_familiarity")
-
     def __init__(self) -> None:
         self._free = list(range(MAX_HABITS))[::-1]
-        self._slots: defaultdict[_Key, int] = defaultdict(self._free.pop)
+        self._slots: defaultdict[Key, int] = defaultdict(self._free.pop)
         self._first, self._last = np.full((2, MAX_HABITS), np.nan)
-        self._rows = 0
 
-    def derive(self, batch: Batch, out: NDArray[np.float64]) -> None:
-        """Remember the flows, and fill `out` with a row of percentages for each name."""
-        for rows, opens_block in runs(len(batch["ts"]), after=self._rows):
-            if opens_block and len(self._free) < 3 * BLOCK:
-                self._forget_some()
-            ts, hosts = batch["ts"][rows], batch["src_ip"][rows].tolist()
-            keys = chain(
-                hosts,
-                zip(hosts, batch["dst_ip"][rows].tolist(), strict=True),
-                zip(
-                    hosts,
-                    batch["proto"][rows].tolist(),
-                    batch["dst_port"][rows].tolist(),
-                    strict=True,
-                ),
-            )
+    def advance(self, on: Arithmetic, ts: Column, keys: Iterable[Iterable[Key]]) -> list[Column]:
+        """Remember at most `BLOCK` flows since `make_room`. Returns percentages.
+
+        Args:
+            keys: The flows' hosts, then each kind of habit that a percentage is wanted for.
+        """
+        ages = []
+        for kind in keys:
             known = len(self._slots)
-            slots = np.fromiter(map(self._slots.__getitem__, keys), np.intp).reshape(3, -1)
+            slots = on.column(map(self._slots.__getitem__, kind))
             if len(self._slots) > known:
-                arrivals, places = np.unique(slots, return_index=True)
-                new = np.isnan(self._first[arrivals])
-                self._first[arrivals[new]] = ts[places[new] % len(ts)]
+                self._welcome(np.atleast_1d(slots), np.atleast_1d(ts))
             self._last[slots] = ts
             # Sensors log a flow when it ends, so start times can step backwards.
-            ages = np.minimum(abs(ts - self._first.take(slots)) + _SETTLING, WEEK)
-            np.minimum(100 * ages[1:] / ages[0], 100, out=out[:, rows])
-            self._rows += len(hosts)
+            ages.append(on.at_most(WEEK, abs(ts - on.take(self._first, slots)) + _SETTLING))
+        return [on.at_most(100, 100 * age / ages[0]) for age in ages[1:]]
+
+    def _welcome(self, slots: NDArray[np.int64], ts: NDArray[np.float64]) -> None:
+        # Backwards, because of several writes to one slot the last one stands.
+        new = np.isnan(self._first[slots]).nonzero()[0][::-1]
+        self._first[slots[new]] = ts[new]
 
     def encode(self) -> bytes:
         """All that is remembered. It names hosts and peers, so it must stay at the site."""
         slots = list(self._slots.values())
         times = zip(self._first[slots].tolist(), self._last[slots].tolist(), strict=True)
-        stored = _Stored(_VERSION, self._rows, list(self._slots), list(times))
+        stored = _Stored(_VERSION, list(self._slots), list(times))
         return msgspec.msgpack.encode(stored)
 
     @classmethod
@@ -98,21 +87,25 @@ class Habits:
             stored = msgspec.msgpack.decode(data, type=_Stored)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(f"the stored habits are damaged: {error}") from None
-        room = MAX_HABITS - 3 * (-stored.rows % BLOCK)
-        if not len(stored.keys) == len(stored.times) <= room:
+        if not len(stored.keys) == len(stored.times) <= MAX_HABITS:
             raise InputError("the stored habits are damaged: their counts disagree")
         habits = cls()
         slots = [habits._slots[key] for key in stored.keys]
         habits._first[slots], habits._last[slots] = np.reshape(stored.times, (-1, 2)).T
-        habits._rows = stored.rows
+        habits.make_room()
         return habits
 
-    def _forget_some(self) -> None:
+    def make_room(self) -> None:
+        """Call it between blocks, so that what is forgotten does not depend on batch sizes."""
+        if len(self._free) >= 3 * BLOCK:
+            return
         # A habit may lie unused for as long as it had lasted. A scan's targets, met once each,
         # therefore go before the peers that a device has called for days.
         keys = list(self._slots)
         slots = np.fromiter(self._slots.values(), np.intp)
         first, last = self._first[slots], self._last[slots]
-        least = (last + np.minimum(last - first, WEEK)).argsort(kind="stable")[: MAX_HABITS // 2]
+        worth = last + np.minimum(last - first, WEEK)
+        # Ties go together, because the order of the keys depends on how the stream was cut.
+        (least,) = (~(worth > np.median(worth))).nonzero()
         self._first[slots[least]] = np.nan
         self._free.extend(self._slots.pop(keys[index]) for index in least.tolist())

@@ -11,20 +11,10 @@ MAX_HOSTS = 8192
 
 # Hosts are forgotten only at multiples of this many rows, counted from the start of the stream.
 # That is what makes the result independent of batch sizes.
-BLOCK = 1024
+BLOCK = 2048
 # Blocks of grace that a host earns with each row, so that a flood of spoofed sources, seen
 # once each, does not push out the devices that live here.
 _GRACE = 256
-
-
-def runs(count: int, *, after: int) -> Iterator[tuple[slice, bool]]:
-    """Cut the rows that come `after` so many at the ends of blocks. Says which runs open one."""
-    start = 0
-    while start < count:
-        into_block = (after + start) % BLOCK
-        stop = min(count, start + BLOCK - into_block)
-        yield slice(start, stop), into_block == 0
-        start = stop
 
 
 class Placement(NamedTuple):
@@ -36,6 +26,13 @@ class Placement(NamedTuple):
     slots: NDArray[np.intp]  # those hosts' slots
 
 
+class Lone(NamedTuple):
+    """A run of one row, as firmware submits them. It needs no sorting, so it costs far less."""
+
+    rows: slice
+    slot: int
+
+
 class Trail:
     """Some columns of the rows that a `History` remembers."""
 
@@ -44,15 +41,30 @@ class Trail:
         # Hosts' rows, newest first, then room for the run in hand. Unused pages cost nothing.
         self._store = np.empty((MAX_HOSTS * depth + BLOCK, width), dtype)
         self._by_host = self._store[:-BLOCK].reshape(MAX_HOSTS, depth, width)
+        # Reused, because fresh pages from the system cost more than filling them does.
+        self._windows = np.empty(((1 + depth) * BLOCK, width), dtype)
+        self._lone = self._windows[: 1 + depth, None]
+        self._lone_parts = self._lone[0], self._lone[1:, 0], self._lone[:-1, 0]
 
-    def advance(self, placement: Placement, rows: NDArray[Any]) -> NDArray[Any]:
-        """Remember the rows. Returns (1 + depth, rows, width): each, then those before it."""
-        self._store[placement.sources[0]] = rows
-        windows = self._store.take(placement.sources, axis=0)
+    def advance(self, placement: Placement | Lone, rows: NDArray[Any]) -> NDArray[Any]:
+        """Remember the rows. Returns (1 + depth, rows, width): each, then those before it.
+
+        The next call overwrites the result.
+        """
+        if isinstance(placement, Lone):
+            newest, earlier, kept = self._lone_parts
+            stored = self._by_host[placement.slot]
+            newest[...], earlier[...] = rows, stored
+            stored[...] = kept
+            return self._lone
+        sources = placement.sources
+        self._store[sources[0]] = rows
+        windows = self._windows[: sources.size].reshape(*sources.shape, -1)
+        self._store.take(sources, 0, windows, "clip")  # the default mode would buffer a copy
         self._by_host[placement.slots] = windows[:-1].take(placement.newest, 1).swapaxes(0, 1)
         return windows
 
-    def clear(self, slots: NDArray[np.intp]) -> None:
+    def clear(self, slots: NDArray[np.intp] | int) -> None:
         self._by_host[slots] = self._absent
 
 
@@ -68,43 +80,65 @@ class History:
         self._rows_by_slot = np.zeros(MAX_HOSTS, np.int64)
         self._last_block = np.zeros(MAX_HOSTS, np.int64)
         self._rows = 0
+        self.opens_block = True  # of the run in hand
 
     def trail(self, width: int, dtype: DTypeLike, *, absent: float) -> Trail:
         """A new set of columns to remember. `absent` stands for rows before a host's first."""
         self._trails.append(Trail(self._depth, width, dtype, absent=absent))
         return self._trails[-1]
 
-    def place(self, hosts: Sequence[object]) -> Iterator[Placement]:
+    def place(self, hosts: Sequence[object]) -> Iterator[Placement | Lone]:
         """Cut a batch into runs. Advance every trail over one run before taking the next."""
-        for rows, opens_block in runs(len(hosts), after=self._rows):
-            if opens_block and len(self._free) < BLOCK:
+        start = 0
+        while start < len(hosts):
+            if self.opens_block and len(self._free) < BLOCK:
                 self._forget_some()
-            yield self._place_run(hosts, rows)
-            self._rows += rows.stop - rows.start
+            count = min(len(hosts) - start, BLOCK - self._rows % BLOCK)
+            rows = slice(start, start + count)
+            yield self._place_run(hosts, rows) if count > 1 else self._place_one(hosts, rows)
+            self._rows += count
+            self.opens_block = self._rows % BLOCK == 0
+            start += count
+
+    def _place_one(self, hosts: Sequence[object], rows: slice) -> Lone:
+        slot = self._slots[hosts[rows.start]]
+        if not self._rows_by_slot[slot]:
+            self._welcome(slot)
+        self._count(slot, 1)
+        return Lone(rows, slot)
 
     def _place_run(self, hosts: Sequence[object], rows: slice) -> Placement:
         known = len(self._slots)
         slots = np.fromiter(map(self._slots.__getitem__, hosts[rows]), np.intp)
         if len(self._slots) > known:
-            arrivals = np.unique(slots[self._rows_by_slot[slots] == 0])
-            for trail in self._trails:
-                trail.clear(arrivals)
+            self._welcome(slots[self._rows_by_slot[slots] == 0])
 
         # Sorted by host, a row's predecessors lie just before it, and beyond those in its slot.
-        order = slots.argsort(kind="stable")
-        position = order.argsort()
-        by_host = slots[order]
-        rank = position - by_host.searchsorted(slots)
+        order = slots.astype(np.uint16).argsort(kind="stable")  # a radix sort, at 16 bits
+        places = np.arange(len(slots))
+        position = np.empty_like(order)
+        position[order] = places
+        by_host = slots.take(order)
+        opens = np.ones(len(slots) + 1, bool)
+        np.not_equal(by_host[1:], by_host[:-1], out=opens[1:-1])
+        rank = position - np.maximum.accumulate(places * opens[:-1]).take(position)
         sources = np.where(
             self._lags <= rank,
             position + (MAX_HOSTS * self._depth - self._lags),
             slots * self._depth - rank + (self._lags - 1),
         )
-        (newest,) = (by_host.searchsorted(slots, "right") - position == 1).nonzero()
+        newest = order[opens[1:]]
         active = slots[newest]
-        self._rows_by_slot[active] += rank[newest] + 1
-        self._last_block[active] = self._rows // BLOCK
+        self._count(active, rank[newest] + 1)
         return Placement(rows, sources, newest, active)
+
+    def _welcome(self, slots: NDArray[np.intp] | int) -> None:
+        for trail in self._trails:
+            trail.clear(slots)
+
+    def _count(self, slots: NDArray[np.intp] | int, rows: NDArray[np.intp] | int) -> None:
+        self._rows_by_slot[slots] += rows
+        self._last_block[slots] = self._rows // BLOCK
 
     def _forget_some(self) -> None:
         hosts = list(self._slots)

@@ -22,7 +22,7 @@ from edge_sdk.learn.unlabelled import MIN_FLOWS, Labelled, cells_of, demand_enou
 
 _REHEARSAL_SHARE = 0.7  # of each run; the rest stands for traffic yet to come
 _PASSED_SHARE = 0.999  # of that rest
-_REFER_FROM = (0.0, 4.0)  # the graph's log-odds at which referral may begin: least, most
+_REFER_FROM = (1.0, 4.0)  # the graph's log-odds at which referral may begin: least, most
 _CERTAIN = log(2 / SMOOTHING - 1)  # the log-odds that training aims at for an attack
 _ANSWER_REPEATS = 50  # at most
 _ANSWER_ROWS = 10_000

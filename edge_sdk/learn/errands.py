@@ -73,7 +73,9 @@ _REPORT = Exchange(
 )
 _SESSION = _REPORT._replace(turns=(5, 500), pause=(0.5, 60))
 _QUIC = _FETCH._replace(proto="udp", sent=(1200, 1400))
-_CLOUD = (80, 443, 443, 443, 993, 1883, 5223, 5228, 8883)
+
+CLOUD = (80, 443, 443, 443, 993, 1883, 5223, 5228, 8883)
+"""The ports on which devices report to their makers."""
 
 # To flow records, a device that reports to its maker and a beacon can be twins.
 _LOOKALIKES = {
@@ -81,8 +83,8 @@ _LOOKALIKES = {
         0.6,
         25,
         (
-            Tactic(_REPORT, (1, 3600), _CLOUD, inside=0.3, targets=(1, 1, 3)),
-            Tactic(_SESSION, (30, 3600), _CLOUD, inside=0.3),
+            Tactic(_REPORT, (1, 3600), CLOUD, inside=0.3, targets=(1, 1, 3)),
+            Tactic(_SESSION, (30, 3600), CLOUD, inside=0.3),
         ),
     ),
     "browsing": Family(

@@ -18,8 +18,8 @@ from edge_sdk.detect.detector import Detector
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.attacks import LOGINS, attack_flows
 from edge_sdk.learn.central import fit
-from edge_sdk.learn.errands import errand_flows
-from edge_sdk.learn.traffic import constant, in_time_order, pieces, select
+from edge_sdk.learn.errands import CLOUD, errand_flows
+from edge_sdk.learn.traffic import constant, in_time_order, joined, pieces, select
 from edge_sdk.learn.unlabelled import Labelled, cells_of
 
 # A habit wrongly set aside raises alerts for good, so one odd flow is not enough: nearly all of
@@ -68,10 +68,7 @@ def screen(
         return Screened([], [])
     judges = [_general_detector(), *([fleet] if fleet else [])]
     classes = np.concatenate([_accusations(run, judges) for run in runs])
-    flows = {
-        name: np.concatenate([run[name] for run in runs])
-        for name in ("ts", "src_ip", "dst_ip", "proto", "dst_port", "src_packets")
-    }
+    flows = joined(runs)
     hosts, peers, protos, ports = (
         flows[name].tolist() for name in ("src_ip", "dst_ip", "proto", "dst_port")
     )
@@ -81,7 +78,9 @@ def screen(
     homely = np.isin(classes, ("beacon", "exfiltration")) | (
         (classes == "brute force") & ~np.isin(flows["dst_port"], LOGINS)
     )
-    excused = (homely & _among(peers, inside)) | _among(hosts, set(trusted))
+    # They report to their makers, too, and nothing in a flow tells that from a beacon.
+    reports = (classes == "beacon") & np.isin(flows["dst_port"], CLOUD) & (flows["dst_packets"] > 2)
+    excused = (homely & _among(peers, inside)) | reports | _among(hosts, set(trusted))
     accused = (classes != BENIGN) & ~excused
     weights = np.where(classes == "flood", np.fmin(flows["src_packets"] / _FLOOD_PACKETS, 1), 1)
 

@@ -159,10 +159,14 @@ def constant(text: str, rows: int) -> NDArray[Any]:
 
 
 def in_time_order(batches: Sequence[Batch]) -> Batch:
-    """Merge batches by `ts`, keeping the columns that all of them have."""
-    order = np.argsort(np.concatenate([batch["ts"] for batch in batches]), kind="stable")
+    merged = joined(batches)
+    return select(merged, merged["ts"].argsort(kind="stable"))
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """One batch after another, keeping the columns that all of them have."""
     return {
-        name: np.concatenate([batch[name] for batch in batches])[order]
+        name: np.concatenate([batch[name] for batch in batches])
         for name in batches[0]
         if all(name in batch for batch in batches)
     }

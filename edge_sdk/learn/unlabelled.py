@@ -11,7 +11,7 @@ from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.context import FlowContext
 from edge_sdk.features.extract import Extractor
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.habits import WEEK, Habits
+from edge_sdk.features.habits import WEEK
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
 from edge_sdk.learn.attacks import ATTACKS, attack_flows
 from edge_sdk.learn.errands import errand_flows
@@ -83,9 +83,12 @@ def cells_of(
     """
     extractor = Extractor(FLOWS, architecture)
     if settled:
+        earlier = Extractor(FLOWS)
+        for piece in pieces(run | {"ts": run["ts"] - WEEK}):
+            earlier.extract(piece)
+        assert isinstance(earlier.context, FlowContext)
         assert isinstance(extractor.context, FlowContext)
-        unread = np.empty((len(Habits.names), len(run["ts"])))
-        extractor.context.habits.derive(run | {"ts": run["ts"] - WEEK}, unread)
+        extractor.context.habits = earlier.context.habits
     return np.vstack([extractor.extract(piece).cells for piece in pieces(run)])
 
 
