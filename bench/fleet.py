@@ -1,7 +1,7 @@
 """A whole fleet in one process: real keys, real state machines, a real broker."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,10 +13,8 @@ from edge_sdk.errors import FleetError
 from edge_sdk.loop import Loop
 from edge_sdk.participant import Participant
 from edge_sdk.protocol.identity import COORDINATOR, Authority, Identity
-from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.protocol.tasks import Worker
 from edge_sdk.transport import Broker
-
-Worker = Callable[[Task], Contribution | None]
 
 
 @dataclass(frozen=True)

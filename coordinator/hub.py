@@ -153,7 +153,7 @@ class Hub:
             deadline_s=deadline_s,
             stage_deadline_s=stage_deadline_s,
         )
-        remind = Backoff.within(now, deadline_s)
+        remind = Backoff.within(now, deadline_s, crowd=len(invited))
         self._running = _Running(
             round_, announcement, task, invited, head.size, shipment, now, remind
         )

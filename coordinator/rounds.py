@@ -193,6 +193,11 @@ class Rounds:
         """How many messages were dropped, by reason."""
         return dict(self._hub.refused)
 
+    @property
+    def cpu_seconds(self) -> float:
+        """Processor time that the protocol and its MQTT client have used."""
+        return self._loop.call(time.thread_time)
+
     def _presence(self, names: Iterable[str]) -> dict[str, Presence]:
         now, known = time.monotonic(), self._registry.gateways
         return {name: self._hub.presence(name, now) for name in names if name in known}

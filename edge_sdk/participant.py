@@ -16,7 +16,7 @@ from edge_sdk.protocol.memory import Store, VolatileStore
 from edge_sdk.protocol.messages import Status
 from edge_sdk.protocol.refusal import Reason, one_line
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
-from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.protocol.tasks import Contribution, Worker
 from edge_sdk.transport import Broker, Link, down_topic, up_topic
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Participant:
         identity: Identity,
         broker: Broker,
         *,
-        work: Callable[[Task], Contribution | None],
+        work: Worker,
         on_release: Callable[[bytes], None],
         min_cohort: int = 3,
         store: Store | None = None,

@@ -74,6 +74,7 @@ class Group:
         candidates: Sequence[Candidate],
         *,
         stage_deadline_s: float,
+        crowd: int,
     ) -> None:
         self._identity, self._number, self._deadline_s = identity, number, stage_deadline_s
         self._members = sorted(candidates, key=lambda each: each.certificate.name)
@@ -84,10 +85,11 @@ class Group:
         self._hash = sha256(encode(self._roster)).digest()
         self._threshold = threshold(len(self._members))
         self._vector = Vector(task, len(self._members))
+        self._crowd = crowd
         self._stage: Stage = "share"
         self._waiting: dict[int, bytes] = {}  # the request that each has yet to answer
         self._answered: set[int] = set()
-        self._began, self._resend = 0.0, Backoff.within(0.0, stage_deadline_s)
+        self._began, self._resend = 0.0, Backoff.within(0.0, stage_deadline_s, crowd=crowd)
         self._shares: dict[int, dict[int, bytes]] = {}
         self._uploads: dict[int, Chunks] = {}
         self._survivors: frozenset[int] = frozenset()
@@ -217,7 +219,7 @@ class Group:
 
     def _ask(self, stage: Stage, requests: dict[int, bytes], now: float) -> list[Mail]:
         self._stage, self._waiting, self._answered = stage, requests, set()
-        self._began, self._resend = now, Backoff.within(now, self._deadline_s)
+        self._began, self._resend = now, Backoff.within(now, self._deadline_s, crowd=self._crowd)
         return self.requests()
 
     def _shares_for(self, seat: int) -> bytes:

@@ -131,6 +131,7 @@ class Round:
                 self._task,
                 members,
                 stage_deadline_s=self._stage_deadline_s,
+                crowd=len(self._candidates),
             )
             self._groups.append(group)
             self._group_of |= {member.certificate.name: group for member in members}

@@ -1,5 +1,6 @@
 """What a round asks of each gateway, what a gateway gives, and what the coordinator gets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import isfinite
 from typing import Any, Literal
@@ -50,6 +51,10 @@ class Contribution:
 
     counts: NDArray[np.integer[Any]]
     update: NDArray[np.float32] | None = None
+
+
+Worker = Callable[[Task], Contribution | None]
+"""Computes a gateway's answer to a task, or declines it with None."""
 
 
 @dataclass(frozen=True)

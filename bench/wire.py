@@ -1,0 +1,150 @@
+"""The real state machines on a simulated network and clock, with no broker and no thread."""
+
+import heapq
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from time import process_time
+from typing import Any, NamedTuple
+
+from coordinator.hub import Hub
+from coordinator.ledger import Ledger
+from coordinator.registry import Registry
+from coordinator.results import RoundResult
+from edge_sdk.errors import FleetError
+from edge_sdk.protocol.group import Mail
+from edge_sdk.protocol.identity import COORDINATOR, Authority, Identity
+from edge_sdk.protocol.member import Install, Member, Output, Work
+from edge_sdk.protocol.memory import Store, VolatileStore
+from edge_sdk.protocol.tasks import Task, Worker
+
+_TICK_S = 0.5
+
+
+class Packet(NamedTuple):
+    sender: str
+    recipient: str
+    wire: bytes
+
+
+class WiredFleet:
+    """A coordinator and a gateway for each worker, all online once it is made.
+
+    Attributes:
+        carry: The network. It turns a packet into any number of (delay in seconds, bytes).
+        cpu_seconds: What each party has spent in the protocol, its worker aside.
+    """
+
+    def __init__(self, workers: Mapping[str, Worker], **settings: Any) -> None:
+        """`settings` go to every `Member`."""
+        self.authority = Authority.create("wired")
+        self.carry: Callable[[Packet], Iterable[tuple[float, bytes]]] = lambda p: [(0, p.wire)]
+        self.cpu_seconds: defaultdict[str, float] = defaultdict(float)
+        self.now = 0.0
+        self.workers = dict(workers)
+        self.identities = {name: self.authority.enrol(name) for name in workers}
+        self.stores: dict[str, Store] = {name: VolatileStore() for name in workers}
+        self.members: dict[str, Member] = {}
+        self.releases: dict[str, bytes] = {}
+        self._queue: list[tuple[float, int, str, bytes]] = []
+        self._order, self._next_tick = count(), _TICK_S
+        self.database = sqlite3.connect(":memory:")
+        self.start_coordinator(self.authority.enrol(COORDINATOR, "coordinator"))
+        for name in workers:
+            self.start_gateway(name, **settings)
+        self.wait(0)
+
+    def start_coordinator(self, identity: Identity) -> None:
+        """Start afresh from `database`, as after a crash."""
+        self.identity, self.ledger = identity, Ledger(self.database, identity)
+        self.registry = Registry(self.ledger, identity)
+        self.hub = Hub(identity, self.ledger, self.registry)
+        self.post(self.hub.connected(self.now))
+
+    def start_gateway(self, name: str, **settings: Any) -> None:
+        """Start afresh from its store, as after a crash."""
+        self.members[name] = Member(self.identities[name], self.stores[name], **settings)
+        self._act(name, self.members[name].connected(self.now))
+
+    def run(
+        self,
+        task: Task,
+        invited: Sequence[str] | None = None,
+        *,
+        group_size: int = 20,
+        deadline_s: float = 30.0,
+    ) -> RoundResult:
+        with self._charged(COORDINATOR):
+            mail = self.hub.start(
+                task,
+                list(self.members) if invited is None else invited,
+                self.now,
+                group_size=group_size,
+                deadline_s=deadline_s,
+                stage_deadline_s=deadline_s,
+            )
+        self.post(mail)
+        if not self.wait(6 * deadline_s, until=lambda: self.hub.finished):
+            raise FleetError("the round outlasted its deadlines")
+        with self._charged(COORDINATOR):
+            return self.hub.conclude(self.now)
+
+    def wait(self, seconds: float, until: Callable[[], object] = bool) -> bool:
+        """Let time pass. Returns True as soon as `until` holds."""
+        end = self.now + seconds
+        while not until():
+            if self._queue and self._queue[0][0] <= min(self._next_tick, end):
+                self.now, _, recipient, wire = heapq.heappop(self._queue)
+                self.deliver(recipient, wire)
+            elif self._next_tick <= end:
+                self.now, self._next_tick = self._next_tick, self._next_tick + _TICK_S
+                self.post(self.hub.tick(self.now))
+                for name, member in self.members.items():
+                    self._act(name, member.tick(self.now))
+            else:
+                self.now = end
+                return False
+        return True
+
+    def deliver(self, recipient: str, wire: bytes) -> None:
+        if recipient == COORDINATOR:
+            with self._charged(recipient):
+                mail = self.hub.receive(wire, self.now)
+            self.post(mail)
+        elif member := self.members.get(recipient):
+            with self._charged(recipient):
+                outputs = member.receive(wire, self.now)
+            self._act(recipient, outputs)
+
+    def post(self, mail: Iterable[Mail]) -> None:
+        for to, wire in mail:
+            for name in [to] if to else self.members:
+                self._send(Packet(COORDINATOR, name, wire))
+
+    def _act(self, name: str, outputs: Iterable[Output]) -> None:
+        member = self.members[name]
+        for output in outputs:
+            if isinstance(output, Work):
+                outcome = self.workers[name](output.task) or "it has nothing to give"
+                with self._charged(name):
+                    advert = member.worked(output, outcome, self.now)
+                self._act(name, advert)
+            elif isinstance(output, Install):
+                self.releases[name] = output.bundle
+                self._act(name, member.installed(output, self.now))
+            else:
+                self._send(Packet(name, COORDINATOR, output))
+
+    def _send(self, packet: Packet) -> None:
+        for delay, wire in self.carry(packet):
+            heapq.heappush(
+                self._queue, (self.now + delay, next(self._order), packet.recipient, wire)
+            )
+
+    @contextmanager
+    def _charged(self, party: str) -> Iterator[None]:
+        start = process_time()
+        yield
+        self.cpu_seconds[party] += process_time() - start
