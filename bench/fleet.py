@@ -43,6 +43,7 @@ def local_fleet(
     *,
     min_cohort: int = 3,
     threads: int = 1,
+    timeout_s: float = 5.0,
 ) -> Iterator[LocalFleet]:
     """Enrol a gateway for each worker under a fresh authority, and wait until all are online.
 
@@ -51,6 +52,7 @@ def local_fleet(
     Args:
         broker: With None, the embedded broker on loopback.
         threads: How many workers run at once. Small numpy steps are quickest one at a time.
+        timeout_s: How long the broker has to accept a first connection.
 
     Raises:
         FleetError: The broker cannot be reached, or does not carry the fleet's messages.
@@ -63,7 +65,7 @@ def local_fleet(
     with ExitStack() as stack:
         broker = broker or stack.enter_context(embedded_broker())
         rounds = stack.enter_context(Rounds(identity, broker, [g.certificate for g in gateways]))
-        rounds.wait_for_broker()
+        rounds.wait_for_broker(timeout_s=timeout_s)
         executor = ThreadPoolExecutor(threads, "fedward-work")
         stack.callback(executor.shutdown, cancel_futures=True)
         loop = stack.enter_context(Loop())
@@ -82,7 +84,7 @@ def local_fleet(
             for gateway, worker in zip(gateways, workers, strict=True)
         }
         names = list(participants)
-        if absent := rounds.wait_for_gateways(names, timeout_s=20 + len(names) / 10):
+        if absent := rounds.wait_for_gateways(names, timeout_s=timeout_s + 20 + len(names) / 10):
             cause = participants[absent[0]].problem or "it must allow topics under fedward/"
             raise FleetError(f"{len(absent)} gateways got no answer through {broker}: {cause}")
         yield LocalFleet(rounds, names, identity, releases, participants, authority, broker)

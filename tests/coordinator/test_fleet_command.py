@@ -1,0 +1,233 @@
+"""`fedward fleet`, and fleets that run from the folders that it writes."""
+
+import json
+import shutil
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from coordinator.commands.fleet import command
+from coordinator.rounds import Rounds
+from edge_sdk import keyfiles
+from edge_sdk.errors import InputError
+from edge_sdk.keyfiles import FileStore, load_identity, load_revocations, with_login
+from edge_sdk.loop import Loop
+from edge_sdk.participant import Participant
+from edge_sdk.transport import Broker, Link
+from tests.brokers import find, free_ports, mosquitto, wait_until
+from tests.edge_sdk.protocol.fleets import assert_exact, task, worker
+
+KEYS = Path("keys")
+
+
+def fleet(*arguments):
+    result = CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+@pytest.fixture(autouse=True)
+def ward(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fleet("create", "ward")
+    fleet("request", "a", "b", "c")
+    fleet("certify", "keys")
+
+
+def test_three_commands_give_folders_that_load_and_keep_secrets_private():
+    identities = [load_identity(KEYS / name, "gateway") for name in "abc"]
+    assert [each.name for each in identities] == ["a", "b", "c"]
+    for source in ("authority", "authority/authority.pub", "a", "a/a.certificate"):
+        assert keyfiles.load_authority_key(KEYS / source) == identities[0].authority
+    for path in KEYS.glob("*/*"):
+        assert ("secret" in json.loads(path.read_text())) == (path.suffix == ".key")
+        assert path.suffix != ".key" or path.stat().st_mode & 0o077 == 0
+
+
+def test_only_requests_and_certificates_need_to_travel():
+    fleet("request", "far", "--out", "gateway")
+    fleet("request", "coordinator", "--out", "host")
+    Path("inbox").mkdir()
+    for request in ("gateway/far.request", "host/coordinator.request"):
+        # As a Windows editor would save it.
+        Path("inbox", Path(request).name).write_text(Path(request).read_text(), "utf-16")
+    fleet("certify", "inbox")
+    fleet("epoch", "--request", "inbox/coordinator.request")
+    shutil.copy("inbox/far.certificate", "gateway")
+    shutil.copy("inbox/coordinator.certificate", "host")
+    assert load_identity(Path("gateway"), "gateway").name == "far"
+    assert load_identity(Path("host"), "coordinator").epoch == 2
+
+
+def test_repeating_a_step_changes_no_key():
+    before = load_identity(KEYS / "a", "gateway").certificate
+    fleet("request", "a")
+    fleet("certify", "keys")
+    assert load_identity(KEYS / "a", "gateway").certificate == before
+    with pytest.raises(InputError, match="already holds an authority"):
+        fleet("create", "ward")
+
+
+def test_revoking_reaches_the_coordinators_folder_and_the_list():
+    fleet("revoke", "b")
+    revoked = load_identity(KEYS / "b", "gateway").certificate.fingerprint
+    assert load_revocations(KEYS / "coordinator").fingerprints == (revoked,)
+    fleet("certify", "keys")
+    states = [line.split()[7] for line in fleet("list").splitlines()[2:]]
+    assert states == ["certified", "revoked", "certified"]
+    with pytest.raises(InputError, match="keys of b are revoked"):
+        fleet("certify", "keys/b/b.request")
+
+
+def test_a_name_in_use_is_replaced_only_on_request_and_nothing_is_half_done():
+    fleet("request", "a", "--out", "new/a")
+    fleet("request", "0", "--out", "new/0")
+    with pytest.raises(InputError, match="another key is certified as a"):
+        fleet("certify", "new")
+    assert len(fleet("list").splitlines()) == 5
+    fleet("certify", "new", "--replace")
+    old, new = (load_identity(Path(root, "a"), "gateway") for root in ("keys", "new"))
+    assert new.epoch > old.epoch
+    assert load_revocations(Path("new/a")).fingerprints == (old.certificate.fingerprint,)
+
+
+def test_a_new_epoch_revokes_the_old_key():
+    old = load_identity(KEYS / "coordinator", "coordinator")
+    fleet("epoch")
+    assert load_identity(KEYS / "coordinator", "coordinator").epoch == 2
+    assert load_revocations(KEYS / "coordinator").fingerprints == (old.certificate.fingerprint,)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["request", "../a"], "cannot be a name"),
+        (["request", "authority"], "is the authority's folder"),
+        (["request", "z", "--out", "keys/a"], "holds the keys of a"),
+        (["certify", "keys/a/private.key"], "'fedward private key' file, not a 'fedward request'"),
+        (["certify", "absent"], "absent: No such file"),
+        (["certify", "keys/authority"], "holds no .request file"),
+        (["revoke", "z"], "z has no certificate in force"),
+        (["epoch", "--coordinator", "keys/a"], "not this fleet's coordinator's"),
+        (["epoch", "--request", "keys/a/a.request"], "not from the coordinator"),
+        (["create", "other", "--authority", "other"], "not this fleet's coordinator's"),
+        (["list", "--authority", "absent"], "no authority here"),
+        (["mosquitto", "host,DNS:other"], "neither a host name"),
+    ],
+)
+def test_a_slip_gets_one_clear_line(arguments, message):
+    with pytest.raises(InputError, match=message):
+        fleet(*arguments)
+
+
+def test_a_key_folder_that_cannot_be_used_says_why():
+    def refusal(name, role="gateway"):
+        with pytest.raises(InputError) as raised:
+            load_identity(KEYS / name, role)
+        return str(raised.value)
+
+    assert "a is not a coordinator" in refusal("a", "coordinator")
+    assert "fedward fleet request" in refusal("absent")
+    fleet("request", "d")
+    assert "no certificate here yet" in refusal("d")
+    shutil.copy("keys/a/a.certificate", "keys/d")
+    assert "certifies another key" in refusal("d")
+    (KEYS / "a/private.key").write_bytes(b"")
+    assert "private.key: not an intact" in refusal("a")
+    fleet("create", "ward", "--authority", "rival", "--coordinator", "rivals")
+    fleet("revoke", "coordinator", "--authority", "rival")
+    shutil.copy("rival/revocations", "keys/b")
+    assert "revocations: the revocation list is not from this fleet" in refusal("b")
+
+
+def test_a_failed_write_leaves_the_old_value(tmp_path, monkeypatch):
+    store = FileStore(KEYS / "a/state")
+    assert store.load() is None
+    store.save(b"old")
+
+    def fail(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("os.fsync", fail)
+    with pytest.raises(OSError, match="No space"):
+        store.save(b"new")
+    assert store.load() == b"old"
+    assert not list((KEYS / "a").glob(".*"))
+
+
+@pytest.fixture
+def secured(require):
+    """The URLs of a mosquitto that runs the generated configuration."""
+    require(find("mosquitto") and find("openssl"), "mosquitto or openssl is not installed")
+    port, websocket_port = free_ports(2)
+    fleet("request", "gone")
+    fleet("certify", "keys")
+    fleet("revoke", "gone")
+    fleet("mosquitto", "127.0.0.1", "--port", port, "--websocket-port", websocket_port)
+    for folder in KEYS.iterdir():
+        shutil.copy("broker/broker-ca.crt", folder)
+    with mosquitto(Path("broker"), port):
+        yield {"mqtts": f"mqtts://127.0.0.1:{port}", "wss": f"wss://127.0.0.1:{websocket_port}"}
+
+
+def party(name, url):
+    identity = load_identity(KEYS / name, name if name == "coordinator" else "gateway")
+    return identity, with_login(Broker.parse(url), KEYS / name, identity)
+
+
+@pytest.mark.parametrize("scheme", ["mqtts", "wss"])
+def test_a_fleet_runs_on_the_generated_mosquitto(secured, scheme):
+    with ExitStack() as stack:
+        rounds = stack.enter_context(Rounds(*party("coordinator", secured[scheme])))
+        rounds.wait_for_broker(timeout_s=30)
+        for name in "abc":
+            store = FileStore(KEYS / name / "state")
+            settings = {"work": worker(name), "on_release": print, "store": store}
+            stack.enter_context(Participant(*party(name, secured[scheme]), **settings))
+        assert rounds.wait_for_gateways("abc") == []
+        assert_exact(rounds.run(task(3, bytes(200_000), 100_000), "abc", deadline_s=30).groups[0])
+
+
+def test_the_generated_mosquitto_refuses_the_revoked_and_tls_refuses_another_broker(secured):
+    identity, broker = party("a", secured["mqtts"])
+    for credentials, problem in [
+        (party("gone", secured["mqtts"]), "Not authorized"),
+        ((identity, replace(broker, username=None)), "Not authorized"),
+        ((identity, replace(broker, ca_file=None)), "certificate verify failed"),
+    ]:
+        with Participant(*credentials, work=print, on_release=print) as gateway:
+            wait_until(lambda: problem in gateway.problem)  # noqa: B023
+
+
+def test_the_generated_acl_confines_a_gateway_to_its_own_topics(secured):
+    heard = {"coordinator": [], "a": []}
+    with Loop() as loop, ExitStack() as stack:
+        links = {}
+        for name, inbox in heard.items():
+            callbacks = {"on_connect": time.time, "on_tick": time.time, "on_message": inbox.append}
+            link = links[name] = Link(
+                loop, party(name, secured["mqtts"])[1], name, ["#"], **callbacks
+            )
+            loop.call(link.open)
+            stack.callback(loop.call, link.close)
+        wait_until(lambda: all(link.connected for link in links.values()))
+        for name, topic in [
+            *(("a", topic) for topic in ("up/b", "down/a", "all", "up/a")),
+            *(("coordinator", topic) for topic in ("down/b", "down/a")),
+        ]:
+            loop.call(
+                lambda n=name, t=topic: links[n].send(f"fedward/ward/{t}", f"{n} {t}".encode())
+            )
+        wait_until(
+            lambda: b"a up/a" in heard["coordinator"] and b"coordinator down/a" in heard["a"]
+        )
+    assert heard == {"coordinator": [b"a up/a"], "a": [b"coordinator down/a"]}
+
+
+def test_the_password_never_travels_without_tls():
+    (KEYS / "a/broker-ca.crt").touch()
+    assert party("a", "mqtt://127.0.0.1")[1].password is None

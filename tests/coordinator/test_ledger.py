@@ -1,0 +1,179 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from coordinator import ledger_audit
+from coordinator.enrolment import Office, RequestFile
+from coordinator.ledger import Ledger, Policy, RoundEntry, Weights
+from coordinator.registry import Registry
+from edge_sdk import keyfiles
+from edge_sdk.errors import InputError
+from edge_sdk.protocol.identity import Authority
+from edge_sdk.protocol.memory import read_state
+from edge_sdk.protocol.release import open_release, sign_release
+from tests.edge_sdk.protocol.fleets import task, wired
+
+SAMPLES = Path(__file__).with_name("format-1")
+
+
+@pytest.fixture
+def fleet():
+    """Eleven entries of every kind, over two epochs."""
+    fleet = wired(3)
+    fleet.run(task(3))
+    fleet.ledger.append(Weights(1, 1, "00"))
+    fleet.post(fleet.hub.publish(sign_release(fleet.identity, 1, b"bundle"), None, fleet.now))
+    fleet.ledger.append(Policy('paused\nby "night shift"'))
+    revocations = fleet.authority.revoke(fleet.identity.certificate)
+    fleet.start_coordinator(fleet.authority.enrol("coordinator", "coordinator"))
+    fleet.hub.revoke(revocations, fleet.now)
+    fleet.run(task(3))
+    return fleet
+
+
+def save(fleet, path):
+    with closing(sqlite3.connect(path)) as copy:
+        fleet.database.backup(copy)
+    return path
+
+
+def exported(fleet, tmp_path):
+    return list(ledger_audit.export(save(fleet, tmp_path / "coordinator.db")))
+
+
+def verify(fleet, tmp_path, lines, *notes):
+    path = tmp_path / "ledger.jsonl"
+    path.write_bytes(b"".join(lines))
+    return ledger_audit.verify(path, fleet.authority.public_key, {Path("icu"): list(notes)})
+
+
+def test_the_commands_export_and_verify_with_only_the_public_key(fleet, fedward, tmp_path):
+    keyfiles.write(tmp_path / "key", keyfiles.AuthorityKeyFile("wired", fleet.authority.public_key))
+    (tmp_path / "state").write_bytes(fleet.stores["g00"].load())
+    fedward("ledger", "export", save(fleet, tmp_path / "a b?.db"), "--out", tmp_path / "out")
+    result = fedward(
+        "ledger", "verify", "out", "--authority", "key", "--checkpoint", "state", cwd=tmp_path
+    )
+    assert (
+        "11 entries (enrolment 5, round 2, weights 1, release 1, policy 1, revocation 1)"
+        in result.stdout
+    )
+
+
+def test_the_first_bad_entry_is_named(fleet, tmp_path):
+    lines = exported(fleet, tmp_path)
+    for n in range(1, 12):
+        before, after = lines[:n], lines[n + 1 :]
+        for spoiled in (
+            [*before, lines[n].replace(b'"time":"2', b'"time":"1'), *after],
+            [*before, *after],
+            [*before, lines[n][:50]],
+        ):
+            with pytest.raises(InputError, match=f"entry {n} is (bad|missing)"):
+                verify(fleet, tmp_path, spoiled)
+
+
+def test_windows_line_ends_and_blank_lines_change_nothing(fleet, tmp_path):
+    lines = [b"\xef\xbb\xbf", *(line[:-1] + b"\r\n\r\n" for line in exported(fleet, tmp_path))]
+    assert verify(fleet, tmp_path, lines).checkpoint == fleet.ledger.head.note
+
+
+def test_another_authoritys_ledger_fails_at_its_first_entry(fleet, tmp_path):
+    with pytest.raises(InputError, match="entry 1 is bad: coordinator is not certified"):
+        verify(fleet, tmp_path, exported(wired(0), tmp_path))
+
+
+def test_a_round_number_used_twice_is_bad(fleet, tmp_path):
+    fleet.ledger.append(RoundEntry(2, 1, "train", "", (), ""))
+    with pytest.raises(InputError, match="entry 12 is bad: its number was used before"):
+        verify(fleet, tmp_path, exported(fleet, tmp_path))
+
+
+def test_a_gateways_checkpoint_exposes_a_fork_and_a_missing_end(fleet, tmp_path):
+    with closing(sqlite3.connect(save(fleet, tmp_path / "fork.db"))) as database:
+        fork = Ledger(database, fleet.identity)
+        fork.append(Policy("what one gateway was shown"))
+    with pytest.raises(InputError, match=r"icu: .* vouches for 12 entries and the export has 11"):
+        verify(fleet, tmp_path, exported(fleet, tmp_path), fork.head.note)
+    fleet.ledger.append(Policy("what the auditor is shown"))
+    with pytest.raises(InputError, match=r"icu: .* two histories"):
+        verify(fleet, tmp_path, exported(fleet, tmp_path), fork.head.note)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            "UPDATE ledger SET entry = x'7b7d' WHERE position = 4",
+            "does not match its last checkpoint",
+        ),
+        ("DELETE FROM ledger WHERE position = 4", "does not match its last checkpoint"),
+        ("UPDATE ledger_format SET version = 2", "format 2 .* upgrade"),
+    ],
+)
+def test_a_coordinator_does_not_start_on_a_ledger_that_it_cannot_vouch_for(fleet, damage, message):
+    with fleet.database:
+        fleet.database.execute(damage)
+    with pytest.raises(InputError, match=message):
+        Ledger(fleet.database, fleet.identity)
+
+
+def test_a_failed_transaction_leaves_no_entry():
+    with closing(sqlite3.connect(":memory:")) as database:
+        keeper = Authority.create("ward").enrol("coordinator", "coordinator")
+        ledger = Ledger(database, keeper)
+        with pytest.raises(ZeroDivisionError), ledger.transaction(Policy("never")):
+            raise ZeroDivisionError
+        ledger.append(Policy("paused"))
+        assert ledger.head.size == 2
+        assert Ledger(database, keeper).head == ledger.head
+
+
+@pytest.fixture
+def samples(tmp_path):
+    """Files of format 1, from a fleet made for this test alone. Its keys protect nothing."""
+    folder = shutil.copytree(SAMPLES, tmp_path / "samples")
+    for key in folder.glob("*/*.key"):
+        key.chmod(0o600)
+    return folder
+
+
+def test_every_sample_of_format_1_still_reads(samples):
+    authority = keyfiles.load_authority_key(samples / "authority")
+    assert list(Office.load(samples / "authority").active()) == ["coordinator", "icu"]
+    assert keyfiles.read(samples / "icu/icu.request", RequestFile).request.name == "icu"
+    assert keyfiles.load_identity(samples / "icu", "gateway").authority == authority
+    assert keyfiles.load_revocations(samples / "coordinator").number == 1
+    assert read_state((samples / "state.json").read_bytes()).release == (1, 1)
+    notes = {samples: ledger_audit.read_checkpoints(samples / "state.json")}
+    audit = ledger_audit.verify(samples / "ledger.jsonl", authority, notes)
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.executescript((samples / "coordinator.sql").read_text(encoding="utf-8"))
+        coordinator = keyfiles.load_identity(samples / "coordinator", "coordinator")
+        ledger = Ledger(database, coordinator)
+        bundle = Registry(ledger, coordinator).release((1, 1)).bundle
+    assert ledger.head.note == audit.checkpoint
+    assert open_release(bundle, authority).payload == b"sample"
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("authority/authority.key", lambda path: Office.load(path.parent)),
+        ("authority/authority.pub", keyfiles.load_authority_key),
+        ("icu/private.key", lambda path: keyfiles.load_keys(path.parent)),
+        ("icu/icu.certificate", keyfiles.load_authority_key),
+        ("icu/icu.request", lambda path: keyfiles.read(path, RequestFile)),
+        ("coordinator/revocations", lambda path: keyfiles.load_revocations(path.parent)),
+        ("state.json", ledger_audit.read_checkpoints),
+        ("ledger.jsonl", lambda path: ledger_audit.verify(path, bytes(32), {})),
+    ],
+)
+def test_a_newer_format_gets_a_clear_refusal(samples, name, read):
+    path = samples / name
+    path.write_bytes(path.read_bytes().replace(b'"version":1', b'"version":2'))
+    with pytest.raises(InputError, match=f"{path.name}: .*format 2 .* upgrade fedward"):
+        read(path)
