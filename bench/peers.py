@@ -1,6 +1,8 @@
-"""`compact` in other frameworks, with the same weights, to check and to time it against."""
+"""`compact` and explanations in other frameworks, to check and to time fedward against."""
 
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,14 +12,16 @@ from edge_sdk.detect.bundle import LOGIT_STEP
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.detect.shapley import COALITIONS
 from edge_sdk.export.graph import weight_scales
-from edge_sdk.features.extract import columns_of
-from edge_sdk.features.grid import CELLS, Cells
+from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import ONE
 from edge_sdk.learn.compact import CEILING, SMOOTHING, Compact, Floats, Labels
 from edge_sdk.learn.fedprox import LocalTraining
 
 if TYPE_CHECKING:
     import torch
+
+Ranking = Callable[[Cells], NDArray[np.intp]]
+"""From one row to the players, the most important first."""
 
 
 class TorchCompact:
@@ -69,7 +73,6 @@ def onnx_int8(network: Compact, weights: Floats, *, seven_bit: bool) -> Any:
     VNNI its fastest kernel overflows on eight-bit weights, so it must either use its exact
     kernel, or take `seven_bit` weights and so a coarser model.
     """
-    import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     layers = network.layers(network.centred(weights))
@@ -105,38 +108,70 @@ def onnx_int8(network: Compact, weights: Floats, *, seven_bit: bool) -> Any:
         ir_version=9,
         opset_imports=[helper.make_opsetid("", 19), helper.make_opsetid("com.microsoft", 1)],
     )
+    return onnx_session(model.SerializeToString(), seven_bit=seven_bit)
+
+
+def onnx_session(model: bytes, *, seven_bit: bool) -> Any:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.x64quantprecision", "0" if seven_bit else "1")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(model, options)
 
 
-def shap_ranking(scorer: Scorer, width: int) -> Callable[[Cells], NDArray[np.intp]]:
-    """`shap.KernelExplainer` on the same graph, baseline, players and number of coalitions."""
+def shap_ranking(scorer: Scorer, module: "torch.nn.Module | None" = None) -> Ranking:
+    """`shap.KernelExplainer` with the same baseline, players and number of coalitions.
+
+    It calls the same int8 graph, or else the torch `module`.
+    """
     import shap
 
-    schema = scorer.model.schema
-    baseline = np.zeros(width, np.uint16)
-    for encoding in schema.encodings:
-        baseline[encoding.column] = encoding.baseline
-    # shap sees one number for each player. A port's two cells are packed into one.
-    names = [column.name for column in columns_of(schema.layout)]
-    first = [names.index(name) for name in scorer.players]
-    last = [len(names) - 1 - names[::-1].index(name) for name in scorer.players]
+    words = np.zeros(len(scorer.word_players), np.uint64)
 
-    def pack(cells: Cells) -> NDArray[Any]:
-        return cells[first].astype(np.float64) * CELLS + cells[last]
+    def log_odds(shown: NDArray[np.float64]) -> NDArray[Any]:
+        inputs = np.multiply((shown > 0)[:, scorer.word_players], words, order="C").view(np.int8)
+        if module is None:
+            return LOGIT_STEP * scorer.runtime.run(inputs)[:, 0]
+        import torch
 
-    def log_odds(packed: NDArray[np.float64]) -> NDArray[np.float64]:
-        cells = np.tile(baseline, (len(packed), 1))
-        cells[:, first], cells[:, last] = np.divmod(packed.astype(np.intp), CELLS)
-        return LOGIT_STEP * scorer.outputs(cells)[:, 0]
+        with torch.inference_mode():
+            return np.asarray(module(torch.from_numpy(inputs) / ONE)[:, 0])
 
-    explainer = shap.KernelExplainer(log_odds, pack(baseline)[None])
+    explainer = shap.KernelExplainer(log_odds, np.zeros((1, len(scorer.players))))
 
     def rank(row: Cells) -> NDArray[np.intp]:
+        words[:] = scorer.encoder.encode(row[None]).view(np.uint64)
+        moved = 1.0 * (np.bincount(scorer.word_players, words != 0) > 0)
         # Without l1_reg, which would slow shap and leave all but ten features unranked.
-        values = explainer.shap_values(pack(row), nsamples=COALITIONS, l1_reg=False, silent=True)
-        return np.lexsort((pack(row) == pack(baseline), -abs(values)))
+        values = explainer.shap_values(moved, nsamples=COALITIONS, l1_reg=False, silent=True)
+        return np.lexsort((moved == 0, -abs(values)))
 
     return rank
+
+
+def captum_rankings(scorer: Scorer, module: "torch.nn.Module") -> dict[str, Ranking]:
+    """Integrated Gradients (50 steps) and DeepLIFT on the float network, from the same baseline.
+
+    Captum's DeepLIFT rescales at activation modules alone. Through an LSTM's steps, a product
+    of gates or a normalisation, it takes the plain gradient.
+    """
+    import torch
+    from captum.attr import DeepLift, IntegratedGradients  # type: ignore[import-untyped]
+    from captum.attr._core import deep_lift  # type: ignore[import-untyped]
+
+    # Captum would pass over ReLU6 in silence, and has no public way to name an activation.
+    deep_lift.SUPPORTED_NON_LINEAR[torch.nn.ReLU6] = deep_lift.nonlinear
+
+    def rank(method: Any, row: Cells) -> NDArray[np.intp]:
+        inputs = (torch.from_numpy(scorer.encoder.encode(row[None])) / ONE).requires_grad_()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Setting forward, backward hooks")
+            values = method.attribute(inputs, target=0).detach().numpy()
+        by_word = values.reshape(len(scorer.word_players), -1).sum(1)
+        return np.argsort(-abs(np.bincount(scorer.word_players, by_word)), kind="stable")
+
+    return {
+        "integrated_gradients": partial(rank, IntegratedGradients(module)),
+        "deeplift": partial(rank, DeepLift(module)),
+    }

@@ -8,41 +8,67 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from edge_sdk.cli import needs_extra
+from edge_sdk.features.architecture import NAMES
 
 if TYPE_CHECKING:
+    import torch
+
     from bench.dataset import Dataset
     from edge_sdk import Detector
-    from edge_sdk.learn.compact import Compact, Floats
+    from edge_sdk.learn.compact import Floats
+    from edge_sdk.learn.networks import Network
 
 
 class Subject(NamedTuple):
     data: "Dataset"
-    network: "Compact"
+    network: "Network"
     weights: "Floats"
     detector: "Detector"
 
+    def in_torch(self) -> dict[str, "torch.nn.Module"]:
+        """The float detector: as a torch user would write it, and `pruned` if that does more
+        work than fedward's graph."""
+        from bench.peers import TorchCompact
+        from bench.peers_recurrent import StockBiLSTM
+        from edge_sdk.learn.compact import Compact
+        from edge_sdk.learn.fedprox import LocalTraining
+        from edge_sdk.learn.recurrent import Recurrent
+
+        network, weights, scorer = self.network, self.weights, self.detector.scorer
+        if isinstance(network, Compact):
+            return {"": TorchCompact(network, weights, LocalTraining()).module}
+        assert isinstance(network, Recurrent)
+        module = network.module(weights).cpu()
+        if scorer.model.schema.architecture.name != "bilstm":
+            return {"": module}
+        return {"": StockBiLSTM(network, weights, scorer.encoder.steps), "_pruned": module}
+
 
 def subject_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    test = click.option("--test", type=Path, metavar="FILE", help="Time on this file's rows.")
-    return click.argument("files", nargs=-1, type=Path, metavar="[FILE]...")(test(command))
+    for add in (
+        click.option("--model", type=click.Choice(NAMES), default="compact", help="The detector."),
+        click.option("--test", type=Path, metavar="FILE", help="Time on this file's rows."),
+        click.argument("files", nargs=-1, type=Path, metavar="[FILE]..."),
+    ):
+        command = add(command)
+    return command
 
 
-def federated(files: tuple[Path, ...], test: Path | None) -> Subject:
-    """With default settings, on the labelled files or else on the synthetic ward."""
+def federated(files: tuple[Path, ...], test: Path | None, model: str = "compact") -> Subject:
+    """With the model's default settings, on the labelled files or else on the synthetic ward."""
     with needs_extra("bench"):
+        from bench import recipes
         from bench.dataset import Dataset
-        from bench.simulation import federate
+        from bench.simulation import Setup, federate
         from bench.ward import ward_flows, write_conn_log
-        from coordinator.federation import Plan
         from edge_sdk import Detector
-        from edge_sdk.learn.compact import Compact
 
+    recipe = recipes.load(model)
     with TemporaryDirectory() as folder:
         if not files:
             files = (Path(folder, "conn.log"),)
             write_conn_log(ward_flows(), files[0])
-        data = Dataset.read(files, test)
-    outcome = federate(data, Plan())
-    detector = Detector.from_bytes(outcome.bundle)
-    network = Compact(detector.scorer.encoder.width, len(data.classes))
-    return Subject(data, network, outcome.training.weights, detector)
+        data = Dataset.read(files, test, architecture=recipe.plan.architecture)
+    outcome = federate(data, recipe.plan, Setup(recipe.gateways, recipe.alpha))
+    training = outcome.training
+    return Subject(data, training.network, training.weights, Detector.from_bytes(outcome.bundle))

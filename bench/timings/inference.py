@@ -1,5 +1,7 @@
 """`fedward bench inference`."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,63 +11,83 @@ import click
 from bench.timings._measure import beside, has_peer, json_option, race, show
 from bench.timings._subject import Subject, federated, subject_options
 
+_ONNX_KERNELS = {"onnxruntime": False, "onnxruntime_7_bit": True}
+
 
 @click.command("inference")
 @subject_options
 @json_option
-def command(files: tuple[Path, ...], test: Path | None, as_json: bool) -> None:
+def command(files: tuple[Path, ...], test: Path | None, model: str, as_json: bool) -> None:
     """The graph and a training step, beside ONNX Runtime and torch.
 
     Federates a detector on the labelled files (none: the synthetic ward), then times it on
-    one thread.
+    one thread. A pruned peer skips the work that fedward's graph skips.
     """
-    subject = federated(files, test)
-    peers = {name for name in ("onnxruntime", "torch") if has_peer(name)}
-    results: dict[str, Any] = {"parameters": len(subject.weights)}
-    for rows in (1, 256, 4096):
-        results[f"graph_{rows}_at_a_time"] = _graph(subject, rows, peers)
-    results["training_step"] = _training_step(subject, peers)
-    show(results, as_json=as_json)
+    show(compare(federated(files, test, model)), as_json=as_json)
 
 
-def _graph(subject: Subject, rows: int, peers: set[str]) -> dict[str, float]:
+def compare(subject: Subject, *, heats: int = 15) -> dict[str, Any]:
     import numpy as np
 
-    from bench.peers import TorchCompact, onnx_int8
+    peers = {name for name in ("onnxruntime", "torch") if has_peer(name)}
+    encoder, cells = subject.detector.scorer.encoder, subject.data.test.features.cells
+    results: dict[str, Any] = {"parameters": len(subject.weights), "window": encoder.steps}
+    runners = _runners(subject, peers)
+    with ExitStack() as stack:
+        if "torch" in peers:
+            import torch
+
+            stack.enter_context(torch.inference_mode())
+        for rows in (1, 256, 4096 // encoder.steps):
+            if (title := f"graph_{rows}_at_a_time") not in results:
+                inputs = encoder.encode(cells[np.arange(rows) % len(cells)])
+                entrants = {name: prepare(inputs) for name, prepare in runners.items()}
+                results[title] = beside(race(entrants, heats=heats), per=rows)
+    results["training_step"] = _training_step(subject, peers, heats)
+    return results
+
+
+def _runners(subject: Subject, peers: set[str]) -> dict[str, Callable[[Any], Callable[[], Any]]]:
+    """For each entrant, what turns int8 inputs into a call. Converting them is not timed."""
+    import numpy as np
+
+    from bench.peers import onnx_int8
     from edge_sdk.features.schema import ONE
-    from edge_sdk.learn.fedprox import LocalTraining
+    from edge_sdk.learn.compact import Compact
 
-    scorer, network, weights = (
-        subject.detector.scorer,
-        subject.network,
-        subject.weights,
-    )
-    cells = subject.data.test.features.cells
-    inputs = scorer.encoder.encode(cells[np.arange(rows) % len(cells)])
-    entrants: dict[str, Any] = {"fedward": lambda: scorer.runtime.run(inputs)}
-    if "onnxruntime" in peers:
-        feed = {"x0": inputs.view(np.uint8) ^ 128}
-        for name, seven_bit in (("onnxruntime", False), ("onnxruntime_7_bit", True)):
-            entrants[name] = partial(
-                onnx_int8(network, weights, seven_bit=seven_bit).run, None, feed
-            )
-    if "torch" not in peers:
-        return beside(race(entrants), per=rows)
+    def on_onnx(session: Any, convert: Callable[[Any], Any], inputs: Any) -> Callable[[], Any]:
+        return partial(session.run, None, {"x0": convert(inputs)})
 
-    import torch
+    def on_torch(module: Any, inputs: Any) -> Callable[[], Any]:
+        return partial(module, torch.tensor(inputs) / ONE)
 
-    module, floats = (
-        TorchCompact(network, weights, LocalTraining()).module,
-        torch.tensor(inputs) / ONE,
-    )
-    with torch.inference_mode():
-        return beside(race({**entrants, "torch": lambda: module(floats)}), per=rows)
+    network, scorer = subject.network, subject.detector.scorer
+    kernels = _ONNX_KERNELS if "onnxruntime" in peers else {}
+    runners: dict[str, Any] = {"fedward": partial(partial, scorer.runtime.run)}
+    if isinstance(network, Compact):
+        for name, seven_bit in kernels.items():
+            session = onnx_int8(network, subject.weights, seven_bit=seven_bit)
+            runners[name] = partial(on_onnx, session, lambda x: x.view(np.uint8) ^ 128)
+        kernels = {}
+    if "torch" in peers:
+        import torch
+
+        from bench.peers_recurrent import onnx_quantised
+
+        for form, module in subject.in_torch().items():
+            for name, seven_bit in kernels.items():
+                session = onnx_quantised(module, scorer.encoder.width, seven_bit=seven_bit)
+                runners[name + form] = partial(on_onnx, session, lambda x: x / np.float32(ONE))
+            runners["torch" + form] = partial(on_torch, module)
+    return runners
 
 
-def _training_step(subject: Subject, peers: set[str]) -> dict[str, float]:
+def _training_step(subject: Subject, peers: set[str], heats: int) -> dict[str, float]:
+    """The recurrent detectors' steps are torch's own, so only `compact` has a peer."""
     import numpy as np
 
     from bench.peers import TorchCompact
+    from edge_sdk.learn.compact import Compact
     from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
     from edge_sdk.learn.rows import label_indexes
 
@@ -80,11 +102,11 @@ def _training_step(subject: Subject, peers: set[str]) -> dict[str, float]:
     entrants: dict[str, Any] = {
         "fedward": lambda: ours.step(network.gradient(ours.weights, *batch))
     }
-    if "torch" not in peers:
-        return beside(race(entrants))
+    if "torch" not in peers or not isinstance(network, Compact):
+        return beside(race(entrants, heats=heats))
 
     theirs = TorchCompact(network, ours.weights, settings)
     theirs.step(*batch)
     gap = abs(theirs.flat(lambda p: p.grad) - network.gradient(ours.weights, *batch)).max()
-    seconds = race({**entrants, "torch": lambda: theirs.step(*batch)})
+    seconds = race({**entrants, "torch": lambda: theirs.step(*batch)}, heats=heats)
     return {**beside(seconds), "largest_gradient_difference": float(gap)}

@@ -167,7 +167,7 @@ class Encoder:
 
     def encode(self, cells: Cells) -> NDArray[np.int8]:
         """Earlier rows that the cells lack are absent, and any past the window are ignored."""
-        if (lacking := self._cells - cells.shape[1]) > 0 and self.steps > 1:
+        if self.steps > 1 and (lacking := self._cells - cells.shape[1]) > 0:
             cells = np.pad(cells, ((0, 0), (0, lacking)), constant_values=ABSENT)
         words: NDArray[np.uint64] = self._words.take(cells.take(self._sources, 1) + self._offsets)
         return words.view(np.int8)
