@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from edge_sdk.detect.decision import Costs
     from edge_sdk.detect.detector import Detector, Explanation, Reason, Verdicts
+    from edge_sdk.detect.incidents import Incident, Notice
     from edge_sdk.errors import BundleError, FedwardError, InputError
     from edge_sdk.flows import read_flows
+    from edge_sdk.gateway import Gateway
 
 __all__ = [
     "BundleError",
@@ -15,14 +17,17 @@ __all__ = [
     "Detector",
     "Explanation",
     "FedwardError",
+    "Gateway",
+    "Incident",
     "InputError",
+    "Notice",
     "Reason",
     "Verdicts",
     "read_flows",
 ]
 
 # Loaded on first use, lightest first, so that the command line starts without numpy.
-_HOMES = ("errors", "flows", "detect.detector")
+_HOMES = ("errors", "flows", "detect.detector", "gateway")
 
 
 def __getattr__(name: str) -> Any:

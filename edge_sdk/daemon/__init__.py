@@ -1,0 +1,1 @@
+"""The parts of a running gateway. `edge_sdk.gateway` wires them together."""

@@ -1,0 +1,138 @@
+"""A gateway's part in its fleet. Whatever goes wrong here, detection goes on."""
+
+import time
+from contextlib import ExitStack
+
+from edge_sdk.daemon.couriers import Worker
+from edge_sdk.daemon.folder import FLEET_STATE
+from edge_sdk.daemon.health import Health
+from edge_sdk.daemon.sample import unpack_runs
+from edge_sdk.daemon.settings import MB, Settings
+from edge_sdk.daemon.shelf import Shelf
+from edge_sdk.daemon.store import Store
+from edge_sdk.daemon.trainer import Trainer
+from edge_sdk.daemon.watch import Watch
+from edge_sdk.errors import BundleError, FedwardError, InputError
+from edge_sdk.keyfiles import FileStore, load_revocations, with_login
+from edge_sdk.learn.observation import Unobserved
+from edge_sdk.participant import Participant
+from edge_sdk.protocol.identity import Identity
+from edge_sdk.protocol.messages import Status
+from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.transport import Broker
+
+_GRACE_S = 60  # without a broker, before that is worth a notice
+_MONTH_S = 30 * 86_400
+_ROUND_BYTES = 20_000  # keys, shares and signatures in a group of 20
+_TRIAL_RUNS = 2
+_SHARES = {"evaluate": 0.75, "observe": 0.75}  # of a month's bytes; all other tasks stop at half
+
+
+class Membership:
+    """Raises `InputError` if the broker's address or TLS files cannot be used."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        identity: Identity,
+        store: Store,
+        shelf: Shelf,
+        watch: Watch,
+        trainer: Trainer,
+        health: Health,
+    ) -> None:
+        assert settings.fleet
+        fleet = self._fleet = settings.fleet
+        self._limits, self._store, self._shelf = settings.limits, store, shelf
+        self._watch, self._trainer, self._health = watch, trainer, health
+        files = {name: getattr(fleet, name) for name in ("ca_file", "cert_file", "key_file")}
+        broker = with_login(Broker.parse(fleet.broker, **files), fleet.keys, identity)
+        broker.tls()
+        self.servers = [(address.host, address.port) for address in broker.addresses]
+        self._unobserved = Unobserved(min_rows=fleet.min_rows, epsilon=fleet.epsilon)
+        watch.observe = self._unobserved.add
+        self._well_at = time.monotonic()
+        self._participant: Participant | None = None
+        path = settings.state / FLEET_STATE
+        try:
+            self._participant = Participant(
+                identity,
+                broker,
+                work=self._work,
+                on_release=self._install,
+                min_cohort=fleet.min_cohort,
+                store=FileStore(path),
+                release=shelf.release,
+                heartbeat_s=settings.limits.heartbeat_s,
+            )
+        except (InputError, OSError) as error:
+            # Starting afresh unasked would forget revocations and evidence of a rewritten ledger.
+            advice = "the gateway stays out of the fleet until that file is deleted"
+            health.trouble("damaged state", f"{path}: {error}; {advice}", of=path.name)
+
+    def __enter__(self) -> "Membership":
+        with ExitStack() as stack:
+            if self._participant:
+                stack.enter_context(self._participant)
+                stack.enter_context(Worker("fleet", self._report, self._health))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def standing(self) -> str:
+        return "online" if self._participant and self._participant.online else "offline"
+
+    def _work(self, task: Task) -> Contribution | None:
+        used = self._meter(len(task.settings) + len(task.model))
+        size = task.update_size * task.ring_bits // 8 + 4 * task.counts_size + _ROUND_BYTES
+        allowance = self._limits.link_mb_a_month
+        if allowance and used + size > _SHARES.get(task.kind, 0.5) * allowance * MB:
+            raise FedwardError("it is saving what is left of its link this month")
+        work = self._unobserved.work if task.kind == "observe" else self._trainer.answer
+        if contribution := work(task):
+            self._meter(size)
+        return contribution
+
+    def _install(self, bundle: bytes) -> None:
+        self._meter(len(bundle))
+        trial = unpack_runs(self._watch.sample.packed()[-_TRIAL_RUNS:])
+        try:
+            self._shelf.install_release(bundle, trial)
+        except BundleError as error:
+            self._health.say("release refused", f"a release was not installed: {error}", "medium")
+            raise
+
+    def _meter(self, size: int) -> int:
+        """Add to the bytes of tasks and releases in this month, and return them."""
+        if not self._limits.link_mb_a_month:
+            return 0
+        month = int(time.time() // _MONTH_S)
+        same_month = self._store.value("link month") == month
+        used: int = size + same_month * self._store.value("link bytes", 0)
+        self._store.put("state", "link month", month)
+        self._store.put("state", "link bytes", used)
+        return used
+
+    def _report(self) -> float:
+        assert self._participant
+        participant, health, now = self._participant, self._health, time.monotonic()
+        try:
+            participant.revoke(load_revocations(self._fleet.keys))
+            health.mended("keys")
+        except (FedwardError, OSError) as error:
+            health.trouble("keys", str(error))
+        if not (problem := participant.problem):
+            self._well_at = now
+            health.mended("fleet")
+        elif participant.online or now - self._well_at > _GRACE_S:
+            health.trouble("fleet", problem)
+        counts = self._watch.triage.counts
+        # Only their kinds: a problem's text may name a host or a file.
+        problems = ", ".join(kind for kind in health.kinds if kind != "fleet")
+        participant.report(
+            Status(self._watch.inference_us, counts.incidents, problems, counts.flows)
+        )
+        return self._limits.heartbeat_s / 4

@@ -1,0 +1,151 @@
+"""The bundles that a gateway holds. They are files of their own, so they outlive its database."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from edge_sdk.daemon.folder import LAST_GOOD, OWN, RELEASE
+from edge_sdk.daemon.health import Health
+from edge_sdk.daemon.sample import Run
+from edge_sdk.daemon.settings import Settings
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.decision import PASS
+from edge_sdk.detect.detector import MAX_BUNDLE_BYTES, Detector
+from edge_sdk.detect.panel import Panel, check_reads_flows
+from edge_sdk.errors import BundleError
+from edge_sdk.keyfiles import write_atomically
+from edge_sdk.protocol.identity import Identity
+from edge_sdk.protocol.release import NO_RELEASE, ReleaseId, open_release, sign_release
+
+_FEWEST_TRIAL_FLOWS = 100
+
+
+class _Held(NamedTuple):
+    id: ReleaseId
+    bundle: bytes
+    detector: Detector
+
+
+class Shelf:
+    """Loads the best bundles at the start, and swaps in new ones between two batches.
+
+    Args:
+        authority: The fleet's key. With it, only the fleet's bundles and the gateway's own run.
+
+    Raises:
+        BundleError: The settings' `model` is unusable, and there is no other detector.
+    """
+
+    def __init__(
+        self, settings: Settings, authority: bytes | None, own: Identity, health: Health
+    ) -> None:
+        self.panel = Panel({})
+        self._folder, self._authority, self._own = settings.state, authority, own
+        self._health = health
+        self._pin = settings.fleet.pin if settings.fleet else None
+        self._lock = threading.Lock()
+        self._held: dict[str, _Held] = {}
+
+        paths = [self._folder / name for name in (RELEASE, LAST_GOOD) if authority]
+        releases = [held for path in paths if (held := self._load(path, "fleet"))]
+        if settings.learning.own and (held := self._load(self._folder / OWN, "own")):
+            self._seat("own", held)
+        if settings.model:
+            try:
+                releases.append(self._read(settings.model, "fleet"))
+            except BundleError as error:
+                if not releases and not self._held:
+                    raise
+                health.trouble("damaged state", str(error), of="model")
+        if releases:
+            self._seat("fleet", max(releases, key=lambda each: (each.id[1] == self._pin, each.id)))
+        if self._pin not in (None, self.release[1]):
+            health.trouble("pin", f"the gateway is pinned to release {self._pin}, which it lacks")
+        if not self._held:
+            health.trouble("no detector", "there is no detector yet, so nothing is detected")
+
+    @property
+    def release(self) -> ReleaseId:
+        return self._held["fleet"].id if "fleet" in self._held else NO_RELEASE
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        return {slot: held.id[1] for slot, held in self._held.items()}
+
+    def model(self, slot: str) -> Model | None:
+        return self._held[slot].detector.scorer.model if slot in self._held else None
+
+    def install_release(self, untrusted: bytes, trial: Sequence[Run]) -> None:
+        """Check a release, try it on recent traffic, and swap it in, or else keep the old one.
+
+        Raises:
+            BundleError: It is not the fleet's, not the pinned one, or fails its trial.
+        """
+        held = self._open(untrusted, "fleet")
+        if self._pin not in (None, held.id[1]):
+            raise BundleError(f"the gateway is pinned to release {self._pin}")
+        if held.id <= self.release and self._pin is None:
+            raise BundleError(f"offered release {held.id[1]}, running {self.release[1]}")
+        # With no detector yet, nothing says that the traffic was ordinary.
+        _try_out(held.detector, trial if self._held else ())
+        self._keep({LAST_GOOD: self._held.get("fleet", held).bundle, RELEASE: untrusted})
+        self._seat("fleet", held)
+        self._health.mended("pin")
+        self._health.say("release", f"now running the fleet's release {held.id[1]}")
+
+    def install_own(self, model: bytes) -> None:
+        """Sign and swap in what the gateway has learned."""
+        bundle = sign_release(self._own, self.numbers.get("own", 0) + 1, model)
+        held = self._open(bundle, "own")
+        self._keep({OWN: bundle})
+        self._seat("own", held)
+
+    def _keep(self, bundles: dict[str, bytes]) -> None:
+        try:
+            for name, bundle in bundles.items():
+                write_atomically(self._folder / name, bundle)
+                self._health.mended("damaged state", of=name)
+        except OSError as error:
+            message = f"a new detector runs, but will not outlast a restart: {error.strerror}"
+            self._health.mishap("disk", message)
+
+    def _seat(self, slot: str, held: _Held) -> None:
+        with self._lock:
+            self._held = dict(sorted((self._held | {slot: held}).items()))
+            self.panel.detectors = {slot: each.detector for slot, each in self._held.items()}
+        self._health.mended("no detector")
+
+    def _load(self, path: Path, slot: str) -> _Held | None:
+        try:
+            return self._read(path, slot) if path.exists() else None
+        except BundleError as error:
+            self._health.trouble("damaged state", f"{error}; it is passed over", of=path.name)
+            return None
+
+    def _read(self, path: Path, slot: str) -> _Held:
+        try:
+            with path.open("rb") as file:
+                return self._open(file.read(MAX_BUNDLE_BYTES), slot)
+        except (BundleError, OSError) as error:
+            raise BundleError(f"{path}: {getattr(error, 'strerror', error)}") from None
+
+    def _open(self, bundle: bytes, slot: str) -> _Held:
+        if slot == "own":
+            release = open_release(bundle, self._own.authority, role="gateway")
+        else:
+            release = open_release(bundle, self._authority)
+        return _Held(release.id, bundle, check_reads_flows(Detector(Model.decode(release.payload))))
+
+
+def _try_out(detector: Detector, trial: Sequence[Run]) -> None:
+    """A detector that convicts most of the site's ordinary traffic would bury every true alert."""
+    afresh = Detector(detector.scorer.model)
+    ordinary = [
+        action
+        for flows, _ in trial
+        for action in afresh.score(flows).actions[flows["action"] == PASS].tolist()
+    ]
+    share = ordinary.count("intrusion") / max(len(ordinary), 1)
+    if len(ordinary) >= _FEWEST_TRIAL_FLOWS and share > 0.5:
+        raise BundleError(f"it takes {share:.0%} of this site's ordinary flows for attacks")

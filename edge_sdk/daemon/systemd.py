@@ -1,0 +1,31 @@
+"""Runs a gateway as a service: signals, and systemd's readiness and watchdog messages."""
+
+import os
+import signal
+import socket
+from contextlib import suppress
+
+from edge_sdk.gateway import Gateway
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+
+
+def run_until_stopped(gateway: Gateway) -> None:
+    """For a program's main thread, before it has started any other."""
+    # Threads inherit the mask, so a signal waits here and interrupts nothing.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    watched = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+    watchdog_s = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6 * watched
+    with gateway:
+        _notify("READY=1")
+        while signal.sigtimedwait(_STOP_SIGNALS, watchdog_s / 3 or 3600) is None:
+            if watchdog_s and gateway.stalled_s < max(watchdog_s, 5):
+                _notify("WATCHDOG=1")
+        _notify("STOPPING=1")
+
+
+def _notify(message: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            abstract = address.startswith("@")
+            systemd.sendto(message.encode(), "\0" + address[1:] if abstract else address)

@@ -1,0 +1,180 @@
+"""Training, in a short-lived process that yields the processor and has a cap on its memory."""
+
+import os
+import resource
+import subprocess
+import sys
+import threading
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from edge_sdk.daemon.desk import Desk
+from edge_sdk.daemon.health import Health
+from edge_sdk.daemon.jobs import Job, Result
+from edge_sdk.daemon.sample import RUNS, Sample
+from edge_sdk.daemon.settings import Settings
+from edge_sdk.daemon.shelf import Shelf
+from edge_sdk.daemon.store import Store
+from edge_sdk.detect.devices import spelling
+from edge_sdk.errors import FedwardError, FleetError, ProtocolError
+from edge_sdk.protocol.tasks import Contribution, Task
+
+_RELEARN_PERIODS = 7
+_LONGEST_S = 3600
+_MOST_REMARKS = 20
+
+
+class Trainer:
+    """Any thread may call it. Jobs take turns, so that the cap on memory holds."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        sample: Sample,
+        desk: Desk,
+        shelf: Shelf,
+        health: Health,
+    ) -> None:
+        self._settings, self._store, self._sample = settings, store, sample
+        self._desk, self._shelf, self._health = desk, shelf, health
+        self._turn = threading.Lock()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._stopped = False
+        self._prepared = (0, b"")
+        self._said: set[str] = set()
+        self._tried: tuple[int, int] | None = None
+
+    def stop(self) -> None:
+        """End the job in hand, and take no more."""
+        self._stopped = True
+        if child := self._child:
+            child.kill()
+
+    def learn_if_due(self) -> float | None:
+        """Learn after the learning period, after new answers, and every seven periods.
+
+        Returns the seconds until it is worth asking again.
+        """
+        settings, watched_s = self._settings, self._sample.watched_s
+        if not (settings.learning.own and settings.limits.trains):
+            return None
+        period_s = 3600 * settings.learning.hours
+        pause_s = min(period_s / RUNS, 600)
+        if watched_s < period_s or self._stopped:
+            return pause_s
+        answers = zlib.crc32(msgpack.encode(self._desk.lessons()))
+        has_own = "own" in self._shelf.numbers
+        fresh = watched_s - self._store.value("learned at", 0) < _RELEARN_PERIODS * period_s
+        current = has_own and fresh and answers == self._store.value("learned answers")
+        # After a failure, only new rows are worth another try.
+        if current or self._tried == (self._sample.runs_taken, answers):
+            return pause_s
+        self._tried = (self._sample.runs_taken, answers)
+        with suppress(FleetError):
+            result = self._run(replace(self._job(), has_own=has_own))
+            self._shelf.install_own(result.model)
+            self._store.put("state", "learned at", watched_s)
+            self._store.put("state", "learned answers", answers)
+            self._health.say("learned", f"learned a detector from {result.flows:,} flows")
+        return pause_s
+
+    def answer(self, task: Task) -> Contribution | None:
+        """Work on one of the fleet's tasks. An error's text is fit for the coordinator to hear."""
+        settings, fleet, runs = self._settings, self._settings.fleet, self._sample.runs_taken
+        assert fleet
+        if not settings.limits.trains:
+            raise FedwardError("it does not train")
+        self._store.commit()  # a child that opens the database must find it made
+        job = replace(
+            self._job(),
+            task=task,
+            prepared=self._prepared[1] if self._prepared[0] == runs else b"",
+            seed=runs // RUNS,
+            labelled=str(settings.learning.labelled or ""),
+            state=str(settings.state.absolute()),
+            min_rows=fleet.min_rows,
+            epsilon=fleet.epsilon,
+        )
+        result = self._run(job)
+        if result.prepared:
+            self._prepared = (runs, result.prepared)
+        if result.refusal:
+            raise ProtocolError(result.refusal)
+        if not result.counts:
+            return None
+        update = np.frombuffer(result.update, "<f4") if result.update else None
+        return Contribution(np.frombuffer(result.counts, "<i8"), update)
+
+    def _job(self) -> Job:
+        whole_hosts = [
+            spelling(rule.host)
+            for rule in self._settings.allow
+            if not (rule.peer or rule.class_ or rule.until) and rule.port is None
+        ]
+        return Job(
+            runs=self._sample.packed(),
+            lessons=self._desk.lessons(),
+            fleet=self._shelf.model("fleet"),
+            trusted=whole_hosts,
+        )
+
+    def _run(self, job: Job) -> Result:
+        """Raises `FleetError`, which says nothing of the site. The cause is a standing problem."""
+        with self._turn:
+            try:
+                result = self._in_child(job)
+            except (OSError, subprocess.TimeoutExpired) as error:
+                result = Result(error=str(error))
+        if self._stopped:
+            raise FleetError("it is stopping")
+        kind = "training" if job.task else "learning"
+        for remark in result.remarks[:_MOST_REMARKS]:
+            self._say_once("labelled files", remark)
+        for remark in result.set_aside[:_MOST_REMARKS]:
+            self._say_once("set aside", remark)
+        if result.error:
+            self._health.trouble(kind, f"{kind} failed: {result.error}")
+            raise FleetError(f"its {kind} failed; the gateway's own log says why")
+        self._health.mended(kind)
+        return result
+
+    def _in_child(self, job: Job) -> Result:
+        cap_mb = self._settings.limits.training_mb
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "OPENBLAS_NUM_THREADS": "1",
+            "OMP_NUM_THREADS": "1",
+        }
+        pipe = subprocess.PIPE
+        command = [sys.executable, "-m", "edge_sdk.daemon.child"]
+        with subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd="/"
+        ) as child:
+            try:
+                self._child = child
+                if self._stopped:
+                    return Result()
+                os.setpriority(os.PRIO_PROCESS, child.pid, 19)
+                resource.prlimit(child.pid, resource.RLIMIT_DATA, (cap_mb << 20, cap_mb << 20))
+                # If the whole device runs short, this is the process to lose.
+                with suppress(OSError):
+                    Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
+                output, complaints = child.communicate(msgpack.encode(job), _LONGEST_S)
+            finally:
+                child.kill()
+        if child.returncode:
+            last_words = complaints.decode(errors="replace").strip().rpartition("\n")[2]
+            cause = last_words or f"it ended with status {child.returncode}"
+            return Result(error=f"{cause} (limits.training_mb is {cap_mb})")
+        return msgpack.decode(output, type=Result)
+
+    def _say_once(self, kind: str, message: str) -> None:
+        if message not in self._said:
+            self._said = {message, *list(self._said)[:256]}
+            self._health.say(kind, message, "medium")

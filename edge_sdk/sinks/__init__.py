@@ -1,0 +1,1 @@
+"""Where incidents go, and in what form."""
