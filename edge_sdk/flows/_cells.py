@@ -132,7 +132,7 @@ def time(cell: str, separator: str = ",", *, day_first: bool = False) -> float:
             return _seconds(date, year=date[1], day=date[3])
         if (day_first or cell[len(date[1])] == ".") and len(date[3]) == 4:
             return _seconds(date, year=date[3], day=date[1])
-    except (ValueError, OverflowError):
+    except (ValueError, OverflowError, msgspec.ValidationError):
         raise ValueError("is not a time such as 2024-01-31 23:59:59") from None
     raise ValueError("could have the day or the month first: write it as 2024-01-31 23:59:59")
 

@@ -18,7 +18,6 @@ from edge_sdk.flows.problems import Tally
 _PIPE_WAIT_S = 0.2
 _ADVICE = {
     (b"\x0c\xa5", b"\xa5\x0c"): "is a binary nfdump file: convert it with nfdump -r FILE -o csv",
-    (b"\x83\x10\x00\x20",): "is a binary Argus file: convert it with ra -r FILE -nn -u -c ,",
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or a zip file: save or unpack it as CSV",
     (b"\xfd7zXZ", b"BZh91AY", b"\x28\xb5\x2f\xfd"): "is compressed, but not by gzip: unpack it",
     (b"PAR1",): "is a Parquet file: save it as CSV",

@@ -16,6 +16,8 @@ from edge_sdk.flows.limits import MAX_LINE_BYTES
 from edge_sdk.flows.problems import Tally
 
 _HEAD_BYTES = 4096
+_BLOCK_BYTES = 1 << 18
+"""Parsing takes some fifteen times this much memory, of which a daemon has little."""
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):
@@ -81,7 +83,9 @@ class LogFile:
 
     def advance(self, batches: list[Batch], *, last: bool = False) -> bool:
         """Add the next block's flows; False if there was no whole line. `last` takes any."""
-        block = self._read()
+        block = self._read(_BLOCK_BYTES)
+        if len(block) == _BLOCK_BYTES and b"\n" not in block:
+            block = self._read(MAX_LINE_BYTES)
         end = len(block) if last else block.rfind(b"\n") + 1
         lines = block[:end]
         if not end and len(block) >= MAX_LINE_BYTES:
@@ -117,15 +121,15 @@ class LogFile:
         self.text.line -= 1
         return list(self.text.feed(self._header + lines))
 
-    def _read(self) -> bytes:
+    def _read(self, size: int) -> bytes:
         if not self._packed:
-            return os.pread(self._raw.fileno(), MAX_LINE_BYTES, self.offset)
+            return os.pread(self._raw.fileno(), size, self.offset)
         # An archive can be seen while it is still being written.
         with suppress(EOFError, zlib.error, gzip.BadGzipFile):
             self._packed.seek(self.offset + len(self._unpacked))
-            while piece := self._packed.read1(MAX_LINE_BYTES - len(self._unpacked)):
+            while piece := self._packed.read1(max(size - len(self._unpacked), 0)):
                 self._unpacked += piece
-        return self._unpacked
+        return self._unpacked[:size]
 
     def close(self) -> None:
         self._raw.close()

@@ -91,9 +91,9 @@ class Records:
         # Spreadsheets that write semicolons and decimal commas group thousands with points.
         if self._decimal_comma or (whole and self._separator == ";"):
             cells[:] = [c.replace(".", "") if _THOUSANDS.fullmatch(c) else c for c in cells]
-        with suppress(ValueError):
+        with suppress(msgspec.ValidationError):
             return _floats(cells)
-        with suppress(ValueError):
+        with suppress(msgspec.ValidationError):
             return _floats(list(map(_UNSET.get, cells, cells)))
         return self.convert(column, lambda cell: parse(cell, self._separator), float)
 

@@ -83,7 +83,7 @@ def parse_flow(flow: FlowLike) -> Flow:
             checked = _DECODER.decode(flow)
         else:
             raise ValueError(f"longer than the limit, {MAX_LINE_BYTES:,} bytes")
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise InputError(f"not a flow: {error}") from None
     for name, spell in _SPELLINGS.items():
         value = getattr(checked, name)

@@ -21,6 +21,6 @@ MAX_PACKET_BYTES = 16 << 20
 """One record or block of a capture file."""
 
 MAX_INTERFACES = 1_024
-MAX_OPEN_FLOWS = 32_768
+MAX_OPEN_FLOWS = 16_384
 BATCH_FLOWS = 4_096
 """Flows in one batch from a capture."""

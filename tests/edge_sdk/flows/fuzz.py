@@ -2,7 +2,7 @@
 
     python -m tests.edge_sdk.flows.fuzz CORPUS_FOLDER -max_total_time=300
 
-Add what it finds to FINDINGS in test_any_bytes.py.
+Add what it finds as an `@example` in test_any_bytes.py.
 """
 
 import sys

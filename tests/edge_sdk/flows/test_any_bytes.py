@@ -4,7 +4,7 @@ import json
 import warnings
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from edge_sdk.errors import InputError
@@ -59,6 +59,7 @@ def check(path):
     st.sampled_from(SEEDS),
     st.lists(st.tuples(st.integers(0, 400), st.integers(0, 4), st.binary(max_size=4)), max_size=4),
 )
+@example(seed=SEEDS[3], edits=[(126, 0, b"0")])  # numpy once took this time's tail for a zone.
 def test_a_mutated_file_never_crashes_a_reader(tmp_path_factory, seed, edits):
     data = bytearray(seed)
     for place, length, replacement in edits:

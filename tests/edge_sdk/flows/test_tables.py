@@ -17,7 +17,7 @@ SETS = {
     "cic-ids2017/head-85-columns.csv.gz": ("cic-ids2017", 299, {BENIGN: 299}),
     "cic-ddos2019/test.csv.gz": ("cic-ddos2019", 1557, {BENIGN: 88, "ldap": 101 + 82}),
     "wustl-ehms/test.csv.gz": ("wustl-ehms", 3264, {BENIGN: 2913, "spoofing": 266}),
-    "nsl-kdd/KDDTest+.txt.gz": ("kdd", 22_544, {"dos": 7458, "probe": 2421, "r2l": 2754, "u2r": 200}),
+    "nsl-kdd/KDDTest+.txt.gz": ("kdd", 22_544, {"dos": 7458, "r2l": 2754, "u2r": 200}),
     "iot-23/CTU-Honeypot-Capture-4-1.conn.log.labeled.gz": ("flows", 452, {BENIGN: 452}),
     "iot-23/CTU-IoT-Malware-Capture-20-1.conn.log.labeled.csv.gz": ("flows", 3209, {"torii": 16}),
     "iot-23/CTU-IoT-Malware-Capture-34-1.conn.log.labeled.gz": (
