@@ -61,14 +61,14 @@ def number_cells(numbers: NDArray[np.float64]) -> Cells:
     """Cells that keep the order of the numbers."""
     if numbers.size > _CACHED and numbers.ndim > 1:
         return np.array([number_cells(column) for column in numbers])
-    leading_bits = numbers.view(np.int64) >> _DROPPED_BITS
-    cells: Cells = _NUMBER_CELLS.take(leading_bits.astype(np.intp, copy=False))
-    return cells
+    leading_bits: NDArray[np.int64] = numbers.view(np.int64) >> _DROPPED_BITS
+    return _NUMBER_CELLS.take(leading_bits.astype(np.intp, copy=False))
 
 
 def port_cells(ports: NDArray[np.float64]) -> Cells:
     """Cells that tell one service from the next."""
-    return PORT_CELLS.take(np.fmin(np.fmax(ports, _FIRST_PORT), _LAST_PORT).astype(np.intp))
+    possible: NDArray[np.float64] = np.fmin(np.fmax(ports, _FIRST_PORT), _LAST_PORT)
+    return PORT_CELLS.take(possible.astype(np.intp))
 
 
 def text_cells(texts: NDArray[Any]) -> Cells:

@@ -1,29 +1,23 @@
 """A detector from one site's ordinary traffic, with no labels and no fleet."""
 
 from collections.abc import Collection, Sequence
-from math import log
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from edge_sdk.detect.bundle import LOGITS, Calibration, Model
-from edge_sdk.detect.decision import Costs
+from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.novelty import Distance, fit_novelty, moments
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.central import fit
-from edge_sdk.learn.compact import SMOOTHING
 from edge_sdk.learn.screening import Suspect, screen
+from edge_sdk.learn.thresholds import PASSED_SHARE, pinned_calibration
 from edge_sdk.learn.traffic import select
 from edge_sdk.learn.unlabelled import MIN_FLOWS, Labelled, cells_of, demand_enough, training_rows
 
 _REHEARSAL_SHARE = 0.7  # of each run; the rest stands for traffic yet to come
-_PASSED_SHARE = 0.999  # of that rest
-_REFER_FROM = (1.0, 4.0)  # the graph's log-odds at which referral may begin: least, most
-_CERTAIN = log(2 / SMOOTHING - 1)  # the log-odds that training aims at for an attack
 _ANSWER_REPEATS = 50  # at most
 _ANSWER_ROWS = 10_000
 
@@ -75,18 +69,14 @@ def take_as_ordinary(
     cuts = [max(round(_REHEARSAL_SHARE * len(run["ts"])), MIN_FLOWS) for run in runs]
     earlier = [select(run, slice(cut)) for run, cut in zip(runs, cuts, strict=True)]
     later = np.vstack([cells_of(run)[cut:] for run, cut in zip(runs, cuts, strict=True)])
-    if not len(later):
-        return replace(model, calibration=_calibration(_REFER_FROM[1]))
     rehearsal = _fit(earlier, labelled, seed)
     assert model.novelty
     assert rehearsal.novelty
-    odds = LOGITS[Scorer(rehearsal).outputs(later)[:, 0]]
-    distances = Distance(rehearsal.schema, rehearsal.novelty)(later)
-    return replace(
-        model,
-        calibration=_calibration(float(np.clip(_highest(odds), *_REFER_FROM))),
-        novelty=replace(model.novelty, threshold=max(model.novelty.threshold, _highest(distances))),
-    )
+    outputs = np.bincount(Scorer(rehearsal).outputs(later)[:, 0].view(np.uint8), minlength=256)
+    distances = np.append(Distance(rehearsal.schema, rehearsal.novelty)(later), 0)
+    furthest = float(np.quantile(distances, PASSED_SHARE, method="higher"))
+    novelty = replace(model.novelty, threshold=max(model.novelty.threshold, furthest))
+    return replace(model, calibration=pinned_calibration(outputs), novelty=novelty)
 
 
 def _fit(runs: Sequence[Batch], answers: Labelled | None, seed: int) -> Model:
@@ -101,19 +91,3 @@ def _fit(runs: Sequence[Batch], answers: Labelled | None, seed: int) -> Model:
     model = fit(rows, seed=seed)
     summed = moments(model.schema, rows.cells[rows.labels == BENIGN])
     return replace(model, novelty=fit_novelty(model.schema, summed))
-
-
-def _highest(scores: NDArray[np.floating]) -> float:
-    return float(np.quantile(scores, _PASSED_SHARE, method="higher"))
-
-
-def _calibration(highest_passed: float) -> Calibration:
-    """Nobody knows how common attacks are here, so `p` is pinned to the default costs instead.
-
-    Referral begins just above `highest_passed`, and alerts half-way from there to certainty.
-    """
-    costs, start = Costs(), highest_passed + LOGITS[1] / 2
-    refer = log(costs.referral / (costs.miss - costs.referral))
-    alert = log((costs.false_alarm - costs.referral) / costs.referral)
-    slope = 2 * (alert - refer) / (_CERTAIN - start)
-    return Calibration(float(slope), float(refer - slope * start))

@@ -93,3 +93,15 @@ def test_a_bad_batch_is_refused_by_cause(change, cause):
     change(batch)
     with pytest.raises(InputError, match=cause):
         Extractor(FLOWS).extract(batch)
+
+
+@pytest.mark.parametrize("layout", [FLOWS, VITALS], ids=["flows", "table"])
+def test_lone_flows_get_exactly_the_features_of_a_batch(layout):
+    rng = np.random.default_rng(3)
+    batch = flows(rng.integers(5, size=400))
+    batch["ts"] += rng.normal(0, 50, 400)
+    for name in ("duration", "src_packets", "dst_packets", "src_bytes"):
+        batch[name] = np.where(rng.random(400) < 0.01, np.nan, batch[name])
+    extractor = Extractor(layout)
+    lone = [extractor.extract(cut(batch, row, row + 1)).numbers for row in range(400)]
+    np.testing.assert_array_equal(np.hstack(lone), Extractor(layout).extract(batch).numbers)

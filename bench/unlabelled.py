@@ -1,0 +1,171 @@
+"""How well learning without labels does on captures whose labels are hidden from it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from sklearn.ensemble import IsolationForest
+from sklearn.metrics import roc_auc_score
+
+from bench.fleet import local_fleet
+from coordinator.federation import Federation, Plan
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.detector import Detector
+from edge_sdk.detect.novelty import MAX_ROWS, Distance, fit_novelty, moments
+from edge_sdk.detect.panel import Panel
+from edge_sdk.detect.triage import DAY_S, Policy, Triage
+from edge_sdk.errors import InputError
+from edge_sdk.features.extract import Extractor, Features
+from edge_sdk.features.schema import agree_schema, histograms
+from edge_sdk.flows import BENIGN, FLOWS, Batch, read_flows, read_labelled
+from edge_sdk.learn.alone import learn, take_as_ordinary
+from edge_sdk.learn.screening import screen
+from edge_sdk.learn.site import Site
+from edge_sdk.learn.thresholds import pinned_calibration
+from edge_sdk.learn.traffic import constant, joined, pieces, select
+from edge_sdk.learn.unlabelled import CLASSES, MIN_FLOWS, training_rows
+
+LEARNING_SHARE = 0.6
+
+Figures = dict[str, Any]
+
+
+class Capture(NamedTuple):
+    """A file's flows, without their labels. One that has none counts as all benign."""
+
+    flows: Batch
+    benign: NDArray[np.bool_]
+    malicious: NDArray[np.bool_]
+
+    @classmethod
+    def read(cls, path: Path) -> "Capture":
+        batches = list(read_flows(path, FLOWS))
+        if not batches:
+            raise InputError(f"{path}: has no flows")
+        flows = joined(batches)
+        labels = flows.pop("label", constant(BENIGN, len(flows["ts"])))
+        capture = cls(flows, labels == BENIGN, (labels != BENIGN) & (labels != ""))
+        if len(capture.learning["ts"]) < MIN_FLOWS:
+            raise InputError(f"{path}: has too few benign flows to learn from")
+        return capture
+
+    @property
+    def learning(self) -> Batch:
+        return select(self.flows, self._benign_parts[0])
+
+    @property
+    def later(self) -> Batch:
+        return select(self.flows, self._benign_parts[1])
+
+    @property
+    def _benign_parts(self) -> list[NDArray[np.intp]]:
+        (rows,) = self.benign.nonzero()
+        return np.split(rows, [int(LEARNING_SHARE * len(rows))])
+
+
+def judge(model: Model, capture: Capture) -> Figures:
+    """Detection over the whole capture, and false incidents on its later benign flows alone."""
+    figures: Figures = {}
+    if capture.malicious.any():
+        caught = _flagged(model, capture.flows)[capture.malicious]
+        figures["malicious_flows"] = len(caught)
+        figures["malicious_flagged"] = float(caught.mean())
+        figures["first_flagged"] = int(caught.argmax()) + 1 if caught.any() else None
+
+    panel, later = Panel({"model": Detector(model)}), capture.later
+    for piece in pieces(capture.learning):
+        panel.hear(piece)
+    # With no budget for referrals, which would hide some.
+    triage = Triage(Policy(referrals_a_day=len(later["ts"])))
+    for piece in pieces(later):
+        triage.take(piece, panel.hear(piece))
+    return figures | {
+        "later_benign_flagged": triage.counts.flagged / len(later["ts"]),
+        "false_incidents": triage.counts.incidents,
+        "later_days": float(max(later["ts"].max() - capture.learning["ts"].max(), 0) / DAY_S),
+    }
+
+
+def incidents_a_day(figures: Sequence[Figures]) -> float | None:
+    days = sum(each["later_days"] for each in figures)
+    return sum(each["false_incidents"] for each in figures) / days if days else None
+
+
+def recovery(capture: Capture, *, seed: int) -> Figures:
+    """Learn from the capture's earlier flows, attacks and all, with and without screening."""
+    earlier = np.arange(len(capture.benign)) < LEARNING_SHARE * len(capture.benign)
+    if not ((capture.malicious & earlier).any() and (capture.malicious & ~earlier).any()):
+        return {}
+    infected = select(capture.flows | {"row": np.arange(len(earlier))}, earlier)
+    (ordinary,) = screen([infected]).runs
+    aside = earlier.copy()
+    aside[ordinary["row"]] = False
+    figures = {
+        "malicious_set_aside": float(aside[capture.malicious & earlier].mean()),
+        "benign_set_aside": float(aside[capture.benign & earlier].mean()),
+    }
+    for name, run in (("unscreened", infected), ("screened", ordinary)):
+        flagged = _flagged(take_as_ordinary([run], seed=seed), capture.flows)
+        figures[f"later_flagged_{name}"] = float(flagged[capture.malicious & ~earlier].mean())
+    return figures
+
+
+def own(capture: Capture, *, seed: int) -> Figures:
+    model, flows, set_aside = learn([capture.learning], seed=seed)
+    aside = sum(suspect.flows for suspect in set_aside)
+    return {"learned_from": flows, "set_aside": aside, **judge(model, capture)}
+
+
+def pooled(captures: Mapping[str, Capture], *, seed: int) -> Model:
+    """The release of a fleet in which each capture is one gateway's, and nobody has labels."""
+    rows = [training_rows(screen([each.learning]).runs, seed=seed) for each in captures.values()]
+    plan = Plan(seed=seed)
+    with local_fleet([Site(FLOWS, *each).work for each in rows]) as fleet:
+        federation = Federation(fleet.rounds.run, plan)
+        training = federation.survey(fleet.names, FLOWS, CLASSES)
+        for _ in range(plan.rounds):
+            federation.train(fleet.names, training)
+        model, groups = federation.finish(fleet.names, federation.export(fleet.names, training))
+    benign = np.sum([counts["outputs"][0] for counts in groups], axis=0)
+    return replace(model, calibration=pinned_calibration(benign))
+
+
+def novelty(training: Path, test: Path, *, seed: int) -> Figures:
+    """AUC from a table's benign training rows alone, beside Isolation Forest on the same rows."""
+    layout, batch = read_labelled([training])
+    tested = read_labelled([test], layout=layout)[1]
+    known, unseen = (Extractor(layout).extract(rows) for rows in (batch, tested))
+    rng = np.random.default_rng(seed)
+    benign = rng.permutation(np.flatnonzero(batch["label"] == BENIGN))[:MAX_ROWS]
+    attack = tested["label"] != BENIGN
+
+    counts = histograms(known.cells[benign])
+    schema = agree_schema(layout, counts, np.zeros_like(counts))
+    fitted = fit_novelty(schema, moments(schema, known.cells[benign]))
+    distances = Distance(schema, fitted)(unseen.cells)
+
+    def plain(features: Features) -> NDArray[np.float32]:
+        numbers = np.nan_to_num(features.numbers).clip(-1e30, 1e30)
+        flags = [features.cells[:, e.column] == flag for e in schema.encodings for flag in e.flags]
+        return np.vstack([numbers, *flags], dtype=np.float32).T
+
+    def forest_auc(fit_on: NDArray[np.float32], score: NDArray[np.float32]) -> float:
+        forest = IsolationForest(random_state=seed).fit(fit_on)
+        return float(roc_auc_score(attack, -forest.score_samples(score)))
+
+    rows = plain(known)[benign], plain(unseen)
+    return {
+        "auc": float(roc_auc_score(attack, distances)),
+        "isolation_forest_auc": forest_auc(*rows),
+        "isolation_forest_on_logs_auc": forest_auc(*map(np.arcsinh, rows)),
+        "benign_novel": float((distances[~attack] > fitted.threshold).mean()),
+        "attacks_novel": float((distances[attack] > fitted.threshold).mean()),
+    }
+
+
+def _flagged(model: Model, flows: Batch) -> NDArray[np.bool_]:
+    verdicts = map(Detector(model).score, pieces(flows))
+    return np.concatenate([each.actions != BENIGN for each in verdicts])

@@ -1,0 +1,139 @@
+"""Learning without labels, on the synthetic ward and on attacks written out by hand."""
+
+import numpy as np
+import pytest
+
+from bench.ward import ward_flows, write_conn_log
+from edge_sdk import Costs, Detector, InputError
+from edge_sdk.detect.bundle import LOGITS
+from edge_sdk.learn.alone import learn, take_as_ordinary
+from edge_sdk.learn.attacks import ATTACKS
+from edge_sdk.learn.screening import screen
+from edge_sdk.learn.thresholds import pinned_calibration
+from edge_sdk.learn.traffic import constant, in_time_order, select
+from edge_sdk.learn.unlabelled import Labelled, cells_of, training_rows
+
+PUMP, INVENTORY = "10.20.1.12", "10.20.0.16"
+WARD = ward_flows(12_000)
+ORDINARY = select(WARD, WARD["label"] == "benign")
+EARLIER = select(ORDINARY, slice(6000))
+
+
+def calls(peer, port, *, every=30, packets=(3, 0), sizes=(180, 0), label="beacon"):
+    ts = np.arange(ORDINARY["ts"][0], ORDINARY["ts"][-1], every)
+    texts = {"src_ip": PUMP, "dst_ip": peer, "proto": "tcp", "label": label}
+    numbers = {"duration": 3.0, "src_port": 40000, "dst_port": port}
+    numbers |= dict(zip(("src_packets", "dst_packets"), packets, strict=True))
+    numbers |= dict(zip(("src_bytes", "dst_bytes"), sizes, strict=True))
+    return {
+        "ts": ts,
+        **{name: constant(text, len(ts)) for name, text in texts.items()},
+        **{name: np.full(len(ts), number) for name, number in numbers.items()},
+    }
+
+
+INFECTED = in_time_order([ORDINARY, calls("198.18.0.7", 7011)])
+BEACON = INFECTED["label"] == "beacon"
+
+
+def flagged(model, batch):
+    return Detector(model).score(batch).actions != "benign"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return learn([EARLIER], trusted=[INVENTORY]).model
+
+
+def test_later_ordinary_flows_pass_and_attacks_do_not(model):
+    assert flagged(model, ORDINARY)[6000:].mean() < 0.005
+    assert flagged(model, INFECTED)[BEACON].mean() > 0.95
+    assert flagged(model, WARD)[WARD["label"] != "benign"].mean() > 0.85
+
+
+def test_a_model_holds_no_address(model):
+    encoded = model.encode()
+    assert b"dst_port" in encoded
+    assert not any(host.encode() in encoded for host in {*EARLIER["src_ip"], *EARLIER["dst_ip"]})
+
+
+def test_a_detector_hands_its_habits_to_the_next(model):
+    first, second, fresh = (Detector(model) for _ in range(3))
+    first.score(EARLIER)
+    second.restore_habits(first.habits())
+    stranger = select(calls("198.18.0.7", 7011), slice(-1, None))
+    kept, restored, lost = (d.score(stranger).features.numbers[-2:] for d in (first, second, fresh))
+    assert kept.tolist() == restored.tolist()
+    assert restored.max() < 5 < lost.min()
+
+
+def test_screening_recovers_a_beacon_that_would_be_learned_as_normal():
+    earlier = select(INFECTED, slice(6000))
+    assert flagged(take_as_ordinary([earlier]), INFECTED)[BEACON].mean() < 0.1
+    model, flows, (suspect,) = learn([earlier], trusted=[INVENTORY])
+    assert flagged(model, INFECTED)[BEACON].mean() > 0.95
+    assert (suspect.host, suspect.peer, suspect.service) == (PUMP, "198.18.0.7", "tcp/7011")
+    assert suspect.flows == BEACON[:6000].sum() == 6000 - flows
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [calls("10.20.0.99", 7011), calls("198.18.0.7", 8883, packets=(9, 8), sizes=(1100, 3900))],
+    ids=["a retired server of the site's own", "reports to the maker"],
+)
+def test_screening_keeps_a_beacons_harmless_twins(habit):
+    assert screen([in_time_order([ORDINARY, habit])], trusted=[INVENTORY]).set_aside == []
+
+
+def test_a_fleets_detector_screens_out_what_only_it_knows():
+    shares = calls("198.18.0.7", 443, every=2, packets=(9, 8), sizes=(1100, 3900))
+    answers = Labelled(cells_of(shares)[:200], constant("mining", 200))
+    fleet = take_as_ordinary([EARLIER], answers)
+    assert Detector(fleet).score(shares).classes[-1] == "mining"
+    assert screen([shares], fleet=fleet).set_aside[0].looks_like == "mining"
+
+
+def test_training_rows_hold_every_class_early_and_late_and_ignore_labels():
+    cells, labels = training_rows([select(WARD, slice(0)), select(WARD, slice(300))])
+    for part in np.array_split(labels, 2):
+        assert set(part) == {"benign", *ATTACKS}
+    unlabelled = {name: column[:300] for name, column in WARD.items() if name != "label"}
+    np.testing.assert_array_equal(training_rows([unlabelled]).cells, cells)
+
+
+@pytest.mark.parametrize(("highest", "first_referred"), [(-5, 1.2), (2.4, 2.55), (9, 4.2)])
+def test_referral_begins_above_the_benign_rows_within_limits(highest, first_referred):
+    benign = 500 * (abs(LOGITS - highest) < 0.08) + 5000 * (abs(LOGITS + 6) < 0.08)
+    actions = Costs().decide(pinned_calibration(benign).probability(LOGITS))
+    assert LOGITS[actions > 0].min() == pytest.approx(first_referred)
+    assert set(actions[LOGITS > 6]) == {1}
+
+
+def test_traffic_that_is_all_attack_is_refused():
+    with pytest.raises(InputError, match=f"looks like an attack.*{PUMP}"):
+        learn([calls("198.18.0.7", 7011)])
+
+
+def test_the_command_writes_a_bundle_and_shows_what_it_set_aside(fedward, tmp_path):
+    log, bundle = tmp_path / "conn.log", tmp_path / "site.fwb"
+    write_conn_log(INFECTED, log)
+    told = fedward("learn", log, "--out", bundle, "--trust", INVENTORY).stdout
+    assert f"{PUMP}: beacon, {BEACON.sum()} flows to 198.18.0.7 on tcp/7011" in told
+    assert INVENTORY not in told
+    assert "198.18.0.7" in fedward("detect", log, "--model", bundle).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--out", "site.fwb"], "conn.log: learning needs at least 10 ordinary flows, got 3"),
+        (["--out", "conn.log"], "is a file to learn from"),
+        (["--out", "absent/site.fwb"], "there is no folder absent"),
+        (["--out", "site.fwb", "--trust", "pump"], "'pump' is not an IP address"),
+    ],
+)
+def test_the_command_refuses_in_one_line(fedward, tmp_path, arguments, cause):
+    write_conn_log(select(ORDINARY, slice(3)), tmp_path / "conn.log")
+    (line,) = fedward("learn", "conn.log", *arguments, status=1, cwd=tmp_path).stderr.splitlines()
+    assert cause in line
+    assert [path.name for path in tmp_path.iterdir()] == ["conn.log"]
