@@ -14,7 +14,7 @@ from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.flows import read_labelled
 from edge_sdk.flows.layout import BENIGN, Batch, Layout
 from edge_sdk.learn.questions import MAX_CLASSES
-from edge_sdk.learn.rows import Rows, held_out, label_indexes
+from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
 
 TEST_SHARE = 0.2
 _LEAST_ROWS = 5  # that each site is dealt, however skewed the rest
@@ -67,7 +67,7 @@ class Dataset:
         benign: Sequence[str] = (),
         architecture: Architecture = Architecture(),
     ) -> "Dataset":
-        """Without a test file, a fifth of the rows is held out."""
+        """Without a test file, a fifth of the rows is held out: the latest, or distinct ones."""
         layout, batch = read_labelled(files, label=label, benign=benign)
         classes = _classes(batch["label"], ", ".join(map(str, files)))
         whole = Part.of(layout, batch, architecture)
@@ -76,12 +76,19 @@ class Dataset:
                 *read_labelled([test], label=label, benign=benign, layout=layout), architecture
             )
             return cls(layout, classes, whole, tested, "test file")
-        rows = Rows(whole.features.cells, label_indexes(whole.labels, classes))
+        # Shifted, or this draw would take the very rows that each gateway holds out for itself.
+        rows = Rows(whole.features.cells + 1, label_indexes(whole.labels, classes))
         held = held_out(rows, TEST_SHARE, ordered=layout.ordered)
         if not held.any():
             raise InputError(f"{files[0]}: too few distinct rows to hold any out for testing")
-        how: Literal["by time", "at random"] = "by time" if layout.ordered else "at random"
-        return cls(layout, classes, whole.take(~held), whole.take(held), how)
+        if layout.ordered:
+            return cls(layout, classes, whole.take(~held), whole.take(held), "by time")
+        # Each row counts once, or one repeated by the thousand would decide the whole score.
+        marks = fingerprints(rows.cells) + rows.labels.astype(np.uint64)
+        firsts = np.sort(np.unique(marks, return_index=True)[1])
+        return cls(
+            layout, classes, whole.take(~held), whole.take(firsts[held[firsts]]), "at random"
+        )
 
     def deal(self, count: int, *, alpha: float, rng: np.random.Generator) -> list[Part]:
         """Share out each class by a Dirichlet draw: the lower `alpha`, the less evenly."""
