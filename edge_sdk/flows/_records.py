@@ -22,8 +22,8 @@ Wanted = Mapping[str, bool]
 
 _UNSET = {"-": math.nan, "": math.nan, None: math.nan}
 _THOUSANDS = re.compile(r" *-?[1-9]\d{0,2}(\.\d{3})+ *")
-_ISO_LOCAL = r"[0-9]{4}-[0-9][0-9]-[0-9][0-9]T[0-9][0-9]:[0-9][0-9]:[0-9][0-9](?:\.[0-9]{1,9}|)"
-_ISO_TIME = re.compile(rf"{_ISO_LOCAL}(Z|[-+]\d\d:?\d\d)")
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(Z|[-+]\d\d:?\d\d)", re.ASCII)
+_DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 
 
 class Records:
@@ -115,16 +115,24 @@ def _floats(cells: list[Any]) -> Floats:
 
 
 def _iso_times(cells: list[Any]) -> Floats:
-    """The usual case at numpy's speed: ISO 8601 times that are all in one stated zone."""
-    first = _ISO_TIME.fullmatch(next(filter(None, cells), ""))
+    """The usual case at numpy's speed: ISO 8601 times of one shape, in one stated zone."""
+    filled = list(filter(None, cells))
+    joined = "\n".join(filled) + "\n"
+    first = _ISO_TIME.match(joined)
     if not first:
         raise ValueError
-    zone, missing = f"{first[1]}\n", f"NaT{first[1]}"
-    joined = "\n".join([cell or missing for cell in cells]) + "\n"
-    if not re.fullmatch(rf"(?:(?:{_ISO_LOCAL}|NaT){re.escape(zone)})*", joined):
+    shape = f"{first[0]}\n".translate(_DIGITS_TO_ZERO)
+    *local, rest = joined.split(f"{first[1]}\n")
+    if (
+        rest
+        or len(local) != len(filled)
+        or joined.translate(_DIGITS_TO_ZERO) != shape * len(filled)
+    ):
         raise ValueError
-    times = np.array(joined.split(zone)[:-1], "datetime64[us]").reshape(len(cells))
-    seconds: Floats = (times - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+    seconds: Floats = np.full(len(cells), np.nan)
+    seconds[np.fromiter(map(bool, cells), bool, len(cells))] = (
+        np.array(local, "datetime64[us]").astype(np.int64) / 1e6
+    )
     return seconds + _cells.time(f"1970-01-01 00:00{first[1]}")
 
 
