@@ -44,7 +44,7 @@ def embedded_broker(host: str = "127.0.0.1", port: int = 0) -> Iterator[Broker]:
     """Run a broker in a child process that ends with the block, or with this process.
 
     It has no passwords and no ACLs: whoever reaches it can disturb the fleet's traffic, though
-    not read or forge it. Its memory is bounded at about 50 MB plus 2 MB a gateway.
+    not read or forge it. Its memory levels off at about 110 MB plus 2 to 3 MB a gateway.
 
     Args:
         host: The address to listen on.

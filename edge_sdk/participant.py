@@ -123,8 +123,8 @@ class Participant:
     def report(self, status: Status) -> None:
         """Set what the next heartbeats say. It returns at once, from any thread."""
         # Structs check their fields only when decoded, so check now what the coordinator will.
-        numbers = float(status.inference_us), int(status.incidents), int(status.flows)
-        fields = *numbers[:2], one_line(status.problem), numbers[2]
+        latency, problem = float(status.inference_us), one_line(status.problem)
+        fields = latency, int(status.incidents), problem, int(status.flows)
         self._member.status = convert(fields, Status)
 
     def revoke(self, revocations: Revocations) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 from selectors import EVENT_READ, EVENT_WRITE
 from typing import Any
@@ -26,6 +27,7 @@ _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 _HANG_UP_BYTES = 4_000_000
 _KEEPALIVE_S = 30
 _CONNECT_S = 5.0
+_UNANSWERED_S = 180.0
 _RETRY_S = (0.1, 15.0)  # first and longest
 _IN_FLIGHT = 200
 _MAX_QUEUED = 30_000  # of the 65,535 message ids that MQTT has
@@ -152,6 +154,7 @@ class Link:
         self._in_flight: set[tuple[str, bytes]] = set()
         self._node = random.randrange(len(broker.addresses))  # spreads a fleet over a cluster
         self._retry_s, self._next_attempt, self._next_upkeep = _RETRY_S[0], 0.0, 0.0
+        self._unanswered_since = inf
         self.connected, self.problem = False, ""
 
     def open(self) -> None:
@@ -169,6 +172,7 @@ class Link:
         # On a slow link, a repeat of what is still queued would only make it slower.
         if not (self.connected and self._client) or (topic, payload) in self._in_flight:
             return
+        self._unanswered_since = min(self._unanswered_since, time.monotonic())
         sent = self._client.publish(topic, payload, qos=1)
         if sent.rc == MQTTErrorCode.MQTT_ERR_SUCCESS:
             self._unacknowledged[sent.mid] = topic, payload
@@ -243,6 +247,7 @@ class Link:
             client.loop_write()
         arrived, self._arrived = self._arrived, []
         for payload in arrived:
+            self._unanswered_since = inf
             if payload is None:
                 self.connected, self.problem, self._retry_s = True, "", _RETRY_S[0]
                 guarded(self._on_connect)
@@ -257,6 +262,9 @@ class Link:
                 self._drop("no answer")
             else:
                 self._connect()
+        elif self.connected and now - self._unanswered_since > _UNANSWERED_S:
+            # A broker can lose a subscription and keep the connection, as when a node fails.
+            self._drop("nothing comes back")
         elif self._client and now >= self._next_upkeep:
             self._next_upkeep = now + 1
             self._client.loop_misc()

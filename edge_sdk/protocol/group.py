@@ -109,7 +109,10 @@ class Group:
         awaited = seat in self._waiting and header.kind is STAGES[self._stage][1]
         demand(awaited, "a repeated or late answer", "stale")
         demand(header.group == self._hash, "an answer for another group")
-        if not _TAKE[self._stage](self, seat, answer):
+        is_whole = _TAKE[self._stage](self, seat, answer)
+        # While answers are still arriving, the rest are more likely slow than lost.
+        self._resend = Backoff.within(now, self._deadline_s, crowd=self._crowd)
+        if not is_whole:
             return []
         del self._waiting[seat]
         self._answered.add(seat)

@@ -97,9 +97,18 @@ class Memory:
             self.state = fresh  # the gateway has moved to another fleet
         self.trust = Trust(identity.authority, identity.fleet)
         try:
-            self.trust.adopt(self.state.revocations)
+            self._check_signatures(identity.authority)
         except RefusedError as error:
             raise InputError(f"the gateway's fleet state is damaged: {error}") from error
+
+    def _check_signatures(self, authority: bytes) -> None:
+        """A flipped bit must not pass for a ledger that the coordinator rewrote."""
+        self.trust.adopt(self.state.revocations)
+        coordinator, held = self.state.coordinator, self.state.checkpoint
+        if coordinator:
+            demand(coordinator.is_from(authority), "the coordinator's certificate has changed")
+            intact = held == _EMPTY_LEDGER or held == open_checkpoint(held.note, coordinator)
+            demand(intact, "the checkpoint is not the one that was signed")
 
     @property
     def standing(self) -> Standing:

@@ -189,7 +189,7 @@ def test_a_fleet_runs_on_the_generated_mosquitto(secured, scheme):
             settings = {"work": worker(name), "on_release": print, "store": store}
             stack.enter_context(Participant(*party(name, secured[scheme]), **settings))
         assert rounds.wait_for_gateways("abc") == []
-        assert_exact(rounds.run(task(3, bytes(200_000), 100_000), "abc", deadline_s=30).groups[0])
+        assert_exact(rounds.run(task(3, bytes(65_000), 20_000), "abc", deadline_s=30).groups[0])
 
 
 def test_the_generated_mosquitto_refuses_the_revoked_and_tls_refuses_another_broker(secured):

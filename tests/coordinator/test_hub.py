@@ -309,3 +309,11 @@ def test_state_that_cannot_be_read_is_refused(stored, message):
     store.save(stored)
     with pytest.raises(InputError, match=message):
         Member(Authority.create("ward").enrol("icu"), store)
+
+
+def test_a_damaged_checkpoint_is_not_blamed_on_the_coordinator():
+    fleet = wired(1)
+    store = fleet.stores["g00"]
+    store.save(store.load().replace(b'"size":2', b'"size":3'))
+    with pytest.raises(InputError, match="damaged"):
+        fleet.start_gateway("g00")

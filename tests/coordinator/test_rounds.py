@@ -179,6 +179,14 @@ def test_training_for_several_keep_alive_periods_holds_up_nothing_else(server, m
         assert_exact(rounds.run(task(3), "abc").groups[0])
 
 
+def test_a_subscription_that_the_broker_loses_is_made_again(server, monkeypatch):
+    with local_fleet(workers(3), Broker.parse(server.url)) as fleet:
+        link = fleet.rounds._link
+        fleet.rounds._loop.call(lambda: link._client.unsubscribe(list(link._topics)))
+        monkeypatch.setattr(transport, "_UNANSWERED_S", 0.5)
+        assert_exact(fleet.rounds.run(task(3), fleet.names, deadline_s=30).groups[0])
+
+
 def test_errors_in_a_gateways_callbacks_reach_the_coordinator_as_reasons(embedded):
     def too_few(_):
         raise InputError("it has 3 rows")
