@@ -5,10 +5,10 @@ groups isolate more liars, and hide each honest gateway among fewer.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.learn.compact import Floats
@@ -20,6 +20,8 @@ LARGE_GROUP, SMALL_GROUP = 20, 5
 _LARGE_ROUND = 50
 _TRIMMED_SHARE = 0.3  # at each end: 5 poisoners in 100 spoil at most a quarter of groups of 5
 _NOISE_FLOOR = 4  # standard deviations
+_OUTLIER = 3  # times the median group
+_SMALL_SIZE = 3  # a median below this says little about what is usual
 
 
 def training_group_size(gateways: int) -> int:
@@ -52,18 +54,37 @@ def total(groups: Sequence[Counts]) -> Counts:
     """The groups' counts added up. Counts that noise alone could explain are taken as zero."""
     counts = {name: np.sum([group[name] for group in groups], axis=0) for name in groups[0]}
     floor = _NOISE_FLOOR * np.sqrt(counts["variance"])
+    # A good detector's errors are all under the floor, and it must not seem to make none.
     return {
-        name: np.where(part >= floor, part, 0) if part.ndim else part
+        name: np.where(part >= (0 if name.endswith("outputs") else floor), part, 0)
         for name, part in counts.items()
     }
 
 
+def quiet(groups: Sequence[Counts]) -> list[Counts]:
+    """Less any that claim far more noise than most, and so would raise the floor for all."""
+    usual = np.sort([group["variance"] for group in groups])[len(groups) // 2]
+    return [group for group in groups if group["variance"] <= _OUTLIER**2 * usual]
+
+
+def capped(groups: Sequence[Counts], sizes: Sequence[float]) -> list[Counts]:
+    """The groups, each scaled down if its size is several times the median group's."""
+    most = _OUTLIER * max(float(np.sort(sizes)[len(sizes) // 2]), _SMALL_SIZE)
+    return [
+        {name: np.rint(part * (most / size)).astype(np.int64) for name, part in group.items()}
+        if size > most
+        else group
+        for group, size in zip(groups, sizes, strict=True)
+    ]
+
+
 def credible(groups: Sequence[Counts]) -> list[Counts]:
-    """The groups of an evaluation, less any whose loss is far above the median group's."""
-    losses = np.array([_log_loss(total([group])["outputs"]) for group in groups])
-    believed = losses <= 3 * np.median(losses) + 0.1
-    return [group for group, keep in zip(groups, believed, strict=True) if keep]
+    """The groups of an evaluation, less any whose loss is far above the median group's.
 
-
-def _log_loss(outputs: NDArray[np.int64]) -> float:
-    return float((outputs * np.logaddexp(0, [LOGITS, -LOGITS])).sum() / max(outputs.sum(), 1))
+    A liar can hide false errors among many true rows, so each group's summed loss is capped too.
+    """
+    outputs = [group["outputs"].clip(0) for group in groups]
+    losses = np.array([(each * np.logaddexp(0, [LOGITS, -LOGITS])).sum() for each in outputs])
+    means = losses / np.maximum([each.sum() for each in outputs], 1)
+    believed = means <= _OUTLIER * np.median(means) + 0.1
+    return list(compress(capped(groups, losses.tolist()), believed))

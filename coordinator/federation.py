@@ -19,6 +19,7 @@ from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.schema import Schema, agree_schema
 from edge_sdk.flows.layout import Layout
+from edge_sdk.learn import coarse
 from edge_sdk.learn.compact import Floats
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.networks import Network, network_for
@@ -39,9 +40,9 @@ from edge_sdk.protocol.tasks import GroupSum, Task
 _CLIPPED_SHARE = 0.01
 _FLOOR_QUANTILE = 0.05  # of held-out alerts' faithfulness
 
-# Of a row's privacy allowance, over one run. Observation has the remaining tenth. Held-out rows
-# are other rows, and they pay for two evaluations.
-_SURVEY_SHARE, _TRAINING_SHARE, _EVALUATION_SHARE = 0.2, 0.7, 0.45
+# Of a row's privacy allowance, over one run. There are two evaluations, and observation has the
+# remaining tenth.
+_SURVEY_SHARE, _TRAINING_SHARE, _EVALUATION_SHARE = 0.15, 0.65, 0.05
 
 
 class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -75,6 +76,7 @@ class Training:
     velocity: Floats
     scale: float  # gateways clip their updates to this
     rounds: int = 0
+    private: bool = False  # whether the survey carried privacy noise
 
     @property
     def network(self) -> Network:
@@ -104,6 +106,17 @@ class Progress(NamedTuple):
     f1: float | None
 
 
+def _for_privacy(local: LocalTraining) -> LocalTraining:
+    """Noise shortens each of Adam's steps, and grows with their number: take few, long ones."""
+    return replace(
+        local,
+        steps=-(-local.steps // 4),
+        batch_size=min(2 * local.batch_size, 4096),
+        rate=min(4 * local.rate, 1),
+        mu=0,
+    )
+
+
 class Federation:
     """Each method is one or two masked rounds among the gateways that it is given.
 
@@ -126,13 +139,18 @@ class Federation:
             seed=self._seed(),
             privacy_share=_SURVEY_SHARE,
         )
-        answer = self._ask(question, gateways, group_size=aggregation.LARGE_GROUP)
-        counts = aggregation.total(answer.counts)
+        answer = self._ask(question, gateways, aggregation.training_group_size(len(gateways)))
+        groups = aggregation.quiet(answer.counts)
+        claimed = [max(c["classes"].sum(), c["cells"].sum((0, 2)).max()) for c in groups]
+        counts = aggregation.total(aggregation.capped(groups, claimed))
         sizes, (benign, attack) = counts["classes"], counts["cells"]
         if not sizes[0] or not sizes[1:].any():
             cause = "too few, for their privacy noise," if counts["variance"] else "no"
             raise FleetError(f"the gateways hold {cause} {'attack' if sizes[0] else 'benign'} rows")
         schema = agree_schema(layout, benign, attack, self._plan.architecture)
+        if private := bool(counts["variance"]):
+            schema = coarse.with_wide_edges(schema)
+        local = _for_privacy(self._plan.local) if private else self._plan.local
         # Roots, because full inverse frequencies let a handful of rows jolt every update.
         class_weights = np.maximum(sizes, sizes.sum() / 1000) ** -0.5
         class_weights *= sizes.sum() / (class_weights @ sizes)
@@ -145,7 +163,8 @@ class Federation:
             weights=weights,
             velocity=np.zeros_like(weights),
             # Adam moves a weight by about its rate at each step, seldom always the same way.
-            scale=self._plan.local.rate * self._plan.local.steps / 2,
+            scale=local.rate * local.steps / 2,
+            private=private,
         )
 
     def train(self, gateways: Sequence[str], training: Training) -> Progress:
@@ -157,6 +176,7 @@ class Federation:
         shuffled = np.random.default_rng([plan.seed, cycle]).permutation(sorted(gateways))
         invited = shuffled[turn * plan.per_round :][: plan.per_round].tolist()
 
+        local = _for_privacy(plan.local) if training.private else plan.local
         done = min(training.rounds / max(plan.rounds - 1, 1), 1)
         question = Train(
             layout=training.schema.layout,
@@ -165,7 +185,7 @@ class Federation:
             seed=self._seed(),
             privacy_share=_TRAINING_SHARE / -(-plan.rounds // turns),
             schema=training.schema,
-            local=replace(plan.local, rate=plan.local.rate * (1 - (1 - plan.final_rate) * done)),
+            local=replace(local, rate=local.rate * (1 - (1 - plan.final_rate) * done)),
             class_weights=training.class_weights,
             reference_rows=training.reference_rows,
         )
@@ -211,7 +231,7 @@ class Federation:
             schema=schema,
         )
         try:
-            answer = self._ask(question, gateways, aggregation.LARGE_GROUP)
+            answer = self._ask(question, gateways, aggregation.training_group_size(len(gateways)))
             fitted = novelty.fit_novelty(schema, aggregation.total(answer.counts)["moments"])
         except (FleetError, InputError):
             return model
@@ -251,9 +271,8 @@ class Federation:
         )
         # The candidate is not signed as a release, so no gateway can be made to install it.
         size = aggregation.evaluation_group_size(len(gateways))
-        return aggregation.credible(
-            self._ask(question, gateways, size, model=model.encode()).counts
-        )
+        answer = self._ask(question, gateways, size, model=model.encode())
+        return aggregation.credible(aggregation.quiet(answer.counts))
 
     def _scoring(self, model: Model) -> dict[str, Any]:
         return {

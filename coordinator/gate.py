@@ -17,6 +17,7 @@ from edge_sdk.metrics import calibration_error
 
 MAX_ECE = 0.05
 MIN_FAITHFULNESS = 0.7
+_LEAST_SIGNAL = 20  # rows for each unit of noise on a count; noise alone makes about 8
 
 
 class Ruling(msgspec.Struct, frozen=True):
@@ -51,9 +52,13 @@ def rule(
 
     # Privacy noise swamps small groups, so then they are taken together.
     noisy = any(group["variance"] for group in groups)
-    voters = [group for group in ([total(groups)] if noisy else groups) if group["outputs"].any()]
+    voters = [
+        group
+        for group in ([total(groups)] if noisy else groups)
+        if group["outputs"].sum() > _LEAST_SIGNAL * np.sqrt(group["variance"])
+    ]
     if not voters:
-        return Ruling(["the gateways hold too few held-out rows to judge by"], 0, 0, 0, None)
+        return Ruling(["the gateways hold too few rows to judge by"], 0, 0, 0, None)
     pairs = np.array([both_costs(group["outputs"], group["rival_outputs"]) for group in voters])
     cost, rival_cost = pairs[(pairs[:, 0] - pairs[:, 1]).argsort()[len(pairs) // 2]].tolist()
     p = candidate.calibration.probability(LOGITS)

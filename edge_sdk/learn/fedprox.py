@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from edge_sdk.features.schema import Encoder
-from edge_sdk.learn.compact import Floats
+from edge_sdk.learn.compact import Floats, Labels
 from edge_sdk.learn.networks import Network
 from edge_sdk.learn.noise import gaussian, uniform
 from edge_sdk.learn.rows import Rows
@@ -24,7 +24,7 @@ class LocalTraining(Struct, frozen=True, forbid_unknown_fields=True):
     batch_size: Annotated[int, Meta(ge=1, le=4096)] = 128
     rate: Annotated[float, Meta(gt=0, le=1)] = 5e-3
     # The loss gains (mu / 2) * |w - w_fleet|^2; 0 is FedAvg.
-    mu: Annotated[float, Meta(ge=0)] = 0.03
+    mu: Annotated[float, Meta(ge=0, le=1e3)] = 0.03
     # With `epsilon`: the longest that one row's gradient may be.
     clip: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
 
@@ -87,11 +87,36 @@ def train_locally(
         size = min(settings.batch_size, len(labels))
         batches = np.resize(rng.permutation(len(labels)), (settings.steps, size))
     row_weights = class_weights / np.float32(size)
-    clip = settings.clip / size if private else None
     for batch in batches:
         inputs, targets = encoder.encode(cells.take(batch, 0)), labels[batch]
-        gradient = network.gradient(optimiser.weights, inputs, targets, row_weights[targets], clip)
-        if private and clip:
+        examples = inputs, targets, row_weights[targets]
+        if private:
+            clip = settings.clip / size
+            gradient = _clipped(network, optimiser.weights, *examples, clip)
             gradient += gaussian(len(gradient)) * (private.multiplier * clip)
+        else:
+            gradient = network.gradient(optimiser.weights, *examples)
         optimiser.step(gradient)
     return optimiser.weights
+
+
+def _clipped(
+    network: Network,
+    weights: Floats,
+    inputs: NDArray[np.int8],
+    labels: Labels,
+    row_weights: Floats,
+    clip: float,
+) -> Floats:
+    """The sum of clipped gradients, less any that overflow.
+
+    Crafted weights could overflow on one row alone, and NaN would show through any noise.
+    """
+    with np.errstate(all="ignore"):
+        gradient = network.gradient(weights, inputs, labels, row_weights, clip)
+    if np.isfinite(gradient).all():
+        return gradient
+    total = np.zeros_like(gradient)
+    for row in np.arange(len(labels))[:, None] if len(labels) > 1 else ():
+        total += _clipped(network, weights, inputs[row], labels[row], row_weights[row], clip)
+    return total

@@ -5,13 +5,14 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.decision import ACTIONS, Costs
 from edge_sdk.detect.scorer import TOP, Scorer
 from edge_sdk.errors import ProtocolError
+from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import Encoding
 from edge_sdk.learn.accountant import Accountant
+from edge_sdk.learn.isolation import outputs_one_by_one
 from edge_sdk.learn.noise import secret_rng
 from edge_sdk.learn.privacy import OBSERVED_SHARE
 from edge_sdk.learn.questions import DRIFT_BINS, FAITHFULNESS_BINS, Counts, Observe, read_question
@@ -29,7 +30,9 @@ class Unobserved:
 
     def __init__(self, *, min_rows: int = 10, epsilon: float | None = None) -> None:
         self._min_rows = min_rows
-        self._multiplier = Accountant(epsilon).multiplier(OBSERVED_SHARE) if epsilon else 0.0
+        self._multiplier = (
+            Accountant(epsilon).multiplier(OBSERVED_SHARE) if epsilon is not None else 0.0
+        )
         self._lock = threading.Lock()
         self._rng = secret_rng()
         self._cells: Cells = np.empty((0, 0), np.uint16)
@@ -52,23 +55,26 @@ class Unobserved:
         question = read_question(task)
         if not isinstance(question, Observe):
             raise ProtocolError(f"a {question.kind} task cannot be answered from traffic")
+        scorer = question.candidate(task.model)
         with self._lock:
-            if self._seen < self._min_rows:
+            # With `epsilon`, declining would tell how many rows there are.
+            if self._seen < self._min_rows and not self._multiplier:
                 return None
-            cells = self._cells[
-                self._rng.permutation(min(self._seen, SAMPLE_ROWS))[: question.max_rows]
-            ]
-            self._seen = 0
-        scorer = Scorer(Model.decode(task.model))
-        outputs = scorer.outputs(cells)
+            chosen = self._rng.permutation(min(self._seen, SAMPLE_ROWS))[: question.max_rows]
+            cells, self._seen = self._cells[chosen], 0
+        if cells.shape[1] < (width := len(columns_of(question.layout))):
+            cells = np.empty((0, width), np.uint16)  # none came, or none of this layout
+        outputs = outputs_one_by_one(scorer, cells) if self._multiplier else scorer.outputs(cells)
         actions = Costs().decide(scorer.probabilities[outputs[:, 0]])
         counts = {
             "features": [_binned(cells, encoding) for encoding in scorer.players.values()],
             "outputs": np.bincount(outputs[:, 0].view(np.uint8), minlength=256),
             "actions": np.bincount(actions, minlength=len(ACTIONS)),
-            **explained(scorer, cells[scorer.classify(outputs) > 0][: question.max_explained]),
         }
-        return Contribution(question.pack(counts, self._multiplier))
+        if self._multiplier:
+            return Contribution(question.pack_privately(counts, self._multiplier))
+        alerts = cells[scorer.classify(outputs) > 0][: question.max_explained]
+        return Contribution(question.pack(counts | explained(scorer, alerts)))
 
 
 def explained(scorer: Scorer, alerts: Cells) -> Counts:

@@ -1,14 +1,14 @@
 """Record-level differential privacy: what each row has spent, and when it must retire."""
 
 import sqlite3
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.errors import InputError
 from edge_sdk.learn.accountant import Accountant
-
-Pool = Literal["training", "held out"]
 
 OBSERVED_SHARE = 0.1
 """Any row may also have been observed, once, as traffic. That much is set aside from the start."""
@@ -16,52 +16,64 @@ OBSERVED_SHARE = 0.1
 MAX_ROWS = 2_000_000
 """Rows whose spending is remembered. Past that, the oldest that are no longer held go first."""
 
-_RETIRED = -1e9
+_VERSION = 1
+_RETIRED = -1.0  # an arrival so early that the whole allowance has been spent since
 
 
 class Budget:
     """A gateway's privacy spending, in its database.
 
-    A task charges every row of a pool alike. So a pool keeps one running total, and a row
-    needs only the total at its arrival: it is written once, however many rounds follow.
+    A task charges every row alike. So there is one running total, and a row needs only the
+    total at its arrival: it is written once, however many rounds follow.
 
     A row is known by its cells. Give the same flow the same cells in every round.
 
     Args:
         database: Opened with `synchronous=FULL`, so that a commit survives a power cut.
-        lost: Whether earlier spending may be missing from the database, as after damage. The
-            rows held at the next task then retire, as they do when `epsilon` is changed.
+        lost: Whether earlier spending may be missing, as when the file is gone or comes from a
+            backup. Every row that it knows, or that is held at the next task, then retires.
+            Tables that do not agree with each other have the same effect.
+
+    Attributes:
+        most_spent: The largest share of the allowance that a row has paid through this object.
     """
 
     def __init__(self, database: sqlite3.Connection, epsilon: float, *, lost: bool = False) -> None:
         self.accountant = Accountant(epsilon)
-        self._database = database
-        with database:
-            database.execute(
-                "CREATE TABLE IF NOT EXISTS privacy_pools"
-                " (pool TEXT PRIMARY KEY, epsilon REAL, total REAL, lost INTEGER)"
-            )
-            database.execute(
-                "CREATE TABLE IF NOT EXISTS privacy_rows (row INTEGER PRIMARY KEY, arrival REAL)"
-            )
-            database.executemany(
-                "INSERT OR IGNORE INTO privacy_pools VALUES (?, ?, 0, 0)",
-                [("training", epsilon), ("held out", epsilon)],
-            )
-            change = "UPDATE privacy_pools SET epsilon = ?1, total = total + 1 WHERE epsilon != ?1"
-            database.execute(change, [epsilon])
-            if lost:
-                database.execute("UPDATE privacy_pools SET lost = 1")
         self.most_spent = 0.0
+        self._database = database
+        with self._transaction():
+            begun = database.execute("SELECT 1 FROM sqlite_master WHERE name GLOB 'privacy_*'")
+            self._open(epsilon, lost=lost, begun=bool(begun.fetchall()))
 
-    def spend(
-        self, pool: Pool, fingerprints: NDArray[np.uint64], share: float
-    ) -> NDArray[np.bool_]:
+    def _open(self, epsilon: float, *, lost: bool, begun: bool) -> None:
+        execute = self._database.execute
+        execute("CREATE TABLE IF NOT EXISTS privacy_pools (version, epsilon, total, known, lost)")
+        execute("CREATE TABLE IF NOT EXISTS privacy_rows (row INTEGER PRIMARY KEY, arrival REAL)")
+        known, dated, latest = execute(
+            "SELECT count(*), count(arrival), coalesce(max(arrival), 0) FROM privacy_rows"
+        ).fetchone()
+        match execute("SELECT * FROM privacy_pools").fetchall():
+            case [(int(version), *_)] if version > _VERSION:
+                raise InputError("the record of privacy spending is from a newer fedward")
+            case [(_, before, float(total), counted, pending)] if (
+                counted == known == dated and isinstance(latest, int | float) and latest <= total
+            ):
+                lost = lost or bool(pending)
+            case _:
+                before, total, lost = epsilon, 0.0, lost or begun
+        # Shares of one epsilon mean nothing under another.
+        if lost or before != epsilon:
+            execute("UPDATE privacy_rows SET arrival = ?", [_RETIRED])
+        execute("DELETE FROM privacy_pools")
+        state = _VERSION, epsilon, total, known, lost
+        execute("INSERT INTO privacy_pools VALUES (?, ?, ?, ?, ?)", state)
+
+    def spend(self, fingerprints: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:
         """Charge a share of the allowance, and commit. Returns which rows could pay it."""
-        rows = fingerprints.view(np.int64)
-        with self._database as database:
-            query = "SELECT total, lost FROM privacy_pools WHERE pool = ?"
-            total, lost = database.execute(query, [pool]).fetchone()
+        rows, database = fingerprints.view(np.int64), self._database
+        with self._transaction():
+            total, lost = database.execute("SELECT total, lost FROM privacy_pools").fetchone()
             known = np.fromiter(
                 database.execute("SELECT * FROM privacy_rows ORDER BY row"), "i8,f8"
             )
@@ -76,10 +88,20 @@ class Budget:
             if (excess := len(known) - MAX_ROWS) > 0:
                 gone = np.sort(known[~np.isin(known["f0"], rows)], order="f1")["f0"][:excess]
                 database.executemany("DELETE FROM privacy_rows WHERE row = ?", zip(gone.tolist()))
-
-            spent = OBSERVED_SHARE + total + share - arrivals
-            able: NDArray[np.bool_] = spent <= 1 + 1e-9
-            charge = "UPDATE privacy_pools SET total = ?, lost = 0 WHERE pool = ?"
-            database.execute(charge, [total + share, pool])
+            database.execute(
+                "UPDATE privacy_pools"
+                " SET total = ?, lost = 0, known = (SELECT count(*) FROM privacy_rows)",
+                [total + share],
+            )
+        spent = OBSERVED_SHARE + total + share - arrivals
+        able: NDArray[np.bool_] = spent <= 1 + 1e-9
         self.most_spent = max(self.most_spent, float(spent[able].max(initial=0)))
         return able
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._database:
+            # Locked before the total is read, so two processes cannot spend the same share.
+            if not self._database.in_transaction:
+                self._database.execute("BEGIN IMMEDIATE")
+            yield

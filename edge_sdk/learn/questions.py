@@ -3,7 +3,7 @@
 The bounds on each field are a gateway's limits: it declines a task that exceeds them.
 """
 
-from math import prod, sqrt
+from math import ceil, prod, sqrt
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -12,14 +12,17 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from edge_sdk.detect import novelty
+from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.decision import ACTIONS
-from edge_sdk.detect.scorer import TOP
+from edge_sdk.detect.scorer import TOP, Scorer
 from edge_sdk.errors import ProtocolError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import CELLS
 from edge_sdk.features.schema import Schema
 from edge_sdk.flows.layout import Layout
+from edge_sdk.learn import coarse
 from edge_sdk.learn.fedprox import LocalTraining
+from edge_sdk.learn.isolation import check_schema
 from edge_sdk.learn.noise import discrete_gaussian
 from edge_sdk.protocol.tasks import Task
 
@@ -69,21 +72,37 @@ class Question(Struct, frozen=True, kw_only=True):
     def size(self) -> int:
         return 1 + sum(prod(part.shape) for part in self.parts().values())
 
-    def pack(self, counts: dict[str, Any], multiplier: float = 0) -> NDArray[np.int64]:
-        """One gateway's vector: the variance of its noise, then each part.
+    def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
+        """The histograms that a gateway with `epsilon` fills, each with its `coarse` table if any.
 
-        A `multiplier` adds that much noise for each unit that one row can change. It suits
-        histograms, where a row adds 1 to `each` different counts.
+        It leaves the other parts empty: they would drown in their noise, and add to the rest's.
         """
-        parts = self.parts()
-        vector = np.concatenate([np.ravel(counts[name]) for name in parts]).astype(np.int64)
+        return {}
+
+    def pack(self, counts: dict[str, Any]) -> NDArray[np.int64]:
+        """One gateway's vector: the variance of its noise, then each part."""
+        parts = [np.ravel(counts[name]) for name in self.parts()]
+        return np.concatenate([[counts.get("variance", 0)], *parts]).astype(np.int64)
+
+    def sigma(self, multiplier: float) -> float:
+        """The noise on each private count. Raises ProtocolError if it would overflow the ring."""
+        parts = [self.parts()[name] for name in self.private_parts()]
         # Twice, because a row that joins a full sample pushes another out.
-        sigma = multiplier * sqrt(2 * sum(part.each for part in parts.values() if part.rows))
+        sigma = multiplier * sqrt(2 * sum(part.each for part in parts if part.rows))
         if sigma**2 > _MAX_VARIANCE:
             raise ProtocolError("the task's share of privacy is too small to answer with")
-        if sigma:
-            vector += discrete_gaussian(sigma, len(vector))
-        return np.append(round(sigma**2), vector)
+        return sigma
+
+    def pack_privately(self, counts: dict[str, Any], multiplier: float) -> NDArray[np.int64]:
+        """As `pack`, with `multiplier` times as much noise as one row can change the counts by."""
+        sigma, parts = self.sigma(multiplier), self.parts()
+        noisy = {name: np.zeros(part.shape, np.int64) for name, part in parts.items()}
+        for name, table in self.private_parts().items():
+            if parts[name].rows:
+                noisy[name], places = coarse.widen(np.asarray(counts[name]), table)
+                noisy[name][places] += discrete_gaussian(sigma, len(places))
+        # Never 0, since this is how a coordinator knows that there is noise.
+        return self.pack(noisy | {"variance": ceil(sigma**2)})
 
     def unpack(self, vector: NDArray[np.int64]) -> Counts:
         """A sum of vectors, by part, and its `variance`."""
@@ -113,6 +132,9 @@ class Survey(Question, frozen=True, kw_only=True, tag="survey"):
             "classes": Part((len(self.classes),), self.max_rows),
         }
 
+    def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
+        return {"cells": coarse.survey_cells(self.layout), "classes": None}
+
 
 class Train(Question, frozen=True, kw_only=True, tag="train"):
     """An update to the task's float16 weights, and how those did on held-out rows.
@@ -123,8 +145,8 @@ class Train(Question, frozen=True, kw_only=True, tag="train"):
 
     schema: Schema
     local: LocalTraining
-    class_weights: tuple[float, ...]
-    reference_rows: Annotated[float, Meta(ge=1)]
+    class_weights: tuple[Annotated[float, Meta(ge=0, le=1e6)], ...]
+    reference_rows: Annotated[float, Meta(ge=1, le=1e9)]
 
     def parts(self) -> dict[str, Part]:
         return {
@@ -153,6 +175,19 @@ class _Scoring(Question, frozen=True, kw_only=True):
     players: Annotated[int, Meta(ge=1, le=4096)]
     max_explained: Annotated[int, Meta(ge=0, le=1024)]
 
+    def scorer(self, model: bytes) -> Scorer:
+        """Raises ProtocolError if the model does not fit, before any row has a say in that."""
+        decoded = Model.decode(model)
+        check_schema(decoded.schema, self.layout)
+        return Scorer(decoded)
+
+    def candidate(self, model: bytes) -> Scorer:
+        """As `scorer`, for the model whose classes and features the counts are laid out by."""
+        scorer = self.scorer(model)
+        if (scorer.model.classes, len(scorer.players)) != (self.classes, self.players):
+            raise ProtocolError("the task's model has other classes or features than it says")
+        return scorer
+
     def parts(self) -> dict[str, Part]:
         return {
             "faithfulness": Part((FAITHFULNESS_BINS,), self.max_explained),
@@ -161,7 +196,11 @@ class _Scoring(Question, frozen=True, kw_only=True):
 
 
 class Evaluate(_Scoring, frozen=True, kw_only=True, tag="evaluate"):
-    """How a candidate, and a `rival` model if there is one, do on the same held-out rows."""
+    """How a candidate, and a `rival` model if there is one, do on the same held-out rows.
+
+    A gateway with `epsilon` counts its training rows instead. Its model cannot have learned them
+    by heart, and a tenth of them would drown in the noise.
+    """
 
     rival: bytes | None = None
 
@@ -173,6 +212,9 @@ class Evaluate(_Scoring, frozen=True, kw_only=True, tag="evaluate"):
             "confusion": Part((len(self.classes), len(self.classes)), self.max_rows),
         }
 
+    def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
+        return {"outputs": coarse.OUTPUTS, "rival_outputs": coarse.OUTPUTS}
+
 
 class Observe(_Scoring, frozen=True, kw_only=True, tag="observe"):
     """What a release makes of unlabelled traffic that no earlier task has observed."""
@@ -183,6 +225,9 @@ class Observe(_Scoring, frozen=True, kw_only=True, tag="observe"):
             "outputs": Part((256,), self.max_rows),
             "actions": Part((len(ACTIONS),), self.max_rows),
         }
+
+    def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
+        return {"features": None, "outputs": coarse.OUTPUTS, "actions": None}
 
 
 AnyQuestion = Survey | Train | Moments | Evaluate | Observe

@@ -3,21 +3,21 @@
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.novelty import moments
-from edge_sdk.detect.scorer import Scorer
 from edge_sdk.errors import ProtocolError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import encoder_for, histograms
 from edge_sdk.flows.layout import Layout
 from edge_sdk.learn.fedprox import PrivateSteps, train_locally
+from edge_sdk.learn.isolation import check_schema, outputs_one_by_one
 from edge_sdk.learn.networks import network_for
 from edge_sdk.learn.noise import secret_rng
 from edge_sdk.learn.observation import explained
-from edge_sdk.learn.privacy import Budget, Pool
+from edge_sdk.learn.privacy import Budget
 from edge_sdk.learn.questions import (
     FIXED_POINT,
     MAX_LOSS,
@@ -40,7 +40,7 @@ class Site:
 
     Args:
         labels: A class name for each row of `cells`.
-        min_rows: With fewer rows than this, the gateway takes no part.
+        min_rows: With fewer rows than this, a gateway with no budget takes no part.
         budget: With one, every answer is differentially private, and paid for before it is made.
     """
 
@@ -55,14 +55,16 @@ class Site:
     ) -> None:
         self._layout, self._min_rows, self.budget = layout, min_rows, budget
         self._names, indexes = np.unique(labels.astype(str), return_inverse=True)
-        prints = fingerprints(cells)
+        self._own_columns = len(columns_of(layout))
+        # A budget knows a row by its own cells, which no label or choice of window changes.
+        prints = fingerprints(cells[:, : self._own_columns] if budget else cells)
         # A flood repeats one row by the thousand, and would crowd out all the others.
-        distinct = np.unique(prints + indexes.astype(np.uint64), return_index=True)[1]
-        rows = Rows(cells, indexes).take(np.sort(distinct))
-        # A split by time would let one row move another to the other side.
-        held = held_out(rows, HELD_OUT_SHARE, ordered=layout.ordered and not budget)
-        self._pools: dict[Pool, Rows] = {"training": rows.take(~held), "held out": rows.take(held)}
-        self._seed = int(prints.sum())
+        identities = prints if budget else prints + indexes.astype(np.uint64)
+        distinct = np.sort(np.unique(identities, return_index=True)[1])
+        rows = Rows(cells, indexes).take(distinct)
+        held = held_out(rows, 0 if budget else HELD_OUT_SHARE, ordered=layout.ordered)
+        self._training, self._held_out = rows.take(~held), rows.take(held)
+        self._prints, self._seed = prints[distinct], int(prints.sum())
 
     def work(self, task: Task) -> Contribution | None:
         """Answer a task, or decline it with None: too few rows, or rows of another layout.
@@ -71,7 +73,9 @@ class Site:
             ProtocolError: The task is malformed, or past this gateway's limits.
         """
         question = read_question(task)
-        if len(self._pools["training"].labels) < self._min_rows or question.layout != self._layout:
+        # With a budget, nothing about the rows may decide whether there is an answer.
+        too_few = len(self._training.labels) < self._min_rows and not self.budget
+        if too_few or question.layout != self._layout:
             return None
         # Seeded by the rows, a simulation can be repeated. Privacy needs samples to be secret.
         rng = secret_rng() if self.budget else np.random.default_rng([self._seed, question.seed])
@@ -81,47 +85,53 @@ class Site:
             case Train():
                 return self._train(question, task.model, rng)
             case Moments() if not self.budget:
-                rows = self._rows("training", question)
+                rows = self._rows(question)
                 benign = rows.take(rows.labels == 0).sample(question.max_rows, rng)
                 return Contribution(
                     question.pack({"moments": moments(question.schema, benign.cells)})
                 )
+            case Evaluate() if self.budget:
+                return self._evaluate_privately(question, task.model, rng)
             case Evaluate():
                 return self._evaluate(question, task.model, rng)
         return None
 
-    def _rows(self, pool: Pool, question: Question) -> Rows:
-        """The pool's rows that can pay for the question, with their labels in its terms."""
-        cells, indexes = self._pools[pool]
+    def _rows(self, question: Question, *, held: bool = False) -> Rows:
+        """The rows that can pay for the question, with their labels in its terms."""
+        cells, indexes = self._held_out if held else self._training
         rows = Rows(cells, label_indexes(self._names, question.classes)[indexes])
         if self.budget:
-            return rows.take(self.budget.spend(pool, fingerprints(cells), question.privacy_share))
+            return rows.take(self.budget.spend(self._prints, question.privacy_share))
         return rows
 
     def _histograms(self, question: Question, counts: dict[str, Any]) -> Contribution:
-        noise = self.budget.accountant.multiplier(question.privacy_share) if self.budget else 0
-        return Contribution(question.pack(counts, noise))
+        if self.budget:
+            noise = self.budget.accountant.multiplier(question.privacy_share)
+            return Contribution(question.pack_privately(counts, noise))
+        return Contribution(question.pack(counts))
 
     def _survey(self, question: Survey, rng: np.random.Generator) -> Contribution:
-        cells, labels = self._rows("training", question).sample(question.max_rows, rng)
-        own = cells[:, : len(columns_of(self._layout))]
+        cells, labels = self._rows(question).sample(question.max_rows, rng)
+        own = cells[:, : self._own_columns]
         counts = {
             "cells": [histograms(own[labels == 0]), histograms(own[labels > 0])],
             "classes": np.bincount(labels, minlength=len(question.classes)),
         }
         return self._histograms(question, counts)
 
-    def _train(
-        self, question: Train, model: bytes, rng: np.random.Generator
-    ) -> Contribution | None:
-        encoder = encoder_for(question.schema)
-        network = network_for(question.schema, len(question.classes))
+    def _train(self, question: Train, model: bytes, rng: np.random.Generator) -> Contribution:
+        schema, local = question.schema, question.local
+        check_schema(schema, self._layout)
+        if self.budget:
+            # Dropout's masks go by place in the batch, so one row would change the others'.
+            schema = replace(schema, architecture=replace(schema.architecture, dropout=0.0))
+        encoder, network = encoder_for(schema), network_for(schema, len(question.classes))
         if len(model) != 2 * network.size or len(question.class_weights) != len(question.classes):
             raise ProtocolError("the task's weights do not fit its schema and classes")
         start = np.frombuffer(model, "<f2").astype(np.float32)
-        rows, local = self._rows("training", question), question.local
-        if len(rows.labels) < self._min_rows:
-            return None
+        if not np.isfinite(start).all():
+            raise ProtocolError("the task's weights hold NaN or infinity")
+        rows = self._rows(question)
 
         counts: dict[str, Any] = {"weight": FIXED_POINT, "loss": 0, "confusion": np.zeros(4)}
         private = None
@@ -133,7 +143,7 @@ class Site:
             )
             private = PrivateSteps(sampling_rate=rate, multiplier=noise)
         else:
-            held = self._rows("held out", question).sample(question.max_rows, rng)
+            held = self._rows(question, held=True).sample(question.max_rows, rng)
             logits, attack = (
                 network.logits(start, encoder.encode(held.cells))[:, 0],
                 held.labels > 0,
@@ -159,8 +169,8 @@ class Site:
         )
 
     def _evaluate(self, question: Evaluate, model: bytes, rng: np.random.Generator) -> Contribution:
-        scorer = Scorer(Model.decode(model))
-        held = self._rows("held out", question).sample(question.max_rows, rng)
+        scorer = question.candidate(model)
+        held = self._rows(question, held=True).sample(question.max_rows, rng)
         outputs, classes = scorer.outputs(held.cells), len(question.classes)
         predicted = scorer.classify(outputs)
         alerts = held.take(predicted > 0).sample(question.max_explained, rng)
@@ -171,8 +181,21 @@ class Site:
             **explained(scorer, alerts.cells),
         }
         if question.rival:
-            rival = Scorer(Model.decode(question.rival))
+            rival = question.scorer(question.rival)
             counts["rival_outputs"] = output_counts(held, rival.outputs(held.cells))
+        return self._histograms(question, counts)
+
+    def _evaluate_privately(
+        self, question: Evaluate, model: bytes, rng: np.random.Generator
+    ) -> Contribution:
+        scorers = {"outputs": question.candidate(model)}
+        if question.rival:
+            scorers["rival_outputs"] = question.scorer(question.rival)
+        rows = self._rows(question).sample(question.max_rows, rng)
+        counts = {
+            name: output_counts(rows, outputs_one_by_one(scorer, rows.cells))
+            for name, scorer in scorers.items()
+        }
         return self._histograms(question, counts)
 
 

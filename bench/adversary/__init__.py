@@ -1,0 +1,1 @@
+"""Attacks on a fleet and on its detector, to measure what they withstand."""
