@@ -41,7 +41,7 @@ _ATTACKER = "10.20.9.9"
 def ordinary(flows: int, seed: int = 1) -> Batch:
     """The synthetic ward without its attacks."""
     ward = ward_flows(max(flows * 5 // 4, 1000), seed)
-    return select(ward, ward["label"] == BENIGN)
+    return select(ward, np.flatnonzero(ward["label"] == BENIGN)[:flows])
 
 
 def under_attack(flows: int) -> Batch:

@@ -191,18 +191,19 @@ class Gateway:
         return taken
 
     def _publish(self, findings: list[Finding]) -> None:
-        for finding in findings:
-            self._desk.file(finding)
-        self._announce(*(finding.incident for finding in findings))
+        with self._store.together:
+            for finding in findings:
+                self._desk.file(finding)
+            self._announce(*(finding.incident for finding in findings))
 
     def _announce(self, *subjects: Incident | Notice) -> None:
         if not subjects:
             return
-        self._record.append(*subjects)
         for subject in subjects:
             if self._on_incident if isinstance(subject, Incident) else self._on_notice:
                 self._callbacks.send(subject)
             self._door.broadcast(subject)
+        self._record.append(*subjects)
         for worker in (*self._spoolers, self._keeper):
             worker.wake()
 

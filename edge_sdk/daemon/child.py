@@ -46,7 +46,8 @@ def learn_own(job: Job, result: Result) -> None:
         select(flows, flows["action"] == PASS if job.has_own else flows["action"] != ALERT)
         for flows, _ in unpack_runs(job.runs)
     ]
-    lessons = _joined(_lessons(job, len(columns_of(FLOWS))))
+    width = len(columns_of(FLOWS))
+    lessons = _joined(_lessons(job, width), width)
     learned = learn(runs, labelled=lessons, fleet=job.fleet, trusted=job.trusted)
     result.model, result.flows = learned.model.encode(), learned.flows
     result.set_aside = list(map(_in_words, learned.set_aside))
@@ -60,12 +61,11 @@ def answer(job: Job, task: Task, result: Result) -> None:
     elif not isinstance(question, Survey):
         architecture = Model.decode(task.model).schema.architecture
     parts = _from_files(job, layout, architecture, result)
+    width = len(columns_of(layout)) * architecture.steps(layout)
     if layout == FLOWS:
-        width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
         # The latest rows are held out, so the analysts' few go first.
         parts = _lessons(job, width) + (parts or _from_sample(job, architecture, result))
-    if not (rows := _joined(parts)):
-        return
+    rows = _joined(parts, width)
     with _budget(job) as budget:
         contribution = Site(layout, *rows, min_rows=job.min_rows, budget=budget).work(task)
     if contribution:
@@ -106,9 +106,9 @@ def _from_sample(job: Job, architecture: Architecture, result: Result) -> list[L
         if prepared.architecture == architecture:
             return [Labelled(unpack_cells(prepared.cells), np.array(prepared.labels, object))]
     sampled = [(flows, cells, flows["action"] != ALERT) for flows, cells in unpack_runs(job.runs)]
-    if sum(int(kept.sum()) for _, _, kept in sampled) < max(job.min_rows, MIN_FLOWS):
-        return []
     if job.epsilon is None:
+        if sum(int(kept.sum()) for _, _, kept in sampled) < max(job.min_rows, MIN_FLOWS):
+            return []
         runs = [select(flows, kept) for flows, _, kept in sampled]
         runs, suspects = screen(runs, fleet=job.fleet, trusted=job.trusted)
         result.set_aside = list(map(_in_words, suspects))
@@ -116,10 +116,9 @@ def _from_sample(job: Job, architecture: Architecture, result: Result) -> list[L
     elif architecture.steps(FLOWS) == 1:
         # Privacy is accounted by the row, so a flow must be one row, the same in every round.
         # Replaying it among attacks would make it many. Attacks are played on made-up traffic.
-        cells = np.vstack([cells[kept] for _, cells, kept in sampled])
+        own = [Labelled(cells[kept], constant(BENIGN, kept.sum())) for _, cells, kept in sampled]
         made_up = training_rows([_made_up_traffic(job.seed)], seed=job.seed)
-        labels = np.concatenate([constant(BENIGN, len(cells)), made_up.labels])
-        rows = Labelled(np.vstack([cells, made_up.cells]), labels)
+        rows = _joined([*own, made_up], made_up.cells.shape[1])
     else:
         return []
     packed = msgpack.encode(_Prepared(architecture, pack_cells(rows.cells), rows.labels.tolist()))
@@ -156,8 +155,9 @@ def _budget(job: Job) -> Iterator[Budget | None]:
         yield budget
 
 
-def _joined(parts: list[Labelled]) -> Labelled | None:
-    return Labelled(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
+def _joined(parts: list[Labelled], width: int) -> Labelled:
+    none = Labelled(np.empty((0, width), np.uint16), constant(BENIGN, 0))
+    return Labelled(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 
 def _in_words(suspect: Suspect) -> str:

@@ -27,7 +27,7 @@ _Amount = Annotated[float, Meta(gt=0, le=1e9)]
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     """All that depends on the hardware. docs/gateway.md says what happens at each limit."""
 
-    batch_flows: _Count = 2048
+    batch_flows: _Count = 1024
     queue_flows: _Count = 16_384
     open_incidents: Annotated[int, Meta(ge=8, le=100_000)] = 512
     explanations: Annotated[int, Meta(ge=1, le=8)] = 3  # for each incident
@@ -136,6 +136,9 @@ def load_settings(path: str | os.PathLike[str]) -> Settings:
     text = read_text(path)
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"{path}: is larger than settings may be, {_MAX_CHARACTERS // MB} MB")
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        line = text.partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
+        raise InputError(f"{path}: line {line} is not UTF-8: save the file as UTF-8")
     try:
         table = _tidy(msgspec.toml.decode(text))
         return msgspec.convert(table, Settings, strict=False, dec_hook=locate)

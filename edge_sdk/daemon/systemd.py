@@ -1,5 +1,6 @@
 """Runs a gateway as a service: signals, and systemd's readiness and watchdog messages."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -7,6 +8,7 @@ from contextlib import suppress
 
 from edge_sdk.gateway import Gateway
 
+_M_ARENA_MAX = -8
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
@@ -16,7 +18,13 @@ def run_until_stopped(gateway: Gateway) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     watched = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
     watchdog_s = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6 * watched
+    # glibc gives each thread a heap of its own, and keeps what start-up has freed.
+    libc = ctypes.CDLL(None)
+    with suppress(AttributeError):
+        libc.mallopt(_M_ARENA_MAX, 1)
     with gateway:
+        with suppress(AttributeError):
+            libc.malloc_trim(0)
         _notify("READY=1")
         while signal.sigtimedwait(_STOP_SIGNALS, watchdog_s / 3 or 3600) is None:
             if watchdog_s and gateway.stalled_s < max(watchdog_s, 5):

@@ -1,5 +1,6 @@
 """Standing decisions about flagged flows: the allow-list, and analysts' answers."""
 
+import re
 from datetime import date
 from typing import Annotated
 
@@ -30,6 +31,9 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if not (self.host or self.peer or self.class_ or self.port is not None):
             raise ValueError("it would cover every flow: give a host, a peer, a port or a class")
+        for who in self.host, self.peer:
+            if re.fullmatch(r"\d+(\.[\d*]+){2,}[-/\d.]*", who) and not as_network(who):
+                raise ValueError(f"{who!r} is not an IP address or network")
 
     def covers(self, flows: Batch, directory: Directory, today: date) -> NDArray[np.bool_]:
         """`flows` also has the columns `host`, `peer` and `class`."""

@@ -1,0 +1,218 @@
+"""Whole gateways with a real coordinator's rounds, broker and keys."""
+
+import os
+import resource
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from bench.sensors import port_scan
+from bench.ward import ward_flows, write_conn_log
+from coordinator.broker import embedded_broker
+from coordinator.federation import Federation, Plan
+from coordinator.rounds import Rounds
+from edge_sdk import FedwardError, keyfiles
+from edge_sdk.detect.bundle import Calibration
+from edge_sdk.flows import FLOWS
+from edge_sdk.learn.questions import Survey
+from edge_sdk.learn.traffic import in_time_order, select
+from edge_sdk.learn.unlabelled import CLASSES
+from edge_sdk.protocol.identity import Authority
+from edge_sdk.protocol.release import sign_release
+from edge_sdk.protocol.tasks import Task
+from tests.gateways import START, Watched, configure, ordinary, query, until, ward_model
+
+SURVEY = Survey(layout=FLOWS, classes=CLASSES, max_rows=100_000, seed=0)
+LABELLED = '[learning]\nlabelled = "labelled"'
+
+
+@pytest.fixture(scope="module")
+def broker():
+    with embedded_broker() as running:
+        yield running
+
+
+class Fleet:
+    def __init__(self, folder, broker):
+        self.folder, self.broker = folder, broker
+        self.authority = Authority.create(f"fleet-{os.urandom(4).hex()}")
+        self.coordinator = self.authority.enrol("coordinator", "coordinator")
+        self.rounds = Rounds(self.coordinator, broker)
+
+    def gateway(self, name, fleet="", more="", limits=""):
+        """Its keys and state last from one call to the next."""
+        keys = self.folder / name / "keys"
+        if not keys.exists():
+            keys.mkdir(parents=True)
+            identity, revocations = self.authority.enrol(name), self.authority.revocations
+            issued = keyfiles.CertificateFile(identity.authority, identity.certificate, revocations)
+            keyfiles.write(keys / f"{name}.certificate", issued)
+            keyfiles.write(keys / "private.key", keyfiles.PrivateKeyFile(identity.keys.secret))
+            (labelled := keys.with_name("labelled")).mkdir()
+            write_conn_log(ward_flows(1000, seed=ord(name[0])), labelled / "conn.log")
+        text = f'{more}\n[fleet]\nbroker = "{self.broker}"\nkeys = "keys"\n{fleet}'
+        text += f"\n[limits]\nheartbeat_s = 1\n{limits}"
+        return Watched(configure(keys.parent, text, model=False))
+
+    def release(self, number, model=None):
+        """Returns the gateways that did not take it."""
+        self.rounds.publish(
+            sign_release(self.coordinator, number, (model or ward_model()).encode())
+        )
+        return self.rounds.wait_for_release(list(self.rounds.gateways()))
+
+
+@pytest.fixture
+def fleet(tmp_path, broker):
+    fleet = Fleet(tmp_path, broker)
+    with fleet.rounds:
+        yield fleet
+
+
+def survey(gateway, question=SURVEY):
+    task = Task("survey", msgpack.encode(question), counts_size=question.size)
+    answer = gateway._membership._work(task)
+    return answer and question.unpack(answer.counts)["classes"]
+
+
+def test_gateways_train_with_labels_or_none_then_take_the_release_and_are_observed(fleet):
+    names = ["a", "b", "c"]
+    with ExitStack() as stack:
+        a, b, c = (
+            stack.enter_context(fleet.gateway(name, more=more, limits="sample_flows = 24000"))
+            for name, more in zip(names, [LABELLED, LABELLED, ""], strict=True)
+        )
+        assert "no detector" in c.status().problems[0]
+        c.feed(ordinary())
+        until(lambda: c._watch.sample.runs_taken)
+        assert not fleet.rounds.wait_for_gateways(names)
+        federation = Federation(fleet.rounds.run, Plan(rounds=1))
+        training = federation.survey(names, FLOWS, CLASSES)
+        before = training.weights.copy()
+        assert federation.train(names, training).answer.gateways == 3
+        assert (training.weights != before).any()
+
+        assert not fleet.release(1)
+        for gateway in a, b, c:
+            gateway.feed(port_scan(200, START))
+        assert until(lambda: c.incidents)[0].host == "10.20.9.9"
+        assert federation.observe(names, ward_model())["actions"].sum() >= 600
+        with pytest.raises(FedwardError):  # no flow is observed twice
+            federation.observe(names, ward_model())
+        status = until(lambda: (it := fleet.rounds.gateways()["a"].status).incidents and it)
+        assert (status.flows, status.problem) == (200, "")
+        assert status.inference_us > 0
+        assert a.status().fleet == "online"
+
+
+def test_a_release_is_tried_before_the_swap_and_the_last_good_one_is_kept(fleet, tmp_path):
+    with fleet.gateway("a") as gateway:
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        assert not fleet.release(1)
+        gateway.feed(ordinary())
+        until(lambda: gateway._watch.sample.runs_taken)
+        assert fleet.release(2, replace(ward_model(), calibration=Calibration(0, 9))) == ["a"]
+        assert "100% of this site's ordinary flows" in gateway.notice("release refused").message
+        assert fleet.release(3, replace(ward_model(), graph=b"no graph")) == ["a"]
+        assert gateway.status().detectors == {"fleet": 1}
+        assert not fleet.release(4)
+
+    with fleet.gateway("a", "pin = 1") as gateway:
+        assert gateway.status().detectors == {"fleet": 1}
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        assert fleet.release(5) == ["a"]
+        assert "pinned" in gateway.notice("release refused").message
+
+    for name in "release.fwb", "fleet.json", "gateway.db":
+        (tmp_path / "a/state" / name).write_bytes(b"\xff" * 5000)
+    with fleet.gateway("a") as gateway:
+        status = gateway.status()
+        assert (status.detectors, status.fleet, len(status.problems)) == (
+            {"fleet": 1},
+            "offline",
+            3,
+        )
+        gateway.feed(port_scan(100, START))
+        until(lambda: gateway.incidents)
+
+
+def test_an_analysts_answer_becomes_training_rows_until_it_is_undone(fleet):
+    with fleet.gateway("a", more=LABELLED) as gateway:
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        fleet.release(1)
+        gateway.feed(port_scan(200, START))
+        id_ = until(lambda: gateway.incidents)[0].id
+        gateway.ask("answer", id=id_, answer={"verdict": "attack", "class": "worm"})
+        assert survey(gateway)[CLASSES.index("other")] > 0
+        gateway.ask("undo", id=id_)
+        assert survey(gateway)[CLASSES.index("other")] == 0
+
+
+def test_damaged_state_does_not_reset_privacy_spending(fleet, tmp_path):
+    question = replace(SURVEY, privacy_share=0.5)
+    with fleet.gateway("a", "epsilon = 10", LABELLED) as gateway:
+        assert survey(gateway, question).sum() > 700
+    (tmp_path / "a/state/gateway.db").unlink()
+    with fleet.gateway("a", "epsilon = 10", LABELLED) as gateway:
+        assert abs(survey(gateway, question).sum()) < 300  # noise alone
+
+
+def test_with_epsilon_an_unlabelled_gateway_answers_whatever_it_holds(fleet):
+    with fleet.gateway("a", "epsilon = 10") as gateway:
+        assert (survey(gateway)[:6] > 300).all()
+
+
+@pytest.mark.parametrize(
+    ("limits", "told"),
+    [
+        ("trains = false", "does not train"),
+        ("link_mb_a_month = 0.1", "saving what is left of its link"),
+        ("training_mb = 16", "the gateway's own log says why"),
+    ],
+)
+def test_a_gateway_keeps_to_its_limits(fleet, limits, told):
+    with fleet.gateway("a", more=LABELLED, limits=limits) as gateway:
+        with pytest.raises(FedwardError, match=told):
+            survey(gateway)
+        assert ("training_mb is 16" in str(gateway.status().problems)) == ("16" in limits)
+
+
+def test_with_too_few_rows_it_declines(fleet):
+    with fleet.gateway("a", "min_rows = 2000", LABELLED) as gateway:
+        assert survey(gateway) is None
+
+
+def test_with_no_broker_in_reach_it_detects(fleet):
+    with fleet.gateway("a"):
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        fleet.release(1)
+    fleet.broker = "mqtt://127.0.0.1:1"
+    with fleet.gateway("a") as gateway:
+        gateway.feed(port_scan(100, START))
+        until(lambda: gateway.incidents)
+        assert gateway.status().fleet == "offline"
+
+
+def test_a_lone_gateway_learns_its_own_detector_in_a_meek_child(tmp_path):
+    flows = select(ordinary(), slice(1800))
+    scan = port_scan(100, flows["ts"][900], src_ip="10.20.1.11")
+    infected = in_time_order([{name: part[name] for name in flows} for part in (flows, scan)])
+    with Watched(configure(tmp_path, model=False)) as gateway:
+        gateway.feed(infected)
+    watched_s = query(tmp_path, "SELECT value FROM state WHERE key = 'watched'")[0][0]
+
+    settings = configure(tmp_path, f"[learning]\nhours = {watched_s / 3601}", model=False)
+    with Watched(settings) as gateway:
+        child = until(lambda: gateway._trainer._child).pid
+        until(lambda: resource.prlimit(child, resource.RLIMIT_DATA)[0] == 512 << 20)
+        assert os.getpriority(os.PRIO_PROCESS, child) == 19
+        until(lambda: gateway.status().detectors, 600)
+        assert not Path(f"/proc/{child}").exists()
+        assert "100 flows from 10.20.1.11" in gateway.notice("set aside").message
+    with Watched(settings) as gateway:
+        assert (gateway.status().detectors, gateway.status().problems) == ({"own": 1}, [])
+        gateway.feed(port_scan(100, START))
+        until(lambda: any(each.action == "intrusion" for each in gateway.incidents))
