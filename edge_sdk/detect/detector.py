@@ -80,7 +80,8 @@ class Detector:
         self._extractor = Extractor(self.layout, model.schema.architecture)
         self._lock = threading.Lock()
         # Looked up by the first output, and then by the likeliest attack or by novelty.
-        convicted = self.scorer.probabilities[:, None] >= 0.5
+        every_output = np.arange(256).astype(np.int8)[:, None].repeat(2, 1)
+        convicted = self.scorer.classify(every_output)[:, None] > 0
         self._classes = np.where(convicted, np.array(model.classes[1:], object), model.classes[0])
         usual = self.costs.decide(self.scorer.probabilities)
         if_novel = np.where(usual == PASS, REFER, usual)

@@ -129,4 +129,6 @@ class _Coordinates:
         self._table -= origin.reshape(-1, 1, 2)
 
     def __call__(self, cells: Cells) -> NDArray[np.float32]:
-        return self._words.take(cells.take(self._columns, 1) + self._offsets).view(np.float32)
+        places = cells.take(self._columns, 1).astype(np.intp)
+        places += self._offsets
+        return self._words.take(places).view(np.float32)

@@ -11,7 +11,7 @@ from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.context import FlowContext
 from edge_sdk.features.extract import Extractor
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.habits import WEEK
+from edge_sdk.features.habits import WEEK, Habits
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
 from edge_sdk.learn.attacks import ATTACKS, attack_flows
 from edge_sdk.learn.errands import errand_flows
@@ -83,13 +83,17 @@ def cells_of(
     """
     extractor = Extractor(FLOWS, architecture)
     if settled:
-        earlier = Extractor(FLOWS)
-        for piece in pieces(run | {"ts": run["ts"] - WEEK}):
-            earlier.extract(piece)
-        assert isinstance(earlier.context, FlowContext)
         assert isinstance(extractor.context, FlowContext)
-        extractor.context.habits = earlier.context.habits
+        extractor.context.habits = _habits_of(run | {"ts": run["ts"] - WEEK})
     return np.vstack([extractor.extract(piece).cells for piece in pieces(run)])
+
+
+def _habits_of(run: Batch) -> Habits:
+    extractor = Extractor(FLOWS)
+    for piece in pieces(run):
+        extractor.extract(piece)
+    assert isinstance(extractor.context, FlowContext)
+    return extractor.context.habits
 
 
 def _take(
