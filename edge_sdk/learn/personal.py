@@ -1,0 +1,149 @@
+"""Fits a release to one site, from its int8 graph and the site's own labelled rows."""
+
+from typing import Any, NamedTuple
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as tflite
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.decision import PASS, Costs
+from edge_sdk.detect.runtime import Runtime
+from edge_sdk.detect.scorer import Scorer
+from edge_sdk.export.calibration import fit_calibration
+from edge_sdk.export.graph import UNIT, weight_scales
+from edge_sdk.features.grid import Cells
+from edge_sdk.features.schema import encoder_for
+from edge_sdk.learn.compact import Floats, logit_gradient
+from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
+from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
+from edge_sdk.learn.site import output_counts
+
+__all__ = ["Personalised", "personalise", "recalibrate"]
+
+_HELD_OUT_SHARE = 0.3
+# Of benign and of attack rows, held out. Where there are no attacks to miss, the cheapest
+# detector is a blind one.
+_LEAST_HELD_OUT = 10
+_MAX_ROWS = 20_000
+_BLOCK = 512
+# `mu` holds the layer near the fleet's, which knows attacks that this site has never seen.
+_TRAINING = LocalTraining(steps=300, batch_size=512, rate=0.02, mu=1e-3)
+
+
+class Personalised(NamedTuple):
+    """A site's own copy of a release, and the cost a held-out row under each."""
+
+    model: Model
+    cost_before: float
+    cost_after: float
+
+
+def personalise(
+    model: Model, cells: Cells, labels: NDArray[Any], *, costs: Costs | None = None
+) -> Personalised | None:
+    """Refit the last layer and the calibration. It works for every architecture, without torch.
+
+    Returns None unless the result costs less than `model`, and misses no more attacks, on rows
+    that took no part in the refit. Too few benign or attack rows to tell also give None.
+
+    Args:
+        cells: The site's rows, oldest first, as a `Site` takes them.
+        labels: A class name for each.
+    """
+    costs, rng = costs or Costs(), np.random.default_rng(0)
+    rows = Rows(cells, label_indexes(labels, model.classes))
+    firsts = np.unique(fingerprints(cells) + rows.labels.astype(np.uint64), return_index=True)[1]
+    rows = rows.take(np.sort(firsts))
+    held = held_out(rows, _HELD_OUT_SHARE, ordered=model.schema.layout.ordered)
+    fitting, judging = (rows.take(side).sample(_MAX_ROWS, rng) for side in (~held, held))
+    if np.bincount(judging.labels > 0, minlength=2).min() < _LEAST_HELD_OUT or held.all():
+        return None
+    # One layer is too small to learn its rows by heart, so the same ones can calibrate it.
+    candidate = recalibrate(replace(model, graph=_refit(model, fitting, rng)), fitting)
+    (before, missed_before), (after, missed) = (
+        _judge(each, judging, costs) for each in (model, candidate)
+    )
+    if after < before and missed <= missed_before:
+        return Personalised(candidate, before, after)
+    return None
+
+
+def recalibrate(model: Model, rows: Rows) -> Model:
+    """The same graph, with its temperature and bias fitted to these rows."""
+    counts = output_counts(rows, Scorer(model).outputs(rows.cells))
+    return replace(model, calibration=fit_calibration(*counts))
+
+
+def _judge(model: Model, rows: Rows, costs: Costs) -> tuple[float, int]:
+    """The cost a row, and how many attacks would pass unflagged."""
+    scorer = Scorer(model)
+    benign, attack = output_counts(rows, scorer.outputs(rows.cells))
+    passed = costs.decide(scorer.probabilities) == PASS
+    return costs.mean(scorer.probabilities, benign, attack), int(attack[passed].sum())
+
+
+def _refit(model: Model, rows: Rows, rng: np.random.Generator) -> bytes:
+    head, encoder = _Head(model.graph), encoder_for(model.schema)
+    below = Runtime(head.graph_below())
+    blocks = np.array_split(rows.cells, len(rows.cells) // _BLOCK + 1)
+    hidden = np.vstack([below.run(encoder.encode(block)) for block in blocks]) * np.float32(UNIT)
+    # Centred, or every step would move the bias too, through the units that are mostly off.
+    centre = hidden.mean(0)
+    inputs = np.column_stack([hidden - centre, np.ones(len(hidden), np.float32)])
+    matrix, bias = head.read()
+    start = np.vstack([matrix, bias + centre @ matrix])
+
+    optimiser = ProximalAdam(start.ravel(), _TRAINING)
+    layer = optimiser.weights.reshape(start.shape)
+    for batch in rng.integers(len(inputs), size=(_TRAINING.steps, _TRAINING.batch_size)):
+        errors = logit_gradient(inputs[batch] @ layer, rows.labels[batch]) / len(batch)
+        optimiser.step((inputs[batch].T @ errors).ravel())
+    return head.graph_with(layer[:-1], layer[-1] - centre @ layer[:-1])
+
+
+class _Head:
+    """A graph's last operator: dense, and declared from bytes worth `UNIT` each to log-odds."""
+
+    def __init__(self, graph: bytes) -> None:
+        self._graph = graph
+
+    def graph_below(self) -> bytes:
+        """The graph without it."""
+        file, graph, _ = self._open()
+        graph.outputs = graph.operators.pop().inputs[:1]
+        return _packed(file)
+
+    def read(self) -> tuple[Floats, Floats]:
+        """Its (inputs, outputs) matrix and its bias."""
+        file, _, (weights, biases) = self._open()
+        steps = weights.quantization.scale
+        matrix = file.buffers[weights.buffer].data.view(np.int8).reshape(weights.shape).T
+        bias = file.buffers[biases.buffer].data.view(np.int32).astype(np.float32)
+        return matrix * steps, bias * steps * UNIT
+
+    def graph_with(self, matrix: Floats, bias: Floats) -> bytes:
+        file, _, (weights, biases) = self._open()
+        steps = weight_scales(matrix)
+        for tensor, values, unit in (
+            (weights, np.rint(matrix / steps).T.astype(np.int8), 1),
+            (biases, np.rint(bias / steps / UNIT).astype(np.int32), UNIT),
+        ):
+            tensor.quantization.scale = steps * unit
+            # A buffer of its own, since equal constants share theirs.
+            tensor.buffer = len(file.buffers)
+            file.buffers.append(tflite.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
+        return _packed(file)
+
+    def _open(self) -> tuple[Any, Any, list[Any]]:
+        file = tflite.ModelT.InitFromPackedBuf(self._graph)
+        (graph,) = file.subgraphs
+        return file, graph, [graph.tensors[index] for index in graph.operators[-1].inputs[1:]]
+
+
+def _packed(file: Any) -> bytes:
+    builder = flatbuffers.Builder()
+    builder.Finish(file.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
