@@ -4,6 +4,7 @@ import base64
 import hashlib
 import math
 import re
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from bench.results import Report, Scores
 from coordinator import charts
 from edge_sdk.flows.layout import FLOWS
 
-__all__ = ["render"]
+__all__ = ["render", "render_page", "score_figures"]
 
 _MOST_CLASSES = 25
 
@@ -53,6 +54,34 @@ class _Class(NamedTuple):
 
 def render(report: Report) -> str:
     """The page, to be saved as UTF-8. Names from the user's files stay text, in charts too."""
+    test = report.test
+    classes = [
+        _Class(name, sum(row), row[index], row[0])
+        for index, (name, row) in enumerate(zip(test.classes, test.confusion, strict=True))
+    ]
+    participants = sum(round_.participants for round_ in report.rounds)
+    return render_page(
+        "report.html",
+        _figures(report),
+        {
+            "plain": partial(_plain_name, layout=report.layout),
+            "reading": partial(_reading, layout=report.layout),
+        },
+        report=report,
+        classes=classes,
+        benign=classes[0].rows,
+        attacks=sum(class_.rows for class_ in classes[1:]),
+        upload=sum(round_.bytes_up for round_ in report.rounds) / (participants or 1),
+    )
+
+
+def render_page(
+    template: str,
+    figures: Mapping[str, charts.Figure],
+    filters: Mapping[str, Callable[..., object]],
+    **values: object,
+) -> str:
+    """Any template that extends page.html, with the charts that its macros draw by name."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("bench"),
         autoescape=True,
@@ -64,34 +93,22 @@ def render(report: Report) -> str:
         "count": _count,
         "digest": _digest,
         "percent": _percent,
-        "plain": partial(_plain_name, layout=report.layout),
-        "reading": partial(_reading, layout=report.layout),
         "score": _score,
         "seconds": _seconds,
         "size": _size,
+        **filters,
     }
-    test = report.test
-    classes = [
-        _Class(name, sum(row), row[index], row[0])
-        for index, (name, row) in enumerate(zip(test.classes, test.confusion, strict=True))
-    ]
-    participants = sum(round_.participants for round_ in report.rounds)
-    return pages.get_template("report.html").render(
-        report=report,
-        classes=classes,
-        benign=classes[0].rows,
-        attacks=sum(class_.rows for class_ in classes[1:]),
-        upload=sum(round_.bytes_up for round_ in report.rounds) / (participants or 1),
-        figures={name: charts.to_json(figure) for name, figure in _figures(report).items()},
+    return pages.get_template(template).render(
+        figures={name: charts.to_json(figure) for name, figure in figures.items()},
         room_for_counts=charts.ROOM_FOR_COUNTS,
         stylesheet=charts.stylesheet(),
         scripts=charts.scripts(),
+        **values,
     )
 
 
-def _figures(report: Report) -> dict[str, charts.Figure]:
-    """Every chart that the run has something to show in."""
-    test, rounds = report.test, report.rounds
+def score_figures(test: Scores) -> dict[str, charts.Figure]:
+    """The charts of one detector on the test rows."""
     bins = [bin_ for bin_ in test.reliability if bin_.rows]
     figures = {
         "confusion": charts.confusion(*_largest_classes(test)),
@@ -101,6 +118,12 @@ def _figures(report: Report) -> dict[str, charts.Figure]:
     }
     if test.auc is not None:
         figures["roc"] = charts.roc(test.roc, (test.fpr, test.recall))
+    return figures
+
+
+def _figures(report: Report) -> dict[str, charts.Figure]:
+    """Every chart that the run has something to show in."""
+    figures, rounds = score_figures(report.test), report.rounds
     if any(map(any, report.ranks.values())):
         figures["ranks"] = charts.rank_histogram(
             {_plain_name(name, report.layout): counts for name, counts in report.ranks.items()}

@@ -20,10 +20,15 @@ def f1(labels: NDArray[Any], p: NDArray[np.float64]) -> float:
     return metrics.rates(metrics.cross_counts(labels != BENIGN, p >= 0.5, (2, 2))).f1
 
 
+def all_classes(known: tuple[str, ...], labels: NDArray[Any]) -> list[str]:
+    """The detector's classes, then any that only the test rows have."""
+    return [*known, *sorted(set(labels.tolist()) - set(known))]
+
+
 def scores(
     verdicts: Verdicts, labels: NDArray[Any], known: tuple[str, ...], *, float_f1: float
 ) -> Scores:
-    classes = [*known, *sorted(set(labels.tolist()) - set(known))]
+    classes = all_classes(known, labels)
     true, predicted = label_indexes(labels, classes), label_indexes(verdicts.classes, classes)
     confusion = metrics.cross_counts(true, predicted, (len(classes), len(classes)))
     outcomes = verdicts.p, 1.0 * (true == 0), 1.0 * (true > 0)

@@ -10,7 +10,7 @@ import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
-from itertools import cycle
+from itertools import cycle, product
 from typing import Any
 
 import msgspec
@@ -72,6 +72,40 @@ def by_round(
         height=230,
         hovermode="x unified",
         showlegend=len(series) > 1,
+    )
+
+
+def series(
+    points: Mapping[str, Sequence[tuple[float, float]]],
+    *,
+    x: str,
+    y: str,
+    dots: bool = False,
+    log_x: bool = False,
+) -> Figure:
+    """A line, or else dots, for each named series of (x, y) points."""
+    # Past the last colour, dashes and shapes keep the series apart.
+    looks = product((("solid", "circle"), ("dash", "diamond"), ("dot", "square")), _SERIES)
+    traces = [
+        {
+            "name": _text(name),
+            "x": _numbers(across for across, _ in pairs),
+            "y": _numbers(up for _, up in pairs),
+            "mode": "markers" if dots else "lines",
+            "line": {"color": colour, "width": 2, "dash": dash},
+            "marker": {"color": colour, "symbol": shape, "size": 6 if len(pairs) > 1 else 12},
+            "opacity": 0.6 if dots and len(pairs) > 1 else 1,
+            "xhoverformat": ",.4~r",
+            "yhoverformat": ",.4~r",
+        }
+        for (name, pairs), ((dash, shape), colour) in zip(points.items(), cycle(looks))
+    ]
+    scale = {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if log_x else {}
+    return _figure(
+        traces,
+        x=_axis(_text(x), exponentformat="none", **scale),
+        y=_axis(_text(y), exponentformat="none"),
+        showlegend=len(points) > 1,
     )
 
 

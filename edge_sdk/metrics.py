@@ -60,11 +60,26 @@ def calibration_error(p: NDArray[np.float64], benign: NDArray[Any], attack: NDAr
     return sum(abs(mean_p - share) * rows / total for mean_p, share, rows in bins)
 
 
+def entropy(p: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Of attack against benign, in bits: 0 is certain, and 1 a coin's toss."""
+    sides = np.array([p, 1 - p])
+    bits: NDArray[np.float64] = -(sides * np.log2(sides.clip(1e-300))).sum(0)
+    return bits
+
+
+def uncertainty_error(p: NDArray[np.float64], benign: NDArray[Any], attack: NDArray[Any]) -> float:
+    """UCE (Laves et al., 2019): how far the entropy is from the share of wrong verdicts."""
+    wrong = np.where(p >= 0.5, benign, attack)
+    return calibration_error(entropy(p), benign + attack - wrong, wrong)
+
+
 def roc(p: NDArray[np.float64], benign: NDArray[Any], attack: NDArray[Any]) -> NDArray[np.float64]:
     """(points, 2): false- and true-positive rates as the threshold falls."""
     steps = np.unique(-p, return_inverse=True)[1] + 1
     totals = np.array([np.bincount(steps, side).cumsum() for side in (benign, attack)]).T
-    return np.unique(totals / np.maximum(totals[-1], 1), axis=0)
+    moved = np.append(True, np.diff(totals.sum(1)) > 0)
+    curve: NDArray[np.float64] = totals[moved] / np.maximum(totals[-1], 1)
+    return curve
 
 
 def area_under(curve: NDArray[np.float64]) -> float:

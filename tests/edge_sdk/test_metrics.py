@@ -20,3 +20,10 @@ def test_rates_and_auc_agree_with_scikit_learn():
 def test_calibration_error_weighs_bins_by_their_rows():
     p, benign, attack = np.array([0.1, 1.0]), np.array([27, 2]), np.array([3, 8])
     assert metrics.calibration_error(p, benign, attack) == pytest.approx(0.2 * 10 / 40)
+
+
+def test_uncertainty_error_sets_entropy_against_mistakes():
+    # Half the rows are a coin's toss and half of those wrong; the rest are certain and right.
+    p, benign, attack = np.array([0.0, 0.5]), np.array([10, 5]), np.array([0, 5])
+    assert metrics.entropy(p).tolist() == [0, 1]
+    assert metrics.uncertainty_error(p, benign, attack) == pytest.approx(0.5 * (1 - 0.5))

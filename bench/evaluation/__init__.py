@@ -1,0 +1,1 @@
+"""`fedward evaluate`: studies, the runs that they need, and their report."""

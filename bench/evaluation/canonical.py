@@ -1,0 +1,67 @@
+"""A known table as canonical flow columns: what a gateway's sensor would have given."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.dataset import Dataset, Part
+from edge_sdk.features.extract import Extractor, columns_of
+from edge_sdk.flows.layout import FLOWS, Batch, Layout
+
+_PROTOCOLS = {"1": "icmp", "6": "tcp", "17": "udp"}
+
+
+class _Mapping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    numbers: dict[str, dict[str, float]] = {}
+    proto: str = ""
+    dst_port: str = ""
+
+
+_MAPPINGS = msgspec.toml.decode(
+    (files("bench.evaluation") / "canonical.toml").read_bytes(), type=dict[str, _Mapping]
+)
+
+
+def canonical_columns(data: Dataset) -> tuple[str, ...]:
+    """Those that the data can give. A table of an unknown layout gives none."""
+    return tuple(_batch(data.layout, data.test.take(np.arange(0))))
+
+
+def as_canonical(data: Dataset, columns: Collection[str]) -> Dataset:
+    """The same rows and the same split, with these columns alone and no context."""
+    numbers, categories, ports = (
+        tuple(name for name in names if name in columns)
+        for names in (FLOWS.numbers, FLOWS.categories, FLOWS.ports)
+    )
+    layout = Layout("canonical", numbers, categories, ports, ordered=data.layout.ordered)
+    training, test = (
+        replace(part, features=Extractor(layout).extract(_batch(data.layout, part)))
+        for part in (data.training, data.test)
+    )
+    return replace(data, layout=layout, training=training, test=test)
+
+
+def _batch(layout: Layout, part: Part) -> Batch:
+    mapping = _MAPPINGS.get(layout.name, _Mapping())
+    values = [*part.features.numbers, *part.features.texts]
+    given = {_key(c.name): column for c, column in zip(columns_of(layout), values, strict=True)}
+    batch: dict[str, NDArray[Any]] = {
+        name: np.sum([factor * given[_key(term)] for term, factor in terms.items()], axis=0)
+        for name, terms in mapping.numbers.items()
+        if all(_key(term) in given for term in terms)
+    }
+    if _key(mapping.dst_port) in given:
+        batch["dst_port"] = given[_key(mapping.dst_port)]
+    if _key(mapping.proto) in given:
+        names = given[_key(mapping.proto)].tolist()
+        batch["proto"] = np.array([_PROTOCOLS.get(name, name) for name in names], object)
+    return batch
+
+
+def _key(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))

@@ -1,0 +1,94 @@
+"""Signs that a test is easier than real traffic would be."""
+
+import numpy as np
+
+from bench.dataset import Dataset
+from bench.evaluation.estimates import Estimate
+from bench.evaluation.findings import Finding, Row, Study, Subject, Table
+from bench.evaluation.runs import Predictions
+from bench.scoring import f1
+from edge_sdk.features.extract import columns_of
+from edge_sdk.features.grid import CELLS
+from edge_sdk.features.schema import histograms
+from edge_sdk.flows.layout import BENIGN
+from edge_sdk.learn.rows import fingerprints
+
+_TELLING = 0.95  # balanced accuracy, which a lopsided test set cannot inflate
+_REPEATING = 0.01  # of the test rows; a few agree by chance
+_SHOWN = 5
+
+
+def warnings(data: Dataset) -> list[str]:
+    found = [
+        f"the column {name!r} alone nearly predicts the label (balanced accuracy {score:.3f}): "
+        "check that it describes the traffic, and not how the data was made"
+        for name, score in list(single_columns(data).items())[:_SHOWN]
+        if score >= _TELLING
+    ]
+    if (repeats := repeated(data)).mean() >= _REPEATING:
+        found.append(
+            f"{repeats.sum():,} of {len(repeats):,} test rows ({repeats.mean():.1%}) repeat a "
+            "training row, to the precision that the detector reads: they test memory, not learning"
+        )
+    if unknown := sorted(set(data.test.labels.tolist()) - set(data.classes)):
+        found.append(f"only the test rows have these classes: {', '.join(unknown)}")
+    return found
+
+
+def single_columns(data: Dataset) -> dict[str, float]:
+    """Each column's balanced accuracy on the test rows, as a look-up table. The best is first."""
+    columns, attack = columns_of(data.layout), data.training.labels != BENIGN
+    cells = data.training.features.cells[:, : len(columns)]
+    leanings = (
+        histograms(cells[attack]) / attack.sum() - histograms(cells[~attack]) / (~attack).sum()
+    )
+    truth, scores = data.test.labels != BENIGN, dict[str, float]()
+    for column, leaning, tested in zip(columns, leanings, data.test.features.cells.T, strict=False):
+        if column.kind == "number" and len(seen := np.flatnonzero(leaning)):
+            # A number that training never saw goes with its neighbours.
+            leaning = np.interp(np.arange(CELLS), seen, np.sign(leaning[seen]))
+        right = (leaning[tested] > 0) == truth
+        score = float(right[truth].mean() + right[~truth].mean()) / 2
+        scores[column.name] = max(score, scores.get(column.name, 0))
+    return dict(sorted(scores.items(), key=lambda item: -item[1]))
+
+
+def repeated(data: Dataset) -> np.ndarray:
+    """Which test rows the detector cannot tell from some training row."""
+    test, training = (fingerprints(part.features.cells) for part in (data.test, data.training))
+    return np.isin(test, training)
+
+
+def leakage(subject: Subject) -> Study:
+    results = yield {"detector": subject.run}
+    data, attack = subject.data, subject.judge.attack
+    seeds: list[Predictions] = [result.predictions[0] for result in results["detector"]]
+    repeats = repeated(data)
+    rows: dict[str, Row] = {
+        name: {
+            "rows": int(chosen.sum()),
+            "f1": Estimate.of(f1(data.test.labels[chosen], s.p[chosen]) for s in seeds)
+            if attack[chosen].any()
+            else None,
+        }
+        for name, chosen in {"new": ~repeats, "repeated": repeats}.items()
+    }
+    best = list(single_columns(data).items())[:_SHOWN]
+    always = f1(data.test.labels, np.ones(len(attack)))
+    return Finding(
+        "How hard is the test?",
+        f"{attack.mean():.1%} of the test rows are attacks, so alarming at everything scores F1 "
+        f"{always:.3f}. The best single column has a balanced accuracy of {best[0][1]:.3f}.",
+        {
+            "columns": Table(
+                "One column alone",
+                "A look-up table learned from the training rows. Guessing scores 0.5.",
+                {name: {"balanced_accuracy": score} for name, score in best},
+            ),
+            "repeats": Table(
+                "Test rows that repeat a training row",
+                "The detector reads numbers to about 2%, so rows that close count as repeats.",
+                rows,
+            ),
+        },
+    )

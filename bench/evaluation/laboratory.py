@@ -1,0 +1,79 @@
+"""Hands runs to an executor, and keeps each result on disk so that none is worked out twice."""
+
+import hashlib
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, as_completed
+from contextlib import contextmanager
+from importlib.metadata import version
+from multiprocessing import get_context
+from pathlib import Path
+
+import msgspec
+from tqdm import tqdm
+
+from bench.evaluation.learners import perform
+from bench.evaluation.runs import Result, Run
+from edge_sdk.cli import needs_extra
+from edge_sdk.errors import FedwardError
+
+_FORMAT = 1  # part of each file's name, so that a result in another format is never opened
+
+
+def results_of(runs: Iterable[Run], executor: Executor, folder: Path) -> dict[Run, Result]:
+    """Each run's result. One is stored as soon as it ends, and outlives any later failure."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {run: folder / f"{_name(run)}.run" for run in runs}
+    results = {run: result for run, path in paths.items() if (result := _stored(path))}
+    futures = {executor.submit(perform, run): run for run in paths if run not in results}
+    interval = 0.2 if sys.stderr.isatty() else 10  # a log is not redrawn, so it gets few lines
+    try:
+        with tqdm(total=len(paths), initial=len(results), unit="run", mininterval=interval) as bar:
+            for future in as_completed(futures):
+                run = futures[future]
+                results[run] = future.result()
+                draft = paths[run].with_suffix(f".{os.getpid()}")
+                draft.write_bytes(msgspec.msgpack.encode(results[run]))
+                draft.replace(paths[run])
+                bar.update()
+    except BrokenExecutor:
+        raise FedwardError("a worker died, perhaps short of memory: try fewer --workers") from None
+    finally:
+        for future in futures:
+            future.cancel()
+    return results
+
+
+def _name(run: Run) -> str:
+    return hashlib.sha256(msgspec.json.encode([_FORMAT, version("fedward"), run])).hexdigest()[:24]
+
+
+def _stored(path: Path) -> Result | None:
+    try:
+        return msgspec.msgpack.decode(path.read_bytes(), type=Result)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None
+
+
+def local_workers(count: int) -> Executor:
+    """Processes of this machine. They leave progress and remarks on the files to their parent."""
+    os.environ["TQDM_DISABLE"] = "1"  # read when tqdm is imported, so it reaches children alone
+    return ProcessPoolExecutor(count, get_context("spawn"), initializer=logging.disable)
+
+
+@contextmanager
+def cluster_workers(address: str) -> Iterator[Executor]:
+    """The workers of a Dask scheduler. Each needs fedward, and the files at the same paths."""
+    with needs_extra("cluster"):
+        from distributed import Client
+
+    try:
+        client = Client(address, timeout="10s")  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise FedwardError(f"no Dask scheduler answers at {address}: {error}") from None
+    with client:
+        if not client.nthreads():  # type: ignore[no-untyped-call]
+            logging.getLogger(__name__).warning("%s has no workers yet: waiting for one", address)
+        yield client.get_executor(pure=False)  # type: ignore[no-untyped-call]

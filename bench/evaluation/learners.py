@@ -1,0 +1,211 @@
+"""What a worker does with a run: fedward's detector, trained in each way that studies compare."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from bench.dataset import Dataset, Part
+from bench.evaluation import baselines
+from bench.evaluation.runs import Predictions, Result, Run
+from bench.fleet import local_fleet
+from bench.simulation import Setup, federate, run_fleet, simulate
+from bench.timings._subject import Subject
+from bench.timings.explain import compare
+from coordinator.federation import Federation, Plan, Training
+from coordinator.results import RoundResult
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.decision import REFER, Costs
+from edge_sdk.detect.detector import Detector
+from edge_sdk.errors import FleetError, InputError
+from edge_sdk.export.tflite import export_graph
+from edge_sdk.flows.layout import BENIGN
+from edge_sdk.learn.rows import fingerprints, label_indexes
+from edge_sdk.learn.site import Site
+from edge_sdk.protocol.tasks import Contribution, GroupSum, Task
+
+NEW_CLASS_ROWS, NEW_CLASS_ROUNDS = 500, 10
+FIRST_LABELS, ANSWERS, _SITTINGS = 1000, 200, 4
+_POOLED_BATCH = 512
+
+
+def perform(run: Run) -> Result:
+    data = run.source.read(run.recipe.plan.architecture)
+    if run.label_noise:
+        data = mislabelled(data, run.label_noise, _rng(run))
+    return LEARNERS[run.learner](data, run)
+
+
+def mislabelled(data: Dataset, share: float, rng: np.random.Generator) -> Dataset:
+    """A share of the training rows turned round: attacks to benign, and benign to any attack."""
+    labels = data.training.labels.copy()
+    turned = rng.choice(len(labels), round(share * len(labels)), replace=False)
+    attacks = rng.choice(np.array(data.classes[1:], object), len(turned))
+    labels[turned] = np.where(labels[turned] == BENIGN, attacks, BENIGN)
+    return replace(data, training=replace(data.training, labels=labels))
+
+
+def dealt(data: Dataset, run: Run) -> list[Part]:
+    """The sites' rows, as the federated run with the same seed deals them."""
+    return data.deal(run.recipe.gateways, alpha=run.recipe.alpha, rng=_rng(run))
+
+
+def _federated(data: Dataset, run: Run) -> Result:
+    """Exactly what `fedward simulate` does."""
+    with TemporaryDirectory() as folder:
+        out = Path(folder)
+        report = simulate(data, run.recipe.plan, _setup(run), out, files=(), synthetic=False)
+        model = Detector.load(out / "model.fwb").scorer.model
+    return Result([Predictions.by(model, data.test)], model, report)
+
+
+def _central(data: Dataset, run: Run) -> Result:
+    """All rows in one place, in larger batches, since one learner stands in for a whole round."""
+    plan = run.recipe.plan
+    size = min(plan.local.batch_size * plan.per_round, max(_POOLED_BATCH, plan.local.batch_size))
+    plan = structs.replace(plan, local=structs.replace(plan.local, batch_size=size))
+    return Result([Predictions.by(_train_in_one_place(data, data.training, plan), data.test)])
+
+
+def _alone(data: Dataset, run: Run) -> Result:
+    """A prediction for each site."""
+    plan = _one_sites_share(run)
+    return Result([_taught_by(data, part, plan, data.test)[0] for part in dealt(data, run)])
+
+
+def _new_class(data: Dataset, run: Run) -> Result:
+    """Predictions before and after the site of median size labels a class that none had."""
+    plan, withheld = run.recipe.plan, data.training.labels == run.withheld
+    parts = dealt(replace(data, training=data.training.take(~withheld)), run)
+    sites = [_site(data, part) for part in parts]
+
+    def work(number: int, task: Task) -> Contribution | None:
+        return sites[number].work(task)
+
+    with local_fleet([partial(work, number) for number in range(len(sites))]) as fleet:
+        first = run_fleet(fleet, data, plan)
+        finder = int(np.argsort([len(part.labels) for part in parts])[len(parts) // 2])
+        own = parts[finder]
+        found = data.training.take(_rng(run).permutation(np.flatnonzero(withheld))[:NEW_CLASS_ROWS])
+        sites[finder] = Site(
+            data.layout,
+            np.vstack([own.features.cells, found.features.cells]),
+            np.hstack([own.labels, found.labels]),
+            min_rows=1,
+        )
+        federation = Federation(fleet.rounds.run, structs.replace(plan, rounds=NEW_CLASS_ROUNDS))
+        # The weights go on from where they were, and so must their schema.
+        training = replace(
+            federation.survey(fleet.names, data.layout, data.classes),
+            schema=first.training.schema,
+            weights=first.training.weights,
+            velocity=np.zeros_like(first.training.weights),
+        )
+        after = _trained(federation, fleet.names, training, NEW_CLASS_ROUNDS)
+    before = Detector.from_bytes(first.bundle).scorer.model
+    return Result([Predictions.by(model, data.test) for model in (before, after)])
+
+
+def _answers(data: Dataset, run: Run) -> Result:
+    """Predictions from a site's first labels, then with random ones added, then with answers."""
+    plan, costs = _one_sites_share(run), Costs()
+    # An answer quiets its repeats, so neither side spends a label on a row twice.
+    firsts = np.unique(fingerprints(data.training.features.cells), return_index=True)[1]
+    pool = data.training.take(np.sort(firsts))
+    shuffled = _rng(run).permutation(len(firsts))
+
+    def taught(rows: Any, *judged: Part) -> list[Predictions]:
+        return _taught_by(data, pool.take(np.sort(rows)), plan, *judged)
+
+    labelled, referred = shuffled[:FIRST_LABELS], 0
+    before, traffic = taught(labelled, data.test, pool)
+    (at_random,) = taught(shuffled[: FIRST_LABELS + ANSWERS], data.test)
+    for _ in range(_SITTINGS):
+        at_stake = np.minimum(traffic.p * costs.miss, (1 - traffic.p) * costs.false_alarm)
+        at_stake[labelled] = -1
+        asked = shuffled[np.argsort(-at_stake[shuffled], kind="stable")[: ANSWERS // _SITTINGS]]
+        referred += int((costs.decide(traffic.p[asked]) == REFER).sum())
+        labelled = np.append(labelled, asked)
+        answered, traffic = taught(labelled, data.test, pool)
+    return Result([before, at_random, answered], facts={"referred": referred})
+
+
+def _explanations(data: Dataset, run: Run) -> Result:
+    """No predictions: what `fedward bench explain` finds, which needs the float weights."""
+    outcome = federate(data, run.recipe.plan, _setup(run))
+    training, detector = outcome.training, Detector.from_bytes(outcome.bundle)
+    subject = Subject(data, training.network, training.weights, detector)
+    return Result([], detector.scorer.model, facts=compare(subject, at_most=100, heats=5))
+
+
+def _baseline(data: Dataset, run: Run) -> Result:
+    return Result([baselines.predict(run.learner, data, run.recipe.plan.seed)])
+
+
+def _one_sites_share(run: Run) -> Plan:
+    """As many rounds as a site takes part in, in the fleet."""
+    plan = run.recipe.plan
+    turns = max(run.recipe.gateways // plan.per_round, 1)
+    return structs.replace(plan, rounds=-(-plan.rounds // turns))
+
+
+def _taught_by(data: Dataset, part: Part, plan: Plan, *judged: Part) -> list[Predictions]:
+    """What one site's own detector says of each of `judged`."""
+    try:
+        model = _train_in_one_place(data, part, plan)
+    except (FleetError, InputError):
+        # Its rows are all of one kind, or all alike, so it can only give its commonest label.
+        label = np.bincount(label_indexes(part.labels, data.classes)).argmax()
+        return [Predictions.of(np.full(len(j.labels), float(label > 0)), label) for j in judged]
+    return [Predictions.by(model, each) for each in judged]
+
+
+def _train_in_one_place(data: Dataset, part: Part, plan: Plan) -> Model:
+    """The fleet's own steps, with one site that answers directly and is held to no one."""
+    site, names = _site(data, part), ["site"]
+
+    def ask(task: Task, _: Sequence[str], group_size: int) -> RoundResult:
+        groups = []
+        if answer := site.work(task):
+            update = np.empty(0, np.float32) if answer.update is None else answer.update
+            groups = [GroupSum(("site",), answer.counts.astype(np.int64), update, clipped=0)]
+        return RoundResult(0, groups, seconds=0, gateways={}, left_out={})
+
+    federation = Federation(ask, structs.replace(plan, local=structs.replace(plan.local, mu=0)))
+    training = federation.survey(names, data.layout, data.classes)
+    return _trained(federation, names, training, plan.rounds)
+
+
+def _trained(federation: Federation, names: list[str], training: Training, rounds: int) -> Model:
+    for _ in range(rounds):
+        federation.train(names, training)
+    graph = export_graph(training.network, training.weights)
+    return federation.finish(names, Model(training.schema, training.classes, graph))[0]
+
+
+def _site(data: Dataset, part: Part) -> Site:
+    return Site(data.layout, part.features.cells, part.labels, min_rows=1)
+
+
+def _setup(run: Run) -> Setup:
+    return Setup(run.recipe.gateways, run.recipe.alpha)
+
+
+def _rng(run: Run) -> np.random.Generator:
+    return np.random.default_rng(run.recipe.plan.seed)
+
+
+LEARNERS: dict[str, Callable[[Dataset, Run], Result]] = {
+    "federated": _federated,
+    "central": _central,
+    "alone": _alone,
+    "new class": _new_class,
+    "answers": _answers,
+    "explanations": _explanations,
+    **dict.fromkeys((*baselines.CLASSIC, *baselines.NETWORKS), _baseline),
+}

@@ -1,0 +1,86 @@
+"""Studies that make training or testing harder, one thing at a time."""
+
+import numpy as np
+
+from bench.evaluation.findings import Finding, Study, Subject, Table, nth
+from bench.evaluation.quality import BRIEF
+from bench.evaluation.runs import Predictions, Result, Run
+from edge_sdk.detect.scorer import Scorer, likeliest_attack
+from edge_sdk.features.grid import Cells
+from edge_sdk.features.schema import ONE
+
+_AMPLITUDES = (0.02, 0.05, 0.1)
+_BLOCK = 4096
+
+
+def skew(subject: Subject) -> Study:
+    return _against_usual(
+        subject,
+        "Sites that differ more",
+        "Each class is dealt to the sites by a Dirichlet draw: the lower, the less evenly.",
+        {
+            f"Dirichlet {alpha:g}": subject.with_recipe(alpha=alpha)
+            for alpha in (subject.run.recipe.alpha, 0.1)
+        },
+    )
+
+
+def label_noise(subject: Subject) -> Study:
+    return _against_usual(
+        subject,
+        "Wrong labels",
+        "Training rows, those that calibrate included, are turned from attack to benign or back.",
+        {"as labelled": subject.run, "5% wrong": subject.varied(label_noise=0.05)},
+    )
+
+
+def gateways(subject: Subject) -> Study:
+    counts = (subject.run.recipe.gateways, 10, 15, 20)
+    return _against_usual(
+        subject,
+        "The size of the fleet",
+        "The same rows are dealt to more gateways, or to fewer.",
+        {f"{count} gateways": subject.with_recipe(gateways=count) for count in counts},
+    )
+
+
+def input_noise(subject: Subject) -> Study:
+    results = (yield {"detector": subject.run})["detector"]
+    cells = subject.data.test.features.cells
+    return _changes(
+        subject,
+        "Noisy inputs",
+        "Each of the graph's inputs, which spans 0 to 1, moves up or down at random by so much.",
+        {"none": nth(results)}
+        | {
+            f"±{size}": [_jolted(result, cells, size) for result in results] for size in _AMPLITUDES
+        },
+    )
+
+
+def _jolted(result: Result, cells: Cells, size: float) -> Predictions:
+    assert result.model
+    scorer, rng, blocks = Scorer(result.model), np.random.default_rng(0), []
+    for block in np.array_split(cells, len(cells) // _BLOCK + 1):
+        inputs = scorer.encoder.encode(block)
+        signs = 2 * rng.integers(2, size=inputs.shape, dtype=np.int16) - 1
+        noisy = (inputs + signs * round(size * ONE)).clip(-ONE, ONE)
+        blocks.append(scorer.runtime.run(noisy.astype(np.int8)))
+    outputs = np.vstack(blocks)
+    return Predictions.of(scorer.probabilities[outputs[:, 0]], likeliest_attack(outputs))
+
+
+def _against_usual(subject: Subject, title: str, note: str, runs: dict[str, Run]) -> Study:
+    results = yield runs
+    return _changes(subject, title, note, {name: nth(seeds) for name, seeds in results.items()})
+
+
+def _changes(
+    subject: Subject, title: str, note: str, sets: dict[str, list[Predictions]]
+) -> Finding:
+    """The first of `sets` is the usual one."""
+    rows = {name: subject.judge.estimates(seeds, *BRIEF) for name, seeds in sets.items()}
+    (usual, before), *rest = ((name, row["f1"].mean) for name, row in rows.items())
+    changes = "".join(f"; {name}, {f1:.4f} ({f1 - before:+.4f})" for name, f1 in rest)
+    summary = f"F1: {usual}, {before:.4f}{changes}."
+    return Finding(title, summary, {"figures": Table("On the same test rows", note, rows)})

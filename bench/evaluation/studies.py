@@ -1,0 +1,113 @@
+"""The studies by name, and an evaluation from end to end."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from importlib.metadata import version
+from pathlib import Path
+
+from bench.evaluation import adaptation, checks, decisions, quality, robustness
+from bench.evaluation.estimates import Judge
+from bench.evaluation.findings import Evaluation, Finding, Study, Subject, UnsuitedError
+from bench.evaluation.laboratory import results_of
+from bench.evaluation.runs import Run, Source, seeded
+from edge_sdk.errors import InputError
+from edge_sdk.features.extract import columns_of
+
+STUDIES: dict[str, Callable[[Subject], Study]] = {
+    "detection": quality.detection,
+    "leakage": checks.leakage,
+    "baselines": quality.baselines,
+    "networks": quality.networks,
+    "alone": quality.alone,
+    "canonical": quality.canonical,
+    "cost": decisions.cost,
+    "cost-steps": decisions.cost_steps,
+    "explanations": decisions.explanations,
+    "skew": robustness.skew,
+    "label-noise": robustness.label_noise,
+    "input-noise": robustness.input_noise,
+    "gateways": robustness.gateways,
+    "transfer": adaptation.transfer,
+    "personal": adaptation.personal,
+    "new-class": adaptation.new_class,
+    "answers": adaptation.answers,
+}
+USUAL = ("detection", "leakage", "baselines", "alone", "canonical", "cost")
+
+
+def evaluate(
+    run: Run,
+    names: Sequence[str],
+    executor: Executor,
+    folder: Path,
+    *,
+    seeds: int,
+    rounds: int | None = None,
+    target: Source | None = None,
+    synthetic: bool = False,
+) -> Evaluation:
+    """Make the named studies, which may include the sets `usual` and `all`, and `detection`.
+
+    Results of runs are kept in `folder`, and any found there are not worked out again.
+
+    Raises:
+        InputError: The data cannot be used, or does not suit a study that was named by itself.
+    """
+    sets = {"usual": USUAL, "all": tuple(STUDIES)}
+    if unknown := [name for name in names if name not in STUDIES and name not in sets]:
+        choices = ", ".join([*STUDIES, *sets])
+        raise InputError(f"no study is called {unknown[0]!r}: choose from {choices}")
+    wanted = {"detection"}.union(*(sets.get(name, [name]) for name in names))
+
+    source = run.source
+    data = source.read(run.recipe.plan.architecture)
+    subject = Subject(run, data, Judge(data), rounds, target)
+    if subject.judge.attack.all() or not subject.judge.attack.any():
+        raise InputError(
+            f"{source.test or source.files[0]}: the test rows must be both benign and attacks"
+        )
+    studies, needs, skipped = {}, {}, {}
+    for name in filter(wanted.__contains__, STUDIES):
+        try:
+            needs[name] = next(study := STUDIES[name](subject))
+            studies[name] = study
+        except UnsuitedError as error:
+            if name in names:
+                raise InputError(f"cannot make the study {name}: {error}") from None
+            skipped[name] = str(error)
+    warnings = checks.warnings(data)
+    for warning in warnings:
+        logging.getLogger(__name__).warning("%s", warning)
+
+    runs = (
+        seeded(r, seed) for need in needs.values() for r in need.values() for seed in range(seeds)
+    )
+    results = results_of(runs, executor, folder)
+    findings: dict[str, Finding] = {}
+    for name, study in studies.items():
+        try:
+            study.send(
+                {
+                    key: [results[seeded(needed, seed)] for seed in range(seeds)]
+                    for key, needed in needs[name].items()
+                }
+            )
+        except StopIteration as end:
+            findings[name] = end.value
+    return Evaluation(
+        fedward=version("fedward"),
+        synthetic=synthetic,
+        files=[Path(file).name for file in (*source.files, source.test) if file],
+        sha256=source.digest,
+        layout=data.layout.name,
+        features=list(dict.fromkeys(column.name for column in columns_of(data.layout))),
+        training_rows=len(data.training.labels),
+        test_rows=len(data.test.labels),
+        held_out=data.held_out,
+        recipe=run.recipe,
+        seeds=seeds,
+        warnings=warnings,
+        skipped=skipped,
+        studies=findings,
+    )
