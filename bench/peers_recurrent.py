@@ -74,7 +74,8 @@ def onnx_quantised(module: nn.Module, inputs: int, *, seven_bit: bool) -> Any:
             str(exported),
             dynamo=False,
             input_names=["x0"],
-            dynamic_axes={"x0": {0: "rows"}},
+            output_names=["logits"],
+            dynamic_axes={"x0": {0: "rows"}, "logits": {0: "rows"}},
         )
         logging.disable(logging.WARNING)  # it advises pre-processing on every call
         try:
