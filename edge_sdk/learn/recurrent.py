@@ -28,9 +28,9 @@ class Recurrent(layers.Layered):
         return self._loaded(self._fused, weights)
 
     def logits(self, weights: Floats, inputs: NDArray[np.int8]) -> Floats:
-        module = self.module(weights)
+        module, blocks = self.module(weights), torch.split(_floats(inputs), _BLOCK)
         with torch.no_grad():
-            return _array(torch.cat([module(block) for block in torch.split(_floats(inputs), _BLOCK)]))
+            return _array(torch.cat([module(block) for block in blocks]))
 
     def gradient(
         self,
