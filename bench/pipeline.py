@@ -35,6 +35,7 @@ WRITERS: dict[str, Callable[[Batch, Path], None]] = {
     "zeek_json": sensors.write_zeek_json,
     "suricata_eve": sensors.write_eve,
 }
+_PATIENCE_S = 120
 _ATTACKER = "10.20.9.9"
 
 
@@ -143,7 +144,10 @@ def daemon_memory(folder: Path, model: Path, flows: int, *, idle_s: float) -> di
                 sensors.spoofed_flood(step, 1.77e9 + done / 1e4, first_source=done), part
             )
             part.replace(log)
+            deadline = time.monotonic() + _PATIENCE_S
             while status()["flows"] < done + step:
+                if time.monotonic() > deadline:
+                    raise FedwardError(f"the gateway stopped reading its log: {status()}")
                 time.sleep(0.1)
             if done < flows <= done + step:
                 results[f"peak_mb_after_{done + step}_sources"] = _megabytes(pid, "VmHWM")

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Gateway", "Incident", "Notice"]
 
-_SAVE_S = 600
+_SAVE_S = 1800
 _CHECKPOINT_S = 3600
 _LOOK_AROUND_S = 30
 

@@ -133,7 +133,7 @@ def load_settings(path: str | os.PathLike[str]) -> Settings:
             raise ValueError("Expected a path in quotes")
         return path.absolute().parent / os.path.expanduser(value)  # noqa: PTH111 (never raises)
 
-    text = read_text(path)
+    text = read_text(path).replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"{path}: is larger than settings may be, {_MAX_CHARACTERS // MB} MB")
     if "\N{REPLACEMENT CHARACTER}" in text:

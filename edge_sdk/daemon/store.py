@@ -75,7 +75,7 @@ class Store:
         """Whether to write something dispensable. A third of the day's budget is kept back."""
         if time.monotonic() - self._day_began > 86_400:
             self._written, self._day_began = 0, time.monotonic()
-        return self._written + 2 * size <= self._limits.flash_mb_a_day * MB * 2 / 3
+        return self._written + size <= self._limits.flash_mb_a_day * MB * 2 / 3
 
     def put(self, table: Table, key: Any, *values: Any) -> None:
         """With no values, delete the row."""
@@ -134,9 +134,9 @@ class Store:
                         del self._unsaved[place]
         blobs = (cell for row in saving.values() for cell in row or () if isinstance(cell, bytes))
         pages = 2 * len({table for table, _ in saving})
-        # Each page is written twice: to the journal, and to the file.
+        # A page that changes is written twice, to the journal and to the file; a new one once.
         size = sum(map(len, blobs))
-        self._written += 2 * (size + pages * _PAGE_BYTES)
+        self._written += size + 2 * pages * _PAGE_BYTES
         self._unweighed += size
         self._health.mended("disk")
         return True

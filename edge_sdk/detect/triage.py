@@ -26,6 +26,7 @@ from edge_sdk.flows.layout import Batch
 DAY_S = 86_400
 _UPDATE_S = 3600
 _EVIDENCE_ROWS = 32
+_GATE_TRIES = 4
 _MAX_RESIDENTS = 8192
 _SURENESS_BINS = 200  # of the absolute log-odds, in tenths
 
@@ -79,8 +80,9 @@ class _Case:
     asked: bool = False  # for a place among today's referrals
     referred: bool = False
     examples: list[Example] = field(default_factory=list)
-    explained: int = 0
     explained_at: int = 0  # flows
+    tries: int = 0  # at the faithfulness gate
+    tried_at: int = 0  # flows
     told: Incident | None = None
     told_at: float = 0.0
 
@@ -89,7 +91,8 @@ class Triage:
     """Decides, merges and explains one stream. Use it from one thread.
 
     Args:
-        explanations: The most flows of one incident that are explained.
+        explanations: The most explained flows that an incident shows. The faithfulness gate may
+            try a few more, so that a small budget cannot keep an attack a referral.
         live: The caller reports the passing of time through `elapse`. In a file, only the
             flows' own times pass.
 
@@ -231,14 +234,15 @@ class Triage:
         if not convicted:
             # The faithfulness gate: an alert needs an explanation that the detector bears out.
             alerts = rows[flows["action"][rows] == ALERT]
-            # Each try waits for twice the flows, so that an attack's start cannot spend them all.
-            if len(alerts) and (case.explained == 0 or group.flows >= 2 * case.explained_at):
+            # Each try waits for more flows, so that an attack's start cannot spend them all.
+            if len(alerts) and case.tries < _GATE_TRIES and group.flows >= 4 * case.tried_at:
+                case.tries, case.tried_at = case.tries + 1, group.flows
                 strongest = int(alerts[flows["p"][alerts].argmax()])
                 convicted = self._explain(group, case, flows, strongest, opinions)
         self._settle(group, case, convicted)
         if case.action == PASS:
             return []
-        if not case.examples or group.flows >= 10 * case.explained_at:
+        if len(case.examples) < self._explanations and group.flows >= 10 * case.explained_at:
             self._explain(group, case, flows, best, opinions)
         if case.told is None:
             self.counts.incidents += 1
@@ -274,19 +278,16 @@ class Triage:
     def _explain(
         self, group: Group, case: _Case, flows: Batch, row: int, opinions: Opinions
     ) -> bool:
-        """Add an example, within the budget. Returns whether its explanation is faithful."""
-        # The last of the budget is kept for the flow that might turn a referral into an alert.
-        reserved = case.action != ALERT and flows["action"][row] != ALERT and case.explained > 0
-        if case.explained + reserved >= self._explanations:
-            return False
-        case.explained, case.explained_at = case.explained + 1, group.flows
+        """Add an example. Returns whether its explanation is faithful."""
+        case.explained_at = group.flows
         explanation, faithful = opinions.explain(flows["row"].item(row))
         parts: dict[str, Any] = {
             n: flows[n].item(row) for n in Flow.__struct_fields__ if n in flows
         }
         p = round(flows["p"].item(row), 6)
         example = Example(Flow(**parts), p, explanation.top, explanation.faithfulness)
-        case.examples = sorted([example, *case.examples], key=lambda each: -each.p)
+        strongest = sorted([example, *case.examples], key=lambda each: -each.p)
+        case.examples = strongest[: self._explanations]
         return faithful
 
     def _tell(

@@ -34,6 +34,7 @@ def loaded(tmp_path, text, encoding="utf-8"):
     [
         (CLEAN, "utf-8-sig"),
         (CLEAN, "utf-16"),
+        (CLEAN.replace("\n", "\r").replace(" ", "\N{NO-BREAK SPACE}"), "utf-8"),
         (CLEAN.replace("\n", "  \r\n\r\n"), "utf-8"),
         (CLEAN.replace("referrals_a_day = 5", 'Referrals-A-Day = "5"'), "utf-8"),
         (CLEAN.replace("[[sink]]", "[SINK]").replace("ocsf", "OCSF"), "utf-8"),

@@ -163,6 +163,12 @@ def test_an_alert_with_an_unfaithful_explanation_is_referred_until_one_is_faithf
     assert closed(probes(50, START, faithful=np.arange(50) > 0), size=1)[0].action == "intrusion"
 
 
+def test_a_budget_of_one_explanation_does_not_keep_an_attack_a_referral():
+    batch = probes(200, START, p=np.where(np.arange(200) < 150, 0.3, 0.99))
+    (incident,) = closed(batch, Triage(Policy(), explanations=1), size=1)
+    assert (incident.action, [each.p for each in incident.examples]) == ("intrusion", [0.99])
+
+
 def test_the_faithfulness_floor_is_the_bundles():
     panel = Panel({"model": Detector(replace(ward_model(), faithfulness_floor=1.0))})
     assert closed(port_scan(100, START), opinions=panel.hear)[0].action == "refer"
