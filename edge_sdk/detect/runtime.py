@@ -1,18 +1,19 @@
 """Runs an int8 graph on LiteRT."""
 
 import os
-import platform
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import BundleError
 
-if platform.machine() == "armv7l":  # the same condition picks the package to install
+# One runtime under two names: ARMv7 has only the older.
+if find_spec("tflite_runtime") and not find_spec("ai_edge_litert"):
     from tflite_runtime.interpreter import Interpreter
 else:
     from ai_edge_litert.interpreter import Interpreter

@@ -45,10 +45,12 @@ class Scorer:
 
     def outputs(self, cells: Cells) -> NDArray[np.int8]:
         """(rows, classes), as `Model.classes` describes."""
+        if 0 < len(cells) <= _BLOCK:
+            return self.runtime.run(self.encoder.encode(cells))
         outputs = np.empty((len(cells), self.runtime.outputs), np.int8)
         for start in range(0, len(cells), _BLOCK):
             block = slice(start, start + _BLOCK)
-            outputs[block] = self.runtime.run(self.encoder.encode(cells[block]))
+            outputs[block] = self.outputs(cells[block])
         return outputs
 
     def classify(self, outputs: NDArray[np.int8]) -> NDArray[np.intp]:

@@ -74,10 +74,13 @@ class Extractor:
                 self._windows = previous._windows
 
     def extract(self, batch: Batch) -> Features:
-        if not self._needed <= batch.keys():
+        try:
+            lengths = set(map(len, map(batch.__getitem__, self._needed)))
+        except KeyError:
             missing = ", ".join(sorted(self._needed - batch.keys())[:5])
-            raise InputError(f"the detector reads {self._layout.name}; the batch lacks {missing}")
-        lengths = {len(batch[name]) for name in self._needed}
+            raise InputError(
+                f"the detector reads {self._layout.name}; the batch lacks {missing}"
+            ) from None
         if len(lengths) > 1:
             raise InputError(f"the batch's columns differ in length: {sorted(lengths)}")
 
@@ -91,12 +94,15 @@ class Extractor:
         if self.context:
             self.context.derive(batch, numbers[:given], out=numbers[given:])
 
-        texts = [batch[name] for name in self._layout.categories]
-        ports = numbers[len(self._layout.numbers) : given]
-        cells = np.empty((len(self._columns), numbers.shape[1]), np.uint16)
-        cells[:count] = number_cells(numbers)
-        cells[count : count + len(ports)] = port_cells(ports)
-        for index, text in enumerate(texts, count + len(ports)):
-            cells[index] = text_cells(text)
-        rows = self._windows.extend(batch, cells.T) if self._windows else cells.T
-        return Features(np.ascontiguousarray(rows), numbers, [*ports, *texts])
+        cells = np.empty((numbers.shape[1], len(self._columns)), np.uint16)
+        columns, names = cells.T, []
+        columns[:count] = number_cells(numbers)
+        for index in range(len(self._layout.numbers), given):
+            columns[count + len(names)] = port_cells(ports := numbers[index])
+            names.append(ports)
+        for name in self._layout.categories:
+            columns[count + len(names)] = text_cells(texts := batch[name])
+            names.append(texts)
+        if self._windows:
+            cells = np.ascontiguousarray(self._windows.extend(batch, cells))
+        return Features(cells, numbers, names)
