@@ -95,7 +95,8 @@ class Extractor:
             self.context.derive(batch, numbers[:given], out=numbers[given:])
 
         cells = np.empty((numbers.shape[1], len(self._columns)), np.uint16)
-        columns, names = cells.T, []
+        columns = cells.T
+        names: list[NDArray[Any]] = []
         columns[:count] = number_cells(numbers)
         for index in range(len(self._layout.numbers), given):
             columns[count + len(names)] = port_cells(ports := numbers[index])
