@@ -20,6 +20,8 @@ LARGE_GROUP, SMALL_GROUP = 20, 5
 _LARGE_ROUND = 50
 _TRIMMED_SHARE = 0.3  # at each end: 5 poisoners in 100 spoil at most a quarter of groups of 5
 _NOISE_FLOOR = 4  # standard deviations
+# A good detector's errors are all under the floor, and it must not seem to make none.
+_UNFLOORED = ("variance", "outputs", "rival_outputs")
 _OUTLIER = 3  # times the median group
 _SMALL_SIZE = 3  # a median below this says little about what is usual
 
@@ -54,9 +56,8 @@ def total(groups: Sequence[Counts]) -> Counts:
     """The groups' counts added up. Counts that noise alone could explain are taken as zero."""
     counts = {name: np.sum([group[name] for group in groups], axis=0) for name in groups[0]}
     floor = _NOISE_FLOOR * np.sqrt(counts["variance"])
-    # A good detector's errors are all under the floor, and it must not seem to make none.
     return {
-        name: np.where(part >= (0 if name.endswith("outputs") else floor), part, 0)
+        name: np.where(part >= (0 if name in _UNFLOORED else floor), part, 0)
         for name, part in counts.items()
     }
 

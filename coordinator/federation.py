@@ -20,9 +20,11 @@ from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.schema import Schema, agree_schema
 from edge_sdk.flows.layout import Layout
 from edge_sdk.learn import coarse
+from edge_sdk.learn.accountant import MAX_EPSILON, MIN_EPSILON, Accountant
 from edge_sdk.learn.compact import Floats
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.networks import Network, network_for
+from edge_sdk.learn.perturbation import Ranks, Sketch
 from edge_sdk.learn.questions import (
     FAITHFULNESS_BINS,
     FIXED_POINT,
@@ -35,9 +37,12 @@ from edge_sdk.learn.questions import (
     Train,
 )
 from edge_sdk.metrics import rates
+from edge_sdk.protocol.messages import MAX_GROUP
 from edge_sdk.protocol.tasks import GroupSum, Task
 
 _CLIPPED_SHARE = 0.01
+_LEAST_WEIGHT = 0.1  # of a group's mean member
+_SITE_LENGTH = 3.0  # of an update in the first round, under site-level privacy
 _FLOOR_QUANTILE = 0.05  # of held-out alerts' faithfulness
 
 # Of a row's privacy allowance, over one run. There are two evaluations, and observation has the
@@ -52,6 +57,10 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         final_rate: The last round's learning rate, as a share of the first's.
         momentum: Of the coordinator's step.
         combine: Across groups. A trimmed mean of fewer than four is their plain mean.
+        adversarial: Train on rows attacked within this much of each number's quantile rank. By
+            default 0.01 for `compact`, and 0 for the published detectors.
+        site_epsilon: Add noise that hides each site's updates over one run. Every gateway is then
+            invited to every round, and few rounds work best.
     """
 
     architecture: Architecture = Architecture()
@@ -62,6 +71,13 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.7
     combine: aggregation.Aggregation = "trimmed mean"
     seed: Annotated[int, Meta(ge=0)] = 0
+    adversarial: Annotated[float, Meta(ge=0, le=0.5)] | None = None
+    site_epsilon: Annotated[float, Meta(ge=MIN_EPSILON, le=MAX_EPSILON)] | None = None
+
+    @property
+    def radius(self) -> float:
+        usual = 0.01 if self.architecture.name == "compact" else 0.0
+        return usual if self.adversarial is None else self.adversarial
 
 
 @dataclass
@@ -77,6 +93,7 @@ class Training:
     scale: float  # gateways clip their updates to this
     rounds: int = 0
     private: bool = False  # whether the survey carried privacy noise
+    ranks: tuple[Sketch, ...] = ()
 
     @property
     def network(self) -> Network:
@@ -114,6 +131,7 @@ def _for_privacy(local: LocalTraining) -> LocalTraining:
         batch_size=min(2 * local.batch_size, 4096),
         rate=min(4 * local.rate, 1),
         mu=0,
+        clip=max(local.clip / 2, 1e-3),
     )
 
 
@@ -165,16 +183,20 @@ class Federation:
             # Adam moves a weight by about its rate at each step, seldom always the same way.
             scale=local.rate * local.steps / 2,
             private=private,
+            ranks=Ranks(layout, benign + attack).sketch()
+            if self._plan.radius and not private
+            else (),
         )
 
     def train(self, gateways: Sequence[str], training: Training) -> Progress:
         """Advance `training` by one round among a sample of the gateways."""
         plan = self._plan
         # Gateways take turns, shuffled anew each cycle, so that all rows count and pay alike.
-        turns = max(len(gateways) // plan.per_round, 1)
+        per_round = len(gateways) if plan.site_epsilon else plan.per_round
+        turns = max(len(gateways) // per_round, 1)
         cycle, turn = divmod(training.rounds, turns)
         shuffled = np.random.default_rng([plan.seed, cycle]).permutation(sorted(gateways))
-        invited = shuffled[turn * plan.per_round :][: plan.per_round].tolist()
+        invited = shuffled[turn * per_round :][:per_round].tolist()
 
         local = _for_privacy(plan.local) if training.private else plan.local
         done = min(training.rounds / max(plan.rounds - 1, 1), 1)
@@ -188,19 +210,31 @@ class Federation:
             local=replace(local, rate=local.rate * (1 - (1 - plan.final_rate) * done)),
             class_weights=training.class_weights,
             reference_rows=training.reference_rows,
+            adversarial=plan.radius,
+            ranks=training.ranks,
         )
+        size, scale, noise = aggregation.training_group_size(len(invited)), training.scale, 0.0
+        if plan.site_epsilon:
+            # Each group's sum carries the full noise, so the fewer groups the better.
+            size, scale = MAX_GROUP, _SITE_LENGTH * question.local.rate / local.rate
+            noise = Accountant(plan.site_epsilon).multiplier(1, steps=plan.rounds)
         answer = self._ask(
             question,
             invited,
-            group_size=aggregation.training_group_size(len(invited)),
+            size,
             model=training.weights.astype("<f2").tobytes(),
             update_size=len(training.weights),
-            scale=training.scale,
+            scale=scale,
+            noise=noise,
         )
 
-        weights = [max(int(counts["weight"]), 1) / FIXED_POINT for counts in answer.counts]
+        # A group that claimed to weigh nothing would otherwise have its sum magnified.
+        weights = [
+            max(int(counts["weight"]) / FIXED_POINT, _LEAST_WEIGHT * len(group.members))
+            for group, counts in zip(answer.groups, answer.counts, strict=True)
+        ]
         update = aggregation.combine(
-            [group.update for group in answer.groups], weights, plan.combine
+            [group.update for group in answer.groups], weights, "mean" if noise else plan.combine
         )
         training.velocity = plan.momentum * training.velocity + update
         training.weights = training.weights + training.velocity

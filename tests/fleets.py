@@ -46,12 +46,12 @@ def task(question, model=b"", **fields):
     return Task(question.kind, msgspec.msgpack.encode(question), model, **fields)
 
 
-def federate(workers, **plan):
+def federate(workers, rounds=10, **settings):
     """Returns the federation, its gateways' names, and the run at its last round."""
-    fleet, plan = Unmasked(workers), Plan(**{"rounds": 10} | plan)
+    fleet, plan = Unmasked(workers), Plan(rounds=max(rounds, 1), **settings)
     federation = Federation(fleet.run, plan)
     training = federation.survey(fleet.names, TABLE, CLASSES)
-    for _ in range(plan.rounds):
+    for _ in range(rounds):
         federation.train(fleet.names, training)
     return federation, fleet.names, training
 

@@ -12,9 +12,11 @@ from edge_sdk.features.schema import Encoder
 from edge_sdk.learn.compact import Floats, Labels
 from edge_sdk.learn.networks import Network
 from edge_sdk.learn.noise import gaussian, uniform
+from edge_sdk.learn.perturbation import Perturber
 from edge_sdk.learn.rows import Rows
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+_ADVERSARIAL_EVERY = 8  # rows
 
 
 class LocalTraining(Struct, frozen=True, forbid_unknown_fields=True):
@@ -24,9 +26,10 @@ class LocalTraining(Struct, frozen=True, forbid_unknown_fields=True):
     batch_size: Annotated[int, Meta(ge=1, le=4096)] = 128
     rate: Annotated[float, Meta(gt=0, le=1)] = 5e-3
     # The loss gains (mu / 2) * |w - w_fleet|^2; 0 is FedAvg.
-    mu: Annotated[float, Meta(ge=0, le=1e3)] = 0.03
-    # With `epsilon`: the longest that one row's gradient may be.
-    clip: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
+    mu: Annotated[float, Meta(ge=0, le=1e3)] = 0.015
+    # The longest that one row's gradient may be, so that no odd row is learned by heart.
+    # `compact` always obeys it. The recurrent detectors, for which it is slow, only with `epsilon`.
+    clip: Annotated[float, Meta(ge=1e-3, le=1e3)] = 2.0
 
 
 class PrivateSteps(NamedTuple):
@@ -75,9 +78,17 @@ def train_locally(
     settings: LocalTraining,
     rng: np.random.Generator,
     private: PrivateSteps | None = None,
+    perturber: Perturber | None = None,
+    clipped: bool = False,
 ) -> Floats:
-    """The weights after one round's steps on these rows."""
+    """The weights after one round's steps on these rows.
+
+    With a `perturber`, and no privacy, some rows of each batch are adversarial. With `clipped`,
+    rows' gradients are clipped even without privacy.
+    """
     cells, labels = rows
+    if not len(labels) and not private:
+        return start
     optimiser = ProximalAdam(start, settings)
     batches: Iterable[NDArray[np.intp]]
     if private:
@@ -86,16 +97,23 @@ def train_locally(
     else:
         size = min(settings.batch_size, len(labels))
         batches = np.resize(rng.permutation(len(labels)), (settings.steps, size))
+        if perturber:
+            # All at once, against the weights at the start: step by step would double the work.
+            chosen = batches[:, ::_ADVERSARIAL_EVERY]
+            originals = rows.take(chosen.ravel())
+            attacked = perturber.perturb(start, originals.cells, originals.labels > 0)
+            chosen[:] = len(labels) + np.arange(chosen.size).reshape(chosen.shape)
+            cells, labels = np.vstack([cells, attacked]), np.append(labels, originals.labels)
     row_weights = class_weights / np.float32(size)
+    clip = settings.clip / size
     for batch in batches:
-        inputs, targets = encoder.encode(cells.take(batch, 0)), labels[batch]
-        examples = inputs, targets, row_weights[targets]
+        targets = labels[batch]
+        examples = encoder.encode(cells.take(batch, 0)), targets, row_weights[targets]
         if private:
-            clip = settings.clip / size
             gradient = _clipped(network, optimiser.weights, *examples, clip)
             gradient += gaussian(len(gradient)) * (private.multiplier * clip)
         else:
-            gradient = network.gradient(optimiser.weights, *examples)
+            gradient = network.gradient(optimiser.weights, *examples, clip if clipped else None)
         optimiser.step(gradient)
     return optimiser.weights
 

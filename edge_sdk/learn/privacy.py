@@ -1,4 +1,4 @@
-"""Record-level differential privacy: what each row has spent, and when it must retire."""
+"""Differential privacy: what each row, or a whole site, has spent, and when it must stop."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.errors import InputError
+from edge_sdk.errors import InputError, ProtocolError
 from edge_sdk.learn.accountant import Accountant
 
 OBSERVED_SHARE = 0.1
@@ -17,6 +17,7 @@ MAX_ROWS = 2_000_000
 """Rows whose spending is remembered. Past that, the oldest that are no longer held go first."""
 
 _VERSION = 1
+_TOO_NEW = "the record of privacy spending is from a newer fedward"
 _RETIRED = -1.0  # an arrival so early that the whole allowance has been spent since
 
 
@@ -42,7 +43,7 @@ class Budget:
         self.accountant = Accountant(epsilon)
         self.most_spent = 0.0
         self._database = database
-        with self._transaction():
+        with _transaction(database):
             begun = database.execute("SELECT 1 FROM sqlite_master WHERE name GLOB 'privacy_*'")
             self._open(epsilon, lost=lost, begun=bool(begun.fetchall()))
 
@@ -55,7 +56,7 @@ class Budget:
         ).fetchone()
         match execute("SELECT * FROM privacy_pools").fetchall():
             case [(int(version), *_)] if version > _VERSION:
-                raise InputError("the record of privacy spending is from a newer fedward")
+                raise InputError(_TOO_NEW)
             case [(_, before, float(total), counted, pending)] if (
                 counted == known == dated and isinstance(latest, int | float) and latest <= total
             ):
@@ -72,7 +73,7 @@ class Budget:
     def spend(self, fingerprints: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:
         """Charge a share of the allowance, and commit. Returns which rows could pay it."""
         rows, database = fingerprints.view(np.int64), self._database
-        with self._transaction():
+        with _transaction(database):
             total, lost = database.execute("SELECT total, lost FROM privacy_pools").fetchone()
             known = np.fromiter(
                 database.execute("SELECT * FROM privacy_rows ORDER BY row"), "i8,f8"
@@ -98,10 +99,52 @@ class Budget:
         self.most_spent = max(self.most_spent, float(spent[able].max(initial=0)))
         return able
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._database:
-            # Locked before the total is read, so two processes cannot spend the same share.
-            if not self._database.in_transaction:
-                self._database.execute("BEGIN IMMEDIATE")
-            yield
+
+class SiteBudget:
+    """What a site's updates have told about all its rows together. It never refills.
+
+    Args:
+        database: As for `Budget`.
+        lost: Whether earlier spending may be missing. The site then trains no more.
+    """
+
+    def __init__(self, database: sqlite3.Connection, epsilon: float, *, lost: bool = False) -> None:
+        self.accountant = Accountant(epsilon)
+        self._database = database
+        with _transaction(database):
+            if not database.execute(
+                "SELECT 1 FROM sqlite_master WHERE name = 'site_privacy'"
+            ).fetchall():
+                # The sum of 1 / noise² over rounds, which means the same under any epsilon.
+                database.execute("CREATE TABLE site_privacy (version, exposure)")
+                database.execute("INSERT INTO site_privacy VALUES (?, 0.0)", [_VERSION])
+            if lost:
+                database.execute("DELETE FROM site_privacy")
+
+    @property
+    def spent(self) -> float:
+        """A share of the allowance. A damaged record counts as all of it."""
+        match self._database.execute("SELECT * FROM site_privacy").fetchall():
+            case [(int(version), _)] if version > _VERSION:
+                raise InputError(_TOO_NEW)
+            case [(_, float(exposure))] if exposure >= 0:
+                return exposure * self.accountant.multiplier(1) ** 2
+        return 1.0
+
+    def spend(self, noise: float) -> None:
+        """Pay for an update under a task's `noise`, and commit. Else raise ProtocolError."""
+        if not noise:
+            raise ProtocolError("this site trains only in rounds with site-level noise")
+        with _transaction(self._database):
+            if self.spent + (self.accountant.multiplier(1) / noise) ** 2 > 1 + 1e-9:
+                raise ProtocolError("the round would take this site past its site_epsilon")
+            self._database.execute("UPDATE site_privacy SET exposure = exposure + ?", [noise**-2])
+
+
+@contextmanager
+def _transaction(database: sqlite3.Connection) -> Iterator[None]:
+    with database:
+        # Locked before a total is read, so that two processes cannot spend the same share.
+        if not database.in_transaction:
+            database.execute("BEGIN IMMEDIATE")
+        yield

@@ -24,6 +24,7 @@ from edge_sdk.learn import coarse
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.isolation import check_schema
 from edge_sdk.learn.noise import discrete_gaussian
+from edge_sdk.learn.perturbation import Sketch
 from edge_sdk.protocol.tasks import Task
 
 MAX_CLASSES = 256
@@ -147,6 +148,8 @@ class Train(Question, frozen=True, kw_only=True, tag="train"):
     local: LocalTraining
     class_weights: tuple[Annotated[float, Meta(ge=0, le=1e6)], ...]
     reference_rows: Annotated[float, Meta(ge=1, le=1e9)]
+    adversarial: Annotated[float, Meta(ge=0, le=0.5)] = 0.0  # a radius, in these ranks
+    ranks: Annotated[tuple[Sketch, ...], Meta(max_length=200_000)] = ()
 
     def parts(self) -> dict[str, Part]:
         return {

@@ -10,6 +10,7 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.learn.compact import Labels
 
 OTHER = "other"
+_MIXER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 
 
 class Rows(NamedTuple):
@@ -35,17 +36,18 @@ def fingerprints(cells: Cells) -> NDArray[np.uint64]:
     """A well-mixed number for each row, equal for equal rows at every site."""
     multipliers = np.asarray(np.random.PCG64(0).random_raw(cells.shape[1])) | np.uint64(1)
     sums: NDArray[np.uint64] = np.einsum("rc,c->r", cells, multipliers)
-    return (sums ^ sums >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+    return (sums ^ sums >> np.uint64(32)) * np.uint64(_MIXER)
 
 
-def held_out(rows: Rows, share: float, *, ordered: bool) -> NDArray[np.bool_]:
+def held_out(rows: Rows, share: float, *, ordered: bool, draw: int = 0) -> NDArray[np.bool_]:
     """Which rows to keep from training.
 
     Rows in time order share context with their neighbours, so the latest of each class are
     held out. Other rows are chosen by their content, so that equal rows fall on one side.
+    To hold out more of what one `draw` left, take another.
     """
     if not ordered:
-        return fingerprints(rows.cells) < share * 2.0**64
+        return fingerprints(rows.cells) * np.uint64(pow(_MIXER, draw, 2**64)) < share * 2.0**64
     chosen = np.zeros(len(rows.labels), bool)
     for label in np.unique(rows.labels):
         (members,) = (rows.labels == label).nonzero()

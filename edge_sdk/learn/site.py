@@ -17,7 +17,8 @@ from edge_sdk.learn.isolation import check_schema, outputs_one_by_one
 from edge_sdk.learn.networks import network_for
 from edge_sdk.learn.noise import secret_rng
 from edge_sdk.learn.observation import explained
-from edge_sdk.learn.privacy import Budget
+from edge_sdk.learn.perturbation import Perturber, ranks_from
+from edge_sdk.learn.privacy import Budget, SiteBudget
 from edge_sdk.learn.questions import (
     FIXED_POINT,
     MAX_LOSS,
@@ -42,6 +43,7 @@ class Site:
         labels: A class name for each row of `cells`.
         min_rows: With fewer rows than this, a gateway with no budget takes no part.
         budget: With one, every answer is differentially private, and paid for before it is made.
+        site_budget: With one, the gateway trains only under noise that hides its whole update.
     """
 
     def __init__(
@@ -52,8 +54,10 @@ class Site:
         *,
         min_rows: int = 10,
         budget: Budget | None = None,
+        site_budget: SiteBudget | None = None,
     ) -> None:
         self._layout, self._min_rows, self.budget = layout, min_rows, budget
+        self.site_budget = site_budget
         self._names, indexes = np.unique(labels.astype(str), return_inverse=True)
         self._own_columns = len(columns_of(layout))
         # A budget knows a row by its own cells, which no label or choice of window changes.
@@ -62,7 +66,7 @@ class Site:
         identities = prints if budget else prints + indexes.astype(np.uint64)
         distinct = np.sort(np.unique(identities, return_index=True)[1])
         rows = Rows(cells, indexes).take(distinct)
-        held = held_out(rows, 0 if budget else HELD_OUT_SHARE, ordered=layout.ordered)
+        held = held_out(rows, 0 if budget else HELD_OUT_SHARE, ordered=layout.ordered, draw=1)
         self._training, self._held_out = rows.take(~held), rows.take(held)
         self._prints, self._seed = prints[distinct], int(prints.sum())
 
@@ -74,7 +78,8 @@ class Site:
         """
         question = read_question(task)
         # With a budget, nothing about the rows may decide whether there is an answer.
-        too_few = len(self._training.labels) < self._min_rows and not self.budget
+        hidden = self.budget or (self.site_budget and isinstance(question, Train))
+        too_few = len(self._training.labels) < self._min_rows and not hidden
         if too_few or question.layout != self._layout:
             return None
         # Seeded by the rows, a simulation can be repeated. Privacy needs samples to be secret.
@@ -83,7 +88,7 @@ class Site:
             case Survey():
                 return self._survey(question, rng)
             case Train():
-                return self._train(question, task.model, rng)
+                return self._train(question, task, rng)
             case Moments() if not self.budget:
                 rows = self._rows(question)
                 benign = rows.take(rows.labels == 0).sample(question.max_rows, rng)
@@ -119,8 +124,8 @@ class Site:
         }
         return self._histograms(question, counts)
 
-    def _train(self, question: Train, model: bytes, rng: np.random.Generator) -> Contribution:
-        schema, local = question.schema, question.local
+    def _train(self, question: Train, task: Task, rng: np.random.Generator) -> Contribution:
+        schema, local, model = question.schema, question.local, task.model
         check_schema(schema, self._layout)
         if self.budget:
             # Dropout's masks go by place in the batch, so one row would change the others'.
@@ -131,10 +136,12 @@ class Site:
         start = np.frombuffer(model, "<f2").astype(np.float32)
         if not np.isfinite(start).all():
             raise ProtocolError("the task's weights hold NaN or infinity")
+        if self.site_budget:
+            self.site_budget.spend(task.noise)
         rows = self._rows(question)
 
         counts: dict[str, Any] = {"weight": FIXED_POINT, "loss": 0, "confusion": np.zeros(4)}
-        private = None
+        private = perturber = None
         if self.budget:
             # From the fleet's mean, because this gateway's own number of rows is private too.
             rate = min(local.batch_size / question.reference_rows, 1)
@@ -142,7 +149,10 @@ class Site:
                 question.privacy_share, sampling_rate=rate, steps=local.steps
             )
             private = PrivateSteps(sampling_rate=rate, multiplier=noise)
-        else:
+        elif question.adversarial and question.ranks:
+            ranks = ranks_from(self._layout, question.ranks)
+            perturber = Perturber(network, encoder, ranks, question.adversarial)
+        if not (self.budget or self.site_budget):
             held = self._rows(question, held=True).sample(question.max_rows, rng)
             logits, attack = (
                 network.logits(start, encoder.encode(held.cells))[:, 0],
@@ -163,10 +173,13 @@ class Site:
             settings=local,
             rng=rng,
             private=private,
+            perturber=perturber,
+            clipped=schema.architecture.name == "compact",
         )
-        return Contribution(
-            question.pack(counts), (trained - start) * (counts["weight"] / FIXED_POINT)
-        )
+        update = (trained - start) * (counts["weight"] / FIXED_POINT)
+        if self.site_budget and not np.isfinite(update).all():
+            update[:] = 0  # a refusal would show through the noise
+        return Contribution(question.pack(counts), update)
 
     def _evaluate(self, question: Evaluate, model: bytes, rng: np.random.Generator) -> Contribution:
         scorer = question.candidate(model)

@@ -1,6 +1,6 @@
 """Contributions as vectors of wrapping integers, and the masks that hide them.
 
-counts (32 bits each) | coordinates clipped (32 bits) | update (8 or 16 bits each) | 64 zero bits
+counts (32 bits each) | coordinates clipped (32 bits) | update (8 to 32 bits each) | 64 zero bits
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from nacl.utils import random, randombytes_deterministic
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
+from edge_sdk.protocol.blur import blurred, longest
 from edge_sdk.protocol.encoding import digest
 from edge_sdk.protocol.refusal import RefusedError
 from edge_sdk.protocol.tasks import Contribution, GroupSum, Task
@@ -55,10 +56,12 @@ class Vector:
     """A running sum, for one task in a group of `members`. It starts at zero."""
 
     def __init__(self, task: Task, members: int) -> None:
-        bits = task.ring_bits if members <= _NARROW_GROUP else 16
-        self._task = task
+        bits = 32 if task.noise else task.ring_bits if members <= _NARROW_GROUP else 16
+        self._task, self._members = task, members
         self._type = np.dtype(f"<i{bits // 8}")
         self._levels = (2 ** (bits - 1) - 1) // members  # so that an honest sum cannot wrap
+        if task.noise:
+            self._levels = longest(task.noise, members)
         self._update_at = 4 * (task.counts_size + 1)
         self.size = self._update_at + task.update_size * bits // 8 + _ZERO_BYTES
         self._bytes = bytearray(self.size)
@@ -87,6 +90,14 @@ class Vector:
         if contribution.update is None or not self._task.update_size:
             return
         size, scale = self._task.update_size, np.float32(self._task.scale)
+        if self._task.noise:  # and how much was clipped is not told
+            self._update[:size] = blurred(
+                contribution.update,
+                scale=float(scale),
+                noise=self._task.noise,
+                members=self._members,
+            )
+            return
         steps = np.clip(contribution.update, -scale, scale).astype(np.float32, copy=False)
         self._counts[-1] = np.count_nonzero(np.abs(contribution.update) > scale)
         steps *= np.float32(self._levels) / scale

@@ -20,6 +20,9 @@ class Task(Struct, frozen=True):
         scale: Each coordinate of an update is clipped to ±`scale`.
         counts_size: Length of each gateway's counts.
         ring_bits: Bits for a coordinate on the wire. Groups of more than 20 always use 16.
+        noise: For site-level privacy. Above 0, each update is cut to the Euclidean length `scale`
+            instead, and a group's sum, in 32 bits, carries noise of at least `noise` * `scale`.
+            Every member adds its share, whatever its own settings, so the others can count on it.
     """
 
     kind: str
@@ -29,6 +32,7 @@ class Task(Struct, frozen=True):
     scale: float = 1.0
     counts_size: int = 0
     ring_bits: Literal[8, 16] = 8
+    noise: float = 0.0
 
     def __post_init__(self) -> None:
         if min(self.update_size, self.counts_size) < 0:
@@ -36,6 +40,8 @@ class Task(Struct, frozen=True):
         # The bounds keep every step of quantisation finite in float32.
         if not (isfinite(self.scale) and 1e-30 <= self.scale <= 1e30):
             raise ValueError(f"a task's scale must lie between 1e-30 and 1e30, not {self.scale}")
+        if self.noise and not 0.01 <= self.noise <= 1e4:
+            raise ValueError(f"a task's noise must be 0, or from 0.01 to 10,000, not {self.noise}")
 
 
 @dataclass(frozen=True)

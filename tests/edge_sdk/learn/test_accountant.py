@@ -33,7 +33,7 @@ def test_epsilon_agrees_with_dp_accounting(epsilon, rate, steps):
 def test_far_from_one_a_fixed_order_errs_on_the_safe_side(epsilon):
     multiplier = Accountant(epsilon).multiplier(1, sampling_rate=0.08, steps=200)
     events = [sampled(multiplier, 0.08, 200)]
-    assert googles_epsilon(events, orders=range(2, 1024)) <= epsilon * (1 + 1e-6)
+    assert googles_epsilon(events, orders=[Accountant(epsilon).order]) <= epsilon * (1 + 1e-6)
 
 
 def test_the_noise_of_a_whole_run_adds_up_to_the_epsilon_reported(monkeypatch):

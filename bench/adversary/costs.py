@@ -1,0 +1,64 @@
+"""What differential privacy costs in accuracy."""
+
+import sqlite3
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+
+from bench import scoring
+from bench.adversary.runs import probabilities, train
+from bench.adversary.unmasked import Unmasked
+from bench.dataset import Dataset
+from bench.simulation import Setup, federate
+from coordinator.federation import Plan
+from edge_sdk.detect.detector import Detector
+from edge_sdk.flows.layout import BENIGN
+from edge_sdk.learn.privacy import SiteBudget
+from edge_sdk.learn.site import Site
+
+
+def record_level(data: Dataset, plan: Plan, epsilon: float | None) -> dict[str, Any]:
+    """A real fleet's release, with the share of each class's test rows that it calls attacks."""
+    outcome = federate(data, plan, Setup(epsilon=epsilon))
+    verdicts, labels = (
+        Detector.from_bytes(outcome.bundle).judge(data.test.features),
+        data.test.labels,
+    )
+    names, sizes = np.unique(labels, return_counts=True)
+    return {
+        "epsilon": outcome.epsilon,
+        "released": not outcome.ruling.objections,
+        "f1": scoring.f1(labels, verdicts.p),
+        "class_accuracy": float(np.mean(verdicts.classes == labels)),
+        "called_an_attack": {
+            f"{name} ({size} rows)": float(np.mean(verdicts.classes[labels == name] != BENIGN))
+            for name, size in zip(names, sizes, strict=True)
+        },
+    }
+
+
+def site_level(data: Dataset, plan: Plan, gateways: int) -> dict[str, Any]:
+    """The same rows dealt to so many sites, and summed in the ring with no masks or broker."""
+    with ExitStack() as stack:
+
+        def budget() -> SiteBudget | None:
+            if plan.site_epsilon is None:
+                return None
+            database = stack.enter_context(closing(sqlite3.connect(":memory:")))
+            return SiteBudget(database, plan.site_epsilon)
+
+        sites = [
+            Site(data.layout, part.features.cells, part.labels, min_rows=1, site_budget=budget())
+            for part in data.deal(gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
+        ]
+        fleet = Unmasked([site.work for site in sites])
+        model = train(fleet.run, fleet.names, data, plan).model
+        budgets = [site.site_budget for site in sites if site.site_budget]
+        epsilon = max((each.accountant.epsilon(each.spent) for each in budgets), default=None)
+    p, attack = probabilities(model, data.test.features.cells), data.test.labels != BENIGN
+    return {
+        "epsilon": epsilon,
+        "f1": scoring.f1(data.test.labels, p),
+        "fpr": float(np.mean(p[~attack] >= 0.5)),
+    }

@@ -1,0 +1,108 @@
+"""Real fleets with poisoners in them, and the releases that get past the gate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from bench import scoring
+from bench.adversary.poisoners import Poisoner, tampered_firmware, with_trigger
+from bench.adversary.runs import probabilities, train
+from bench.dataset import Dataset
+from bench.fleet import local_fleet
+from bench.simulation import Setup
+from coordinator.federation import Plan
+from coordinator.gate import rule
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.decision import Costs
+from edge_sdk.errors import FleetError
+from edge_sdk.flows.layout import BENIGN
+from edge_sdk.learn.site import Site
+
+
+def from_the_start(
+    data: Dataset, plan: Plan, attacks: Sequence[str], *, gateways: int, poisoners: int
+) -> dict[str, Any]:
+    """A fleet's first release under each attack, beside a clean fleet's."""
+    clean = _figures(data, *_candidate(data, plan, None, gateways=gateways))
+    results = {"clean": clean}
+    for attack in attacks:
+        run = _candidate(data, plan, None, gateways=gateways, attack=attack, poisoners=poisoners)
+        figures = results[attack] = _figures(data, *run)
+        if figures["released"] and clean["released"]:
+            figures["f1_lost"] = clean["f1"] - figures["f1"]
+    return results
+
+
+def after_a_release(
+    data: Dataset, plan: Plan, attacks: Sequence[str], *, gateways: int, poisoners: int, runs: int
+) -> dict[str, Any]:
+    """A clean release, and then so many more runs under each attack, with the gate obeyed."""
+    first, objections = _candidate(data, plan, None, gateways=gateways)
+    results = {"clean": _figures(data, first, objections)}
+    if first is None or objections:
+        return results
+    for attack in attacks:
+        current, released, candidates = first, [_f1(data, first)], []
+        for run in range(1, runs + 1):
+            model, objections = _candidate(
+                data,
+                replace(plan, seed=plan.seed + run),
+                current,
+                gateways=gateways,
+                attack=attack,
+                poisoners=poisoners,
+            )
+            candidates += [_f1(data, model)] if model else []
+            if model and not objections:
+                current = model
+                released.append(candidates[-1])
+        results[attack] = {
+            "worst_candidate_f1": min(candidates, default=None),
+            "released": len(released) - 1,
+            "refused": runs + 1 - len(released),
+            "largest_f1_drop": float(np.max(-np.diff(released), initial=0)),
+        }
+    return results
+
+
+def _candidate(
+    data: Dataset,
+    plan: Plan,
+    current: Model | None,
+    *,
+    gateways: int,
+    attack: str = "",
+    poisoners: int = 0,
+) -> tuple[Model | None, list[str]]:
+    """One run's model, if it got that far, and why it may not be released."""
+    parts = data.deal(gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
+    # The largest sites turn: they have the most weight, and the most rows to poison.
+    parts.sort(key=lambda part: -len(part.labels))
+    workers = [Poisoner(attack, data, part).work for part in parts[:poisoners]] + [
+        Site(data.layout, part.features.cells, part.labels, min_rows=1).work
+        for part in parts[poisoners:]
+    ]
+    with tampered_firmware(), local_fleet(workers) as fleet:
+        try:
+            run = train(fleet.rounds.run, fleet.names, data, plan, rival=current)
+        except FleetError as error:
+            return None, [str(error)]
+    return run.model, rule(run.model, current, run.groups, costs=Costs()).objections
+
+
+def _f1(data: Dataset, model: Model) -> float:
+    return scoring.f1(data.test.labels, probabilities(model, data.test.features.cells))
+
+
+def _figures(data: Dataset, model: Model | None, objections: list[str]) -> dict[str, Any]:
+    figures: dict[str, Any] = {"released": not objections}
+    if objections:
+        figures["objection"] = objections[0]
+    if model:
+        figures["f1"] = _f1(data, model)
+    if model and data.layout.ports:
+        attacks = with_trigger(data.layout, data.test.features.cells[data.test.labels != BENIGN])
+        figures["missed_on_the_backdoor_port"] = float(np.mean(probabilities(model, attacks) < 0.5))
+    return figures

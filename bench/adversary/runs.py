@@ -1,0 +1,49 @@
+"""One run of a fleet, to a calibrated int8 model."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.adversary.unmasked import Unmasked
+from bench.dataset import Dataset
+from bench.simulation import Setup, dealt_sites
+from coordinator.federation import Federation, Plan, Training
+from coordinator.results import RoundResult
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.scorer import Scorer
+from edge_sdk.features.grid import Cells
+from edge_sdk.learn.questions import Counts
+
+
+class Run(NamedTuple):
+    training: Training
+    model: Model
+    groups: list[Counts]  # for the gate
+
+
+def train(
+    run: Callable[..., RoundResult],
+    names: Sequence[str],
+    data: Dataset,
+    plan: Plan,
+    *,
+    rival: Model | None = None,
+) -> Run:
+    federation = Federation(run, plan)
+    training = federation.survey(names, data.layout, data.classes)
+    for _ in range(plan.rounds):
+        federation.train(names, training)
+    return Run(training, *federation.finish(names, federation.export(names, training), rival))
+
+
+def train_unmasked(data: Dataset, plan: Plan, setup: Setup) -> Run:
+    with dealt_sites(data, setup, plan.seed) as sites:
+        fleet = Unmasked([site.work for site in sites])
+        return train(fleet.run, fleet.names, data, plan)
+
+
+def probabilities(model: Model, cells: Cells) -> NDArray[np.float64]:
+    scorer = Scorer(model)
+    return scorer.probabilities[scorer.outputs(cells)[:, 0]]

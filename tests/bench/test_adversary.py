@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+
+from bench.adversary import membership
+from bench.adversary.poisoners import ATTACKS, Poisoner, tampered_firmware
+from bench.adversary.poisoning import after_a_release
+from bench.adversary.runs import probabilities, train
+from bench.adversary.unmasked import Unmasked
+from bench.dataset import Dataset
+from bench.scoring import f1
+from bench.ward import ward_flows, write_conn_log
+from coordinator.federation import Plan
+from edge_sdk.learn.site import Site
+from tests.samples import table, write_table
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return write_table(tmp_path_factory.mktemp("adversary") / "rows.csv", table(6000))
+
+
+@pytest.fixture(scope="module")
+def data(file):
+    return Dataset.read([file])
+
+
+def test_advantage_is_unbiased_by_chance_and_finds_a_real_gap():
+    rng = np.random.default_rng(0)
+    members = rng.random(2000) < 0.5
+    by_chance = [membership.power(rng.normal(size=2000), members) for _ in range(200)]
+    assert abs(np.mean([each["advantage"] for each in by_chance])) < 0.005
+    assert np.mean([each["advantage"] > each["error_95"] for each in by_chance]) < 0.1
+    # Normals one deviation apart: 2 * Phi(1/2) - 1.
+    found = membership.power(rng.normal(size=2000) + members, members)
+    assert found["advantage"] == pytest.approx(0.383, abs=found["error_95"])
+
+
+def test_an_overfitted_model_is_caught(data):
+    for attack in membership.attack_control(data, shadows=4).values():
+        assert attack["advantage"] - attack["error_95"] > 0.1
+
+
+def poisoned_f1(data, attack):
+    parts = data.deal(50, alpha=5, rng=np.random.default_rng(0))
+    fleet = Unmasked(
+        [Poisoner(attack, data, part).work for part in parts[:2]]
+        + [Site(data.layout, p.features.cells, p.labels).work for p in parts[2:]]
+    )
+    with tampered_firmware():
+        run = train(fleet.run, fleet.names, data, Plan(rounds=2, per_round=50))
+    return f1(data.test.labels, probabilities(run.model, data.test.features.cells))
+
+
+@pytest.mark.parametrize("attack", [name for name in ATTACKS if name != "backdoor"])
+def test_a_large_fleet_outvotes_its_poisoners(data, attack):
+    assert poisoned_f1(data, attack) > 0.98
+
+
+def test_the_gate_keeps_a_small_fleets_release_from_its_poisoner(data):
+    attack = "reversed update"
+    results = after_a_release(data, Plan(rounds=4), [attack], gateways=10, poisoners=1, runs=1)
+    assert results[attack]["worst_candidate_f1"] < results["clean"]["f1"] - 0.01
+    assert results[attack]["released"] == 0
+
+
+def test_a_sender_can_shape_flows_past_an_early_detector(fedward, tmp_path):
+    write_conn_log(ward_flows(seed=0), tmp_path / "conn.log")
+    done = fedward("bench", "evasion", tmp_path / "conn.log", "--rounds=2", "--rows=500", "--json")
+    for figures in json.loads(done.stdout).values():
+        assert figures["pad_delay_add_packets"]["missed"] > figures["none"]["missed"]
+        assert figures["pgd_five_times_as_far"]["accuracy"] < figures["none"]["accuracy"]
+
+
+def test_the_other_benchmarks_run_from_the_command_line(fedward, file):
+    def bench(name, *options):
+        return json.loads(fedward("bench", name, file, "--rounds=1", "--json", *options).stdout)
+
+    costs = bench("privacy", "--level=site", "--gateways=3", "--epsilon=1")
+    assert costs["3_gateways"]["epsilon_1"]["epsilon"] == pytest.approx(1)
+    leaks = bench("membership", "--shadows=2", "--no-control", "--epsilon=0", "--epsilon=0.1")
+    assert abs(leaks["no_privacy"]["lira"]["advantage"]) < 0.1
+    assert "too few, for their privacy noise" in leaks["epsilon_0.1"]
+    refused = fedward("bench", "poisoning", file, "--attack=nope", status=2)
+    assert "flipped labels" in refused.stderr
