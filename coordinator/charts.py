@@ -139,7 +139,9 @@ def confusion(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> Figure
     }
     return _figure(
         [heatmap],
-        x=_names_axis(classes, "The detector said", autotickangles=[0, -45, -90]),
+        x=_names_axis(
+            classes, "The detector said", autotickangles=[0, -45, -90], ticklabeloverflow="allow"
+        ),
         y=_names_axis(classes, "True class", autorange="reversed"),
         height=220 + 22 * len(classes),
     )

@@ -165,9 +165,7 @@ def explanations(subject: Subject) -> Study:
         f"{rows['fedward']['insertion_auc'].mean:.3f}, and a random ranking has "
         f"{rows['random']['insertion_auc'].mean:.3f}.",
         {
-            "methods": Table(
-                "Each method", "Timed beside other runs; `fedward bench explain` times alone.", rows
-            ),
+            "methods": Table("Each method", "Times are rough: other runs share the machine.", rows),
             "confidence": Table("Faithfulness and confidence", "Pearson's r.", correlation),
         },
         {

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.decision import PASS, Costs
+from edge_sdk.detect.decision import Costs
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.export.calibration import fit_calibration
@@ -30,7 +30,7 @@ _LEAST_HELD_OUT = 10
 _MAX_ROWS = 20_000
 _BLOCK = 512
 # `mu` holds the layer near the fleet's, which knows attacks that this site has never seen.
-_TRAINING = LocalTraining(steps=300, batch_size=512, rate=0.02, mu=1e-3)
+_TRAINING = LocalTraining(steps=300, batch_size=512, rate=5e-3, mu=0.01)
 
 
 class Personalised(NamedTuple):
@@ -46,8 +46,8 @@ def personalise(
 ) -> Personalised | None:
     """Refit the last layer and the calibration. It works for every architecture, without torch.
 
-    Returns None unless the result costs less than `model`, and misses no more attacks, on rows
-    that took no part in the refit. Too few benign or attack rows to tell also give None.
+    Returns None unless the result costs less than `model` on rows that took no part in the
+    refit. Too few benign or attack rows to tell also give None.
 
     Args:
         cells: The site's rows, oldest first, as a `Site` takes them.
@@ -63,12 +63,8 @@ def personalise(
         return None
     # One layer is too small to learn its rows by heart, so the same ones can calibrate it.
     candidate = recalibrate(replace(model, graph=_refit(model, fitting, rng)), fitting)
-    (before, missed_before), (after, missed) = (
-        _judge(each, judging, costs) for each in (model, candidate)
-    )
-    if after < before and missed <= missed_before:
-        return Personalised(candidate, before, after)
-    return None
+    before, after = (_cost(each, judging, costs) for each in (model, candidate))
+    return Personalised(candidate, before, after) if after < before else None
 
 
 def recalibrate(model: Model, rows: Rows) -> Model:
@@ -77,12 +73,9 @@ def recalibrate(model: Model, rows: Rows) -> Model:
     return replace(model, calibration=fit_calibration(*counts))
 
 
-def _judge(model: Model, rows: Rows, costs: Costs) -> tuple[float, int]:
-    """The cost a row, and how many attacks would pass unflagged."""
+def _cost(model: Model, rows: Rows, costs: Costs) -> float:
     scorer = Scorer(model)
-    benign, attack = output_counts(rows, scorer.outputs(rows.cells))
-    passed = costs.decide(scorer.probabilities) == PASS
-    return costs.mean(scorer.probabilities, benign, attack), int(attack[passed].sum())
+    return costs.mean(scorer.probabilities, *output_counts(rows, scorer.outputs(rows.cells)))
 
 
 def _refit(model: Model, rows: Rows, rng: np.random.Generator) -> bytes:

@@ -1,10 +1,15 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from edge_sdk.detect.bundle import LOGIT_STEP, Model
 from edge_sdk.detect.scorer import Scorer
+from edge_sdk.export.tflite import export_graph
+from edge_sdk.features.architecture import NAMES, Architecture
 from edge_sdk.features.extract import Extractor
+from edge_sdk.features.schema import encoder_for
 from edge_sdk.learn import personal
+from edge_sdk.learn.layers import Layered, stack_for
 from edge_sdk.learn.personal import personalise
 from tests.samples import TABLE, table, train
 
@@ -54,7 +59,13 @@ def test_too_few_rows_give_nothing(release, rows):
     assert personalise(release, cells[:rows], labels[:rows]) is None
 
 
-def test_the_last_layer_read_from_the_graph_and_written_back_gives_the_same_outputs(release):
+@pytest.mark.parametrize("name", NAMES)
+def test_the_last_layer_read_from_a_graph_and_written_back_gives_the_same_outputs(release, name):
+    if name != "compact":
+        schema = replace(release.schema, architecture=Architecture(name))
+        network = Layered(encoder_for(schema).width, stack_for(schema, 3))
+        graph = export_graph(network, network.initial(np.random.default_rng(0)))
+        release = Model(schema, release.classes, graph)
     scorer, head = Scorer(release), personal._Head(release.graph)
     inputs = scorer.encoder.encode(site(1)[0])
     rewritten = personal.Runtime(head.graph_with(*head.read()))
