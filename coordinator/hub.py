@@ -160,7 +160,10 @@ class Hub:
         mail = []
         for name in invited:
             try:
-                mail += shipment.send(self._contact(name))
+                beat = (contact := self._contact(name)).heartbeat
+                spared = beat and task.kind in beat.status.declines
+                demand(not spared, f"declined: it takes no {task.kind} task for now")
+                mail += shipment.send(contact)
             except RefusedError as error:
                 mail += round_.drop(name, str(error), now)
         return self._running.sent(mail)

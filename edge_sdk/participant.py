@@ -68,7 +68,7 @@ class Participant:
             heartbeat_s=heartbeat_s,
             release=release,
         )
-        self._identity, self._broker = identity, broker
+        self._identity, self._broker, self._heartbeat_s = identity, broker, heartbeat_s
         self._work, self._on_release = work, on_release
         self._shared_loop, self._shared_executor = loop, executor
         self._topic = up_topic(identity.fleet, identity.name)
@@ -90,6 +90,7 @@ class Participant:
                 on_connect=lambda: self._act(member.connected(time.monotonic())),
                 on_message=lambda wire: self._act(member.receive(wire, time.monotonic())),
                 on_tick=lambda: self._act(member.tick(time.monotonic())),
+                quiet_s=self._heartbeat_s / 2,
             )
             self._loop.soon(self._link.open)
             stack.callback(self._loop.call, self._link.close)
@@ -111,6 +112,11 @@ class Participant:
         return self._member.problem or (f"no broker at {no_broker}" if no_broker else "")
 
     @property
+    def link_bytes(self) -> int:
+        """Both ways since it started, with an estimate of what TCP, TLS and MQTT add."""
+        return round(self._link.bytes) if self._link else 0
+
+    @property
     def refused(self) -> dict[Reason, int]:
         """How many messages were dropped, by reason."""
         return dict(self._member.refused)
@@ -124,7 +130,7 @@ class Participant:
         """Set what the next heartbeats say. It returns at once, from any thread."""
         # Structs check their fields only when decoded, so check now what the coordinator will.
         latency, problem = float(status.inference_us), one_line(status.problem)
-        fields = latency, int(status.incidents), problem, int(status.flows)
+        fields = latency, int(status.incidents), problem, int(status.flows), status.declines
         self._member.status = convert(fields, Status)
 
     def revoke(self, revocations: Revocations) -> None:

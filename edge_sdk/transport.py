@@ -25,11 +25,14 @@ log = logging.getLogger(__name__)
 MAX_PACKET_BYTES = 131_072
 _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 _HANG_UP_BYTES = 4_000_000
-_KEEPALIVE_S = 30
+_KEEPALIVE_S = (30, 600)  # least, and most that a carrier's NAT can be trusted to wait
 _CONNECT_S = 5.0
 _UNANSWERED_S = 180.0
 _RETRY_S = (0.1, 15.0)  # first and longest
 _IN_FLIGHT = 200
+# What a metered link is charged beyond the payloads, on the high side: the headers of a message
+# or ping and of its answer; those of each further packet; a connection's handshakes.
+MESSAGE_BYTES, _PACKET_SHARE, CONNECTION_BYTES = 350, 0.08, 6000
 _MAX_QUEUED = 30_000  # of the 65,535 message ids that MQTT has
 
 
@@ -40,6 +43,16 @@ def up_topic(fleet: str, gateway: str) -> str:
 def down_topic(fleet: str, gateway: str = "") -> str:
     """One gateway's topic, or with no name the topic that all gateways read."""
     return f"fedward/{fleet}/down/{gateway}" if gateway else f"fedward/{fleet}/all"
+
+
+def keepalive_s(quiet_s: float) -> int:
+    """Seconds between pings, for a client that would like to stay quiet for so long."""
+    return round(min(max(quiet_s, _KEEPALIVE_S[0]), _KEEPALIVE_S[1]))
+
+
+def charge(payload: bytes) -> float:
+    """What a message costs on a metered link."""
+    return len(payload) * (1 + _PACKET_SHARE) + MESSAGE_BYTES
 
 
 @dataclass(frozen=True)
@@ -130,6 +143,7 @@ class Link:
     Attributes:
         connected: Subscribed, and not known to have lost the broker since.
         problem: Why the last attempt or connection failed; empty while connected.
+        bytes: Sent and received, with an estimate of headers, pings and handshakes.
     """
 
     def __init__(
@@ -142,7 +156,10 @@ class Link:
         on_connect: Callable[[], None],
         on_message: Callable[[bytes], None],
         on_tick: Callable[[], None],
+        quiet_s: float = 0,
     ) -> None:
+        self._keepalive_s = keepalive_s(quiet_s)
+        self.bytes = 0.0
         self._loop, self._broker, self._client_id, self._topics = loop, broker, client_id, topics
         self._on_connect, self._on_message, self._on_tick = on_connect, on_message, on_tick
         self._tls = broker.tls()
@@ -173,6 +190,7 @@ class Link:
         if not (self.connected and self._client) or (topic, payload) in self._in_flight:
             return
         self._unanswered_since = min(self._unanswered_since, time.monotonic())
+        self.bytes += charge(payload)
         sent = self._client.publish(topic, payload, qos=1)
         if sent.rc == MQTTErrorCode.MQTT_ERR_SUCCESS:
             self._unacknowledged[sent.mid] = topic, payload
@@ -205,10 +223,11 @@ class Link:
         client.on_socket_close = lambda *_: self._unwatch()
         self._client, self._refusal = client, ""
         try:
-            client.connect(address.host, address.port, _KEEPALIVE_S)
+            client.connect(address.host, address.port, self._keepalive_s)
         except (OSError, ValueError) as error:
             self._drop(getattr(error, "strerror", None) or str(error))
             return
+        self.bytes += CONNECTION_BYTES
         self._next_attempt = time.monotonic() + 2 * _CONNECT_S
         self._stream = client.socket()
         if self._stream:
@@ -252,6 +271,7 @@ class Link:
                 self.connected, self.problem, self._retry_s = True, "", _RETRY_S[0]
                 guarded(self._on_connect)
             else:
+                self.bytes += charge(payload)
                 guarded(self._on_message, payload)
         self._watch()
 
@@ -267,6 +287,7 @@ class Link:
             self._drop("nothing comes back")
         elif self._client and now >= self._next_upkeep:
             self._next_upkeep = now + 1
+            self.bytes += MESSAGE_BYTES / self._keepalive_s
             self._client.loop_misc()
             self._watch()
         self._on_tick()

@@ -36,6 +36,7 @@ class _Clients:
         self.updates = dict(enumerate(updates, start=100))
         self.cpu_seconds: defaultdict[int, float] = defaultdict(float)
         self.bytes_up: defaultdict[int, int] = defaultdict(int)
+        self.bytes_down: defaultdict[int, int] = defaultdict(int)
         self._contexts = {node: _context(node) for node in self.updates}
 
     def send_and_receive(self, messages: Iterable[Any], **_: Any) -> list[Any]:
@@ -46,6 +47,7 @@ class _Clients:
         root, parts = _serialise(secaggplus_mod(_parse(*wire), self._contexts[node], self._train))
         self.cpu_seconds[node] += process_time() - start
         self.bytes_up[node] += sum(len(part) for part in parts.values())
+        self.bytes_down[node] += sum(len(part) for part in wire[1].values())
         return root, parts
 
     def _train(self, request: Any, context: Any) -> Any:
@@ -91,5 +93,6 @@ def flower_round(updates: NDArray[np.float32]) -> Cost:
         1e3 * median(clients.cpu_seconds.values()),
         1e3 * server_seconds,
         median(clients.bytes_up.values()) / size,
+        median(clients.bytes_down.values()) / size,
         rms_error(common.parameters_to_ndarrays(summed)[0], updates),
     )

@@ -20,6 +20,7 @@ class Cost(NamedTuple):
     gateway_cpu_ms: float
     coordinator_cpu_ms: float
     upload_bytes_per_parameter: float
+    download_bytes_per_parameter: float
     rms_error_of_mean: float
 
 
@@ -79,6 +80,7 @@ def fedward_round(updates: "NDArray[np.float32]") -> Cost:
         1e3 * median(fleet.cpu_seconds[name] for name in fleet.members),
         1e3 * fleet.cpu_seconds[COORDINATOR],
         median(cost.bytes_up for cost in result.gateways.values()) / size,
+        median(cost.bytes_down for cost in result.gateways.values()) / size,
         rms_error(mean, updates),
     )
 

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from edge_sdk.daemon.couriers import Worker
 from edge_sdk.daemon.folder import FLEET_STATE
 from edge_sdk.daemon.health import Health
+from edge_sdk.daemon.meter import Meter
 from edge_sdk.daemon.sample import unpack_runs
-from edge_sdk.daemon.settings import MB, Settings
+from edge_sdk.daemon.settings import Fleet, Settings
 from edge_sdk.daemon.shelf import Shelf
 from edge_sdk.daemon.store import Store
 from edge_sdk.daemon.trainer import Trainer
@@ -22,10 +23,15 @@ from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.transport import Broker
 
 _GRACE_S = 60  # without a broker, before that is worth a notice
-_MONTH_S = 30 * 86_400
-_ROUND_BYTES = 20_000  # keys, shares and signatures in a group of 20
 _TRIAL_RUNS = 2
-_SHARES = {"evaluate": 0.75, "observe": 0.75}  # of a month's bytes; all other tasks stop at half
+
+
+def broker_of(fleet: Fleet, identity: Identity) -> Broker:
+    """Raises `InputError` if the address or the TLS files cannot be used."""
+    files = {name: getattr(fleet, name) for name in ("ca_file", "cert_file", "key_file")}
+    broker = with_login(Broker.parse(fleet.broker, **files), fleet.keys, identity)
+    broker.tls()
+    return broker
 
 
 class Membership:
@@ -45,9 +51,8 @@ class Membership:
         fleet = self._fleet = settings.fleet
         self._limits, self._store, self._shelf = settings.limits, store, shelf
         self._watch, self._trainer, self._health = watch, trainer, health
-        files = {name: getattr(fleet, name) for name in ("ca_file", "cert_file", "key_file")}
-        broker = with_login(Broker.parse(fleet.broker, **files), fleet.keys, identity)
-        broker.tls()
+        self._meter = Meter(settings.limits, store)
+        broker = broker_of(fleet, identity)
         self.servers = [(address.host, address.port) for address in broker.addresses]
         self._unobserved = Unobserved(min_rows=fleet.min_rows, epsilon=fleet.epsilon)
         watch.observe = self._unobserved.add
@@ -86,35 +91,18 @@ class Membership:
         return "online" if self._participant and self._participant.online else "offline"
 
     def _work(self, task: Task) -> Contribution | None:
-        used = self._meter(len(task.settings) + len(task.model))
-        size = task.update_size * task.ring_bits // 8 + 4 * task.counts_size + _ROUND_BYTES
-        allowance = self._limits.link_mb_a_month
-        if allowance and used + size > _SHARES.get(task.kind, 0.5) * allowance * MB:
+        self._report()
+        if not self._meter.affords(task):
             raise FedwardError("it is saving what is left of its link this month")
-        work = self._unobserved.work if task.kind == "observe" else self._trainer.answer
-        if contribution := work(task):
-            self._meter(size)
-        return contribution
+        return (self._unobserved.work if task.kind == "observe" else self._trainer.answer)(task)
 
     def _install(self, bundle: bytes) -> None:
-        self._meter(len(bundle))
         trial = unpack_runs(self._watch.sample.packed()[-_TRIAL_RUNS:])
         try:
             self._shelf.install_release(bundle, trial)
         except BundleError as error:
             self._health.say("release refused", f"a release was not installed: {error}", "medium")
             raise
-
-    def _meter(self, size: int) -> int:
-        """Add to the bytes of tasks and releases in this month, and return them."""
-        if not self._limits.link_mb_a_month:
-            return 0
-        month = int(time.time() // _MONTH_S)
-        same_month = self._store.value("link month") == month
-        used: int = size + same_month * self._store.value("link bytes", 0)
-        self._store.put("state", "link month", month)
-        self._store.put("state", "link bytes", used)
-        return used
 
     def _report(self) -> float:
         assert self._participant
@@ -132,7 +120,7 @@ class Membership:
         counts = self._watch.triage.counts
         # Only their kinds: a problem's text may name a host or a file.
         problems = ", ".join(kind for kind in health.kinds if kind != "fleet")
-        participant.report(
-            Status(self._watch.inference_us, counts.incidents, problems, counts.flows)
-        )
+        self._meter.read(participant.link_bytes, time.time())
+        figures = self._watch.inference_us, counts.incidents, problems, counts.flows
+        participant.report(Status(*figures, self._meter.declines))
         return self._limits.heartbeat_s / 4

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
+import firmware_profiles
 from edge_sdk.detect.incidents import printable
 from edge_sdk.detect.triage import Policy
 from edge_sdk.errors import InputError
@@ -18,14 +19,16 @@ from edge_sdk.sinks.outlets import Sink
 
 MB = 1_000_000
 _MAX_CHARACTERS = 4 * MB
-_CASELESS = ("format", "criticality", "class")
+_CASELESS = ("profile", "format", "criticality", "class")
 
 _Count = Annotated[int, Meta(ge=1, le=10_000_000)]
 _Amount = Annotated[float, Meta(gt=0, le=1e9)]
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
-    """All that depends on the hardware. docs/gateway.md says what happens at each limit."""
+    """All that depends on the hardware, and so has its default from the device's profile.
+
+    docs/gateway.md says what happens at each limit."""
 
     batch_flows: _Count = 1024
     queue_flows: _Count = 16_384
@@ -33,6 +36,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     explanations: Annotated[int, Meta(ge=1, le=8)] = 3  # for each incident
     sample_flows: Annotated[int, Meta(ge=0, le=10_000_000)] = 48_000
     trains: bool = True
+    training_threads: Annotated[int, Meta(ge=1, le=256)] = 1
     training_mb: Annotated[int, Meta(ge=16, le=10_000_000)] = 512
     store_mb: _Amount = 32
     keep_days: _Amount = 90
@@ -94,6 +98,7 @@ class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: Annotated[str, Meta(min_length=1, max_length=255)] = field(
         default_factory=socket.gethostname
     )
+    profile: str = field(default_factory=firmware_profiles.recognise)
     state: Path = field(default_factory=_default_state)
     model: Path | None = None
     socket: Path | None = None
@@ -141,6 +146,9 @@ def load_settings(path: str | os.PathLike[str]) -> Settings:
         raise InputError(f"{path}: line {line} is not UTF-8: save the file as UTF-8")
     try:
         table = _tidy(msgspec.toml.decode(text))
+        profile = firmware_profiles.load(str(table.get("profile") or firmware_profiles.recognise()))
+        if isinstance(own := table.setdefault("limits", {}), dict):
+            table["limits"] = profile.limits | own
         return msgspec.convert(table, Settings, strict=False, dec_hook=locate)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise InputError(printable(f"{path}: {_in_plain_words(str(error))}")) from None

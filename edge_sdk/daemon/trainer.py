@@ -149,7 +149,7 @@ class Trainer:
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
-            "OMP_NUM_THREADS": "1",
+            "OMP_NUM_THREADS": str(self._settings.limits.training_threads),
         }
         pipe = subprocess.PIPE
         command = [sys.executable, "-m", "edge_sdk.daemon.child"]

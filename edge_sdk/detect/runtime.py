@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from edge_sdk.errors import BundleError
 
 # One runtime under two names: ARMv7 has only the older.
+NAME = "ai-edge-litert"
 if find_spec("tflite_runtime") and not find_spec("ai_edge_litert"):
+    NAME = "tflite-runtime"
     from tflite_runtime.interpreter import Interpreter
 else:
     from ai_edge_litert.interpreter import Interpreter

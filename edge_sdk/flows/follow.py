@@ -177,7 +177,7 @@ class LogFollower:
         """The log's other generations that are not open, oldest first."""
         stem, suffix = escape(self._path.stem), escape(self._path.suffix)
         folder, found = self._path.parent, []
-        patterns = f"{stem}{suffix}[-._]*", f"{stem}[-._][0-9][0-9]*{suffix}*"
+        patterns = f"{stem}{suffix}[-._]*", f"{stem}[-._][0-9][0-9]*{suffix and suffix + '*'}"
         paths = {path for pattern in patterns for path in folder.glob(pattern)}
         # zeekctl moves them to a folder for each day, beside `current`.
         paths.update(folder.parent.glob(f"[0-9][0-9][0-9][0-9]-??-??/{patterns[1]}"))

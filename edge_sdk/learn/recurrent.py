@@ -1,5 +1,6 @@
 """The published detectors' gradients, from torch. Nothing else on a gateway imports it."""
 
+import os
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
@@ -17,7 +18,12 @@ from edge_sdk.learn.compact import Floats, Labels, logit_gradient
 
 _DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Rows at a time, which bounds memory: a row's own gradient is as large as the model.
-_BLOCK, _CLIPPED_BLOCK = 256, 16
+(
+    _BLOCK,
+    _CLIPPED,
+)  # One unless asked: the matrices are small, and a gateway's other cores are for detection.
+_THREADS = int(os.environ.get("OMP_NUM_THREADS") or 1)
+_BLOCK = 256, 16
 
 
 class Recurrent(layers.Layered):
@@ -65,8 +71,7 @@ class Recurrent(layers.Layered):
 
     @cached_property
     def _fused(self) -> "Module":
-        # The matrices are small, and a gateway's other cores are for detection.
-        torch.set_num_threads(1)
+        torch.set_num_threads(_THREADS)
         return Module(self.stack, nn.LSTM).to(_DEVICE)
 
     @cached_property
@@ -74,7 +79,7 @@ class Recurrent(layers.Layered):
         """With Opacus's hooks, and its LSTM, since torch's fused one hides its steps from them."""
         import opacus  # type: ignore[import-untyped]
 
-        torch.set_num_threads(1)
+        torch.set_num_threads(_THREADS)
         module = Module(self.stack, opacus.layers.DPLSTM).to(_DEVICE)
         opacus.GradSampleModule(module, loss_reduction="sum")
         return module

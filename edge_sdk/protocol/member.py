@@ -188,7 +188,8 @@ class Member:
     def _news(self) -> object:
         """What the coordinator should hear of without waiting for the next heartbeat."""
         ahead = self.memory.state.revocations.number > self.pulse.revocations
-        return self.installer.release, self.installer.rejected, self.problem, ahead
+        releases = self.installer.release, self.installer.rejected
+        return releases, self.problem, self.status.declines, ahead
 
     def _dispatch(self, message: Envelope, now: float) -> list[Output]:
         kind = message.header.kind

@@ -165,12 +165,14 @@ class Status(Record, frozen=True):
         incidents: Incidents since the gateway started.
         problem: What an operator should know; empty when all is well.
         flows: Flows scored since the gateway started.
+        declines: Kinds of task that it is not to be sent, as on a metered link.
     """
 
     inference_us: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
     incidents: Number = 0
     problem: Text = ""
     flows: Number = 0
+    declines: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
 
 
 class Heartbeat(Record, frozen=True):

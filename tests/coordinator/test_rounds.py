@@ -158,7 +158,7 @@ def test_gateways_may_start_before_the_broker_and_the_coordinator(server):
 
 
 def test_training_for_several_keep_alive_periods_holds_up_nothing_else(server, monkeypatch):
-    monkeypatch.setattr(transport, "_KEEPALIVE_S", 1)
+    monkeypatch.setattr(transport, "_KEEPALIVE_S", (1, 1))
     authority, broker = Authority.create("ward"), Broker.parse(server.url)
     coordinator, released = authority.enrol("coordinator", "coordinator"), threading.Event()
 
