@@ -1,0 +1,55 @@
+"""A release's trial on a small share of a large fleet."""
+
+from collections.abc import Mapping
+from math import ceil, sqrt
+from random import sample
+
+from coordinator.records import Exposure, Trial
+from coordinator.roster import Member, added
+from coordinator.settings import Releasing
+from edge_sdk.protocol.release import ReleaseId
+
+_JUMP = 2  # times the expected incidents
+_PATIENCE = 4  # times the trial's length
+
+
+def begin(members: Mapping[str, Member], live: ReleaseId, rules: Releasing) -> Trial | None:
+    """Choose canaries among those that follow releases. None in a fleet too small for a trial."""
+    following = [name for name, it in members.items() if it.presence.release == live]
+    online = [name for name in following if members[name].presence.online]
+    if len(online) < rules.canary_from:
+        return None
+    canaries = sorted(sample(online, ceil(rules.canary_share * len(online))))
+    return Trial(canaries, added(members[name].past for name in canaries), Exposure(), Exposure())
+
+
+def watch(trial: Trial, release: ReleaseId, members: Mapping[str, Member], elapsed: float) -> None:
+    """Add what the roster's last update showed."""
+    during = [it.recent for it in members.values() if it.presence.release == release]
+    others = [it.recent for it in members.values() if it.presence.release != release]
+    trial.during, trial.others = added([trial.during, *during]), added([trial.others, *others])
+    trial.watched_s += elapsed
+
+
+def objection(
+    trial: Trial, release: ReleaseId, members: Mapping[str, Member], rules: Releasing
+) -> str:
+    """Why the release must halt; empty if nothing says so."""
+    # An attack on the whole fleet raises the others too, and a noisy site was noisy before.
+    expected = max(trial.others.rate, trial.before.rate) * trial.during.seconds
+    # A Poisson count passes this by chance less than once in 10,000 times.
+    if trial.during.incidents > _JUMP * expected + 3 * sqrt(expected) + 3:
+        raised = trial.during.incidents
+        return f"its canaries raised {raised:,} incidents where {expected:,.0f} were expected"
+    rejections = [it.presence for it in members.values() if it.presence.rejected == release]
+    if 2 * len(rejections) >= len(trial.canaries):
+        return f"{len(rejections)} of its canaries rejected it: {rejections[0].status.problem}"
+    if trial.watched_s > _PATIENCE * 3600 * rules.canary_hours and not has_passed(trial, rules):
+        return "too few of its canaries ran it"
+    return ""
+
+
+def has_passed(trial: Trial, rules: Releasing) -> bool:
+    """It has lasted its time, and its canaries have run it for half of that."""
+    length = 3600 * rules.canary_hours
+    return trial.watched_s >= length and 2 * trial.during.seconds >= length * len(trial.canaries)

@@ -1,0 +1,76 @@
+"""How far traffic has moved from what a release first observed."""
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from edge_sdk.detect.bundle import LOGITS, Model
+from edge_sdk.detect.decision import REFER
+from edge_sdk.learn.questions import Counts
+
+FEATURE_LIMIT, SCORE_LIMIT, FAITHFULNESS_LIMIT = 0.2, 0.05, 0.2
+_REFERRAL_LIMIT = 0.005
+_CHANCE = 2  # standard deviations in each bin
+_SCORES, _FAITHFULNESS, _REFERRALS = "the scores", "faithfulness", "the referral rate"
+
+
+class Drift(Struct, frozen=True):
+    """Each shift is the share of rows that changed bins, less what chance explains: 0 to 1.
+
+    Attributes:
+        moved: What passed its limit: features first, the furthest moved leading.
+    """
+
+    features: dict[str, float]
+    scores: float
+    faithfulness: float
+    referral_rate: float
+    baseline_referral_rate: float
+    moved: list[str]
+
+    @property
+    def needs_training(self) -> bool:
+        """Calibration can follow the scores, but not new inputs or failing explanations."""
+        return bool(set(self.moved) - {_SCORES, _REFERRALS})
+
+    def __str__(self) -> str:
+        more = f" and {len(self.moved) - 5} more" if len(self.moved) > 5 else ""
+        return f"drift in {', '.join(self.moved[:5])}{more}" if self.moved else "no drift"
+
+
+def measure(model: Model, baseline: Counts, latest: Counts) -> Drift:
+    """Compare two of `Federation.observe`'s answers about one model."""
+    noise = float(baseline["variance"]), float(latest["variance"])
+    tenths = (model.calibration.probability(LOGITS) * 10).astype(int).clip(max=9)
+    both = baseline, latest
+
+    def shift(before: NDArray[np.number], after: NDArray[np.number]) -> float:
+        return _total_variation(np.array([before, after], float), noise)
+
+    pairs = zip(model.schema.players(), baseline["features"], latest["features"], strict=True)
+    features = {name: shift(before, after) for name, before, after in pairs}
+    scores = shift(*(np.bincount(tenths, each["outputs"], 10) for each in both))
+    faithfulness = shift(*(each["faithfulness"].reshape(5, -1).sum(1) for each in both))
+    referred = [
+        np.array([each["actions"][REFER], np.delete(each["actions"], REFER).sum()]) for each in both
+    ]
+    was, now = (float(each[0] / max(each.sum(), 1)) for each in referred)
+
+    furthest = sorted(features, key=lambda name: -features[name])
+    past_limit = {name: features[name] > FEATURE_LIMIT for name in furthest} | {
+        _SCORES: scores > SCORE_LIMIT,
+        _FAITHFULNESS: faithfulness > FAITHFULNESS_LIMIT,
+        _REFERRALS: now > 2 * was and shift(*referred) > _REFERRAL_LIMIT,
+    }
+    moved = [name for name, past in past_limit.items() if past]
+    return Drift(features, scores, faithfulness, now, was, moved)
+
+
+def _total_variation(counts: NDArray[np.float64], noise: tuple[float, float]) -> float:
+    rows = counts.sum(1)
+    if not rows.all():
+        return 0
+    pooled = counts.sum(0) / rows.sum()
+    variance = pooled * (1 - pooled) * (1 / rows).sum() + (noise / rows**2).sum()
+    gaps = np.abs(counts[0] / rows[0] - counts[1] / rows[1]) - _CHANCE * np.sqrt(variance)
+    return float(gaps.clip(0).sum() / 2)

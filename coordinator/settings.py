@@ -1,0 +1,84 @@
+"""The coordinator's TOML file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from coordinator.federation import Plan
+from edge_sdk.detect.decision import Costs
+from edge_sdk.flows.layout import BENIGN
+from edge_sdk.learn.questions import MAX_CLASSES
+from edge_sdk.learn.unlabelled import CLASSES
+
+_Amount = Annotated[float, Meta(gt=0, le=100_000)]
+_Port = Annotated[int, Meta(ge=1, le=65_535)]
+_Host = Annotated[str, Meta(min_length=1)]  # an empty one would mean every interface
+
+
+class Web(Struct, frozen=True, forbid_unknown_fields=True):
+    listen: _Host = "127.0.0.1"
+    port: _Port = 8470
+
+
+class Mqtt(Struct, frozen=True, forbid_unknown_fields=True):
+    """The broker at `url`, or without one, the embedded broker on `listen` and `port`."""
+
+    url: str = ""
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    listen: _Host = "127.0.0.1"
+    port: _Port = 1883
+
+    def __post_init__(self) -> None:
+        if not self.url and (self.ca_file or self.cert_file or self.key_file):
+            raise ValueError("the embedded broker has no TLS: give the `url` of one that has")
+
+
+class Schedule(Struct, frozen=True, forbid_unknown_fields=True):
+    """When the fleet works. docs/coordinator.md explains each key."""
+
+    min_gateways: Annotated[int, Meta(ge=2)] = 3
+    rest_hours: _Amount = 6
+    refresh_days: _Amount = 7
+    observe_hours: _Amount = 24
+    deadline_s: _Amount = 600
+    stage_deadline_s: _Amount = 30
+    retry_s: _Amount = 5
+
+
+class Releasing(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a candidate must pass. docs/coordinator.md explains each key."""
+
+    approval: bool = False
+    trusted: Path | None = None
+    canary_from: Annotated[int, Meta(ge=2)] = 50
+    canary_share: Annotated[float, Meta(gt=0, le=0.5)] = 0.1
+    canary_hours: _Amount = 6
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    """The whole file. An empty one suits the folders that `fedward fleet create` makes."""
+
+    keys: Path = Path("keys/coordinator")
+    state: Path = Path("state/coordinator")
+    classes: Annotated[tuple[str, ...], Meta(min_length=2, max_length=MAX_CLASSES)] = CLASSES
+    web: Web = Web()
+    broker: Mqtt = Mqtt()
+    schedule: Schedule = Schedule()
+    training: Plan = Plan()
+    costs: Costs = Costs()
+    release: Releasing = Releasing()
+
+    def __post_init__(self) -> None:
+        if self.classes[0] != BENIGN or len(set(self.classes)) < len(self.classes):
+            raise ValueError(f"`classes` must begin with {BENIGN!r}, and name each class once")
+
+    @property
+    def database(self) -> Path:
+        return self.state / "coordinator.db"
+
+    @property
+    def token_file(self) -> Path:
+        return self.state / "token"
