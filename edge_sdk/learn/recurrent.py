@@ -18,12 +18,9 @@ from edge_sdk.learn.compact import Floats, Labels, logit_gradient
 
 _DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Rows at a time, which bounds memory: a row's own gradient is as large as the model.
-(
-    _BLOCK,
-    _CLIPPED,
-)  # One unless asked: the matrices are small, and a gateway's other cores are for detection.
+_BLOCK, _CLIPPED_BLOCK = 256, 16
+# One unless asked: the matrices are small, and a gateway's other cores are for detection.
 _THREADS = int(os.environ.get("OMP_NUM_THREADS") or 1)
-_BLOCK = 256, 16
 
 
 class Recurrent(layers.Layered):
