@@ -11,6 +11,8 @@ from bench.evaluation.canonical import canonical_columns
 from bench.evaluation.estimates import Estimate, Judge
 from bench.evaluation.findings import Finding, Row, Study, Subject, Table, UnsuitedError, nth
 from bench.evaluation.runs import Predictions, seeded
+from edge_sdk.detect.decision import PASS, Costs
+from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.personal import personalise, recalibrate
 from edge_sdk.learn.rows import Rows, fingerprints, label_indexes
 
@@ -105,14 +107,17 @@ def new_class(subject: Subject) -> Study:
     held = set(subject.data.training.labels.tolist()) & set(subject.data.test.labels.tolist())
     if len(labels := [label for label in subject.data.classes[1:] if label in held]) < 2:
         raise UnsuitedError("it needs two classes of attack at least")
-    results = yield {label: subject.varied(learner="new class", withheld=label) for label in labels}
-    rows = {}
+    runs = {label: subject.varied(learner="new class", withheld=label) for label in labels}
+    results = yield {BENIGN: subject.run, **runs}
+    usual, rows = nth(results.pop(BENIGN)), {}
     for label, seeds in results.items():
         index = judge.classes.index(label)
         before, after, own = nth(seeds), nth(seeds, 1), judge.truth == index
         rows[label] = {
             "caught_before": Estimate.of((s.p[own] >= 0.5).mean() for s in before),
             "caught_after": Estimate.of((s.p[own] >= 0.5).mean() for s in after),
+            "caught_if_always_known": Estimate.of((s.p[own] >= 0.5).mean() for s in usual),
+            "flagged_after": Estimate.of((Costs().decide(s.p[own]) != PASS).mean() for s in after),
             "named_after": Estimate.of((s.classes[own] == index).mean() for s in after),
             "fpr_before": Estimate.of(judge.figures(s)["fpr"] for s in before),
             "fpr_after": Estimate.of(judge.figures(s)["fpr"] for s in after),
@@ -123,7 +128,11 @@ def new_class(subject: Subject) -> Study:
         f"A fleet trains without a class. Then one site labels up to {learners.NEW_CLASS_ROWS} "
         f"rows of it, and {learners.NEW_CLASS_ROUNDS} rounds later every site has the new release. "
         f"The class that it catches least is {worst}, at {rows[worst]['caught_after'].mean:.1%}.",
-        {"classes": Table("Each class in turn", "Shares of the class's test rows.", rows)},
+        {
+            "classes": Table(
+                "Each class in turn", "Shares of its test rows. Flagged includes referred.", rows
+            )
+        },
     )
 
 

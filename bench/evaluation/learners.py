@@ -32,6 +32,8 @@ from edge_sdk.protocol.tasks import Contribution, GroupSum, Task
 NEW_CLASS_ROWS, NEW_CLASS_ROUNDS = 500, 10
 FIRST_LABELS, ANSWERS, _SITTINGS = 1000, 200, 4
 _POOLED_BATCH = 512
+# A settled network is too sure of itself for one site to move (Ash and Adams, 2020).
+_SHRINK = np.float32(0.6)
 
 
 def perform(run: Run) -> Result:
@@ -103,7 +105,7 @@ def _new_class(data: Dataset, run: Run) -> Result:
         training = replace(
             federation.survey(fleet.names, data.layout, data.classes),
             schema=first.training.schema,
-            weights=first.training.weights,
+            weights=first.training.weights * _SHRINK,
             velocity=np.zeros_like(first.training.weights),
         )
         after = _trained(federation, fleet.names, training, NEW_CLASS_ROUNDS)
