@@ -8,41 +8,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-import jinja2
 import numpy as np
 
 from bench.results import Report, Scores
-from coordinator import charts
+from coordinator import charts, templates
+from edge_sdk.detect import reasons
 from edge_sdk.flows.layout import FLOWS
 
 __all__ = ["render", "render_page", "score_figures"]
 
 _MOST_CLASSES = 25
-
-# The features of canonical flows. A name may end in the length of its window, as in new_peers_16.
-_PLAIN_NAMES = {
-    "proto": "Protocol",
-    "dst_port": "Service port",
-    "duration": "Duration",
-    "src_packets": "Packets sent",
-    "dst_packets": "Packets received",
-    "src_bytes": "Bytes sent",
-    "dst_bytes": "Bytes received",
-    "src_packet_bytes": "Size of packets sent",
-    "dst_packet_bytes": "Size of packets received",
-    "gap": "Time since host's last flow",
-    "repeats": "Recent calls to this service",
-    "host_flows": "Flows known from host",
-    "peer_familiarity": "Familiarity of peer",
-    "service_familiarity": "Familiarity of service",
-    "new_peers": "New peers",
-    "new_ports": "New ports",
-    "unanswered": "Unanswered",
-    "mean_gap": "Mean gap",
-    "mean_duration": "Mean duration",
-    "mean_src_bytes": "Mean sent",
-    "mean_dst_bytes": "Mean received",
-}
 
 
 class _Class(NamedTuple):
@@ -82,22 +57,7 @@ def render_page(
     **values: object,
 ) -> str:
     """Any template that extends page.html, with the charts that its macros draw by name."""
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("bench"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters |= {
-        "count": _count,
-        "digest": _digest,
-        "percent": _percent,
-        "score": _score,
-        "seconds": _seconds,
-        "size": _size,
-        **filters,
-    }
+    pages = templates.environment("bench", {"digest": _digest, **filters})
     return pages.get_template(template).render(
         figures={name: charts.to_json(figure) for name, figure in figures.items()},
         room_for_counts=charts.ROOM_FOR_COUNTS,
@@ -165,36 +125,9 @@ def _digest(script: str) -> str:
     return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
 
-def _count(number: int, noun: str = "") -> str:
-    return f"{number:,} {noun}{'s' if noun and number != 1 else ''}".strip()
-
-
-def _percent(share: float) -> str:
-    """A share that never rounds to all or none unless it is."""
-    if share in (0, 1):
-        return f"{share:.0%}"
-    if share < 0.0001:
-        return "under 0.01%"
-    if share > 0.9999:
-        return "over 99.99%"
-    return f"{share:.1%}" if 0.01 <= share <= 0.99 else f"{share:.2%}"
-
-
-def _score(value: float) -> str:
-    """A figure from 0 to 1, with the digits that it takes to tell it from either end."""
-    nearest_end = min(value, 1 - value)
-    digits = max(3, -math.floor(math.log10(nearest_end))) if nearest_end > 0 else 3
-    return f"{value:.{min(digits, 5)}f}"
-
-
 def _plain_name(feature: str, layout: str) -> str:
     """A table's columns keep the names that their owner knows them by."""
-    if layout != FLOWS.name:
-        return feature
-    stem, _, window = feature.rpartition("_")
-    if window.isdigit() and stem in _PLAIN_NAMES:
-        return f"{_PLAIN_NAMES[stem]}, last {window} flows"
-    return _PLAIN_NAMES.get(feature, feature)
+    return reasons.wording(feature).heading if layout == FLOWS.name else feature
 
 
 def _reading(value: float | str | None, feature: str, layout: str) -> str:
@@ -203,30 +136,7 @@ def _reading(value: float | str | None, feature: str, layout: str) -> str:
         return value or "empty"
     if value is None or math.isnan(value):
         return "missing"
-    words = set(re.split(r"[\W_]+", feature.lower()))
-    if words & {"port", "sport", "dport", "dsport"} and float(value).is_integer():
-        return f"{value:.0f}"
-    if layout == FLOWS.name and "bytes" in words:
-        return _size(value)
-    if layout == FLOWS.name and words & {"duration", "gap"}:
-        return _seconds(value)
-    if layout == FLOWS.name and "familiarity" in words:
-        return f"{_number(value)}%"
-    return _number(value)
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
-
-
-def _size(size: float) -> str:
-    return _scaled(size, {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}, "B")
-
-
-def _seconds(seconds: float) -> str:
-    return _scaled(seconds, {"h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6}, "s")
-
-
-def _scaled(value: float, units: dict[str, float], plain: str) -> str:
-    unit = next((unit for unit, size in units.items() if value >= size), plain)
-    return f"{_number(value / units[unit])}\N{NO-BREAK SPACE}{unit}"
+    if layout == FLOWS.name:
+        return reasons.wording(feature).unit(value)
+    is_port = {"port", "sport", "dport", "dsport"} & set(re.split(r"[\W_]+", feature.lower()))
+    return f"{value:.0f}" if is_port and float(value).is_integer() else reasons.plain(value)

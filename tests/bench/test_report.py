@@ -202,7 +202,7 @@ def test_only_synthetic_data_is_called_synthetic():
 
 def test_reasons_stand_in_their_own_units_beside_the_usual_value():
     text = words(REPORT)
-    assert "Familiarity of peer 0.248% 100% +6.1" in text
+    assert "Familiarity of peer 0.25% 100% +6.1" in text
     assert "Service port 8080 2575 +3.0" in text
     assert "Bytes sent 2.5 MB 1.18 kB +1.2" in text
     assert "Mean gap, last 4 flows 4.2 ms not known +0.9" in text
