@@ -15,14 +15,16 @@ from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from tempfile import mkstemp
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, json
 
 from edge_sdk.errors import InputError, ProtocolError
 from edge_sdk.protocol.encoding import Key, Name
 from edge_sdk.protocol.identity import Certificate, Identity, Keys, Revocations, Role, Trust
-from edge_sdk.transport import Broker
+
+if TYPE_CHECKING:  # MQTT and TLS are megabytes that a gateway with no fleet does without
+    from edge_sdk.transport import Broker
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +185,7 @@ def broker_password(keys: Keys) -> str:
     return sha256(b"fedward broker password\0" + keys.secret).hexdigest()
 
 
-def with_login(broker: Broker, folder: Path, identity: Identity) -> Broker:
+def with_login(broker: "Broker", folder: Path, identity: Identity) -> "Broker":
     """Add what a broker from `fedward fleet mosquitto` needs, if its CA is in the key folder.
 
     A daemon passes its configured broker through this. Settings of its own are kept, and the
