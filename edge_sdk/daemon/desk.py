@@ -40,6 +40,24 @@ class Answer(Struct, frozen=True, forbid_unknown_fields=True):
     until: date | None = None
     note: _Line = ""
 
+    def __str__(self) -> str:
+        return f"{self.verdict} {self.class_}".strip() + f" until {self.until}"
+
+    def completed(self, suspected: str) -> "Answer":
+        """With its class and last day filled in. Raises `InputError` if it makes no sense."""
+        if self.verdict == "allow" and not self.until:
+            raise InputError("to allow an incident, say until which day")
+        if self.until and self.until < date.today():
+            raise InputError(f"{self.until} is in the past")
+        named = self.class_.strip().lower()
+        if named == BENIGN or (named and self.verdict != "attack"):
+            raise InputError("only an attack has a class, and benign is not one")
+        return replace(
+            self,
+            class_=named or suspected if self.verdict == "attack" else "",
+            until=self.until or date.today() + timedelta(QUIET_DAYS),
+        )
+
 
 class Case(Struct, frozen=True):
     incident: Incident
@@ -99,25 +117,13 @@ class Desk:
 
     def answer(self, id_: str, answer: Answer) -> Case:
         """Raises `InputError` for an unknown incident, or an answer that makes no sense."""
-        if answer.verdict == "allow" and not answer.until:
-            raise InputError("to allow an incident, say until which day")
-        if answer.until and answer.until < date.today():
-            raise InputError(f"{answer.until} is in the past")
-        named = answer.class_.strip().lower()
-        if named == BENIGN or (named and answer.verdict != "attack"):
-            raise InputError("only an attack has a class, and benign is not one")
         with self._lock:
             key, *_, stored, cells = self._find(id_)
             incident = json.decode(stored, type=Incident)
-            answer = replace(
-                answer,
-                class_=named or incident.class_ if answer.verdict == "attack" else "",
-                until=answer.until or date.today() + timedelta(QUIET_DAYS),
-            )
+            answer = answer.completed(incident.class_)
             self._store.put("answers", key, time.time(), json.encode(answer), stored, cells)
-            said = f"{answer.verdict} {answer.class_}".strip()
             note = f": {answer.note}" if answer.note else ""
-            self._changed("answer", f"{answer.by} answered {key} {said} until {answer.until}{note}")
+            self._changed("answer", f"{answer.by} answered {key} {answer}{note}")
         return Case(incident, answer)
 
     def undo(self, id_: str, by: str) -> Case:

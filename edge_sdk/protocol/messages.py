@@ -27,8 +27,12 @@ STAGES: dict[Stage, tuple[Kind, Kind]] = {
 MAX_GROUP = 100  # a roster must fit in one message
 MAX_PARCEL_BYTES = 64_000_000
 MAX_VECTOR_SIZE = 16_000_000
+MAX_SHARED, MAX_VERDICTS = 64, 16  # in one message
+MAX_INCIDENT_BYTES = 20_000
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Handle = Annotated[bytes, Meta(max_length=128)]
 Proof = Annotated[tuple[Digest, ...], Meta(max_length=128)]
 Seat = Annotated[int, Meta(ge=0, lt=MAX_GROUP)]
 """A member's place in the roster, which is sorted by name."""
@@ -188,10 +192,49 @@ class Heartbeat(Record, frozen=True):
 
 
 class Welcome(Record, frozen=True):
-    """Answers a heartbeat. Each `ticket` admits one heartbeat, so a replayed one is not heard."""
+    """Answers a heartbeat. Each `ticket` admits one heartbeat, so a replayed one is not heard.
 
-    ticket: Annotated[bytes, Meta(min_length=16, max_length=16)]
+    With `verdicts`, analysts' answers wait for the gateway, which fetches them with a report.
+    """
+
+    ticket: Token
     heard: bool
     revocations: Number
     catch_up: CatchUp
     checkpoint: str = ""
+    verdicts: bool = False
+
+
+class Shared(Record, frozen=True):
+    """An incident, as JSON, with as much in it as its site shares.
+
+    Attributes:
+        handle: Its id at the gateway, encrypted by the gateway for itself.
+        destination: Its peers, in words that are the same at every gateway and name no address.
+    """
+
+    incident: Annotated[bytes, Meta(max_length=MAX_INCIDENT_BYTES)]
+    handle: Handle
+    destination: Text
+
+
+class Report(Record, frozen=True):
+    """`settled` are the tokens of the verdicts that the gateway has stored since its last."""
+
+    incidents: Annotated[tuple[Shared, ...], Meta(max_length=MAX_SHARED)] = ()
+    settled: Annotated[tuple[Token, ...], Meta(max_length=MAX_VERDICTS)] = ()
+
+
+class Verdict(Record, frozen=True):
+    """An analyst's answer, as JSON. If it is `undone`, it says only by whom."""
+
+    token: Token
+    handle: Handle
+    answer: bytes
+    undone: bool = False
+
+
+class Receipt(Record, frozen=True):
+    """A report is stored. This answers only that report, so a replayed one is not heard."""
+
+    verdicts: Annotated[tuple[Verdict, ...], Meta(max_length=MAX_VERDICTS)]

@@ -1,0 +1,126 @@
+import random
+import time
+from datetime import date, timedelta
+
+import pytest
+from msgspec import json
+
+from coordinator import casebook
+from coordinator.cases import Answer, Counts, Filed
+from edge_sdk.errors import InputError
+from tests.incidents import incident, review_queue
+
+UPDATES = "outside network 1111"
+DAY_S = 86_400
+
+
+@pytest.fixture
+def opened(tmp_path):
+    with review_queue(tmp_path / "coordinator.db") as both:
+        yield both
+
+
+@pytest.fixture
+def cases(opened):
+    return opened[0]
+
+
+def verdicts(cases, gateway):
+    """Fetched and settled."""
+    fetched = cases.verdicts(gateway)
+    cases.settled(gateway, [each.token for each in fetched])
+    return ["undone" if it.undone else json.decode(it.answer)["verdict"] for it in fetched]
+
+
+def test_an_update_on_2000_hubs_is_one_case_and_an_attack_during_it_is_another(cases):
+    rng = random.Random(0)
+    sizes = [rng.randint(6_000_000, 14_000_000) for _ in range(2000)]
+    cases.add(Filed(f"hub{n}", incident(received=it), b"", UPDATES) for n, it in enumerate(sizes))
+    upload = incident(2, sent=9_000_000, received=4000, cost=9.0)
+    cases.add([Filed("hub7", upload, b"", UPDATES)])
+    cases.add([Filed("hub8", incident(3), b"", "outside network 2222")])
+
+    update, attack, mimic = cases.queue()
+    assert (update.gateways, update.incidents, update.flows, update.cost) == (2000,) * 3 + (8000,)
+    assert [(it.gateway, it.about) for it in attack.examples] == [("hub7", upload)]
+    assert attack.summary == (
+        "exfiltration to outside network 1111 on tcp port 443,"
+        " about 9 MB sent and 4 kB received a flow"
+    )
+    assert cases.queue(count=1, offset=2) == [mimic]
+
+    cases.answer(update.id, Answer("benign", "ana"))
+    assert len(cases.take_calls()) == 2000
+    assert len(cases.verdicts("hub7")) == 1
+    assert cases.queue() == [attack, mimic]
+    assert cases.counts() == Counts(waiting=2, answered=1, over_budget=0, incidents=2002)
+
+
+def test_repeats_and_earlier_states_change_nothing(cases):
+    grown = incident(flows=30, cost=9.0, action="intrusion", state="updated")
+    for each in incident(), incident(), grown, incident(), grown:
+        cases.add([Filed("a", each)])
+    (case,) = cases.queue()
+    assert (case.gateways, case.incidents, case.intrusions, case.flows) == (1, 1, 1, 30)
+    assert case.cost == 9
+
+
+def test_an_answer_covers_later_incidents_until_its_last_day_or_its_undoing(opened):
+    cases, ledger = opened
+    cases.add([Filed("a", incident())])
+    (case,) = cases.queue()
+    tomorrow = date.today() + timedelta(1)
+    assert cases.answer(case.id, Answer("allow", "ana", until=tomorrow)).answer.by == "ana"
+    cases.add([Filed("b", incident())])
+    cases.add([Filed("c", incident())], now=time.time() + 3 * DAY_S)
+    assert [verdicts(cases, name) for name in "abca"] == [["allow"], ["allow"], [], []]
+    assert cases.undo(case.id, "ben").answer is None
+    assert [verdicts(cases, name) for name in "abc"] == [["undone"], ["undone"], []]
+    assert {each.change for each in ledger.latest(2)} == {
+        f"ana answered case 1 allow until {tomorrow}",
+        "ben undid the answer to case 1",
+    }
+
+
+@pytest.mark.parametrize(("verdict", "then"), [("benign", ["undone"]), ("attack", [])])
+def test_an_excuse_does_not_cover_what_an_incident_turns_into(cases, verdict, then):
+    cases.add([Filed("a", incident())])
+    cases.answer(1, Answer(verdict))
+    assert verdicts(cases, "a") == [verdict]
+    cases.add([Filed("a", incident(flows=900, ports=[22, 23], class_="scan"))])
+    assert verdicts(cases, "a") == then
+    assert len(cases.queue()) == len(then)
+
+
+def test_the_days_budget_goes_to_the_costliest_referrals(cases):
+    cases.budget = 2
+    cases.add(Filed("a", incident(n, port=n, cost=float(n))) for n in range(2, 6))
+    cases.add([Filed("a", incident(1, port=1, cost=1.0, action="intrusion"))])
+    assert [each.over_budget for each in cases.queue()] == [False, False, True, True, False]
+    cases.answer(cases.queue()[0].id, Answer("benign"))
+    assert cases.counts().over_budget == 2
+
+
+def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkeypatch):
+    monkeypatch.setattr(casebook, "KEPT_FOR_A_GATEWAY", 5)
+    monkeypatch.setattr(casebook, "KEPT_INCIDENTS", 8)
+    cases.add([Filed("quiet", incident(cost=99.0))])
+    cases.add(Filed("loud", incident(n, port=n)) for n in range(50))
+    assert (cases.counts().waiting, cases.queue()[0].cost) == (6, 99)
+    cases.add(Filed(f"hub{n}", incident(port=80)) for n in range(6))
+    assert cases.counts() == Counts(3, 0, 0, 8)
+    cases.add([], now=time.time() + 91 * DAY_S)
+    assert cases.counts() == Counts(0, 0, 0, 0)
+
+
+def test_bad_requests_get_one_line(cases):
+    cases.add([Filed("a", incident())])
+    for call, said in [
+        (lambda: cases.get(10**30), "no case"),
+        (lambda: cases.undo(1, "ana"), "no answer to undo"),
+        (lambda: cases.answer(1, Answer("allow")), "until which day"),
+        (lambda: cases.answer(1, Answer("benign", note="x" * 300)), "note"),
+    ]:
+        with pytest.raises(InputError, match=said):
+            call()
+    assert cases.answer(1, Answer("allow", until=date.max)).answer.until == date.max
