@@ -6,18 +6,10 @@ from pathlib import Path
 
 import click
 
-
-class _RunByDefault(click.Group):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0] not in self.commands and not args[0].startswith("-"):
-            args = ["run", *args]
-        return super().parse_args(ctx, args)
+from edge_sdk.commands._daemon import RunByDefault, settings_argument
 
 
-settings_argument = click.argument("settings", type=Path, metavar="TOML")
-
-
-@click.group("gateway", cls=_RunByDefault, subcommand_metavar="[COMMAND] TOML")
+@click.group("gateway", cls=RunByDefault, subcommand_metavar="[COMMAND] TOML")
 def command() -> None:
     """Watch a network, as a daemon with the settings of a TOML file."""
 

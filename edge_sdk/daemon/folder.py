@@ -22,20 +22,20 @@ _KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, "*.certificate", "*.request"]
 
 
 @contextmanager
-def occupied(folder: Path) -> Iterator[None]:
-    """Raises `InputError` if the folder cannot be made, or another gateway is using it."""
+def occupied(folder: Path, daemon: str = "gateway") -> Iterator[None]:
+    """Raises `InputError` if the folder cannot be made, or another daemon is using it."""
     try:
         folder.mkdir(0o750, parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
         raise InputError(
-            f"{folder}: {error.strerror}: set `state` to a folder that the gateway may write to"
+            f"{folder}: {error.strerror}: set `state` to a folder that the {daemon} may write to"
         ) from None
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"{folder}: a gateway is running here: stop it first") from None
+            raise InputError(f"{folder}: a {daemon} is running here: stop it first") from None
         yield
     finally:
         os.close(descriptor)

@@ -1,25 +1,18 @@
 """A gateway's TOML file."""
 
 import os
-import re
 import socket
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta, Struct, field
 
 import firmware_profiles
-from edge_sdk.detect.incidents import printable
+from edge_sdk.daemon.toml import load_toml
 from edge_sdk.detect.triage import Policy
-from edge_sdk.errors import InputError
-from edge_sdk.keyfiles import read_text
 from edge_sdk.sinks.outlets import Sink
 
 MB = 1_000_000
-_MAX_CHARACTERS = 4 * MB
-_CASELESS = ("profile", "format", "criticality", "class")
 
 _Count = Annotated[int, Meta(ge=1, le=10_000_000)]
 _Amount = Annotated[float, Meta(gt=0, le=1e9)]
@@ -87,9 +80,9 @@ class Fleet(Struct, frozen=True, forbid_unknown_fields=True):
     epsilon: _Amount | None = None
 
 
-def _default_state() -> Path:
+def default_state(otherwise: str = "/var/lib/fedward") -> Path:
     # systemd sets this for a unit that has a StateDirectory.
-    return Path(os.environ.get("STATE_DIRECTORY", "/var/lib/fedward").split(":")[0])
+    return Path(os.environ.get("STATE_DIRECTORY", otherwise).split(":")[0])
 
 
 class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -99,7 +92,7 @@ class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
         default_factory=socket.gethostname
     )
     profile: str = field(default_factory=firmware_profiles.recognise)
-    state: Path = field(default_factory=_default_state)
+    state: Path = field(default_factory=default_state)
     model: Path | None = None
     socket: Path | None = None
     leases: Path | None = None
@@ -131,52 +124,10 @@ def load_settings(path: str | os.PathLike[str]) -> Settings:
     Raises:
         InputError: It cannot be read, or a key or value is wrong.
     """
-    path = Path(path)
-
-    def locate(_: type, value: object) -> Path:
-        if not isinstance(value, str) or not value or "\0" in value:
-            raise ValueError("Expected a path in quotes")
-        return path.absolute().parent / os.path.expanduser(value)  # noqa: PTH111 (never raises)
-
-    text = read_text(path).replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
-    if len(text) > _MAX_CHARACTERS:
-        raise InputError(f"{path}: is larger than settings may be, {_MAX_CHARACTERS // MB} MB")
-    if "\N{REPLACEMENT CHARACTER}" in text:
-        line = text.partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
-        raise InputError(f"{path}: line {line} is not UTF-8: save the file as UTF-8")
-    try:
-        table = _tidy(msgspec.toml.decode(text))
-        profile = firmware_profiles.load(str(table.get("profile") or firmware_profiles.recognise()))
-        if isinstance(own := table.setdefault("limits", {}), dict):
-            table["limits"] = profile.limits | own
-        return msgspec.convert(table, Settings, strict=False, dec_hook=locate)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise InputError(printable(f"{path}: {_in_plain_words(str(error))}")) from None
+    return load_toml(Path(path), Settings, _add_profile)
 
 
-def _tidy(value: Any, key: str = "") -> Any:
-    """Forgive letter case, dashes for underscores, and `[sink]` for `[[sink]]`."""
-    if isinstance(value, dict):
-        keys = [name.strip().lower().replace("-", "_") for name in value]
-        if twice := [name for name in set(keys) if keys.count(name) > 1]:
-            raise ValueError(f"`{twice[0]}` is given twice")
-        table = dict(zip(keys, map(_tidy, value.values(), keys), strict=True))
-        return [table] if key in ("input", "sink", "device", "allow") else table
-    if isinstance(value, list):
-        return [_tidy(each) for each in value]
-    return value.strip().lower() if key in _CASELESS and isinstance(value, str) else value
-
-
-def _in_plain_words(error: str) -> str:
-    cause, _, place = error.partition(" - at `$.")
-    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
-        known = re.findall(r"encode_name='(\w+)'", repr(msgspec.inspect.type_info(Settings)))
-        cause = f"there is no setting `{unknown[1]}` here"
-        if unknown[1] in known:
-            cause += ": a key belongs to the [section] above it"
-        elif close := get_close_matches(unknown[1], known, 1):
-            cause += f": did you mean `{close[0]}`?"
-    cause = cause.replace("Object missing required field", "it needs")
-    cause = cause.replace("Invalid enum value", "there is no choice")
-    place = re.sub(r"\[(\d+)]", lambda index: f" number {int(index[1]) + 1}", place.rstrip("`"))
-    return f"{place.replace('.', ', ')}: {cause}" if place else cause
+def _add_profile(table: dict[str, Any]) -> None:
+    profile = firmware_profiles.load(str(table.get("profile") or firmware_profiles.recognise()))
+    if isinstance(own := table.setdefault("limits", {}), dict):
+        table["limits"] = profile.limits | own

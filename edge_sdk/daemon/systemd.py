@@ -1,18 +1,23 @@
-"""Runs a gateway as a service: signals, and systemd's readiness and watchdog messages."""
+"""Runs a daemon as a service: signals, and systemd's readiness and watchdog messages."""
 
 import ctypes
 import os
 import signal
 import socket
-from contextlib import suppress
-
-from edge_sdk.gateway import Gateway
+from contextlib import AbstractContextManager, suppress
+from typing import Protocol
 
 _M_ARENA_MAX = -8
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
-def run_until_stopped(gateway: Gateway) -> None:
+class Daemon(Protocol):
+    @property
+    def stalled_s(self) -> float:
+        """How long its main work has been stuck."""
+
+
+def run_until_stopped(daemon: AbstractContextManager[Daemon]) -> None:
     """For a program's main thread, before it has started any other."""
     # Threads inherit the mask, so a signal waits here and interrupts nothing.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -22,12 +27,12 @@ def run_until_stopped(gateway: Gateway) -> None:
     libc = ctypes.CDLL(None)
     with suppress(AttributeError):
         libc.mallopt(_M_ARENA_MAX, 1)
-    with gateway:
+    with daemon as running:
         with suppress(AttributeError):
             libc.malloc_trim(0)
         _notify("READY=1")
         while signal.sigtimedwait(_STOP_SIGNALS, watchdog_s / 3 or 3600) is None:
-            if watchdog_s and gateway.stalled_s < max(watchdog_s, 5):
+            if watchdog_s and running.stalled_s < max(watchdog_s, 5):
                 _notify("WATCHDOG=1")
         _notify("STOPPING=1")
 
