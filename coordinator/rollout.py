@@ -59,7 +59,9 @@ class Rollout:
 
     def ask_for_training(self) -> None:
         with self.lock:
-            self._control("training was asked for", trainings_asked=self.controls.trainings_asked + 1)
+            self._control(
+                "training was asked for", trainings_asked=self.controls.trainings_asked + 1
+            )
 
     def approve(self, number: int) -> ReleaseRecord:
         """Ship the waiting candidate, which the caller names so as not to approve a later one."""
@@ -186,7 +188,8 @@ class Rollout:
             if (after := replace(before, **switches)) != before:
                 with self._state.change(Policy(change)) as changes:
                     changes.set(after)
-                log.info("%s", change)
+                if "policy" not in switches:
+                    log.info("%s", change)
 
     def _record_policy(self) -> None:
         """Put in the ledger each setting that has changed since the last start."""

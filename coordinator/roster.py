@@ -34,6 +34,12 @@ class Member:
     bytes_down: int = 0
     last_round: Part | None = None
 
+    @property
+    def is_behind(self) -> bool:
+        """A release is on its way to it."""
+        it = self.presence
+        return it.online and it.release < it.meant != it.rejected
+
 
 class Roster:
     """One thread updates it, and any may read it. Times are on a monotonic clock.
@@ -76,7 +82,7 @@ class Roster:
                 member.missed_at = now
 
     def ready(self) -> list[str]:
-        """Those worth inviting. One that missed a round would hold up the next, until it is heard."""
+        """Those worth inviting. One that missed a round must be heard again first."""
         members = self.members.items()
         return [name for name, it in members if it.presence.online and it.heard_at > it.missed_at]
 

@@ -132,7 +132,9 @@ class Scheduler:
             self.activity = "evaluating a candidate"
             self._judge(run, federation, ready, federation.export(ready, training), live)
 
-    def _train(self, run: Run, federation: Federation, ready: list[str], training: Training) -> None:
+    def _train(
+        self, run: Run, federation: Federation, ready: list[str], training: Training
+    ) -> None:
         able = [name for name in ready if run.strikes.get(name, 0) < _MAX_STRIKES]
         enough = len(able) >= self._schedule.min_gateways
         progress = federation.train(able if enough else ready, training)

@@ -1,15 +1,21 @@
 """The coordinator's TOML file."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from coordinator.federation import Plan
+from edge_sdk.daemon.settings import default_state
+from edge_sdk.daemon.toml import load_toml
 from edge_sdk.detect.decision import Costs
+from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
+from edge_sdk.keyfiles import read_text
 from edge_sdk.learn.questions import MAX_CLASSES
 from edge_sdk.learn.unlabelled import CLASSES
+from edge_sdk.transport import Address
 
 _Amount = Annotated[float, Meta(gt=0, le=100_000)]
 _Port = Annotated[int, Meta(ge=1, le=65_535)]
@@ -19,6 +25,15 @@ _Host = Annotated[str, Meta(min_length=1)]  # an empty one would mean every inte
 class Web(Struct, frozen=True, forbid_unknown_fields=True):
     listen: _Host = "127.0.0.1"
     port: _Port = 8470
+
+    @property
+    def host(self) -> str:
+        """Where a client on this machine finds it."""
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.listen, self.listen)
+
+    @property
+    def url(self) -> str:
+        return str(Address("http", self.host, self.port))
 
 
 class Mqtt(Struct, frozen=True, forbid_unknown_fields=True):
@@ -82,3 +97,27 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def token_file(self) -> Path:
         return self.state / "token"
+
+
+def load_settings(path: Path) -> Settings:
+    """Read a TOML file. Paths in it, and the default ones, are relative to its folder.
+
+    Raises:
+        InputError: It cannot be read, or a key or value is wrong.
+    """
+
+    def add_folders(table: dict[str, Any]) -> None:
+        table.setdefault("keys", str(Settings().keys))
+        table.setdefault("state", str(default_state(str(Settings().state))))
+
+    return load_toml(path, Settings, add_folders)
+
+
+def read_token(path: Path) -> str:
+    token = read_text(path).strip()
+    if not re.fullmatch(r"[\w.~+/=-]{16,256}", token, re.ASCII):
+        raise InputError(
+            f"{path}: a token has 16 to 256 letters, digits and ._~+/=-: delete the file, and the"
+            " coordinator makes one as it starts"
+        )
+    return token

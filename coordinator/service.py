@@ -1,0 +1,190 @@
+"""The coordinator daemon: its parts, and the two threads that drive them."""
+
+import logging
+import secrets
+import signal
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from coordinator.broker import embedded_broker
+from coordinator.journal import Journal
+from coordinator.rollout import Rollout
+from coordinator.roster import Roster
+from coordinator.rounds import Rounds
+from coordinator.scheduler import Scheduler
+from coordinator.settings import Settings, read_token
+from coordinator.state import State, open_database
+from edge_sdk.daemon.folder import occupied
+from edge_sdk.daemon.membership import broker_of
+from edge_sdk.daemon.settings import Fleet
+from edge_sdk.detect.incidents import printable
+from edge_sdk.errors import FedwardError
+from edge_sdk.keyfiles import load_identity, load_revocations, write_atomically
+from edge_sdk.transport import Broker
+
+log = logging.getLogger(__name__)
+
+_LONGEST_WAIT_S = 3600
+_BROKER_GRACE_S = 3  # without the embedded broker, before it is started again
+
+
+class Service:
+    """Runs the fleet for as long as its `with` block lasts. Any thread may use its parts.
+
+    Entering raises `FedwardError` if the keys, the state or the broker's settings are unusable.
+    It waits for neither the broker nor the gateways.
+
+    Attributes:
+        token: What a client of the web server must show.
+        broker: Where gateways on this machine can connect.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.identity = load_identity(settings.keys, "coordinator")
+        self._problems: dict[str, str] = {}
+        self._stopping = threading.Event()
+        self._embedded = ExitStack()
+        self._tick_s = min(settings.schedule.retry_s / 5, 1)
+        self._ticked_at = self._connected_at = time.monotonic()
+        self._failures, self._retry_at = 0, 0.0
+        self._circumstances: object = None
+
+    def __enter__(self) -> "Service":
+        settings, identity = self.settings, self.identity
+        with ExitStack() as stack:
+            stack.enter_context(occupied(settings.state, "coordinator"))
+            stack.enter_context(self._embedded)
+            self.token = _token(settings.token_file)
+            database = stack.enter_context(open_database(settings.database))
+            self.broker = self._open_broker()
+            self.rounds = Rounds(identity, self.broker, database=database)
+            self.state = stack.enter_context(closing(State(self.rounds.ledger, settings.database)))
+            self.roster = Roster(time.monotonic())
+            self.rollout = Rollout(settings, identity, self.rounds, self.state, self.roster)
+            self.journal = Journal(
+                self.rounds, identity.epoch, settings.schedule, self.state, self.roster
+            )
+            self.scheduler = Scheduler(
+                settings, self.state, self.roster, self.journal, self.rollout
+            )
+            # Only leaving `rounds` ends a round in progress, so the threads are joined after that.
+            threads = stack.enter_context(ExitStack())
+            stack.enter_context(self.rounds)
+            stack.callback(self._stopping.set)
+            self._keep_up()
+            threads.enter_context(self._repeating("upkeep", self._keep_up))
+            threads.enter_context(self._repeating("scheduler", self._work))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """What is failing now, by the part that fails. Each is tried again by itself."""
+        broker = self.rounds.problem
+        return self._problems | ({"broker": printable(broker)} if broker else {})
+
+    @property
+    def activity(self) -> str:
+        """What the fleet is doing, or why it is not, in one line."""
+        if self.rounds.problem:
+            return "waiting for the broker"
+        if (wait_s := self._retry_at - time.monotonic()) > 0:
+            return f"{self.scheduler.activity}: failed, and is tried again in {wait_s:,.0f} s"
+        return self.scheduler.activity
+
+    @property
+    def stalled_s(self) -> float:
+        return time.monotonic() - self._ticked_at
+
+    def _open_broker(self) -> Broker:
+        it = self.settings.broker
+        if it.url:
+            fleet = Fleet(it.url, self.settings.keys, it.ca_file, it.cert_file, it.key_file)
+            return broker_of(fleet, self.identity)
+        # A daemon blocks SIGTERM, and a child that inherited that would ignore being stopped.
+        blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+        try:
+            return self._embedded.enter_context(embedded_broker(it.listen, it.port))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+    def _keep_up(self) -> bool:
+        now = time.monotonic()
+        elapsed, self._ticked_at = now - self._ticked_at, now
+        with self._attempt("keys"):
+            self.rounds.revoke(load_revocations(self.settings.keys))
+        with self._attempt("releases"):
+            self.roster.update(self.rounds.gateways(), now)
+            self.rollout.tick(elapsed)
+        with self._attempt("embedded broker"):
+            if self.settings.broker.url or not self.rounds.problem:
+                self._connected_at = now
+            elif now - self._connected_at > _BROKER_GRACE_S:
+                log.warning("the embedded broker does not answer, and is started again")
+                self._connected_at = now
+                self._embedded.close()
+                self._open_broker()
+        return False
+
+    def _work(self) -> bool:
+        # A wait grows with each failure, but a newcomer or the operator may be the cure.
+        circumstances = self.roster.arrived_at, self.rollout.controls
+        if circumstances != self._circumstances:
+            self._circumstances, self._retry_at = circumstances, 0
+        if self.rounds.problem or time.monotonic() < self._retry_at:
+            return False
+        with self._attempt("rounds"):
+            worked = self.scheduler.step()
+            self._failures *= not worked
+            return worked
+        wait_s = self.settings.schedule.retry_s * 2 ** min(self._failures, 30)
+        self._failures += 1
+        self._retry_at = time.monotonic() + min(wait_s, _LONGEST_WAIT_S)
+        return False
+
+    @contextmanager
+    def _attempt(self, part: str) -> Iterator[None]:
+        """An error in the block becomes the part's problem, until a block ends without one."""
+        try:
+            yield
+        except Exception as error:
+            foreseen = isinstance(error, FedwardError | sqlite3.Error | OSError)
+            place = f"{self.settings.database}: " if isinstance(error, sqlite3.Error) else ""
+            problem = printable(f"{place}{error}" if foreseen else repr(error))
+            if problem != self._problems.get(part) and not self._stopping.is_set():
+                log.warning("%s", problem, exc_info=not foreseen)
+            self._problems[part] = problem
+        else:
+            self._problems.pop(part, None)
+
+    @contextmanager
+    def _repeating(self, name: str, step: Callable[[], bool]) -> Iterator[None]:
+        """A thread that calls `step`, and pauses whenever that had nothing to do."""
+
+        def repeat() -> None:
+            busy = False
+            while not self._stopping.wait(0 if busy else self._tick_s):
+                busy = False
+                with self._attempt(name):
+                    busy = step()
+
+        thread = threading.Thread(target=repeat, name=f"fedward-{name}", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            thread.join()
+
+
+def _token(path: Path) -> str:
+    if not path.exists():
+        write_atomically(path, f"{secrets.token_urlsafe()}\n".encode())
+    return read_token(path)

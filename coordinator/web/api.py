@@ -1,0 +1,186 @@
+"""The JSON API. docs/coordinator.md lists its paths."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from coordinator.records import Observation, ReleaseRecord, RoundRecord, Run
+from coordinator.service import Service
+
+SERVICE = web.AppKey("service", Service)
+routes = web.RouteTableDef()
+
+A = TypeVar("A", bound=Struct)
+View = Callable[[Service, A], object]
+
+_STALLED_S = 60
+_Number = Annotated[int, Meta(ge=0, le=1 << 62)]
+
+
+class Nothing(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Page(Struct, forbid_unknown_fields=True):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    before: _Number = 1 << 62
+
+
+class One(Struct, forbid_unknown_fields=True):
+    number: _Number
+
+
+class Target(Struct, forbid_unknown_fields=True):
+    number: _Number | None = None
+
+
+class Switch(Struct, forbid_unknown_fields=True):
+    required: bool
+
+
+def reply(value: object, status: int = 200) -> web.Response:
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    return web.json_response(body=msgspec.json.encode(value), status=status, headers=headers)
+
+
+def _route(method: str, path: str, shape: type[A]) -> Callable[[View[A]], View[A]]:
+    """Serve a view on a worker thread, with arguments from the path, the query and a JSON body."""
+
+    def register(view: View[A]) -> View[A]:
+        async def handle(request: web.Request) -> web.Response:
+            try:
+                body = msgspec.json.decode(await request.read() or b"{}", type=dict[str, Any])
+                given = {**body, **request.query, **request.match_info}
+                arguments = msgspec.convert(given, shape, strict=False)
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                raise web.HTTPBadRequest(text=str(error)) from None
+            return reply(await asyncio.to_thread(view, request.app[SERVICE], arguments))
+
+        routes.route(method, path)(handle)
+        return view
+
+    return register
+
+
+@routes.get("/health")
+async def health(request: web.Request) -> web.Response:
+    """Anyone may ask, so it names no cause. Failed rounds are the fleet's trouble, not its own."""
+    service = request.app[SERVICE]
+    healthy = service.stalled_s < _STALLED_S and not service.problems.keys() - {"rounds"}
+    return reply({"healthy": healthy}, 200 if healthy else 503)
+
+
+def status(service: Service) -> dict[str, Any]:
+    state, members, controls = service.state, service.roster.members, service.rollout.controls
+    in_use = {name: state.release(name) for name in ("live", "canary", "waiting")}
+    run = state.get(Run)
+    return {
+        "fleet": service.identity.fleet,
+        "epoch": service.identity.epoch,
+        "activity": service.activity,
+        "problems": service.problems,
+        "paused": controls.paused,
+        "approval": controls.approval,
+        "releases": {name: record and record.number for name, record in in_use.items()},
+        "run": run and {"number": run.number, "reason": run.reason, "failures": run.failures},
+        "enrolled": sum(not it.presence.revoked for it in members.values()),
+        "online": sum(it.presence.online for it in members.values()),
+        "behind": sum(it.is_behind for it in members.values()),
+        "silent": sorted(name for name, it in members.items() if it.silent),
+        "refused": service.rounds.refused,
+        "ledger_size": service.rounds.ledger.head.size,
+    }
+
+
+@_route("GET", "/api/status", Nothing)
+def _status(service: Service, _: Nothing) -> object:
+    return status(service)
+
+
+@_route("GET", "/api/gateways", Nothing)
+def _gateways(service: Service, _: Nothing) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "silent": it.silent}
+        | msgspec.to_builtins(it.presence)
+        | {"bytes_up": it.bytes_up, "bytes_down": it.bytes_down, "last_round": it.last_round}
+        for name, it in sorted(service.roster.members.items())
+    ]
+
+
+@_route("GET", "/api/rounds", Page)
+def _rounds(service: Service, page: Page) -> object:
+    return service.state.latest(RoundRecord, page.limit, before=page.before)
+
+
+@_route("GET", "/api/rounds/{number}", One)
+def _round(service: Service, one: One) -> object:
+    if not (record := service.state.find(RoundRecord, one.number)):
+        raise web.HTTPNotFound(text=f"there is no record of round {one.number}")
+    return msgspec.structs.asdict(record) | {"gateways": service.state.parts(one.number)}
+
+
+@_route("GET", "/api/releases", Page)
+def _releases(service: Service, page: Page) -> object:
+    return list(map(_brief, service.state.latest(ReleaseRecord, page.limit, before=page.before)))
+
+
+@_route("GET", "/api/releases/{number}", One)
+def _release(service: Service, one: One) -> object:
+    if not (record := service.state.find(ReleaseRecord, one.number)):
+        raise web.HTTPNotFound(text=f"there is no record of release {one.number}")
+    return record
+
+
+@_route("GET", "/api/observations", Page)
+def _observations(service: Service, page: Page) -> object:
+    return service.state.latest(Observation, page.limit, before=page.before)
+
+
+@_route("GET", "/api/ledger", Page)
+def _ledger(service: Service, page: Page) -> object:
+    entries = service.state.ledger(page.limit, before=page.before)
+    return [{"position": position, "entry": entry} for position, entry in entries]
+
+
+@_route("POST", "/api/pause", Nothing)
+def _pause(service: Service, _: Nothing) -> object:
+    service.rollout.pause(True)
+    return status(service)
+
+
+@_route("POST", "/api/resume", Nothing)
+def _resume(service: Service, _: Nothing) -> object:
+    service.rollout.pause(False)
+    return status(service)
+
+
+@_route("POST", "/api/train", Nothing)
+def _train(service: Service, _: Nothing) -> object:
+    service.rollout.ask_for_training()
+    return status(service)
+
+
+@_route("POST", "/api/approval", Switch)
+def _approval(service: Service, switch: Switch) -> object:
+    service.rollout.require_approval(switch.required)
+    return status(service)
+
+
+@_route("POST", "/api/approve", One)
+def _approve(service: Service, one: One) -> object:
+    return _brief(service.rollout.approve(one.number))
+
+
+@_route("POST", "/api/rollback", Target)
+def _roll_back(service: Service, target: Target) -> object:
+    return _brief(service.rollout.roll_back(target.number))
+
+
+def _brief(release: ReleaseRecord) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(release)
+    del fields["evaluation"]
+    return fields

@@ -1,0 +1,77 @@
+"""The aiohttp application, its guard, and a thread to serve it on."""
+
+import asyncio
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from hmac import compare_digest
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from coordinator.service import Service
+from coordinator.web import api, metrics
+from edge_sdk.errors import FedwardError, InputError
+
+_OPEN_PATHS = {"/health"}
+_MAX_BODY_BYTES = 4096
+
+
+def make_app(service: Service) -> web.Application:
+    """Every path but those in `_OPEN_PATHS` needs the service's token, known or not."""
+    app = web.Application(middlewares=[_guard, _explain], client_max_size=_MAX_BODY_BYTES)
+    app[api.SERVICE] = service
+    app.add_routes(api.routes)
+    app.router.add_get("/metrics", metrics.handle)
+    return app
+
+
+def is_token(service: Service, shown: str) -> bool:
+    return shown.isascii() and compare_digest(shown, service.token)
+
+
+@web.middleware
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    scheme, _, shown = request.headers.get("Authorization", "").partition(" ")
+    admitted = scheme.lower() == "bearer" and is_token(request.app[api.SERVICE], shown.strip())
+    if admitted or request.path in _OPEN_PATHS:
+        return await handler(request)
+    refusal = api.reply({"error": "this needs the coordinator's token"}, 401)
+    refusal.headers["WWW-Authenticate"] = "Bearer"
+    return refusal
+
+
+@web.middleware
+async def _explain(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPClientError as error:
+        return api.reply({"error": error.text}, error.status)
+    except InputError as error:
+        return api.reply({"error": str(error)}, 409)
+    except (FedwardError, sqlite3.Error) as error:
+        return api.reply({"error": str(error)}, 503)
+
+
+@contextmanager
+def serving(service: Service) -> Iterator[None]:
+    """Serve at the address in the service's settings. Raises `InputError` if that is taken."""
+    where, loop = service.settings.web, asyncio.new_event_loop()
+    runner = web.AppRunner(make_app(service), access_log=None, shutdown_timeout=2)
+    with ExitStack() as stack:
+        stack.callback(loop.close)
+        stack.callback(lambda: loop.run_until_complete(loop.shutdown_default_executor()))
+        loop.run_until_complete(runner.setup())
+        stack.callback(lambda: loop.run_until_complete(runner.cleanup()))
+        try:
+            loop.run_until_complete(web.TCPSite(runner, where.listen, where.port).start())
+        except OSError as error:
+            raise InputError(
+                f"cannot listen on {where.listen}:{where.port}, so change [web]: {error.strerror}"
+            ) from None
+        thread = threading.Thread(target=loop.run_forever, name="fedward-web", daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(loop.call_soon_threadsafe, loop.stop)
+        yield
