@@ -132,11 +132,7 @@ def _plain_name(feature: str, layout: str) -> str:
 
 def _reading(value: float | str | None, feature: str, layout: str) -> str:
     """A feature's value as a person would say it. Only canonical flows have known units."""
-    if isinstance(value, str):
-        return value or "empty"
-    if value is None or math.isnan(value):
-        return "missing"
-    if layout == FLOWS.name:
-        return reasons.wording(feature).unit(value)
+    if layout == FLOWS.name or isinstance(value, str | None) or math.isnan(value):
+        return templates.reading(value, feature)
     is_port = {"port", "sport", "dport", "dsport"} & set(re.split(r"[\W_]+", feature.lower()))
     return f"{value:.0f}" if is_port and float(value).is_integer() else reasons.plain(value)

@@ -15,6 +15,7 @@ from coordinator.casebook import Filed
 from coordinator.ledger import Ledger, Policy, check_format
 from edge_sdk.daemon.desk import Answer
 from edge_sdk.detect.incidents import Incident
+from edge_sdk.detect.triage import DAY_S
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.messages import MAX_VERDICTS, Verdict
 from edge_sdk.sinks.formats import Event
@@ -114,6 +115,17 @@ class Cases:
             over = sum(count - sum(self._in_budget(day).values()) for day, count in days)
         return Counts(waiting, answered, over, open_ + settled)
 
+    def referral_days(self, days: int, most: int) -> list[tuple[float, list[float]]]:
+        """For each recent day with cases of referrals: their whole cost, and the `most` highest."""
+        cases = "FROM cases WHERE intrusions = 0 AND day"
+        highest = f"SELECT cost {cases} = ? ORDER BY cost DESC LIMIT ?"
+        with self._snapshot():
+            query = f"SELECT day, sum(cost) {cases} > ? GROUP BY day"
+            return [
+                (total, [cost for (cost,) in self._rows(highest, day, most)])
+                for day, total in self._rows(query, time.time() // DAY_S - days)
+            ]
+
     def answer(self, id_: int, answer: Answer) -> Case:
         """Answer all its incidents, and those that join it until the answer's last day.
 
@@ -184,7 +196,7 @@ class Cases:
     def _settle(self, id_: int, answer: Answer, entry: str, *, undone: bool) -> None:
         stored = json.encode(answer)
         until = casebook.end_of(answer.until) if answer.until else time.time() + casebook.OPEN_S
-        with self._ledger.transaction(Policy(entry)) as database:
+        with self._ledger.transaction(Policy(entry, by=answer.by)) as database:
             database.execute(
                 "UPDATE cases SET answered = ?, answer = ?, open_until = ? WHERE id = ?",
                 (not undone, None if undone else stored, until, id_),

@@ -9,6 +9,7 @@ Plotly reads a subset of HTML in labels, links included, so every name goes thro
 import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timezone
 from importlib.resources import files
 from itertools import cycle, product
 from typing import Any
@@ -53,25 +54,64 @@ def by_round(
     from_zero: bool = True,
 ) -> Figure:
     """A line for each named series over the training rounds."""
-    traces = [
-        {
-            "name": _text(name),
-            "x": _numbers(rounds),
-            "y": _numbers(values),
-            "mode": "lines+markers" if len(rounds) <= 60 else "lines",
-            "line": {"color": colour, "width": 2},
-            "marker": {"size": 4},
-            "yhoverformat": ",.4~r",
-        }
-        for (name, values), colour in zip(series.items(), cycle(_SERIES))
-    ]
     return _figure(
-        traces,
+        _lines(_numbers(rounds), series, ",.4~r"),
         x=_axis("Round", showgrid=False, showline=True, dtick=1 if len(rounds) < 8 else None),
         y=_axis(ticksuffix=_text(unit), rangemode="tozero" if from_zero else "normal"),
         height=230,
         hovermode="x unified",
         showlegend=len(series) > 1,
+    )
+
+
+def by_time(times: Sequence[float], shares: Mapping[str, Sequence[float]]) -> Figure:
+    """A line for each named series of shares, at these seconds since 1970."""
+    return _figure(
+        _lines([_utc(time) for time in times], shares, ".2%"),
+        x=_axis("UTC", showgrid=False, showline=True),
+        y=_axis(tickformat=".2~%", rangemode="nonnegative"),
+        height=250,
+        hovermode="x unified",
+        showlegend=True,
+    )
+
+
+def choice(outcomes: Mapping[Any, float], chosen: float, *, x: str) -> Figure:
+    """What each value of a setting leads to, with the `chosen` one marked."""
+    (line,) = _lines(_numbers(outcomes), {"": list(outcomes.values())}, ",.4~r")
+    mark = {
+        "x": [chosen],
+        "y": _numbers([outcomes[chosen]]),
+        "marker": {"color": _RUST, "size": 11},
+    }
+    return _figure(
+        [line | {"mode": "lines"}, line | mark | {"mode": "markers", "cliponaxis": False}],
+        x=_axis(_text(x), showgrid=False, showline=True, hoverformat=",.3~r"),
+        y=_axis(rangemode="tozero"),
+        height=220,
+    )
+
+
+def shares_over_time(times: Sequence[float], shares: Mapping[str, Sequence[float]]) -> Figure:
+    """A row for each name and a column for each time, darker for a larger share."""
+    moments = [_utc(time) for time in times]
+    heatmap = _shading([_numbers(row) for row in shares.values()]) | {
+        "hovertext": [
+            [f"{_text(name)}<br>{it:.0%} at {at} UTC" for it, at in zip(row, moments, strict=True)]
+            for name, row in shares.items()
+        ]
+    }
+    ticks = range(0, len(times), math.ceil(len(times) / 3))
+    return _figure(
+        [heatmap],
+        x=_axis(
+            tickvals=list(ticks),
+            ticktext=[moments[n].replace(" ", "<br>") for n in ticks],
+            tickangle=0,
+            showgrid=False,
+        ),
+        y=_names_axis(list(shares), autorange="reversed"),
+        height=110 + 26 * len(shares),
     )
 
 
@@ -116,19 +156,10 @@ def confusion(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> Figure
         cells = [[f"{count:,}" if count else "" for count in row] for row in counts]
     else:
         cells = [[_whole_percent(share) for share in row] for row in shares]
-    heatmap = {
-        "type": "heatmap",
-        "z": shares,
-        "zmin": 0,
-        "zmax": 1,
-        "colorscale": [[0, "#f6f8f9"], [1e-9, "#e3f1f3"], [0.3, _SHADES[3]], [1, _TEAL]],
-        "showscale": False,
-        "xgap": 2,
-        "ygap": 2,
+    heatmap = _shading(shares) | {
         "text": cells,
         "texttemplate": "%{text}",
         "textfont": {"size": 11 if len(classes) <= ROOM_FOR_COUNTS else 9},
-        "hoverinfo": "text",
         "hovertext": [
             [
                 f"{count:,} of {sum(row):,} {_text(true)}<br>called {_text(predicted)}"
@@ -243,6 +274,39 @@ def rank_histogram(ranks: Mapping[str, Sequence[int]], *, features: int = 12) ->
         bargap=0.3,
         showlegend=True,
     )
+
+
+def _lines(x: Sequence[object], series: Mapping[str, Sequence[float]], hover: str) -> list[Figure]:
+    return [
+        {
+            "name": _text(name),
+            "x": x,
+            "y": _numbers(values),
+            "mode": "lines+markers" if len(x) <= 60 else "lines",
+            "line": {"color": colour, "width": 2},
+            "marker": {"size": 4},
+            "yhoverformat": hover,
+        }
+        for (name, values), colour in zip(series.items(), cycle(_SERIES))
+    ]
+
+
+def _shading(shares: list[list[float]]) -> Figure:
+    return {
+        "type": "heatmap",
+        "z": shares,
+        "zmin": 0,
+        "zmax": 1,
+        "colorscale": [[0, "#f6f8f9"], [1e-9, "#e3f1f3"], [0.3, _SHADES[3]], [1, _TEAL]],
+        "showscale": False,
+        "xgap": 2,
+        "ygap": 2,
+        "hoverinfo": "text",
+    }
+
+
+def _utc(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S}"
 
 
 def _figure(traces: list[Figure], *, x: Figure, y: Figure, **layout: Any) -> Figure:

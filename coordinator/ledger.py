@@ -51,11 +51,15 @@ class Weights(Struct, frozen=True, tag="weights"):
     time: str = ""
 
 
-class Policy(Struct, frozen=True, tag="policy"):
-    """The operator changed how the fleet is run: a pause, an approval, a setting."""
+class Policy(Struct, frozen=True, omit_defaults=True, tag="policy"):
+    """The operator changed how the fleet is run: a pause, an approval, a setting.
+
+    `by` is the name that a holder of the token gave, where one was asked for.
+    """
 
     change: str
     time: str = ""
+    by: str = ""
 
 
 Entry = Enrolment | Revocation | RoundEntry | Weights | ReleaseEntry | Policy

@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -190,10 +190,14 @@ class State:
         found: dict[str, Part] | None = self._one("parts WHERE id = ?", round_id, dict[str, Part])
         return found
 
-    def ledger(self, count: int, *, before: int = 1 << 62) -> list[tuple[int, Entry]]:
-        """Entries with their positions, newest first."""
-        query = "SELECT position, entry FROM ledger WHERE position < ? ORDER BY 1 DESC LIMIT ?"
-        rows = self._rows(query, before, count)
+    def ledger(
+        self, count: int, *, before: int = 1 << 62, kinds: Sequence[str] = ()
+    ) -> list[tuple[int, Entry]]:
+        """Entries with their positions, newest first. With `kinds`, only those so tagged."""
+        starts = [f'{{"type":"{kind}"'.encode() for kind in kinds] or [b"{"]
+        wanted = " OR ".join(f"substr(entry, 1, {len(start)}) = ?" for start in starts)
+        query = f"SELECT position, entry FROM ledger WHERE position < ? AND ({wanted})"
+        rows = self._rows(f"{query} ORDER BY 1 DESC LIMIT ?", before, *starts, count)
         return [(position, json.decode(entry, type=Entry)) for position, entry in rows]
 
     def _one(self, source: str, key: object, shape: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import jinja2
 
-from edge_sdk.detect.reasons import seconds, size
+from edge_sdk.detect.reasons import seconds, size, wording
 
 
 def environment(package: str, filters: Mapping[str, Callable[..., object]]) -> jinja2.Environment:
@@ -20,6 +20,13 @@ def environment(package: str, filters: Mapping[str, Callable[..., object]]) -> j
     figures = {"count": _count, "percent": _percent, "score": _score}
     pages.filters |= {**figures, "seconds": seconds, "size": size, **filters}
     return pages
+
+
+def reading(value: float | str | None, feature: str) -> str:
+    """The value of a flow's feature, as a person would say it."""
+    if isinstance(value, str):
+        return value or "empty"
+    return "missing" if value is None or math.isnan(value) else wording(feature).unit(value)
 
 
 def _count(number: int, noun: str = "") -> str:

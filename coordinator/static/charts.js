@@ -1,7 +1,7 @@
 // Draws each element that has a `data-figure`, and keeps it as wide as its box.
 (() => {
-  const charts = [...document.querySelectorAll("[data-figure]")];
   const config = { displayModeBar: false, typesetMath: false };
+  const charts = (root) => [...root.querySelectorAll("[data-figure]")];
 
   function fit(chart) {
     if (chart.layout.width !== chart.clientWidth) {
@@ -10,17 +10,29 @@
   }
 
   const resized = new ResizeObserver((boxes) => boxes.forEach((box) => fit(box.target)));
-  for (const chart of charts) {
-    const { data, layout } = JSON.parse(chart.dataset.figure);
-    layout.width = chart.clientWidth;
-    Plotly.newPlot(chart, data, layout, config).then(() => resized.observe(chart));
+  function draw(root) {
+    for (const chart of charts(root)) {
+      const { data, layout } = JSON.parse(chart.dataset.figure);
+      layout.width = chart.clientWidth;
+      Plotly.newPlot(chart, data, layout, config).then(() => chart.layout && resized.observe(chart));
+    }
   }
+  draw(document);
+
+  // The console replaces parts of its pages as the fleet changes.
+  addEventListener("arrived", (event) => draw(event.target));
+  addEventListener("leaving", (event) => {
+    for (const chart of charts(event.target)) {
+      resized.unobserve(chart);
+      Plotly.purge(chart);
+    }
+  });
 
   // No script runs once a page is laid out for paper, so take the paper's width beforehand.
   for (const event of ["beforeprint", "afterprint"]) {
     addEventListener(event, () => {
       document.documentElement.classList.toggle("paper", event === "beforeprint");
-      charts.forEach(fit);
+      charts(document).forEach(fit);
     });
   }
 })();
