@@ -35,7 +35,9 @@ from edge_sdk.learn.questions import (
     Question,
     Survey,
     Train,
+    attacks_are_generated,
 )
+from edge_sdk.learn.thresholds import pinned_calibration
 from edge_sdk.metrics import rates
 from edge_sdk.protocol.messages import MAX_GROUP
 from edge_sdk.protocol.tasks import GroupSum, Task
@@ -278,8 +280,11 @@ class Federation:
 
         Returns it ready for release, with the evaluation's counts for each credible group.
         """
-        benign, attack = aggregation.total(self._evaluate(gateways, model, None, 0))["outputs"]
-        model = replace(model, calibration=fit_calibration(benign, attack))
+        groups = self._evaluate(gateways, model, None, 0)
+        benign, attack = aggregation.total(groups)["outputs"]
+        pinned = attacks_are_generated(groups)
+        calibration = pinned_calibration(benign) if pinned else fit_calibration(benign, attack)
+        model = replace(model, calibration=calibration)
         groups = self._evaluate(gateways, model, rival, 32)
         explained = aggregation.total(groups)["faithfulness"].cumsum()
         floor = explained.searchsorted(_FLOOR_QUANTILE * explained[-1]) / FAITHFULNESS_BINS

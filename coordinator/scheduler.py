@@ -14,8 +14,8 @@ from coordinator import agenda as planning
 from coordinator import drift
 from coordinator.aggregation import total
 from coordinator.federation import Federation, Training
-from coordinator.gate import rule
 from coordinator.journal import Journal
+from coordinator.judging import judge
 from coordinator.ledger import Weights
 from coordinator.records import Agenda, Evaluation, Observation, Ranks, ReleaseRecord, Run
 from coordinator.rollout import Rollout
@@ -180,7 +180,7 @@ class Scheduler:
     ) -> None:
         rival = self._model(live) if live else None
         model, groups = federation.finish(ready, model, rival)
-        ruling = rule(model, rival, groups, costs=self._settings.costs, trusted=self._trusted)
+        ruling = judge(model, rival, groups, costs=self._settings.costs, trusted=self._trusted)
         counts, last = total(groups), self._journal.last
         assert last is not None
         with self._rollout.lock:

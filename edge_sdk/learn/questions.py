@@ -3,6 +3,7 @@
 The bounds on each field are a gateway's limits: it declines a task that exceeds them.
 """
 
+from collections.abc import Sequence
 from math import ceil, prod, sqrt
 from typing import Annotated, Any, NamedTuple
 
@@ -102,6 +103,8 @@ class Question(Struct, frozen=True, kw_only=True):
             if parts[name].rows:
                 noisy[name], places = coarse.widen(np.asarray(counts[name]), table)
                 noisy[name][places] += discrete_gaussian(sigma, len(places))
+        if "sources" in parts:  # which a gateway's set-up decides, and no row
+            noisy["sources"] = counts["sources"]
         # Never 0, since this is how a coordinator knows that there is noise.
         return self.pack(noisy | {"variance": ceil(sigma**2)})
 
@@ -213,6 +216,8 @@ class Evaluate(_Scoring, frozen=True, kw_only=True, tag="evaluate"):
             "outputs": Part((2, 256), self.max_rows),
             "rival_outputs": Part((2, 256), self.max_rows if self.rival else 0),
             "confusion": Part((len(self.classes), len(self.classes)), self.max_rows),
+            # Gateways whose attack rows are real, and those whose are generated.
+            "sources": Part((2,), 1),
         }
 
     def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
@@ -243,6 +248,12 @@ def read_question(task: Task) -> AnyQuestion:
     except msgspec.DecodeError as error:
         raise ProtocolError(f"cannot take the task: {error}") from None
     return question
+
+
+def attacks_are_generated(groups: Sequence[Counts]) -> bool:
+    """Whether they are at half or more of the gateways in an evaluation."""
+    real, generated = np.sum([group["sources"] for group in groups], axis=0)
+    return bool(generated >= max(real, 1))
 
 
 def mean_faithfulness(counts: Counts) -> float | None:

@@ -44,6 +44,7 @@ class Site:
         min_rows: With fewer rows than this, a gateway with no budget takes no part.
         budget: With one, every answer is differentially private, and paid for before it is made.
         site_budget: With one, the gateway trains only under noise that hides its whole update.
+        generated: Its attack rows are made up, so their number says nothing of real attacks.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class Site:
         min_rows: int = 10,
         budget: Budget | None = None,
         site_budget: SiteBudget | None = None,
+        generated: bool = False,
     ) -> None:
+        self._sources = np.array([not generated, generated], np.int64)
         self._layout, self._min_rows, self.budget = layout, min_rows, budget
         self.site_budget = site_budget
         self._names, indexes = np.unique(labels.astype(str), return_inverse=True)
@@ -110,6 +113,7 @@ class Site:
         return rows
 
     def _histograms(self, question: Question, counts: dict[str, Any]) -> Contribution:
+        counts = counts | {"sources": self._sources}
         if self.budget:
             noise = self.budget.accountant.multiplier(question.privacy_share)
             return Contribution(question.pack_privately(counts, noise))
