@@ -8,6 +8,7 @@ from coordinator.drift import Drift
 from coordinator.federation import Training
 from coordinator.gate import Ruling
 from edge_sdk.detect.bundle import Calibration
+from edge_sdk.detect.decision import Costs
 
 Ranks = dict[str, list[int]]
 """For each feature, how often it was an alert's first to fifth reason."""
@@ -132,6 +133,8 @@ class Controls(Struct):
     paused: bool = False
     approval: bool = False
     trainings_asked: int = 0
+    costs: Costs = Costs()
+    budget: int | None = None  # of referrals, where one was set in the console
     policy: dict[str, str] = {}
 
 

@@ -22,6 +22,7 @@ from coordinator.roster import Roster
 from coordinator.rounds import Rounds
 from coordinator.settings import Settings
 from coordinator.state import Changes, State
+from edge_sdk.detect.decision import Costs
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.identity import Identity
 from edge_sdk.protocol.release import sign_release
@@ -51,30 +52,35 @@ class Rollout:
     def controls(self) -> Controls:
         return self._state.get(Controls) or Controls()
 
-    def pause(self, paused: bool) -> None:
-        self._control("paused" if paused else "resumed", paused=paused)
+    def pause(self, paused: bool, *, by: str = "") -> None:
+        self._control("paused" if paused else "resumed", by, paused=paused)
 
-    def require_approval(self, required: bool) -> None:
-        self._control(f"releases need {'' if required else 'no '}approval", approval=required)
+    def require_approval(self, required: bool, *, by: str = "") -> None:
+        self._control(f"releases need {'' if required else 'no '}approval", by, approval=required)
 
-    def ask_for_training(self) -> None:
+    def set_policy(self, costs: Costs, budget: int, *, by: str = "") -> None:
+        """The costs that the gate judges by, and the review queue's referrals a day."""
+        change = f"the gate's costs are {msgspec.json.encode(costs).decode()}"
+        self._control(f"{change}; the referral budget is {budget}", by, costs=costs, budget=budget)
+
+    def ask_for_training(self, *, by: str = "") -> None:
         with self.lock:
             self._control(
-                "training was asked for", trainings_asked=self.controls.trainings_asked + 1
+                "training was asked for", by, trainings_asked=self.controls.trainings_asked + 1
             )
 
-    def approve(self, number: int) -> ReleaseRecord:
+    def approve(self, number: int, *, by: str = "") -> ReleaseRecord:
         """Ship the waiting candidate, which the caller names so as not to approve a later one."""
         with self.lock:
             waiting = self._state.release("waiting")
             if not waiting or waiting.number != number:
                 which = f"release {waiting.number} is" if waiting else "none is"
                 raise InputError(f"release {number} is not waiting for approval: {which}")
-            self._ship(waiting, Policy(f"release {number} was approved"))
+            self._ship(waiting, Policy(f"release {number} was approved", by=by))
             self._publish()
             return waiting
 
-    def roll_back(self, number: int | None = None) -> ReleaseRecord:
+    def roll_back(self, number: int | None = None, *, by: str = "") -> ReleaseRecord:
         """Release an earlier model under a new number.
 
         By default that ends a trial, or else goes to the last model from before the live one.
@@ -95,7 +101,7 @@ class Rollout:
                 raise InputError(f"the model of release {target.number} is live already")
             if not self._state.model(target):
                 raise InputError(f"the model of release {target.number} is no longer kept")
-            reissued = self._reissue(target, f"rolled back to release {target.number}")
+            reissued = self._reissue(target, f"rolled back to release {target.number}", by)
             self._publish()
             return reissued
 
@@ -148,12 +154,12 @@ class Rollout:
         if objection:
             self._reissue(live, f"release {record.number} was halted: {objection}")
 
-    def _reissue(self, old: ReleaseRecord, why: str) -> ReleaseRecord:
+    def _reissue(self, old: ReleaseRecord, why: str, by: str = "") -> ReleaseRecord:
         """No gateway goes back to a lower number, so the old model takes the next."""
         number, epoch = self._state.next_id(ReleaseRecord), self._identity.epoch
         record = replace(old, number=number, epoch=epoch, time=time.time(), origin=why)
         record.note, record.trial = "", None
-        with self._state.change(Policy(why)) as changes:
+        with self._state.change(Policy(why, by=by)) as changes:
             self._leave(changes, "canary", "halted", why)
             self._leave(changes, "waiting", "dropped", why)
             self._make_live(changes, record)
@@ -182,11 +188,11 @@ class Rollout:
         audience = f"on trial at {len(canaries)} gateways" if canaries else "live"
         log.info("release %d is %s", record.number, audience)
 
-    def _control(self, change: str, **switches: object) -> None:
+    def _control(self, change: str, by: str = "", /, **switches: object) -> None:
         with self.lock:
             before = self.controls
             if (after := replace(before, **switches)) != before:
-                with self._state.change(Policy(change)) as changes:
+                with self._state.change(Policy(change, by=by)) as changes:
                     changes.set(after)
                 if "policy" not in switches:
                     log.info("%s", change)
@@ -207,5 +213,6 @@ class Rollout:
         news = {name: text for name, text in policy.items() if controls.policy.get(name) != text}
         # Between the file and the command line, the later change counts.
         approval = release.approval if "approval" in news else controls.approval
+        costs = settings.costs if "costs" in news else controls.costs
         change = "; ".join(f"{name} = {text}" for name, text in news.items())
-        self._control(f"settings: {change}", policy=policy, approval=approval)
+        self._control(f"settings: {change}", policy=policy, approval=approval, costs=costs)

@@ -180,7 +180,8 @@ class Scheduler:
     ) -> None:
         rival = self._model(live) if live else None
         model, groups = federation.finish(ready, model, rival)
-        ruling = judge(model, rival, groups, costs=self._settings.costs, trusted=self._trusted)
+        costs = self._rollout.controls.costs
+        ruling = judge(model, rival, groups, costs=costs, trusted=self._trusted)
         counts, last = total(groups), self._journal.last
         assert last is not None
         with self._rollout.lock:
