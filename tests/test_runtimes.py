@@ -18,6 +18,34 @@ from edge_sdk import Detector
 from edge_sdk.detect.bundle import LOGIT_STEP
 
 MAIN = "from edge_sdk.cli import main; main()"
+TRAIN = """
+import sys
+import numpy as np
+from msgspec import msgpack
+from bench.ward import ward_flows
+from bench.wire import WiredFleet
+from edge_sdk import Detector
+from edge_sdk.learn.fedprox import LocalTraining
+from edge_sdk.learn.networks import network_for
+from edge_sdk.learn.questions import Train
+from edge_sdk.learn.site import Site
+from edge_sdk.learn.unlabelled import CLASSES, training_rows
+from edge_sdk.protocol.tasks import Task
+
+schema = Detector.load(sys.argv[1]).scorer.model.schema
+site = Site(schema.layout, *training_rows([ward_flows(1000)]))
+weights = network_for(schema, len(CLASSES)).initial(np.random.default_rng(0))
+question = Train(
+    layout=schema.layout, classes=CLASSES, max_rows=256, seed=0, schema=schema,
+    local=LocalTraining(steps=10), class_weights=(1.0,) * len(CLASSES), reference_rows=1,
+)
+fleet = WiredFleet(dict.fromkeys("abc", site.work))
+for _ in range(2):
+    model, settings = weights.astype("<f2").tobytes(), msgpack.encode(question)
+    (group,) = fleet.run(Task("train", settings, model, len(weights), 0.05, question.size)).groups
+    weights += group.update / 3
+    print(question.unpack(group.counts)["loss"])
+"""
 
 
 @pytest.fixture
@@ -25,8 +53,8 @@ def other(require, tmp_path):
     python = shlex.split(os.environ.get("OTHER_PYTHON", ""))
     require(python, "OTHER_PYTHON names no second Python")
 
-    def run(*arguments):
-        command = [*python, "-c", MAIN, *map(str, arguments)]
+    def run(*arguments, program=MAIN):
+        command = [*python, "-c", program, *map(str, arguments)]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return result
@@ -57,3 +85,8 @@ def test_actions_differ_only_within_an_output_step_of_a_threshold(fedward, other
 def test_it_explains_incidents(other, log):
     lines = other("detect", log, "--model", WARD_BUNDLE).stdout.splitlines()
     assert any("usually" in line for line in lines)
+
+
+def test_it_trains_through_masked_rounds(other):
+    before, after = map(int, other(WARD_BUNDLE, program=TRAIN).stdout.split())
+    assert after < 0.9 * before

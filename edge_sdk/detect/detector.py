@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,6 @@ class Detector:
         self.layout = model.schema.layout
         self.costs = costs or Costs()
         self.scorer = Scorer(model)
-        self._extractor = Extractor(self.layout, model.schema.architecture)
         self._lock = threading.Lock()
         # Looked up by the first output, and then by the likeliest attack or by novelty.
         every_output = np.arange(256).astype(np.int8)[:, None].repeat(2, 1)
@@ -119,9 +119,10 @@ class Detector:
         """As `load`, for a bundle in memory."""
         return cls(Model.decode(open_release(bundle, authority).payload), costs)
 
-    def continue_from(self, previous: "Detector") -> None:
-        """Take over what another detector remembers of the stream, to swap between batches."""
-        self._extractor.continue_from(previous._extractor)
+    @cached_property
+    def _extractor(self) -> Extractor:
+        # Megabytes, which a gateway's detectors never need: they share one.
+        return Extractor(self.layout, self.scorer.model.schema.architecture)
 
     def habits(self) -> bytes:
         """Which peers and services each host has used, to store across a restart.

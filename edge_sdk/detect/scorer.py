@@ -64,7 +64,7 @@ class Scorer:
         moved = np.zeros(len(self.players), bool)
         moved[self.word_players[words != 0]] = True
         contributions = np.zeros(len(self.players))
-        if count := np.count_nonzero(moved):
+        if count := int(np.count_nonzero(moved)):
             members, solver = design_for(count)
             seats = (moved.cumsum() - 1)[self.word_players]
             outputs = self._play(members.take(seats, 1), words)

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from itertools import combinations
 from math import comb
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -52,10 +53,10 @@ def _halves(players: int) -> tuple[NDArray[np.bool_], list[float]]:
         weights += [kernel[sizes.pop(0)] / pairs] * pairs
 
     if sizes and (draws := budget - len(chosen)):
-        rng = np.random.default_rng(players)
+        rng = Random(players)  # numpy's would add 2 MB to a gateway
         mass = np.cumsum([kernel[size] for size in sizes])
         for index in mass.searchsorted((np.arange(draws) + 0.5) / draws * mass[-1]):
-            chosen.append(tuple(rng.choice(players, sizes[index], replace=False)))
+            chosen.append(tuple(rng.sample(range(players), sizes[index])))
         weights += [mass[-1] / draws] * draws
 
     halves = np.zeros((len(chosen), players), bool)

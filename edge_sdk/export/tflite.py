@@ -1,7 +1,7 @@
 """A network's float weights to a full-int8 .tflite graph."""
 
-from edge_sdk.export.graph import GraphWriter
-from edge_sdk.export.lowering import Lowering
+from edge_sdk.detect import runtime
+from edge_sdk.errors import FedwardError
 from edge_sdk.features.schema import ONE
 from edge_sdk.learn.compact import Compact, Floats
 from edge_sdk.learn.layers import Dense, Layered, Stack
@@ -9,6 +9,12 @@ from edge_sdk.learn.networks import Network
 
 
 def export_graph(network: Network, weights: Floats) -> bytes:
+    """Raises FedwardError on tflite-runtime, which runs graphs but cannot write them."""
+    if runtime.NAME != "ai-edge-litert":
+        raise FedwardError(f"{runtime.NAME} cannot build a detector: learn on a 64-bit machine")
+    from edge_sdk.export.graph import GraphWriter
+    from edge_sdk.export.lowering import Lowering
+
     if isinstance(network, Compact):
         pairs = network.layers(weights)
         *hidden, (width, classes) = (matrix.shape for matrix, _ in pairs)

@@ -35,7 +35,7 @@ def _table(columns: Sequence[Column]) -> NDArray[np.float64]:
 _ON_ARRAYS = Arithmetic(
     columns=lambda table: list(np.ascontiguousarray(table.T, np.float64)),
     column=lambda values: np.fromiter(values, np.int64),
-    take=np.take,
+    take=np.ndarray.__getitem__,  # `take` refuses 64-bit indexes on a 32-bit processor
     table=_table,
     at_least=np.fmax,
     at_most=np.fmin,

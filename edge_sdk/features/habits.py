@@ -1,7 +1,9 @@
 """Which peers and services each host has used, and since when: a long memory of bounded size."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import compress
 
 import msgspec
 import numpy as np
@@ -11,7 +13,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.arithmetic import Arithmetic, Column
 from edge_sdk.features.history import BLOCK
 
-MAX_HABITS = 32_768
+MAX_HABITS = 12_288
 """Hosts, plus each one's peers, plus each one's services."""
 
 WEEK = 7 * 86_400.0
@@ -41,7 +43,7 @@ class Habits:
     """
 
     def __init__(self) -> None:
-        self._free = list(range(MAX_HABITS))[::-1]
+        self._free = array("H", reversed(range(MAX_HABITS)))
         self._slots: defaultdict[Key, int] = defaultdict(self._free.pop)
         self._first, self._last = np.full((2, MAX_HABITS), np.nan)
 
@@ -106,6 +108,6 @@ class Habits:
         first, last = self._first[slots], self._last[slots]
         worth = last + np.minimum(last - first, WEEK)
         # Ties go together, because the order of the keys depends on how the stream was cut.
-        (least,) = (~(worth > np.median(worth))).nonzero()
+        least = ~(worth > np.sort(worth)[len(worth) // 2])
         self._first[slots[least]] = np.nan
-        self._free.extend(self._slots.pop(keys[index]) for index in least.tolist())
+        self._free.extend(map(self._slots.pop, compress(keys, least.tolist())))

@@ -1,5 +1,6 @@
 """Each host's latest rows, in bounded memory, the same however a stream is cut into batches."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-MAX_HOSTS = 8192
+MAX_HOSTS = 4096
 
 # Hosts are forgotten only at multiples of this many rows, counted from the start of the stream.
 # That is what makes the result independent of batch sizes.
-BLOCK = 2048
+BLOCK = 1024
 # Blocks of grace that a host earns with each row, so that a flood of spoofed sources, seen
 # once each, does not push out the devices that live here.
 _GRACE = 256
@@ -75,7 +76,7 @@ class History:
         self._depth = depth
         self._lags = np.arange(depth + 1)[:, None]
         self._trails: list[Trail] = []
-        self._free = list(range(MAX_HOSTS))[::-1]
+        self._free = array("H", reversed(range(MAX_HOSTS)))
         self._slots: defaultdict[object, int] = defaultdict(self._free.pop)
         self._rows_by_slot = np.zeros(MAX_HOSTS, np.int64)
         self._last_block = np.zeros(MAX_HOSTS, np.int64)
@@ -146,4 +147,4 @@ class History:
         worth = self._last_block[slots] + _GRACE * np.minimum(self._rows_by_slot[slots], 16)
         least = worth.argsort(kind="stable")[: MAX_HOSTS // 2]
         self._rows_by_slot[slots[least]] = 0
-        self._free.extend(self._slots.pop(hosts[index]) for index in least.tolist())
+        self._free.extend(map(self._slots.pop, map(hosts.__getitem__, least.tolist())))

@@ -54,7 +54,7 @@ class Episodes:
     """Runs of like flows, laid end to end. Every method returns one value a flow."""
 
     def __init__(self, sizes: NDArray[np.int64], rng: np.random.Generator) -> None:
-        self._sizes = sizes
+        self._sizes = sizes.astype(np.intp)  # a 32-bit processor repeats by nothing wider
         self._rng = rng
         self.flows = int(sizes.sum())
         self.step = np.arange(self.flows) - self.each(np.cumsum(sizes) - sizes)
