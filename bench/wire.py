@@ -42,7 +42,7 @@ class WiredFleet:
         self.authority = Authority.create("wired")
         self.carry: Callable[[Packet], Iterable[tuple[float, bytes]]] = lambda p: [(0, p.wire)]
         self.cpu_seconds: defaultdict[str, float] = defaultdict(float)
-        self.now = 0.0
+        self.now, self.tick_s = 0.0, _TICK_S
         self.workers = dict(workers)
         self.identities = {name: self.authority.enrol(name) for name in workers}
         self.stores: dict[str, Store] = {name: VolatileStore() for name in workers}
@@ -99,7 +99,7 @@ class WiredFleet:
                 self.now, _, recipient, wire = heapq.heappop(self._queue)
                 self.deliver(recipient, wire)
             elif self._next_tick <= end:
-                self.now, self._next_tick = self._next_tick, self._next_tick + _TICK_S
+                self.now, self._next_tick = self._next_tick, self._next_tick + self.tick_s
                 self.post(self.hub.tick(self.now))
                 for name, member in self.members.items():
                     self._act(name, member.tick(self.now))
@@ -134,7 +134,7 @@ class WiredFleet:
             elif isinstance(output, Install):
                 self.releases[name] = output.bundle
                 self._act(name, member.installed(output, self.now))
-            else:
+            elif isinstance(output, bytes):
                 self._send(Packet(name, COORDINATOR, output))
 
     def _send(self, packet: Packet) -> None:

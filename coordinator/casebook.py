@@ -98,9 +98,9 @@ def file(database: sqlite3.Connection, filed: Filed, now: float) -> bool:
     )
     if known and case != was_in:
         execute("DELETE FROM cases WHERE id = ? AND incidents = 0", (was_in,))
-    if answer == had:
+    if answer == had or not (told := answer or had):
         return False
-    post_verdicts(database, "serial", serial, answer or had, undone=not answer)
+    post_verdicts(database, "serial", serial, told, undone=not answer)
     return True
 
 

@@ -164,7 +164,7 @@ class Cases:
         """Answers and undoings that the gateway has not yet `settled`."""
         query = "SELECT token, handle, answer, undone FROM verdicts WHERE gateway = ? LIMIT ?"
         rows = self._rows(query, gateway, count)
-        return tuple(Verdict(*parts, undone=bool(undone)) for *parts, undone in rows)
+        return tuple(Verdict(token, handle, it, bool(undone)) for token, handle, it, undone in rows)
 
     def settled(self, gateway: str, tokens: Sequence[bytes]) -> None:
         with self._ledger.transaction() as database:

@@ -8,11 +8,12 @@ revocations    the latest list of revoked keys, for the coordinator's key folder
 import logging
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
-from hashlib import pbkdf2_hmac, sha256
+from hashlib import blake2b, pbkdf2_hmac, sha256
 from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
+from nacl.public import PublicKey, SealedBox
 from nacl.utils import random
 
 from edge_sdk import keyfiles
@@ -100,6 +101,16 @@ def read_requests(paths: Iterable[Path], authority: Authority) -> dict[Path, Req
             elif file == path:
                 raise InputError(f"{path}: a coordinator is certified by `fedward fleet epoch`")
     return found
+
+
+def certificate_file(authority: Authority, certificate: Certificate) -> keyfiles.CertificateFile:
+    sealed = b""
+    if certificate.role == "gateway":
+        secret = blake2b(key=authority.keys.secret, digest_size=32, person=b"for gateways").digest()
+        sealed = SealedBox(PublicKey(certificate.box_key)).encrypt(secret)
+    return keyfiles.CertificateFile(
+        authority.public_key, certificate, authority.revocations, sealed
+    )
 
 
 class Office:
@@ -201,9 +212,8 @@ class Office:
         return granted
 
     def _deliver(self, folder: Path, certificate: Certificate) -> Path:
-        authority, path = self.authority, folder / f"{certificate.name}.certificate"
-        issued = keyfiles.CertificateFile(authority.public_key, certificate, authority.revocations)
-        keyfiles.write(path, issued)
+        path = folder / f"{certificate.name}.certificate"
+        keyfiles.write(path, certificate_file(self.authority, certificate))
         return path
 
     def _save(self) -> None:

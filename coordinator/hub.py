@@ -7,6 +7,8 @@ from hashlib import sha256
 
 from nacl.utils import random
 
+from coordinator.cases import Cases
+from coordinator.intake import take_report
 from coordinator.ledger import Ledger, RoundEntry
 from coordinator.post import Contact, Shipment
 from coordinator.registry import Registry
@@ -24,6 +26,7 @@ from edge_sdk.protocol.messages import (
     Invitation,
     Need,
     ReleaseOffer,
+    Report,
     Standing,
     Welcome,
 )
@@ -60,12 +63,16 @@ class Hub:
     """Runs one round at a time, tracks who is present, and brings each gateway its release.
 
     It touches no socket and reads no clock. Deliver all the mail that its methods return.
+
+    Attributes:
+        cases: Where shared incidents go. Until there is one, gateways keep them.
     """
 
     def __init__(self, identity: Identity, ledger: Ledger, registry: Registry) -> None:
         self._me, self._ledger, self._registry = identity, ledger, registry
         self._trust = registry.trust
         self.refused = Refusals("the coordinator")
+        self.cases: Cases | None = None
         self._contacts: dict[str, Contact] = {}
         self._running: _Running | None = None
         self._bundles: dict[ReleaseId, Shipment] = {}
@@ -73,9 +80,7 @@ class Hub:
 
     def connected(self, now: float) -> list[Mail]:
         """The link has come up, and anything sent before may be lost."""
-        me = self._me
-        call = Header(Kind.ROLL_CALL, me.epoch, 0, b"", me.name, EVERYONE, 0, 1, me.certificate)
-        mail = [Mail(EVERYONE, seal(me, call))]
+        mail = [self._roll_call(EVERYONE)]
         if running := self._running:
             mail += running.sent(self._reminders(running) + running.round.requests())
         return mail
@@ -89,6 +94,8 @@ class Hub:
                 return self._on_heartbeat(message, contact, now)
             if kind is Kind.NEED:
                 return self._on_need(message, contact)
+            if kind is Kind.REPORT:
+                return self._on_report(message, contact)
             demand(kind in _ANSWERS, f"a gateway cannot send {kind.name}")
             return self._on_answer(message, contact, now)
         except RefusedError as error:
@@ -96,7 +103,9 @@ class Hub:
             return []
 
     def tick(self, now: float) -> list[Mail]:
-        mail = []
+        # Called to a heartbeat, a gateway hears of its verdicts without waiting for the next.
+        called = self.cases.take_calls() if self.cases else ()
+        mail = [self._roll_call(name) for name in called if name in self._contacts]
         if running := self._running:
             mail += running.sent(running.round.tick(now))
             if running.remind.due(now):
@@ -216,6 +225,11 @@ class Hub:
         online, silent_s = contact.is_online(now), now - contact.heard_at
         return Presence(meant, revoked, online, silent_s, beat.release, beat.rejected, beat.status)
 
+    def _roll_call(self, name: str) -> Mail:
+        me = self._me
+        call = Header(Kind.ROLL_CALL, me.epoch, 0, b"", me.name, name, 0, 1, me.certificate)
+        return Mail(name, seal(me, call))
+
     def _contact(self, name: str) -> Contact:
         certificate = self._registry.gateways.get(name)
         if certificate is None:
@@ -269,6 +283,15 @@ class Hub:
                 return shipment.send(contact, need.missing)
         raise RefusedError("stale", "a request for a parcel that is no longer on offer")
 
+    def _on_report(self, message: Envelope, contact: Contact) -> list[Mail]:
+        ticket, challenge = message.header.group[:TICKET_BYTES], message.header.group[TICKET_BYTES:]
+        demand(ticket == contact.ticket, "a report on a spent ticket", "stale")
+        if not self.cases:
+            raise RefusedError("unsaved", "a report, with no review queue to put it in")
+        report = decode(decrypt(contact.box, message.body), Report)
+        receipt = take_report(self.cases, contact.certificate.name, report, self.refused)
+        return [contact.letter(Kind.RECEIPT, 0, challenge, receipt, introduce=False)]
+
     def _on_heartbeat(self, message: Envelope, contact: Contact, now: float) -> list[Mail]:
         ticket, mail, note = message.header.group, [], ""
         head, heard = self._ledger.head, bool(message.body) and ticket == contact.ticket
@@ -285,7 +308,8 @@ class Hub:
         size = head.size if note else contact.standing.ledger_size
         catch_up = contact.catch_up(self._ledger, size, self._trust)
         revocations = self._trust.revocations.number
-        welcome = Welcome(contact.ticket, heard, revocations, catch_up, note)
+        waiting = heard and self.cases and self.cases.verdicts(contact.certificate.name, count=1)
+        welcome = Welcome(contact.ticket, heard, revocations, catch_up, note, bool(waiting))
         mail.append(contact.letter(Kind.WELCOME, 0, ticket, welcome, introduce=not message.body))
         if heard:
             contact.standing = Standing(revocations, size)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 
+from coordinator.cases import Cases
 from coordinator.hub import Hub
 from coordinator.ledger import Ledger
 from coordinator.registry import Registry
@@ -86,6 +87,10 @@ class Rounds:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def file_in(self, cases: Cases) -> None:
+        """Take the incidents that gateways share, and bring them the answers to their cases."""
+        self._hub.cases = cases
 
     def run(
         self,

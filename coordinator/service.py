@@ -11,6 +11,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from coordinator.broker import embedded_broker
+from coordinator.cases import Cases
+from coordinator.forwarding import Forwarder
 from coordinator.journal import Journal
 from coordinator.rollout import Rollout
 from coordinator.roster import Roster
@@ -64,8 +66,15 @@ class Service:
             self.broker = self._open_broker()
             self.rounds = Rounds(identity, self.broker, database=database)
             self.state = stack.enter_context(closing(State(self.rounds.ledger, settings.database)))
+            self.cases = stack.enter_context(closing(Cases(self.rounds.ledger, settings.database)))
+            self.rounds.file_in(self.cases)
+            self._forwarders = [
+                stack.enter_context(Forwarder(self.cases, s)) for s in settings.sinks
+            ]
             self.roster = Roster(time.monotonic())
             self.rollout = Rollout(settings, identity, self.rounds, self.state, self.roster)
+            if (budget := self.rollout.controls.budget) is not None:
+                self.cases.budget = budget
             self.journal = Journal(
                 self.rounds, identity.epoch, settings.schedule, self.state, self.roster
             )
@@ -89,7 +98,9 @@ class Service:
     def problems(self) -> dict[str, str]:
         """What is failing now, by the part that fails. Each is tried again by itself."""
         broker = self.rounds.problem
-        return self._problems | ({"broker": printable(broker)} if broker else {})
+        sinks = "; ".join(problem for each in self._forwarders for problem in each.problems)
+        problems = self._problems | ({"sinks": printable(sinks)} if sinks else {})
+        return problems | ({"broker": printable(broker)} if broker else {})
 
     @property
     def activity(self) -> str:

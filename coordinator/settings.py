@@ -15,6 +15,7 @@ from edge_sdk.flows.layout import BENIGN
 from edge_sdk.keyfiles import read_text
 from edge_sdk.learn.questions import MAX_CLASSES
 from edge_sdk.learn.unlabelled import CLASSES
+from edge_sdk.sinks.outlets import Sink
 from edge_sdk.transport import Address
 
 _Amount = Annotated[float, Meta(gt=0, le=100_000)]
@@ -85,10 +86,17 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     training: Plan = Plan()
     costs: Costs = Costs()
     release: Releasing = Releasing()
+    sink: tuple[Sink, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.classes[0] != BENIGN or len(set(self.classes)) < len(self.classes):
             raise ValueError(f"`classes` must begin with {BENIGN!r}, and name each class once")
+        if len(set(map(str, self.sinks))) < len(self.sinks):
+            raise ValueError("the same sink is given twice")
+
+    @property
+    def sinks(self) -> tuple[Sink, ...]:
+        return (Sink(self.state / "eve.json"),) if self.sink is None else self.sink
 
     @property
     def database(self) -> Path:

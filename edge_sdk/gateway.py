@@ -33,6 +33,7 @@ from edge_sdk.sinks.outlets import open_outlet
 
 if TYPE_CHECKING:
     from edge_sdk.daemon.membership import Membership
+    from edge_sdk.daemon.sharing import Sharer
 
 __all__ = ["Gateway", "Incident", "Notice"]
 
@@ -143,13 +144,15 @@ class Gateway:
         self._trainer = Trainer(
             settings, store, self._watch.sample, self._desk, self._shelf, health
         )
-        self._learner = Worker("learn", self._trainer.learn_if_due, health)
         self._membership: Membership | None = None
+        self._readers: list[Spooler | Sharer] = [*self._spoolers]
         if member:
             from edge_sdk.daemon import membership  # megabytes that a lone gateway does without
 
-            parts = (store, self._shelf, self._watch, self._trainer, health)
-            self._membership = membership.Membership(settings, member, *parts)
+            parts = (store, self._shelf, self._watch, self._trainer, self._record, self._desk)
+            self._membership = membership.Membership(settings, member, *parts, health)
+            if sharer := self._membership.sharer:
+                self._readers.append(sharer)
 
     def _start(self, stack: ExitStack) -> None:
         """They stop in the opposite order, so that each is there for the last words of the next."""
@@ -170,7 +173,7 @@ class Gateway:
         stack.callback(self._watch.finish)
         stack.enter_context(self._detector)
         stack.enter_context(Worker("surroundings", self._look_around, health))
-        stack.enter_context(self._learner)
+        stack.enter_context(self._trainer.learner)
         if self._membership:
             stack.enter_context(self._membership)
         stack.callback(self._trainer.stop)
@@ -204,7 +207,7 @@ class Gateway:
                 self._callbacks.send(subject)
             self._door.broadcast(subject)
         self._record.append(*subjects)
-        for worker in (*self._spoolers, self._keeper):
+        for worker in (*self._readers, self._keeper):
             worker.wake()
 
     def _call_back(self, subject: Incident | Notice) -> None:
@@ -287,7 +290,7 @@ class Gateway:
             referrals_over_budget=counts.referrals_over_budget,
             suppressed=dict(counts.suppressed),
             lost={kind: count for kind, count in dict(self._health.lost).items() if count},
-            sinks={spooler.name: spooler.behind for spooler in self._spoolers},
+            sinks={reader.name: reader.behind for reader in self._readers},
             inference_us=round(watch.inference_us, 2),
             watched_hours=round(watch.sample.watched_s / 3600, 2),
             fleet=self._membership.standing if self._membership else "none",

@@ -3,6 +3,7 @@
     private.key       its secret keys; never leaves the machine
     NAME.request      goes to the authority
     NAME.certificate  comes back, with the authority's public key
+    sharing           what the site chose to share, when it made its request
     revocations       optional: a later list of revoked keys, brought by hand
     broker-ca.crt     optional: from `fedward fleet mosquitto`
 
@@ -15,9 +16,11 @@ from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 from tempfile import mkstemp
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, json
+from nacl.exceptions import CryptoError
+from nacl.public import SealedBox
 
 from edge_sdk.errors import InputError, ProtocolError
 from edge_sdk.protocol.encoding import Key, Name
@@ -30,10 +33,11 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 PRIVATE_KEY, REVOCATIONS, BROKER_CA = "private.key", "revocations", "broker-ca.crt"
-AUTHORITY_KEY = "authority.pub"
+AUTHORITY_KEY, SHARING = "authority.pub", "sharing"
 _MAX_FILE_BYTES = 100_000_000  # an authority's record of 100,000 gateways takes half of this
 
 Secret = Annotated[bytes, Meta(min_length=64, max_length=64)]
+Sharing = Literal["counts", "pseudonymous", "full"]
 
 
 class KeyFile(Struct, frozen=True, tag_field="format", kw_only=True):
@@ -45,9 +49,16 @@ class PrivateKeyFile(KeyFile, frozen=True, tag="fedward private key"):
 
 
 class CertificateFile(KeyFile, frozen=True, tag="fedward certificate"):
+    """`for_gateways` is a secret that they have in common, sealed to this one's key."""
+
     authority: Key
     certificate: Certificate
     revocations: Revocations
+    for_gateways: bytes = b""
+
+
+class SharingFile(KeyFile, frozen=True, tag="fedward sharing"):
+    share: Sharing
 
 
 class RevocationsFile(KeyFile, frozen=True, tag="fedward revocation list"):
@@ -169,6 +180,19 @@ def load_revocations(folder: Path) -> Revocations:
     so that copying a file is all that an operator has to do.
     """
     return _trust(folder, *_certificate_of(load_keys(folder), folder)).revocations
+
+
+def load_sharing(folder: Path) -> Sharing:
+    return read(folder / SHARING, SharingFile).share if (folder / SHARING).exists() else "counts"
+
+
+def load_fleet_secret(folder: Path) -> bytes:
+    """What every gateway knows and the coordinator does not; empty if none came with the keys."""
+    path, issued = _certificate_of(keys := load_keys(folder), folder)
+    try:
+        return issued.for_gateways and SealedBox(keys.boxing).decrypt(issued.for_gateways)
+    except CryptoError:
+        raise InputError(f"{path}: is damaged: run `fedward fleet certify` again") from None
 
 
 def load_authority_key(path: Path) -> bytes:

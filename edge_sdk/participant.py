@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
 from msgspec import convert
@@ -11,9 +11,9 @@ from msgspec import convert
 from edge_sdk.errors import FedwardError
 from edge_sdk.loop import Loop
 from edge_sdk.protocol.identity import Identity, Revocations
-from edge_sdk.protocol.member import Install, Member, Output, Work
+from edge_sdk.protocol.member import Install, Member, Output, VerdictsWait, Work
 from edge_sdk.protocol.memory import Store, VolatileStore
-from edge_sdk.protocol.messages import Status
+from edge_sdk.protocol.messages import Receipt, Report, Status
 from edge_sdk.protocol.refusal import Reason, one_line
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
 from edge_sdk.protocol.tasks import Contribution, Worker
@@ -42,6 +42,9 @@ class Participant:
             behind the one meant for it, it catches up by itself.
         heartbeat_s: Seconds between heartbeats. Missing three makes a gateway offline.
         loop: With `executor`, lets many participants in one process share threads.
+
+    Attributes:
+        on_verdicts: Called on the network thread when analysts' answers wait for a `share`.
 
     Raises:
         InputError: A setting or TLS file is unusable, or the store is damaged or too new.
@@ -73,6 +76,8 @@ class Participant:
         self._shared_loop, self._shared_executor = loop, executor
         self._topic = up_topic(identity.fleet, identity.name)
         self._link: Link | None = None
+        self._receipt: Future[Receipt] = Future()
+        self.on_verdicts: Callable[[], None] = lambda: None
 
     def __enter__(self) -> "Participant":
         fleet, name, member = self._identity.fleet, self._identity.name, self._member
@@ -140,6 +145,12 @@ class Participant:
         """
         self._loop.call(lambda: self._member.memory.adopt(revocations))
 
+    def share(self, report: Report) -> Future[Receipt]:
+        """Send a report, through any outage, until it is stored. Then the next may be sent."""
+        receipt = self._receipt = Future()
+        self._loop.soon(lambda: self._act(self._member.share(report, time.monotonic())))
+        return receipt
+
     def _act(self, outputs: Iterable[Output]) -> None:
         assert self._link is not None
         for output in outputs:
@@ -147,6 +158,10 @@ class Participant:
                 self._executor.submit(self._do_work, output)
             elif isinstance(output, Install):
                 self._executor.submit(self._do_install, output)
+            elif isinstance(output, Receipt):
+                self._receipt.set_result(output)
+            elif isinstance(output, VerdictsWait):
+                self.on_verdicts()
             else:
                 self._link.send(self._topic, output)
 

@@ -1,16 +1,24 @@
 """`fedward fleet`."""
 
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import click
 
 if TYPE_CHECKING:
     from coordinator.enrolment import Office
+    from edge_sdk.keyfiles import Sharing
 
 _KEYS = Path("keys")
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _PORT = click.IntRange(1, 65535)
+_SHARING = click.Choice(["counts", "pseudonymous", "full"], case_sensitive=False)
+_SHARING_MEANS = """\
+What may the fleet's coordinator see of this site?
+  counts        only sums over many sites; incidents stay here
+  pseudonymous  incidents too, with tokens in place of addresses and names
+  full          incidents as they are"""
 
 _authority_option = click.option(
     "--authority", type=_FOLDER, default=_KEYS / "authority", help="The authority's folder."
@@ -51,15 +59,31 @@ def create(name: str, authority: Path, coordinator: Path, request: Path | None) 
 @command.command("request")
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.option("--out", type=_FOLDER, help="The key folder.  [default: keys/NAME]")
-def request_(names: tuple[str, ...], out: Path | None) -> None:
+@click.option(
+    "--share",
+    type=_SHARING,
+    help="What the coordinator may see of the site.  [default: ask on a terminal, else counts]",
+)
+def request_(names: tuple[str, ...], out: Path | None, share: "Sharing | None") -> None:
     """On a gateway: make its keys, and a request to be certified as NAME."""
     from coordinator.enrolment import fingerprint, write_request
+    from edge_sdk.keyfiles import SHARING, SharingFile, load_sharing, write
 
     if out and len(names) > 1:
         raise click.UsageError("--out is one gateway's folder: give one NAME")
-    for name in names:
-        path, request = write_request(name, out or _KEYS / name)
+    folders = {name: out or _KEYS / name for name in names}
+    undecided = {name for name, folder in folders.items() if not (folder / SHARING).exists()}
+    answer: Sharing | None = None
+    if undecided and not share and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+        _hint(_SHARING_MEANS)
+        answer = cast("Sharing", click.prompt("Share", "counts", type=_SHARING, err=True))
+    for name, folder in folders.items():
+        path, request = write_request(name, folder)
+        if chosen := share or (answer if name in undecided else None):
+            write(folder / SHARING, SharingFile(chosen))
         click.echo(f"Request of {name}: {path} (key {fingerprint(request.sign_key)})")
+    levels = " or ".join(sorted({load_sharing(folder) for folder in folders.values()}))
+    _hint(f"What is shared with the fleet: {levels}. To change that, repeat this with --share.")
     _hint("Take only the .request file to the authority.")
 
 

@@ -6,16 +6,17 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from msgspec import Struct, msgpack
 
-from edge_sdk.daemon.folder import DATABASE, PRIVACY_MARK
+from edge_sdk.daemon.folder import DATABASE, PRIVACY_MARK, SITE_PRIVACY_MARK
 from edge_sdk.daemon.jobs import Job, Result
 from edge_sdk.daemon.sample import pack_cells, unpack_cells, unpack_runs
 from edge_sdk.daemon.store import connect
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.decision import ALERT, PASS
+from edge_sdk.detect.decision import ALERT, PASS, Costs
 from edge_sdk.errors import FedwardError, ProtocolError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, columns_of
@@ -23,7 +24,7 @@ from edge_sdk.flows import BENIGN, FLOWS, Batch, Layout, read_labelled
 from edge_sdk.keyfiles import write_atomically
 from edge_sdk.learn.alone import learn
 from edge_sdk.learn.errands import errand_flows
-from edge_sdk.learn.privacy import Budget
+from edge_sdk.learn.privacy import Budget, SiteBudget
 from edge_sdk.learn.questions import Survey, read_question
 from edge_sdk.learn.screening import Suspect, screen
 from edge_sdk.learn.site import Site
@@ -32,6 +33,8 @@ from edge_sdk.learn.unlabelled import MIN_FLOWS, Labelled, training_rows
 from edge_sdk.protocol.tasks import Task
 
 _MAX_PREPARED_BYTES = 4 << 20  # which the gateway holds between tasks
+
+Spending = TypeVar("Spending", Budget, SiteBudget)
 
 
 class _Prepared(Struct):
@@ -53,6 +56,23 @@ def learn_own(job: Job, result: Result) -> None:
     result.set_aside = list(map(_in_words, learned.set_aside))
 
 
+def personalise_release(job: Job, release: Model, costs: Costs, result: Result) -> None:
+    from edge_sdk.learn.personal import personalise  # armv7l lacks what it needs
+
+    architecture = release.schema.architecture
+    width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
+    # Answers cover only flagged flows. Without ordinary ones, all traffic would look suspect.
+    parts = _from_files(job, FLOWS, architecture, result) or [
+        Labelled(cells[passed, :width], constant(BENIGN, passed.sum()))
+        for flows, cells in unpack_runs(job.runs)
+        if cells.shape[1] >= width and (passed := flows["action"] == PASS).any()
+    ]
+    rows = _joined(_lessons(job, width) + parts, width)
+    result.flows = len(rows.labels)
+    if result.flows and (own := personalise(release, *rows, costs=costs)):
+        result.model = own.model.encode()
+
+
 def answer(job: Job, task: Task, result: Result) -> None:
     question = read_question(task)
     layout, architecture = question.layout, Architecture()
@@ -61,13 +81,25 @@ def answer(job: Job, task: Task, result: Result) -> None:
     elif not isinstance(question, Survey):
         architecture = Model.decode(task.model).schema.architecture
     parts = _from_files(job, layout, architecture, result)
+    generated = not parts
     width = len(columns_of(layout)) * architecture.steps(layout)
     if layout == FLOWS:
         # The latest rows are held out, so the analysts' few go first.
         parts = _lessons(job, width) + (parts or _from_sample(job, architecture, result))
     rows = _joined(parts, width)
-    with _budget(job) as budget:
-        contribution = Site(layout, *rows, min_rows=job.min_rows, budget=budget).work(task)
+    with (
+        _budget(job, Budget, job.epsilon, PRIVACY_MARK, "privacy_pools") as budget,
+        _budget(job, SiteBudget, job.site_epsilon, SITE_PRIVACY_MARK, "site_privacy") as whole,
+    ):
+        site = Site(
+            layout,
+            *rows,
+            min_rows=job.min_rows,
+            budget=budget,
+            site_budget=whole,
+            generated=generated,
+        )
+        contribution = site.work(task)
     if contribution:
         result.counts = contribution.counts.astype("<i8").tobytes()
         if contribution.update is not None:
@@ -140,16 +172,18 @@ def _made_up_traffic(seed: int) -> Batch:
 
 
 @contextmanager
-def _budget(job: Job) -> Iterator[Budget | None]:
-    if job.epsilon is None:
+def _budget(
+    job: Job, kind: type[Spending], epsilon: float | None, mark_name: str, table: str
+) -> Iterator[Spending | None]:
+    if epsilon is None:
         yield None
         return
-    mark = Path(job.state, PRIVACY_MARK)
+    mark = Path(job.state, mark_name)
     with closing(connect(Path(job.state, DATABASE))) as database:
         begun = None
         with suppress(sqlite3.OperationalError):
-            begun = database.execute("SELECT 1 FROM privacy_pools").fetchone()
-        budget = Budget(database, job.epsilon, lost=mark.exists() and not begun)
+            begun = database.execute(f"SELECT 1 FROM {table}").fetchone()
+        budget = kind(database, epsilon, lost=mark.exists() and not begun)
         if not mark.exists():
             write_atomically(mark, b"")
         yield budget
@@ -173,6 +207,8 @@ def main() -> None:
         job = msgpack.decode(sys.stdin.buffer.read(), type=Job)
         if job.task:
             answer(job, job.task, result)
+        elif job.costs and job.fleet:
+            personalise_release(job, job.fleet, job.costs, result)
         else:
             learn_own(job, result)
     except ProtocolError as error:

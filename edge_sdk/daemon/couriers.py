@@ -14,6 +14,7 @@ from edge_sdk.sinks.outlets import Outlet
 log = logging.getLogger("edge_sdk.gateway")
 
 T = TypeVar("T")
+W = TypeVar("W", bound="Worker")
 
 _RETRY_S = (0.25, 30.0)  # first and longest
 _MAX_WAITING = 1024
@@ -31,7 +32,7 @@ class Worker:
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"fedward-{name}", daemon=True)
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self: W) -> W:
         self._thread.start()
         return self
 

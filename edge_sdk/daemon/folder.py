@@ -8,17 +8,20 @@ from pathlib import Path
 
 from edge_sdk.daemon.settings import Settings
 from edge_sdk.errors import InputError
-from edge_sdk.keyfiles import BROKER_CA, PRIVATE_KEY, REVOCATIONS
+from edge_sdk.keyfiles import BROKER_CA, PRIVATE_KEY, REVOCATIONS, SHARING
 
 DATABASE = "gateway.db"
 RELEASE, LAST_GOOD, OWN = "release.fwb", "last-good.fwb", "own.fwb"
 OWN_KEY, FLEET_STATE = "own.key", "fleet.json"
-PRIVACY_MARK = "privacy.begun"
-"""If this is there and the database holds no privacy spending, that has been lost."""
+PERSONAL = "personal-*.fwb"
+"""Named by the digest of the release that it stands in for."""
+PRIVACY_MARK, SITE_PRIVACY_MARK = "privacy.begun", "site-privacy.begun"
+"""If one is there and the database holds no privacy spending, that has been lost."""
 
 # By name, since a careless `state` may be a folder that holds other things too.
-_STATE = [f"{DATABASE}*", RELEASE, LAST_GOOD, OWN, OWN_KEY, FLEET_STATE, PRIVACY_MARK, "eve.json*"]
-_KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, "*.certificate", "*.request"]
+_STATE = [f"{DATABASE}*", RELEASE, LAST_GOOD, OWN, PERSONAL, OWN_KEY, FLEET_STATE, "eve.json*"]
+_STATE += [PRIVACY_MARK, SITE_PRIVACY_MARK]
+_KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, SHARING, "*.certificate", "*.request"]
 
 
 @contextmanager

@@ -3,11 +3,12 @@
 from msgspec import Struct
 
 from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.decision import Costs
 from edge_sdk.protocol.tasks import Task
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """Answer `task`, or with none, learn a detector.
+    """Answer `task`, or with none, learn a detector, or with `costs` personalise the fleet's.
 
     Attributes:
         runs: The packed sample.
@@ -29,10 +30,12 @@ class Job(Struct, frozen=True, kw_only=True):
     state: str = ""
     min_rows: int = 1
     epsilon: float | None = None
+    site_epsilon: float | None = None
+    costs: Costs | None = None
 
 
 class Result(Struct, kw_only=True):
-    """With no `counts`, a task was declined.
+    """With no `counts`, a task was declined. With no `model`, personalising did not help.
 
     Attributes:
         error: For the site's operator. It may name files and hosts.

@@ -2,11 +2,14 @@
 
 import time
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from edge_sdk.daemon.couriers import Worker
+from edge_sdk.daemon.desk import Desk
 from edge_sdk.daemon.folder import FLEET_STATE
 from edge_sdk.daemon.health import Health
 from edge_sdk.daemon.meter import Meter
+from edge_sdk.daemon.record import Record
 from edge_sdk.daemon.sample import unpack_runs
 from edge_sdk.daemon.settings import Fleet, Settings
 from edge_sdk.daemon.shelf import Shelf
@@ -14,13 +17,22 @@ from edge_sdk.daemon.store import Store
 from edge_sdk.daemon.trainer import Trainer
 from edge_sdk.daemon.watch import Watch
 from edge_sdk.errors import BundleError, FedwardError, InputError
-from edge_sdk.keyfiles import FileStore, load_revocations, with_login
+from edge_sdk.keyfiles import (
+    FileStore,
+    load_fleet_secret,
+    load_revocations,
+    load_sharing,
+    with_login,
+)
 from edge_sdk.learn.observation import Unobserved
 from edge_sdk.participant import Participant
 from edge_sdk.protocol.identity import Identity
 from edge_sdk.protocol.messages import Status
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.transport import Broker
+
+if TYPE_CHECKING:
+    from edge_sdk.daemon.sharing import Sharer
 
 _GRACE_S = 60  # without a broker, before that is worth a notice
 _TRIAL_RUNS = 2
@@ -35,7 +47,7 @@ def broker_of(fleet: Fleet, identity: Identity) -> Broker:
 
 
 class Membership:
-    """Raises `InputError` if the broker's address or TLS files cannot be used."""
+    """Raises `InputError` if the broker's address, or a TLS or key file, cannot be used."""
 
     def __init__(
         self,
@@ -45,6 +57,8 @@ class Membership:
         shelf: Shelf,
         watch: Watch,
         trainer: Trainer,
+        record: Record,
+        desk: Desk,
         health: Health,
     ) -> None:
         assert settings.fleet
@@ -75,11 +89,27 @@ class Membership:
             advice = "the gateway stays out of the fleet until that file is deleted"
             health.trouble("damaged state", f"{path}: {error}; {advice}", of=path.name)
 
+        level = fleet.share or load_sharing(fleet.keys)
+        # What was recorded under other terms, or in another fleet, was not meant for this one.
+        if store.value("sharing") != (terms := f"{level} {identity.authority.hex()}"):
+            store.put("state", "sharing", terms)
+            store.put("state", "shared", record.size)
+        self.sharer: Sharer | None = None
+        if self._participant and level != "counts":
+            from edge_sdk.daemon import pseudonyms, sharing
+
+            tokens = pseudonyms.Pseudonyms(identity.keys.secret, load_fleet_secret(fleet.keys))
+            parts = (self._participant, record, desk, store, health)
+            self.sharer = sharing.Sharer(level, tokens, *parts)
+            self._participant.on_verdicts = self.sharer.fetch_verdicts
+
     def __enter__(self) -> "Membership":
         with ExitStack() as stack:
             if self._participant:
                 stack.enter_context(self._participant)
                 stack.enter_context(Worker("fleet", self._report, self._health))
+            if self.sharer:
+                stack.enter_context(self.sharer)
             self._stack = stack.pop_all()
         return self
 
@@ -103,6 +133,7 @@ class Membership:
         except BundleError as error:
             self._health.say("release refused", f"a release was not installed: {error}", "medium")
             raise
+        self._trainer.learner.wake()  # the last release's personalised copy has just stood down
 
     def _report(self) -> float:
         assert self._participant

@@ -46,7 +46,8 @@ class Status(Struct, frozen=True, kw_only=True, tag="status"):
 
     Attributes:
         problems: What an operator should put right. Empty when all is well.
-        detectors: The release number of the fleet's detector and of its own, where it has them.
+        detectors: The release number of the fleet's detector (`fleet`, or `personalised` if the
+            site's copy stands in for it) and of its `own`, where it has them.
         inputs: Flows from each.
         suppressed: Flagged flows that a rule allowed, by its reason.
         lost: Flows, packets or events, by the kind of notice that told of them.

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 import firmware_profiles
 from edge_sdk.daemon.toml import load_toml
 from edge_sdk.detect.triage import Policy
+from edge_sdk.keyfiles import Sharing
 from edge_sdk.sinks.outlets import Sink
 
 MB = 1_000_000
@@ -78,6 +79,8 @@ class Fleet(Struct, frozen=True, forbid_unknown_fields=True):
     min_cohort: Annotated[int, Meta(ge=2, le=1000)] = 3
     min_rows: _Count = 100
     epsilon: _Amount | None = None
+    site_epsilon: _Amount | None = None
+    share: Sharing | None = None
 
 
 def default_state(otherwise: str = "/var/lib/fedward") -> Path:

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_sdk.daemon.folder import LAST_GOOD, OWN, RELEASE
+from edge_sdk.daemon.folder import LAST_GOOD, OWN, PERSONAL, RELEASE
 from edge_sdk.daemon.health import Health
 from edge_sdk.daemon.sample import Run
 from edge_sdk.daemon.settings import Settings
@@ -22,9 +24,12 @@ _FEWEST_TRIAL_FLOWS = 100
 
 
 class _Held(NamedTuple):
+    """If `is_personal`, the detector is the site's own copy of the one in the bundle."""
+
     id: ReleaseId
     bundle: bytes
     detector: Detector
+    is_personal: bool = False
 
 
 class Shelf:
@@ -44,7 +49,7 @@ class Shelf:
         self._folder, self._authority, self._own = settings.state, authority, own
         self._health = health
         self._pin = settings.fleet.pin if settings.fleet else None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._held: dict[str, _Held] = {}
 
         paths = [self._folder / name for name in (RELEASE, LAST_GOOD) if authority]
@@ -60,6 +65,8 @@ class Shelf:
                 health.trouble("damaged state", str(error), of="model")
         if releases:
             self._seat("fleet", max(releases, key=lambda each: (each.id[1] == self._pin, each.id)))
+            if settings.learning.own and (held := self._load(self._personal_path, "own")):
+                self._stand_in(held.detector)
         if self._pin not in (None, self.release[1]):
             health.trouble("pin", f"the gateway is pinned to release {self._pin}, which it lacks")
         if not self._held:
@@ -71,10 +78,25 @@ class Shelf:
 
     @property
     def numbers(self) -> dict[str, int]:
-        return {slot: held.id[1] for slot, held in self._held.items()}
+        slots = self._held.items()
+        return {"personalised" if it.is_personal else slot: it.id[1] for slot, it in slots}
+
+    @property
+    def release_digest(self) -> str:
+        """Tells apart even two bundles of one number. Empty with no release."""
+        held = self._held.get("fleet")
+        return sha256(held.bundle).hexdigest()[:16] if held else ""
+
+    @property
+    def is_personal(self) -> bool:
+        return "fleet" in self._held and self._held["fleet"].is_personal
 
     def model(self, slot: str) -> Model | None:
-        return self._held[slot].detector.scorer.model if slot in self._held else None
+        """As it was released, even where a personalised copy stands in for it."""
+        held = self._held.get(slot)
+        if held and held.is_personal:
+            return Model.decode(open_release(held.bundle).payload)
+        return held.detector.scorer.model if held else None
 
     def install_release(self, untrusted: bytes, trial: Sequence[Run]) -> None:
         """Check a release, try it on recent traffic, and swap it in, or else keep the old one.
@@ -100,6 +122,36 @@ class Shelf:
         held = self._open(bundle, "own")
         self._keep({OWN: bundle})
         self._seat("own", held)
+
+    def install_personal(self, release_digest: str, model: bytes) -> bool:
+        """Let a copy stand in for the release, or with no `model`, go back to the release.
+
+        Returns False, and does nothing, if another release has come in the meantime.
+        """
+        bundle = model and sign_release(self._own, self.release[1], model)
+        copy = self._open(bundle, "own") if bundle else None
+        with self._lock:
+            if release_digest != self.release_digest:
+                return False
+            path = self._personal_path
+            if copy:
+                self._stand_in(copy.detector)
+            elif self.is_personal:
+                self._seat("fleet", self._open(self._held["fleet"].bundle, "fleet"))
+        for earlier in self._folder.glob(PERSONAL):
+            with suppress(OSError):
+                earlier.unlink()
+                self._health.mended("damaged state", of=earlier.name)
+        if bundle:
+            self._keep({path.name: bundle})
+        return True
+
+    @property
+    def _personal_path(self) -> Path:
+        return self._folder / PERSONAL.replace("*", self.release_digest)
+
+    def _stand_in(self, copy: Detector) -> None:
+        self._seat("fleet", self._held["fleet"]._replace(detector=copy, is_personal=True))
 
     def _keep(self, bundles: dict[str, bytes]) -> None:
         try:

@@ -13,6 +13,7 @@ import numpy as np
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from edge_sdk.daemon.couriers import Worker
 from edge_sdk.daemon.desk import Desk
 from edge_sdk.daemon.health import Health
 from edge_sdk.daemon.jobs import Job, Result
@@ -30,7 +31,11 @@ _MOST_REMARKS = 20
 
 
 class Trainer:
-    """Any thread may call it. Jobs take turns, so that the cap on memory holds."""
+    """Any thread may call it. Jobs take turns, so that the cap on memory holds.
+
+    Attributes:
+        learner: The thread that calls `learn_if_due`, for as long as its `with` block lasts.
+    """
 
     def __init__(
         self,
@@ -43,12 +48,14 @@ class Trainer:
     ) -> None:
         self._settings, self._store, self._sample = settings, store, sample
         self._desk, self._shelf, self._health = desk, shelf, health
+        self.learner = Worker("learn", self.learn_if_due, health)
         self._turn = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
         self._stopped = False
         self._prepared = (0, b"")
         self._said: set[str] = set()
         self._tried: tuple[int, int] | None = None
+        self._tried_personal = 0
 
     def stop(self) -> None:
         """End the job in hand, and take no more."""
@@ -66,6 +73,7 @@ class Trainer:
             return None
         period_s = 3600 * settings.learning.hours
         pause_s = min(period_s / RUNS, 600)
+        self._personalise_if_due()
         if watched_s < period_s or self._stopped:
             return pause_s
         answers = zlib.crc32(msgpack.encode(self._desk.lessons()))
@@ -84,6 +92,35 @@ class Trainer:
             self._health.say("learned", f"learned a detector from {result.flows:,} flows")
         return pause_s
 
+    def _personalise_if_due(self) -> None:
+        """After a new release, new answers or changed labelled files."""
+        shelf, folder, costs = self._shelf, self._settings.learning.labelled, self._settings.costs
+        release, lessons = shelf.release_digest, self._desk.lessons()
+        if not release or self._stopped:
+            return
+        files = [
+            (os.fsencode(path), path.stat().st_size, path.stat().st_mtime)
+            for path in (sorted(folder.rglob("[!.]*")) if folder else ())
+            if path.is_file()
+        ]
+        grounds = zlib.crc32(msgpack.encode((release, lessons, files, costs)))
+        done = self._store.value("personalised") == f"{grounds} {shelf.is_personal}"
+        if done or grounds == self._tried_personal:
+            return
+        self._tried_personal, result = grounds, Result()
+        if lessons or files:
+            job = replace(self._job(), lessons=lessons, labelled=str(folder or ""), costs=costs)
+            with suppress(FleetError):
+                result = self._run(job)
+        if self._stopped:
+            return
+        # A copy that was fitted to an answer since undone must go, even if no new one comes.
+        if shelf.install_personal(release, result.model) and result.model:
+            fitted = f"fitted release {shelf.release[1]} to {result.flows:,} of this site's flows"
+            self._health.say("personalised", fitted)
+        if result.flows or not (lessons or files):
+            self._store.put("state", "personalised", f"{grounds} {shelf.is_personal}")
+
     def answer(self, task: Task) -> Contribution | None:
         """Work on one of the fleet's tasks. An error's text is fit for the coordinator to hear."""
         settings, fleet, runs = self._settings, self._settings.fleet, self._sample.runs_taken
@@ -100,6 +137,7 @@ class Trainer:
             state=str(settings.state.absolute()),
             min_rows=fleet.min_rows,
             epsilon=fleet.epsilon,
+            site_epsilon=fleet.site_epsilon,
         )
         result = self._run(job)
         if result.prepared:
@@ -133,7 +171,7 @@ class Trainer:
                 result = Result(error=str(error))
         if self._stopped:
             raise FleetError("it is stopping")
-        kind = "training" if job.task else "learning"
+        kind = "training" if job.task else "personalising" if job.costs else "learning"
         for remark in result.remarks[:_MOST_REMARKS]:
             self._say_once("labelled files", remark)
         for remark in result.set_aside[:_MOST_REMARKS]:

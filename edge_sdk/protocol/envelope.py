@@ -49,6 +49,9 @@ class Kind(IntEnum):
     ROLL_CALL = 15
     HEARTBEAT = 16
     WELCOME = 17
+    # Shared incidents, and analysts' answers.
+    REPORT = 18
+    RECEIPT = 19
 
 
 class Header(Record, frozen=True):
@@ -57,7 +60,8 @@ class Header(Record, frozen=True):
     Attributes:
         number: The round, or for a release its number.
         group: From the roster on, the roster's hash. For a parcel, the parcel's hash. For a
-            heartbeat and its answer, the heartbeat's ticket.
+            heartbeat and its answer, the heartbeat's ticket. For a report, the ticket and a
+            challenge; for its receipt, that challenge.
         certificate: The sender's, where the recipient may not have it.
     """
 

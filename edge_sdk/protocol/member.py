@@ -21,16 +21,19 @@ from edge_sdk.protocol.messages import (
     Decline,
     Heartbeat,
     Invitation,
+    Receipt,
+    Report,
     Status,
     Welcome,
 )
+from edge_sdk.protocol.outbox import Outbox
 from edge_sdk.protocol.pulse import Pulse
 from edge_sdk.protocol.refusal import Refusals, RefusedError, demand, one_line
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
 from edge_sdk.protocol.ring import check_contribution
 from edge_sdk.protocol.tasks import Contribution, Task
 
-__all__ = ["Install", "Member", "Output", "Work"]
+__all__ = ["Install", "Member", "Output", "VerdictsWait", "Work"]
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +48,11 @@ class Work:
     task: Task
 
 
-Output = bytes | Work | Install
+class VerdictsWait:
+    """Analysts' answers wait at the coordinator. Any report fetches them."""
+
+
+Output = bytes | Work | Install | Receipt | VerdictsWait
 
 
 @dataclass
@@ -95,6 +102,7 @@ class Member:
         self.memory = self._channel.memory
         self.installer = Installer(self._channel, release)
         self.pulse = Pulse(float(heartbeat_s))
+        self._outbox = Outbox(self._channel, self.pulse)
         self.status = Status()
         self.refused = Refusals(identity.name)
         self._round: _Round | None = None
@@ -125,7 +133,7 @@ class Member:
             self._reported = news
             self.pulse.hurry(now)
         if not self.pulse.due(now):
-            return []
+            return [*self._outbox.tick(now)] if self._trusts_coordinator() else []
         if not self.pulse.admitted:
             return [self._channel.introduction(self.pulse.ticket)]
         state = self.memory.state
@@ -185,6 +193,15 @@ class Member:
         self.installer.done(job, problem, retry=retry)
         return self.tick(now)
 
+    def share(self, report: Report, now: float) -> list[Output]:
+        """Send a report until its `Receipt` comes out. It displaces any that is still waiting."""
+        self._outbox.put(report)
+        return self.tick(now)
+
+    def _trusts_coordinator(self) -> bool:
+        known = self.memory.state.coordinator
+        return known is not None and not self.memory.trust.is_revoked(known)
+
     def _news(self) -> object:
         """What the coordinator should hear of without waiting for the next heartbeat."""
         ahead = self.memory.state.revocations.number > self.pulse.revocations
@@ -202,6 +219,8 @@ class Member:
             return self._on_invitation(message, now)
         if kind is Kind.RELEASE:
             return [*self.installer.on_offer(message)]
+        if kind is Kind.RECEIPT:
+            return [self._outbox.on_receipt(message)]
         if kind is Kind.PARCEL:
             return self._on_chunk(message)
         demand(kind in REQUESTS, f"a coordinator cannot send {kind.name}")
@@ -214,7 +233,7 @@ class Member:
         self.memory.adopt(welcome.catch_up.revocations)
         if welcome.checkpoint and not self.memory.state.contradiction:
             self._channel.clear(welcome.checkpoint, welcome.revocations, welcome.catch_up)
-        return self.tick(now)
+        return [*self.tick(now), *([VerdictsWait()] if welcome.verdicts else [])]
 
     def _on_invitation(self, message: Envelope, now: float) -> list[Output]:
         header, current = message.header, self._round

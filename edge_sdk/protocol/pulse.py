@@ -54,6 +54,11 @@ class Pulse:
         self._sent_at, self._tries = now, self._tries + 1
         return True
 
+    @property
+    def holds_ticket(self) -> bool:
+        """Whether the coordinator knows `ticket`, and no heartbeat is on its way to spend it."""
+        return self.admitted and not self._tries
+
     def awaits(self, ticket: bytes) -> bool:
         return self._tries > 0 and ticket == self.ticket
 

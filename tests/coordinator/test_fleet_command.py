@@ -1,7 +1,9 @@
 """`fedward fleet`, and fleets that run from the folders that it writes."""
 
 import json
+import os
 import shutil
+import subprocess
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,6 +22,7 @@ from edge_sdk.participant import Participant
 from edge_sdk.transport import Broker, Link
 from tests.brokers import find, free_ports, mosquitto, wait_until
 from tests.edge_sdk.protocol.fleets import assert_exact, task, worker
+from tests.gateways import FEDWARD
 
 KEYS = Path("keys")
 
@@ -231,3 +234,26 @@ def test_the_generated_acl_confines_a_gateway_to_its_own_topics(secured):
 def test_the_password_never_travels_without_tls():
     (KEYS / "a/broker-ca.crt").touch()
     assert party("a", "mqtt://127.0.0.1")[1].password is None
+
+
+def test_a_request_asks_what_to_share_only_on_a_terminal_and_only_once():
+    def on_a_terminal(typed):
+        ours, theirs = os.openpty()
+        os.write(ours, typed)
+        program = [FEDWARD, "fleet", "request", "d"]
+        subprocess.run(program, stdin=theirs, stdout=theirs, stderr=theirs, timeout=60, check=True)
+        shown = os.read(ours, 10_000).decode()
+        os.close(ours)
+        os.close(theirs)
+        return "What may the fleet" in shown, keyfiles.load_sharing(KEYS / "d")
+
+    assert keyfiles.load_sharing(KEYS / "a") == "counts"
+    assert on_a_terminal(b"Pseudonymous\n") == (True, "pseudonymous")
+    assert on_a_terminal(b"") == (False, "pseudonymous")
+    fleet("request", "d", "--share", "full")
+    assert keyfiles.load_sharing(KEYS / "d") == "full"
+
+
+def test_gateways_have_a_secret_in_common_that_the_coordinator_lacks():
+    a, b, none = (keyfiles.load_fleet_secret(KEYS / name) for name in ("a", "b", "coordinator"))
+    assert (a, len(a), none) == (b, 32, b"")

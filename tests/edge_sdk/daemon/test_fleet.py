@@ -17,7 +17,10 @@ from coordinator.rounds import Rounds
 from edge_sdk import FedwardError, keyfiles
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.flows import FLOWS
-from edge_sdk.learn.questions import Survey
+from edge_sdk.learn.accountant import Accountant
+from edge_sdk.learn.fedprox import LocalTraining
+from edge_sdk.learn.networks import network_for
+from edge_sdk.learn.questions import Survey, Train
 from edge_sdk.learn.traffic import in_time_order, select
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.protocol.identity import Authority
@@ -151,6 +154,18 @@ def test_an_analysts_answer_becomes_training_rows_until_it_is_undone(fleet):
         assert survey(gateway)[CLASSES.index("other")] == 0
 
 
+def test_each_new_release_is_personalised_at_once(fleet):
+    with fleet.gateway("a", more=LABELLED) as gateway:
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        flows = ward_flows(8000, seed=5)
+        flows["label"][flows["label"] == "scan"] = "benign"
+        write_conn_log(flows, fleet.folder / "a/labelled/conn.log")
+        for number in 1, 2:
+            assert not fleet.release(number)
+            until(lambda n=number: gateway.status().detectors == {"personalised": n})
+    assert len(list(fleet.folder.glob("a/state/personal*"))) == 1
+
+
 def test_damaged_state_does_not_reset_privacy_spending(fleet, tmp_path):
     question = replace(SURVEY, privacy_share=0.5)
     with fleet.gateway("a", "epsilon = 10", LABELLED) as gateway:
@@ -158,6 +173,28 @@ def test_damaged_state_does_not_reset_privacy_spending(fleet, tmp_path):
     (tmp_path / "a/state/gateway.db").unlink()
     with fleet.gateway("a", "epsilon = 10", LABELLED) as gateway:
         assert abs(survey(gateway, question).sum()) < 300  # noise alone
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_site_epsilon_is_spent_once_whatever_becomes_of_the_state(fleet, tmp_path, lost):
+    question = Train(
+        **{name: getattr(SURVEY, name) for name in SURVEY.__struct_fields__},
+        schema=ward_model().schema,
+        local=LocalTraining(steps=1),
+        class_weights=(1.0,) * len(CLASSES),
+        reference_rows=1000,
+    )
+    size = network_for(question.schema, len(CLASSES)).size
+    task = Task("train", msgpack.encode(question), bytes(2 * size), size, 1, question.size)
+    noise = Accountant(1).multiplier(1, steps=2)
+    with fleet.gateway("a", "site_epsilon = 1", LABELLED) as gateway:
+        assert gateway._membership._work(replace(task, noise=noise))
+    if lost:
+        (tmp_path / "a/state/gateway.db").write_bytes(b"\xff" * 5000)
+    with fleet.gateway("a", "site_epsilon = 1", LABELLED) as gateway:
+        assert lost or gateway._membership._work(replace(task, noise=noise))
+        with pytest.raises(FedwardError, match="past its site_epsilon"):
+            gateway._membership._work(replace(task, noise=noise))
 
 
 def test_with_epsilon_an_unlabelled_gateway_answers_whatever_it_holds(fleet):
@@ -207,7 +244,8 @@ def test_a_lone_gateway_learns_its_own_detector_in_a_meek_child(tmp_path):
     settings = configure(tmp_path, f"[learning]\nhours = {watched_s / 3601}", model=False)
     with Watched(settings) as gateway:
         child = until(lambda: gateway._trainer._child).pid
-        until(lambda: resource.prlimit(child, resource.RLIMIT_DATA)[0] == 512 << 20)
+        cap = gateway.settings.limits.training_mb << 20
+        until(lambda: resource.prlimit(child, resource.RLIMIT_DATA)[0] == cap)
         assert os.getpriority(os.PRIO_PROCESS, child) == 19
         until(lambda: gateway.status().detectors, 600)
         assert not Path(f"/proc/{child}").exists()

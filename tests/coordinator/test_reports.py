@@ -1,0 +1,102 @@
+"""Reports and receipts on a network that loses and replays them, and what a report may hold."""
+
+from contextlib import closing
+
+import pytest
+from msgspec import json
+from msgspec.structs import replace
+
+from coordinator.cases import Cases
+from coordinator.state import open_database
+from edge_sdk.daemon.pseudonyms import Pseudonyms
+from edge_sdk.protocol.envelope import Kind
+from edge_sdk.protocol.messages import Report, Shared
+from tests.edge_sdk.protocol.fleets import kind_of, record, wired
+from tests.incidents import incident
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleet, path = wired(2), tmp_path / "coordinator.db"
+    with closing(fleet.database), open_database(path) as fleet.database:
+        fleet.start_coordinator(fleet.authority.enrol("coordinator", "coordinator"))
+        with closing(Cases(fleet.ledger, path)) as fleet.hub.cases:
+            fleet.wait(5)
+            yield fleet
+
+
+def share(fleet, *incidents):
+    texts = (each if isinstance(each, bytes) else json.encode(each) for each in incidents)
+    report = Report(tuple(Shared(text, b"", "") for text in texts))
+    fleet._act("g00", fleet.members["g00"].share(report, fleet.now))
+
+
+@pytest.mark.parametrize("lost", [Kind.REPORT, Kind.RECEIPT])
+def test_a_report_is_repeated_until_its_receipt_and_filed_once(fleet, lost):
+    seen = []
+
+    def carry(packet):
+        seen.append(kind := kind_of(packet))
+        return [] if kind is lost and seen.count(kind) < 4 else [(0, packet.wire)]
+
+    fleet.carry = carry
+    share(fleet, incident())
+    fleet.wait(400)
+    assert (seen.count(Kind.REPORT), fleet.hub.cases.counts().incidents) == (4, 1)
+
+
+def test_a_replayed_report_is_not_heard(fleet):
+    packets = record(fleet)
+    share(fleet, incident())
+    fleet.wait(70)
+    fleet.hub.cases.add([], now=1e12)
+    fleet.deliver("coordinator", packets[0].wire)
+    assert (kind_of(packets[0]), fleet.hub.cases.queue()) == (Kind.REPORT, [])
+    assert fleet.hub.refused["stale"] == 1
+
+
+def test_a_revoked_coordinator_is_sent_no_incident(fleet):
+    fleet.authority.revoke(fleet.identity.certificate)
+    fleet.members["g00"].memory.adopt(fleet.authority.revocations)
+    packets = record(fleet)
+    share(fleet, incident())
+    fleet.wait(10)
+    assert Kind.REPORT not in map(kind_of, packets)
+
+
+def test_unsound_incidents_do_not_hold_up_the_others(fleet):
+    unsound = [
+        b"\xff",
+        b'{"a":' * 3000,
+        incident(examples=[]),
+        incident(id="../x"),
+        incident(flows=2**63),
+        incident(cost=-1.0),
+        incident(last=1e300),
+        incident(peer="no\0address"),
+    ]
+    share(fleet, *unsound, incident(class_="<b>\n"))
+    fleet.wait(1)
+    assert fleet.hub.refused["malformed"] == len(unsound)
+    assert [case.summary[:6] for case in fleet.hub.cases.queue()] == ["<b>\\n "]
+
+
+def test_tokens_hold_at_one_site_and_destinations_across_the_fleet():
+    one, other = Pseudonyms(b"1" * 64, b"fleet"), Pseudonyms(b"2" * 64, b"fleet")
+    first, later = one.disguise(incident(1)), one.disguise(incident(2))
+    assert first.host == later.host == first.sources[0] != other.disguise(incident(1)).host
+    assert one.destination(incident()) == other.destination(incident(peer="93.184.216.99"))
+    assert one.destination(incident()) != one.destination(incident(peer="93.184.217.34"))
+    assert one.destination(incident()) != Pseudonyms(b"1" * 64, b"x").destination(incident())
+    assert one.destination(incident(peer="fe80::1")) == "the local network"
+    assert (one.id_of(one.handle("a")), one.id_of(other.handle("a"))) == ("a", None)
+    assert one.id_of(b"") is None
+
+
+def test_a_name_among_the_reasons_is_a_token_too():
+    (example,) = incident().examples
+    top = [replace(example.top[0], feature="server", value="pacs.local", usual="ehr.local")]
+    named = incident(reason="Server: pacs.local", examples=[replace(example, top=top)])
+    disguised = Pseudonyms(b"1" * 64, b"").disguise(named)
+    assert disguised.reason.startswith("Server: device-")
+    assert b".local" not in json.encode(disguised)
