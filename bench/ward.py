@@ -15,7 +15,7 @@ from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.attacks import with_attacks
 from edge_sdk.learn.traffic import Episodes, Exchange, exchanges, in_time_order
 
-__all__ = ["ward_flows", "write_conn_log"]
+__all__ = ["DEVICE_NAMES", "ward_flows", "write_conn_log"]
 
 _OPENS = datetime(2026, 3, 2, 6, tzinfo=timezone.utc).timestamp()
 _ATTACK_SHARE = 0.2
@@ -35,6 +35,11 @@ _DNS, _NTP, _BROKER, _RECORDS, _ARCHIVE, _PUMP_SERVER, _INVENTORY, _BACKUP, _RET
     (server,) for server in _hosts(0, 9)
 )
 _VENDOR = ("203.0.113.40",)
+
+_KINDS = {"infusion pump": _PUMPS, "monitor": _MONITORS, "scanner": _IMAGING, "desk": _DESKS}
+DEVICE_NAMES = {
+    address: f"{kind} {n}" for kind, hosts in _KINDS.items() for n, address in enumerate(hosts, 1)
+}
 
 
 class _Habit(NamedTuple):

@@ -30,7 +30,7 @@ def command(gateways: int, parameters: int, rounds: int, broker: str | None, as_
         from edge_sdk.protocol.tasks import Contribution, Task
         from edge_sdk.transport import Broker
 
-    _allow_sockets(gateways)
+    allow_sockets(gateways)
     update = np.random.default_rng(0).uniform(-1, 1, parameters).astype(np.float32)
     answer = Contribution(np.ones(1, np.int64), update)
     task = Task("train", b"", update.astype(np.float16).tobytes(), parameters, 1.0, 1)
@@ -57,7 +57,7 @@ def command(gateways: int, parameters: int, rounds: int, broker: str | None, as_
     show(size | {key: median(each[key] for each in timings) for key in timings[0]}, as_json=as_json)
 
 
-def _allow_sockets(count: int) -> None:
+def allow_sockets(count: int) -> None:
     """Many systems start a process, and so its broker, with room for only 1,024."""
     with suppress(ImportError, ValueError):
         import resource

@@ -5,25 +5,28 @@ import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from hmac import compare_digest
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from coordinator.service import Service
-from coordinator.web import api, metrics
+from coordinator.web import api, console, metrics
 from edge_sdk.errors import FedwardError, InputError
 
-_OPEN_PATHS = {"/health"}
+_OPEN_PATHS = {"/health", *console.PATHS}  # the console has a login of its own
 _MAX_BODY_BYTES = 4096
 
 
-def make_app(service: Service) -> web.Application:
+def make_app(service: Service, *, synthetic: bool = False) -> web.Application:
     """Every path but those in `_OPEN_PATHS` needs the service's token, known or not."""
     app = web.Application(middlewares=[_guard, _explain], client_max_size=_MAX_BODY_BYTES)
     app[api.SERVICE] = service
     app.add_routes(api.routes)
     app.router.add_get("/metrics", metrics.handle)
+    pages = console.Console(service, partial(is_token, service), synthetic=synthetic)
+    app.add_routes(pages.routes())
     return app
 
 
@@ -55,10 +58,11 @@ async def _explain(request: web.Request, handler: Handler) -> web.StreamResponse
 
 
 @contextmanager
-def serving(service: Service) -> Iterator[None]:
+def serving(service: Service, *, synthetic: bool = False) -> Iterator[None]:
     """Serve at the address in the service's settings. Raises `InputError` if that is taken."""
     where, loop = service.settings.web, asyncio.new_event_loop()
-    runner = web.AppRunner(make_app(service), access_log=None, shutdown_timeout=2)
+    app = make_app(service, synthetic=synthetic)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
     with ExitStack() as stack:
         stack.callback(loop.close)
         stack.callback(lambda: loop.run_until_complete(loop.shutdown_default_executor()))

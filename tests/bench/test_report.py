@@ -1,13 +1,12 @@
 import math
 import re
-import shutil
 
 import pytest
 from msgspec.structs import replace
-from playwright.sync_api import sync_playwright
 
 from bench.report import render
 from bench.results import ExplainedAlert, Reason, ReliabilityBin, Report, Scores, TrainingRound
+from tests.consoles import chromium
 
 ALERT = ExplainedAlert(
     row=7,
@@ -96,9 +95,8 @@ def hostile_report():
 
 @pytest.fixture(scope="module")
 def browser(require):
-    require(shutil.which("chromium"), "no chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium(require) as running:
+        yield running
 
 
 @pytest.fixture

@@ -1,0 +1,113 @@
+"""A live fleet on this machine: the real coordinator and gateways, watching synthetic wards."""
+
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from bench.timings.device import WARD_BUNDLE
+from bench.ward import DEVICE_NAMES, ward_flows, write_conn_log
+from coordinator import settings as central
+from coordinator.enrolment import Office, read_requests, write_request
+from coordinator.federation import Plan
+from coordinator.service import Service
+from coordinator.web.app import serving
+from edge_sdk import Gateway
+from edge_sdk.daemon import settings as local
+from edge_sdk.daemon.couriers import Worker
+from edge_sdk.daemon.health import Health
+from edge_sdk.detect.devices import Device
+from edge_sdk.flows import BENIGN, Batch
+from edge_sdk.flows.flow import json_lines
+from edge_sdk.learn.fedprox import LocalTraining
+from edge_sdk.learn.traffic import select
+from edge_sdk.protocol.release import open_release, sign_release
+
+SITES = ("cardiology", "emergency", "intensive-care", "maternity", "oncology", "theatres")
+
+_INFECTED = 5  # devices on each ward
+_BACKLOG_S = 1800  # played at once, so that there are incidents to show
+_LABELLED_FLOWS = 6000
+
+# Minutes in place of days. Each answer starts a process, so rounds are few and long.
+_SCHEDULE = central.Schedule(rest_hours=1 / 6, observe_hours=20 / 3600, retry_s=1)
+_PLAN = Plan(rounds=8, per_round=3, local=LocalTraining(steps=60), momentum=0.3)
+
+
+@contextmanager
+def demo(folder: Path, port: int = 0) -> Iterator[Service]:
+    """Run the fleet and its console on loopback, with every file under `folder`."""
+    with ExitStack() as stack:
+        service = stack.enter_context(synthetic_coordinator(folder, port))
+        office = Office.load(folder / "authority")
+        requests = [write_request(name, folder / name / "keys")[0] for name in SITES]
+        office.certify(read_requests(requests, office.authority), "gateway", replace=False)
+        # What a maker would put in the firmware, to serve until the fleet has trained its own.
+        factory = open_release(WARD_BUNDLE.read_bytes()).payload
+        (folder / "factory.fwb").write_bytes(sign_release(service.identity, 0, factory))
+        for seed, name in enumerate(SITES):
+            gateway = stack.enter_context(_gateway(folder / name, service, seed))
+            waits = _play(gateway, count(len(SITES) + seed, len(SITES)))
+            stack.enter_context(Worker("ward", waits.__next__, Health()))
+        yield service
+
+
+@contextmanager
+def synthetic_coordinator(folder: Path, port: int = 0) -> Iterator[Service]:
+    """A new fleet's coordinator, with a console that says it is synthetic. Port 0 is a free one."""
+    with socket.create_server(("127.0.0.1", port)) as probe:
+        port = probe.getsockname()[1]
+    Office.create("synthetic", folder / "authority").open_epoch(folder / "coordinator/keys")
+    settings = central.Settings(
+        keys=folder / "coordinator/keys",
+        state=folder / "coordinator/state",
+        web=central.Web(port=port),
+        broker=central.Mqtt(port=0),
+        schedule=_SCHEDULE,
+        training=_PLAN,
+    )
+    with Service(settings) as service, serving(service, synthetic=True):
+        yield service
+
+
+def _gateway(folder: Path, service: Service, seed: int) -> Gateway:
+    (labelled := folder / "labelled").mkdir()
+    write_conn_log(ward_flows(_LABELLED_FLOWS, seed), labelled / "conn.log")
+    return Gateway(
+        local.Settings(
+            name=folder.name,
+            state=folder / "state",
+            model=folder.with_name("factory.fwb"),
+            device=tuple(Device(name, address=at) for at, name in DEVICE_NAMES.items()),
+            learning=local.Learning(own=False, labelled=labelled),
+            fleet=local.Fleet(str(service.broker), folder / "keys", min_rows=10, share="full"),
+            limits=local.Limits(heartbeat_s=3),
+        )
+    )
+
+
+def _play(gateway: Gateway, seeds: Iterator[int]) -> Iterator[float]:
+    """Submit each flow once it has ended, as a sensor would, and yield how long to wait."""
+    began = time.time() - _BACKLOG_S
+    for seed in seeds:
+        ward, sent_until = _traffic(seed), 0.0
+        ward["ts"] += began - ward["ts"][0]
+        ends = ward["ts"] + ward["duration"]
+        while sent_until < ward["ts"][-1]:
+            now = time.time()
+            for line in json_lines(select(ward, (sent_until < ends) & (ends <= now))).splitlines():
+                gateway.submit(line)
+            sent_until = now
+            yield 2
+        began = time.time()
+
+
+def _traffic(seed: int) -> Batch:
+    """Unlabelled, and with attacks from only a few devices: a queue that one person could work."""
+    ward = ward_flows(10_000, seed)
+    infected = np.random.default_rng(seed).choice(list(DEVICE_NAMES), _INFECTED, replace=False)
+    return select(ward, (ward.pop("label") == BENIGN) | np.isin(ward["src_ip"], infected))

@@ -1,0 +1,70 @@
+"""The explanations page: which features decide the fleet's alerts, and how that changes."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from coordinator import charts
+from coordinator.records import Observation, Ranks, ReleaseRecord
+from coordinator.service import Service
+from edge_sdk.detect.reasons import wording
+
+_HISTOGRAMS, _FEATURES = 30, 12
+
+
+class View(Struct):
+    at: float | None = None
+
+
+class _Histogram(NamedTuple):
+    time: float
+    source: str
+    ranks: Ranks
+    faithfulness: float | None
+
+    @property
+    def alerts(self) -> int:
+        return sum(places[0] for places in self.ranks.values())
+
+    @property
+    def leader(self) -> str:
+        return max(self.ranks, key=lambda name: self.ranks[name][0])
+
+
+def show(service: Service, view: View) -> dict[str, Any]:
+    every = [
+        _Histogram(it.time, f"Traffic under release {it.release}", it.ranks, it.faithfulness)
+        for it in service.state.latest(Observation, _HISTOGRAMS)
+    ] + [
+        _Histogram(
+            it.time,
+            f"Held-out rows of release {it.number}",
+            it.evaluation.ranks,
+            it.ruling.faithfulness,
+        )
+        for it in service.state.latest(ReleaseRecord, _HISTOGRAMS)
+        if it.number == it.model_of and it.state in ("live", "retired")
+    ]
+    latest = sorted((it for it in every if it.alerts), key=lambda it: -it.time)[:_HISTOGRAMS]
+    if not latest:
+        return {"shown": None, "figures": {}}
+    shown = next((it for it in latest if it.time == view.at), latest[0])
+    ranks = {wording(name).heading: places for name, places in shown.ranks.items()}
+    figures = {
+        "ranks": charts.rank_histogram(ranks, features=_FEATURES),
+        "history": _history(latest[::-1]),
+    }
+    return {"shown": shown, "histograms": latest, "figures": figures}
+
+
+def _history(histograms: list[_Histogram]) -> charts.Figure:
+    shares = [
+        Counter({name: sum(places) / it.alerts for name, places in it.ranks.items()})
+        for it in histograms
+    ]
+    commonest = sum(shares, Counter[str]()).most_common(_FEATURES)
+    return charts.shares_over_time(
+        [it.time for it in histograms],
+        {wording(name).heading: [each[name] for each in shares] for name, _ in commonest},
+    )

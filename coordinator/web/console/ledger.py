@@ -1,0 +1,65 @@
+"""The ledger page: its entries in words, newest first."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from coordinator.ledger import Enrolment, Entry, Policy, Revocation, RoundEntry, Weights
+from coordinator.service import Service
+from coordinator.web.console.paging import PAGE_ROWS
+from edge_sdk.flows.problems import counted
+
+_KINDS = {"all": (), "decisions": ("release", "policy"), "keys": ("enrolment", "revocation")}
+
+
+class View(Struct):
+    show: Literal["all", "decisions", "keys"] = "all"
+    before: Annotated[int, Meta(ge=1, le=1 << 62)] = 1 << 62
+
+
+class _Row(NamedTuple):
+    number: int
+    time: float
+    kind: str
+    by: str
+    what: str
+    digest: str
+
+
+def show(service: Service, view: View) -> dict[str, Any]:
+    found = service.state.ledger(PAGE_ROWS + 1, before=view.before, kinds=_KINDS[view.show])
+    return {
+        "entries": [
+            _Row(
+                position + 1,  # as `fedward ledger verify` counts
+                datetime.fromisoformat(entry.time).timestamp(),
+                str(entry.__struct_config__.tag),
+                entry.by if isinstance(entry, Policy) else "",
+                *_in_words(entry),
+            )
+            for position, entry in found[:PAGE_ROWS]
+        ],
+        "older": found[PAGE_ROWS - 1][0] if len(found) > PAGE_ROWS else None,
+        "head": service.rounds.ledger.head,
+    }
+
+
+def _in_words(entry: Entry) -> tuple[str, str]:
+    """What happened, and the digest that pins it down."""
+    match entry:
+        case Enrolment(certificate):
+            what = f"the key of {certificate.role} {certificate.name} was admitted"
+            return what, certificate.fingerprint.hex()
+        case Revocation(revocations):
+            keys = counted(len(revocations.fingerprints), "key")
+            return f"revocation list {revocations.number} holds {keys}", ""
+        case RoundEntry(_, number, kind, _, groups, digest):
+            gateways = counted(sum(map(len, groups)), "gateway")
+            outcome = f"summed {gateways}" if groups else "gave no sum"
+            return f"round {number} ({kind}) {outcome}", digest
+        case Weights(_, number, digest):
+            return f"round {number} gave new weights", digest
+        case Policy(change):
+            return change, ""
+    return f"release {entry.number} was published", entry.sha256

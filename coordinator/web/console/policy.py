@@ -1,0 +1,103 @@
+"""The policy page: what another ratio of costs or referral budget would do, and applying them."""
+
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from coordinator import charts
+from coordinator.records import Evaluation
+from coordinator.service import Service
+from edge_sdk.detect.bundle import LOGITS
+from edge_sdk.detect.decision import ALERT, PASS, REFER, Costs
+from edge_sdk.errors import InputError
+
+MOST_BUDGET = 10_000
+_DAYS = 7
+_RHO = "\N{GREEK SMALL LETTER RHO}"
+
+_Rho = Annotated[float, Meta(ge=0.01, le=1000)]
+_Budget = Annotated[int, Meta(ge=0, le=MOST_BUDGET)]
+
+
+class View(Struct):
+    """Those left out are the ones in force."""
+
+    rho: _Rho | None = None
+    budget: _Budget | None = None
+
+
+class Choice(Struct):
+    rho: _Rho
+    budget: _Budget
+
+
+class _Outcome(NamedTuple):
+    """For each 1,000 held-out rows."""
+
+    cost: float
+    referrals: float
+    misses: float
+    false_alarms: float
+
+
+def show(service: Service, view: View) -> dict[str, Any]:
+    costs, live = service.rollout.controls.costs, service.state.release("live")
+    now = Choice(costs.miss / costs.false_alarm, service.cases.budget)
+    chosen = Choice(view.rho or now.rho, now.budget if view.budget is None else view.budget)
+    figures, outcomes, loads = {}, None, None
+    if live:
+        sweep = {*np.linspace(1, max(10, 1.5 * chosen.rho), 46).tolist(), now.rho, chosen.rho}
+        at = {rho: _outcome(live.evaluation, _with(costs, rho)) for rho in sorted(sweep)}
+        outcomes, x = (at[now.rho], at[chosen.rho]), _RHO
+        figures["cost"] = charts.choice({k: it.cost for k, it in at.items()}, chosen.rho, x=x)
+        referrals = {k: it.referrals for k, it in at.items()}
+        figures["referrals"] = charts.choice(referrals, chosen.rho, x=x)
+    most = max(20, 2 * now.budget, 2 * chosen.budget)
+    if days := service.cases.referral_days(_DAYS, most):
+        budgets = {*range(0, most + 1, most // 20), now.budget, chosen.budget}
+        # Cases inside the budget, and the cost of those outside it, on the mean day.
+        load = {
+            n: np.mean([(len(top[:n]), max(cost - sum(top[:n]), 0)) for cost, top in days], axis=0)
+            for n in sorted(budgets)
+        }
+        loads, x = (load[now.budget], load[chosen.budget]), "Budget, in cases a day"
+        figures["inside"] = charts.choice({n: it[0] for n, it in load.items()}, chosen.budget, x=x)
+        figures["outside"] = charts.choice({n: it[1] for n, it in load.items()}, chosen.budget, x=x)
+    return {
+        "now": now,
+        "chosen": chosen,
+        "most_budget": MOST_BUDGET,
+        "costs": _with(costs, chosen.rho),
+        "live": live,
+        "outcomes": outcomes,
+        "loads": loads,
+        "days": _DAYS,
+        "figures": figures,
+    }
+
+
+def apply(service: Service, form: Choice, user: str) -> str:
+    costs = _with(service.rollout.controls.costs, form.rho)
+    if costs.miss > 1e6:
+        raise InputError(f"at {_RHO} = {form.rho:g}, a miss would cost more than 1,000,000")
+    service.rollout.set_policy(costs, form.budget, by=user)
+    service.cases.budget = form.budget
+    return f"In force: {_RHO} = {form.rho:g}, and a budget of {form.budget:,} a day."
+
+
+def _with(costs: Costs, rho: float) -> Costs:
+    return replace(costs, miss=rho * costs.false_alarm)
+
+
+def _outcome(evaluation: Evaluation, costs: Costs) -> _Outcome:
+    p = evaluation.calibration.probability(LOGITS)
+    benign, attack = outputs = np.array(evaluation.outputs)
+    actions, thousands = costs.decide(p), max(outputs.sum(), 1) / 1000
+    return _Outcome(
+        1000 * costs.mean(p, benign, attack),
+        outputs[:, actions == REFER].sum() / thousands,
+        attack[actions == PASS].sum() / thousands,
+        benign[actions == ALERT].sum() / thousands,
+    )

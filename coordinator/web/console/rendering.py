@@ -1,0 +1,101 @@
+"""Pages and their files, under a policy that lets a browser load and run nothing else."""
+
+import gzip
+import re
+from datetime import datetime, timezone
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from typing import NamedTuple
+
+from aiohttp import web
+
+from coordinator import charts, templates
+from edge_sdk.detect import reasons
+
+ASSETS = ("icon.svg", "fedward.css", "console.css", "console.js", "charts.js", "plotly.js")
+_TYPES = {"svg": "image/svg+xml", "css": "text/css", "js": "text/javascript"}
+
+# The hash is that of no text: Plotly adds an empty <style>, and fills it by script.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data:;"
+    " style-src 'self' 'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU=';"
+    " form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "Cache-Control": "no-store",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",  # under no-referrer, a form's Origin is null
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class _Asset(NamedTuple):
+    address: str
+    plain: bytes
+    packed: bytes
+
+
+def page(template: str, status: int = 200, /, **values: object) -> web.Response:
+    text = _PAGES.get_template(template).render(values, map_styles=_map_styles)
+    return web.Response(text=text, status=status, content_type="text/html", headers=_HEADERS)
+
+
+def redirect(path: str) -> web.Response:
+    return web.Response(status=303, headers=_HEADERS | {"Location": path})
+
+
+async def asset(request: web.Request) -> web.Response:
+    """A browser may keep one for good, since its address changes with its content."""
+    found = _asset(name := request.path.rpartition("/")[2])
+    packed = "gzip" in request.headers.get("Accept-Encoding", "")
+    headers = {"Cache-Control": "max-age=31536000, immutable", "Vary": "Accept-Encoding"}
+    return web.Response(
+        body=found.packed if packed else found.plain,
+        content_type=_TYPES[name.rpartition(".")[2]],
+        charset="utf-8",
+        headers=_HEADERS | headers | ({"Content-Encoding": "gzip"} if packed else {}),
+    )
+
+
+@cache
+def _asset(name: str) -> _Asset:
+    static = files("coordinator") / "static" / name
+    body = charts.scripts()[0].encode() if name == "plotly.js" else static.read_bytes()
+    address = f"/static/{name}?{sha256(body).hexdigest()[:12]}"
+    return _Asset(address, body, gzip.compress(body, 1))
+
+
+@cache
+def _map_styles() -> list[str]:
+    """Plotly adds inline styles for maps, which would be refused, unless these ids are taken."""
+    return re.findall(r'getElementById\("([0-9a-f]{64})"\)', charts.scripts()[0])
+
+
+def _when(seconds: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+    except (OverflowError, ValueError, OSError):  # a sensor's clock can say anything
+        return "unknown"
+
+
+def _capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+_PAGES = templates.environment(
+    "coordinator.web.console",
+    {
+        "ago": lambda seconds: f"{reasons.seconds(round(seconds))} ago",
+        "asset": lambda name: _asset(name).address,
+        "capital": _capital,
+        "feature": lambda name: reasons.wording(name).heading,
+        "figure": charts.to_json,
+        "plain": reasons.plain,
+        "reading": templates.reading,
+        "sentence": lambda text: f"{_capital(text).rstrip('.')}.",
+        "when": _when,
+    },
+)

@@ -1,0 +1,56 @@
+"""The review queue, and the page of one case."""
+
+from datetime import date
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from coordinator.cases import Answer
+from coordinator.service import Service
+from coordinator.web.console.paging import PAGE_ROWS, page_of
+from edge_sdk.daemon.desk import QUIET_DAYS
+
+
+class View(Struct):
+    answered: bool = False
+    page: int = 1
+
+
+class Which(Struct):
+    case: int
+
+
+class Reply(Which):
+    verdict: Literal["attack", "benign", "allow"]
+    class_: str = field(default="", name="class")
+    until: date | None = None
+    note: str = ""
+
+
+def show(service: Service, view: View) -> dict[str, Any]:
+    counts = service.cases.counts()
+    page = page_of(counts.answered if view.answered else counts.waiting, view.page)
+    cases = service.cases.queue(answered=view.answered, count=PAGE_ROWS, offset=page.start)
+    return {"counts": counts, "page": page, "cases": cases}
+
+
+def show_case(service: Service, view: Which) -> dict[str, Any]:
+    case = service.cases.get(view.case)
+    return {
+        "case": case,
+        "classes": list(dict.fromkeys([case.class_, *service.settings.classes[1:]])),
+        "today": date.today(),
+        "quiet_days": QUIET_DAYS,
+    }
+
+
+def answer(service: Service, form: Reply, user: str) -> str:
+    class_ = form.class_ if form.verdict == "attack" else ""
+    case = service.cases.answer(
+        form.case, Answer(form.verdict, user, class_, form.until, form.note)
+    )
+    return f"Case {case.id} is answered: {case.answer}."
+
+
+def undo(service: Service, form: Which, user: str) -> str:
+    return f"Case {service.cases.undo(form.case, user).id} is waiting again."

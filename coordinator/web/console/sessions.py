@@ -1,0 +1,57 @@
+"""Who is logged in. Sessions are held in memory, so a restart logs everyone out."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from aiohttp import web
+
+LIFETIME_S = 12 * 3600
+_MOST = 1000
+
+
+class Message(NamedTuple):
+    tone: str
+    text: str
+
+
+@dataclass
+class Session:
+    """`message` is the outcome of the user's last action, until a page has shown it."""
+
+    user: str
+    ends_at: float
+    message: Message | None = None
+
+
+class Sessions:
+    def __init__(self, fleet: str, port: int) -> None:
+        # Browsers share cookies between ports, and one machine may serve several consoles.
+        self._cookie = f"fedward-{fleet}-{port}"
+        self._open: dict[str, Session] = {}
+
+    def find(self, request: web.Request) -> Session | None:
+        session = self._open.get(request.cookies.get(self._cookie, ""))
+        return session if session and time.time() < session.ends_at else None
+
+    def begin(self, user: str, request: web.Request, response: web.StreamResponse) -> None:
+        if len(self._open) >= _MOST:
+            del self._open[next(iter(self._open))]
+        key = secrets.token_urlsafe(32)
+        self._open[key] = Session(user, time.time() + LIFETIME_S)
+        # Behind a proxy that ends TLS, only the browser can tell that it is in use.
+        secure = request.headers.get("Origin", "").startswith("https:")
+        response.set_cookie(self._cookie, key, httponly=True, samesite="Strict", secure=secure)
+
+    def end(self, request: web.Request, response: web.StreamResponse) -> None:
+        self._open.pop(request.cookies.get(self._cookie, ""), None)
+        response.del_cookie(self._cookie)
+
+
+def is_same_origin(request: web.Request) -> bool:
+    """Whether one of the console's own pages sent it. SameSite alone would trust other ports."""
+    if site := request.headers.get("Sec-Fetch-Site"):
+        return site == "same-origin"
+    # Over plain HTTP, browsers send that header only to loopback.
+    return request.headers.get("Origin", "").partition("://")[2] == request.host

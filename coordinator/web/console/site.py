@@ -1,0 +1,159 @@
+"""The console's paths. Only the login and the static files are served without a session."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+import msgspec
+from aiohttp import web
+from msgspec import Struct
+
+from coordinator.service import Service
+from coordinator.web.console import drift, explanations, fleet, ledger, policy, review, training
+from coordinator.web.console.rendering import ASSETS, asset, page, redirect
+from coordinator.web.console.sessions import Message, Session, Sessions, is_same_origin
+from edge_sdk.errors import FedwardError, InputError
+
+_LONGEST_NAME = 64
+
+
+class _Page(NamedTuple):
+    template: str
+    query: type[Struct]
+    show: Callable[[Service, Any], dict[str, Any]]
+
+
+class _Action(NamedTuple):
+    """`do` takes the form and the user's name, and says what it did. The page `then` follows."""
+
+    form: type[Struct]
+    do: Callable[[Service, Any, str], str]
+    then: str
+
+
+_PAGES = {
+    "/": _Page("fleet.html", fleet.View, fleet.show),
+    "/review": _Page("review.html", review.View, review.show),
+    "/review/case": _Page("case.html", review.Which, review.show_case),
+    "/training": _Page("training.html", Struct, training.show),
+    "/explanations": _Page("explanations.html", explanations.View, explanations.show),
+    "/drift": _Page("drift.html", Struct, drift.show),
+    "/policy": _Page("policy.html", policy.View, policy.show),
+    "/ledger": _Page("ledger.html", ledger.View, ledger.show),
+}
+_ACTIONS = {
+    "/review/answer": _Action(review.Reply, review.answer, "/review"),
+    "/review/undo": _Action(review.Which, review.undo, "/review"),
+    "/training/start": _Action(Struct, training.start, "/training"),
+    "/training/pause": _Action(training.Switch, training.pause, "/training"),
+    "/training/approval": _Action(training.Switch, training.require_approval, "/training"),
+    "/training/approve": _Action(training.Release, training.approve, "/training"),
+    "/training/roll-back": _Action(training.Release, training.roll_back, "/training"),
+    "/policy/apply": _Action(policy.Choice, policy.apply, "/policy"),
+}
+_STATIC = [f"/static/{name}" for name in ASSETS]
+
+PATHS = frozenset({*_PAGES, *_ACTIONS, *_STATIC, "/login", "/logout"})
+"""The console guards these itself. Its cookie opens no other path."""
+
+
+class Console:
+    """One coordinator's console.
+
+    Args:
+        is_token: Whether a text is the coordinator's token.
+        synthetic: Every page says that the fleet's traffic is made up.
+    """
+
+    def __init__(
+        self, service: Service, is_token: Callable[[str], bool], *, synthetic: bool
+    ) -> None:
+        self._service, self._is_token, self._synthetic = service, is_token, synthetic
+        self._sessions = Sessions(service.identity.fleet, service.settings.web.port)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *(web.get(path, partial(self._show, it)) for path, it in _PAGES.items()),
+            *(web.post(path, partial(self._act, it)) for path, it in _ACTIONS.items()),
+            *(web.get(path, asset) for path in _STATIC),
+            web.get("/login", self._ask_who),
+            web.post("/login", self._log_in),
+            web.post("/logout", self._log_out),
+        ]
+
+    async def _ask_who(self, _: web.Request) -> web.Response:
+        return self._login_page()
+
+    async def _log_in(self, request: web.Request) -> web.Response:
+        form = await _form(request)
+        name = " ".join(form.get("name", "").split())
+        if not self._is_token(form.get("token", "").strip()):
+            return self._login_page(403, name, "That is not this coordinator's token.")
+        if not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+            return self._login_page(400, "", f"Give a name of up to {_LONGEST_NAME} characters.")
+        self._sessions.begin(name, request, response := redirect("/"))
+        return response
+
+    async def _log_out(self, request: web.Request) -> web.Response:
+        await _form(request)
+        self._sessions.end(request, response := redirect("/login"))
+        return response
+
+    async def _show(self, it: _Page, request: web.Request) -> web.Response:
+        if not (session := self._sessions.find(request)):
+            return redirect("/login")
+        return await asyncio.to_thread(self._render, it, request, session)
+
+    def _render(self, it: _Page, request: web.Request, session: Session) -> web.Response:
+        service, message = self._service, None
+        if "Fedward-Refresh" not in request.headers:  # another tab must not take this one's message
+            message, session.message = session.message, None
+        around = {
+            "url": request.rel_url,
+            "user": session.user,
+            "message": message,
+            "fleet": service.identity.fleet,
+            "problems": service.problems,
+            "synthetic": self._synthetic,
+            "waiting": service.cases.counts().waiting,
+        }
+        try:
+            view = _parse(request.query, it.query)
+            return page(it.template, view=view, **around, **it.show(service, view))
+        except InputError as error:
+            return page("problem.html", 404, problem=str(error), **around)
+
+    async def _act(self, it: _Action, request: web.Request) -> web.Response:
+        fields = await _form(request)
+        if not (session := self._sessions.find(request)):
+            return redirect("/login")
+        try:
+            done = await asyncio.to_thread(
+                it.do, self._service, _parse(fields, it.form), session.user
+            )
+            session.message = Message("good", done)
+        except (FedwardError, sqlite3.Error) as error:
+            session.message = Message("bad", f"That was not done: {error}.")
+        return redirect(it.then)
+
+    def _login_page(self, status: int = 200, name: str = "", problem: str = "") -> web.Response:
+        always = {"longest": _LONGEST_NAME, "synthetic": self._synthetic}
+        return page("login.html", status, name=name, problem=problem, **always)
+
+
+async def _form(request: web.Request) -> dict[str, str]:
+    """Every POST begins here, so that none is obeyed from another site's page."""
+    if not is_same_origin(request):
+        raise web.HTTPForbidden(text="only the console's own pages may send this")
+    return dict(parse_qsl((await request.read()).decode(errors="replace")))
+
+
+def _parse(fields: Mapping[str, str], shape: type[Struct]) -> Struct:
+    given = {name: value for name, value in fields.items() if value}
+    try:
+        return msgspec.convert(given, shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(str(error).replace("`$.", "`")) from None

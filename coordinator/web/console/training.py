@@ -1,0 +1,84 @@
+"""The training page: curves, releases, and the operator's controls over both."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from coordinator import charts
+from coordinator.records import ReleaseRecord, RoundRecord
+from coordinator.service import Service
+from coordinator.state import KEPT_MODELS, KEPT_ROUNDS
+
+_LISTED_ROUNDS = 10
+
+
+class Switch(Struct):
+    on: bool
+
+
+class Release(Struct):
+    number: int
+
+
+def show(service: Service, _: Struct) -> dict[str, Any]:
+    state = service.state
+    rounds = state.latest(RoundRecord, KEPT_ROUNDS)
+    steps = [it for it in reversed(rounds) if it.step is not None and it.state == "finished"]
+    run = steps[-1].run if steps else None
+    live, on_trial = state.release("live"), state.release("canary")
+    listed = [*state.latest(ReleaseRecord, KEPT_MODELS), *filter(None, [live])]
+    releases = list({it.number: it for it in listed}.values())
+    return {
+        "activity": service.activity,
+        "controls": service.rollout.controls,
+        "run": run,
+        "figures": _curves([it for it in steps if it.run == run]),
+        "releases": releases,
+        "fallbacks": {
+            it.number
+            for it in releases
+            if live
+            and it.state in ("live", "retired")
+            and (on_trial or it.model_of != live.model_of)
+        },
+        "rounds": rounds[:_LISTED_ROUNDS],
+    }
+
+
+def _curves(rounds: list[RoundRecord]) -> dict[str, charts.Figure]:
+    if not rounds:
+        return {}
+    kilobytes = {
+        "Sent": [it.bytes_up / it.participants / 1000 for it in rounds],
+        "Received": [it.bytes_down / it.participants / 1000 for it in rounds],
+    }
+    figures = {"bytes": charts.by_round([it.step or 0 for it in rounds], kilobytes, unit=" kB")}
+    if told := [(it.step, it.f1, it.loss) for it in rounds if None not in (it.f1, it.loss)]:
+        steps, f1, loss = zip(*told, strict=True)
+        figures["f1"] = charts.by_round(steps, {"F1": f1}, from_zero=False)
+        figures["loss"] = charts.by_round(steps, {"Loss": loss})
+    return figures
+
+
+def start(service: Service, _: Struct, user: str) -> str:
+    service.rollout.ask_for_training(by=user)
+    return "A training run was asked for. It begins once the fleet is free, and not paused."
+
+
+def pause(service: Service, form: Switch, user: str) -> str:
+    service.rollout.pause(form.on, by=user)
+    return "Training and releases are paused. Detection goes on." if form.on else "Resumed."
+
+
+def require_approval(service: Service, form: Switch, user: str) -> str:
+    service.rollout.require_approval(form.on, by=user)
+    return f"Releases now need {'' if form.on else 'no '}approval."
+
+
+def approve(service: Service, form: Release, user: str) -> str:
+    return f"Release {service.rollout.approve(form.number, by=user).number} is approved."
+
+
+def roll_back(service: Service, form: Release, user: str) -> str:
+    reissued = service.rollout.roll_back(form.number, by=user)
+    return f"The model of release {form.number} is live, as release {reissued.number}."

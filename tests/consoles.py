@@ -1,0 +1,46 @@
+"""A browser, and a plain client of the console."""
+
+import html
+import re
+import shutil
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlencode, urlsplit
+
+from playwright.sync_api import sync_playwright
+
+
+@contextmanager
+def chromium(require):
+    require(shutil.which("chromium"), "no chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+class Client:
+    """It keeps its cookie, sends its own origin unless told otherwise, and follows no redirect."""
+
+    def __init__(self, url):
+        self.url, self.cookie = url, ""
+
+    def send(self, method, path, form=None, headers=None):
+        headers = {"Cookie": self.cookie} | ({"Origin": self.url} if headers is None else headers)
+        with closing(HTTPConnection(urlsplit(self.url).netloc, timeout=60)) as connection:
+            connection.request(method, path, form and urlencode(form), headers)
+            response = connection.getresponse()
+            response.text = response.read().decode()
+        return response
+
+    def log_in(self, token, name="Night shift"):
+        response = self.send("POST", "/login", {"name": name, "token": token})
+        self.cookie = response.headers.get("Set-Cookie", "").partition(";")[0]
+        return response
+
+    def words(self, path):
+        """A page's text."""
+        main = self.send("GET", path).text.partition("<main")[2]
+        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", main)).split())
+
+    def act(self, path, **form):
+        """The text of the page that follows."""
+        return self.words(self.send("POST", path, form).headers["Location"])

@@ -1,0 +1,110 @@
+import re
+from contextlib import ExitStack
+
+import numpy as np
+from msgspec.structs import replace
+
+from bench.demo import synthetic_coordinator
+from coordinator.enrolment import Office
+from coordinator.records import Observation
+from coordinator.service import Service
+from edge_sdk.detect.bundle import LOGITS
+from edge_sdk.detect.decision import Costs
+from edge_sdk.participant import Participant
+from edge_sdk.protocol.messages import Status
+from tests.consoles import Client
+from tests.gateways import until
+
+
+def test_a_new_fleets_pages_say_what_is_to_come(client):
+    for path, text in {
+        "/": "No gateway is enrolled",
+        "/review": "Nothing is waiting",
+        "/training": "Nothing has been released",
+        "/explanations": "No alert has been explained",
+        "/drift": "Nothing has been observed",
+        "/policy": "No release to estimate from",
+        "/ledger": "The key of coordinator coordinator was admitted",
+        "/review/case?case=7": "There is no case 7",
+        "/?sort=colour": "Invalid enum value 'colour'",
+        "/policy?rho=nan": "`rho`",
+    }.items():
+        assert text in client.words(path)
+
+
+def test_gateways_in_trouble_come_first(fresh, client, tmp_path):
+    fresh.rollout.pause(True)
+    authority = Office.load(tmp_path / "authority").authority
+    with ExitStack() as stack:
+        for name, status in {"a": Status(9, 1, "", 10), "b": Status(4, 2, "<b>disk", 2500)}.items():
+            identity = authority.enrol(name)
+            gateway = Participant(identity, fresh.broker, work=id, on_release=id, heartbeat_s=0.5)
+            stack.enter_context(gateway).report(status)
+        until(lambda: "Flows scored 2,510 3 incidents" in client.words("/"))
+        assert "2 of 2 1 needs attention" in client.words("/")
+        assert re.search("b problem <b>disk .* 4 µs .* a healthy .* 9 µs", client.words("/"))
+        assert re.search("a healthy .* b problem", client.words("/?sort=latency_us"))
+        assert "a healthy" not in client.words("/?find=PROBLEM&page=9")
+
+
+def test_releases_are_approved_and_rolled_back_under_the_users_name(service, client):
+    client.act("/training/approval", on=True)
+    with service.state.change() as changes:
+        live = service.state.release("live")
+        candidate = replace(live, number=3, model_of=3, state="waiting")
+        changes.release(candidate, service.state.model(live))
+    assert "Roll back to 2" not in client.words("/training")
+    assert "release 2 is not waiting" in client.act("/training/approve", number=2)
+    assert "Roll back to 2" in client.act("/training/approve", number=3)
+    assert "is live, as release 4" in client.act("/training/roll-back", number=1)
+    assert service.state.release("live").model_of == 1
+
+    decisions = client.words("/ledger?show=decisions")
+    assert re.search("to release 1. Night shift .* 3 was approved. Night shift", decisions)
+    assert "(train)" not in decisions
+
+
+def test_the_ledgers_pages_leave_no_entry_out(service, client):
+    until(lambda: service.rounds.last_release[1] == 2)
+    first = client.send("GET", "/ledger").text
+    second = client.send("GET", re.search('href="([^"]*)">Older', first)[1]).text
+    numbers = re.findall(r'<th scope="row"[^>]*>(\d+)', first + second)
+    assert list(map(int, numbers)) == list(range(service.rounds.ledger.head.size, 0, -1))
+
+
+def test_drift_names_the_feature_that_moved(service, client):
+    (last,) = service.state.latest(Observation)
+    assert "Finding Steady" in client.words("/drift")
+    moved = replace(last.drift, features=last.drift.features | {"gap": 0.5}, moved=["gap"])
+    with service.state.change() as changes:
+        changes.observation(replace(last, id=last.id + 1, drift=moved))
+    assert "It calls for training" in (text := client.words("/drift"))
+    assert "Shift Time since host's last flow moved 50.0%" in text
+
+
+def test_a_policy_is_previewed_from_the_fleets_own_counts(service, client):
+    benign, attack = np.array(service.state.release("live").evaluation.outputs)
+    rows = (benign + attack).sum()
+    calibration = service.state.release("live").evaluation.calibration
+    p = calibration.probability(LOGITS)
+    referred = 1000 * (benign + attack)[(p > 0.25 / 2) & (p < 0.75)].sum() / rows
+    outside = sum(case.cost for case in service.cases.queue()[4:])
+    text = client.words("/policy?rho=2&budget=4")
+    assert f"Referrals {referred:.3g} In 1,000 rows; now" in text
+    assert "4 would be inside it" in text
+    assert f"would cost {outside:.2f} a day" in text
+    assert service.cases.budget == 20
+
+    assert "not done" in client.act("/policy/apply", rho=0, budget=4)
+    client.act("/policy/apply", rho=2, budget=4)
+    assert client.words("/review").count("over budget") == 2
+
+
+def test_an_applied_policy_lasts_until_the_settings_file_changes(tmp_path):
+    with synthetic_coordinator(tmp_path) as service:
+        (client := Client(service.settings.web.url)).log_in(service.token)
+        client.act("/policy/apply", rho=8, budget=0)
+    with Service(service.settings) as again:
+        assert (again.rollout.controls.costs, again.cases.budget) == (Costs(miss=8), 0)
+    with Service(replace(service.settings, costs=Costs(miss=3))) as edited:
+        assert edited.rollout.controls.costs == Costs(miss=3)
