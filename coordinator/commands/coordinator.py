@@ -49,7 +49,7 @@ def run(settings: Path) -> None:
 @command.command()
 @settings_argument
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--wait", is_flag=True, help="First follow its work until a release is live.")
+@click.option("--wait", is_flag=True, help="First wait until a release is live, or it rests.")
 def status(settings: Path, as_json: bool, wait: bool) -> None:
     """Ask a running coordinator how it is. The exit status is 1 if it has a problem."""
     from edge_sdk.detect.incidents import printable
@@ -127,7 +127,9 @@ def _wait_for_release(settings: Path) -> None:
             if said or time.monotonic() > patience:
                 raise
         else:
-            if now["releases"]["live"] and not now["behind"]:
+            about_to_ship = now["releases"]["waiting"] and not now["approval"]
+            idle = now["activity"].startswith("resting") and not about_to_ship
+            if (now["releases"]["live"] or idle) and not now["behind"]:
                 return
             if (doing := now["problems"].get("rounds") or now["activity"]) != said:
                 click.echo(printable(said := doing), err=True)

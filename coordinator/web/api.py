@@ -105,7 +105,8 @@ def _status(service: Service, _: Nothing) -> object:
 def _gateways(service: Service, _: Nothing) -> list[dict[str, Any]]:
     return [
         {"name": name, "silent": it.silent}
-        | msgspec.to_builtins(it.presence)
+        | vars(it.presence)
+        | {"status": msgspec.structs.asdict(it.presence.status)}
         | {"bytes_up": it.bytes_up, "bytes_down": it.bytes_down, "last_round": it.last_round}
         for name, it in sorted(service.roster.members.items())
     ]

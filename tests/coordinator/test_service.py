@@ -1,0 +1,239 @@
+import os
+import shutil
+import signal
+import sqlite3
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from coordinator.enrolment import Office
+from coordinator.records import Observation
+from edge_sdk.detect.bundle import Model
+from edge_sdk.errors import InputError
+from edge_sdk.features.extract import columns_of
+from edge_sdk.flows import FLOWS
+from edge_sdk.learn.thresholds import pinned_calibration
+from edge_sdk.protocol.messages import STAGES, Status
+from edge_sdk.protocol.tasks import Contribution
+from tests.brokers import wait_until
+from tests.coordinator.services import THREE, Fleet, rows
+
+CANARIES = "[release]\ncanary_from = 4\ncanary_share = 0.3\ncanary_hours = {hours}"
+
+
+@pytest.fixture
+def new(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("trained")) as fleet:
+        fleet.start().join().all_run(1)
+    return fleet.folder
+
+
+@pytest.fixture
+def fleet(trained, tmp_path):
+    """Stopped, after its first release."""
+    with Fleet(shutil.copytree(trained, tmp_path / "copy")) as fleet:
+        yield fleet
+
+
+def test_after_a_release_it_rests_through_a_restart_and_leaves_no_thread(fleet):
+    before = set(threading.enumerate())
+    fleet.start(schedule="rest_hours = 1e-6").join().all_run(1)
+    fleet.until(lambda: fleet.get("status")["activity"] == "resting: release 1 passed the gate")
+    kinds = [each["kind"] for each in fleet.get("rounds")[::-1]]
+    assert kinds == ["survey", *["train"] * 4, "moments", "evaluate", "evaluate"]
+    parts = fleet.get("rounds/2")["gateways"]
+    assert list(parts["a"]["stage_seconds"]) == list(STAGES)
+    assert sum(part["bytes_up"] for part in parts.values()) == fleet.get("rounds/2")["bytes_up"] > 0
+
+    fleet.join("d")
+    fleet.until(lambda: len(fleet.get("releases")) == 2)
+    assert fleet.get("releases/2")["origin"] == "trained: new gateways: 1"
+    fleet.close()
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_worse_candidate_is_refused_with_the_reason(fleet):
+    fleet.start(rounds=1, more="local.rate = 1e-6").join().post("train")
+    fleet.until(lambda: len(fleet.get("releases")) == 2)
+    candidate = fleet.get("releases/2")
+    assert candidate["state"] == "refused"
+    assert "its expected cost is" in candidate["note"]
+    fleet.all_run(1)
+
+
+def test_generated_attacks_pin_the_calibration_and_still_pass_the_gate(new, trained):
+    new.start().join(generated=True).all_run(1)
+    model = Model.decode(new.gateways["a"].releases[0].payload)
+    benign = np.array(new.get("releases/1")["evaluation"]["outputs"][0])
+    assert model.calibration == pinned_calibration(benign)
+    with Fleet(trained) as labelled:
+        evaluation = labelled.start().get("releases/1")["evaluation"]
+    assert evaluation["calibration"]["bias"] != model.calibration.bias
+
+
+def test_no_rows_and_nan_updates_end_in_stated_reasons_and_others_take_over(new):
+    new.start().join(min_rows=10**6)
+    problem = new.until(lambda: new.get("status")["problems"].get("rounds"))
+    assert "it has nothing to give to this task" in problem
+    first = new.get("rounds/1")
+    assert first["state"] == "failed"
+    assert first["problem"].startswith("declined: it has nothing to give")
+
+    honest = type(new.gateways["a"])(new, "a").answer
+
+    def nan(task):
+        counts, update = (answer := honest(task)).counts, answer.update
+        return Contribution(counts, None if update is None else update * np.nan)
+
+    new.gateways["a"].answer = nan
+    new.join("def").all_run(1)
+    step = next(each for each in new.get("rounds") if each["step"] == 1)
+    assert step["participants"] == 3
+    assert "NaN" in new.get(f"rounds/{step['id']}")["gateways"]["a"]["left_out"]
+
+
+def test_a_silent_gateway_is_reported_and_so_is_what_the_fleet_waits_for(fleet, fedward):
+    fleet.start().join()
+    fleet.gateways["b"].running.close()
+    fleet.until(lambda: fleet.get("status")["silent"] == ["b"])
+    said = fedward("coordinator", "status", fleet.toml, status=1).stdout
+    assert "silent    b\n" in said
+    assert "waiting for gateways: 2 of 3 are ready" in said
+    fleet.join("b").until(lambda: not fleet.get("status")["silent"])
+
+
+def test_the_operator_pauses_approves_and_rolls_back(fleet, fedward):
+    def command(name, *arguments, **options):
+        return fedward("coordinator", name, fleet.toml, *arguments, **options)
+
+    fleet.start(more="[release]\napproval = true").join().all_run(1)
+    with pytest.raises(InputError, match="no earlier model"):
+        fleet.post("rollback")
+    command("pause")
+    assert "once you resume" in command("train").stdout
+    fleet.offer()
+    fleet.until(lambda: fleet.get("status")["activity"] == "paused")
+    assert fleet.get("status")["releases"] == {"live": 1, "canary": None, "waiting": 2}
+    assert "release 2 is\n" in command("approve", 3, status=1).stderr
+    assert command("approve", 2).stdout == "Release 2 is live.\n"
+    fleet.all_run(2)
+    assert command("rollback").stdout == "Release 3 is live: rolled back to release 1.\n"
+    fleet.all_run(3)
+    first, second, third = (each.payload for each in fleet.gateways["a"].releases)
+    assert first == third != second
+    assert fleet.get("status")["run"] is None
+
+    command("resume")
+    fleet.until(lambda: len(fleet.get("releases")) == 4)
+    changes = [each["entry"].get("change") for each in fleet.get("ledger")]
+    assert {"paused", "release 2 was approved", "rolled back to release 1"} <= set(changes)
+    assert fleet.get("status")["releases"]["live"] == 3
+
+
+def test_a_quiet_canary_leads_to_the_whole_fleet(fleet):
+    fleet.start(more=CANARIES.format(hours=2 / 3600)).join("abcdef").all_run(1)
+    fleet.offer()
+    fleet.all_run(2)
+    trial = fleet.get("releases/2")["trial"]
+    assert len(trial["canaries"]) == 2
+    assert trial["watched_s"] >= 2
+
+
+def test_a_jump_in_incidents_halts_a_canary_even_across_a_restart(fleet):
+    fleet.start(more=CANARIES.format(hours=1)).join("abcdef").all_run(1)
+    fleet.offer()
+    canaries = fleet.until(lambda: fleet.get("releases/2")["trial"])["canaries"]
+    fleet.start(more=CANARIES.format(hours=1))
+    fleet.until(lambda: (now := fleet.get("status"))["online"] == 6 and not now["behind"])
+    fleet.gateways[canaries[0]].participant.report(Status(incidents=50))
+    fleet.all_run(3)
+    assert "its canaries raised 50 incidents" in fleet.get("releases/2")["note"]
+    for name, gateway in fleet.gateways.items():
+        assert [it.number for it in gateway.releases] == ([1, 2, 3] if name in canaries else [1, 3])
+        assert gateway.releases[-1].payload == gateway.releases[0].payload
+
+
+def test_drift_names_the_feature_that_moved_and_starts_training(fleet):
+    def traffic(number, change=lambda cells: cells):
+        for name in THREE:
+            cells, labels = rows(ord(name) + 100 * number)
+            fleet.gateways[name].unobserved.add(change(cells[labels == "benign"]))
+        fleet.post("pause")  # until all three have been heard, or some would not be asked
+        for gateway in fleet.gateways.values():
+            gateway.participant.report(Status(flows=number))
+        fleet.until(lambda: {it["status"]["flows"] for it in fleet.get("gateways")} == {number})
+        fleet.post("resume")
+        return fleet.until(lambda: fleet.service.state.find(Observation, number))
+
+    def longer(cells):
+        column = [each.name for each in columns_of(FLOWS)].index("duration")
+        cells[:, column] = cells[:, column].max()
+        return cells
+
+    fleet.start(schedule="rest_hours = 1e-6\nobserve_hours = 1e-6").join().all_run(1)
+    assert traffic(1).drift is None
+    assert "duration" not in traffic(2).drift.moved
+    assert traffic(3, longer).drift.moved[0] == "duration"
+    fleet.until(lambda: any("drift in duration" in it["origin"] for it in fleet.get("releases")))
+
+
+def test_after_a_restore_from_backup_a_new_epoch_releases_the_last_model_again(fleet, trained):
+    fleet.start().join().all_run(1)
+    fleet.offer()
+    fleet.all_run(2)
+    fleet.coordinator.close()
+    shutil.rmtree(fleet.folder / "state")
+    shutil.copytree(trained / "state", fleet.folder / "state")
+    fleet.start()
+    fleet.until(lambda: all("ledger" in it.participant.problem for it in fleet.gateways.values()))
+
+    Office.load(fleet.folder / "keys/authority").open_epoch(fleet.folder / "keys/coordinator")
+    fleet.start().all_run(2, epoch=2)
+    releases = fleet.gateways["a"].releases
+    assert releases[-1].payload == releases[0].payload
+
+
+def test_a_revocation_list_is_taken_from_the_key_folder(fleet):
+    fleet.start().join()
+    office = Office.load(fleet.folder / "keys/authority")
+    office.revoke(["c"])
+    office.write_revocations(fleet.folder / "keys/coordinator")
+    fleet.until(lambda: fleet.get("status")["refused"].get("revoked"))
+    fleet.until(lambda: fleet.get("status")["enrolled"] == 2)
+
+
+def test_an_embedded_broker_that_dies_is_started_again(fleet):
+    def children():
+        tasks = Path("/proc/self/task").glob("*/children")
+        return {int(pid) for path in tasks for pid in path.read_text().split()}
+
+    others = children()
+    fleet.start().join().all_run(1)
+    (broker,) = children() - others
+    os.kill(broker, signal.SIGKILL)
+    wait_until(lambda: "broker" in fleet.get("status")["problems"])
+    fleet.offer()
+    fleet.all_run(2)
+
+
+def test_state_that_is_in_use_too_new_or_damaged_gets_one_clear_line(fleet):
+    path = fleet.start().service.settings.database
+    with Fleet(fleet.folder) as twin, pytest.raises(InputError, match="a coordinator is running"):
+        twin.start()
+    fleet.coordinator.close()
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(InputError, match=r"has format 2 .* upgrade fedward"):
+        fleet.start()
+    path.write_bytes(b"\xff" * 8192)
+    with pytest.raises(InputError, match="restore a backup"):
+        fleet.start()
