@@ -1,7 +1,7 @@
 """Labelled files as a simulation needs them: with context, split for testing, dealt to sites."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,11 +22,12 @@ _LEAST_ROWS = 5  # that each site is dealt, however skewed the rest
 
 @dataclass(frozen=True)
 class Part:
-    """Rows with their features, class names and numbers in their files."""
+    """Rows with their features, class names, numbers in their files, and columns as read."""
 
     features: Features
     labels: NDArray[Any]
     rows: NDArray[np.int64]
+    batch: Batch = field(default_factory=dict)
 
     @classmethod
     def of(cls, layout: Layout, batch: Batch, architecture: Architecture) -> "Part":
@@ -41,12 +42,13 @@ class Part:
         joined = Features(
             np.vstack(cells), np.hstack(numbers), list(map(np.hstack, zip(*texts, strict=True)))
         )
-        return cls(joined, batch["label"], batch["row"])
+        return cls(joined, batch["label"], batch["row"], batch)
 
     def take(self, chosen: NDArray[Any]) -> "Part":
         cells, numbers, texts = self.features
         features = Features(cells[chosen], numbers[:, chosen], [text[chosen] for text in texts])
-        return Part(features, self.labels[chosen], self.rows[chosen])
+        batch = {name: column[chosen] for name, column in self.batch.items()}
+        return Part(features, self.labels[chosen], self.rows[chosen], batch)
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,18 @@ def capture_to_incidents(
     return {f"{name}_packets_a_second": median(each) for name, each in speeds.items()}
 
 
+def flood(trial: int) -> dict[str, Any]:
+    """One flow that opens an incident, long enough after the last trial's to close that."""
+    ends = {
+        "src_ip": _ATTACKER,
+        "src_port": 4000,
+        "dst_ip": f"192.0.2.{trial % 250}",
+        "dst_port": 9,
+    }
+    sizes = {"src_packets": 10**5, "src_bytes": 10**8, "dst_packets": 0, "dst_bytes": 0}
+    return {"ts": 1.77e9 + 700 * trial, "duration": 20, "proto": "udp", **ends, **sizes}
+
+
 def submit_to_callback(folder: Path, model: Path, trials: int) -> dict[str, float]:
     """Each trial is one flow that opens an incident, which is explained and recorded."""
     arrivals: queue.SimpleQueue[float] = queue.SimpleQueue()
@@ -106,9 +118,7 @@ def submit_to_callback(folder: Path, model: Path, trials: int) -> dict[str, floa
     delays = []
     with Gateway.from_config(settings, on_incident=on_incident) as gateway:
         for trial in range(trials):
-            flow = {"ts": 1.77e9 + 700 * trial, "duration": 20, "proto": "udp", "src_port": 4000}
-            flow |= {"src_ip": _ATTACKER, "dst_ip": f"192.0.2.{trial % 250}", "dst_port": 9}
-            flow |= {"src_packets": 10**5, "src_bytes": 10**8, "dst_packets": 0, "dst_bytes": 0}
+            flow = flood(trial)
             start = time.perf_counter()
             gateway.submit(flow)
             try:
@@ -130,13 +140,13 @@ def daemon_memory(folder: Path, model: Path, flows: int, *, idle_s: float) -> di
     """
     settings = _settings(folder / "memory", model, '[[input]]\nlog = "conn.log"')
     log, part = settings.with_name("conn.log"), settings.with_name("next")
-    with _daemon(settings) as (pid, status):
+    with daemon(settings) as (pid, status):
         time.sleep(min(idle_s, 2))
         before = _processor_seconds(pid)
         time.sleep(idle_s)
         results = {
             "idle_percent_of_a_core": 100 * (_processor_seconds(pid) - before) / idle_s,
-            "idle_mb": _megabytes(pid, "VmRSS"),
+            "idle_mb": megabytes(pid, "VmRSS"),
         }
         step = min(flows, 250_000)
         for done in range(0, 10 * flows, step):
@@ -150,8 +160,8 @@ def daemon_memory(folder: Path, model: Path, flows: int, *, idle_s: float) -> di
                     raise FedwardError(f"the gateway stopped reading its log: {status()}")
                 time.sleep(0.1)
             if done < flows <= done + step:
-                results[f"peak_mb_after_{done + step}_sources"] = _megabytes(pid, "VmHWM")
-        results[f"peak_mb_after_{status()['flows']}_sources"] = _megabytes(pid, "VmHWM")
+                results[f"peak_mb_after_{done + step}_sources"] = megabytes(pid, "VmHWM")
+        results[f"peak_mb_after_{status()['flows']}_sources"] = megabytes(pid, "VmHWM")
         results["incidents"] = status()["incidents"]
     return results
 
@@ -165,17 +175,17 @@ def _settings(folder: Path, model: Path, more: str) -> Path:
 
 
 @contextmanager
-def _daemon(settings: Path) -> Iterator[tuple[int, Callable[[], dict[str, Any]]]]:
-    command = [sys.executable, "-c", "import edge_sdk.cli as c; c.main()", "gateway", str(settings)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as daemon:
-        assert daemon.stderr
+def daemon(settings: Path) -> Iterator[tuple[int, Callable[[], dict[str, Any]]]]:
+    command = [sys.executable, "-m", "edge_sdk", "gateway", str(settings)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        assert process.stderr
         try:
-            if b"started" not in (line := daemon.stderr.readline()):
+            if b"started" not in (line := process.stderr.readline()):
                 raise FedwardError(f"the gateway did not start: {line.decode().strip()}")
-            yield daemon.pid, lambda: ask(settings.parent / "state/gateway.sock", "status")
+            yield process.pid, lambda: ask(settings.parent / "state/gateway.sock", "status")
         finally:
-            daemon.terminate()
-            daemon.communicate()
+            process.terminate()
+            process.communicate()
 
 
 def _processor_seconds(pid: int) -> float:
@@ -184,6 +194,6 @@ def _processor_seconds(pid: int) -> float:
     return sum(int(user) + int(system) for user, system in ticks) / os.sysconf("SC_CLK_TCK")
 
 
-def _megabytes(pid: int, field: str) -> float:
+def megabytes(pid: int, field: str) -> float:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / MB

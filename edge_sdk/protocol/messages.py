@@ -169,7 +169,7 @@ class Status(Record, frozen=True):
         incidents: Incidents since the gateway started.
         problem: What an operator should know; empty when all is well.
         flows: Flows scored since the gateway started.
-        declines: Kinds of task that it is not to be sent, as on a metered link.
+        declines: Kinds of task, or `release`, that it is not to be sent, as on a metered link.
     """
 
     inference_us: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
