@@ -73,7 +73,7 @@ class Journal:
     def fail(self, why: str) -> None:
         """The step that the last round served came to nothing."""
         if (record := self.last) and record.state != "failed":
-            was = Counter([(record.kind, record.state)])
+            was: Counter[tuple[str, str]] = Counter([(record.kind, record.state)])
             record.state, record.problem = "failed", why
             self.totals = self.totals - was + Counter([(record.kind, record.state)])
             self._save(record)

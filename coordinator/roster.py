@@ -7,6 +7,7 @@ from math import inf
 
 from coordinator.records import Exposure, Part
 from coordinator.results import Presence
+from edge_sdk.protocol.release import ReleaseId
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +35,10 @@ class Member:
     bytes_down: int = 0
     last_round: Part | None = None
 
-    @property
-    def is_behind(self) -> bool:
-        """A release is on its way to it."""
+    def is_behind(self, live: ReleaseId) -> bool:
+        """Whether a release is on its way to it. `live` may be newer than the last update."""
         it = self.presence
-        return it.online and it.release < it.meant != it.rejected
+        return it.online and it.release < max(it.meant, live) != it.rejected
 
 
 class Roster:

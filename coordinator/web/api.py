@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from coordinator.records import Observation, ReleaseRecord, RoundRecord, Run
 from coordinator.service import Service
+from edge_sdk.protocol.release import NO_RELEASE
 
 SERVICE = web.AppKey("service", Service)
 routes = web.RouteTableDef()
@@ -76,7 +77,9 @@ async def health(request: web.Request) -> web.Response:
 
 def status(service: Service) -> dict[str, Any]:
     state, members, controls = service.state, service.roster.members, service.rollout.controls
-    in_use = {name: state.release(name) for name in ("live", "canary", "waiting")}
+    # In the order that a release passes through them, so that none is missed as it moves.
+    in_use = {name: state.release(name) for name in ("waiting", "canary", "live")}
+    live = (record.epoch, record.number) if (record := in_use["live"]) else NO_RELEASE
     run = state.get(Run)
     return {
         "fleet": service.identity.fleet,
@@ -89,7 +92,7 @@ def status(service: Service) -> dict[str, Any]:
         "run": run and {"number": run.number, "reason": run.reason, "failures": run.failures},
         "enrolled": sum(not it.presence.revoked for it in members.values()),
         "online": sum(it.presence.online for it in members.values()),
-        "behind": sum(it.is_behind for it in members.values()),
+        "behind": sum(it.is_behind(live) for it in members.values()),
         "silent": sorted(name for name, it in members.items() if it.silent),
         "refused": service.rounds.refused,
         "ledger_size": service.rounds.ledger.head.size,
