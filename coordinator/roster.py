@@ -35,7 +35,11 @@ class Member:
     bytes_down: int = 0
     last_round: Part | None = None
 
-    def is_behind(self, live: ReleaseId) -> bool:
+    @property
+    def is_behind(self) -> bool:
+        return self.awaits(self.presence.meant)
+
+    def awaits(self, live: ReleaseId) -> bool:
         """Whether a release is on its way to it. `live` may be newer than the last update."""
         it = self.presence
         return it.online and it.release < max(it.meant, live) != it.rejected

@@ -92,7 +92,7 @@ def status(service: Service) -> dict[str, Any]:
         "run": run and {"number": run.number, "reason": run.reason, "failures": run.failures},
         "enrolled": sum(not it.presence.revoked for it in members.values()),
         "online": sum(it.presence.online for it in members.values()),
-        "behind": sum(it.is_behind(live) for it in members.values()),
+        "behind": sum(it.awaits(live) for it in members.values()),
         "silent": sorted(name for name, it in members.items() if it.silent),
         "refused": service.rounds.refused,
         "ledger_size": service.rounds.ledger.head.size,
