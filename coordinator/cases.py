@@ -105,6 +105,10 @@ class Cases:
             return found[0]
         raise InputError(f"there is no case {id_}")
 
+    def waiting(self) -> int:
+        """As in `counts`, at a fraction of the work."""
+        return int(self._rows("SELECT count(*) FROM cases WHERE answered = 0")[0][0])
+
     def counts(self) -> Counts:
         with self._snapshot():
             totals = "SELECT count(*), coalesce(sum(incidents), 0) FROM cases WHERE answered = ?"
@@ -159,6 +163,12 @@ class Cases:
             casebook.prune(database, gateways, now)
         with self._lock:
             self._to_call |= to_call
+
+    def expire(self) -> None:
+        """Forget what is too old to keep, even in a fleet that has stopped sharing."""
+        oldest = time.time() - casebook.KEPT_DAYS * DAY_S
+        if self._rows("SELECT 1 FROM shared WHERE time < ? LIMIT 1", oldest):
+            self.add([])
 
     def verdicts(self, gateway: str, *, count: int = MAX_VERDICTS) -> tuple[Verdict, ...]:
         """Answers and undoings that the gateway has not yet `settled`."""
