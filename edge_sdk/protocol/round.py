@@ -13,6 +13,8 @@ from edge_sdk.protocol.messages import Advert, Announcement, Decline, Stage
 from edge_sdk.protocol.refusal import RefusedError, demand, one_line
 from edge_sdk.protocol.tasks import GroupSum, Task
 
+_WARY_GROUP = 20
+
 
 def form_groups(candidates: Sequence[Candidate], group_size: int) -> list[list[Candidate]]:
     """Even groups of at most `group_size` that place the most gateways on their own terms."""
@@ -124,7 +126,11 @@ class Round:
         return [mail for group in self._groups for mail in group.requests()]
 
     def _form_groups(self, now: float) -> list[Mail]:
-        for members in form_groups(list(self._candidates.values()), self._group_size):
+        everyone, size = list(self._candidates.values()), self._group_size
+        # Small groups are for isolating poisoners. Those who insist on more company keep each
+        # other's, and cannot enlarge anyone else's group.
+        wary = [each for each in everyone if each.advert.min_cohort > size]
+        for members in form_groups(everyone, size) + form_groups(wary, _WARY_GROUP):
             group = Group(
                 self._identity,
                 self._announcement.round,

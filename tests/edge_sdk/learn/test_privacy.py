@@ -156,8 +156,8 @@ def test_one_row_changes_the_counts_by_no_more_than_the_noise_hides(question, no
 @pytest.mark.parametrize("question", [SURVEY, EVALUATE], ids=["survey", "evaluate"])
 def test_every_count_that_a_row_can_reach_carries_noise(question, monkeypatch):
     monkeypatch.setattr(questions, "discrete_gaussian", lambda _, n: np.full(n, 10**6))
-    counts = site(epsilon=1).work(task(question, MODEL.encode())).counts[1:]
-    assert counts[counts != 0].min() >= 10**6
+    full, empty = (site(n, epsilon=1).work(task(question, MODEL.encode())).counts for n in (999, 0))
+    assert empty[full != empty].min() == 10**6
 
 
 def test_the_coordinators_seed_does_not_reach_the_noise():

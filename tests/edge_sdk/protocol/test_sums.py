@@ -75,7 +75,7 @@ def test_a_failed_group_leaves_the_others_standing():
 
 @pytest.mark.parametrize(
     ("gateways", "min_cohort", "group_size", "sizes"),
-    [(7, 3, 5, [3, 4]), (4, 3, 3, [3]), (7, 5, 6, [6]), (2, 3, 20, []), (6, 4, 3, [])],
+    [(7, 3, 5, [3, 4]), (4, 3, 3, [3]), (7, 5, 6, [6]), (2, 3, 20, []), (6, 4, 3, [6])],
 )
 def test_groups_are_even_and_respect_min_cohort(gateways, min_cohort, group_size, sizes):
     result = wired(gateways, min_cohort=min_cohort).run(task(3), group_size=group_size)
@@ -173,3 +173,11 @@ def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not(secret, seats
 
 def test_the_modulus_is_prime():
     assert all(pow(base, shamir.PRIME - 1, shamir.PRIME) == 1 for base in (2, 3, 5, 7, 11, 13))
+
+
+def test_gateways_that_refuse_small_groups_form_a_larger_one():
+    fleet = wired(12)
+    for number in range(6):
+        fleet.start_gateway(f"g{number:02}", min_cohort=5)
+    result = fleet.run(task(3), group_size=3)
+    assert sorted(len(group.members) for group in result.groups) == [3, 3, 6]
