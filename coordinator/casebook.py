@@ -33,6 +33,7 @@ SCHEMA = (
         handle BLOB, incident BLOB, UNIQUE (gateway, id))""",
     "CREATE INDEX shared_by_cost ON shared (case_id, cost)",
     "CREATE INDEX shared_by_case ON shared (case_id, gateway)",
+    "CREATE INDEX shared_by_time ON shared (time)",
     "CREATE INDEX shared_by_gateway ON shared (gateway)",
     """CREATE TABLE verdicts (gateway TEXT, id TEXT, token BLOB, handle BLOB, answer BLOB,
         undone INTEGER, PRIMARY KEY (gateway, id))""",
@@ -122,10 +123,7 @@ def end_of(day: date) -> float:
 def prune(database: sqlite3.Connection, gateways: Iterable[str], now: float) -> None:
     """A gateway that floods the queue loses its own oldest incidents, and nobody else's."""
     execute, rows = database.execute, "SELECT serial, case_id, gateway, id FROM shared"
-    # Rows go in by time, so only the first few need a look.
-    early = "SELECT serial FROM shared ORDER BY serial LIMIT 256"
-    query = f"{rows} WHERE serial IN ({early}) AND time < ?"
-    _drop(database, execute(query, (now - KEPT_DAYS * DAY_S,)).fetchall())
+    _drop(database, execute(f"{rows} WHERE time < ?", (now - KEPT_DAYS * DAY_S,)).fetchall())
     for gateway in gateways:
         query = f"{rows} WHERE gateway = ? ORDER BY serial DESC LIMIT -1 OFFSET ?"
         _drop(database, execute(query, (gateway, KEPT_FOR_A_GATEWAY)).fetchall())

@@ -135,6 +135,8 @@ class Service:
         with self._attempt("releases"):
             self.roster.update(self.rounds.gateways(), now)
             self.rollout.tick(elapsed)
+        with self._attempt("review queue"):
+            self.cases.expire()
         with self._attempt("embedded broker"):
             if self.settings.broker.url or not self.rounds.problem:
                 self._connected_at = now

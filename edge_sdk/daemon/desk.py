@@ -135,6 +135,12 @@ class Desk:
             self._changed("undo", f"{by} undid the answer to {case.incident.id}")
         return Case(case.incident)
 
+    def confirms(self, incident: Incident, answer: Answer) -> bool:
+        """Whether an earlier answer of attack already says all that this one would."""
+        known = {replace(rule, reason="") for rule in self.confirmed}
+        rules = {replace(rule, reason="") for rule in _repeats_of(incident, answer)}
+        return answer.verdict == "attack" and bool(rules) and rules <= known
+
     def lessons(self) -> list[tuple[str, bytes]]:
         """Training rows: for each answer, its label and its incident's packed cells."""
         return [

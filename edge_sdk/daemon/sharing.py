@@ -124,20 +124,24 @@ class Sharer(Worker):
 
     def _apply(self, verdict: Verdict) -> None:
         """The site's own analyst has the last word: the fleet changes only its own answers."""
-        if not (id_ := self._pseudonyms.id_of(verdict.handle)):
-            return
         try:
+            if not (id_ := self._pseudonyms.id_of(verdict.handle)):
+                raise InputError("it is to no incident that was shared under these keys")
             answer = json.decode(verdict.answer, type=Answer)
             answer = replace(answer, by=answer.by[:200] + THROUGH_THE_FLEET)
-            standing = self._desk.case(id_).answer
+            standing = (case := self._desk.case(id_)).answer
             if standing and not standing.by.endswith(THROUGH_THE_FLEET):
                 return
-            if verdict.undone and standing:
-                self._desk.undo(id_, answer.by)
-            elif not verdict.undone and answer != standing:
+            if verdict.undone:
+                if standing:
+                    self._desk.undo(id_, answer.by)
+            # An attack that goes on for weeks must not crowd out the site's other answers.
+            elif answer != standing and (
+                standing or not self._desk.confirms(case.incident, answer)
+            ):
                 self._desk.answer(id_, answer)
         except (DecodeError, UnicodeDecodeError, InputError) as error:
-            said = printable(f"the fleet's answer to {id_} was not taken: {error}")
+            said = printable(f"an answer from the fleet was not taken: {error}")
             self._health.mishap("answer refused", said)
 
     def _go_to(self, place: int) -> None:

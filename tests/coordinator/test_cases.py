@@ -109,8 +109,13 @@ def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkey
     assert (cases.counts().waiting, cases.queue()[0].cost) == (6, 99)
     cases.add(Filed(f"hub{n}", incident(port=80)) for n in range(6))
     assert cases.counts() == Counts(3, 0, 0, 8)
-    cases.add([], now=time.time() + 91 * DAY_S)
-    assert cases.counts() == Counts(0, 0, 0, 0)
+
+
+def test_old_incidents_go_with_their_case_and_its_verdicts(cases):
+    cases.add([Filed("a", incident())], now=time.time() - 91 * DAY_S)
+    cases.answer(1, Answer("benign"))
+    cases.expire()
+    assert (cases.counts(), cases.verdicts("a")) == (Counts(0, 0, 0, 0), ())
 
 
 def test_bad_requests_get_one_line(cases):

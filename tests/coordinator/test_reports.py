@@ -45,6 +45,21 @@ def test_a_report_is_repeated_until_its_receipt_and_filed_once(fleet, lost):
     assert (seen.count(Kind.REPORT), fleet.hub.cases.counts().incidents) == (4, 1)
 
 
+@pytest.mark.parametrize("kind", [Kind.REPORT, Kind.RECEIPT])
+def test_a_changed_byte_in_a_report_or_its_receipt_is_refused(fleet, kind):
+    held = []
+    fleet.carry = lambda it: held.append(it) or [] if kind_of(it) is kind else [(0, it.wire)]
+    share(fleet, incident())
+    fleet.wait(1)
+    ((_, recipient, wire),) = held
+    party = fleet.members.get(recipient, fleet.hub)
+    before = party.refused.total()
+    for at in range(len(wire)):
+        assert not party.receive(wire[:at] + bytes([wire[at] ^ 1]) + wire[at + 1 :], fleet.now)
+    assert party.refused.total() == before + len(wire)
+    assert party.receive(wire, fleet.now)
+
+
 def test_a_replayed_report_is_not_heard(fleet):
     packets = record(fleet)
     share(fleet, incident())

@@ -4,18 +4,20 @@ import base64
 import ipaddress
 import sqlite3
 import struct
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 import pytest
 from msgspec import msgpack
+from nacl.exceptions import CryptoError
 
 from bench.sensors import probes
 from coordinator.broker import embedded_broker
 from coordinator.cases import Answer
 from coordinator.enrolment import Office, read_requests, write_request
+from coordinator.federation import Federation, Plan
 from coordinator.service import Service
-from coordinator.settings import Mqtt, Settings
+from coordinator.settings import Mqtt, Schedule, Settings
 from edge_sdk import keyfiles
 from edge_sdk.loop import Loop
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
@@ -82,7 +84,8 @@ class Fleet:
         for message in map(Envelope.parse, wires):
             if message.header.sender != "coordinator" and message.body:
                 box = box_between(self.identity, self.office.active()[message.header.sender])
-                opened.append(box.decrypt(message.body))
+                with suppress(CryptoError):  # not every body is for the coordinator
+                    opened.append(box.decrypt(message.body))
         assert opened
         return b"\0".join([*found, *wires, *opened]), opened
 
@@ -136,6 +139,22 @@ def test_what_the_coordinator_can_find_of_a_site(fleet, share):
         assert bool(of_kind(wires, Kind.REPORT)) == bool(service.cases.queue()) == bool(share)
     with closing(sqlite3.connect(service.settings.database)) as database:
         assert (f"{PORT}," in "".join(database.iterdump())) == bool(share)
+
+
+def test_under_counts_a_round_on_the_same_traffic_names_nothing_either(fleet):
+    names = ["a", "b", "c"]
+    with ExitStack() as stack:
+        wires, _ = stack.enter_context(fleet.capture())
+        service = stack.enter_context(fleet.coordinator(schedule=Schedule(min_gateways=9)))
+        for name in names:
+            stack.enter_context(fleet.gateway(name)).feed(attack(count=200))
+        assert not service.rounds.wait_for_gateways(names)
+        observed = Federation(service.rounds.run, Plan()).observe(names, ward_model())
+        assert observed["actions"].sum() == 600
+        until(lambda: len(of_kind(wires, Kind.REVEAL)) >= 3)
+        reach, _ = fleet.in_coordinators_reach(wires)
+    assert not any(it in reach for it in spellings(SOURCE, PEER, NAME, MAC, ID))
+    assert str(PORT).encode() not in reach
 
 
 def test_one_answer_quiets_every_gateway_teaches_it_and_can_be_undone(fleet):
@@ -202,6 +221,16 @@ def test_incidents_and_answers_outlast_outages_and_are_not_repeated(fleet):
             until(lambda: not service.cases.verdicts("a"))
         assert not any(b"examples" in each for each in fleet.in_coordinators_reach(wires)[1])
     assert lines_of(fleet.folder / "state/eve.json") == forwarded
+
+
+def test_an_attack_that_goes_on_is_answered_once_at_its_gateway(fleet):
+    with fleet.coordinator() as service, fleet.gateway("a", "pseudonymous") as gateway:
+        gateway.feed(attack())
+        service.cases.answer(until(service.cases.queue)[0].id, Answer("attack", "ana"))
+        gateway.notice("answer")
+        gateway.feed(attack(START + 9000))
+        until(lambda: service.cases.counts().incidents == 2 and not service.cases.verdicts("a"))
+        assert (service.cases.queue(), len(gateway._desk.lessons())) == ([], 1)
 
 
 def test_raising_the_setting_shares_nothing_from_before(fleet):

@@ -117,7 +117,8 @@ def test_a_changed_byte_in_any_kind_of_message_is_refused():
     fleet.run(task(3))
     fleet.wait(2)
     samples = {kind_of(packet): packet for packet in packets}
-    assert set(Kind) - set(samples) <= {Kind.DECLINE, Kind.NEED}
+    # Reports and receipts need a review queue, so test_reports.py changes theirs.
+    assert set(Kind) - set(samples) <= {Kind.DECLINE, Kind.NEED, Kind.REPORT, Kind.RECEIPT}
     packets.clear()
     for _, recipient, wire in samples.values():
         refused = fleet.members.get(recipient, fleet.hub).refused
