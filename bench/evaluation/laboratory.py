@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, as_completed
@@ -40,9 +41,6 @@ def results_of(runs: Iterable[Run], executor: Executor, folder: Path) -> dict[Ru
                 bar.update()
     except BrokenExecutor:
         raise FedwardError("a worker died, perhaps short of memory: try fewer --workers") from None
-    finally:
-        for future in futures:
-            future.cancel()
     return results
 
 
@@ -57,10 +55,21 @@ def _stored(path: Path) -> Result | None:
         return None
 
 
-def local_workers(count: int) -> Executor:
+@contextmanager
+def local_workers(count: int) -> Iterator[Executor]:
     """Processes of this machine. They leave progress and remarks on the files to their parent."""
     os.environ["TQDM_DISABLE"] = "1"  # read when tqdm is imported, so it reaches children alone
-    return ProcessPoolExecutor(count, get_context("spawn"), initializer=logging.disable)
+    executor = ProcessPoolExecutor(count, get_context("spawn"), initializer=_start_worker)
+    try:
+        yield executor
+    finally:
+        executor.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    logging.disable()
+    # Otherwise Ctrl-C ends only the run in hand, and the worker takes up the next.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @contextmanager

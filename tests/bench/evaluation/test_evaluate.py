@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from playwright.sync_api import sync_playwright
 
-from bench.evaluation import learners
+from bench.evaluation import baselines, decisions, learners
 from bench.evaluation.laboratory import results_of
 from bench.evaluation.runs import Run, Source, seeded
 from bench.evaluation.studies import USUAL, evaluate
@@ -18,8 +18,8 @@ from edge_sdk.errors import InputError
 from tests.samples import table, write_table
 
 MARKUP = "<img src=x onerror=document.body.remove()>"
-SMALL = ("--gateways", 3, "--rounds", 3)
-RECIPE = Recipe(Plan(rounds=3), gateways=3)
+SMALL = ("--gateways", 3, "--rounds", 8)
+RECIPE = Recipe(Plan(rounds=8), gateways=3)
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +48,8 @@ def test_one_command_makes_the_usual_studies(out):
     assert len(rows) == 6
     for row in rows.values():
         low, high = row["f1"]["interval"]
-        assert 0.85 < low <= row["f1"]["mean"] <= high
-        assert row["f1"]["sd"] < 0.1
+        assert 0.95 < low <= row["f1"]["mean"] <= high
+        assert row["f1"]["sd"] < 0.05
 
 
 def test_the_page_draws_every_chart_offline_and_keeps_a_label_as_text(out, require):
@@ -138,3 +138,20 @@ def test_a_worker_refuses_a_file_that_has_changed(tmp_path):
 def test_a_study_that_cannot_be_made_is_refused_before_any_run(file, tmp_path, study, message):
     with pytest.raises(InputError, match=message):
         evaluate(Run(Source.of([file]), RECIPE), [study], None, tmp_path, seeds=1)
+
+
+def test_the_studies_that_need_torch(file, out, tmp_path, monkeypatch):
+    monkeypatch.setattr(baselines, "_SCHEDULE", ((60, 0.01),))
+    monkeypatch.setattr(decisions, "_EXPLAINED", 40)
+    runs = shutil.copytree(out / "runs", tmp_path / "runs")
+    with ThreadPoolExecutor(1) as executor:
+        run, names = Run(Source.of([file]), RECIPE), ["networks", "cost-steps"]
+        studies = evaluate(run, names, executor, runs, seeds=1, rounds=3).studies
+    networks = studies["networks"].tables["figures"].rows
+    assert min(networks["CNN"]["f1"].mean, networks["LSTM"]["f1"].mean) > 0.9
+    steps = studies["cost-steps"].tables["published"].rows
+    gated = steps["+ entropy gate"]
+    assert gated["referred"].mean == pytest.approx(0.1, abs=0.002)
+    assert gated["expected_cost"].mean >= gated["referred"].mean
+    total = sum(step["this_step"] for step in steps.values())
+    assert total == pytest.approx(steps["+ faithfulness gate"]["saving"])
