@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from coordinator.drift import Drift
 from coordinator.enrolment import Office
-from coordinator.records import Observation
+from coordinator.records import Agenda, Observation, RoundRecord
+from coordinator.state import State, open_database
 from edge_sdk.detect.bundle import Model
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
@@ -186,6 +188,17 @@ def test_drift_names_the_feature_that_moved_and_starts_training(fleet):
     fleet.until(lambda: any("drift in duration" in it["origin"] for it in fleet.get("releases")))
 
 
+def test_drift_in_the_scores_alone_recalibrates_without_training(fleet):
+    fleet.start(schedule="rest_hours = 1e-6").join().all_run(1)
+    agenda = fleet.service.scheduler.agenda
+    agenda.drift = Drift({}, 0.1, 0, 0, 0, ["the scores"])
+    with fleet.service.state.change() as changes:
+        changes.set(agenda)
+    fleet.all_run(2)
+    assert fleet.get("releases/2")["origin"] == "recalibrated: drift in the scores"
+    assert [each["kind"] for each in fleet.get("rounds") if each["run"] == 2] == ["evaluate"] * 2
+
+
 def test_after_a_restore_from_backup_a_new_epoch_releases_the_last_model_again(fleet, trained):
     fleet.start().join().all_run(1)
     fleet.offer()
@@ -237,3 +250,13 @@ def test_state_that_is_in_use_too_new_or_damaged_gets_one_clear_line(fleet):
     path.write_bytes(b"\xff" * 8192)
     with pytest.raises(InputError, match="restore a backup"):
         fleet.start()
+
+
+def test_the_sample_of_format_1_still_reads(tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "coordinator.db")) as database:
+        database.executescript((Path(__file__).parent / "format-1/daemon.sql").read_text())
+    with open_database(path), closing(State(None, path)) as state:
+        assert state.get(Agenda).outcome == "release 1 passed the gate"
+        assert state.release("live").number == 1
+        assert state.find(RoundRecord, 2).step == 1
+        assert set(state.parts(2)) == set(THREE)

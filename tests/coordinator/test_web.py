@@ -1,4 +1,8 @@
+import os
 import re
+import signal
+import socket
+import subprocess
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -10,6 +14,7 @@ from coordinator.web.app import serving
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.messages import Status
 from tests.coordinator.services import Fleet
+from tests.gateways import FEDWARD
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +101,18 @@ def test_an_empty_file_means_loopback_and_folders_beside_it(tmp_path, fedward):
     path.write_text("[Schedule]\nrest-hour = 1")
     with pytest.raises(InputError, match=r"schedule: .* did you mean `rest_hours`"):
         load_settings(path)
+
+
+def test_ctrl_c_stops_the_daemon_and_its_broker_cleanly(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        ports = fleet.start().service.settings.web.port, fleet.service.settings.broker.port
+    command = [FEDWARD, "coordinator", fleet.toml]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as it:
+        try:
+            assert any("serving" in line for line in it.stderr)
+            os.killpg(it.pid, signal.SIGINT)
+            assert (it.wait(60), it.stderr.read()) == (0, "")
+        finally:
+            it.kill()
+    for port in ports:
+        socket.create_server(("127.0.0.1", port)).close()
