@@ -89,20 +89,9 @@ def _figures(report: Report) -> dict[str, charts.Figure]:
             {_plain_name(name, report.layout): counts for name, counts in report.ranks.items()}
         )
     if rounds:
-        numbers = [r.number for r in rounds]
-        kilobytes = {
-            "Sent": [r.bytes_up / (r.participants or 1) / 1000 for r in rounds],
-            "Received": [r.bytes_down / (r.participants or 1) / 1000 for r in rounds],
-        }
-        figures |= {
-            "bytes": charts.by_round(numbers, kilobytes, unit=" kB"),
-            "seconds": charts.by_round(numbers, {"Time": [r.seconds for r in rounds]}, unit=" s"),
-        }
-    if told := [(r.number, r.f1, r.loss) for r in rounds if r.loss is not None]:
-        numbers_told, f1, loss = zip(*told, strict=True)
-        figures["f1"] = charts.by_round(numbers_told, {"F1": f1}, from_zero=False)
-        figures["loss"] = charts.by_round(numbers_told, {"Loss": loss})
-    return figures
+        seconds = {"Time": [r.seconds for r in rounds]}
+        figures["seconds"] = charts.by_round([r.number for r in rounds], seconds, unit=" s")
+    return figures | charts.training({r.number: r for r in rounds})
 
 
 def _largest_classes(test: Scores) -> tuple[list[str], list[list[int]]]:

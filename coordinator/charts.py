@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from importlib.resources import files
 from itertools import cycle, product
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -27,6 +27,19 @@ _FONT = "-apple-system, 'Segoe UI', Roboto, 'Liberation Sans', sans-serif"
 
 _LABEL_CHARACTERS = 28
 ROOM_FOR_COUNTS = 12  # classes; with more, a cell has room only for a percentage
+
+
+class _Round(Protocol):
+    @property
+    def participants(self) -> int: ...
+    @property
+    def bytes_up(self) -> int: ...
+    @property
+    def bytes_down(self) -> int: ...
+    @property
+    def loss(self) -> float | None: ...
+    @property
+    def f1(self) -> float | None: ...
 
 
 def stylesheet() -> str:
@@ -64,6 +77,20 @@ def by_round(
     )
 
 
+def training(rounds: Mapping[int, _Round]) -> dict[str, Figure]:
+    """Of these numbered rounds: `bytes` for each gateway, and `f1` and `loss` where told."""
+    kilobytes = {
+        "Sent": [it.bytes_up / (it.participants or 1) / 1000 for it in rounds.values()],
+        "Received": [it.bytes_down / (it.participants or 1) / 1000 for it in rounds.values()],
+    }
+    figures = {"bytes": by_round(list(rounds), kilobytes, unit=" kB")} if rounds else {}
+    if told := [(n, it.f1, it.loss) for n, it in rounds.items() if it.loss is not None]:
+        numbers, f1, loss = zip(*told, strict=True)
+        figures["f1"] = by_round(numbers, {"F1": f1}, from_zero=False)
+        figures["loss"] = by_round(numbers, {"Loss": loss})
+    return figures
+
+
 def by_time(times: Sequence[float], shares: Mapping[str, Sequence[float]]) -> Figure:
     """A line for each named series of shares, at these seconds since 1970."""
     return _figure(
@@ -79,11 +106,7 @@ def by_time(times: Sequence[float], shares: Mapping[str, Sequence[float]]) -> Fi
 def choice(outcomes: Mapping[Any, float], chosen: float, *, x: str) -> Figure:
     """What each value of a setting leads to, with the `chosen` one marked."""
     (line,) = _lines(_numbers(outcomes), {"": list(outcomes.values())}, ",.4~r")
-    mark = {
-        "x": [chosen],
-        "y": _numbers([outcomes[chosen]]),
-        "marker": {"color": _RUST, "size": 11},
-    }
+    mark = {"x": [chosen], "y": [float(outcomes[chosen])], "marker": {"color": _RUST, "size": 11}}
     return _figure(
         [line | {"mode": "lines"}, line | mark | {"mode": "markers", "cliponaxis": False}],
         x=_axis(_text(x), showgrid=False, showline=True, hoverformat=",.3~r"),

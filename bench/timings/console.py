@@ -105,7 +105,7 @@ def _time_pages(service: "Service", repeats: int) -> dict[str, dict[str, float]]
         with client.getresponse() as response:
             cookie = {"Cookie": response.headers["Set-Cookie"].partition(";")[0]}
         for name, path in _PAGES.items():
-            times = []
+            times, cpu = [], time.process_time()
             for _ in range(repeats):
                 start = time.perf_counter()
                 client.request("GET", path, headers=cookie)
@@ -113,5 +113,6 @@ def _time_pages(service: "Service", repeats: int) -> dict[str, dict[str, float]]
                 times.append(1e3 * (time.perf_counter() - start))
                 if response.status != 200:
                     raise FleetError(f"{path} answered with status {response.status}")
-            pages[name] = {"median_ms": median(times), "slowest_ms": max(times)}
+            cpu_ms = 1e3 * (time.process_time() - cpu) / repeats  # the gateways' threads included
+            pages[name] = {"median_ms": median(times), "slowest_ms": max(times), "cpu_ms": cpu_ms}
     return pages

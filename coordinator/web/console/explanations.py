@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec import Struct
 
 from coordinator import charts
@@ -48,9 +49,13 @@ def show(service: Service, view: View) -> dict[str, Any]:
     ]
     latest = sorted((it for it in every if it.alerts), key=lambda it: -it.time)[:_HISTOGRAMS]
     if not latest:
-        return {"shown": None, "figures": {}}
-    shown = next((it for it in latest if it.time == view.at), latest[0])
-    ranks = {wording(name).heading: places for name, places in shown.ranks.items()}
+        return {"histograms": [], "figures": {}}
+    shown = next((it for it in latest if it.time == view.at), None)
+    ranks: Ranks = {}
+    for histogram in [shown] if shown else latest:
+        for name, places in histogram.ranks.items():
+            heading = wording(name).heading
+            ranks[heading] = np.add(ranks.get(heading, 0), places).tolist()
     figures = {
         "ranks": charts.rank_histogram(ranks, features=_FEATURES),
         "history": _history(latest[::-1]),

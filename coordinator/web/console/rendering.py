@@ -1,12 +1,12 @@
 """Pages and their files, under a policy that lets a browser load and run nothing else."""
 
+import asyncio
 import gzip
 import re
 from datetime import datetime, timezone
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
-from typing import NamedTuple
 
 from aiohttp import web
 
@@ -32,12 +32,6 @@ _HEADERS = {
 }
 
 
-class _Asset(NamedTuple):
-    address: str
-    plain: bytes
-    packed: bytes
-
-
 def page(template: str, status: int = 200, /, **values: object) -> web.Response:
     text = _PAGES.get_template(template).render(values, map_styles=_map_styles)
     return web.Response(text=text, status=status, content_type="text/html", headers=_HEADERS)
@@ -49,11 +43,11 @@ def redirect(path: str) -> web.Response:
 
 async def asset(request: web.Request) -> web.Response:
     """A browser may keep one for good, since its address changes with its content."""
-    found = _asset(name := request.path.rpartition("/")[2])
+    name = request.path.rpartition("/")[2]
     packed = "gzip" in request.headers.get("Accept-Encoding", "")
     headers = {"Cache-Control": "max-age=31536000, immutable", "Vary": "Accept-Encoding"}
     return web.Response(
-        body=found.packed if packed else found.plain,
+        body=await asyncio.to_thread(_packed if packed else _content, name),
         content_type=_TYPES[name.rpartition(".")[2]],
         charset="utf-8",
         headers=_HEADERS | headers | ({"Content-Encoding": "gzip"} if packed else {}),
@@ -61,11 +55,18 @@ async def asset(request: web.Request) -> web.Response:
 
 
 @cache
-def _asset(name: str) -> _Asset:
+def _address(name: str) -> str:
+    return f"/static/{name}?{sha256(_content(name)).hexdigest()[:12]}"
+
+
+@cache
+def _packed(name: str) -> bytes:
+    return gzip.compress(_content(name), 1)
+
+
+def _content(name: str) -> bytes:
     static = files("coordinator") / "static" / name
-    body = charts.scripts()[0].encode() if name == "plotly.js" else static.read_bytes()
-    address = f"/static/{name}?{sha256(body).hexdigest()[:12]}"
-    return _Asset(address, body, gzip.compress(body, 1))
+    return charts.scripts()[0].encode() if name == "plotly.js" else static.read_bytes()
 
 
 @cache
@@ -89,7 +90,7 @@ _PAGES = templates.environment(
     "coordinator.web.console",
     {
         "ago": lambda seconds: f"{reasons.seconds(round(seconds))} ago",
-        "asset": lambda name: _asset(name).address,
+        "asset": _address,
         "capital": _capital,
         "feature": lambda name: reasons.wording(name).heading,
         "figure": charts.to_json,

@@ -118,7 +118,7 @@ class Console:
             "fleet": service.identity.fleet,
             "problems": service.problems,
             "synthetic": self._synthetic,
-            "waiting": service.cases.counts().waiting,
+            "waiting": service.cases.waiting(),
         }
         try:
             view = _parse(request.query, it.query)

@@ -32,7 +32,7 @@ def show(service: Service, _: Struct) -> dict[str, Any]:
         "activity": service.activity,
         "controls": service.rollout.controls,
         "run": run,
-        "figures": _curves([it for it in steps if it.run == run]),
+        "figures": charts.training({it.step or 0: it for it in steps if it.run == run}),
         "releases": releases,
         "fallbacks": {
             it.number
@@ -43,21 +43,6 @@ def show(service: Service, _: Struct) -> dict[str, Any]:
         },
         "rounds": rounds[:_LISTED_ROUNDS],
     }
-
-
-def _curves(rounds: list[RoundRecord]) -> dict[str, charts.Figure]:
-    if not rounds:
-        return {}
-    kilobytes = {
-        "Sent": [it.bytes_up / it.participants / 1000 for it in rounds],
-        "Received": [it.bytes_down / it.participants / 1000 for it in rounds],
-    }
-    figures = {"bytes": charts.by_round([it.step or 0 for it in rounds], kilobytes, unit=" kB")}
-    if told := [(it.step, it.f1, it.loss) for it in rounds if None not in (it.f1, it.loss)]:
-        steps, f1, loss = zip(*told, strict=True)
-        figures["f1"] = charts.by_round(steps, {"F1": f1}, from_zero=False)
-        figures["loss"] = charts.by_round(steps, {"Loss": loss})
-    return figures
 
 
 def start(service: Service, _: Struct, user: str) -> str:

@@ -1,3 +1,5 @@
+import html
+import json
 import re
 from contextlib import ExitStack
 
@@ -6,7 +8,7 @@ from msgspec.structs import replace
 
 from bench.demo import synthetic_coordinator
 from coordinator.enrolment import Office
-from coordinator.records import Observation
+from coordinator.records import Observation, ReleaseRecord
 from coordinator.service import Service
 from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.detect.decision import Costs
@@ -70,6 +72,22 @@ def test_the_ledgers_pages_leave_no_entry_out(service, client):
     second = client.send("GET", re.search('href="([^"]*)">Older', first)[1]).text
     numbers = re.findall(r'<th scope="row"[^>]*>(\d+)', first + second)
     assert list(map(int, numbers)) == list(range(service.rounds.ledger.head.size, 0, -1))
+
+
+def test_the_rank_histogram_is_one_observations_or_the_sum_of_all(service, client):
+    def first_reasons(path):
+        drawn = re.search('data-figure="([^"]*)', client.send("GET", path).text)[1]
+        figure = json.loads(html.unescape(drawn))
+        return figure["layout"]["yaxis"]["ticktext"][0], figure["data"][0]["x"][0]
+
+    (last,) = service.state.latest(Observation)
+    with service.state.change() as changes:
+        changes.observation(replace(last, ranks={"dst_port": [9000, 0, 0, 0, 0]}))
+    earlier = [it.ranks for it in service.state.latest(Observation, 3, before=last.id)]
+    earlier += [it.evaluation.ranks for it in service.state.latest(ReleaseRecord, 2)]
+    assert first_reasons(f"/explanations?at={last.time}") == ("Service port", 9000)
+    total = 9000 + sum(ranks["dst_port"][0] for ranks in earlier)
+    assert first_reasons("/explanations") == ("Service port", total)
 
 
 def test_drift_names_the_feature_that_moved(service, client):
