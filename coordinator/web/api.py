@@ -71,7 +71,9 @@ def _route(method: str, path: str, shape: type[A]) -> Callable[[View[A]], View[A
 async def health(request: web.Request) -> web.Response:
     """Anyone may ask, so it names no cause. Failed rounds are the fleet's trouble, not its own."""
     service = request.app[SERVICE]
-    healthy = service.stalled_s < _STALLED_S and not service.problems.keys() - {"rounds"}
+    problems = service.problems
+    cannot_store = str(service.settings.database) in problems.pop("rounds", "")
+    healthy = service.stalled_s < _STALLED_S and not problems and not cannot_store
     return reply({"healthy": healthy}, 200 if healthy else 503)
 
 

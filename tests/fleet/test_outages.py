@@ -4,6 +4,7 @@ import shutil
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,9 @@ def test_a_full_disk_stops_rounds_says_why_and_they_go_on_once_there_is_room(fle
         (disk / "ballast").write_bytes(bytes(16 << 20))
     problem = fleet.until("a problem", lambda: fleet.api("status")["problems"].get("rounds"))
     assert "coordinator.db: database or disk is full" in problem
+    with closing(HTTPConnection("127.0.0.1", fleet.settings.web.port)) as web:
+        web.request("GET", "/health")
+        assert web.getresponse().status == 503
     (disk / "ballast").unlink()
 
     fleet.wait_for_release(1)
