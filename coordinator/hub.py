@@ -328,6 +328,7 @@ class Hub:
             or not contact.is_online(now)
             or beat.release >= release
             or beat.rejected == release
+            or "release" in beat.status.declines
         ):
             self._deliveries.pop(name, None)
             return []

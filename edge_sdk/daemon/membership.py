@@ -82,7 +82,7 @@ class Membership:
                 min_cohort=fleet.min_cohort,
                 store=FileStore(path),
                 release=shelf.release,
-                heartbeat_s=settings.limits.heartbeat_s,
+                heartbeat_s=self._meter.heartbeat_s,
             )
         except (InputError, OSError) as error:
             # Starting afresh unasked would forget revocations and evidence of a rewritten ledger.
