@@ -24,6 +24,9 @@ def fit_calibration(benign: NDArray[np.int64], attack: NDArray[np.int64]) -> Cal
         gradient = design.T @ (benign * p - attack * (1 - p)) + _PRIOR * (fitted - identity)
         hessian = design.T * ((benign + attack) * p * (1 - p)) @ design + np.diag(_PRIOR)
         step = np.linalg.solve(hessian, gradient)
+        if fitted[0] <= _MIN_SLOPE and step[0] > 0:  # at its floor, only the bias can move
+            step = np.array([0, gradient[1] / hessian[1, 1]])
         # Newton's full step overshoots where most rows are saturated.
         fitted = fitted - step / max(1, abs(design @ step).max())
-    return Calibration(max(float(fitted[0]), _MIN_SLOPE), float(fitted[1]))
+        fitted[0] = max(fitted[0], _MIN_SLOPE)
+    return Calibration(float(fitted[0]), float(fitted[1]))

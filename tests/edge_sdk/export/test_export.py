@@ -41,3 +41,10 @@ def test_few_cleanly_parted_rows_leave_calibration_near_the_identity(rows):
     benign[-40] = attack[40] = rows
     fitted = fit_calibration(benign, attack)
     assert (fitted.slope, fitted.bias) == pytest.approx((1, 0), abs=0.1)
+
+
+def test_a_detector_that_ranks_backwards_is_calibrated_to_the_share_of_attacks():
+    benign, attack = np.zeros((2, 256), int)
+    benign[30], attack[-30] = 600, 9400
+    p = fit_calibration(benign, attack).probability(LOGITS)
+    assert np.average(p, weights=benign + attack) == pytest.approx(0.94, abs=0.01)
