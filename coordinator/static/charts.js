@@ -4,7 +4,8 @@
   const charts = (root) => [...root.querySelectorAll("[data-figure]")];
 
   function fit(chart) {
-    if (chart.layout.width !== chart.clientWidth) {
+    // Plotly throws at a width under 10, which a box can pass through as the page is resized.
+    if (chart.clientWidth >= 10 && chart.layout.width !== chart.clientWidth) {
       Plotly.relayout(chart, { width: chart.clientWidth });
     }
   }
