@@ -157,8 +157,8 @@ def captum_rankings(scorer: Scorer, module: "torch.nn.Module") -> dict[str, Rank
     of gates or a normalisation, it takes the plain gradient.
     """
     import torch
-    from captum.attr import DeepLift, IntegratedGradients  # type: ignore[import-untyped]
-    from captum.attr._core import deep_lift  # type: ignore[import-untyped]
+    from captum.attr import DeepLift, IntegratedGradients
+    from captum.attr._core import deep_lift
 
     # Captum would pass over ReLU6 in silence, and has no public way to name an activation.
     deep_lift.SUPPORTED_NON_LINEAR[torch.nn.ReLU6] = deep_lift.nonlinear
