@@ -150,7 +150,10 @@ def read(path: Path, shape: type[File]) -> File:
 def load_keys(folder: Path) -> Keys:
     path = folder / PRIVATE_KEY
     if not path.exists():
-        raise InputError(f"{folder}: no {PRIVATE_KEY} here: make one with `fedward fleet request`")
+        raise InputError(
+            f"{folder}: no {PRIVATE_KEY} here: make one with `fedward fleet request`,"
+            " or a new fleet's coordinator's with `fedward fleet create`"
+        )
     keys = Keys(read(path, PrivateKeyFile).secret)
     if os.name == "posix" and path.stat().st_mode & 0o007:
         log.warning("%s can be read by every user of this machine: run chmod 600 on it", path)

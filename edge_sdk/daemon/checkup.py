@@ -11,7 +11,7 @@ from typing import NamedTuple
 from edge_sdk.daemon.door import ask
 from edge_sdk.daemon.settings import MB, Settings, load_settings
 from edge_sdk.errors import FedwardError, FleetError, InputError
-from edge_sdk.flows import FLOWS, LiveCapture, read_flows
+from edge_sdk.flows import FLOWS, LiveCapture, LogFollower, read_flows
 from edge_sdk.keyfiles import load_identity
 from edge_sdk.loop import Loop
 from edge_sdk.transport import Link, down_topic
@@ -87,6 +87,7 @@ def _input(settings: Settings) -> str:
         if not each.log:
             LiveCapture(each.interface).close()
         elif each.log.stat().st_size:
+            LogFollower(each.log).close()
             next(iter(read_flows(each.log, FLOWS, link_bytes=each.link_bytes)), None)
     sources = ", ".join(map(str, settings.input))
     return f"can read {sources}" if sources else "only what the firmware submits"

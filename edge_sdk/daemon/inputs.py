@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from pathlib import Path
 
 from edge_sdk.daemon.health import Health
 from edge_sdk.daemon.settings import Input
@@ -23,7 +24,7 @@ class Source:
     def __init__(self, name: str, health: Health) -> None:
         self.name, self.flows, self.busy = name, 0, False
         self._health = health
-        self._heard_at = time.monotonic()
+        self._heard_at, self._refused = time.monotonic(), ""
 
     def poll(self, *, final: bool = False) -> Batch | None:
         batch = self._next(final)
@@ -48,6 +49,7 @@ class Source:
         raise NotImplementedError
 
     def _report(self, problem: Problem) -> None:
+        self._refused = str(problem) if problem.lost else self._refused
         self._health.mishap("input", str(problem), problem.lost)
 
 
@@ -92,6 +94,10 @@ class Log(Source):
 
     def check(self, silence_s: float) -> None:
         super().check(silence_s)
+        # A sensor may not have made its file yet, but these will not mend by waiting.
+        if not self.flows and (self._refused or not Path(self.name).parent.is_dir()):
+            cause = self._refused or f"{self.name}: its folder does not exist"
+            self._health.trouble("silent input", f"no flow can be read: {cause}", of=self.name)
         if self._follower.backlog_bytes > _BACKLOG_BYTES:
             self._health.trouble("backlog", f"detection lags behind {self.name}", of=self.name)
         else:

@@ -96,10 +96,9 @@ def in_words(reason: Reason) -> str:
         each if each is None or isinstance(each, str) else unit(each)
         for each in (reason.value, reason.usual)
     )
-    if value is not None:
-        said = phrase.format(value)
-    else:
-        said = "the host's first flow" if reason.feature == "gap" else phrase.format("unknown")
+    if value is None and reason.feature == "gap":
+        return "the host's first flow"
+    said = phrase.format("unknown" if value is None else value)
     return f"{said}; usually {usual}" if usual else said
 
 

@@ -74,7 +74,7 @@ class LogFile:
 
     def mark_of_start(self) -> Mark:
         start = self.start()
-        return Mark(len(start), _digest(start), row=len(start.splitlines()) - 1)
+        return Mark(len(start), _digest(start), row=len(start.splitlines()[1:]))
 
     def resume(self, mark: Mark) -> None:
         self.offset, self._head = mark.offset, self.start()[: mark.offset]

@@ -11,6 +11,7 @@ import msgspec
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._log_file import LogFile, Mark
+from edge_sdk.flows._pcap import is_capture
 from edge_sdk.flows._records import join
 from edge_sdk.flows._text import TextReader
 from edge_sdk.flows.layout import FLOWS, Batch
@@ -53,6 +54,9 @@ class LogFollower:
         self._path = Path(path).absolute()
         if self._path.exists() and not self._path.is_file():
             raise InputError(f"{path}: only a regular file can be followed")
+        with suppress(OSError), self._path.open("rb") as file:
+            if is_capture(file.read(4)):
+                raise InputError(f"{path}: a capture cannot be followed: use `fedward detect`")
         self._tally = Tally(str(path), on_problem)
         self._link_bytes = link_bytes
         self._clock = clock
@@ -177,8 +181,9 @@ class LogFollower:
         """The log's other generations that are not open, oldest first."""
         stem, suffix = escape(self._path.stem), escape(self._path.suffix)
         folder, found = self._path.parent, []
-        patterns = f"{stem}{suffix}[-._]*", f"{stem}[-._][0-9][0-9]*{suffix and suffix + '*'}"
+        patterns = f"{stem}{suffix}[-._][0-9]*", f"{stem}[-._][0-9][0-9]*{suffix and suffix + '*'}"
         paths = {path for pattern in patterns for path in folder.glob(pattern)}
+        paths.update(folder.glob(f"{stem}{suffix}.old"), folder.glob(f"{stem}{suffix}.gz"))
         # zeekctl moves them to a folder for each day, beside `current`.
         paths.update(folder.parent.glob(f"[0-9][0-9][0-9][0-9]-??-??/{patterns[1]}"))
         for path in paths:

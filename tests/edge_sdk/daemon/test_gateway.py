@@ -278,3 +278,10 @@ def test_an_answer_that_makes_no_sense_is_refused(tmp_path):
             gateway.ask("undo", id=id_)
         gateway.ask("answer", id=id_, answer={"verdict": "allow", "until": today + timedelta(1)})
         assert not gateway._desk.lessons()
+
+
+@pytest.mark.parametrize("log", ["table.csv", "mistyped/conn.log"])
+def test_an_input_that_can_give_no_flow_is_a_problem_at_once(tmp_path, log):
+    (tmp_path / "table.csv").write_text("size,rate\n" + "1,2\n" * 300)
+    with Watched(configure(tmp_path, f'[[input]]\nlog = "{log}"')) as gateway:
+        until(lambda: "no flow can be read" in str(gateway.status().problems), timeout_s=20)

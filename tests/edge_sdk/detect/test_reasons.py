@@ -14,7 +14,7 @@ from edge_sdk.flows import FLOWS
         ("mean_gap_4", 0.002, 1800, "one flow every 2 ms over the last 4; usually 30 min"),
         ("dst_port", 11_112, 443, "to port 11112; usually 443"),
         ("proto", "{0}", None, "over {0}"),
-        ("gap", None, 30, "the host's first flow; usually 30 s"),
+        ("gap", None, 30, "the host's first flow"),
         ("max_dst_bytes_8", 2000, None, "max received bytes over the last 8 flows: 2 kB"),
         ("peer_age", 7200, None, "peer age: 2 h"),
     ],

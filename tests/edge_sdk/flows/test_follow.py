@@ -190,3 +190,29 @@ def test_the_wrong_log_is_reported_and_not_raised(sensor):
 def test_an_unusable_position_is_refused(sensor, position, cause):
     with pytest.raises(InputError, match=cause):
         sensor.start(position)
+
+
+def drained(follower):
+    return sum(len(batch["ts"]) for batch in iter(follower.poll, None))
+
+
+@pytest.mark.parametrize("name", ["conn.log", "flows"])
+def test_neither_an_empty_rotation_nor_a_neighbour_changes_what_is_read(tmp_path, name):
+    log = tmp_path / name
+    (tmp_path / f"{name}.2").touch()
+    log.write_text(ZEEK_HEADER + zeek_rows(range(3)))
+    with LogFollower(log) as follower:
+        assert drained(follower) == 3
+        position = follower.position
+    log.write_text(ZEEK_HEADER + zeek_rows(range(5)))
+    log.rename(tmp_path / f"{name}.1")
+    (tmp_path / f"{name}_wan").write_text(ZEEK_HEADER + zeek_rows(range(50, 90)))
+    log.write_text(ZEEK_HEADER + zeek_rows(range(5, 9)))
+    with LogFollower(log, position) as follower:
+        assert drained(follower) == 6
+
+
+def test_a_capture_is_refused_as_a_log(tmp_path):
+    (tmp_path / "a.pcap").write_bytes(bytes.fromhex("d4c3b2a1") + bytes(20))
+    with pytest.raises(InputError, match="fedward detect"):
+        LogFollower(tmp_path / "a.pcap")
