@@ -9,7 +9,7 @@ OLDEST_VENV := .venv-oldest
 .PHONY: demo test lint
 
 demo: $(VENV)/.bench
-	$(BIN)/fedward simulate --out demo
+	$(BIN)/fedward simulate --rounds 50 --out demo
 
 test: $(VENV)/.dev $(if $(shell $(OLDEST) -V 2>/dev/null),$(OLDEST_VENV)/.installed)
 	OTHER_PYTHON=$$(ls $(abspath $(OLDEST_VENV))/bin/python 2>/dev/null) $(BIN)/pytest -n 2

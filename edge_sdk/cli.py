@@ -5,6 +5,7 @@ in which each module defines one click command called `command`. Such a module i
 click at its top, so that `--help` stays quick and works without any extra installed.
 """
 
+import gc
 import logging
 import os
 import pkgutil
@@ -66,6 +67,8 @@ def fedward() -> None:
 def main() -> None:
     # The matrices are small: BLAS threads would only spin against each other.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A batch makes thousands of short-lived tuples, none of them in a cycle.
+    gc.set_threshold(10_000)
     logging.basicConfig(format="fedward: %(message)s")
     try:
         fedward()

@@ -43,11 +43,11 @@ class _Clients:
         return [_parse(*self._answer(m.metadata.dst_node_id, *_serialise(m))) for m in messages]
 
     def _answer(self, node: int, *wire: Any) -> tuple[str, dict[str, bytes]]:
+        self.bytes_down[node] += sum(len(part) for part in wire[1].values())  # parsing empties it
         start = process_time()
         root, parts = _serialise(secaggplus_mod(_parse(*wire), self._contexts[node], self._train))
         self.cpu_seconds[node] += process_time() - start
         self.bytes_up[node] += sum(len(part) for part in parts.values())
-        self.bytes_down[node] += sum(len(part) for part in wire[1].values())
         return root, parts
 
     def _train(self, request: Any, context: Any) -> Any:

@@ -1,6 +1,6 @@
 """How much input the readers take. docs/input.md says what happens past each limit."""
 
-BLOCK_BYTES = 1 << 18
+BLOCK_BYTES = 1 << 19
 """Read at a time, which bounds a batch."""
 
 MAX_LINE_BYTES = 1 << 20

@@ -68,9 +68,9 @@ def test_ton_iot_meets_its_targets_with_default_settings(fedward, shared, tmp_pa
 def test_each_public_set_runs_as_it_lies(fedward, shared, tmp_path, name, train, test):
     folder = shared / "data" / name
     held_out = ("--test", folder / test) if test else ()
-    fedward(
-        "simulate", folder / train, *held_out, "--rounds", 8, "--gateways", 3, "--out", tmp_path
-    )
+    rounds = 40 if name == "wustl-ehms" else 8  # its spoofing is faint, and slow to learn
+    flags = ("--rounds", rounds, "--gateways", 3)
+    fedward("simulate", folder / train, *held_out, *flags, "--out", tmp_path)
     report = report_in(tmp_path)
     assert report["test"]["auc"] > 0.8
     assert report["held_out"] == ("test file" if test else "by time")

@@ -247,7 +247,8 @@ def test_a_busy_port_gets_one_clear_line(embedded):
         pass
 
 
-def test_a_cluster_survives_the_loss_of_the_coordinators_node(require, tmp_path):
+def test_a_cluster_survives_the_loss_of_the_coordinators_node(require, tmp_path, monkeypatch):
+    monkeypatch.setattr(transport, "_UNANSWERED_S", 10)
     require(find("nats-server"), "nats-server is not installed")
     with ExitStack() as stack:
         nodes = [stack.enter_context(node) for node in nats_cluster(tmp_path)]
@@ -255,9 +256,14 @@ def test_a_cluster_survives_the_loss_of_the_coordinators_node(require, tmp_path)
         fleet = stack.enter_context(local_fleet(workers(6), broker, timeout_s=90))
         assert_exact(fleet.rounds.run(task(6), fleet.names, deadline_s=60).groups[0])
         nodes[fleet.rounds._link._node].kill()
-        result = fleet.rounds.run(task(6), fleet.names, deadline_s=90, stage_deadline_s=60)
+        # A surviving node can lose a subscription, which a gateway finds at its next heartbeat.
+        for _ in range(6):
+            result = fleet.rounds.run(task(6), fleet.names, deadline_s=25, stage_deadline_s=15)
+            for group in result.groups:
+                assert_exact(group)
+            if result.participants == fleet.names:
+                break
         assert result.participants == fleet.names
-        assert_exact(result.groups[0])
 
 
 @pytest.mark.parametrize(
