@@ -12,11 +12,10 @@ import msgspec
 from edge_sdk.errors import InputError
 from edge_sdk.flows._text import TextReader, decode
 from edge_sdk.flows.layout import Batch
-from edge_sdk.flows.limits import MAX_LINE_BYTES
+from edge_sdk.flows.limits import FOLLOWED_BYTES, MAX_LINE_BYTES
 from edge_sdk.flows.problems import Tally
 
 _HEAD_BYTES = 4096
-_BLOCK_BYTES = 1 << 18
 """Parsing takes some fifteen times this much memory, of which a daemon has little."""
 
 
@@ -83,8 +82,8 @@ class LogFile:
 
     def advance(self, batches: list[Batch], *, last: bool = False) -> bool:
         """Add the next block's flows; False if there was no whole line. `last` takes any."""
-        block = self._read(_BLOCK_BYTES)
-        if len(block) == _BLOCK_BYTES and b"\n" not in block:
+        block = self._read(FOLLOWED_BYTES)
+        if len(block) == FOLLOWED_BYTES and b"\n" not in block:
             block = self._read(MAX_LINE_BYTES)
         end = len(block) if last else block.rfind(b"\n") + 1
         lines = block[:end]

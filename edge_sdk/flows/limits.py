@@ -3,7 +3,7 @@
 BLOCK_BYTES = 1 << 19
 """Read at a time, which bounds a batch."""
 
-FOLLOWED_BYTES = 1 << 17
+FOLLOWED_BYTES = 1 << 16
 """The same for a live log: a daemon's memory matters more than the last of its speed."""
 
 MAX_LINE_BYTES = 1 << 20
