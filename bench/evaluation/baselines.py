@@ -10,7 +10,7 @@ from bench.evaluation.runs import Predictions
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.schema import Encoder, agree_schema, histograms
 from edge_sdk.learn import layers
-from edge_sdk.learn.fedprox import LocalTraining, train_locally
+from edge_sdk.learn.central import train_centrally
 from edge_sdk.learn.rows import Rows, label_indexes
 
 CLASSIC = ("decision tree", "SVM", "random forest", "LightGBM")
@@ -97,17 +97,7 @@ def _network(name: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> G
         convolutions = (layers.Convolution(1, layers.Dense(3 * n, 2 * n)) for n in (16, 32))
         body = (*convolutions, layers.Pool(len(encoder.widths)))
     head = layers.Dense(64, 64), layers.Dense(64, len(data.classes), "logits")
-    network, rng = Recurrent(encoder.width, (fields, *body, *head)), np.random.default_rng(seed)
-    weights = network.initial(rng)
-    for steps, rate in _SCHEDULE:
-        weights = train_locally(
-            network,
-            weights,
-            encoder,
-            rows,
-            class_weights=np.ones(len(data.classes), np.float32),
-            settings=LocalTraining(steps=steps, rate=rate, mu=0),
-            rng=rng,
-        )
+    network = Recurrent(encoder.width, (fields, *body, *head))
+    weights = train_centrally(network, encoder, rows, len(data.classes), _SCHEDULE, seed=seed)
     logits = network.logits(weights, encoder.encode(data.test.features.cells))
     return logits[:, 0], logits[:, 1:].argmax(1) + 1

@@ -1,13 +1,16 @@
 """A detector from rows that are all in one place: the fleet's steps, with no fleet."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from edge_sdk.detect.bundle import Model
 from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.schema import Encoder, agree_schema, histograms
 from edge_sdk.flows.layout import FLOWS
+from edge_sdk.learn.compact import Floats
 from edge_sdk.learn.fedprox import LocalTraining, train_locally
-from edge_sdk.learn.networks import network_for
+from edge_sdk.learn.networks import Network, network_for
 from edge_sdk.learn.rows import Rows, label_indexes
 from edge_sdk.learn.unlabelled import CLASSES, Labelled
 
@@ -20,17 +23,31 @@ def fit(labelled: Labelled, *, seed: int) -> Model:
     rows = Rows(labelled.cells, label_indexes(labelled.labels, classes))
     attack = rows.labels > 0
     schema = agree_schema(FLOWS, histograms(rows.cells[~attack]), histograms(rows.cells[attack]))
-    network, encoder = network_for(schema, len(classes)), Encoder(schema)
+    network = network_for(schema, len(classes))
+    weights = train_centrally(network, Encoder(schema), rows, len(classes), _SCHEDULE, seed=seed)
+    return Model(schema, classes, export_graph(network, weights))
+
+
+def train_centrally(
+    network: Network,
+    encoder: Encoder,
+    rows: Rows,
+    classes: int,
+    schedule: Iterable[tuple[int, float]],
+    *,
+    seed: int,
+) -> Floats:
+    """From random weights, through each (steps, rate) of the schedule."""
     rng = np.random.default_rng(seed)
     weights = network.initial(rng)
-    for steps, rate in _SCHEDULE:
+    for steps, rate in schedule:
         weights = train_locally(
             network,
             weights,
             encoder,
             rows,
-            class_weights=np.ones(len(classes), np.float32),
+            class_weights=np.ones(classes, np.float32),
             settings=LocalTraining(steps=steps, rate=rate, mu=0),
             rng=rng,
         )
-    return Model(schema, classes, export_graph(network, weights))
+    return weights
