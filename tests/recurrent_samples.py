@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import Extractor, columns_of
-from edge_sdk.features.schema import agree_schema, encoder_for, histograms
+from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.layout import Layout
 from edge_sdk.learn.networks import network_for
 

@@ -15,7 +15,8 @@ from edge_sdk.detect.bundle import LOGIT_STEP, Model
 from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.export.tflite import export_graph
-from edge_sdk.features.schema import agree_schema, encoder_for, histograms
+from edge_sdk.features.encoder import encoder_for
+from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.learn.fedprox import LocalTraining, train_locally
 from edge_sdk.learn.networks import network_for
 from edge_sdk.learn.rows import Rows, fingerprints, label_indexes

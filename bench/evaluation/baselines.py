@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from bench.dataset import Dataset, Part
 from bench.evaluation.runs import Predictions
+from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import columns_of
-from edge_sdk.features.schema import Encoder, agree_schema, histograms
+from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.learn import layers
 from edge_sdk.learn.central import train_centrally
 from edge_sdk.learn.rows import Rows, label_indexes

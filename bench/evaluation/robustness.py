@@ -6,8 +6,8 @@ from bench.evaluation.findings import Finding, Study, Subject, Table, nth
 from bench.evaluation.quality import BRIEF
 from bench.evaluation.runs import Predictions, Result, Run
 from edge_sdk.detect.scorer import Scorer, likeliest_attack
+from edge_sdk.features.encoder import ONE
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.schema import ONE
 
 _AMPLITUDES = (0.02, 0.05, 0.1)
 _BLOCK = 4096

@@ -52,7 +52,7 @@ def _runners(subject: Subject, peers: set[str]) -> dict[str, Callable[[Any], Cal
     import numpy as np
 
     from bench.peers import onnx_int8
-    from edge_sdk.features.schema import ONE
+    from edge_sdk.features.encoder import ONE
     from edge_sdk.learn.compact import Compact
 
     def on_onnx(session: Any, convert: Callable[[Any], Any], inputs: Any) -> Callable[[], Any]:

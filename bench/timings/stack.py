@@ -33,7 +33,7 @@ def _explained(subject: Subject) -> dict[str, float]:
     import torch
 
     from bench.peers import shap_ranking
-    from edge_sdk.features.schema import ONE
+    from edge_sdk.features.encoder import ONE
 
     detector, features = subject.detector, subject.data.test.features
     scorer, module = detector.scorer, subject.in_torch()[""]

@@ -9,9 +9,9 @@ from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Model
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.detect.shapley import design_for
 from edge_sdk.errors import BundleError
+from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.schema import encoder_for
 
 TOP = 5
 _BLOCK = 512  # rows whose inputs stay in the processor's cache between encoding and the graph

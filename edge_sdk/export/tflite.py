@@ -2,7 +2,7 @@
 
 from edge_sdk.detect import runtime
 from edge_sdk.errors import FedwardError
-from edge_sdk.features.schema import ONE
+from edge_sdk.features.encoder import ONE
 from edge_sdk.learn.compact import Compact, Floats
 from edge_sdk.learn.layers import Dense, Layered, Stack
 from edge_sdk.learn.networks import Network

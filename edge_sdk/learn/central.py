@@ -6,7 +6,8 @@ import numpy as np
 
 from edge_sdk.detect.bundle import Model
 from edge_sdk.export.tflite import export_graph
-from edge_sdk.features.schema import Encoder, agree_schema, histograms
+from edge_sdk.features.encoder import Encoder
+from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.layout import FLOWS
 from edge_sdk.learn.compact import Floats
 from edge_sdk.learn.fedprox import LocalTraining, train_locally

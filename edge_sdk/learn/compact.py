@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.features.schema import ONE
+from edge_sdk.features.encoder import ONE
 
 Floats = NDArray[np.float32]
 Labels = NDArray[np.intp]

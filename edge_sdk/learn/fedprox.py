@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from edge_sdk.features.schema import Encoder
+from edge_sdk.features.encoder import Encoder
 from edge_sdk.learn.compact import Floats, Labels
 from edge_sdk.learn.networks import Network
 from edge_sdk.learn.noise import gaussian, uniform

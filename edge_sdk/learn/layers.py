@@ -11,7 +11,8 @@ from math import prod
 
 import numpy as np
 
-from edge_sdk.features.schema import Schema, encoder_for
+from edge_sdk.features.encoder import encoder_for
+from edge_sdk.features.schema import Schema
 from edge_sdk.learn.compact import Floats
 
 Shapes = list[tuple[int, ...]]

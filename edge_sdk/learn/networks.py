@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import FedwardError
-from edge_sdk.features.schema import Schema, encoder_for
+from edge_sdk.features.encoder import encoder_for
+from edge_sdk.features.schema import Schema
 from edge_sdk.learn.compact import Compact, Floats, Labels
 from edge_sdk.learn.layers import stack_for
 

@@ -14,8 +14,8 @@ from edge_sdk.detect.runtime import Runtime
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.export.calibration import fit_calibration
 from edge_sdk.export.graph import UNIT, weight_scales
+from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.schema import encoder_for
 from edge_sdk.learn.compact import Floats, logit_gradient
 from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes

@@ -12,8 +12,8 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.grid import CELLS, MISSING, Cells
-from edge_sdk.features.schema import Encoder
 from edge_sdk.flows.layout import Layout
 from edge_sdk.learn.coarse import amounts
 from edge_sdk.learn.compact import Floats

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from edge_sdk.features.schema import ONE
+from edge_sdk.features.encoder import ONE
 from edge_sdk.learn import layers
 from edge_sdk.learn.compact import Floats, Labels, logit_gradient
 

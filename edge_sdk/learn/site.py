@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from edge_sdk.detect.novelty import moments
 from edge_sdk.errors import ProtocolError
+from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.schema import encoder_for, histograms
+from edge_sdk.features.schema import histograms
 from edge_sdk.flows.layout import Layout
 from edge_sdk.learn.fedprox import PrivateSteps, train_locally
 from edge_sdk.learn.isolation import check_schema, outputs_one_by_one

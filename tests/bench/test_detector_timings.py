@@ -11,7 +11,7 @@ from bench.timings import explain, inference
 from bench.timings._subject import Subject
 from edge_sdk import Detector
 from edge_sdk.features.architecture import NAMES
-from edge_sdk.features.schema import ONE
+from edge_sdk.features.encoder import ONE
 from tests.samples import table, write_table
 
 

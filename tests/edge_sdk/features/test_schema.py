@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from edge_sdk import InputError
+from edge_sdk.features.encoder import ONE, Encoder
 from edge_sdk.features.extract import Extractor
-from edge_sdk.features.schema import BINS, ONE, Encoder, agree_schema, histograms
+from edge_sdk.features.schema import BINS, agree_schema, histograms
 from tests.samples import TABLE, table
 
 

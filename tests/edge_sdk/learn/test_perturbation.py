@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.grid import MISSING
-from edge_sdk.features.schema import encoder_for, histograms
+from edge_sdk.features.schema import histograms
 from edge_sdk.learn.perturbation import Perturber, Ranks, ranks_from
 from edge_sdk.learn.rows import held_out
 from tests.fleets import federate, indexed, site

@@ -15,7 +15,7 @@ from edge_sdk.detect.scorer import Scorer
 from edge_sdk.errors import FleetError, InputError, ProtocolError
 from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.architecture import NAMES, Architecture
-from edge_sdk.features.schema import ONE, encoder_for
+from edge_sdk.features.encoder import ONE, encoder_for
 from edge_sdk.learn import fedprox, privacy, questions
 from edge_sdk.learn.compact import Compact, logit_gradient
 from edge_sdk.learn.fedprox import LocalTraining

@@ -11,7 +11,7 @@ from edge_sdk.detect.bundle import LOGIT_STEP, Model
 from edge_sdk.errors import FedwardError
 from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.architecture import NAMES, Architecture
-from edge_sdk.features.schema import ONE, encoder_for
+from edge_sdk.features.encoder import ONE, encoder_for
 from edge_sdk.learn.compact import logit_gradient
 from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
 from edge_sdk.learn.networks import network_for

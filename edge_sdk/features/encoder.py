@@ -1,0 +1,68 @@
+"""From cells to the graph's int8 inputs, as a schema fixes them."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.features.extract import columns_of
+from edge_sdk.features.grid import CELLS, Cells
+from edge_sdk.features.schema import Encoding, Schema
+from edge_sdk.features.windows import ABSENT
+
+ONE = 127
+"""The int8 value of an input that is fully on."""
+
+_WORD = 8  # inputs move eight at a time, as one uint64
+
+
+class Encoder:
+    """Cells to the graph's int8 inputs, by one look-up in a table of ready-made words.
+
+    Inputs are measured from the baseline, whose own are therefore all zero: hiding a feature
+    from the detector is clearing its words. So are those of a window's absent rows.
+
+    Attributes:
+        steps: Rows in a window. Their inputs lie side by side, the oldest first.
+        width: Inputs a window.
+        widths: Inputs for each encoding of one row.
+        word_columns: For each word of eight inputs, the layout's column that it encodes.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        tables = [_word_table(encoding) for encoding in schema.encodings]
+        columns = np.repeat(
+            [encoding.column for encoding in schema.encodings], [len(table) for table in tables]
+        )
+        self.steps = schema.architecture.steps(schema.layout)
+        self.word_columns = np.tile(columns, self.steps)
+        self.width = _WORD * len(self.word_columns)
+        self.widths = [_WORD * len(table) for table in tables]
+        per_row = len(columns_of(schema.layout))
+        self._cells = self.steps * per_row
+        self._sources = (per_row * np.arange(self.steps)[::-1, None] + columns).ravel()
+        self._words = np.pad(np.concatenate(tables), ((0, 0), (0, ABSENT + 1 - CELLS))).ravel()
+        self._offsets = np.tile(np.arange(len(columns), dtype=np.intp) * (ABSENT + 1), self.steps)
+
+    def encode(self, cells: Cells) -> NDArray[np.int8]:
+        """Earlier rows that the cells lack are absent, and any past the window are ignored."""
+        if self.steps > 1 and (lacking := self._cells - cells.shape[1]) > 0:
+            cells = np.pad(cells, ((0, 0), (0, lacking)), constant_values=ABSENT)
+        words: NDArray[np.uint64] = self._words.take(cells.take(self._sources, 1) + self._offsets)
+        return words.view(np.int8)
+
+
+@lru_cache(maxsize=2)
+def encoder_for(schema: Schema) -> Encoder:
+    """A shared encoder: a schema arrives anew with every task of every round."""
+    return Encoder(schema)
+
+
+def _word_table(encoding: Encoding) -> NDArray[np.uint64]:
+    """(words, CELLS): the inputs that each cell turns into."""
+    cell = np.arange(CELLS, dtype=np.float32)[:, None]
+    edges = np.array(encoding.edges, np.float32)
+    ramps = ((cell - edges[:-1]) / np.diff(edges)).clip(0, 1)
+    inputs = np.rint(ONE * np.hstack([ramps, cell == encoding.flags])).astype(np.int8)
+    inputs = np.pad(inputs - inputs[encoding.baseline], ((0, 0), (0, -inputs.shape[1] % _WORD)))
+    return inputs.view(np.uint64).T
