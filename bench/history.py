@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from bench.timings.device import WARD_BUNDLE
 from coordinator.cases import Filed
@@ -27,6 +29,7 @@ from edge_sdk.detect.triage import DAY_S
 from edge_sdk.flows.flow import Flow
 from edge_sdk.protocol.release import open_release
 
+START = 1.78e9
 _ROUNDS_A_RUN = 80
 
 
@@ -79,33 +82,48 @@ def add_training(service: Service, *, rounds: int, releases: int, observations: 
             )
 
 
+def incident(
+    number: int = 1,
+    *,
+    peer: str = "93.184.216.34",
+    port: int = 443,
+    sent: int = 4000,
+    received: int = 9_000_000,
+    start: float = START,
+    p: float = 0.4,
+    **changes: Any,
+) -> Incident:
+    """A referral of one large download. `changes` replace its fields."""
+    flow = Flow(start, 20.0, "tcp", "192.168.7.23", 50123, peer, port, 90, 6000, sent, received)
+    top = [Reason("dst_bytes", float(received), 900.0, 2.5)]
+    made = Incident(
+        id=f"{number:012x}",
+        state="opened",
+        action="refer",
+        class_="exfiltration",
+        classes={"exfiltration": 1},
+        severity="low",
+        host=flow.src_ip,
+        sources=[flow.src_ip],
+        peers=[peer],
+        ports=[port],
+        first=start,
+        last=start + 20,
+        flows=1,
+        p=p,
+        cost=4.0,
+        novel=False,
+        reason=sentence(top),
+        examples=[Example(flow, p, top, 0.9)],
+    )
+    return replace(made, **changes)
+
+
 def incidents(gateways: Sequence[str], count: int, *, cases: int) -> Iterator[Filed]:
     """Referrals, which fall into so many cases."""
-    now, top = time.time(), [Reason("dst_bytes", 9e6, 900.0, 2.5)]
+    now = time.time()
     for n in range(count):
         network, port = divmod(n % cases, 60_000)
         peer, p = f"198.51.100.{network + 1}", 0.05 + 0.7 * (n % 97) / 97
-        flow = Flow(
-            now, 20.0, "tcp", "10.20.1.10", 50123, peer, port + 1, 90, 6000, 4000, 9_000_000
-        )
-        incident = Incident(
-            id=f"{n:012x}",
-            state="closed",
-            action="refer",
-            class_="exfiltration",
-            classes={"exfiltration": 1},
-            severity="low",
-            host=flow.src_ip,
-            sources=[flow.src_ip],
-            peers=[peer],
-            ports=[port + 1],
-            first=now,
-            last=now + 20,
-            flows=1,
-            p=p,
-            cost=5 * p,
-            novel=False,
-            reason=sentence(top),
-            examples=[Example(flow, p, top, 0.9)],
-        )
-        yield Filed(gateways[n % len(gateways)], incident, destination=peer)
+        made = incident(n, peer=peer, port=port + 1, start=now, p=p, cost=5 * p, state="closed")
+        yield Filed(gateways[n % len(gateways)], made, destination=peer)

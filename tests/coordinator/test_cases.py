@@ -1,14 +1,18 @@
 import random
 import time
+from contextlib import closing
 from datetime import date, timedelta
 
 import pytest
 from msgspec import json
 
+from bench.history import incident
 from coordinator import casebook
-from coordinator.cases import Answer, Counts, Filed
+from coordinator.cases import Answer, Cases, Counts, Filed
+from coordinator.ledger import Ledger
+from coordinator.state import open_database
 from edge_sdk.errors import InputError
-from tests.incidents import incident, review_queue
+from edge_sdk.protocol.identity import Authority
 
 UPDATES = "outside network 1111"
 DAY_S = 86_400
@@ -16,8 +20,11 @@ DAY_S = 86_400
 
 @pytest.fixture
 def opened(tmp_path):
-    with review_queue(tmp_path / "coordinator.db") as both:
-        yield both
+    """The cases and their ledger."""
+    with open_database(path := tmp_path / "coordinator.db") as database:
+        ledger = Ledger(database, Authority.create("ward").enrol("coordinator", "coordinator"))
+        with closing(Cases(ledger, path)) as cases:
+            yield cases, ledger
 
 
 @pytest.fixture

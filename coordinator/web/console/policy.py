@@ -69,7 +69,6 @@ def show(service: Service, view: View) -> dict[str, Any]:
         "now": now,
         "chosen": chosen,
         "most_budget": MOST_BUDGET,
-        "costs": _with(costs, chosen.rho),
         "live": live,
         "outcomes": outcomes,
         "loads": loads,

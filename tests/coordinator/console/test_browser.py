@@ -4,9 +4,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
+from bench.history import incident
 from coordinator.cases import Filed
 from tests.consoles import chromium
-from tests.incidents import incident
 
 MARKUP = '"><img src=x onerror=alert(1)><b>{{7*7}}</b>'
 CHARTS = {"/": 0, "/review": 0, "/training": 3, "/explanations": 2, "/drift": 2, "/policy": 4}
@@ -101,7 +101,7 @@ def test_pages_follow_the_fleet_and_the_policy_form(page, service):
 
     page.goto("/policy")
     page.get_by_label("missed attack").fill("9")
-    page.wait_for_selector("#effect :text('miss = 9')")
+    page.wait_for_selector("#effect :text('a miss as 9 false alarms')")
     page.wait_for_selector("#costs .point")
     assert page.locator("#costs .chart").first.evaluate("it => it.data[1].x") == [9]
     assert service.rollout.controls.costs.miss == 5
