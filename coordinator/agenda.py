@@ -13,12 +13,13 @@ def next_run(
     agenda: Agenda,
     controls: Controls,
     flows: Mapping[str, int],
+    labels: Mapping[str, int],
     schedule: Schedule,
     *,
     has_model: bool,
     now: float,
 ) -> Run | None:
-    """The run to begin now, given the `flows` that each gateway at hand has counted."""
+    """The run to begin now, given the count of `flows` and mark of `labels` of each at hand."""
     number = agenda.runs + 1
     if controls.trainings_asked > agenda.trainings_asked:
         return Run(number, "the operator asked for it")
@@ -33,6 +34,8 @@ def next_run(
     newcomers = flows.keys() - agenda.trained.keys()
     if len(newcomers) >= _NEWCOMER_SHARE * len(flows):
         return Run(number, f"new gateways: {len(newcomers):,}")
+    if taught := [name for name, mark in labels.items() if agenda.labels.get(name, mark) != mark]:
+        return Run(number, f"gateways with new labels: {len(taught):,}")
     is_old = _since(agenda.trained_at, now) >= schedule.refresh_days * _DAY
     if is_old and (newcomers or _busy(flows, agenda.trained)):
         return Run(number, "the gateways have new traffic")

@@ -293,7 +293,7 @@ class Hub:
         return [contact.letter(Kind.RECEIPT, 0, challenge, receipt, introduce=False)]
 
     def _on_heartbeat(self, message: Envelope, contact: Contact, now: float) -> list[Mail]:
-        ticket, mail, note = message.header.group, [], ""
+        ticket, mail, note, terms = message.header.group, [], "", None
         head, heard = self._ledger.head, bool(message.body) and ticket == contact.ticket
         if heard:
             beat = decode(decrypt(contact.box, message.body), Heartbeat)
@@ -302,14 +302,15 @@ class Hub:
             if beat.revocations:
                 mail += self.revoke(beat.revocations, now)
                 self._trust.check_not_revoked(contact.certificate)
-            note = "" if beat.ledger_root == head.root else head.note
+            terms = self._registry.terms_after(beat.terms_at, head.size)
+            note = head.note if terms or beat.ledger_root != head.root else ""
         elif message.body:
             self.refused["stale"] += 1  # a replay, or from before a restart; either way, answer
         size = head.size if note else contact.standing.ledger_size
         catch_up = contact.catch_up(self._ledger, size, self._trust)
         revocations = self._trust.revocations.number
         waiting = heard and self.cases and self.cases.verdicts(contact.certificate.name, count=1)
-        welcome = Welcome(contact.ticket, heard, revocations, catch_up, note, bool(waiting))
+        welcome = Welcome(contact.ticket, heard, revocations, catch_up, note, bool(waiting), terms)
         mail.append(contact.letter(Kind.WELCOME, 0, ticket, welcome, introduce=not message.body))
         if heard:
             contact.standing = Standing(revocations, size)

@@ -13,7 +13,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.protocol.checkpoint import Checkpoint, sign_checkpoint
 from edge_sdk.protocol.identity import Certificate, Identity, Revocations
 from edge_sdk.protocol.merkle import Frontier, MerkleTree
-from edge_sdk.protocol.messages import ReleaseEntry
+from edge_sdk.protocol.messages import ReleaseEntry, Terms
 
 FORMAT_VERSION = 1
 
@@ -62,7 +62,7 @@ class Policy(Struct, frozen=True, omit_defaults=True, tag="policy"):
     by: str = ""
 
 
-Entry = Enrolment | Revocation | RoundEntry | Weights | ReleaseEntry | Policy
+Entry = Enrolment | Revocation | RoundEntry | Weights | ReleaseEntry | Terms | Policy
 
 
 def check_format(version: int, what: str) -> None:

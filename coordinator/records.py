@@ -161,7 +161,8 @@ class Agenda(Struct):
 
     Attributes:
         trained: Each gateway's count of flows when the last training began.
-        observed: The same at the last observation.
+        labels: The mark of each one's labels then.
+        observed: Their counts of flows at the last observation.
         drift: The latest finding that calls for work; `answered` is what has had its work.
     """
 
@@ -171,6 +172,7 @@ class Agenda(Struct):
     outcome: str = ""
     trained_at: float = 0
     trained: dict[str, int] = {}
+    labels: dict[str, int] = {}
     observed_at: float = 0
     observed: dict[str, int] = {}
     drift: Drift | None = None

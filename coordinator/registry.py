@@ -1,14 +1,17 @@
-"""What the coordinator must not forget: its gateways, revocations, round numbers and releases."""
+"""What the coordinator must not forget: its gateways, revocations, rounds, releases and terms."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
+from msgspec import json
+from msgspec.structs import replace
+
 from coordinator.ledger import Enrolment, Ledger, Revocation
 from edge_sdk.errors import BundleError
 from edge_sdk.protocol.encoding import decode, encode
 from edge_sdk.protocol.identity import Certificate, Identity, Revocations, Trust
-from edge_sdk.protocol.messages import MAX_PARCEL_BYTES, ReleaseEntry
+from edge_sdk.protocol.messages import MAX_PARCEL_BYTES, ReleaseEntry, Terms, TermsOffer
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId, open_release
 
 _WHOLE_FLEET = ""
@@ -21,6 +24,7 @@ _TABLES = (
     "fleet_releases (epoch INTEGER, number INTEGER, sha256 TEXT NOT NULL,"
     " position INTEGER NOT NULL, bundle BLOB, PRIMARY KEY (epoch, number))",
     "fleet_targets (name TEXT PRIMARY KEY, epoch INTEGER NOT NULL, number INTEGER NOT NULL)",
+    "fleet_terms (position INTEGER PRIMARY KEY)",
 )
 
 
@@ -56,6 +60,7 @@ class Registry:
             query = "SELECT name, epoch, number FROM fleet_targets WHERE epoch = ?"
             rows = database.execute(query, (identity.epoch,))
             self._targets = {name: (epoch, number) for name, epoch, number in rows}
+        self._load_terms()
 
     def enrol(self, certificates: Iterable[Certificate]) -> None:
         """Admit gateways. A known name changes its key only for one that was certified later.
@@ -86,6 +91,26 @@ class Registry:
             database.execute("INSERT INTO fleet_revocations VALUES (?, ?)", row)
         self.trust.adopt(revocations)
         return True
+
+    def set_terms(self, terms: Terms) -> None:
+        """Record them, unless they are the ones in force."""
+        if self._terms and replace(json.decode(self._terms[0], type=Terms), time="") == terms:
+            return
+        with self._ledger.transaction(terms) as database:
+            database.execute("INSERT INTO fleet_terms VALUES (?)", (self._ledger.head.size,))
+        self._load_terms()
+
+    def terms_after(self, position: int, size: int) -> TermsOffer | None:
+        """Any that are later than this entry, proved to be in the ledger of this size."""
+        if not self._terms or self._terms[1] <= position:
+            return None
+        return TermsOffer(*self._terms, self._ledger.inclusion_proof(self._terms[1], size))
+
+    def _load_terms(self) -> None:
+        with self._ledger.transaction() as database:
+            query = "SELECT entry, position FROM fleet_terms JOIN ledger USING (position)"
+            latest = database.execute(f"{query} ORDER BY position DESC").fetchone()
+        self._terms: tuple[bytes, int] | None = latest
 
     def next_round(self) -> int:
         """A number that this epoch has never used, and that no crash can bring back."""

@@ -25,6 +25,7 @@ from coordinator.state import Changes, State
 from edge_sdk.detect.decision import Costs
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.identity import Identity
+from edge_sdk.protocol.messages import RHO_RANGE, Terms
 from edge_sdk.protocol.release import sign_release
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Rollout:
         self._control(f"releases need {'' if required else 'no '}approval", by, approval=required)
 
     def set_policy(self, costs: Costs, budget: int, *, by: str = "") -> None:
-        """The costs that the gate judges by, and the review queue's referrals a day."""
+        """The costs and referrals a day of the gate, the review queue and the gateways."""
         change = f"the gate's costs are {msgspec.json.encode(costs).decode()}"
         self._control(f"{change}; the referral budget is {budget}", by, costs=costs, budget=budget)
 
@@ -125,6 +126,10 @@ class Rollout:
             ):
                 self._ship(waiting)
             self._publish()
+            if controls.budget is not None:
+                rho = controls.costs.miss / controls.costs.false_alarm
+                rho = min(max(rho, RHO_RANGE[0]), RHO_RANGE[1])
+                self._rounds.set_terms(Terms(rho, controls.budget))
 
     def _ship(self, record: ReleaseRecord, *entries: Policy) -> None:
         if live := self._state.release("live"):

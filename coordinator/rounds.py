@@ -16,6 +16,7 @@ from edge_sdk.errors import FleetError
 from edge_sdk.loop import Loop
 from edge_sdk.protocol.group import Mail
 from edge_sdk.protocol.identity import Certificate, Identity, Revocations
+from edge_sdk.protocol.messages import Terms
 from edge_sdk.protocol.refusal import Reason
 from edge_sdk.protocol.release import ReleaseId
 from edge_sdk.protocol.tasks import Task
@@ -144,6 +145,10 @@ class Rounds:
             BundleError: Another key signed it, or its number does not follow `last_release`.
         """
         self._loop.call(lambda: self._post(self._hub.publish(bundle, to, time.monotonic())))
+
+    def set_terms(self, terms: Terms) -> None:
+        """Record how gateways are to decide. Each hears of it after its next heartbeat."""
+        self._loop.call(lambda: self._registry.set_terms(terms))
 
     @property
     def last_release(self) -> ReleaseId:

@@ -100,8 +100,9 @@ class Scheduler:
     def _begin(self, agenda: Agenda, ready: list[str], live: ReleaseRecord | None) -> Run | None:
         controls, flows, now = self._rollout.controls, self._roster.flows(ready), time.time()
         has_model = bool(live or self._state.release("waiting"))
+        labels = self._roster.labels(ready)
         run = planning.next_run(
-            agenda, controls, flows, self._schedule, has_model=has_model, now=now
+            agenda, controls, flows, labels, self._schedule, has_model=has_model, now=now
         )
         if run:
             agenda.runs, agenda.trainings_asked = run.number, controls.trainings_asked
@@ -110,10 +111,16 @@ class Scheduler:
             if not run.recalibrates:
                 agenda.trained_at = now
                 agenda.trained |= flows
+                agenda.labels |= labels
             with self._state.change() as changes:
                 changes.set(run)
                 changes.set(agenda)
             log.info("run %d begins: %s", run.number, run.reason)
+        elif labels.keys() - agenda.labels.keys():
+            # Too few newcomers for a run. A later change of their labels is still news.
+            agenda.labels = labels | agenda.labels
+            with self._state.change() as changes:
+                changes.set(agenda)
         return run
 
     def _advance(self, run: Run, ready: list[str], live: ReleaseRecord | None) -> None:

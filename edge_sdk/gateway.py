@@ -25,7 +25,7 @@ from edge_sdk.daemon.trainer import Trainer
 from edge_sdk.daemon.watch import Watch
 from edge_sdk.detect.incidents import Incident, Notice
 from edge_sdk.detect.rules import Rule
-from edge_sdk.detect.triage import Finding
+from edge_sdk.detect.triage import Finding, Triage
 from edge_sdk.errors import FedwardError, InputError
 from edge_sdk.flows.flow import Flow, FlowLike, parse_flow
 from edge_sdk.keyfiles import load_identity
@@ -129,7 +129,7 @@ class Gateway:
             for each in settings.input
         ]
         self._watch = Watch(settings, sensors, self._shelf.panel, store, health, self._publish)
-        self._detector = Worker("detect", self._watch.step, health)
+        self._detector = Worker("detect", self._detect, health)
         self._keeper = Worker("store", self._save, health)
         self._callbacks = Courier("callback", self._call_back, health)
         self._door = Door(settings.socket_path, self._offer, self._serve, health)
@@ -145,6 +145,7 @@ class Gateway:
             settings, store, self._watch.sample, self._desk, self._shelf, health
         )
         self._membership: Membership | None = None
+        self._terms: object = None
         self._readers: list[Spooler | Sharer] = [*self._spoolers]
         if member:
             from edge_sdk.daemon import membership  # megabytes that a lone gateway does without
@@ -187,6 +188,30 @@ class Gateway:
     def _demand_running(self) -> None:
         if not self._running:
             raise FedwardError("the gateway is not running: use it inside its `with` block")
+
+    def _detect(self) -> float:
+        if self._membership and (terms := self._membership.terms) is not self._terms:
+            self._terms = terms
+            self._decide_by(self.settings.under(terms))
+        return self._watch.step()
+
+    def _decide_by(self, new: Settings) -> None:
+        """Open incidents close first, so that each is judged by one policy."""
+        if new == self._trainer.settings:
+            return
+        limits, before = new.limits, self._watch.triage
+        self._publish(before.close_all())
+        triage = Triage(
+            new, explanations=limits.explanations, most_open=limits.open_incidents, live=True
+        )
+        triage.counts, triage.directory = before.counts, before.directory
+        triage.referrals_today = before.referrals_today
+        with self._store.together:
+            self._watch.triage, self._trainer.settings = triage, new
+            self._apply_rules()
+        costs = f"a miss costs {new.costs.miss / new.costs.false_alarm:g} false alarms"
+        budget = f"at most {new.referrals_a_day:,} incidents are referred a day"
+        self._health.say("terms", f"by the fleet's terms, {costs}, and {budget}")
 
     def _offer(self, flow: Flow) -> bool:
         taken = self._watch.submitted.offer(flow)
@@ -241,8 +266,8 @@ class Gateway:
             self._watch.triage.directory.leases = leases
 
     def _apply_rules(self) -> None:
-        triage = self._watch.triage
         with self._store.together:
+            triage = self._watch.triage
             triage.allowed = [*self._own_traffic, *self._desk.allowed]
             triage.confirmed = self._desk.confirmed
 
@@ -294,4 +319,5 @@ class Gateway:
             inference_us=round(watch.inference_us, 2),
             watched_hours=round(watch.sample.watched_s / 3600, 2),
             fleet=self._membership.standing if self._membership else "none",
+            refused=self._membership.refused if self._membership else {},
         )

@@ -7,13 +7,14 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
 from msgspec import convert
+from msgspec.structs import astuple
 
 from edge_sdk.errors import FedwardError
 from edge_sdk.loop import Loop
 from edge_sdk.protocol.identity import Identity, Revocations
 from edge_sdk.protocol.member import Install, Member, Output, VerdictsWait, Work
 from edge_sdk.protocol.memory import Store, VolatileStore
-from edge_sdk.protocol.messages import Receipt, Report, Status
+from edge_sdk.protocol.messages import Receipt, Report, Status, Terms
 from edge_sdk.protocol.refusal import Reason, one_line
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
 from edge_sdk.protocol.tasks import Contribution, Worker
@@ -131,11 +132,16 @@ class Participant:
         """The last ledger checkpoint accepted, for `fedward ledger verify`; empty if none."""
         return self._member.memory.state.checkpoint.note
 
+    @property
+    def terms(self) -> Terms | None:
+        """How the fleet would have its gateways decide, if it has said."""
+        return self._member.memory.state.terms
+
     def report(self, status: Status) -> None:
         """Set what the next heartbeats say. It returns at once, from any thread."""
         # Structs check their fields only when decoded, so check now what the coordinator will.
         latency, problem = float(status.inference_us), one_line(status.problem)
-        fields = latency, int(status.incidents), problem, int(status.flows), status.declines
+        fields = latency, int(status.incidents), problem, int(status.flows), *astuple(status)[4:]
         self._member.status = convert(fields, Status)
 
     def revoke(self, revocations: Revocations) -> None:

@@ -27,7 +27,7 @@ from edge_sdk.keyfiles import (
 from edge_sdk.learn.observation import Unobserved
 from edge_sdk.participant import Participant
 from edge_sdk.protocol.identity import Identity
-from edge_sdk.protocol.messages import Status
+from edge_sdk.protocol.messages import Status, Terms
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.transport import Broker
 
@@ -70,7 +70,7 @@ class Membership:
         self.servers = [(address.host, address.port) for address in broker.addresses]
         self._unobserved = Unobserved(min_rows=fleet.min_rows, epsilon=fleet.epsilon)
         watch.observe = self._unobserved.add
-        self._well_at = time.monotonic()
+        self._well_at, self._labels = time.monotonic(), 0
         self._participant: Participant | None = None
         path = settings.state / FLEET_STATE
         try:
@@ -106,7 +106,10 @@ class Membership:
     def __enter__(self) -> "Membership":
         with ExitStack() as stack:
             if self._participant:
+                self._note_labels()
+                self._tell()  # so that even the first heartbeat is true
                 stack.enter_context(self._participant)
+                stack.enter_context(Worker("labels", self._note_labels, self._health))
                 stack.enter_context(Worker("fleet", self._report, self._health))
             if self.sharer:
                 stack.enter_context(self.sharer)
@@ -119,6 +122,18 @@ class Membership:
     @property
     def standing(self) -> str:
         return "online" if self._participant and self._participant.online else "offline"
+
+    @property
+    def terms(self) -> Terms | None:
+        return self._participant.terms if self._participant else None
+
+    @property
+    def refused(self) -> dict[str, int]:
+        return dict(self._participant.refused.items()) if self._participant else {}
+
+    def _note_labels(self) -> float:
+        self._labels = self._trainer.labels_mark()
+        return self._limits.heartbeat_s
 
     def _work(self, task: Task) -> Contribution | None:
         self._report()
@@ -148,10 +163,14 @@ class Membership:
             health.mended("fleet")
         elif participant.online or now - self._well_at > _GRACE_S:
             health.trouble("fleet", problem)
-        counts = self._watch.triage.counts
+        self._tell()
+        return self._limits.heartbeat_s / 4
+
+    def _tell(self) -> None:
+        assert self._participant
+        participant, health, counts = self._participant, self._health, self._watch.triage.counts
         # Only their kinds: a problem's text may name a host or a file.
         problems = ", ".join(kind for kind in health.kinds if kind != "fleet")
         self._meter.read(participant.link_bytes, time.time())
         figures = self._watch.inference_us, counts.incidents, problems, counts.flows
-        participant.report(Status(*figures, self._meter.declines))
-        return self._limits.heartbeat_s / 4
+        participant.report(Status(*figures, self._meter.declines, self._labels))

@@ -53,6 +53,7 @@ class Status(Struct, frozen=True, kw_only=True, tag="status"):
         lost: Flows, packets or events, by the kind of notice that told of them.
         sinks: Events that each has yet to receive.
         fleet: `online`, `offline`, or `none` outside a fleet.
+        refused: Messages from the broker that changed nothing, by reason.
     """
 
     name: str
@@ -71,3 +72,4 @@ class Status(Struct, frozen=True, kw_only=True, tag="status"):
     inference_us: float
     watched_hours: float
     fleet: str
+    refused: dict[str, int]

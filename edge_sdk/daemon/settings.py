@@ -3,15 +3,19 @@
 import os
 import socket
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 import firmware_profiles
 from edge_sdk.daemon.toml import load_toml
 from edge_sdk.detect.triage import Policy
 from edge_sdk.keyfiles import Sharing
 from edge_sdk.sinks.outlets import Sink
+
+if TYPE_CHECKING:
+    from edge_sdk.protocol.messages import Terms
 
 MB = 1_000_000
 
@@ -89,7 +93,11 @@ def default_state(otherwise: str = "/var/lib/fedward") -> Path:
 
 
 class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The whole file. docs/gateway.md explains each key."""
+    """The whole file. docs/gateway.md explains each key.
+
+    Attributes:
+        left_to_fleet: The keys that a fleet's terms may set: those that the file leaves out.
+    """
 
     name: Annotated[str, Meta(min_length=1, max_length=255)] = field(
         default_factory=socket.gethostname
@@ -105,6 +113,7 @@ class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
     learning: Learning = Learning()
     fleet: Fleet | None = None
     limits: Limits = Limits()
+    left_to_fleet: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -120,6 +129,14 @@ class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def sinks(self) -> tuple[Sink, ...]:
         return (Sink(self.state / "eve.json"),) if self.sink is None else self.sink
 
+    def under(self, terms: "Terms | None") -> "Settings":
+        """With the fleet's terms wherever the site has none of its own."""
+        if not terms:
+            return self
+        costs = replace(self.costs, miss=terms.rho * self.costs.false_alarm)
+        offered = {"costs": costs, "referrals_a_day": terms.referrals_a_day}
+        return replace(self, **{key: offered[key] for key in self.left_to_fleet})
+
 
 def load_settings(path: str | os.PathLike[str]) -> Settings:
     """Read a TOML file. Paths in it are relative to its folder.
@@ -127,10 +144,11 @@ def load_settings(path: str | os.PathLike[str]) -> Settings:
     Raises:
         InputError: It cannot be read, or a key or value is wrong.
     """
-    return load_toml(Path(path), Settings, _add_profile)
+    return load_toml(Path(path), Settings, _complete)
 
 
-def _add_profile(table: dict[str, Any]) -> None:
+def _complete(table: dict[str, Any]) -> None:
+    table["left_to_fleet"] = [key for key in ("costs", "referrals_a_day") if key not in table]
     profile = firmware_profiles.load(str(table.get("profile") or firmware_profiles.recognise()))
     if isinstance(own := table.setdefault("limits", {}), dict):
         table["limits"] = profile.limits | own

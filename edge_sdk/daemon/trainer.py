@@ -2,6 +2,7 @@
 
 import os
 import resource
+import secrets
 import subprocess
 import sys
 import threading
@@ -35,6 +36,7 @@ class Trainer:
 
     Attributes:
         learner: The thread that calls `learn_if_due`, for as long as its `with` block lasts.
+        settings: Any thread may replace them.
     """
 
     def __init__(
@@ -46,7 +48,7 @@ class Trainer:
         shelf: Shelf,
         health: Health,
     ) -> None:
-        self._settings, self._store, self._sample = settings, store, sample
+        self.settings, self._store, self._sample = settings, store, sample
         self._desk, self._shelf, self._health = desk, shelf, health
         self.learner = Worker("learn", self.learn_if_due, health)
         self._turn = threading.Lock()
@@ -68,7 +70,7 @@ class Trainer:
 
         Returns the seconds until it is worth asking again.
         """
-        settings, watched_s = self._settings, self._sample.watched_s
+        settings, watched_s = self.settings, self._sample.watched_s
         if not (settings.learning.own and settings.limits.trains):
             return None
         period_s = 3600 * settings.learning.hours
@@ -94,15 +96,11 @@ class Trainer:
 
     def _personalise_if_due(self) -> None:
         """After a new release, new answers or changed labelled files."""
-        shelf, folder, costs = self._shelf, self._settings.learning.labelled, self._settings.costs
+        shelf, folder, costs = self._shelf, self.settings.learning.labelled, self.settings.costs
         release, lessons = shelf.release_digest, self._desk.lessons()
         if not release or self._stopped:
             return
-        files = [
-            (os.fsencode(path), path.stat().st_size, path.stat().st_mtime)
-            for path in (sorted(folder.rglob("[!.]*")) if folder else ())
-            if path.is_file()
-        ]
+        files = _listing(folder)
         grounds = zlib.crc32(msgpack.encode((release, lessons, files, costs)))
         done = self._store.value("personalised") == f"{grounds} {shelf.is_personal}"
         if done or grounds == self._tried_personal:
@@ -121,9 +119,25 @@ class Trainer:
         if result.flows or not (lessons or files):
             self._store.put("state", "personalised", f"{grounds} {shelf.is_personal}")
 
+    def labels_mark(self) -> int:
+        """A random number that lasts until an answer or a labelled file changes.
+
+        It is 0 where the fleet could not learn from a change, or must not hear of one.
+        """
+        settings, fleet = self.settings, self.settings.fleet
+        if not fleet or not settings.limits.trains or fleet.epsilon or fleet.site_epsilon:
+            return 0
+        labels = msgpack.encode((self._desk.lessons(), _listing(settings.learning.labelled)))
+        if (digest := zlib.crc32(labels)) != self._store.value("labels"):
+            with self._store.together:
+                self._store.put("state", "labels mark", 1 + secrets.randbits(48))
+                self._store.put("state", "labels", digest)
+            self._store.commit()  # or a crash would pass for another change
+        return int(self._store.value("labels mark", 0))
+
     def answer(self, task: Task) -> Contribution | None:
         """Work on one of the fleet's tasks. An error's text is fit for the coordinator to hear."""
-        settings, fleet, runs = self._settings, self._settings.fleet, self._sample.runs_taken
+        settings, fleet, runs = self.settings, self.settings.fleet, self._sample.runs_taken
         assert fleet
         if not settings.limits.trains:
             raise FedwardError("it does not train")
@@ -152,7 +166,7 @@ class Trainer:
     def _job(self) -> Job:
         whole_hosts = [
             spelling(rule.host)
-            for rule in self._settings.allow
+            for rule in self.settings.allow
             if not (rule.peer or rule.class_ or rule.until) and rule.port is None
         ]
         return Job(
@@ -183,11 +197,11 @@ class Trainer:
         return result
 
     def _in_child(self, job: Job) -> Result:
-        cap_mb = self._settings.limits.training_mb
+        cap_mb = self.settings.limits.training_mb
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
-            "OMP_NUM_THREADS": str(self._settings.limits.training_threads),
+            "OMP_NUM_THREADS": str(self.settings.limits.training_threads),
         }
         pipe = subprocess.PIPE
         command = [sys.executable, "-m", "edge_sdk.daemon.child"]
@@ -216,3 +230,13 @@ class Trainer:
         if message not in self._said:
             self._said = {message, *list(self._said)[:256]}
             self._health.say(kind, message, "medium")
+
+
+def _listing(folder: Path | None) -> list[tuple[bytes, int, float]]:
+    """Each file's name, size and time of change."""
+    files = []
+    for path in sorted(folder.rglob("[!.]*")) if folder else ():
+        with suppress(OSError):  # it has just gone
+            if path.is_file():
+                files.append((os.fsencode(path), path.stat().st_size, path.stat().st_mtime))
+    return files

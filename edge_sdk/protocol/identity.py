@@ -18,7 +18,7 @@ from edge_sdk.protocol.encoding import NAME_PATTERN, Key, Name, Number, Record, 
 from edge_sdk.protocol.refusal import demand
 
 Role = Literal["gateway", "coordinator"]
-Purpose = Literal["certificate", "revocations", "request", "message", "release", "candidate"]
+Purpose = Literal["certificate", "revocations", "request", "message", "release"]
 
 COORDINATOR = "coordinator"
 MAX_REVOKED = 5_000  # the list must fit in one message

@@ -146,6 +146,7 @@ class Member:
             self.installer.release,
             self.installer.rejected,
             state.revocations if state.revocations.number > self.pulse.revocations else None,
+            state.terms_at,
         )
         return [self._channel.write(Kind.HEARTBEAT, heartbeat, group=self.pulse.ticket)]
 
@@ -232,7 +233,9 @@ class Member:
         self.pulse.welcomed(welcome, now)
         self.memory.adopt(welcome.catch_up.revocations)
         if welcome.checkpoint and not self.memory.state.contradiction:
-            self._channel.clear(welcome.checkpoint, welcome.revocations, welcome.catch_up)
+            head = self._channel.clear(welcome.checkpoint, welcome.revocations, welcome.catch_up)
+            if head and welcome.terms:
+                self.memory.accept(welcome.terms, head)
         return [*self.tick(now), *([VerdictsWait()] if welcome.verdicts else [])]
 
     def _on_invitation(self, message: Envelope, now: float) -> list[Output]:

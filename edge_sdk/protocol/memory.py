@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.checkpoint import Checkpoint, open_checkpoint
 from edge_sdk.protocol.identity import Certificate, Identity, Revocations, Trust
-from edge_sdk.protocol.merkle import EMPTY_ROOT, is_consistent
-from edge_sdk.protocol.messages import CatchUp, Standing
+from edge_sdk.protocol.merkle import EMPTY_ROOT, is_consistent, is_included
+from edge_sdk.protocol.messages import CatchUp, Standing, Terms, TermsOffer
 from edge_sdk.protocol.refusal import RefusedError, demand
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
 
@@ -56,6 +56,7 @@ class State(Struct, frozen=True):
         release: The highest release that it has accepted.
         contradiction: A signed checkpoint that does not fit `checkpoint`. The two are the
             evidence that the ledger was rewritten.
+        terms_at: The place of `terms` in the ledger, whose first entry is never such.
     """
 
     version: int
@@ -66,6 +67,8 @@ class State(Struct, frozen=True):
     revocations: Revocations = Revocations()
     checkpoint: Checkpoint = _EMPTY_LEDGER
     contradiction: str = ""
+    terms: Terms | None = None
+    terms_at: int = 0
 
 
 def read_state(stored: bytes) -> State:
@@ -127,12 +130,24 @@ class Memory:
 
     def follow(self, coordinator: Certificate) -> None:
         """Start a later epoch, with no rounds and no ledger behind it."""
-        self.save(coordinator=coordinator, round=0, checkpoint=_EMPTY_LEDGER, contradiction="")
+        no_ledger = {"checkpoint": _EMPTY_LEDGER, "contradiction": "", "terms": None, "terms_at": 0}
+        self.save(coordinator=coordinator, round=0, **no_ledger)
 
     def adopt(self, revocations: Revocations | None) -> None:
         if revocations is not None and self.trust.is_news(revocations):
             self.save(revocations=revocations)
             self.trust.adopt(revocations)
+
+    def accept(self, offer: TermsOffer, head: Checkpoint) -> None:
+        """Keep later terms, if the ledger with this witnessed checkpoint holds them."""
+        demand(offer.index > self.state.terms_at, "terms that are not new", "stale")
+        logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
+        demand(logged, "terms that are not in the ledger")
+        try:
+            terms = json.decode(offer.entry, type=Terms)
+        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise RefusedError("malformed", f"malformed terms: {error}") from error
+        self.save(terms=terms, terms_at=offer.index)
 
     def witness(self, note: str, catch_up: CatchUp, coordinator: Certificate) -> Checkpoint | None:
         """Accept a checkpoint that shares its history with the one held, and keep the longer.

@@ -29,6 +29,7 @@ MAX_PARCEL_BYTES = 64_000_000
 MAX_VECTOR_SIZE = 16_000_000
 MAX_SHARED, MAX_VERDICTS = 64, 16  # in one message
 MAX_INCIDENT_BYTES = 20_000
+RHO_RANGE = (1.0, 1000.0)
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -101,6 +102,24 @@ class ReleaseEntry(Struct, frozen=True, tag="release"):
     time: str = ""
 
 
+class Terms(Struct, frozen=True, tag="terms"):
+    """The ledger's entry for how gateways decide, where a site has not said so itself.
+
+    Attributes:
+        rho: The cost of a miss, in false alarms. Under 1 it could silence a site's own detector.
+    """
+
+    rho: Annotated[float, Meta(ge=RHO_RANGE[0], le=RHO_RANGE[1])]
+    referrals_a_day: Number
+    time: str = ""
+
+
+class TermsOffer(Record, frozen=True):
+    entry: bytes
+    index: Number
+    inclusion: Proof
+
+
 class ReleaseOffer(Record, frozen=True):
     release: ReleaseId
     parcel: Parcel
@@ -170,6 +189,7 @@ class Status(Record, frozen=True):
         problem: What an operator should know; empty when all is well.
         flows: Flows scored since the gateway started.
         declines: Kinds of task, or `release`, that it is not to be sent, as on a metered link.
+        labels: Drawn at random whenever its labelled rows change. 0 says nothing.
     """
 
     inference_us: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
@@ -177,10 +197,14 @@ class Status(Record, frozen=True):
     problem: Text = ""
     flows: Number = 0
     declines: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
+    labels: Number = 0
 
 
 class Heartbeat(Record, frozen=True):
-    """`rejected` is the last release that the gateway will not take, so none is sent again."""
+    """`rejected` is the last release that the gateway will not take, so none is sent again.
+
+    `terms_at` is the place in the ledger of the terms that it holds.
+    """
 
     standing: Standing
     ledger_root: Digest
@@ -189,6 +213,7 @@ class Heartbeat(Record, frozen=True):
     release: ReleaseId = NO_RELEASE
     rejected: ReleaseId = NO_RELEASE
     revocations: Revocations | None = None
+    terms_at: Number = 0
 
 
 class Welcome(Record, frozen=True):
@@ -203,6 +228,7 @@ class Welcome(Record, frozen=True):
     catch_up: CatchUp
     checkpoint: str = ""
     verdicts: bool = False
+    terms: TermsOffer | None = None
 
 
 class Shared(Record, frozen=True):

@@ -11,7 +11,7 @@ from struct import Struct
 
 from edge_sdk.errors import BundleError
 from edge_sdk.protocol.encoding import Number, Record, decode, encode
-from edge_sdk.protocol.identity import Certificate, Identity, Purpose, Role, is_signed
+from edge_sdk.protocol.identity import Certificate, Identity, Role, is_signed
 from edge_sdk.protocol.refusal import RefusedError
 
 FORMAT_VERSION = 1
@@ -50,21 +50,14 @@ class Release:
         return self.epoch, self.number
 
 
-def sign_release(
-    identity: Identity, number: int, payload: bytes, *, candidate: bool = False
-) -> bytes:
-    """Wrap and sign `payload`. A candidate can be evaluated, but never opens as a release."""
+def sign_release(identity: Identity, number: int, payload: bytes) -> bytes:
     heading = encode(_Heading(identity.certificate, number))
     signed = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(heading)) + heading + payload
-    return signed + identity.sign(_purpose(candidate), signed)
+    return signed + identity.sign("release", signed)
 
 
 def open_release(
-    data: bytes,
-    authority: bytes | None = None,
-    *,
-    candidate: bool = False,
-    role: Role = "coordinator",
+    data: bytes, authority: bytes | None = None, *, role: Role = "coordinator"
 ) -> Release:
     """Check a container and return what it holds.
 
@@ -89,20 +82,8 @@ def open_release(
     except RefusedError as error:
         raise BundleError("the bundle is damaged: its heading cannot be read") from error
     signer = heading.signer
-
-    def signed_as(candidate: bool) -> bool:
-        return is_signed(signer.sign_key, signature, _purpose(candidate), signer.fleet, signed)
-
-    if not signed_as(candidate):
-        if signed_as(not candidate):
-            raise BundleError(
-                f"the bundle is a {_purpose(not candidate)}, not a {_purpose(candidate)}"
-            )
+    if not is_signed(signer.sign_key, signature, "release", signer.fleet, signed):
         raise BundleError("the bundle is damaged: its signature does not match")
     if authority is not None and not (signer.role == role and signer.is_from(authority)):
         raise BundleError(f"the bundle is not signed by a {role} that this authority certified")
     return Release(signer, heading.number, signed[start:])
-
-
-def _purpose(candidate: bool) -> Purpose:
-    return "candidate" if candidate else "release"

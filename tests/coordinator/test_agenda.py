@@ -30,5 +30,19 @@ def drift(*moved):
     ],
 )
 def test_only_news_makes_a_resting_fleet_work(agenda, flows, days, expected):
-    run = next_run(agenda, Controls(), flows, Schedule(), has_model=True, now=NOW + days * DAY)
+    run = next_run(agenda, Controls(), flows, {}, Schedule(), has_model=True, now=NOW + days * DAY)
     assert (run and (run.reason, run.recalibrates)) == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "days", "expected"),
+    [
+        ({"g0": 7, "g1": 9}, 1, "gateways with new labels: 1"),
+        ({"g0": 7, "g1": 9}, 0.1, None),
+        ({"g0": 7, "g1": 8, "g2": 1}, 1, None),
+    ],
+)
+def test_new_labels_at_one_gateway_start_a_run_after_the_rest(labels, days, expected):
+    agenda, now = replace(RESTING, labels={"g0": 7, "g1": 8}), NOW + days * DAY
+    run = next_run(agenda, Controls(), TWENTY, labels, Schedule(), has_model=True, now=now)
+    assert (run and run.reason) == expected

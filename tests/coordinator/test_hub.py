@@ -4,6 +4,7 @@ import sqlite3
 from hashlib import sha256
 
 import pytest
+from msgspec.structs import replace
 
 from coordinator.ledger import Policy
 from coordinator.registry import StoredRelease
@@ -12,7 +13,7 @@ from edge_sdk.protocol.envelope import Kind
 from edge_sdk.protocol.identity import Authority
 from edge_sdk.protocol.member import Member
 from edge_sdk.protocol.memory import REWRITTEN, VolatileStore
-from edge_sdk.protocol.messages import STAGES, ReleaseEntry, Status
+from edge_sdk.protocol.messages import STAGES, ReleaseEntry, Status, Terms
 from edge_sdk.protocol.release import sign_release
 from tests.edge_sdk.protocol.fleets import (
     assert_exact,
@@ -127,10 +128,12 @@ def test_an_old_bundle_changes_nothing_even_after_a_restart():
         fleet.hub.publish(first, None, fleet.now)
 
 
-@pytest.mark.parametrize("cheat", ["unlogged", "swapped", "candidate"])
+@pytest.mark.parametrize("cheat", ["unlogged", "swapped", "unsigned"])
 def test_a_gateway_installs_only_a_release_that_the_ledger_holds(cheat, monkeypatch):
     fleet = wired(1)
-    other = sign_release(fleet.identity, 1, b"for you alone", candidate=cheat == "candidate")
+    other = sign_release(fleet.identity, 1, b"for you alone")
+    if cheat == "unsigned":
+        other = other[:-64] + bytes(64)
     honest = fleet.registry.release
 
     def dishonest(release):
@@ -145,7 +148,40 @@ def test_a_gateway_installs_only_a_release_that_the_ledger_holds(cheat, monkeypa
     publish(fleet, 1)
     fleet.wait(10)
     assert fleet.releases == {}
-    assert fleet.members["g00"].refused["signature" if cheat == "candidate" else "forbidden"]
+    assert fleet.members["g00"].refused["signature" if cheat == "unsigned" else "forbidden"]
+
+
+def test_terms_reach_a_gateway_once_and_outlast_restarts():
+    fleet = wired(1)
+    fleet.registry.set_terms(Terms(9, 4))
+    size = fleet.ledger.head.size
+    fleet.start_coordinator(fleet.identity)
+    fleet.registry.set_terms(Terms(9, 4))
+    fleet.wait(200)
+    assert (fleet.ledger.head.size, fleet.members["g00"].refused) == (size, {})
+    fleet.start_gateway("g00")
+    held = fleet.members["g00"].memory.state.terms
+    assert (held.rho, held.referrals_a_day) == (9, 4)
+
+
+@pytest.mark.parametrize("reason", ["forbidden", "stale", "malformed"])
+def test_a_gateway_refuses_terms_that_are_unlogged_older_or_would_silence_it(reason, monkeypatch):
+    fleet = wired(1)
+    fleet.registry.set_terms(Terms(2, 0))
+    older = fleet.registry.terms_after(0, fleet.ledger.head.size)
+    fleet.registry.set_terms(Terms(9, 4))
+    fleet.wait(70)
+    fleet.registry.set_terms(Terms(0.5 if reason == "malformed" else 3, 0))
+    size = fleet.ledger.head.size
+    offer = fleet.registry.terms_after(0, size)
+    if reason == "forbidden":
+        offer = replace(offer, entry=older.entry)
+    elif reason == "stale":
+        offer = replace(older, inclusion=fleet.ledger.inclusion_proof(older.index, size))
+    monkeypatch.setattr(fleet.registry, "terms_after", lambda *_: offer)
+    fleet.wait(70)
+    member = fleet.members["g00"]
+    assert (member.memory.state.terms.rho, set(member.refused)) == (9, {reason})
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -14,6 +14,7 @@ from coordinator.enrolment import Office
 from coordinator.records import Agenda, Observation, RoundRecord
 from coordinator.state import State, open_database
 from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.decision import Costs
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.flows import FLOWS
@@ -59,6 +60,17 @@ def test_after_a_release_it_rests_through_a_restart_and_leaves_no_thread(fleet):
     fleet.join("d")
     fleet.until(lambda: len(fleet.get("releases")) == 2)
     assert fleet.get("releases/2")["origin"] == "trained: new gateways: 1"
+
+    a = fleet.gateways["a"].participant
+    a.report(Status(labels=7))
+    fleet.until(lambda: fleet.service.scheduler.agenda.labels)
+    a.report(Status(labels=8))
+    fleet.until(lambda: len(fleet.get("releases")) == 3)
+    assert fleet.get("releases/3")["origin"] == "trained: gateways with new labels: 1"
+
+    fleet.service.rollout.set_policy(Costs(miss=1, false_alarm=2), 7)
+    terms = fleet.until(lambda: a.terms)
+    assert (terms.rho, terms.referrals_a_day) == (1, 7)
     fleet.close()
     assert set(threading.enumerate()) <= before
 

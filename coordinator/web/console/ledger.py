@@ -9,8 +9,13 @@ from coordinator.ledger import Enrolment, Entry, Policy, Revocation, RoundEntry,
 from coordinator.service import Service
 from coordinator.web.console.paging import PAGE_ROWS
 from edge_sdk.flows.problems import counted
+from edge_sdk.protocol.messages import Terms
 
-_KINDS = {"all": (), "decisions": ("release", "policy"), "keys": ("enrolment", "revocation")}
+_KINDS = {
+    "all": (),
+    "decisions": ("release", "terms", "policy"),
+    "keys": ("enrolment", "revocation"),
+}
 
 
 class View(Struct):
@@ -62,4 +67,7 @@ def _in_words(entry: Entry) -> tuple[str, str]:
             return f"round {number} gave new weights", digest
         case Policy(change):
             return change, ""
+        case Terms(rho, referrals):
+            costs = f"gateways count a miss as {rho:g} false alarms"
+            return f"{costs}, and refer at most {referrals:,} a day", ""
     return f"release {entry.number} was published", entry.sha256

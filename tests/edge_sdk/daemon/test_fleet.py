@@ -24,6 +24,7 @@ from edge_sdk.learn.questions import Survey, Train
 from edge_sdk.learn.traffic import in_time_order, select
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.protocol.identity import Authority
+from edge_sdk.protocol.messages import Terms
 from edge_sdk.protocol.release import sign_release
 from edge_sdk.protocol.tasks import Task
 from tests.gateways import START, Watched, configure, ordinary, query, until, ward_model
@@ -142,13 +143,49 @@ def test_a_release_is_tried_before_the_swap_and_the_last_good_one_is_kept(fleet,
         until(lambda: gateway.incidents)
 
 
+def mark(fleet):
+    return fleet.rounds.gateways()["a"].status.labels
+
+
+def test_the_mark_of_labels_outlasts_a_restart_follows_the_files_and_is_hidden_by_epsilon(fleet):
+    with fleet.gateway("a", more=LABELLED):
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        first = mark(fleet)
+    with fleet.gateway("a", more=LABELLED) as gateway:
+        assert gateway._trainer.labels_mark() == first != 0
+        (fleet.folder / "a/labelled/conn.log").unlink()
+        until(lambda: mark(fleet) not in (first, 0))
+    with fleet.gateway("a", "epsilon = 2", more=LABELLED):
+        until(lambda: mark(fleet) == 0)
+
+
+@pytest.mark.parametrize(
+    ("own", "action"),
+    [("", "intrusion"), ("referrals_a_day = 20", "refer"), ("[costs]\nmiss = 5", None)],
+)
+def test_the_fleets_terms_change_verdicts_unless_the_site_has_its_own(fleet, own, action):
+    """A `p` of .02 passes at the default costs, and is worth an analyst's time at the fleet's."""
+    with fleet.gateway("a", more=own) as gateway:
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        fleet.release(1, replace(ward_model(), calibration=Calibration(0, -3.9), novelty=None))
+        gateway.feed(port_scan(50, START))
+        assert not gateway.status().flagged
+        fleet.rounds.set_terms(Terms(100, 0))
+        gateway.notice("terms")
+        gateway.feed(port_scan(50, START + 1))
+        assert gateway.status().flows == 100
+    assert {each.action for each in gateway.incidents} == {action} - {None}
+
+
 def test_an_analysts_answer_becomes_training_rows_until_it_is_undone(fleet):
     with fleet.gateway("a", more=LABELLED) as gateway:
         assert not fleet.rounds.wait_for_gateways(["a"])
         fleet.release(1)
         gateway.feed(port_scan(200, START))
         id_ = until(lambda: gateway.incidents)[0].id
+        before = mark(fleet)
         gateway.ask("answer", id=id_, answer={"verdict": "attack", "class": "worm"})
+        until(lambda: mark(fleet) != before)
         assert survey(gateway)[CLASSES.index("other")] > 0
         gateway.ask("undo", id=id_)
         assert survey(gateway)[CLASSES.index("other")] == 0

@@ -33,13 +33,6 @@ def test_only_the_fleets_coordinator_passes_the_check_of_origin(signer):
         open_release(bundle, AUTHORITY.public_key)
 
 
-def test_a_candidate_is_never_a_release():
-    candidate = sign_release(COORDINATOR, 8, b"payload", candidate=True)
-    assert open_release(candidate, AUTHORITY.public_key, candidate=True).number == 8
-    with pytest.raises(BundleError, match="a candidate, not a release"):
-        open_release(candidate)
-
-
 def test_a_newer_format_is_named():
     with pytest.raises(BundleError, match=r"format 2 .* upgrade"):
         open_release(BUNDLE[:9] + b"\2" + BUNDLE[10:])
