@@ -25,27 +25,31 @@ from edge_sdk.protocol.release import open_release
 MAX_BUNDLE_BYTES = 32 << 20
 
 
-@dataclass(slots=True)
+@dataclass
 class Verdicts:
     """One entry for each row of a batch.
 
     Attributes:
         p: The calibrated probability of an attack.
-        classes: The likeliest class of attack where `p` is at least .5, else `benign`.
         actions: `benign`, `intrusion` or `refer`, by the cost rule.
         novel: Whether the row is unlike all benign traffic. That turns `benign` into `refer`,
             and changes nothing else.
     """
 
     p: NDArray[np.float64]
-    classes: NDArray[Any]
     actions: NDArray[Any]
     novel: NDArray[np.bool_]
     outputs: NDArray[np.int8] = field(repr=False)
     features: Features = field(repr=False)
+    _scorer: Scorer = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.p)
+
+    @cached_property
+    def classes(self) -> NDArray[Any]:
+        """The likeliest class of attack where `p` is at least .5, else `benign`."""
+        return np.array(self._scorer.model.classes, object)[self._scorer.classify(self.outputs)]
 
     @property
     def flagged(self) -> NDArray[np.intp]:
@@ -79,13 +83,11 @@ class Detector:
         self.costs = costs or Costs()
         self.scorer = Scorer(model)
         self._lock = threading.Lock()
-        # Looked up by the first output, and then by the likeliest attack or by novelty.
-        every_output = np.arange(256).astype(np.int8)[:, None].repeat(2, 1)
-        convicted = self.scorer.classify(every_output)[:, None] > 0
-        self._classes = np.where(convicted, np.array(model.classes[1:], object), model.classes[0])
         usual = self.costs.decide(self.scorer.probabilities)
-        if_novel = np.where(usual == PASS, REFER, usual)
-        self._actions = np.array(ACTIONS, object)[np.column_stack([usual, if_novel])]
+        # Looked up by the first output.
+        self._actions, self._actions_if_novel = np.array(ACTIONS, object)[
+            [usual, np.where(usual == PASS, REFER, usual)]
+        ]
         self._distance = model.novelty and Distance(model.schema, model.novelty)
         self._novel_above = np.array(
             model.novelty.threshold if model.novelty else np.inf, np.float32
@@ -162,14 +164,11 @@ class Detector:
             novel = self._distance(features.cells) > self._novel_above
         else:
             novel = np.zeros(len(odds), bool)
-        return Verdicts(
-            self.scorer.probabilities.take(odds),
-            self._classes[odds, outputs[:, 1:].argmax(1)],
-            self._actions[odds, novel.astype(np.intp)],
-            novel,
-            outputs,
-            features,
-        )
+        actions = self._actions.take(odds)
+        if len(rows := novel.nonzero()[0]):
+            actions[rows] = self._actions_if_novel.take(odds[rows])
+        p = self.scorer.probabilities.take(odds)
+        return Verdicts(p, actions, novel, outputs, features, self.scorer)
 
     def explain(self, verdicts: Verdicts, row: int) -> Explanation:
         """The five features that moved one row's `p` most, from a usual benign row's."""

@@ -4,17 +4,23 @@ Each row becomes a few small integers. Their sums and sums of products add up ac
 and give a mean and a covariance.
 """
 
+import os
+from typing import Any
+
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import BundleError, InputError
 from edge_sdk.features.grid import CELLS, Cells
+from edge_sdk.features.repeats import FEW, without_repeats
 from edge_sdk.features.schema import Schema
+
+_Floats = NDArray[np.float32]
 
 _TOP = 63  # of each of a row's integers
 _MAX_PAIRS = 256  # which bounds the sums' size for a table of many columns
-_BLOCK = 256  # rows whose coordinates stay in the processor's cache
+_BLOCK = 1024  # rows whose ranks stay in the processor's cache
 
 ROW_BOUND = _TOP**2
 """The most that one row adds to any one of the `moments`."""
@@ -78,26 +84,61 @@ class Distance:
     """Each row's squared distance from the benign mean."""
 
     def __init__(self, schema: Schema, novelty: Novelty) -> None:
-        self._coordinates = _Coordinates(schema)
-        width = self._coordinates.width
+        self._coordinates = coordinates = _Coordinates(schema)
+        width = coordinates.width
         if (len(novelty.mean), len(novelty.whitening)) != (4 * width, 2 * width**2):
             raise BundleError("the bundle's novelty score was made for another schema")
-        self._coordinates.measure_from(np.frombuffer(novelty.mean, "<f4"))
+        coordinates.measure_from(np.frombuffer(novelty.mean, "<f4"))
         self._whitening = np.frombuffer(novelty.whitening, "<f2").astype(np.float32)
         self._whitening = self._whitening.reshape(width, width)
         self._ones = np.ones(width, np.float32)
+        by_ranks = self._whitening[: coordinates.ranks.width]
+        self._among_ranks = by_ranks.dot(by_ranks.T)
+        self._across = 2 * self._whitening[len(by_ranks) :].dot(by_ranks.T)
 
     def __call__(self, cells: Cells) -> NDArray[np.float32]:
+        if len(cells) <= FEW:
+            return self._squared(self._coordinates(cells), self._whitening)
         if len(cells) > _BLOCK:
             starts = range(0, len(cells), _BLOCK)
             return np.concatenate([self(cells[start : start + _BLOCK]) for start in starts])
-        white = self._coordinates(cells).dot(self._whitening)
-        distances: NDArray[np.float32] = np.square(white, white).dot(self._ones)
+        return self._shared(cells)
+
+    def _squared(self, rows: _Floats, whitening: _Floats) -> _Floats:
+        white = rows.dot(whitening)
+        distances: _Floats = np.square(white, white).dot(self._ones)
+        return distances
+
+    def _shared(self, cells: Cells) -> _Floats:
+        """As (r + f)² = r(r + 2f) + f², with the flags' part made once for rows that share them."""
+        kept, places = without_repeats(self._coordinates.signatures(cells))
+        ranks = self._coordinates.ranks(cells)
+        flags = self._coordinates.flags(cells.take(kept, 0))
+        terms = ranks.dot(self._among_ranks)
+        terms += flags.dot(self._across).take(places, 0)
+        terms *= ranks
+        distances = self._squared(flags, self._whitening[ranks.shape[1] :]).take(places)
+        distances += terms.dot(self._ones[: ranks.shape[1]])
         return distances
 
 
-class _Coordinates:
-    """Cells to integers from 0 to `_TOP`, looked up two at a time.
+class _LookUp:
+    """For each of some columns, the eight bytes that its table holds for a row's cell."""
+
+    def __init__(self, columns: list[int], tables: NDArray[Any]) -> None:
+        self.width = len(columns) * 8 // tables.itemsize
+        self._columns = np.array(columns, np.intp)
+        self._offsets = np.arange(len(columns), dtype=np.intp)[None] * CELLS
+        self._words, self._dtype = tables.reshape(-1).view(np.uint64), tables.dtype
+
+    def __call__(self, cells: Cells) -> NDArray[Any]:
+        places = cells.take(self._columns, 1).astype(np.intp)
+        places += self._offsets
+        return self._words.take(places).view(self._dtype)
+
+
+class _Coordinates(_LookUp):
+    """Cells to integers from 0 to `_TOP`, looked up two at a time: `ranks`, then `flags`.
 
     A number gives its rank in the lower half of its bins and in the upper half, so that too
     little and too much are measured apart. A category gives a flag, and one for all the others.
@@ -117,18 +158,25 @@ class _Coordinates:
             marks.append(np.zeros(CELLS, bool))  # to make up a pair
             flags += [(column, *pair) for pair in zip(marks[::2], marks[1::2], strict=False)]
         pairs = (ranks + flags)[:_MAX_PAIRS]
-        self.width = 2 * len(pairs)
-        self._columns = np.array([column for column, *_ in pairs], np.intp)
-        self._offsets = np.arange(len(pairs), dtype=np.intp)[None] * CELLS
+        columns = [column for column, *_ in pairs]
         self._table = np.empty((len(pairs), CELLS, 2), np.float32)
         for table, (_, *pair) in zip(self._table, pairs, strict=True):
             table[:] = np.rint(_TOP * np.column_stack(pair))
-        self._words = self._table.view(np.uint64).ravel()
+        super().__init__(columns, self._table)
+        self.ranks = _LookUp(columns[: len(ranks)], self._table[: len(ranks)])
+        self.flags = _LookUp(columns[len(ranks) :], self._table[len(ranks) :])
 
-    def measure_from(self, origin: NDArray[np.float32]) -> None:
+        # Random, so that nobody can craft two sets of flags with one sum.
+        flagged = [encoding for encoding in schema.encodings if encoding.flags]
+        tokens = np.zeros((len(flagged), CELLS), np.uint64)
+        for own, encoding in zip(tokens, flagged, strict=True):
+            own[list(encoding.flags)] = np.frombuffer(os.urandom(8 * len(encoding.flags)), "u8")
+        self._tokens = _LookUp([encoding.column for encoding in flagged], tokens)
+
+    def measure_from(self, origin: _Floats) -> None:
         self._table -= origin.reshape(-1, 1, 2)
 
-    def __call__(self, cells: Cells) -> NDArray[np.float32]:
-        places = cells.take(self._columns, 1).astype(np.intp)
-        places += self._offsets
-        return self._words.take(places).view(np.float32)
+    def signatures(self, cells: Cells) -> NDArray[np.uint64]:
+        """Equal for rows with the same flags, and for two others with a chance of 2**-64."""
+        sums: NDArray[np.uint64] = np.einsum("ij->i", self._tokens(cells))
+        return sums

@@ -43,29 +43,27 @@ class FlowContext:
 
     def derive(self, batch: Batch, numbers: NDArray[np.float64], out: NDArray[np.float64]) -> None:
         """Fill `out`, a row for each name. `numbers` has a row for each of the layout's."""
-        times, sources = np.asarray(batch["ts"], np.float64)[:, None], batch["src_ip"].tolist()
-        for run in self._history.place(sources):
+        times = np.asarray(batch["ts"], np.float64)
+        names = batch["src_ip"], batch["dst_ip"], batch["proto"], numbers[5]
+        for run in self._history.place(names[0].tolist()):
             if self._history.opens_block:
                 self.habits.make_room()
             rows = run.rows
-            hosts, peers = sources[rows], batch["dst_ip"][rows].tolist()
-            services = zip(hosts, batch["proto"][rows].tolist(), numbers[5, rows].tolist())  # noqa: B905
-            on = arithmetic_for(rows)
-            duration, sent, received, src_bytes, dst_bytes, port = on.columns(numbers.T[rows])
-            (ts,) = on.columns(times[rows])
+            on, (hosts, peers, protos, ports) = arithmetic_for(rows, *names)
+            duration, sent, received, src_bytes, dst_bytes, port = on.get(numbers, rows)
+            ts = on.get(times, rows)
             peer = on.column(map(hash, peers)) & _PEER_BITS
 
-            windows = self._contacts.advance(run, on.table((ts, peer, port, peer * 65536 + port)))
-            same = np.add.reduce((windows[1:] == windows[0]).view(np.uint8), 0, np.uint8)
-            _, same_peer, same_port, repeats = on.columns(same)
+            contacts = on.table((ts, peer, port, peer * 65536 + port), np.float64)
+            last, same_peer, same_port, repeats = on.recall(self._contacts.advance(run, contacts))
             # Sensors log a flow when it ends, so start times can step backwards.
-            gap = abs(ts - on.columns(windows[1, :, :1])[0])
+            gap = abs(ts - last)
 
             counted = (same_peer == 0, same_port == 0, received == 0)
             averaged = (on.at_least(0, gap), src_bytes, dst_bytes, duration)
-            recent = self._conduct.advance(run, on.table((1, *counted, *averaged)))
-            few, *short = on.columns(np.add.reduce(recent[:SHORT]))
-            many, *long = on.columns(np.add.reduce(recent[:LONG]))
+            recent = self._conduct.advance(run, on.table((1, *counted, *averaged), np.float32))
+            (few, *short), (many, *long) = on.totals(recent, (SHORT, LONG))
+            habits = hosts, zip(hosts, peers), zip(hosts, protos, ports)  # noqa: B905
             derived = (
                 src_bytes / on.at_least(1, sent),
                 dst_bytes / on.at_least(1, received),
@@ -76,9 +74,9 @@ class FlowContext:
                 *long[:3],
                 *[total / few for total in short[3:]],
                 *[total / many for total in long[3:]],
-                *self.habits.advance(on, ts, (hosts, zip(hosts, peers), services)),  # noqa: B905
+                *self.habits.advance(on, ts, habits),
             )
-            out.T[rows] = on.table(derived)
+            on.put(out, rows, derived)
 
 
 class TableContext:

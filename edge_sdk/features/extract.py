@@ -92,7 +92,7 @@ class Extractor:
             except (TypeError, ValueError) as error:
                 raise InputError(f"column {name} must hold numbers: {error}") from None
         if self.context:
-            self.context.derive(batch, numbers[:given], out=numbers[given:])
+            self.context.derive(batch, numbers[:given], numbers[given:])
 
         cells = np.empty((numbers.shape[1], len(self._columns)), np.uint16)
         columns = cells.T

@@ -11,6 +11,8 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.features.repeats import FEW, without_repeats
+
 Cells = NDArray[np.uint16]
 
 CELLS = 2048
@@ -42,16 +44,20 @@ _DROPPED_BITS = np.array(46, np.int64)
 
 
 def _cells_by_leading_bits() -> Cells:
-    magnitudes = (np.arange(1 << 17, dtype=np.int64) << _DROPPED_BITS).view(np.float64)
-    up = _ZERO + _POSITIVE.searchsorted(magnitudes, "right")
-    down = _ZERO - _NEGATIVE.searchsorted(magnitudes, "right")
-    return np.where(np.isnan(magnitudes), MISSING, [up, down]).astype(np.uint16).ravel()
+    halves = []
+    for starts, step in (_POSITIVE, 1), (_NEGATIVE, -1):
+        edges = starts.view(np.int64) >> _DROPPED_BITS
+        # NaN begins just past infinity.
+        lengths = np.diff([0, *edges, (0x7FF << 6) + 1, 1 << 17])
+        cells = [*(_ZERO + step * np.arange(len(edges) + 1)), MISSING]
+        halves.append(np.array(cells, np.uint16).repeat(lengths))
+    return np.concatenate(halves)
 
 
 _NUMBER_CELLS = _cells_by_leading_bits()
 _CACHED = 1 << 15  # numbers at a time that stay in the processor's cache
 
-_PORTS = np.arange(1 << 16)
+_PORTS = np.arange(1 << 16, dtype=np.uint16)
 _FIRST_PORT, _LAST_PORT = np.array(0.0), np.array(65535.0)
 # Well-known ports get a cell each. The rest wrap around a prime, which keeps neighbours apart.
 PORT_CELLS = np.where(_PORTS < 1024, _PORTS, 1024 + _PORTS % 1021).astype(np.uint16)
@@ -73,6 +79,13 @@ def port_cells(ports: NDArray[np.float64]) -> Cells:
 
 def text_cells(texts: NDArray[Any]) -> Cells:
     """Hash buckets, blind to letter case."""
+    if len(texts) <= FEW:
+        return _hashed(texts)
+    kept, places = without_repeats(texts)
+    return _hashed(texts.take(kept)).take(places)
+
+
+def _hashed(texts: NDArray[Any]) -> Cells:
     return np.fromiter(map(text_cell, texts.tolist()), np.uint16, len(texts))
 
 

@@ -49,6 +49,20 @@ def test_the_distance_is_the_textbook_one(model, benign):
     assert Distance(model.schema, model.novelty)(rows) == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.parametrize("kinds", ["both", "numbers", "categories"])
+def test_a_rows_distance_does_not_depend_on_its_batch(model, benign, kinds):
+    encodings = [
+        each
+        for each in model.schema.encodings
+        if kinds == "both" or (kinds == "numbers") == bool(each.edges)
+    ]
+    schema = replace(model.schema, encodings=tuple(encodings))
+    distance = Distance(schema, fit_novelty(schema, moments(schema, benign)))
+    rows = cells(table(1500, seed=2))
+    alone = np.concatenate([distance(row[None]) for row in rows])
+    assert distance(rows) == pytest.approx(alone, rel=1e-3, abs=1e-3)
+
+
 def test_a_novel_row_is_referred_and_never_convicted(model):
     batch = table(seed=1)
     batch["kind"][:200] = "sctp"

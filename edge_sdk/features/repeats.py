@@ -1,0 +1,46 @@
+"""Finds a batch's repeated rows, so that what is slow is done once for each.
+
+Traffic repeats itself: a thousand flows name a few dozen hosts, and a handful of protocols.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+FEW = 256
+"""With no more rows than this, looking for repeats costs more than it saves."""
+
+_SPREAD = np.array(0x9E3779B97F4A7C15, np.uint64)  # 2**64 over the golden ratio
+
+
+def without_repeats(*columns: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Some rows, and each row's place among them: `column[kept][places]` equals `column`.
+
+    It neither sorts nor reads a text, and so may keep a repeat. Readers give equal texts as one
+    object, and only that counts as equal here.
+    """
+    count = len(columns[0])
+    keys = [column if column.dtype.kind in "fiu" else _addresses(column) for column in columns]
+    mixed = np.zeros(count, np.uint64)
+    for key in keys:
+        mixed += key.view(f"u{key.itemsize}")
+        mixed *= _SPREAD
+    bits = count.bit_length() + 1
+    mixed >>= np.uint64(64 - bits)
+    seats = mixed.view(np.int64).astype(np.intp, copy=False)
+
+    # One row wins each seat. It stands for those of the others there that really equal it.
+    rows, winners = np.arange(count), np.empty(1 << bits, np.intp)
+    winners[seats] = rows
+    twins = winners.take(seats)
+    for key in keys:
+        np.copyto(twins, rows, where=key.take(twins) != key)
+    (kept,) = (twins == rows).nonzero()
+    rows[kept] = np.arange(len(kept))
+    return kept, rows.take(twins)
+
+
+def _addresses(texts: NDArray[Any]) -> NDArray[np.uintp]:
+    # An array of objects holds pointers to them.
+    return np.frombuffer(texts.astype(object, copy=False).tobytes(), np.uintp)
