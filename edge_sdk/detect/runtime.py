@@ -79,3 +79,26 @@ class Runtime:
             interpreter.invoke()
             outputs: NDArray[np.int8] = interpreter.get_tensor(self._result)
             return outputs
+
+    def dense_layers(self) -> list[tuple[NDArray[np.float32], ...]]:
+        """Each layer's matrix, bias and scales, if the graph is only a chain of dense ones.
+
+        A layer gives (bytes @ matrix + bias) * scales, rounded and saturated to bytes.
+        """
+        interpreter, below = self._interpreter, self._source
+        layers: list[tuple[NDArray[np.float32], ...]] = []
+        with self._lock:
+            while below != self._result:
+                # Neither runtime has a public way to read an operator.
+                operator = interpreter._get_op_details(len(layers))
+                source, *constants = operator["inputs"].tolist()
+                if (operator["op_name"], source) != ("FULLY_CONNECTED", below):
+                    return []
+                matrix, bias = (interpreter.get_tensor(c).astype(np.float32) for c in constants)
+                (below,) = operator["outputs"].tolist()
+                before, weights, after = (
+                    interpreter._get_tensor_details(each, 0)["quantization_parameters"]["scales"]
+                    for each in (source, constants[0], below)
+                )
+                layers.append((matrix.T.copy(), bias, before * weights / after))
+        return layers

@@ -1,13 +1,15 @@
 """A model at work on cells: outputs, attributions and their faithfulness."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Model
+from edge_sdk.detect.games import Game, Games
 from edge_sdk.detect.runtime import Runtime
-from edge_sdk.detect.shapley import design_for
+from edge_sdk.detect.shapley import COALITIONS, design_for
 from edge_sdk.errors import BundleError
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import columns_of
@@ -39,9 +41,11 @@ class Scorer:
         if (self.runtime.inputs, self.runtime.outputs) != (self.encoder.width, len(model.classes)):
             raise BundleError("the bundle's graph was made for another schema")
         self.probabilities = model.calibration.probability(LOGITS)
+        self._log_odds_step = LOGIT_STEP * model.calibration.slope
         self.players = model.schema.players()
         columns, index = columns_of(model.schema.layout), {n: i for i, n in enumerate(self.players)}
         self.word_players = np.array([index[columns[c].name] for c in self.encoder.word_columns])
+        self._owned = np.arange(len(index))[:, None] == self.word_players
 
     def outputs(self, cells: Cells) -> NDArray[np.int8]:
         """(rows, classes), as `Model.classes` describes."""
@@ -59,35 +63,42 @@ class Scorer:
 
     def attribute(self, row: Cells) -> Attribution:
         """KernelSHAP for one row against the baseline."""
-        words = self._words(row)
-        # A feature that is at its baseline contributes nothing, so it needs no coalitions.
-        moved = np.zeros(len(self.players), bool)
-        moved[self.word_players[words != 0]] = True
-        contributions = np.zeros(len(self.players))
-        if count := int(np.count_nonzero(moved)):
-            members, solver = design_for(count)
-            seats = (moved.cumsum() - 1)[self.word_players]
-            outputs = self._play(members.take(seats, 1), words)
-            contributions[moved] = solver @ outputs * (LOGIT_STEP * self.model.calibration.slope)
+        moved, play = self._game(row)
+        members, solver = design_for(int(np.count_nonzero(moved)))
+        contributions = np.zeros(len(moved))
+        contributions[moved] = solver.dot(play(members)) * self._log_odds_step
         # Rounded, so that noise in the last bits does not order features that tie.
-        order = np.lexsort((~moved, -abs(contributions).round(9)))
-        return Attribution(contributions, order, float(self.insertion(row, order).mean()))
+        order = np.lexsort((~moved, -np.rint(abs(contributions) * 1e9)))
+        curve = self._curve(moved, play, order)
+        return Attribution(contributions, order, float(curve.sum()) / len(curve))
 
     def insertion(self, row: Cells, order: NDArray[np.intp]) -> NDArray[np.float64]:
         """The probability of the row's verdict, from the baseline on, as each player returns.
 
         Its mean is the insertion AUC, which measures how faithful the order is.
         """
-        steps = np.arange(len(order) + 1)[:, None]
-        outputs = self._play(order.argsort()[self.word_players] < steps, self._words(row))
-        p = self.probabilities[outputs]
+        return self._curve(*self._game(row), order)
+
+    @cached_property
+    def _games(self) -> Games:
+        return Games(self.runtime, max(COALITIONS, len(self.players) + 1))
+
+    def _game(self, row: Cells) -> tuple[NDArray[np.bool_], Game]:
+        """The players that differ from the baseline, and their game. The rest change nothing."""
+        words = self.encoder.encode(row[None]).ravel().view(np.uint64)
+        moved = self._owned.dot(words != 0)
+        if not np.count_nonzero(moved):
+            moved[0] = True  # a game needs a player, if only an idle one
+        return moved, self._games.on(words, self._owned.compress(moved, 0))
+
+    def _curve(
+        self, moved: NDArray[np.bool_], play: Game, order: NDArray[np.intp]
+    ) -> NDArray[np.float64]:
+        turns, steps = order.argsort()[moved], np.arange(len(order) + 1)
+        # The curve is flat once the last player that moved is back.
+        outputs = play(turns < steps[: max(turns.tolist()) + 2, None])
+        p = self.probabilities.take(outputs).take(steps, mode="clip")
         return p if p[-1] >= 0.5 else 1 - p
-
-    def _words(self, row: Cells) -> NDArray[np.uint64]:
-        return self.encoder.encode(row[None]).ravel().view(np.uint64)
-
-    def _play(self, shown: NDArray[np.bool_], words: NDArray[np.uint64]) -> NDArray[np.int8]:
-        return self.runtime.run(np.multiply(shown, words, order="C").view(np.int8))[:, 0]
 
 
 def likeliest_attack(outputs: NDArray[np.int8]) -> NDArray[np.intp]:
