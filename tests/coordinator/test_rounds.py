@@ -23,7 +23,7 @@ from edge_sdk.protocol.release import sign_release
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.transport import Broker
 from tests.brokers import find, free_ports, mosquitto, nats_cluster, wait_until
-from tests.edge_sdk.protocol.fleets import assert_exact, task, worker
+from tests.edge_sdk.protocol.fleets import assert_counts_exact, assert_exact, task, worker
 
 
 def workers(count):
@@ -260,10 +260,12 @@ def test_a_cluster_survives_the_loss_of_the_coordinators_node(require, tmp_path,
         for _ in range(6):
             result = fleet.rounds.run(task(6), fleet.names, deadline_s=25, stage_deadline_s=15)
             for group in result.groups:
-                assert_exact(group)
+                # A group of fewer than six has another grid, so its update is rounded.
+                assert_counts_exact(group)
             if result.participants == fleet.names:
                 break
         assert result.participants == fleet.names
+        assert_exact(result.groups[0])
 
 
 @pytest.mark.parametrize(
