@@ -1,62 +1,62 @@
 """The graph's first output on one row, with only some of the row's features shown."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.detect.runtime import Runtime
+from edge_sdk.detect.runtime import FirstLayer, Runtime
 
 Game = Callable[[NDArray[np.bool_]], NDArray[np.int8]]
 """From (coalitions, players), true where a player is shown, to an output for each coalition."""
+
+Games = Callable[[NDArray[np.uint64], NDArray[np.bool_]], Game]
+"""From a row's words of inputs, and (players, words) of who owns each, to its game."""
 
 _LOWEST, _HIGHEST = np.array(-128, np.float32), np.array(127, np.float32)
 # Coalitions a product. For more, OpenBLAS wakes its threads, which a busy host keeps waiting.
 _BLOCK = 64
 
 
-class Games:
-    """A graph's games, one for each row, of at most so many `coalitions` a call."""
+def games_on(runtime: Runtime, coalitions: int) -> Games:
+    """For at most so many `coalitions` a call."""
+    layer = runtime.first_layer()
+    return _Summed(layer, coalitions) if layer else partial(_whole, runtime)
 
-    def __init__(self, runtime: Runtime, coalitions: int) -> None:
-        self._runtime = runtime
-        layers = runtime.dense_layers()
-        layers[-1:] = [tuple(part[..., :1].copy() for part in layer) for layer in layers[-1:]]
+
+def _whole(runtime: Runtime, words: NDArray[np.uint64], owned: NDArray[np.bool_]) -> Game:
+    owners = owned.argmax(0)
+    return lambda shown: runtime.run((shown.take(owners, 1) * words).view(np.int8))[:, 0]
+
+
+class _Summed:
+    """A wide first layer is linear, so each player's part in it is found once, and a coalition
+    only adds up its players' parts.
+
+    float32 holds these integers exactly. They are rounded as XNNPACK does on x86; other kernels
+    differ now and then by one step.
+    """
+
+    def __init__(self, layer: FirstLayer, coalitions: int) -> None:
+        self._matrix = layer.matrix
         # Written out for every coalition, since numpy takes twice as long to broadcast.
-        self._layers = [
-            (matrix, np.tile(bias, coalitions), np.tile(scales, coalitions))
-            for matrix, bias, scales in layers
-        ]
+        self._bias, self._scales = np.tile([layer.bias, layer.scales], coalitions)
+        # Two, since a runtime is slow to go between a design's many rows and a curve's few.
+        self._for_many, self._for_few = Runtime(layer.rest), Runtime(layer.rest)
 
-    def on(self, words: NDArray[np.uint64], owned: NDArray[np.bool_]) -> Game:
-        """`words` are the row's inputs, and `owned` is (players, words)."""
-        if self._layers:
-            return self._summed(words.view(np.int8), (owned * words).view(np.int8))
-        owners = owned.argmax(0)
-        return lambda shown: self._runtime.run((shown.take(owners, 1) * words).view(np.int8))[:, 0]
+    def __call__(self, words: NDArray[np.uint64], owned: NDArray[np.bool_]) -> Game:
+        (used,) = words.view(np.int8).nonzero()
+        inputs = (owned * words).view(np.int8).take(used, 1).astype(np.float32)
+        return partial(self._play, (inputs[:, None] @ self._matrix.take(used, 0))[:, 0])
 
-    def _summed(self, inputs: NDArray[np.int8], by_player: NDArray[np.int8]) -> Game:
-        """The graph's own integer arithmetic, which float32 holds exactly, with less to multiply.
-
-        Nearly all of a dense graph's work is in its wide first layer, which is linear. So each
-        player's part in it is found once, and a coalition only adds up its players' parts. It
-        rounds as XNNPACK does on x86; other kernels differ now and then by one output step.
-        """
-        (matrix, bias, scales), *rest = self._layers
-        (used,) = inputs.nonzero()
-        parts = by_player.take(used, 1)[:, None].astype(np.float32) @ matrix.take(used, 0)
-        layers = (parts[:, 0], bias, scales), *rest
-
-        def play(shown: NDArray[np.bool_]) -> NDArray[np.int8]:
-            values = shown.astype(np.float32)
-            if len(shown) % _BLOCK == 0:
-                values = values.reshape(-1, _BLOCK, len(parts))
-            for matrix, bias, scales in layers:
-                values = values @ matrix
-                flat = values.ravel()
-                flat += bias[: flat.size]
-                flat *= scales[: flat.size]
-                np.rint(flat, flat).clip(_LOWEST, _HIGHEST, flat)
-            return values.ravel().astype(np.int8)
-
-        return play
+    def _play(self, parts: NDArray[np.float32], shown: NDArray[np.bool_]) -> NDArray[np.int8]:
+        members = shown.astype(np.float32)
+        if len(shown) % _BLOCK:
+            rest, sums = self._for_few, members.dot(parts).ravel()
+        else:
+            rest, sums = self._for_many, (members.reshape(-1, _BLOCK, len(parts)) @ parts).ravel()
+        sums += self._bias[: sums.size]
+        sums *= self._scales[: sums.size]
+        np.rint(sums, sums).clip(_LOWEST, _HIGHEST, sums)
+        return rest.run(sums.astype(np.int8).reshape(len(shown), -1))[:, 0]

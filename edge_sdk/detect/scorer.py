@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Model
-from edge_sdk.detect.games import Game, Games
+from edge_sdk.detect.games import Game, Games, games_on
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.detect.shapley import COALITIONS, design_for
 from edge_sdk.errors import BundleError
@@ -81,7 +81,7 @@ class Scorer:
 
     @cached_property
     def _games(self) -> Games:
-        return Games(self.runtime, max(COALITIONS, len(self.players) + 1))
+        return games_on(self.runtime, max(COALITIONS, len(self.players) + 1))
 
     def _game(self, row: Cells) -> tuple[NDArray[np.bool_], Game]:
         """The players that differ from the baseline, and their game. The rest change nothing."""
@@ -89,7 +89,7 @@ class Scorer:
         moved = self._owned.dot(words != 0)
         if not np.count_nonzero(moved):
             moved[0] = True  # a game needs a player, if only an idle one
-        return moved, self._games.on(words, self._owned.compress(moved, 0))
+        return moved, self._games(words, self._owned.compress(moved, 0))
 
     def _curve(
         self, moved: NDArray[np.bool_], play: Game, order: NDArray[np.intp]

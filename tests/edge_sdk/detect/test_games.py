@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.games import Games
+from edge_sdk.detect.games import games_on
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.export.tflite import export_graph
@@ -17,21 +17,22 @@ from tests.recurrent_samples import STREAM, stream, surveyed
 def test_summing_players_parts_gives_the_graphs_own_outputs(coalitions):
     rng, network = np.random.default_rng(0), Compact(96, 4)
     runtime = Runtime(export_graph(network, network.initial(rng) * 6))
-    assert len(runtime.dense_layers()) == 3
+    assert runtime.first_layer()
     words = rng.integers(-127, 128, 96, np.int8).view(np.uint64)
     owners, shown = np.arange(12) % 9, rng.random((coalitions, 9)) < 0.5
-    play = Games(runtime, 256).on(words, np.arange(9)[:, None] == owners)
+    play = games_on(runtime, 256)(words, np.arange(9)[:, None] == owners)
     expected = runtime.run((shown.take(owners, 1) * words).view(np.int8))[:, 0]
     assert coalitions < 64 or np.ptp(expected.astype(int)) > 20
     np.testing.assert_array_equal(play(shown), expected)
 
 
-@pytest.fixture(scope="module", params=["compact", "bilstm"])
+@pytest.fixture(scope="module", params=[("compact", 1), ("bilstm", 1), ("bilstm", 2)], ids=str)
 def scorer_and_row(request):
-    schema, cells = surveyed(STREAM, stream(200), Architecture(request.param, window=2))
+    name, window = request.param
+    schema, cells = surveyed(STREAM, stream(200), Architecture(name, window=window))
     network = network_for(schema, 3)
     graph = export_graph(network, network.initial(np.random.default_rng(0)) * 3)
-    return Scorer(Model(schema, ("benign", "a", "b"), graph)), cells[-1].copy()
+    return Scorer(Model(schema, ("benign", "a", "b"), graph)), cells[-1]
 
 
 def test_a_curve_is_the_graphs_output_as_each_player_returns(scorer_and_row):
