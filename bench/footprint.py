@@ -6,17 +6,19 @@ import socket
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from bench import pipeline
+from bench.confinement import Confinement, megabytes
 from bench.fleet import local_fleet
 from bench.timings.device import WARD_BUNDLE
 from bench.ward import ward_flows, write_conn_log
 from bench.wire import Packet, WiredFleet
+from coordinator.enrolment import certificate_file, write_request
 from coordinator.federation import Federation, Plan
 from edge_sdk import Detector, Gateway, keyfiles
 from edge_sdk.daemon.health import Health
@@ -43,17 +45,21 @@ def _nothing(task: Task) -> Contribution:
     )
 
 
-def while_training(folder: Path, profile: str, *, rounds: int) -> dict[str, float]:
+def while_training(
+    folder: Path, profile: str, *, rounds: int, memory_mb: float
+) -> dict[str, float | str]:
     """A real daemon in a fleet, detecting and explaining before and while it trains.
 
-    Its two peers answer with zeros, so that they take little of the processor.
+    Its two peers answer with zeros, so that they take little of the processor. No round can
+    finish without the daemon's answer.
+
+    Raises:
+        FedwardError: It and its training took more than `memory_mb`, and were killed.
     """
-    with local_fleet([_nothing] * 2) as fleet, ThreadPoolExecutor(1) as pool:
-        identity, keys = fleet.authority.enrol("timed"), folder / "keys"
-        keys.mkdir()
-        issued = identity.authority, identity.certificate, fleet.authority.revocations
-        keyfiles.write(keys / "timed.certificate", keyfiles.CertificateFile(*issued))
-        keyfiles.write(keys / keyfiles.PRIVATE_KEY, keyfiles.PrivateKeyFile(identity.keys.secret))
+    with ThreadPoolExecutor(1) as pool, local_fleet([_nothing] * 2) as fleet:
+        _, request = write_request("timed", folder / "keys")
+        issued = certificate_file(fleet.authority, fleet.authority.certify(request, "gateway"))
+        keyfiles.write(folder / "keys/timed.certificate", issued)
         (folder / "labelled").mkdir()
         write_conn_log(ward_flows(12_000), folder / "labelled/conn.log")
         model = Detector.load(WARD_BUNDLE).scorer.model
@@ -70,21 +76,25 @@ def while_training(folder: Path, profile: str, *, rounds: int) -> dict[str, floa
             for _ in range(rounds):
                 federation.train(names, training)
 
-        with pipeline.daemon(settings) as (pid, _):
+        with Confinement(memory_mb) as limit, pipeline.daemon(settings, limit.launcher) as (pid, _):
+            limit.watch(pid)
             fleet.rounds.wait_for_gateways(["timed"])
+            idle_mb = megabytes(pid, "VmRSS")
             delays = _delays(folder / "state/gateway.sock")
             before = [next(delays) for _ in range(1000)]
-            training, during, peak = pool.submit(train), [], 0.0
+            training, during = pool.submit(train), []
             while not training.done():
                 during.append(next(delays))
-                peak = max(peak, _proportional_mb(pid))
             training.result()
     idle, busy = (float(np.quantile(each, 0.99)) for each in (before, during))
     return {
         "99th_percentile_ms_before": idle,
         "99th_percentile_ms_during": busy,
         "ratio": busy / idle,
-        "peak_mb_with_training": peak,
+        "idle_mb_in_a_fleet": idle_mb,
+        "peak_mb_with_training": limit.peak_mb,
+        "limit_mb": memory_mb,
+        "enforced_by": limit.enforcer,
     }
 
 
@@ -101,17 +111,6 @@ def _delays(path: Path) -> Iterator[float]:
             next(line for line in lines if b'"opened"' in line)
             yield 1000 * (time.perf_counter() - start)
             time.sleep(0.01)
-
-
-def _proportional_mb(pid: int) -> float:
-    """Of a process and its children, with pages that they share counted once, as a cgroup does."""
-    anonymous, files = 0.0, 0.0
-    children = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
-    for each in [pid, *map(int, " ".join(children).split())]:
-        with suppress(OSError, IndexError):  # a child that has just ended
-            anonymous += pipeline.megabytes(each, "RssAnon")
-            files = max(files, pipeline.megabytes(each, "RssFile"))
-    return anonymous + files
 
 
 def quiet_day(folder: Path, profile: str) -> dict[str, float]:

@@ -5,7 +5,7 @@ import queue
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from bench import sensors
+from bench.confinement import megabytes
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk.daemon.door import ask
-from edge_sdk.daemon.settings import MB
 from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.files import incidents_in
 from edge_sdk.detect.incidents import Incident
@@ -175,8 +175,10 @@ def _settings(folder: Path, model: Path, more: str) -> Path:
 
 
 @contextmanager
-def daemon(settings: Path) -> Iterator[tuple[int, Callable[[], dict[str, Any]]]]:
-    command = [sys.executable, "-m", "edge_sdk", "gateway", str(settings)]
+def daemon(
+    settings: Path, launcher: Sequence[str] = ()
+) -> Iterator[tuple[int, Callable[[], dict[str, Any]]]]:
+    command = [*launcher, sys.executable, "-m", "edge_sdk", "gateway", str(settings)]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         assert process.stderr
         try:
@@ -192,8 +194,3 @@ def _processor_seconds(pid: int) -> float:
     threads = Path(f"/proc/{pid}/task").glob("*/stat")
     ticks = [path.read_text().rpartition(")")[2].split()[11:13] for path in threads]
     return sum(int(user) + int(system) for user, system in ticks) / os.sysconf("SC_CLK_TCK")
-
-
-def megabytes(pid: int, field: str) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / MB

@@ -20,6 +20,7 @@ _PARTS = ("training", "flash", "link")
 def command(profile: str, only: tuple[str, ...], as_json: bool) -> None:
     """A gateway's memory and delay while it trains, its flash writes, and a metered month.
 
+    Past the profile's memory the gateway is killed, and the command fails.
     The traffic is synthetic, and the day and the month are simulated.
     """
     with needs_extra("bench"):
@@ -28,9 +29,12 @@ def command(profile: str, only: tuple[str, ...], as_json: bool) -> None:
         from bench import footprint
         from edge_sdk.daemon.settings import Limits
 
-    limits = msgspec.convert(chosen_profile(profile).limits, Limits)
+    chosen = chosen_profile(profile)
+    limits = msgspec.convert(chosen.limits, Limits)
     measures: dict[str, Any] = {
-        "training": lambda folder: footprint.while_training(folder, profile, rounds=15),
+        "training": lambda folder: footprint.while_training(
+            folder, profile, rounds=15, memory_mb=chosen.memory_mb
+        ),
         "flash": lambda folder: footprint.quiet_day(folder, profile),
         "link": lambda folder: footprint.metered_month(folder, limits),
     }
