@@ -1,8 +1,8 @@
 """Where a gateway's flows come from, and whether they are still coming."""
 
+import os
 import time
 from collections import deque
-from pathlib import Path
 
 from edge_sdk.daemon.health import Health
 from edge_sdk.daemon.settings import Input
@@ -90,13 +90,17 @@ class Log(Source):
         except InputError as error:
             self._follower = follow(None)
             health.trouble("damaged state", f"{error}; reading it from the top", of=self.name)
-        self._position = b""
+        self._position, self._absent = b"", False
 
     def check(self, silence_s: float) -> None:
         super().check(silence_s)
-        # A sensor may not have made its file yet, but these will not mend by waiting.
-        if not self.flows and (self._refused or not Path(self.name).parent.is_dir()):
-            cause = self._refused or f"{self.name}: its folder does not exist"
+        # A mistyped name cannot be told from a file that the sensor has yet to make.
+        absent = not self.flows and not os.path.exists(self.name)  # noqa: PTH110 (it never raises)
+        if self._absent and not absent:
+            self._health.mended("silent input", of=self.name)
+        self._absent = absent
+        if absent or (self._refused and not self.flows):
+            cause = self._refused or f"{self.name} was not found; waiting for it"
             self._health.trouble("silent input", f"no flow can be read: {cause}", of=self.name)
         if self._follower.backlog_bytes > _BACKLOG_BYTES:
             self._health.trouble("backlog", f"detection lags behind {self.name}", of=self.name)

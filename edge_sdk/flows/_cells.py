@@ -4,7 +4,7 @@ import math
 import re
 import socket
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
 
@@ -70,7 +70,7 @@ def number(cell: str, separator: str = ",") -> float:
     """A number as programs and spreadsheets write it; the file's separator settles `1,234`."""
     with suppress(ValueError):
         return float(cell)
-    cell = cell.strip().replace("\N{MINUS SIGN}", "-")
+    cell = cell.strip().replace("\u2212", "-")  # the typographer's minus
     if cell.lower() in MISSING:
         return math.nan
     if grouped := _GROUPED.fullmatch(cell):
@@ -135,6 +135,11 @@ def time(cell: str, separator: str = ",", *, day_first: bool = False) -> float:
     except (ValueError, OverflowError, msgspec.ValidationError):
         raise ValueError("is not a time such as 2024-01-31 23:59:59") from None
     raise ValueError("could have the day or the month first: write it as 2024-01-31 23:59:59")
+
+
+def spreadsheet_time(days: float) -> float:
+    """Seconds since 1970, from a spreadsheet's number for a local date and time."""
+    return (datetime(1899, 12, 30) + timedelta(milliseconds=round(days * 86_400_000))).timestamp()
 
 
 def _seconds(date: re.Match[str], *, year: str, day: str) -> float:

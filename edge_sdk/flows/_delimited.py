@@ -4,7 +4,6 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from statistics import mode
 
 import numpy as np
 
@@ -174,7 +173,8 @@ def _split(line: str, separator: str) -> list[str]:
 def _shape(lines: list[str], separator: str) -> tuple[int, int]:
     """The usual width under this separator, and how many separators agree with it."""
     widths = [len(_split(line, separator)) for line in lines]
-    width = mode(sorted((width for width in widths if width > 1), reverse=True) or [1])
+    counts = Counter(width for width in widths if width > 1)
+    width = max(counts, key=lambda width: (counts[width], width), default=1)
     return width, (width - 1) * widths.count(width)
 
 

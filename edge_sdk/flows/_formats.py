@@ -1,6 +1,6 @@
 """The known sensors and data sets, as sensors.toml and tables.toml declare them."""
 
-from importlib.resources import files
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -16,6 +16,7 @@ class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         only: For an auxiliary field, the value that marks a flow among other records.
         not_ip: Protocols of records that are not IP flows.
         ticks: How many units of `ts` or `duration` make a second, where that is not one.
+        dates: Whether its CSV usually has dates, which a spreadsheet may save as numbers of days.
         day_first: Whether 01/02/2024 is in February.
         layer: What its byte counts include.
         icmp: Where ICMP's type and code are, if not where Zeek has them.
@@ -30,6 +31,7 @@ class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     only: dict[str, str] = {}
     not_ip: tuple[str, ...] = ()
     ticks: dict[str, int] = {}
+    dates: bool = False
     day_first: bool = False
     layer: Literal["ip", "frame", "payload"] = "ip"
     icmp: Literal["fields", "src_port", "dst_port"] | None = None
@@ -66,6 +68,6 @@ class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     context: tuple[str, ...] = ()
 
 
-_HERE = files("edge_sdk.flows")
+_HERE = Path(__file__).parent
 SENSORS = msgspec.toml.decode((_HERE / "sensors.toml").read_bytes(), type=dict[str, Sensor])
 TABLES = msgspec.toml.decode((_HERE / "tables.toml").read_bytes(), type=dict[str, Table])

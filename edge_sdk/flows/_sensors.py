@@ -14,11 +14,12 @@ from edge_sdk.flows._formats import SENSORS, Sensor
 from edge_sdk.flows._records import Floats, Records
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.limits import MAX_COUNT, MAX_SECONDS
-from edge_sdk.flows.problems import listed
+from edge_sdk.flows.problems import listed, quoted
 
 _TEXT_FIELDS = {"event", "proto", "ip_proto", "src_ip", "dst_ip", "src_mac", "device"}
 _ETHERNET_BYTES = 14
 _ROWS_TO_JUDGE_LINK = 1_000
+_SPREADSHEET_DAYS = 36_526, 73_051  # from 2000 to 2100
 _COUNTERPART = np.array([ICMP_COUNTERPARTS.get(kind, -1) for kind in range(256)])
 
 
@@ -81,6 +82,7 @@ class SensorColumns:
         self._columns = columns
         self._link_bytes = link_bytes
         self._rows_seen = 0
+        self._met_days = False
         self._say = say
 
     def __call__(self, records: Records) -> Batch:
@@ -122,6 +124,7 @@ class SensorColumns:
     def _times(self, records: Records) -> Batch:
         columns, ticks = self._columns, self._sensor.ticks
         ts = records.times(columns["ts"], day_first=self._sensor.day_first) / ticks.get("ts", 1)
+        self._read_days(records, ts)
         ts[ts > 10 * MAX_SECONDS] /= 1000  # Zeek can be set to write milliseconds.
         records.reject(~(np.abs(ts) <= MAX_SECONDS), columns["ts"], "is not a time")
         if "end" in columns:
@@ -133,6 +136,21 @@ class SensorColumns:
         records.reject(duration > MAX_SECONDS, column, "is out of range")
         # Unset is 0, and so is the negative duration of packets that came out of order.
         return {"ts": ts, "duration": np.fmax(duration, 0)}
+
+    def _read_days(self, records: Records, ts: Floats) -> None:
+        """A spreadsheet's number for a date could also be a clock that was never set."""
+        days = (ts >= _SPREADSHEET_DAYS[0]) & (ts < _SPREADSHEET_DAYS[1]) & records.good
+        if not days.any():
+            return
+        if not self._met_days:
+            self._met_days, column = True, self._columns["ts"]
+            reading = "a spreadsheet's date"
+            if not self._sensor.dates:
+                reading = f"seconds: if it is {reading}, save it as 2024-01-31 23:59:59"
+            cell = records.columns[column][days.argmax()]
+            self._say(f"{quoted(column)}: a time such as {quoted(cell)} is read as {reading}")
+        if self._sensor.dates:
+            ts[days] = list(map(_cells.spreadsheet_time, ts[days].tolist()))
 
     def _amount(
         self,

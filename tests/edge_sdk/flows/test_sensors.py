@@ -161,6 +161,25 @@ def test_new_nfdump_columns_are_paired_and_in_local_time(fedward, saved):
     ]
 
 
+@pytest.mark.parametrize("noon", ["45322.5000057870", '"45322,5000057870"'])
+def test_a_spreadsheets_number_for_a_date_is_that_date(saved, noon):
+    def times(*cells):
+        rows = (f"{ts},0,17,10.0.0.1,{n},10.0.0.2,53,1,60\n" for n, ts in enumerate(cells))
+        (batch,) = read_flows(saved("ts,td,pr,sa,sp,da,dp,ipkt,ibyt\n" + "".join(rows)))
+        return batch["ts"].tolist()
+
+    date = "2024-01-31 12:00:00.500"
+    assert times(noon, noon) == times(date, noon) == times(date, date)
+
+
+def test_seconds_that_could_be_a_spreadsheets_date_are_named(saved):
+    problems = []
+    path = saved(CSV.replace("1700000100.5", "45322.5"))
+    (batch,) = read_flows(path, on_problem=problems.append)
+    assert batch["ts"][0] == 45322.5
+    assert "'45322.5' is read as seconds: if it is a spreadsheet's date" in str(*problems)
+
+
 def test_nfdump_pairs_across_blocks(saved):
     def record(n, forward):
         ends = [f"10.0.0.1,{n + 10000}", "10.0.0.2,9000"][:: 1 if forward else -1]
