@@ -13,7 +13,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.metadata import entry_points
 from typing import Any
 
 import click
@@ -26,21 +25,33 @@ class ModuleGroup(click.Group):
 
     def __init__(self, *args: Any, packages: Iterable[str], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._modules = {
-            module.name: f"{package}.{module.name}"
-            for package in packages
-            for module in pkgutil.iter_modules(import_module(package).__path__)
-            if not module.name.startswith("_")
-        }
+        self._packages = packages
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(self._modules)
+        return sorted({name for _, name in self._modules()})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self._modules:
-            return None
-        command: click.Command = import_module(self._modules[cmd_name]).command
-        return command
+        for package, name in self._modules():
+            if name == cmd_name:
+                command: click.Command = import_module(f"{package}.{name}").command
+                return command
+        return None
+
+    def _modules(self) -> Iterator[tuple[str, str]]:
+        for package in self._packages:
+            for module in pkgutil.iter_modules(import_module(package).__path__):
+                if not module.name.startswith("_"):
+                    yield package, module.name
+
+
+class _Installed:
+    """The SDK's commands, then any other package's."""
+
+    def __iter__(self) -> Iterator[str]:
+        yield "edge_sdk.commands"
+        from importlib.metadata import entry_points  # megabytes that a gateway does without
+
+        yield from (point.value for point in entry_points(group="fedward.commands"))
 
 
 @contextmanager
@@ -56,7 +67,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 @click.group(
     cls=ModuleGroup,
-    packages=[point.value for point in entry_points(group="fedward.commands")],
+    packages=_Installed(),
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="fedward")

@@ -2,7 +2,6 @@
 
 import platform
 import re
-from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
@@ -10,8 +9,8 @@ import msgspec
 
 __all__ = ["NAMES", "Budget", "Profile", "load", "recognise", "unit"]
 
-_HERE = files(__name__)
-NAMES = tuple(sorted(f.name[:-5] for f in _HERE.iterdir() if f.name.endswith(".toml")))
+_HERE = Path(__file__).parent
+NAMES = tuple(sorted(path.stem for path in _HERE.glob("*.toml")))
 
 
 class Budget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
