@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from cyclonedx.schema import SchemaVersion
+from cyclonedx.validation.json import JsonStrictValidator
 
 import firmware_profiles
 from edge_sdk import InputError
@@ -68,6 +70,9 @@ def test_a_wheel_folder_installs_offline_and_runs_the_device_benchmark(fedward, 
     fedward("firmware", "wheels", profile, "--out", wheels, "--source", root, "--python", version)
 
     bill = json.loads((wheels / "sbom.json").read_text())
+    schema = JsonStrictValidator(SchemaVersion.from_version(bill["specVersion"]))
+    assert schema.validate_str(json.dumps(bill)) is None
+    assert schema.validate_str(json.dumps(bill | {"components": [{"name": "no type"}]}))
     listed = [bill["metadata"]["component"], *bill["components"]]
     hashes = {hashlib.sha256(wheel.read_bytes()).hexdigest() for wheel in wheels.glob("*.whl")}
     assert {component["hashes"][0]["content"] for component in listed} == hashes
