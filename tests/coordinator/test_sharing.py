@@ -96,9 +96,24 @@ def fleet(tmp_path, broker):
 
 
 def spellings(*secrets):
-    for secret in secrets:
-        yield secret.encode()
-        yield base64.b64encode(secret.encode())[:-4]
+    for text in map(str.encode, secrets):
+        yield text
+        yield text.hex().encode()
+        # Inside longer base64, a text is spelled in one of three ways.
+        yield from (base64.b64encode(text[skip:])[:-4] for skip in range(3))
+
+
+def named_in(reach, opened, *more):
+    """The secrets that can be found. Four bytes are sought only in the little that was opened."""
+    secrets = SOURCE, PEER, NAME, MAC, ID, *more
+    packed = {address: ipaddress.ip_address(address).packed for address in (SOURCE, PEER)}
+    packed[MAC] = bytes.fromhex(MAC.replace(":", ""))
+    return [
+        secret
+        for secret in secrets
+        if any(it in reach for it in spellings(secret))
+        or (secret in packed and any(packed[secret] in each for each in opened))
+    ]
 
 
 def of_kind(wires, kind):
@@ -130,10 +145,8 @@ def test_what_the_coordinator_can_find_of_a_site(fleet, share):
             until(lambda: len(of_kind(wires, Kind.WELCOME)) >= 2)
         reach, opened = fleet.in_coordinators_reach(wires)
         secrets = SOURCE, PEER, NAME, MAC, ID, id_
-        found = [each for each in secrets if any(it in reach for it in spellings(each))]
-        assert found == (list(secrets) if share == "full" else [])
+        assert named_in(reach, opened, id_) == (list(secrets) if share == "full" else [])
         assert not any(it in wire for wire in wires for it in spellings(*secrets))
-        assert not any(ipaddress.ip_address(it).packed in b"".join(opened) for it in secrets[:2])
         ports = b"%d" % PORT, msgpack.encode(PORT), struct.pack(">d", PORT)
         assert any(it in each for each in opened for it in ports) == bool(share)
         assert bool(of_kind(wires, Kind.REPORT)) == bool(service.cases.queue()) == bool(share)
@@ -152,9 +165,12 @@ def test_under_counts_a_round_on_the_same_traffic_names_nothing_either(fleet):
         observed = Federation(service.rounds.run, Plan()).observe(names, ward_model())
         assert observed["actions"].sum() == 600
         until(lambda: len(of_kind(wires, Kind.REVEAL)) >= 3)
-        reach, _ = fleet.in_coordinators_reach(wires)
-    assert not any(it in reach for it in spellings(SOURCE, PEER, NAME, MAC, ID))
+        reach, opened = fleet.in_coordinators_reach(wires)
+        _, uploads = fleet.in_coordinators_reach(of_kind(wires, Kind.MASKED))
+    assert named_in(reach, opened) == []
     assert str(PORT).encode() not in reach
+    # One gateway's histograms would give its ports away. They are mostly zeros, and masks are not.
+    assert [each.count(0) < len(each) / 10 for each in uploads] == [True] * 3
 
 
 def test_one_answer_quiets_every_gateway_teaches_it_and_can_be_undone(fleet):
