@@ -14,6 +14,13 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import Schema
 from edge_sdk.flows.layout import Layout
 
+# Each keeps nothing between calls, and fails on no int8 value. That export writes an operator
+# does not show as much, so the list is not taken from there.
+_STATELESS = (
+    *("ADD", "SUB", "MUL", "MAXIMUM", "LOGISTIC", "TANH"),
+    *("CONCATENATION", "SPLIT_V", "FULLY_CONNECTED", "L2_NORMALIZATION"),
+)
+
 
 def check_schema(schema: Schema, layout: Layout) -> None:
     """Raise ProtocolError unless every row of the layout can be encoded."""
@@ -36,12 +43,10 @@ def outputs_one_by_one(scorer: Scorer, cells: Cells) -> NDArray[np.int8]:
 def _check_graph(graph: bytes) -> None:
     try:
         from ai_edge_litert import schema_py_generated as tflite
-
-        from edge_sdk.export.graph import _VERSIONS
     except ModuleNotFoundError:
         raise ProtocolError("with epsilon, scoring for a fleet needs ai-edge-litert") from None
     model = tflite.ModelT.InitFromPackedBuf(graph)
-    known = {getattr(tflite.BuiltinOperator, name) for name in _VERSIONS}
+    known = {getattr(tflite.BuiltinOperator, name) for name in _STATELESS}
     codes = {max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes}
     if not codes <= known or len(model.subgraphs) != 1:
         raise ProtocolError("the task's graph has operators that fedward does not write")
