@@ -78,7 +78,11 @@ class Delimited:
 
     def _regular_cells(self, text: str, count: int) -> list[str] | None:
         """All cells from one split, with a line feed after each row's, if every line is a row."""
-        if (self._quotes and '"' in text) or self._irregular.search(f"\n{text}"):
+        if self._quotes and '"' in text:
+            if not _quotes_are_idle(text, self.separator):
+                return None
+            text = text.replace('"', "")
+        if self._irregular.search(f"\n{text}"):
             return None
         separator, width = self.separator, len(self.names)
         cells = text.replace("\n", f"{separator}\n{separator}").split(separator)
@@ -168,6 +172,14 @@ def _split(line: str, separator: str) -> list[str]:
         except csv.Error:
             return [line]
     return line.split(separator)
+
+
+def _quotes_are_idle(text: str, separator: str) -> bool:
+    """Whether they only wrap whole cells that need none, as many programs write them."""
+    flat = separator + text.replace("\n", separator)
+    inside = flat.split('"')[1::2]
+    opening, closing = flat.count(f'{separator}"'), flat.count(f'"{separator}')
+    return separator not in "".join(inside) and opening == closing == len(inside)
 
 
 def _shape(lines: list[str], separator: str) -> tuple[int, int]:

@@ -89,7 +89,7 @@ class Records:
     ) -> Floats:
         cells = self.columns[column]
         # Spreadsheets that write semicolons and decimal commas group thousands with points.
-        if self._decimal_comma or (whole and self._separator == ";"):
+        if (self._decimal_comma or (whole and self._separator == ";")) and "." in "".join(cells):
             cells[:] = [c.replace(".", "") if _THOUSANDS.fullmatch(c) else c for c in cells]
         with suppress(msgspec.ValidationError):
             return _floats(cells)

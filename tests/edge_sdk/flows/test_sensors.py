@@ -323,3 +323,16 @@ def test_the_command_refuses_a_table_and_a_missing_file_in_one_line(fedward, sav
 
 def test_without_a_layout_a_sensor_gives_canonical_flows(saved):
     assert read(saved(CSV), None) == read(saved(CSV), FLOWS)
+
+
+@pytest.mark.parametrize(
+    ("cell", "device"),
+    [('"pump"', "pump"), ('""', ""), ('"a,b"', "a,b"), ('"a""b"', 'a"b'), ('a"b"', 'a"b"')],
+)
+def test_quotes_around_every_cell_change_nothing(saved, cell, device):
+    names = f"ts duration {TUPLE} {COUNTS} device".split()
+    cells = [1700000000, 1, "udp", "10.0.0.1", 5, "10.0.0.2", 53, 1, 1, 60, 90]
+    header, row = (",".join(f'"{each}"' for each in line) for line in (names, cells))
+    (batch,) = read_flows(saved(f'{header}\n{row},{cell}\n{row},"monitor"\n'))
+    assert batch["device"].tolist() == [device, "monitor"]
+    assert batch["dst_bytes"].tolist() == [90, 90]
