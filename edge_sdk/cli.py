@@ -12,6 +12,7 @@ import pkgutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -49,9 +50,13 @@ class _Installed:
 
     def __iter__(self) -> Iterator[str]:
         yield "edge_sdk.commands"
+        yield from self._others
+
+    @cached_property
+    def _others(self) -> list[str]:
         from importlib.metadata import entry_points  # megabytes that a gateway does without
 
-        yield from (point.value for point in entry_points(group="fedward.commands"))
+        return [point.value for point in entry_points(group="fedward.commands")]
 
 
 @contextmanager
