@@ -65,10 +65,10 @@ class Confinement:
 
     def _watch(self, pid: int) -> None:
         while not self._over.wait(_WATCH_S):
-            family = _family(pid)
-            self.peak_mb = max(self.peak_mb, _together_mb(family))
+            pids = family(pid)
+            self.peak_mb = max(self.peak_mb, _together_mb(pids))
             if self.peak_mb > self._limit_mb:
-                _kill(family)
+                _kill(pids)
                 return
 
 
@@ -97,18 +97,19 @@ def _kill(pids: list[int]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def _family(pid: int) -> list[int]:
-    family = [pid]
+def family(pid: int) -> list[int]:
+    """A process and its children."""
+    pids = [pid]
     with suppress(OSError):  # a thread, or the process, has just ended
         for path in Path(f"/proc/{pid}/task").glob("*/children"):
-            family += map(int, path.read_text().split())
-    return family
+            pids += map(int, path.read_text().split())
+    return pids
 
 
-def _together_mb(family: list[int]) -> float:
+def _together_mb(pids: list[int]) -> float:
     """With the libraries that they share counted once."""
     anonymous, files = 0.0, 0.0
-    for pid in family:
+    for pid in pids:
         with suppress(OSError, IndexError):  # it has just ended
             anonymous += megabytes(pid, "RssAnon")
             files = max(files, megabytes(pid, "RssFile"))

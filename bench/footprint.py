@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from bench import pipeline
-from bench.confinement import Confinement, megabytes
+from bench.confinement import Confinement, family, megabytes
 from bench.fleet import local_fleet
 from bench.timings.device import WARD_BUNDLE
 from bench.ward import ward_flows, write_conn_log
@@ -79,6 +79,7 @@ def while_training(
         with Confinement(memory_mb) as limit, pipeline.daemon(settings, limit.launcher) as (pid, _):
             limit.watch(pid)
             fleet.rounds.wait_for_gateways(["timed"])
+            _wait_until_idle(pid)
             idle_mb = megabytes(pid, "VmRSS")
             delays = _delays(folder / "state/gateway.sock")
             before = [next(delays) for _ in range(1000)]
@@ -96,6 +97,15 @@ def while_training(
         "limit_mb": memory_mb,
         "enforced_by": limit.enforcer,
     }
+
+
+def _wait_until_idle(pid: int) -> None:
+    """A gateway with labelled files begins by personalising its release, in a child."""
+    busy_at = time.monotonic()
+    while time.monotonic() - busy_at < 2:
+        time.sleep(0.05)
+        if len(family(pid)) > 1:
+            busy_at = time.monotonic()
 
 
 def _delays(path: Path) -> Iterator[float]:
