@@ -37,7 +37,9 @@ def objection(
     """Why the release must halt; empty if nothing says so."""
     # An attack on the whole fleet raises the others too, and a noisy site was noisy before.
     expected = max(trial.others.rate, trial.before.rate) * trial.during.seconds
-    # A Poisson count passes this by chance less than once in 10,000 times.
+    # In simulated trials of 5 canaries among 50, chance passed this under once in 10,000 where
+    # incidents came singly and a day of the canaries' past was known. With no past, or in bursts,
+    # it did so in up to 8 of 100. A needless halt is the safe mistake.
     if trial.during.incidents > _JUMP * expected + 3 * sqrt(expected) + 3:
         raised = trial.during.incidents
         return f"its canaries raised {raised:,} incidents where {expected:,.0f} were expected"

@@ -6,11 +6,13 @@ from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGITS, Model
 from edge_sdk.detect.decision import REFER
+from edge_sdk.learn import coarse
 from edge_sdk.learn.questions import Counts
 
 FEATURE_LIMIT, SCORE_LIMIT, FAITHFULNESS_LIMIT = 0.2, 0.05, 0.2
 _REFERRAL_LIMIT = 0.005
 _CHANCE = 2  # standard deviations in each bin
+_HIDDEN = 4  # standard deviations of privacy noise, under which a fleet's total gives a count as 0
 _SCORES, _FAITHFULNESS, _REFERRALS = "the scores", "faithfulness", "the referral rate"
 
 
@@ -40,16 +42,22 @@ class Drift(Struct, frozen=True):
 
 def measure(model: Model, baseline: Counts, latest: Counts) -> Drift:
     """Compare two of `Federation.observe`'s answers about one model."""
-    noise = float(baseline["variance"]), float(latest["variance"])
+    noise = np.array([[baseline["variance"]], [latest["variance"]]], float)
     tenths = (model.calibration.probability(LOGITS) * 10).astype(int).clip(max=9)
     both = baseline, latest
+    rows = np.array([[max(each["actions"].sum(), 1)] for each in both])
 
     def shift(before: NDArray[np.number], after: NDArray[np.number]) -> float:
-        return _total_variation(np.array([before, after], float), noise)
+        counts = np.array([before, after], float)
+        # A count that noise has hidden is taken to be as near the other's as it can have been.
+        alike = np.minimum((counts / rows)[::-1] * rows, _HIDDEN * np.sqrt(noise))
+        return _total_variation(np.where(counts, counts, alike), noise)
 
     pairs = zip(model.schema.players(), baseline["features"], latest["features"], strict=True)
     features = {name: shift(before, after) for name, before, after in pairs}
-    scores = shift(*(np.bincount(tenths, each["outputs"], 10) for each in both))
+    noisy_bins = np.bincount(tenths[np.unique(coarse.OUTPUTS)], minlength=10)
+    outputs = np.array([np.bincount(tenths, each["outputs"], 10) for each in both])
+    scores = _total_variation(outputs, noise * noisy_bins)
     faithfulness = shift(*(each["faithfulness"].reshape(5, -1).sum(1) for each in both))
     referred = [
         np.array([each["actions"][REFER], np.delete(each["actions"], REFER).sum()]) for each in both
@@ -66,11 +74,11 @@ def measure(model: Model, baseline: Counts, latest: Counts) -> Drift:
     return Drift(features, scores, faithfulness, now, was, moved)
 
 
-def _total_variation(counts: NDArray[np.float64], noise: tuple[float, float]) -> float:
+def _total_variation(counts: NDArray[np.float64], noise: NDArray[np.float64]) -> float:
     rows = counts.sum(1)
     if not rows.all():
         return 0
     pooled = counts.sum(0) / rows.sum()
-    variance = pooled * (1 - pooled) * (1 / rows).sum() + (noise / rows**2).sum()
+    variance = pooled * (1 - pooled) * (1 / rows).sum() + (noise / rows[:, None] ** 2).sum(0)
     gaps = np.abs(counts[0] / rows[0] - counts[1] / rows[1]) - _CHANCE * np.sqrt(variance)
     return float(gaps.clip(0).sum() / 2)
