@@ -41,7 +41,7 @@ class Verdicts:
     novel: NDArray[np.bool_]
     outputs: NDArray[np.int8] = field(repr=False)
     features: Features = field(repr=False)
-    _scorer: Scorer = field(repr=False)
+    _classes: NDArray[Any] = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.p)
@@ -49,7 +49,7 @@ class Verdicts:
     @cached_property
     def classes(self) -> NDArray[Any]:
         """The likeliest class of attack where `p` is at least .5, else `benign`."""
-        return np.array(self._scorer.model.classes, object)[self._scorer.classify(self.outputs)]
+        return self._classes[self.outputs[:, 0], self.outputs[:, 1:].argmax(1)]
 
     @property
     def flagged(self) -> NDArray[np.intp]:
@@ -83,8 +83,11 @@ class Detector:
         self.costs = costs or Costs()
         self.scorer = Scorer(model)
         self._lock = threading.Lock()
+        # Looked up by the first output; classes, then by the likeliest attack.
+        every_output = np.arange(256).astype(np.int8)[:, None].repeat(2, 1)
+        convicted = self.scorer.classify(every_output)[:, None] > 0
+        self._classes = np.where(convicted, np.array(model.classes[1:], object), model.classes[0])
         usual = self.costs.decide(self.scorer.probabilities)
-        # Looked up by the first output.
         self._actions, self._actions_if_novel = np.array(ACTIONS, object)[
             [usual, np.where(usual == PASS, REFER, usual)]
         ]
@@ -168,7 +171,7 @@ class Detector:
         if len(rows := novel.nonzero()[0]):
             actions[rows] = self._actions_if_novel.take(odds[rows])
         p = self.scorer.probabilities.take(odds)
-        return Verdicts(p, actions, novel, outputs, features, self.scorer)
+        return Verdicts(p, actions, novel, outputs, features, self._classes)
 
     def explain(self, verdicts: Verdicts, row: int) -> Explanation:
         """The five features that moved one row's `p` most, from a usual benign row's."""

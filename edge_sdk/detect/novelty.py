@@ -5,7 +5,6 @@ and give a mean and a covariance.
 """
 
 import os
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -123,18 +122,18 @@ class Distance:
 
 
 class _LookUp:
-    """For each of some columns, the eight bytes that its table holds for a row's cell."""
+    """For each of some columns, the two coordinates that its table holds for a row's cell."""
 
-    def __init__(self, columns: list[int], tables: NDArray[Any]) -> None:
-        self.width = len(columns) * 8 // tables.itemsize
+    def __init__(self, columns: list[int], tables: _Floats) -> None:
+        self.width = 2 * len(columns)
         self._columns = np.array(columns, np.intp)
         self._offsets = np.arange(len(columns), dtype=np.intp)[None] * CELLS
-        self._words, self._dtype = tables.reshape(-1).view(np.uint64), tables.dtype
+        self._words = tables.reshape(-1).view(np.uint64)
 
-    def __call__(self, cells: Cells) -> NDArray[Any]:
+    def __call__(self, cells: Cells) -> _Floats:
         places = cells.take(self._columns, 1).astype(np.intp)
         places += self._offsets
-        return self._words.take(places).view(self._dtype)
+        return self._words.take(places).view(np.float32)
 
 
 class _Coordinates(_LookUp):
@@ -167,16 +166,19 @@ class _Coordinates(_LookUp):
         self.flags = _LookUp(columns[len(ranks) :], self._table[len(ranks) :])
 
         # Random, so that nobody can craft two sets of flags with one sum.
-        flagged = [encoding for encoding in schema.encodings if encoding.flags]
-        tokens = np.zeros((len(flagged), CELLS), np.uint64)
-        for own, encoding in zip(tokens, flagged, strict=True):
-            own[list(encoding.flags)] = np.frombuffer(os.urandom(8 * len(encoding.flags)), "u8")
-        self._tokens = _LookUp([encoding.column for encoding in flagged], tokens)
+        self._tokens = []
+        for encoding in schema.encodings:
+            if flagged := list(encoding.flags):
+                tokens = np.zeros(CELLS, np.uint64)
+                tokens[flagged] = np.frombuffer(os.urandom(8 * len(flagged)), np.uint64)
+                self._tokens.append((encoding.column, tokens))
 
     def measure_from(self, origin: _Floats) -> None:
         self._table -= origin.reshape(-1, 1, 2)
 
     def signatures(self, cells: Cells) -> NDArray[np.uint64]:
         """Equal for rows with the same flags, and for two others with a chance of 2**-64."""
-        sums: NDArray[np.uint64] = np.einsum("ij->i", self._tokens(cells))
+        sums = np.zeros(len(cells), np.uint64)
+        for column, tokens in self._tokens:
+            sums += tokens.take(cells[:, column])
         return sums

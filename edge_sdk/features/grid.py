@@ -48,7 +48,7 @@ def _cells_by_leading_bits() -> Cells:
     for starts, step in (_POSITIVE, 1), (_NEGATIVE, -1):
         edges = starts.view(np.int64) >> _DROPPED_BITS
         # NaN begins just past infinity.
-        lengths = np.diff([0, *edges, (0x7FF << 6) + 1, 1 << 17])
+        lengths = np.diff([0, *edges, (0x7FF << 6) + 1, 1 << 17]).astype(np.intp)
         cells = [*(_ZERO + step * np.arange(len(edges) + 1)), MISSING]
         halves.append(np.array(cells, np.uint16).repeat(lengths))
     return np.concatenate(halves)
