@@ -49,7 +49,8 @@ class Verdicts:
     @cached_property
     def classes(self) -> NDArray[Any]:
         """The likeliest class of attack where `p` is at least .5, else `benign`."""
-        return self._classes[self.outputs[:, 0], self.outputs[:, 1:].argmax(1)]
+        classes: NDArray[Any] = self._classes[self.outputs[:, 0], self.outputs[:, 1:].argmax(1)]
+        return classes
 
     @property
     def flagged(self) -> NDArray[np.intp]:
