@@ -6,13 +6,17 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
+from msgspec import json
+
+from bench.probe import NO_CHILDREN, Sighting, check_sums
 from bench.sensors import port_scan
 from bench.ward import ward_flows, write_conn_log
 from coordinator.settings import load_settings
@@ -33,7 +37,7 @@ log = "{name}.log"
 own = false
 labelled = "labelled/{name}"
 [fleet]
-broker = "mqtt://127.0.0.1:{port}"
+broker = "{broker}"
 keys = "keys/{name}"
 [limits]
 heartbeat_s = 1
@@ -48,19 +52,22 @@ def free_port() -> int:
 class ProcessFleet:
     """Nothing runs until `start`. Parties are "broker", "coordinator" and the `gateways`.
 
-    Each writes what it says to NAME.out in `folder`.
+    Each writes what it says to NAME.out in `folder`. Without `children`, gateways train in
+    the daemon itself.
     """
 
-    def __init__(self, folder: Path, gateways: int) -> None:
+    def __init__(self, folder: Path, gateways: int, *, children: bool = True) -> None:
+        if not children:
+            (folder / NO_CHILDREN).touch()
         self.folder, self.port = folder, free_port()
         self.gateways = [f"site{n}" for n in range(gateways)]
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._scans: Iterator[int] = count()
+        self._sightings: list[Sighting] = []
         self.fedward("fleet", "create", FLEET)
         self.fedward("fleet", "request", *self.gateways)
         self.fedward("fleet", "certify", "keys")
         for seed, name in enumerate(self.gateways):
-            (folder / f"{name}.toml").write_text(_GATEWAY.format(name=name, port=self.port))
             (folder / f"{name}.log").touch()
             (folder / "labelled" / name).mkdir(parents=True)
             write_conn_log(ward_flows(3000, seed), folder / "labelled" / name / "conn.log")
@@ -76,9 +83,11 @@ class ProcessFleet:
         self.kill(*self.processes)
 
     def configure(self, more: str, *, port: int | None = None) -> None:
-        """Write the coordinator's settings. It reaches the broker at `port`, if that is given."""
+        """Write all settings, with `more` in the coordinator's. A `port` replaces the broker's."""
         path = self.folder / "coordinator.toml"
         broker = f"mqtt://127.0.0.1:{port or self.port}"
+        for name in self.gateways:
+            (self.folder / f"{name}.toml").write_text(_GATEWAY.format(name=name, broker=broker))
         path.write_text(f'{more}\n[web]\nport = {free_port()}\n[broker]\nurl = "{broker}"\n')
         self.settings = load_settings(path)
 
@@ -87,17 +96,28 @@ class ProcessFleet:
             if name == "broker":
                 command = [mosquitto(), "-c", "mosquitto.conf"]
             else:
-                command = [_FEDWARD, "gateway" if name in self.gateways else name, f"{name}.toml"]
+                (self.folder / f"{name}.quirk").touch()
+                role = "gateway" if name in self.gateways else name
+                command = [sys.executable, "-m", "bench.probe", role, f"{name}.toml"]
             with (self.folder / f"{name}.out").open("ab") as out:
-                self.processes[name] = subprocess.Popen(
-                    [*before, *command], cwd=self.folder, stdout=out, stderr=out
+                process = self.processes[name] = subprocess.Popen(
+                    [*before, *command], cwd=self.folder, stdout=subprocess.PIPE, stderr=out
                 )
+            threading.Thread(target=self._witness, args=[process.stdout], daemon=True).start()
+
+    def _witness(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                if line.endswith(b"\n"):  # else it was cut short by a kill
+                    self._sightings.append(json.decode(line, type=Sighting))
 
     def kill(self, *names: str) -> None:
         """With SIGKILL."""
-        with ExitStack() as stack:
-            for name in names:
-                stack.enter_context(self.processes.pop(name)).kill()
+        doomed = [self.processes.pop(name) for name in names]
+        for process in doomed:
+            process.kill()
+        for process in doomed:
+            process.wait()
 
     def fedward(self, *arguments: str) -> str:
         done = subprocess.run(
@@ -136,7 +156,7 @@ class ProcessFleet:
         def all_have_it() -> bool:
             now = self.api("status")
             settled = not (now["behind"] or now["releases"]["waiting"])
-            return bool(settled and now["online"] == len(self.gateways))
+            return bool(settled and now["online"] == now["enrolled"])
 
         self.until("the gateways to install it", all_have_it)
 
@@ -153,17 +173,18 @@ class ProcessFleet:
             log.write(scan)
         self.until(f"{name} to detect", lambda: self.status(name)["incidents"] > before, 60)
 
-    def check_record(self) -> None:
-        """Raises `FleetError` if a sum was wrong, or the ledger does not fit every gateway's."""
-        # A mask that fails to cancel leaves counts that are random, and so are found impossible.
-        for record in self.api("rounds?limit=1000"):
-            if record["participants"] and "no group finished" in record["problem"]:
-                raise FleetError(f"round {record['id']} had a wrong sum")
+    def check_record(self) -> int:
+        """How many sums were compared with their members' answers.
+
+        Raises:
+            FleetError: One was wrong, or the ledger does not fit every gateway's.
+        """
         for name in self.gateways:  # first, as a gateway's may be ahead of an earlier export
             shutil.copy(self.folder / "state" / name / "fleet.json", self.folder / f"{name}.json")
         self.fedward("ledger", "export", str(self.settings.database), "--out", "ledger.jsonl")
         checkpoints = (f"--checkpoint={name}.json" for name in self.gateways)
         self.fedward("ledger", "verify", "ledger.jsonl", *checkpoints)
+        return check_sums(self._sightings, len(self.gateways))
 
 
 def mosquitto() -> str:

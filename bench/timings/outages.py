@@ -1,6 +1,6 @@
 """`fedward bench outages`."""
 
-from itertools import product
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,29 +10,39 @@ import click
 from bench.timings._measure import json_option, show
 from edge_sdk.cli import needs_extra
 
+_PARTS = ("mishaps", "crowd", "memory")
+
 
 @click.command("outages")
-@click.option("--gateways", type=click.IntRange(3, 30), default=3)
-@click.option("--kills/--no-kills", default=True, help="Kill each party at each stage.")
-@click.option("--rounds", type=click.IntRange(0), default=1000, help="Rounds to watch memory over.")
+@click.argument("parts", nargs=-1, type=click.Choice(_PARTS))
+@click.option("--rounds", type=click.IntRange(5), default=1000, help="Rounds to watch memory over.")
 @json_option
-def command(gateways: int, kills: bool, rounds: int, as_json: bool) -> None:
-    """Break a fleet of real processes on mosquitto, and watch the coordinator's memory.
+def command(parts: tuple[str, ...], rounds: int, as_json: bool) -> None:
+    """Break a fleet of real processes on mosquitto. By default it runs all three parts.
 
-    The coordinator, the broker and a third of the gateways each get SIGKILL at each stage of a
-    round. It fails unless gateways detect throughout, training ends and the ledger verifies.
-    It takes some minutes.
+    `mishaps` puts 4 gateways through kills, full disks and power cuts at each stage of a round,
+    bad links, odd gateways and intruders. `crowd` silences some of 20. Either fails unless each
+    round finishes or says why not, every sum is true, gateways go on detecting, training ends and
+    the ledger verifies. `memory` watches the coordinator's. Each takes several minutes.
     """
     with needs_extra("bench"):
-        from bench.outages import VICTIMS, memory_over, survive_kills
+        from bench.mishaps import CROWD, MISHAPS
+        from bench.outages import Ordeal, memory_over
         from bench.processes import ProcessFleet
-        from edge_sdk.protocol.messages import STAGES
 
     results: dict[str, Any] = {}
-    if kills:
-        with TemporaryDirectory() as folder, ProcessFleet(Path(folder), gateways) as fleet:
-            results |= survive_kills(fleet, list(product(VICTIMS, STAGES)))
-    if rounds:
-        with TemporaryDirectory() as folder, ProcessFleet(Path(folder), gateways) as fleet:
-            results["coordinator_resident_mb"] = memory_over(fleet, rounds)
+    say = partial(click.echo, err=True)
+    for part in parts or _PARTS:
+        gateways = {"mishaps": 4, "crowd": 20, "memory": 3}[part]
+        with (
+            TemporaryDirectory() as folder,
+            ProcessFleet(Path(folder), gateways, children=part != "crowd") as fleet,
+        ):
+            if part == "mishaps":
+                results[part] = Ordeal(fleet).run(MISHAPS, say)
+            elif part == "crowd":
+                deadlines = "deadline_s = 20\nstage_deadline_s = 5"
+                results[part] = Ordeal(fleet, deadlines=deadlines).run(CROWD, say)
+            else:
+                results["coordinator_resident_mb"] = memory_over(fleet, rounds)
     show(results, as_json=as_json)

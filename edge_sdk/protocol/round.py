@@ -97,7 +97,7 @@ class Round:
         demand(advert.announcement == self._announced, "an advert for another task")
         if advert.revocations > self._announcement.revocations:
             # Its peers would refuse the roster, so it would take its whole group down.
-            return self.drop(name, "it holds a later revocation list than the coordinator", now)
+            return self.drop(name, "it holds a later revocation list than the round's", now)
         seconds: dict[Stage, float] = {"advertise": now - self._began}
         self._candidates[name] = Candidate(sender, box, advert, message.wire, seconds)
         self.awaited.remove(name)

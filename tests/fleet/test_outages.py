@@ -1,17 +1,20 @@
-"""Real daemons on a real mosquitto. `fedward bench outages` kills each party at every stage."""
+"""Real daemons on a real mosquitto. `fedward bench outages` does far more to them."""
 
 import shutil
-import sqlite3
 import subprocess
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from bench.outages import survive_kills
+from bench.mishaps import Mishap
+from bench.outages import Ordeal
+from bench.probe import Sighting, check_sums
 from bench.processes import ProcessFleet
+from edge_sdk.errors import FleetError
 from tests.brokers import find
 
 QUICK = "[schedule]\nretry_s = 0.5\n[training]\nrounds = 3\nlocal.steps = 100"
@@ -20,17 +23,34 @@ QUICK = "[schedule]\nretry_s = 0.5\n[training]\nrounds = 3\nlocal.steps = 100"
 @pytest.fixture
 def fleet(tmp_path, require):
     require(find("mosquitto"), "mosquitto is not installed")
-    with ProcessFleet(tmp_path, 3) as made:
+    with ProcessFleet(tmp_path, 3, children=False) as made:
         yield made
 
 
-def test_kill_9_of_the_coordinator_the_broker_and_a_third_of_the_gateways(fleet):
-    kills = [("coordinator", "unmask"), ("broker", "mask"), ("gateways", "confirm")]
-    outcome = survive_kills(fleet, kills)
-    assert outcome["steps"] == [1, 2, 3, 4]
-    assert outcome["second_candidate"] == "live"
-    assert "the coordinator stopped in mid-round" in outcome["unfinished"]
-    assert all(outcome["unfinished"])
+def test_kills_a_power_cut_and_a_bad_link_end_in_true_sums_and_a_second_candidate(fleet):
+    mishaps = [
+        Mishap("gateways", "kill", "a third", "unmask", finishes=0, twice=0.3),
+        Mishap("broker", "kill", "broker", "mask", finishes=0, lost=0.1),
+        Mishap("power", "cut", "all", "confirm", "1970", finishes=0, says="stopped in mid-round"),
+    ]
+    outcome = Ordeal(fleet).run(mishaps)
+    assert outcome["sums_found_true"] >= 12
+    assert fleet.api("releases/2")["time"] < 86_400
+
+
+@pytest.mark.parametrize(("count", "update"), [(4, 0.3), (3, 0.4)])
+def test_a_wrong_sum_would_be_noticed(count, update):
+    def sighting(members, count, update, scale=None):
+        return Sighting(1, members, np.int64(count).tobytes(), np.float32(update).tobytes(), scale)
+
+    answers = [
+        sighting(("a",), 1, 0.1, 1),
+        sighting(("b",), 2, 0.2, 1),
+        sighting(("c",), 1, 0.1, 1),
+    ]
+    assert check_sums([*answers, sighting(("a", "b"), 3, 0.31)], 3) == 1
+    with pytest.raises(FleetError, match="round 1 had a wrong sum"):
+        check_sums([*answers, sighting(("a", "b"), count, update)], 3)
 
 
 def test_a_full_disk_stops_rounds_says_why_and_they_go_on_once_there_is_room(fleet, require):
@@ -65,43 +85,4 @@ def test_a_full_disk_stops_rounds_says_why_and_they_go_on_once_there_is_room(fle
         shutil.copy(path, state)
     shutil.copy(disk / "token", state)
     fleet.settings = replace(fleet.settings, state=state)
-    fleet.check_record()
-
-
-def cut_the_power(database, scratch, tear):
-    """Leave the files as if a commit that empties the ledger had not been synced."""
-    log = Path(f"{database}-wal")
-    synced = log.read_bytes()
-    shutil.copy(database, scratch)
-    shutil.copy(log, f"{scratch}-wal")
-    with closing(sqlite3.connect(scratch)) as copy:
-        copy.execute("PRAGMA wal_autocheckpoint = 0")
-        with copy:
-            copy.execute("DELETE FROM ledger")
-        written = Path(f"{scratch}-wal").read_bytes()
-    assert written != synced
-    log.write_bytes(tear(written))
-    Path(f"{database}-shm").write_bytes(bytes(range(256)) * 128)
-
-
-def test_power_cuts_that_tear_a_commit_and_set_the_clocks_to_1970(fleet, monkeypatch):
-    fleet.configure(QUICK)
-    fleet.start("broker", "coordinator", *fleet.gateways)
-    tears = {3: lambda log: log[:-1000], 5: lambda log: log[:-4096] + b"\xff" * 4096}
-    # The clock is emulated: each Python process that starts from now on reads it from 0.
-    (fleet.folder / "sitecustomize.py").write_text(
-        "import time\nbegan = time.monotonic()\ntime.time = lambda: time.monotonic() - began\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(fleet.folder))
-    for number, tear in tears.items():
-        fleet.until(f"round {number}", lambda number=number: fleet.api(f"rounds/{number}"))
-        parties = list(fleet.processes)
-        fleet.kill(*parties)
-        cut_the_power(fleet.settings.database, fleet.folder / f"scratch{number}", tear)
-        fleet.start(*parties)
-    fleet.wait_for_release(1)
-    release = fleet.api("releases/1")
-    assert (release["state"], release["time"] < 86_400) == ("live", True)
-    assert [each["step"] for each in fleet.api("rounds") if each["step"]] == [3, 2, 1]
-    fleet.check_detection(fleet.gateways)
     fleet.check_record()

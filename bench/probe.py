@@ -1,0 +1,117 @@
+"""The `fedward` program, with a witness to what goes into each sum and what comes out of it.
+
+`python -m bench.probe gateway NAME.toml` prints a `Sighting` for each answer that it makes, and
+the coordinator one for each sum. A word in the file NAME.quirk makes the daemon misbehave.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, json
+
+from edge_sdk.errors import FleetError
+from edge_sdk.protocol.tasks import Contribution
+from edge_sdk.transport import keepalive_s
+
+NO_CHILDREN = "no-children"
+"""With such a file, gateways train in the daemon: a crowd has no time to start processes."""
+_SLOW_S = 3.2 * keepalive_s(0)
+
+
+class Sighting(Struct):
+    """One gateway's answer, whose update is clipped to `scale`, or with no `scale` a sum."""
+
+    round: int
+    members: tuple[str, ...]
+    counts: bytes  # int64
+    update: bytes  # float32
+    scale: float | None = None
+
+
+def check_sums(sightings: Iterable[Sighting], gateways: int) -> int:
+    """How many sums there were. Raises `FleetError` for one that is not its named members'."""
+    seen = list(sightings)
+    answers = {(it.round, *it.members): it for it in seen if it.scale is not None}
+    sums = [it for it in seen if it.scale is None]
+    for claimed in sums:
+        parts = [answers[claimed.round, name] for name in claimed.members]
+        counts = np.sum([np.frombuffer(it.counts, "<i8") for it in parts], axis=0)
+        update = np.sum([np.frombuffer(it.update, "<f4") for it in parts], axis=0)
+        # Each member rounds by less than one step, and shares 8 bits with the rest at worst.
+        rounding = len(parts) * (parts[0].scale or 0) / (127 // gateways)
+        errors = abs(np.frombuffer(claimed.update, "<f4") - update)
+        if claimed.counts != counts.tobytes() or not (errors <= rounding).all():
+            raise FleetError(f"round {claimed.round} had a wrong sum")
+    return len(sums)
+
+
+def _main() -> None:
+    from edge_sdk.cli import main
+
+    witness = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    settings, began = Path(sys.argv[2]), time.monotonic()
+
+    def quirk() -> str:
+        return settings.with_suffix(".quirk").read_text()
+
+    def tell(number: int, members: Any, counts: Any, update: Any, scale: Any = None) -> None:
+        vectors = counts.astype("<i8").tobytes(), np.asarray(update, "<f4").tobytes()
+        witness.write(json.encode(Sighting(number, members, *vectors, scale)) + b"\n")
+        witness.flush()
+
+    if quirk() == "1970":
+        time.time = lambda: time.monotonic() - began
+    if sys.argv[1] == "coordinator":
+        from coordinator.hub import Hub
+
+        conclude = Hub.conclude
+
+        def concluding(hub: Hub, now: float) -> Any:
+            result = conclude(hub, now)
+            for group in result.groups:
+                tell(result.number, group.members, group.counts, group.update)
+            return result
+
+        Hub.conclude = concluding  # type: ignore[method-assign, assignment]
+    else:
+        from edge_sdk.daemon import child
+        from edge_sdk.daemon.jobs import Job, Result
+        from edge_sdk.daemon.trainer import Trainer
+        from edge_sdk.protocol.member import Member, Work
+
+        answer, worked = Trainer.answer, Member.worked
+
+        def answering(trainer: Trainer, task: Any) -> Contribution | None:
+            time.sleep(_SLOW_S * (quirk() == "slow"))
+            given = answer(trainer, task)
+            if quirk() == "nan" and given and given.update is not None:
+                return Contribution(given.counts, given.update * np.nan)
+            return given
+
+        def working(member: Member, work: Work, outcome: Any, now: float) -> Any:
+            if isinstance(outcome, Contribution):
+                scale, update = work.task.scale, outcome.update
+                clipped = np.zeros(0) if update is None else update.clip(-scale, scale)
+                tell(work.announcement.round, (settings.stem,), outcome.counts, clipped, scale)
+            return worked(member, work, outcome, now)
+
+        def in_daemon(_: Trainer, job: Job) -> Result:
+            assert job.task
+            child.answer(job, job.task, result := Result())
+            return result
+
+        if Path(NO_CHILDREN).exists():
+            Trainer._in_child = in_daemon  # type: ignore[method-assign, assignment]
+        Trainer.answer = answering  # type: ignore[method-assign, assignment]
+        Member.worked = working  # type: ignore[method-assign, assignment]
+    main()
+
+
+if __name__ == "__main__":
+    _main()

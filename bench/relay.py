@@ -1,0 +1,105 @@
+"""A port on loopback that leads to a broker's, and can lose, repeat, delay or slow what passes."""
+
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from io import BufferedIOBase
+from math import inf
+from typing import NamedTuple
+
+from paho.mqtt.client import Client
+from paho.mqtt.enums import CallbackAPIVersion
+
+from edge_sdk.errors import ProtocolError
+from edge_sdk.protocol.envelope import Envelope, Header
+
+_PUBLISH = 3
+
+
+class Message(NamedTuple):
+    topic: str
+    payload: bytes
+
+
+Fate = Callable[[Message, Header], Sequence[float]]
+"""Seconds by which to delay each copy of a message. It holds up its link until it returns."""
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Serves for as long as its `with` block lasts.
+
+    Attributes:
+        bytes_a_s: The speed of each connection, each way.
+        connections: How many have been made.
+    """
+
+    daemon_threads = True
+
+    def __init__(self, broker_port: int, fate: Fate) -> None:
+        super().__init__(("127.0.0.1", 0), _Connection)
+        self.port, self.broker_port, self.fate = self.server_address[1], broker_port, fate
+        self.bytes_a_s, self.connections = inf, 0
+        self._client = Client(CallbackAPIVersion.VERSION2)
+        self._client.reconnect_delay_set(1, 1)
+        self._client.connect_async("127.0.0.1", broker_port)
+        self._client.loop_start()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+        self.server_close()
+        self._client.disconnect()
+        self._client.loop_stop()
+
+    def inject(self, *messages: Message) -> None:
+        """Publish as another client of the broker."""
+        for topic, payload in messages:
+            self._client.publish(topic, payload, qos=1)
+
+
+class _Connection(socketserver.StreamRequestHandler):
+    server: Relay
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        relay = self.server
+        relay.connections += 1
+        with suppress(OSError), socket.create_connection(("127.0.0.1", relay.broker_port)) as out:
+            out.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=self._carry_back, args=[out], daemon=True).start()
+            for head, body in _packets(self.rfile):
+                time.sleep(len(body) / relay.bytes_a_s)
+                out.sendall(head + (self._meddle(head, body) if head[0] >> 4 == _PUBLISH else body))
+            out.shutdown(socket.SHUT_RDWR)
+
+    def _meddle(self, head: bytes, body: bytes) -> bytes:
+        end = 2 + int.from_bytes(body[:2], "big")
+        message = Message(body[2:end].decode(), body[end + 2 * bool(head[0] & 6) :])
+        try:
+            header = Envelope.parse(message.payload).header
+        except ProtocolError:  # cut short by a kill
+            return body
+        delays = self.server.fate(message, header)
+        for delay in filter(None, delays):
+            threading.Timer(delay, self.server.inject, [message]).start()
+        # Under a topic that nobody reads, a lost message is still acknowledged by the broker.
+        return body if 0 in delays else body[:2] + b"x" + body[3:]
+
+    def _carry_back(self, broker: socket.socket) -> None:
+        with suppress(OSError):
+            while received := broker.recv(1 << 12):
+                time.sleep(len(received) / self.server.bytes_a_s)
+                self.request.sendall(received)
+        with suppress(OSError):
+            self.request.shutdown(socket.SHUT_RDWR)
+
+
+def _packets(stream: BufferedIOBase) -> Iterator[tuple[bytes, bytes]]:
+    """Each MQTT packet's fixed header, and the rest of it."""
+    while head := stream.read(2):
+        while head[-1] & 0x80 and (more := stream.read(1)):
+            head += more
+        yield head, stream.read(sum((byte & 0x7F) << 7 * n for n, byte in enumerate(head[1:])))
