@@ -21,7 +21,7 @@ from edge_sdk.features.schema import Schema, agree_schema
 from edge_sdk.flows.layout import Layout
 from edge_sdk.learn import coarse
 from edge_sdk.learn.accountant import MAX_EPSILON, MIN_EPSILON, Accountant
-from edge_sdk.learn.compact import Floats
+from edge_sdk.learn.compact import Compact, Floats
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.networks import Network, network_for
 from edge_sdk.learn.perturbation import Ranks, Sketch
@@ -44,6 +44,10 @@ from edge_sdk.protocol.tasks import GroupSum, Task
 
 _CLIPPED_SHARE = 0.01
 _LEAST_WEIGHT = 0.1  # of a group's mean member
+# An L1 penalty takes from each weight a share of what a round's steps can add. Like any prior it
+# counts for as much as so many rows, up to a limit that leaves a small fleet something to learn.
+_PENALTY_ROWS, _MOST_PENALTY = 1500, 0.3
+_NOISY_MOMENTUM = 0.7  # more would pile up privacy's noise
 _SITE_LENGTH = 3.0  # of an update in the first round, under site-level privacy
 _FLOOR_QUANTILE = 0.05  # of held-out alerts' faithfulness
 
@@ -57,7 +61,7 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     Attributes:
         final_rate: The last round's learning rate, as a share of the first's.
-        momentum: Of the coordinator's step.
+        momentum: Of the coordinator's step, in Nesterov's form.
         combine: Across groups. A trimmed mean of fewer than four is their plain mean.
         adversarial: Train on rows attacked within this much of each number's quantile rank. By
             default 0.01 for `compact`, and 0 for the published detectors.
@@ -70,7 +74,7 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     per_round: Annotated[int, Meta(ge=3)] = 10
     local: LocalTraining = LocalTraining()
     final_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
-    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.7
+    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.9
     combine: aggregation.Aggregation = "trimmed mean"
     seed: Annotated[int, Meta(ge=0)] = 0
     adversarial: Annotated[float, Meta(ge=0, le=0.5)] | None = None
@@ -129,7 +133,7 @@ def _for_privacy(local: LocalTraining) -> LocalTraining:
     """Noise shortens each of Adam's steps, and grows with their number: take few, long ones."""
     return replace(
         local,
-        steps=-(-local.steps // 4),
+        steps=min(local.steps, 5),
         batch_size=min(2 * local.batch_size, 4096),
         rate=min(4 * local.rate, 1),
         mu=0,
@@ -220,11 +224,13 @@ class Federation:
             # Each group's sum carries the full noise, so the fewer groups the better.
             size, scale = MAX_GROUP, _SITE_LENGTH * question.local.rate / local.rate
             noise = Accountant(plan.site_epsilon).multiplier(1, steps=plan.rounds)
+        momentum = min(plan.momentum, _NOISY_MOMENTUM if training.private or noise else 1)
+        ahead = training.weights + momentum * training.velocity
         answer = self._ask(
             question,
             invited,
             size,
-            model=training.weights.astype("<f2").tobytes(),
+            model=ahead.astype("<f2").tobytes(),
             update_size=len(training.weights),
             scale=scale,
             noise=noise,
@@ -238,8 +244,12 @@ class Federation:
         update = aggregation.combine(
             [group.update for group in answer.groups], weights, "mean" if noise else plan.combine
         )
-        training.velocity = plan.momentum * training.velocity + update
+        training.velocity = momentum * training.velocity + update
         training.weights = training.weights + training.velocity
+        if isinstance(network := training.network, Compact) and not noise:
+            share = min(_PENALTY_ROWS / (training.reference_rows * len(gateways)), _MOST_PENALTY)
+            step = share * question.local.rate * local.steps
+            training.weights = network.simplified(training.weights, step)
         clipped = np.median([group.clipped / len(group.members) for group in answer.groups])
         excess = max(float(clipped), 0) / len(update) / _CLIPPED_SHARE
         training.scale = float(np.clip(training.scale * np.clip(excess**0.15, 0.7, 1.5), 1e-9, 1))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,7 +16,7 @@ from bench.fleet import local_fleet
 from bench.simulation import Setup, federate, run_fleet, simulate
 from bench.timings._subject import Subject
 from bench.timings.explain import compare
-from coordinator.federation import Federation, Plan, Training
+from coordinator.federation import Federation, Plan
 from coordinator.results import RoundResult
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.decision import REFER, Costs
@@ -27,13 +26,11 @@ from edge_sdk.export.tflite import export_graph
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.rows import fingerprints, label_indexes
 from edge_sdk.learn.site import Site
-from edge_sdk.protocol.tasks import Contribution, GroupSum, Task
+from edge_sdk.protocol.tasks import GroupSum, Task
 
 NEW_CLASS_ROWS, NEW_CLASS_ROUNDS = 500, 10
 FIRST_LABELS, ANSWERS, _SITTINGS = 1000, 200, 4
 _POOLED_BATCH = 512
-# A settled network is too sure of itself for one site to move (Ash and Adams, 2020).
-_SHRINK = np.float32(0.6)
 
 
 def perform(run: Run) -> Result:
@@ -86,31 +83,24 @@ def _new_class(data: Dataset, run: Run) -> Result:
     parts = dealt(replace(data, training=data.training.take(~withheld)), run)
     sites = [_site(data, part) for part in parts]
 
-    def work(number: int, task: Task) -> Contribution | None:
-        return sites[number].work(task)
-
-    with local_fleet([partial(work, number) for number in range(len(sites))]) as fleet:
-        first = run_fleet(fleet, data, plan)
-        finder = int(np.argsort([len(part.labels) for part in parts])[len(parts) // 2])
-        own = parts[finder]
-        found = data.training.take(_rng(run).permutation(np.flatnonzero(withheld))[:NEW_CLASS_ROWS])
-        sites[finder] = Site(
-            data.layout,
-            np.vstack([own.features.cells, found.features.cells]),
-            np.hstack([own.labels, found.labels]),
-            min_rows=1,
-        )
-        federation = Federation(fleet.rounds.run, structs.replace(plan, rounds=NEW_CLASS_ROUNDS))
-        # The weights go on from where they were, and so must their schema.
-        training = replace(
-            federation.survey(fleet.names, data.layout, data.classes),
-            schema=first.training.schema,
-            weights=first.training.weights * _SHRINK,
-            velocity=np.zeros_like(first.training.weights),
-        )
-        after = _trained(federation, fleet.names, training, NEW_CLASS_ROUNDS)
-    before = Detector.from_bytes(first.bundle).scorer.model
+    before = _released(data, sites, plan)
+    finder = int(np.argsort([len(part.labels) for part in parts])[len(parts) // 2])
+    own = parts[finder]
+    found = data.training.take(_rng(run).permutation(np.flatnonzero(withheld))[:NEW_CLASS_ROWS])
+    sites[finder] = Site(
+        data.layout,
+        np.vstack([own.features.cells, found.features.cells]),
+        np.hstack([own.labels, found.labels]),
+        min_rows=1,
+    )
+    # Afresh, as a coordinator does: a settled network is too sure of itself for one site to move.
+    after = _released(data, sites, structs.replace(plan, rounds=NEW_CLASS_ROUNDS))
     return Result([Predictions.by(model, data.test) for model in (before, after)])
+
+
+def _released(data: Dataset, sites: list[Site], plan: Plan) -> Model:
+    with local_fleet([site.work for site in sites]) as fleet:
+        return Detector.from_bytes(run_fleet(fleet, data, plan).bundle).scorer.model
 
 
 def _answers(data: Dataset, run: Run) -> Result:
@@ -180,11 +170,7 @@ def _train_in_one_place(data: Dataset, part: Part, plan: Plan) -> Model:
 
     federation = Federation(ask, structs.replace(plan, local=structs.replace(plan.local, mu=0)))
     training = federation.survey(names, data.layout, data.classes)
-    return _trained(federation, names, training, plan.rounds)
-
-
-def _trained(federation: Federation, names: list[str], training: Training, rounds: int) -> Model:
-    for _ in range(rounds):
+    for _ in range(plan.rounds):
         federation.train(names, training)
     graph = export_graph(training.network, training.weights)
     return federation.finish(names, Model(training.schema, training.classes, graph))[0]

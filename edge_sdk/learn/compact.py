@@ -1,4 +1,4 @@
-"""The default detector: a 64-64 perceptron over binned features, with its own gradient.
+"""The default detector: a 32-64 perceptron over binned features, with its own gradient.
 
 Its first output is the log-odds of an attack, and the rest say which class of attack. So `p`
 is one int8 value, and doubt between two kinds of attack never lowers it.
@@ -15,7 +15,7 @@ Floats = NDArray[np.float32]
 Labels = NDArray[np.intp]
 """Indexes into a fleet's classes, of which the first is benign."""
 
-HIDDEN = (64, 64)
+HIDDEN = (32, 64)  # the first layer is nearly all of the work, and twice as wide is no better
 CEILING = 6  # ReLU6: a known range lets export quantise without seeing any rows
 # Label smoothing. Without it logits grow without end, past what an int8 output can hold.
 SMOOTHING = 0.002
@@ -48,6 +48,23 @@ class Compact:
         weights = weights.copy()
         for part in self.layers(weights)[-1]:
             part[..., 1:] -= part[..., 1:].mean(-1, keepdims=True)
+        return weights
+
+    def simplified(self, weights: Floats, step: float) -> Floats:
+        """With each input's weights moved towards zero: the proximal step of an L1 penalty.
+
+        Inputs are ramps, so this flattens each feature's curve wherever the rows do not insist.
+        """
+        weights = weights.copy()
+        matrix, _ = self.layers(weights)[0]
+        matrix -= matrix.clip(-step, step)
+        return weights
+
+    def tilted(self, weights: Floats, usual: Floats, own: Floats) -> Floats:
+        """The same detector, moved by Bayes' rule from the `usual` shares of the classes."""
+        weights = weights.copy()
+        _, bias = self.layers(weights)[-1]
+        bias += _prior_logits(own) - _prior_logits(usual)
         return weights
 
     def logits(self, weights: Floats, inputs: NDArray[np.int8]) -> Floats:
@@ -112,6 +129,13 @@ def _backward(
     for (matrix, _), below in zip(layers[:0:-1], activations[:0:-1], strict=True):
         errors.insert(0, (errors[0] @ matrix.T) * ((below > 0) & (below < CEILING)))
     return errors
+
+
+def _prior_logits(shares: Floats) -> Floats:
+    logits: Floats = np.log(shares)
+    logits[0] = np.log(shares[1:].sum() / shares[0])
+    logits[1:] -= logits[1:].mean()
+    return logits
 
 
 def _squares(rows: Floats) -> Floats:

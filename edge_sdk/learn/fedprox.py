@@ -22,7 +22,7 @@ _ADVERSARIAL_EVERY = 8  # rows
 class LocalTraining(Struct, frozen=True, forbid_unknown_fields=True):
     """What a gateway does with its rows in one round."""
 
-    steps: Annotated[int, Meta(ge=1, le=10_000)] = 20
+    steps: Annotated[int, Meta(ge=1, le=10_000)] = 30
     batch_size: Annotated[int, Meta(ge=1, le=4096)] = 128
     rate: Annotated[float, Meta(gt=0, le=1)] = 5e-3
     # The loss gains (mu / 2) * |w - w_fleet|^2; 0 is FedAvg.

@@ -31,6 +31,7 @@ from edge_sdk.protocol.tasks import Task
 MAX_CLASSES = 256
 FAITHFULNESS_BINS = 100
 DRIFT_BINS = 33
+MAX_WEIGHT = 3  # of one gateway's update, where the mean gateway's is 1
 MAX_LOSS = 16
 FIXED_POINT = 1024
 """Sums are of integers, so a weight or a loss travels as a multiple of 1 / FIXED_POINT."""
@@ -143,20 +144,21 @@ class Survey(Question, frozen=True, kw_only=True, tag="survey"):
 class Train(Question, frozen=True, kw_only=True, tag="train"):
     """An update to the task's float16 weights, and how those did on held-out rows.
 
-    The update is multiplied by min(rows / `reference_rows`, 1), which is answered as `weight`.
+    The update is multiplied by its `weight`: the rows, each counted by its class's weight, over
+    `reference_rows`, and at most `MAX_WEIGHT`.
     A gateway with `epsilon` answers a weight of 1 and nothing of its held-out rows.
     """
 
     schema: Schema
     local: LocalTraining
-    class_weights: tuple[Annotated[float, Meta(ge=0, le=1e6)], ...]
+    class_weights: tuple[Annotated[float, Meta(ge=1e-6, le=1e6)], ...]
     reference_rows: Annotated[float, Meta(ge=1, le=1e9)]
     adversarial: Annotated[float, Meta(ge=0, le=0.5)] = 0.0  # a radius, in these ranks
     ranks: Annotated[tuple[Sketch, ...], Meta(max_length=200_000)] = ()
 
     def parts(self) -> dict[str, Part]:
         return {
-            "weight": Part((), 1, FIXED_POINT),
+            "weight": Part((), 1, MAX_WEIGHT * FIXED_POINT),
             "loss": Part((), self.max_rows, MAX_LOSS * FIXED_POINT),
             "confusion": Part((2, 2), self.max_rows),
         }

@@ -13,6 +13,7 @@ from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import histograms
 from edge_sdk.flows.layout import Layout
+from edge_sdk.learn.compact import Compact, Floats
 from edge_sdk.learn.fedprox import PrivateSteps, train_locally
 from edge_sdk.learn.isolation import check_schema, outputs_one_by_one
 from edge_sdk.learn.networks import network_for
@@ -23,6 +24,7 @@ from edge_sdk.learn.privacy import Budget, SiteBudget
 from edge_sdk.learn.questions import (
     FIXED_POINT,
     MAX_LOSS,
+    MAX_WEIGHT,
     Evaluate,
     Moments,
     Question,
@@ -35,6 +37,7 @@ from edge_sdk.metrics import cross_counts
 from edge_sdk.protocol.tasks import Contribution, Task
 
 HELD_OUT_SHARE = 0.1
+_FLEETS_SAY = 0.05  # in a site's shares of the classes, so that none is zero
 
 
 class Site:
@@ -144,6 +147,8 @@ class Site:
         if self.site_budget:
             self.site_budget.spend(task.noise)
         rows = self._rows(question)
+        class_weights = np.array(question.class_weights, np.float32)
+        masses = np.bincount(rows.labels, minlength=len(class_weights)) * class_weights
 
         counts: dict[str, Any] = {"weight": FIXED_POINT, "loss": 0, "confusion": np.zeros(4)}
         private = perturber = None
@@ -164,22 +169,26 @@ class Site:
                 held.labels > 0,
             )
             losses = np.logaddexp(0, np.where(attack, -logits, logits)).clip(max=MAX_LOSS)
+            weight = min(masses.sum() / question.reference_rows, MAX_WEIGHT)
             counts = {
-                "weight": round(FIXED_POINT * min(len(rows.labels) / question.reference_rows, 1)),
+                "weight": round(FIXED_POINT * weight),
                 "loss": FIXED_POINT * losses.sum(),
                 "confusion": cross_counts(attack, logits >= 0, (2, 2)),
             }
+        # With a budget, the site's shares of the classes are private too.
+        if isinstance(network, Compact) and not self.budget:
+            start = network.tilted(start, *_class_shares(class_weights, masses))
         trained = train_locally(
             network,
             start,
             encoder,
             rows,
-            class_weights=np.array(question.class_weights, np.float32),
+            class_weights=class_weights,
             settings=local,
             rng=rng,
             private=private,
             perturber=perturber,
-            clipped=schema.architecture.name == "compact",
+            clipped=isinstance(network, Compact),
         )
         update = (trained - start) * (counts["weight"] / FIXED_POINT)
         if self.site_budget and not np.isfinite(update).all():
@@ -215,6 +224,18 @@ class Site:
             for name, scorer in scorers.items()
         }
         return self._histograms(question, counts)
+
+
+def _class_shares(class_weights: Floats, masses: Floats) -> tuple[Floats, Floats]:
+    """The fleet's weighted shares of the classes, and one site's.
+
+    A site that starts from its own spends its steps on what tells classes apart, not on which
+    it happens to hold (Menon et al., 2021).
+    """
+    # A class's weight is the inverse root of its size, so its weighted size is the inverse of that.
+    usual = (1 / class_weights) / (1 / class_weights).sum()
+    own = masses / masses.sum() if masses.any() else usual
+    return usual, (1 - _FLEETS_SAY) * own + _FLEETS_SAY * usual
 
 
 def output_counts(rows: Rows, outputs: NDArray[np.int8]) -> NDArray[np.int64]:
