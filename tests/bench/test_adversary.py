@@ -10,7 +10,6 @@ from bench.adversary.runs import probabilities, train
 from bench.adversary.unmasked import Unmasked
 from bench.dataset import Dataset
 from bench.scoring import f1
-from bench.ward import ward_flows, write_conn_log
 from coordinator.federation import Plan
 from edge_sdk.learn.site import Site
 from tests.samples import table, write_table
@@ -65,9 +64,9 @@ def test_the_gate_keeps_a_small_fleets_release_from_its_poisoner(data):
     assert results[attack]["released"] == 0
 
 
-def test_a_sender_can_shape_flows_past_an_early_detector(fedward, tmp_path):
-    write_conn_log(ward_flows(seed=0), tmp_path / "conn.log")
-    done = fedward("bench", "evasion", tmp_path / "conn.log", "--rounds=2", "--rows=500", "--json")
+def test_a_sender_can_shape_flows_past_an_early_detector(fedward, shared):
+    rows = shared / "data/ton-iot/test.csv.gz"
+    done = fedward("bench", "evasion", rows, "--rounds=4", "--rows=1000", "--json")
     for figures in json.loads(done.stdout).values():
         assert figures["pad_delay_add_packets"]["missed"] > figures["none"]["missed"]
         assert figures["pgd_five_times_as_far"]["accuracy"] < figures["none"]["accuracy"]

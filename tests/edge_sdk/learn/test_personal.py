@@ -11,6 +11,7 @@ from edge_sdk.features.extract import Extractor
 from edge_sdk.learn import personal
 from edge_sdk.learn.layers import Layered, stack_for
 from edge_sdk.learn.personal import personalise
+from edge_sdk.learn.rows import Rows, held_out
 from tests.samples import TABLE, table, train
 
 
@@ -44,7 +45,11 @@ def test_a_site_unlike_the_fleet_gets_a_cheaper_copy_that_still_catches_its_atta
 
 
 def test_a_refit_that_costs_no_less_is_not_kept(release):
-    assert personalise(release, *site(1, backups=False)[:2]) is None
+    cells, labels, large = site(1, backups=False)
+    # Only the rows that it learns from call large transfers benign, so the refit is worse.
+    judging = held_out(Rows(cells, labels), personal._HELD_OUT_SHARE, ordered=False)
+    labels[large & ~judging] = "benign"
+    assert personalise(release, cells, labels) is None
 
 
 def test_a_site_with_no_attacks_cannot_blind_its_detector(release):

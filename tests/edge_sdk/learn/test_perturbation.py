@@ -55,10 +55,10 @@ def test_a_sketch_gives_much_the_same_ranks():
 def test_adversarial_training_resists_the_attack():
     def errors(radius):
         run = federate([site(seed=n).work for n in range(3)], adversarial=radius)[2]
-        margins = attacked(0.1, 10, run.network, run.weights, encoder_for(run.schema))[1]
+        margins = attacked(0.2, 10, run.network, run.weights, encoder_for(run.schema))[1]
         return np.mean(margins < 0)
 
-    assert errors(0.1) < 0.8 * errors(0)
+    assert errors(0.2) < 0.8 * errors(0)
 
 
 def test_a_site_can_hold_rows_out_of_what_a_test_split_left():
