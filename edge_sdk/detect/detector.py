@@ -25,32 +25,27 @@ from edge_sdk.protocol.release import open_release
 MAX_BUNDLE_BYTES = 32 << 20
 
 
-@dataclass
+@dataclass(slots=True)
 class Verdicts:
     """One entry for each row of a batch.
 
     Attributes:
         p: The calibrated probability of an attack.
+        classes: The likeliest class of attack where `p` is at least .5, else `benign`.
         actions: `benign`, `intrusion` or `refer`, by the cost rule.
         novel: Whether the row is unlike all benign traffic. That turns `benign` into `refer`,
             and changes nothing else.
     """
 
     p: NDArray[np.float64]
+    classes: NDArray[Any]
     actions: NDArray[Any]
     novel: NDArray[np.bool_]
     outputs: NDArray[np.int8] = field(repr=False)
     features: Features = field(repr=False)
-    _classes: NDArray[Any] = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.p)
-
-    @cached_property
-    def classes(self) -> NDArray[Any]:
-        """The likeliest class of attack where `p` is at least .5, else `benign`."""
-        classes: NDArray[Any] = self._classes[self.outputs[:, 0], self.outputs[:, 1:].argmax(1)]
-        return classes
 
     @property
     def flagged(self) -> NDArray[np.intp]:
@@ -84,10 +79,11 @@ class Detector:
         self.costs = costs or Costs()
         self.scorer = Scorer(model)
         self._lock = threading.Lock()
-        # Looked up by the first output; classes, then by the likeliest attack.
+        # All looked up by the first output.
         every_output = np.arange(256).astype(np.int8)[:, None].repeat(2, 1)
-        convicted = self.scorer.classify(every_output)[:, None] > 0
-        self._classes = np.where(convicted, np.array(model.classes[1:], object), model.classes[0])
+        benign, *attacks = model.classes
+        self._classes = np.array([benign] * len(attacks) + attacks, object)
+        self._class_starts = len(attacks) * (self.scorer.classify(every_output) > 0)
         usual = self.costs.decide(self.scorer.probabilities)
         self._actions, self._actions_if_novel = np.array(ACTIONS, object)[
             [usual, np.where(usual == PASS, REFER, usual)]
@@ -168,11 +164,12 @@ class Detector:
             novel = self._distance(features.cells) > self._novel_above
         else:
             novel = np.zeros(len(odds), bool)
+        classes = self._classes.take(self._class_starts.take(odds) + outputs[:, 1:].argmax(1))
         actions = self._actions.take(odds)
         if len(rows := novel.nonzero()[0]):
             actions[rows] = self._actions_if_novel.take(odds[rows])
         p = self.scorer.probabilities.take(odds)
-        return Verdicts(p, actions, novel, outputs, features, self._classes)
+        return Verdicts(p, classes, actions, novel, outputs, features)
 
     def explain(self, verdicts: Verdicts, row: int) -> Explanation:
         """The five features that moved one row's `p` most, from a usual benign row's."""
