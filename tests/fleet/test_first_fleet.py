@@ -40,6 +40,7 @@ def test_the_pages_commands_lead_to_a_release_with_no_labels(tmp_path):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)
+    said += "".join(path.read_text() for path in tmp_path.glob("*.out"))
     assert shell.returncode == 0, said
     assert "releases  1 (live)\ngateways  3 of 3 online" in said
     assert said.count("the gateway has stopped") == 3
