@@ -45,7 +45,7 @@ class FlowContext:
         """Fill `out`, a row for each name. `numbers` has a row for each of the layout's."""
         times = np.asarray(batch["ts"], np.float64)
         names = batch["src_ip"], batch["dst_ip"], batch["proto"], numbers[5]
-        for run in self._history.place(names[0].tolist()):
+        for run in self._history.place(names[0].tolist(), self.habits.has_room):
             if self._history.opens_block:
                 self.habits.make_room()
             rows = run.rows
@@ -80,13 +80,15 @@ class FlowContext:
 
 
 class TableContext:
-    """Short medians of a table's `context` columns, as a percentage of the host's long one.
+    """Short means of a table's `context` columns, as a percentage of the host's usual level.
 
-    A level that drifts, or differs between sites, cancels; a sudden shift stands out.
+    A level that drifts, or differs between sites, cancels; a sudden shift stands out. Delays
+    only ever add, and by any amount, so the usual level is the lower quartile, and each row
+    counts as within a tenth of it.
     """
 
     _SPANS = (5, 17)
-    _DEPTH = 255
+    _DEPTH = 511
 
     def __init__(self, layout: Layout) -> None:
         self._host = layout.host
@@ -106,15 +108,16 @@ class TableContext:
         hosts = batch[self._host].tolist() if self._host else [None] * numbers.shape[1]
         for run in self._history.place(hosts):
             windows = self._trail.advance(run, numbers[self._sources, run.rows].T)
-            recent = np.concatenate([_median(windows[:span]) for span in self._SPANS])
-            usual = np.tile(_median(windows), (len(self._SPANS), 1))
             with np.errstate(all="ignore"):
-                out[:, run.rows] = 100 * recent / usual
+                recent = windows[: max(self._SPANS)] / _lower_quartile(windows).T
+                sums = np.nancumsum((100 * recent).clip(90, 110), 0)
+                means = sums / (~np.isnan(recent)).cumsum(0)
+            out[:, run.rows] = np.vstack([means[span - 1].T for span in self._SPANS])
 
 
-def _median(windows: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The lower median of each column and row. Sorting puts absent values last."""
-    ordered = np.ascontiguousarray(windows.T)
+def _lower_quartile(windows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Of each column and row. Sorting puts absent values last."""
+    ordered = windows.T.copy()
     ordered.sort()
-    middle = np.maximum((~np.isnan(ordered)).sum(-1, keepdims=True) - 1, 0) // 2
-    return np.take_along_axis(ordered, middle, -1)[..., 0]
+    place = np.maximum((~np.isnan(ordered)).sum(-1, keepdims=True) - 1, 0) // 4
+    return np.take_along_axis(ordered, place, -1)[..., 0]

@@ -97,9 +97,13 @@ class Habits:
         habits.make_room()
         return habits
 
+    def has_room(self, flows: int) -> bool:
+        """Whether `make_room` is sure to forget nothing after so many more flows."""
+        return len(self._free) >= 3 * (BLOCK + flows)
+
     def make_room(self) -> None:
         """Call it between blocks, so that what is forgotten does not depend on batch sizes."""
-        if len(self._free) >= 3 * BLOCK:
+        if self.has_room(0):
             return
         # A habit may lie unused for as long as it had lasted. A scan's targets, met once each,
         # therefore go before the peers that a device has called for days.

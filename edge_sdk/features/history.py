@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ BLOCK = 1024
 # Blocks of grace that a host earns with each row, so that a flood of spoofed sources, seen
 # once each, does not push out the devices that live here.
 _GRACE = 256
+
+_Indexes = NDArray[np.integer[Any]] | int
 
 
 class Placement(NamedTuple):
@@ -44,6 +46,9 @@ class Trail:
         self._by_host = self._store[:-BLOCK].reshape(MAX_HOSTS, depth, width)
         # Reused, because fresh pages from the system cost more than filling them does.
         self._windows = np.empty(((1 + depth) * BLOCK, width), dtype)
+        # With each row as one item, numpy moves rows several times as fast.
+        self._items = self._store.view(f"V{self._store.strides[0]}")[:, 0]
+        self._items_by_host = self._items[:-BLOCK].reshape(MAX_HOSTS, depth)
         self._lone = self._windows[: 1 + depth, None]
         self._lone_parts = self._lone[0], self._lone[1:, 0], self._lone[:-1, 0]
 
@@ -59,10 +64,12 @@ class Trail:
             stored[...] = kept
             return self._lone
         sources = placement.sources
-        self._store[sources[0]] = rows
         windows = self._windows[: sources.size].reshape(*sources.shape, -1)
+        items = windows.view(self._items.dtype)[..., 0]
+        windows[0] = rows
+        self._items[sources[0]] = items[0]
         self._store.take(sources, 0, windows, "clip")  # the default mode would buffer a copy
-        self._by_host[placement.slots] = windows[:-1].take(placement.newest, 1).swapaxes(0, 1)
+        self._items_by_host[placement.slots] = items[:-1].take(placement.newest, 1).T
         return windows
 
     def clear(self, slots: NDArray[np.intp] | int) -> None:
@@ -88,13 +95,23 @@ class History:
         self._trails.append(Trail(self._depth, width, dtype, absent=absent))
         return self._trails[-1]
 
-    def place(self, hosts: Sequence[object]) -> Iterator[Placement | Lone]:
-        """Cut a batch into runs. Advance every trail over one run before taking the next."""
+    def place(
+        self, hosts: Sequence[object], has_room: Callable[[int], bool] = lambda rows: True
+    ) -> Iterator[Placement | Lone]:
+        """Cut a batch into runs. Advance every trail over one run before taking the next.
+
+        A run goes on past the end of a block if nothing can need forgetting there.
+
+        Args:
+            has_room: Whether the caller would forget nothing after so many more rows.
+        """
         start = 0
         while start < len(hosts):
             if self.opens_block and len(self._free) < BLOCK:
                 self._forget_some()
-            count = min(len(hosts) - start, BLOCK - self._rows % BLOCK)
+            count, left = min(len(hosts) - start, BLOCK), BLOCK - self._rows % BLOCK
+            if count > left and not (len(self._free) - left >= BLOCK and has_room(left)):
+                count = left
             rows = slice(start, start + count)
             yield self._place_run(hosts, rows) if count > 1 else self._place_one(hosts, rows)
             self._rows += count
@@ -105,7 +122,7 @@ class History:
         slot = self._slots[hosts[rows.start]]
         if not self._rows_by_slot[slot]:
             self._welcome(slot)
-        self._count(slot, 1)
+        self._count(slot, 1, 0)
         return Lone(rows, slot)
 
     def _place_run(self, hosts: Sequence[object], rows: slice) -> Placement:
@@ -130,16 +147,16 @@ class History:
         )
         newest = order[opens[1:]]
         active = slots[newest]
-        self._count(active, rank[newest] + 1)
+        self._count(active, rank[newest] + 1, newest.astype(np.int64, copy=False))
         return Placement(rows, sources, newest, active)
 
     def _welcome(self, slots: NDArray[np.intp] | int) -> None:
         for trail in self._trails:
             trail.clear(slots)
 
-    def _count(self, slots: NDArray[np.intp] | int, rows: NDArray[np.intp] | int) -> None:
+    def _count(self, slots: _Indexes, rows: _Indexes, newest: _Indexes) -> None:
         self._rows_by_slot[slots] += rows
-        self._last_block[slots] = self._rows // BLOCK
+        self._last_block[slots] = (self._rows + newest) // BLOCK
 
     def _forget_some(self) -> None:
         hosts = list(self._slots)

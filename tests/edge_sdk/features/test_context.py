@@ -75,9 +75,9 @@ def test_a_flood_of_spoofed_sources_does_not_erase_a_devices_history():
 def test_a_tables_context_shows_a_shift_against_the_hosts_own_level():
     batch = {
         "src_ip": np.array(["a", "b"] * 105, object),
-        "duration": np.array([10.0, 500.0] * 100 + [12.0, 500.0] * 5),
+        "duration": np.array([10.0, 500.0] * 100 + [10.5, 500.0] * 4 + [900.0, 500.0]),
     }
-    assert named(VITALS, batch)["duration (last 5, % of usual)"][-2:].tolist() == [120, 100]
+    assert named(VITALS, batch)["duration (last 5, % of usual)"][-2:].tolist() == pytest.approx([106, 100])
 
 
 @pytest.mark.parametrize(
