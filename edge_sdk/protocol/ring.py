@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from nacl.bindings import crypto_scalarmult
 from nacl.exceptions import CryptoError
-from nacl.utils import random, randombytes_deterministic
+from nacl.utils import randombytes_deterministic
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
@@ -101,7 +101,9 @@ class Vector:
         steps = np.clip(contribution.update, -scale, scale).astype(np.float32, copy=False)
         self._counts[-1] = np.count_nonzero(np.abs(contribution.update) > scale)
         steps *= np.float32(self._levels) / scale
-        noise = np.frombuffer(randombytes_deterministic(2 * size, random(32)), np.uint16)
+        # Rounding hides nothing, so the update can seed it, and a simulation can be repeated.
+        seed = digest("rounding", steps[:: size // 1024 + 1].tobytes())
+        noise = np.frombuffer(randombytes_deterministic(2 * size, seed), np.uint16)
         steps += noise * np.float32(2**-16)
         # Float rounding can carry a value at the limit one step past it.
         self._update[:size] = np.clip(np.floor(steps, out=steps), -self._levels, self._levels)

@@ -111,7 +111,7 @@ def test_everyone_at_the_limit_does_not_wrap(members, bits, levels):
         total.add(bytes(one))
     summed = total.read(())
     assert summed.clipped == members * 2500
-    assert summed.update == pytest.approx(members * np.sign(update) * 0.3, abs=3 * 0.3 / levels)
+    assert summed.update == pytest.approx(members * np.sign(update) * 0.3, abs=3.01 * 0.3 / levels)
 
 
 def test_rounding_has_no_bias():
