@@ -31,11 +31,12 @@ def load_toml(path: Path, shape: type[S], complete: Callable[[dict[str, Any]], N
             raise ValueError("Expected a path in quotes")
         return path.absolute().parent / os.path.expanduser(value)  # noqa: PTH111 (never raises)
 
-    text = read_text(path).replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+    # By number, since a character's name would load the whole table of names.
+    text = read_text(path).replace("\r", "\n").replace("\xa0", " ")
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"{path}: is larger than settings may be, {_MAX_CHARACTERS // 10**6} MB")
-    if "\N{REPLACEMENT CHARACTER}" in text:
-        line = text.partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
+    if "\ufffd" in text:
+        line = text.partition("\ufffd")[0].count("\n") + 1
         raise InputError(f"{path}: line {line} is not UTF-8: save the file as UTF-8")
     try:
         table = _tidy(msgspec.toml.decode(text))

@@ -4,6 +4,8 @@ Its first output is the log-odds of an attack, and the rest say which class of a
 is one int8 value, and doubt between two kinds of attack never lowers it.
 """
 
+from __future__ import annotations  # or they would load numpy.random into an idle gateway
+
 from itertools import pairwise
 
 import numpy as np

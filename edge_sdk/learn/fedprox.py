@@ -1,5 +1,7 @@
 """The one training loop: Adam on a flat weight vector, held near the fleet's by FedProx."""
 
+from __future__ import annotations  # or they would load numpy.random into an idle gateway
+
 import math
 from collections.abc import Iterable
 from typing import Annotated, NamedTuple

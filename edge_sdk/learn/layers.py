@@ -5,6 +5,8 @@ int8. Each takes and gives (rows, steps, channels), oldest step first. Its weigh
 flat vector in the order of `shapes`; a matrix is (outputs, inputs).
 """
 
+from __future__ import annotations  # or they would load numpy.random into an idle gateway
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod

@@ -1,5 +1,7 @@
 """What the training loop and the exporter need from a detector, and the choice among them."""
 
+from __future__ import annotations  # or they would load numpy.random into an idle gateway
+
 from typing import Protocol
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Randomness that must stay secret, from libsodium. No seed ever reaches it."""
 
+from __future__ import annotations  # or they would load numpy.random into an idle gateway
+
 import numpy as np
 from nacl.utils import random, randombytes_deterministic
 from numpy.typing import NDArray

@@ -13,7 +13,7 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import Encoding
 from edge_sdk.learn.accountant import Accountant
 from edge_sdk.learn.isolation import outputs_one_by_one
-from edge_sdk.learn.noise import secret_rng
+from edge_sdk.learn.noise import uniform
 from edge_sdk.learn.privacy import OBSERVED_SHARE
 from edge_sdk.learn.questions import DRIFT_BINS, FAITHFULNESS_BINS, Counts, Observe, read_question
 from edge_sdk.protocol.tasks import Contribution, Task
@@ -34,7 +34,6 @@ class Unobserved:
             Accountant(epsilon).multiplier(OBSERVED_SHARE) if epsilon is not None else 0.0
         )
         self._lock = threading.Lock()
-        self._rng = secret_rng()
         self._cells: Cells = np.empty((0, 0), np.uint16)
         self._seen = 0
 
@@ -45,7 +44,8 @@ class Unobserved:
                 self._cells, self._seen = np.empty((SAMPLE_ROWS, cells.shape[1]), np.uint16), 0
             # Vitter's algorithm R.
             turn = np.arange(self._seen, self._seen + len(cells))
-            places = np.where(turn < SAMPLE_ROWS, turn, self._rng.integers(turn + 1))
+            drawn = ((1 - uniform(len(turn))) * (turn + 1)).astype(np.intp)
+            places = np.where(turn < SAMPLE_ROWS, turn, drawn)
             kept = places < SAMPLE_ROWS
             self._cells[places[kept]] = cells[kept]
             self._seen += len(cells)
@@ -60,7 +60,7 @@ class Unobserved:
             # With `epsilon`, declining would tell how many rows there are.
             if self._seen < self._min_rows and not self._multiplier:
                 return None
-            chosen = self._rng.permutation(min(self._seen, SAMPLE_ROWS))[: question.max_rows]
+            chosen = uniform(min(self._seen, SAMPLE_ROWS)).argsort()[: question.max_rows]
             cells, self._seen = self._cells[chosen], 0
         if cells.shape[1] < (width := len(columns_of(question.layout))):
             cells = np.empty((0, width), np.uint16)  # none came, or none of this layout

@@ -1,5 +1,7 @@
 """Labelled rows, and how some are held out without leaking."""
 
+from __future__ import annotations  # or they would load numpy.random into an idle gateway
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +19,10 @@ class Rows(NamedTuple):
     cells: Cells
     labels: Labels
 
-    def take(self, rows: NDArray[Any]) -> "Rows":
+    def take(self, rows: NDArray[Any]) -> Rows:
         return Rows(self.cells[rows], self.labels[rows])
 
-    def sample(self, at_most: int, rng: np.random.Generator) -> "Rows":
+    def sample(self, at_most: int, rng: np.random.Generator) -> Rows:
         count = len(self.labels)
         return self if count <= at_most else self.take(rng.choice(count, at_most, replace=False))
 

@@ -8,7 +8,6 @@ from base64 import b64encode
 from collections.abc import Callable
 from datetime import datetime, timezone
 from functools import cache
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from msgspec import Struct, json
@@ -86,6 +85,8 @@ def _rule(about: Incident | Notice) -> tuple[int, str]:
 
 @cache
 def _version() -> str:
+    from importlib.metadata import version  # a megabyte that an idle gateway does without
+
     return version("fedward")
 
 
