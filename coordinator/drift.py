@@ -56,7 +56,7 @@ def measure(model: Model, baseline: Counts, latest: Counts) -> Drift:
     pairs = zip(model.schema.players(), baseline["features"], latest["features"], strict=True)
     features = {name: shift(before, after) for name, before, after in pairs}
     noisy_bins = np.bincount(tenths[np.unique(coarse.OUTPUTS)], minlength=10)
-    outputs = np.array([np.bincount(tenths, each["outputs"], 10) for each in both])
+    outputs = np.array([np.bincount(tenths, each["outputs"], 10) for each in both], float)
     scores = _total_variation(outputs, noise * noisy_bins)
     faithfulness = shift(*(each["faithfulness"].reshape(5, -1).sum(1) for each in both))
     referred = [
