@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 from sklearn.ensemble import IsolationForest
 from sklearn.metrics import roc_auc_score
@@ -24,7 +23,6 @@ from edge_sdk.flows import BENIGN, FLOWS, Batch, read_flows, read_labelled
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.site import Site
-from edge_sdk.learn.thresholds import pinned_calibration
 from edge_sdk.learn.traffic import constant, joined, pieces, select
 from edge_sdk.learn.unlabelled import CLASSES, MIN_FLOWS, training_rows
 
@@ -123,14 +121,12 @@ def pooled(captures: Mapping[str, Capture], *, seed: int) -> Model:
     """The release of a fleet in which each capture is one gateway's, and nobody has labels."""
     rows = [training_rows(screen([each.learning]).runs, seed=seed) for each in captures.values()]
     plan = Plan(seed=seed)
-    with local_fleet([Site(FLOWS, *each).work for each in rows]) as fleet:
+    with local_fleet([Site(FLOWS, *each, generated=True).work for each in rows]) as fleet:
         federation = Federation(fleet.rounds.run, plan)
         training = federation.survey(fleet.names, FLOWS, CLASSES)
         for _ in range(plan.rounds):
             federation.train(fleet.names, training)
-        model, groups = federation.finish(fleet.names, federation.export(fleet.names, training))
-    benign = np.sum([counts["outputs"][0] for counts in groups], axis=0)
-    return replace(model, calibration=pinned_calibration(benign))
+        return federation.finish(fleet.names, federation.export(fleet.names, training))[0]
 
 
 def novelty(training: Path, test: Path, *, seed: int) -> Figures:

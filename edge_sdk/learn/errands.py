@@ -4,9 +4,11 @@ Without it, a detector learns that all which is absent from a short capture is a
 the attacks, these come from how the protocols work, and from no capture.
 """
 
+import numpy as np
+
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.launch import Family, Tactic, launch
-from edge_sdk.learn.traffic import Exchange, constant
+from edge_sdk.learn.traffic import Episodes, Exchange, constant, exchanges
 
 _LOOKUP = Exchange(
     "udp", (17, 70), (35, 500), (1, 3), (1e-4, 5), answered=(0.8, 3), variation=(0, 0.3)
@@ -24,6 +26,8 @@ _FETCH = Exchange(
     "tcp", (100, 1500), (200, 1e5), (1, 6), (0.01, 20), variation=(0.5, 1.5), speed=(1e5, 3e7)
 )
 _DOWNLOAD = _FETCH._replace(received=(1e4, 3e7), pause=(0.01, 1))
+_FAILED_CALL = Exchange("tcp", answered=(0, 0), refused=(-1, 1), tries=(1, 7))
+_FAILING_SHARE = 0.005  # with more, a beacon to a dead server begins to pass
 
 _DISCOVERY = (137, 138, 547, 1900, 3702, 5353, 5355)
 # Unreachable host and port; then IPv6's listener reports, and router and neighbour discovery.
@@ -106,3 +110,14 @@ def errand_flows(ordinary: Batch, *, flows: int, seed: int, lookalikes: bool = F
     """
     families = _ERRANDS | _LOOKALIKES if lookalikes else _ERRANDS
     return launch(families, ordinary, flows=flows, seed=seed) | {"label": constant(BENIGN, flows)}
+
+
+def failed_calls(ordinary: Batch, rng: np.random.Generator) -> Batch:
+    """A few calls that were answered, made again in vain, as when a server restarts."""
+    (served,) = ((ordinary["proto"] == "tcp") & (ordinary["dst_packets"] > 2)).nonzero()
+    rows = served[rng.random(len(served)) < _FAILING_SHARE]
+    calls = {name: ordinary[name][rows] for name in ("ts", "src_ip", "dst_ip", "dst_port")}
+    calls["ts"] = calls["ts"] + rng.uniform(0, 30, len(rows))
+    episodes = Episodes(np.ones(len(rows), np.int64), rng)
+    failures = exchanges(_FAILED_CALL, episodes, rng, dst_port=np.zeros(len(rows)))
+    return failures | calls | {"label": constant(BENIGN, len(rows))}

@@ -15,7 +15,12 @@ from edge_sdk.learn.compact import SMOOTHING
 
 PASSED_SHARE = 0.999
 
-_LOWEST, _HIGHEST = 1.0, 4.0  # log-odds at which referral may begin
+# Log-odds at which referral may begin. A few hundred held-out rows seldom hold the flow that
+# comes once a day, so a quiet rehearsal is no reason to refer at less than nine to one.
+_LOWEST = log(9)
+# The most for an estimate, and for what `_TAIL_ROWS` rows really scored, as a young fleet's do.
+_HIGHEST_GUESSED, _HIGHEST_SEEN = 4.0, 5.5
+_TAIL_ROWS = 20
 _CERTAIN = log(2 / SMOOTHING - 1)  # the log-odds that training aims at for an attack
 
 
@@ -25,12 +30,26 @@ def pinned_calibration(benign: NDArray[np.int64]) -> Calibration:
     Args:
         benign: Held-out benign rows, counted by the first output's byte.
     """
-    order = LOGITS.argsort()
-    passed = benign[order].cumsum()
-    highest = LOGITS[order][passed.searchsorted(PASSED_SHARE * passed[-1])]
-    start = np.clip(highest if passed[-1] else np.inf, _LOWEST, _HIGHEST) + LOGIT_STEP / 2
+    start = max(_rarely_passed(benign), _LOWEST) + LOGIT_STEP / 2
     costs = Costs()
     refer = log(costs.referral / (costs.miss - costs.referral))
     alert = log((costs.false_alarm - costs.referral) / costs.referral)
     slope = 2 * (alert - refer) / (_CERTAIN - start)
     return Calibration(float(slope), float(refer - slope * start))
+
+
+def _rarely_passed(benign: NDArray[np.int64]) -> float:
+    """The log-odds that `PASSED_SHARE` of benign rows stay within, up to the limits.
+
+    Too few rows cannot show it, so it is read off an exponential tail fitted to their highest.
+    """
+    if (rows := int(benign.sum())) < 1:
+        return _HIGHEST_GUESSED
+    beyond = (1 - PASSED_SHARE) * rows
+    tail = max(min(_TAIL_ROWS, rows), beyond)
+    order = LOGITS.argsort()[::-1]
+    reached = np.maximum.accumulate(benign[order].cumsum()).clip(0, tail)  # noise can be negative
+    foot = LOGITS[order][reached.argmax()]
+    excess = np.diff(reached, prepend=0) @ LOGITS[order] / tail - foot
+    limit = np.clip(foot, _HIGHEST_GUESSED, _HIGHEST_SEEN)
+    return float(min(foot + excess * log(tail / beyond), limit))

@@ -14,7 +14,7 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.features.habits import WEEK, Habits
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
 from edge_sdk.learn.attacks import ATTACKS, attack_flows
-from edge_sdk.learn.errands import errand_flows
+from edge_sdk.learn.errands import errand_flows, failed_calls
 from edge_sdk.learn.rows import OTHER
 from edge_sdk.learn.traffic import constant, in_time_order, pieces, select
 
@@ -23,11 +23,12 @@ CLASSES = (BENIGN, *ATTACKS, OTHER)
 
 MIN_FLOWS = 10
 
-# The traffic is replayed in three takes, each with generated flows of its own.
-_TAKES = 3
+# The traffic is replayed in several takes, each with generated flows of its own.
+_TAKES = 6
 _TAKE_FLOWS = 30_000
 _ATTACK_FLOWS, _ERRAND_FLOWS = 8_000, 2_000  # in each take
-_OWN_FLOWS = 4_000  # kept from each take; three times as many from the traffic as it came
+_KEEP_EVERY = 2  # generated flow: a few flows of many episodes teach more than all of a few
+_OWN_FLOWS = 2_000  # kept from each take; as many again from the traffic as it came
 _REST = 3600.0  # seconds between two copies of a short capture
 
 
@@ -62,7 +63,7 @@ def training_rows(
     length = min(len(times), _TAKE_FLOWS)
     for take, start in enumerate(np.linspace(0, len(times) - length, _TAKES).astype(int)):
         stretch = select(whole, slice(start, start + length))
-        parts.append(_take(stretch, architecture, rng, settled=take == 1))
+        parts.append(_take(stretch, architecture, rng, settled=take % 2 == 1))
     times, cells, labels = map(np.concatenate, zip(*parts, strict=True))
     order = times.argsort(kind="stable")
     return Labelled(cells[order], labels[order])
@@ -117,8 +118,10 @@ def _take(
     generated = (
         attack_flows(own, flows=_ATTACK_FLOWS, seed=seed),
         errand_flows(own, flows=_ERRAND_FLOWS, seed=seed + 1),
+        failed_calls(own, rng),
     )
-    played = in_time_order([own, *(g | {"kept": np.ones(len(g["ts"]), int)} for g in generated)])
+    thinned = (g | {"kept": rng.integers(_KEEP_EVERY, size=len(g["ts"])) == 0} for g in generated)
+    played = in_time_order([own, *thinned])
     kept = np.arange(len(played["ts"])).repeat(played["kept"])
     cells = cells_of(played, architecture, settled=settled)[kept]
     return start + (played["ts"][kept] - start) % period, cells, played["label"][kept]

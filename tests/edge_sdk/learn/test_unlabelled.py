@@ -8,6 +8,7 @@ from edge_sdk import Costs, Detector, InputError
 from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.attacks import ATTACKS
+from edge_sdk.learn.errands import failed_calls
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.thresholds import pinned_calibration
 from edge_sdk.learn.traffic import constant, in_time_order, select
@@ -49,6 +50,16 @@ def test_later_ordinary_flows_pass_and_attacks_do_not(model):
     assert flagged(model, ORDINARY)[6000:].mean() < 0.005
     assert flagged(model, INFECTED)[BEACON].mean() > 0.95
     assert flagged(model, WARD)[WARD["label"] != "benign"].mean() > 0.85
+
+
+def test_failed_calls_are_a_few_of_the_sites_own_left_unanswered():
+    def callers(batch):
+        return set(zip(batch["src_ip"], batch["dst_ip"], batch["dst_port"], strict=True))
+
+    failed = failed_calls(ORDINARY, np.random.default_rng(0))
+    assert 10 < len(failed["ts"]) < len(ORDINARY["ts"]) / 100
+    assert callers(failed) <= callers(select(ORDINARY, ORDINARY["dst_packets"] > 2))
+    assert (set(failed["dst_packets"]), set(failed["label"])) == ({0, 1}, {"benign"})
 
 
 def test_a_model_holds_no_address(model):
@@ -101,12 +112,27 @@ def test_training_rows_hold_every_class_early_and_late_and_ignore_labels():
     np.testing.assert_array_equal(training_rows([unlabelled]).cells, cells)
 
 
-@pytest.mark.parametrize(("highest", "first_referred"), [(-5, 1.2), (2.4, 2.55), (9, 4.2)])
-def test_referral_begins_above_the_benign_rows_within_limits(highest, first_referred):
-    benign = 500 * (abs(LOGITS - highest) < 0.08) + 5000 * (abs(LOGITS + 6) < 0.08)
+@pytest.mark.parametrize(
+    ("rows", "highest", "first_referred"),
+    [(500, -5, 2.4), (500, 2.4, 2.55), (500, 4.8, 4.95), (500, 9, 5.7), (10, 9, 4.2)],
+)
+def test_referral_begins_above_the_benign_rows_within_limits(rows, highest, first_referred):
+    benign = rows * (abs(LOGITS - highest) < 0.08) + 5000 * (abs(LOGITS + 6) < 0.08)
     actions = Costs().decide(pinned_calibration(benign).probability(LOGITS))
     assert LOGITS[actions > 0].min() == pytest.approx(first_referred)
-    assert set(actions[LOGITS > 6]) == {1}
+    assert set(actions[LOGITS > 6.5]) == {1}
+
+
+def test_a_few_scattered_scores_raise_the_threshold_past_the_highest_of_them():
+    def first_referred(scores):
+        benign = np.bincount(abs(LOGITS - scores[:, None]).argmin(1), minlength=256)
+        return LOGITS[Costs().decide(pinned_calibration(benign).probability(LOGITS)) > 0].min()
+
+    # An exponential tail, which one row in a thousand would follow past 3.2.
+    few, many = (-3.7 - np.log((np.arange(rows) + 0.5) / rows) for rows in (100, 100_000))
+    assert few.max() < 2
+    assert first_referred(few) == pytest.approx(first_referred(many), abs=0.4)
+    assert first_referred(many) == pytest.approx(3.3, abs=0.1)
 
 
 def test_traffic_that_is_all_attack_is_refused():
