@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.detect.runtime import FirstLayer, Runtime
+from edge_sdk.detect.first_layer import FirstLayer, first_layer
+from edge_sdk.detect.runtime import Runtime
 
 Game = Callable[[NDArray[np.bool_]], NDArray[np.int8]]
 """From (coalitions, players), true where a player is shown, to an output for each coalition."""
@@ -21,7 +22,7 @@ _BLOCK = 64
 
 def games_on(runtime: Runtime, coalitions: int) -> Games:
     """For at most so many `coalitions` a call."""
-    layer = runtime.first_layer()
+    layer = first_layer(runtime)
     return _Summed(layer, coalitions) if layer else partial(_whole, runtime)
 
 

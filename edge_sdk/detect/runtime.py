@@ -1,13 +1,12 @@
 """Runs an int8 graph on LiteRT."""
 
 import os
-import struct
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +22,6 @@ else:
     from ai_edge_litert.interpreter import Interpreter
 
 
-_SUBGRAPHS, _INPUTS, _OPERATORS = 2, 1, 3  # fields of a model and of its subgraph, in the schema
 _GREETING = b"INFO: Created TensorFlow Lite XNNPACK delegate for CPU.\n"
 _greeted = threading.Lock()  # taken once, and never given back
 
@@ -51,15 +49,6 @@ def _without_greeting() -> Iterator[None]:
         os.close(original)
 
 
-class FirstLayer(NamedTuple):
-    """(inputs @ `matrix` + `bias`) * `scales`, rounded to bytes, is what the graph `rest` reads."""
-
-    matrix: NDArray[np.float32]
-    bias: NDArray[np.float32]
-    scales: NDArray[np.float32]
-    rest: bytes
-
-
 class Runtime:
     """One graph on one thread. Any thread may call it; calls take turns."""
 
@@ -77,7 +66,7 @@ class Runtime:
         self._source, self._result = source["index"], result["index"]
         self._rows, self.inputs = source["shape"].tolist()
         self.outputs = int(result["shape"][1])
-        self._graph, self._lock = graph, threading.Lock()
+        self.graph, self._lock = graph, threading.Lock()
 
     def run(self, inputs: NDArray[np.int8]) -> NDArray[np.int8]:
         """(rows, inputs) to (rows, outputs), for one row or more."""
@@ -92,50 +81,12 @@ class Runtime:
             outputs: NDArray[np.int8] = interpreter.get_tensor(self._result)
             return outputs
 
-    def first_layer(self) -> FirstLayer | None:
-        """None unless the graph begins with one dense layer over all its inputs."""
-        interpreter = self._interpreter
+    def constant(self, tensor: int) -> NDArray[np.integer[Any]]:
         with self._lock:
-            # Neither runtime has a public way to read an operator.
-            operator = interpreter._get_op_details(0)
-            (source, *constants), (result, *_) = (
-                operator[side].tolist() for side in ("inputs", "outputs")
-            )
-            if operator["op_name"] != "FULLY_CONNECTED":
-                return None
-            matrix, bias = (interpreter.get_tensor(each).astype(np.float32) for each in constants)
-            before, weights, after = (
-                interpreter._get_tensor_details(each, 0)["quantization_parameters"]["scales"]
-                for each in (source, constants[0], result)
-            )
-        rest = _after_first_operator(self._graph, result)
-        return FirstLayer(matrix.T.copy(), bias, before * weights / after, rest)
+            return np.asarray(self._interpreter.get_tensor(tensor))
 
-
-def _after_first_operator(graph: bytes, result: int) -> bytes:
-    """The graph without that operator, whose `result` becomes the input.
-
-    Three numbers change in a flatbuffer that the runtime has verified. LiteRT's own reader of
-    the format would add megabytes to a gateway, and tflite-runtime has none.
-    """
-    data = bytearray(graph)
-
-    def read(place: int, kind: str = "<i") -> int:
-        return int(struct.unpack_from(kind, data, place)[0])
-
-    def follow(place: int) -> int:
-        return place + read(place)
-
-    def field(table: int, number: int) -> int:
-        return table + read(table - read(table) + 4 + 2 * number, "<H")
-
-    body = follow(follow(field(follow(0), _SUBGRAPHS)) + 4)
-    inputs, operators = field(body, _INPUTS), field(body, _OPERATORS)
-    # A list is its length and then its items, so the shorter one begins an item later.
-    for place, value in (
-        (follow(inputs) + 4, result),
-        (follow(operators) + 4, read(follow(operators)) - 1),
-        (operators, read(operators) + 4),
-    ):
-        struct.pack_into("<i", data, place, value)
-    return bytes(data)
+    def scales(self) -> dict[int, NDArray[np.float32]]:
+        """What one step is worth in each tensor, or in each of its channels."""
+        with self._lock:
+            tensors = self._interpreter.get_tensor_details()
+        return {each["index"]: each["quantization_parameters"]["scales"] for each in tensors}

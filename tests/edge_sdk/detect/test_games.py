@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.first_layer import first_layer
 from edge_sdk.detect.games import games_on
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.detect.scorer import Scorer
@@ -17,7 +18,7 @@ from tests.recurrent_samples import STREAM, stream, surveyed
 def test_summing_players_parts_gives_the_graphs_own_outputs(coalitions):
     rng, network = np.random.default_rng(0), Compact(96, 4)
     runtime = Runtime(export_graph(network, network.initial(rng) * 6))
-    assert runtime.first_layer()
+    assert first_layer(runtime)
     words = rng.integers(-127, 128, 96, np.int8).view(np.uint64)
     owners, shown = np.arange(12) % 9, rng.random((coalitions, 9)) < 0.5
     play = games_on(runtime, 256)(words, np.arange(9)[:, None] == owners)
