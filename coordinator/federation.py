@@ -175,7 +175,8 @@ class Federation:
         if private := bool(counts["variance"]):
             schema = coarse.with_wide_edges(schema)
         local = _for_privacy(self._plan.local) if private else self._plan.local
-        # Roots, because full inverse frequencies let a handful of rows jolt every update.
+        # Roots, because full inverse frequencies let a handful of rows jolt every update. The
+        # floor keeps them within a gateway's `MAX_CLASS_RATIO`.
         class_weights = np.maximum(sizes, sizes.sum() / 1000) ** -0.5
         class_weights *= sizes.sum() / (class_weights @ sizes)
         weights = network_for(schema, len(classes)).initial(self._rng)

@@ -32,6 +32,7 @@ MAX_CLASSES = 256
 FAITHFULNESS_BINS = 100
 DRIFT_BINS = 33
 MAX_WEIGHT = 3  # of one gateway's update, where the mean gateway's is 1
+MAX_CLASS_RATIO = 32  # between class weights, or all but one class's holders could be silenced
 MAX_LOSS = 16
 FIXED_POINT = 1024
 """Sums are of integers, so a weight or a loss travels as a multiple of 1 / FIXED_POINT."""
@@ -155,6 +156,11 @@ class Train(Question, frozen=True, kw_only=True, tag="train"):
     reference_rows: Annotated[float, Meta(ge=1, le=1e9)]
     adversarial: Annotated[float, Meta(ge=0, le=0.5)] = 0.0  # a radius, in these ranks
     ranks: Annotated[tuple[Sketch, ...], Meta(max_length=200_000)] = ()
+
+    def __post_init__(self) -> None:
+        weights = self.class_weights
+        if len(weights) != len(self.classes) or max(weights) > MAX_CLASS_RATIO * min(weights):
+            raise ValueError("its class weights do not fit its classes, or are too uneven")
 
     def parts(self) -> dict[str, Part]:
         return {

@@ -139,7 +139,7 @@ class Site:
             # Dropout's masks go by place in the batch, so one row would change the others'.
             schema = replace(schema, architecture=replace(schema.architecture, dropout=0.0))
         encoder, network = encoder_for(schema), network_for(schema, len(question.classes))
-        if len(model) != 2 * network.size or len(question.class_weights) != len(question.classes):
+        if len(model) != 2 * network.size:
             raise ProtocolError("the task's weights do not fit its schema and classes")
         start = np.frombuffer(model, "<f2").astype(np.float32)
         if not np.isfinite(start).all():
@@ -171,7 +171,8 @@ class Site:
             losses = np.logaddexp(0, np.where(attack, -logits, logits)).clip(max=MAX_LOSS)
             weight = min(masses.sum() / question.reference_rows, MAX_WEIGHT)
             counts = {
-                "weight": round(FIXED_POINT * weight),
+                # Never 0, or a large `reference_rows` would leave only the largest site in a sum.
+                "weight": max(round(FIXED_POINT * weight), 1),
                 "loss": FIXED_POINT * losses.sum(),
                 "confusion": cross_counts(attack, logits >= 0, (2, 2)),
             }
