@@ -66,7 +66,6 @@ def command(
     """
     with needs_extra("bench"):
         import msgspec
-        from msgspec.structs import replace
 
         from bench import recipes
         from bench.evaluation.laboratory import cluster_workers, local_workers
@@ -75,9 +74,7 @@ def command(
         from bench.evaluation.studies import evaluate
         from bench.ward import ward_flows, write_conn_log
 
-    recipe = recipes.load(name)
-    plan = replace(recipe.plan, rounds=rounds or recipe.plan.rounds)
-    recipe = replace(recipe, plan=plan, gateways=gateways or recipe.gateways)
+    recipe = recipes.load(name, gateways=gateways, rounds=rounds)
     names = [each.strip().lower() for given in study for each in given.split(",")]
     synthetic = not files
     if synthetic:

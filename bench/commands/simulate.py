@@ -19,13 +19,14 @@ from edge_sdk.cli import needs_extra
     "name",
     default="compact",
     metavar="NAME",
-    help="compact, bilstm, cnn-lstm or cnn-rnn; or a paper's own settings, as in paper-bilstm.",
+    help="compact, bilstm, cnn-lstm or cnn-rnn; a paper's own settings, as in paper-bilstm; "
+    "or a .toml file of yours.",
 )
 @click.option("--gateways", type=click.IntRange(3, 300), help="[default: 20, or the recipe's]")
 @click.option("--rounds", type=click.IntRange(1), help="[default: 80, or the recipe's]")
 @click.option("--broker", metavar="mqtt://HOST:PORT", help="Use this, not the embedded broker.")
 @click.option("--epsilon", type=float, help="Make each gateway's answers differentially private.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="Never reaches a key or a mask.")
+@click.option("--seed", type=click.IntRange(0), help="Never reaches a key or a mask.  [default: 0]")
 def command(
     files: tuple[Path, ...],
     out: Path,
@@ -37,7 +38,7 @@ def command(
     rounds: int | None,
     broker: str | None,
     epsilon: float | None,
-    seed: int,
+    seed: int | None,
 ) -> None:
     """Federate a detector on labelled files, or on a synthetic ward.
 
@@ -53,15 +54,15 @@ def command(
         from bench.ward import ward_flows, write_conn_log
         from edge_sdk.transport import Broker
 
-    recipe = recipes.load(name)
-    plan = replace(recipe.plan, rounds=rounds or recipe.plan.rounds, seed=seed)
+    recipe = recipes.load(name, gateways=gateways, rounds=rounds)
+    plan = recipe.plan if seed is None else replace(recipe.plan, seed=seed)
     address = Broker.parse(broker) if broker else None
-    setup = Setup(gateways or recipe.gateways, recipe.alpha, epsilon, address)
+    setup = Setup(recipe.gateways, recipe.alpha, epsilon, address)
     out.mkdir(parents=True, exist_ok=True)
     synthetic = not files
     if synthetic:
         files = (out / "conn.log",)
-        write_conn_log(ward_flows(seed=seed), files[0])
+        write_conn_log(ward_flows(seed=plan.seed), files[0])
     data = Dataset.read(files, test, label=label, benign=benign, architecture=plan.architecture)
     report = simulate(data, plan, setup, out, files=files, synthetic=synthetic)
     for objection in report.objections:

@@ -1,31 +1,34 @@
-"""Named settings for a simulation: each paper's own, and a default for each detector."""
+"""Settings for a simulation: each paper's own, a default for each detector, or a user's file."""
 
-from importlib.resources import files
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from coordinator.federation import Plan
+from edge_sdk.daemon.toml import load_toml
 from edge_sdk.errors import InputError
 
-NAMES = tuple(
-    sorted(
-        file.name.removesuffix(".toml")
-        for file in files(__name__).iterdir()
-        if file.name.endswith(".toml")
-    )
-)
+_FILES = {path.stem: path for path in Path(__file__).parent.glob("*.toml")}
+NAMES = tuple(sorted(_FILES))
 
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How a fleet trains, its size, and the Dirichlet `alpha` by which rows are dealt to it."""
 
     plan: Plan = Plan()
-    gateways: Annotated[int, msgspec.Meta(ge=3)] = 20
-    alpha: Annotated[float, msgspec.Meta(gt=0)] = 0.5
+    gateways: Annotated[int, msgspec.Meta(ge=3, le=300)] = 20
+    alpha: Annotated[float, msgspec.Meta(ge=1e-3, le=1e6)] = 0.5
 
 
-def load(name: str) -> Recipe:
-    if name not in NAMES:
-        raise InputError(f"no recipe is called {name!r}: choose from {', '.join(NAMES)}")
-    return msgspec.toml.decode((files(__name__) / f"{name}.toml").read_bytes(), type=Recipe)
+def load(name: str, *, gateways: int | None = None, rounds: int | None = None) -> Recipe:
+    """The recipe of this name, or in this .toml file, with any other size or length given."""
+    path = Path(name) if name.lower().endswith(".toml") else _FILES.get(name.lower())
+    if not path:
+        raise InputError(
+            f"no recipe is called {name!r}: choose from {', '.join(NAMES)}, or give a .toml file"
+        )
+    recipe = load_toml(path, Recipe, lambda _: None)
+    plan = replace(recipe.plan, rounds=rounds or recipe.plan.rounds)
+    return replace(recipe, plan=plan, gateways=gateways or recipe.gateways)

@@ -15,3 +15,24 @@ def test_each_detector_has_a_default_and_each_published_one_its_papers_recipe():
 def test_an_unknown_name_is_refused_with_the_known_ones():
     with pytest.raises(InputError, match=r"no recipe is called '\.\./lstm': choose from bilstm, "):
         recipes.load("../lstm")
+
+
+def test_a_file_of_ones_own_is_a_recipe(tmp_path):
+    path = tmp_path / "own.toml"
+    path.write_text('gateways = 5\n[plan]\nrounds = 7\narchitecture.name = "bilstm"', "utf-8-sig")
+    recipe = recipes.load(str(path), rounds=2)
+    assert (recipe.gateways, recipe.plan.rounds, recipe.plan.architecture.name) == (5, 2, "bilstm")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[plan]\nlocal = { stpes = 3 }", "plan, local: .* `stpes` here: did you mean `steps`"),
+        ("alpha = inf", "alpha: Expected"),
+        ("[plan", ".*line 1|.*end of document"),
+    ],
+)
+def test_a_mistake_in_a_recipe_is_named_with_its_file(tmp_path, text, cause):
+    (tmp_path / "own.toml").write_text(text)
+    with pytest.raises(InputError, match=f"own.toml: ({cause})"):
+        recipes.load(str(tmp_path / "own.toml"))
