@@ -169,8 +169,8 @@ class Federation:
         counts = aggregation.total(aggregation.capped(groups, claimed))
         sizes, (benign, attack) = counts["classes"], counts["cells"]
         if not sizes[0] or not sizes[1:].any():
-            cause = "too few, for their privacy noise," if counts["variance"] else "no"
-            raise FleetError(f"the gateways hold {cause} {'attack' if sizes[0] else 'benign'} rows")
+            lack = "too few {} rows for their privacy noise" if counts["variance"] else "no {} rows"
+            raise FleetError("the gateways hold " + lack.format("attack" if sizes[0] else "benign"))
         schema = agree_schema(layout, benign, attack, self._plan.architecture)
         if private := bool(counts["variance"]):
             schema = coarse.with_wide_edges(schema)

@@ -80,6 +80,6 @@ def test_the_other_benchmarks_run_from_the_command_line(fedward, file):
     assert costs["3_gateways"]["epsilon_1"]["epsilon"] == pytest.approx(1)
     leaks = bench("membership", "--shadows=2", "--no-control", "--epsilon=0", "--epsilon=0.1")
     assert abs(leaks["no_privacy"]["lira"]["advantage"]) < 0.1
-    assert "too few, for their privacy noise" in leaks["epsilon_0.1"]
+    assert "rows for their privacy noise" in leaks["epsilon_0.1"]
     refused = fedward("bench", "poisoning", file, "--attack=nope", status=2)
     assert "flipped labels" in refused.stderr

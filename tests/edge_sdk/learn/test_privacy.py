@@ -182,6 +182,16 @@ def test_no_setting_lets_a_row_outweigh_the_noise(clip, class_weight, monkeypatc
     assert moved * gateway.budget.accountant.multiplier(question.privacy_share) <= noise * 1.001
 
 
+def test_steps_sample_rows_in_secret_at_the_rate_that_was_paid_for(monkeypatch):
+    sizes, blank = [], np.zeros(NETWORK.size, np.float32)
+    monkeypatch.setattr(fedprox, "_clipped", lambda *it: sizes.append(len(it[3])) or blank.copy())
+    question = replace(TRAIN, local=LocalTraining(steps=40, batch_size=100), reference_rows=1000)
+    for _ in range(2):
+        site(epsilon=1).work(task(question, HALVES))
+    assert np.mean(sizes) == pytest.approx(200, abs=15)  # ten standard errors
+    assert sizes[:40] != sizes[40:]
+
+
 def test_whether_a_private_gateway_answers_does_not_depend_on_its_rows():
     for question, model in (SURVEY, b""), (TRAIN, HALVES), (EVALUATE, MODEL.encode()):
         assert site(0, epsilon=1).work(task(question, model))
@@ -275,5 +285,5 @@ def test_a_private_fleet_learns_and_may_release_and_then_has_no_rows_left():
     assert accuracy(model) > 0.97
     assert total(groups)["outputs"].sum() == pytest.approx(15_000, rel=0.1)
     assert rule(model, None, groups, costs=Costs()).objections == []
-    with pytest.raises(FleetError, match="too few, for their privacy noise"):
+    with pytest.raises(FleetError, match="rows for their privacy noise"):
         federation.survey(names, TABLE, CLASSES)
