@@ -42,10 +42,18 @@ def detection(subject: Subject) -> Study:
         fmean(sum(getattr(round_, total) for round_ in report.rounds) for report in reports)
         for total in ("bytes_up", "bytes_down", "participants")
     )
+    summary = (
+        f"Federated and released as int8, {name} scores F1 {figures['f1'].mean:.4f}; the same "
+        f"weights in floats score {fmean(report.test.float_f1 for report in reports):.4f}."
+    )
+    if refused := [report for report in reports if report.objections]:
+        summary += (
+            f" A running fleet would not release {len(refused)} of {len(reports)}: "
+            f"at seed {refused[0].seed}, {refused[0].objections[0]}."
+        )
     return Finding(
         "Detection",
-        f"Federated and released as int8, {name} scores F1 {figures['f1'].mean:.4f}; the same "
-        f"weights in floats score {fmean(report.test.float_f1 for report in reports):.4f}.",
+        summary,
         {
             "figures": _wide({name: figures}, _DETECTION),
             "beyond": _wide({name: figures}, _BEYOND),

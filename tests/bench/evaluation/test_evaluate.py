@@ -13,6 +13,7 @@ from bench.evaluation.laboratory import results_of
 from bench.evaluation.runs import Run, Source, seeded
 from bench.evaluation.studies import USUAL, evaluate
 from bench.recipes import Recipe
+from coordinator import gate
 from coordinator.federation import Plan
 from edge_sdk.errors import InputError
 from tests.samples import table, write_table
@@ -101,6 +102,14 @@ def test_the_other_studies(file, out, tmp_path):
     assert carried["as it is"]["fpr"].mean > 0.15 > 0.05 > carried["personalised"]["fpr"].mean
     learned = studies["new-class"].tables["classes"].rows["exfiltration"]
     assert learned["caught_before"].mean < 0.5 < 0.9 < learned["caught_after"].mean
+
+
+def test_a_detector_that_the_gate_would_refuse_is_said_to_be(file, tmp_path, monkeypatch):
+    monkeypatch.setattr(gate, "MAX_ECE", -1)
+    with ThreadPoolExecutor(1) as executor:
+        run = Run(Source.of([file]), Recipe(Plan(rounds=1), gateways=3))
+        finding = evaluate(run, [], executor, tmp_path, seeds=1).studies["detection"]
+    assert "A running fleet would not release 1 of 1: at seed 0, its " in finding.summary
 
 
 def test_runs_that_ended_outlive_a_failure(file, tmp_path, monkeypatch):
