@@ -17,9 +17,9 @@ from edge_sdk.learn.questions import Counts
 Aggregation = Literal["mean", "trimmed mean", "median"]
 
 LARGE_GROUP, SMALL_GROUP = 20, 5
+NOISE_FLOOR = 4  # standard deviations of privacy noise, under which a total gives a count as 0
 _LARGE_ROUND = 50
 _TRIMMED_SHARE = 0.3  # at each end: 5 poisoners in 100 spoil at most a quarter of groups of 5
-_NOISE_FLOOR = 4  # standard deviations
 # A good detector's errors are all under the floor, and it must not seem to make none.
 _UNFLOORED = ("variance", "outputs", "rival_outputs")
 _OUTLIER = 3  # times the median group
@@ -55,7 +55,7 @@ def combine(updates: Sequence[Floats], weights: Sequence[float], how: Aggregatio
 def total(groups: Sequence[Counts]) -> Counts:
     """The groups' counts added up. Counts that noise alone could explain are taken as zero."""
     counts = {name: np.sum([group[name] for group in groups], axis=0) for name in groups[0]}
-    floor = _NOISE_FLOOR * np.sqrt(counts["variance"])
+    floor = NOISE_FLOOR * np.sqrt(counts["variance"])
     return {
         name: np.where(part >= (0 if name in _UNFLOORED else floor), part, 0)
         for name, part in counts.items()

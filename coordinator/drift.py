@@ -4,6 +4,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from coordinator.aggregation import NOISE_FLOOR
 from edge_sdk.detect.bundle import LOGITS, Model
 from edge_sdk.detect.decision import REFER
 from edge_sdk.learn import coarse
@@ -12,7 +13,6 @@ from edge_sdk.learn.questions import Counts
 FEATURE_LIMIT, SCORE_LIMIT, FAITHFULNESS_LIMIT = 0.2, 0.05, 0.2
 _REFERRAL_LIMIT = 0.005
 _CHANCE = 2  # standard deviations in each bin
-_HIDDEN = 4  # standard deviations of privacy noise, under which a fleet's total gives a count as 0
 _SCORES, _FAITHFULNESS, _REFERRALS = "the scores", "faithfulness", "the referral rate"
 
 
@@ -50,7 +50,7 @@ def measure(model: Model, baseline: Counts, latest: Counts) -> Drift:
     def shift(before: NDArray[np.number], after: NDArray[np.number]) -> float:
         counts = np.array([before, after], float)
         # A count that noise has hidden is taken to be as near the other's as it can have been.
-        alike = np.minimum((counts / rows)[::-1] * rows, _HIDDEN * np.sqrt(noise))
+        alike = np.minimum((counts / rows)[::-1] * rows, NOISE_FLOOR * np.sqrt(noise))
         return _total_variation(np.where(counts, counts, alike), noise)
 
     pairs = zip(model.schema.players(), baseline["features"], latest["features"], strict=True)
