@@ -1,5 +1,6 @@
 """A gateway's part in its fleet. Whatever goes wrong here, detection goes on."""
 
+import threading
 import time
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -27,6 +28,7 @@ from edge_sdk.keyfiles import (
 from edge_sdk.learn.observation import Unobserved
 from edge_sdk.participant import Participant
 from edge_sdk.protocol.identity import Identity
+from edge_sdk.protocol.memory import REWRITTEN
 from edge_sdk.protocol.messages import Status, Terms
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.transport import Broker
@@ -34,7 +36,8 @@ from edge_sdk.transport import Broker
 if TYPE_CHECKING:
     from edge_sdk.daemon.sharing import Sharer
 
-_GRACE_S = 60  # without a broker, before that is worth a notice
+_GRACE_S = 60  # offline, before that is worth a notice
+_UNANSWERED = "the coordinator does not answer: it is down, or this gateway's key is revoked"
 _TRIAL_RUNS = 2
 
 
@@ -70,7 +73,8 @@ class Membership:
         self.servers = [(address.host, address.port) for address in broker.addresses]
         self._unobserved = Unobserved(min_rows=fleet.min_rows, epsilon=fleet.epsilon)
         watch.observe = self._unobserved.add
-        self._well_at, self._labels = time.monotonic(), 0
+        self._online_at, self._labels = time.monotonic(), 0
+        self._telling = threading.Lock()  # so that older news never replaces newer
         self._participant: Participant | None = None
         path = settings.state / FLEET_STATE
         try:
@@ -148,6 +152,7 @@ class Membership:
         except BundleError as error:
             self._health.say("release refused", f"a release was not installed: {error}", "medium")
             raise
+        self._tell()  # or the news of the release would still say that there is no detector
         self._trainer.learner.wake()  # the last release's personalised copy has just stood down
 
     def _report(self) -> float:
@@ -158,19 +163,28 @@ class Membership:
             health.mended("keys")
         except (FedwardError, OSError) as error:
             health.trouble("keys", str(error))
-        if not (problem := participant.problem):
-            self._well_at = now
-            health.mended("fleet")
-        elif participant.online or now - self._well_at > _GRACE_S:
-            health.trouble("fleet", problem)
+        online = participant.online
+        problem = participant.problem or ("" if online else _UNANSWERED)
+        if online:
+            self._online_at = now
+        # A standing problem is said only once, and must not keep this one from the sinks.
+        if problem == REWRITTEN:
+            health.trouble("fleet", problem, of="ledger")
+        else:
+            health.mended("fleet", of="ledger")
+            if not problem:
+                health.mended("fleet")
+            elif online or now - self._online_at > _GRACE_S:
+                health.trouble("fleet", problem)
         self._tell()
         return self._limits.heartbeat_s / 4
 
     def _tell(self) -> None:
         assert self._participant
         participant, health, counts = self._participant, self._health, self._watch.triage.counts
-        # Only their kinds: a problem's text may name a host or a file.
-        problems = ", ".join(kind for kind in health.kinds if kind != "fleet")
-        self._meter.read(participant.link_bytes, time.time())
-        figures = self._watch.inference_us, counts.incidents, problems, counts.flows
-        participant.report(Status(*figures, self._meter.declines, self._labels))
+        with self._telling:
+            # Only their kinds: a problem's text may name a host or a file.
+            problems = ", ".join(kind for kind in health.kinds if kind != "fleet")
+            self._meter.read(participant.link_bytes, time.time())
+            figures = self._watch.inference_us, counts.incidents, problems, counts.flows
+            participant.report(Status(*figures, self._meter.declines, self._labels))

@@ -105,7 +105,8 @@ class Shelf:
             BundleError: It is not the fleet's, not the pinned one, or fails its trial.
         """
         held = self._open(untrusted, "fleet")
-        if self._pin not in (None, held.id[1]):
+        # After a restore from backup, a new epoch can give the pinned number to another model.
+        if self._pin is not None and (held.id[1] != self._pin or self.release[1] == self._pin):
             raise BundleError(f"the gateway is pinned to release {self._pin}")
         if held.id <= self.release and self._pin is None:
             raise BundleError(f"offered release {held.id[1]}, running {self.release[1]}")

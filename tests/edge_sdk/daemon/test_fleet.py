@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from bench.sensors import port_scan
 from bench.ward import ward_flows, write_conn_log
 from coordinator.broker import embedded_broker
+from coordinator.enrolment import certificate_file, write_request
 from coordinator.federation import Federation, Plan
 from coordinator.rounds import Rounds
 from edge_sdk import FedwardError, keyfiles
+from edge_sdk.daemon import membership
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.flows import FLOWS
 from edge_sdk.learn.accountant import Accountant
@@ -44,17 +46,19 @@ class Fleet:
         self.folder, self.broker = folder, broker
         self.authority = Authority.create(f"fleet-{os.urandom(4).hex()}")
         self.coordinator = self.authority.enrol("coordinator", "coordinator")
-        self.rounds = Rounds(self.coordinator, broker)
+        self.running = ExitStack()
+
+    def start_afresh(self):
+        """Start the coordinator, with an empty ledger."""
+        self.running.close()
+        self.rounds = self.running.enter_context(Rounds(self.coordinator, self.broker))
 
     def gateway(self, name, fleet="", more="", limits=""):
         """Its keys and state last from one call to the next."""
         keys = self.folder / name / "keys"
         if not keys.exists():
-            keys.mkdir(parents=True)
-            identity, revocations = self.authority.enrol(name), self.authority.revocations
-            issued = keyfiles.CertificateFile(identity.authority, identity.certificate, revocations)
-            keyfiles.write(keys / f"{name}.certificate", issued)
-            keyfiles.write(keys / "private.key", keyfiles.PrivateKeyFile(identity.keys.secret))
+            issued = self.authority.certify(write_request(name, keys)[1])
+            keyfiles.write(keys / f"{name}.certificate", certificate_file(self.authority, issued))
             (labelled := keys.with_name("labelled")).mkdir()
             write_conn_log(ward_flows(1000, seed=ord(name[0])), labelled / "conn.log")
         text = f'{more}\n[fleet]\nbroker = "{self.broker}"\nkeys = "keys"\n{fleet}'
@@ -72,7 +76,8 @@ class Fleet:
 @pytest.fixture
 def fleet(tmp_path, broker):
     fleet = Fleet(tmp_path, broker)
-    with fleet.rounds:
+    with fleet.running:
+        fleet.start_afresh()
         yield fleet
 
 
@@ -141,6 +146,34 @@ def test_a_release_is_tried_before_the_swap_and_the_last_good_one_is_kept(fleet,
         )
         gateway.feed(port_scan(100, START))
         until(lambda: gateway.incidents)
+
+
+def test_a_pinned_gateway_tells_of_a_lost_ledger_and_keeps_its_model_in_the_next_epoch(fleet):
+    with fleet.gateway("a", "pin = 1") as gateway:
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        assert not fleet.release(1)
+        assert not fleet.rounds.gateways()["a"].status.problem
+        assert fleet.release(2) == ["a"]
+        assert "pinned" in gateway.notice("fleet").message
+        digest = gateway._shelf.release_digest
+
+        fleet.start_afresh()
+        until(lambda: any("rewrote its ledger" in each.message for each in gateway.notices))
+
+        fleet.coordinator = fleet.authority.enrol("coordinator", "coordinator")
+        fleet.start_afresh()
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        assert fleet.release(1) == ["a"]
+        assert gateway._shelf.release_digest == digest
+
+
+def test_a_revoked_gateway_says_that_it_is_not_answered(fleet, monkeypatch):
+    monkeypatch.setattr(membership, "_GRACE_S", 0)
+    gateway = fleet.gateway("a")
+    fleet.authority.revoke(fleet.authority.issued[-1])
+    fleet.rounds.revoke(fleet.authority.revocations)
+    with gateway:
+        until(lambda: any("does not answer" in each for each in gateway.status().problems))
 
 
 def mark(fleet):
