@@ -63,8 +63,10 @@ def open_database(path: Path) -> Iterator[sqlite3.Connection]:
         InputError: The file is damaged, cannot be written, or is from a newer fedward.
     """
     try:
+        if not path.exists():
+            path.touch(0o600)  # it holds shared incidents, and SQLite would let anyone read it
         database = sqlite3.connect(path, check_same_thread=False)
-    except sqlite3.Error as error:
+    except (sqlite3.Error, OSError) as error:
         raise InputError(f"{path}: {error}") from None
     with closing(database):
         try:

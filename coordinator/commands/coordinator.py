@@ -64,6 +64,7 @@ def status(settings: Path, as_json: bool, wait: bool) -> None:
         "releases": [", ".join(in_use) or "none"],
         "gateways": [f"{now['online']:,} of {now['enrolled']:,} online"],
         "silent": [", ".join(now["silent"]) or "none"],
+        "troubled": [", ".join(now["troubled"]) or "none"],
         "problems": list(now["problems"].values()) or ["none"],
     }
     lines = (f"{label:<10}{printable(line)}" for label, each in rows.items() for line in each)

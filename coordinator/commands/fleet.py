@@ -106,6 +106,7 @@ def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator
     _hint("Each .certificate file belongs in its gateway's key folder.")
     if office.authority.revocations != before:
         _hand_over_revocations(office, coordinator)
+    _remind_of_broker(office)
 
 
 @command.command()
@@ -122,6 +123,7 @@ def revoke(names: tuple[str, ...], authority: Path, coordinator: Path) -> None:
     _hand_over_revocations(office, coordinator)
     if "coordinator" in names:
         _hint("A coordinator can withhold that list: copy it to every gateway's key folder too.")
+    _remind_of_broker(office)
 
 
 @command.command()
@@ -132,7 +134,8 @@ def epoch(authority: Path, coordinator: Path, request: Path | None) -> None:
     """Give the coordinator a new key, and revoke the old. Needed after a restore from backup."""
     from coordinator.enrolment import Office
 
-    _open_epoch(Office.load(authority), coordinator, request)
+    _open_epoch(office := Office.load(authority), coordinator, request)
+    _remind_of_broker(office)
     _hint("Restart the coordinator. Gateways follow the new epoch by themselves.")
 
 
@@ -169,7 +172,7 @@ def mosquitto(
 ) -> None:
     """Configure mosquitto with TLS and ACLs, for a fleet that reaches it as HOST.
 
-    Run it again after you certify or revoke, and reload the broker.
+    Run it again after you certify, revoke or begin an epoch, and reload the broker.
     """
     from coordinator.enrolment import Office
     from coordinator.mosquitto import configure
@@ -209,6 +212,13 @@ def _hand_over_revocations(office: "Office", coordinator: Path) -> None:
         _hint(f"The coordinator has the new list: {office.write_revocations(coordinator)}")
     else:
         _hint(f"Copy {office.folder / REVOCATIONS} to the coordinator's key folder.")
+
+
+def _remind_of_broker(office: "Office") -> None:
+    from edge_sdk.keyfiles import BROKER_CA
+
+    if (office.folder / BROKER_CA).exists():
+        _hint("The broker's logins have changed: repeat `fedward fleet mosquitto`, and reload it.")
 
 
 def _hint(text: str) -> None:

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from coordinator.records import Observation, ReleaseRecord, RoundRecord, Run
 from coordinator.service import Service
+from edge_sdk.protocol.memory import REWRITTEN
 from edge_sdk.protocol.release import NO_RELEASE
 
 SERVICE = web.AppKey("service", Service)
@@ -82,20 +83,27 @@ def status(service: Service) -> dict[str, Any]:
     # In the order that a release passes through them, so that none is missed as it moves.
     in_use = {name: state.release(name) for name in ("waiting", "canary", "live")}
     live = (record.epoch, record.number) if (record := in_use["live"]) else NO_RELEASE
-    run = state.get(Run)
+    run, problems = state.get(Run), service.problems
+    online = {name: it.presence.status for name, it in members.items() if it.presence.online}
+    if estranged := sum(REWRITTEN in it.problem for it in online.values()):
+        problems["ledger"] = (
+            f"{estranged:,} of the gateways saw another history in the ledger, and stay out: after"
+            " a restore from backup, run `fedward fleet epoch`"
+        )
     return {
         "fleet": service.identity.fleet,
         "epoch": service.identity.epoch,
         "activity": service.activity,
-        "problems": service.problems,
+        "problems": problems,
         "paused": controls.paused,
         "approval": controls.approval,
         "releases": {name: record and record.number for name, record in in_use.items()},
         "run": run and {"number": run.number, "reason": run.reason, "failures": run.failures},
         "enrolled": sum(not it.presence.revoked for it in members.values()),
-        "online": sum(it.presence.online for it in members.values()),
+        "online": len(online),
         "behind": sum(it.awaits(live) for it in members.values()),
         "silent": sorted(name for name, it in members.items() if it.silent),
+        "troubled": sorted(name for name, it in online.items() if it.problem),
         "refused": service.rounds.refused,
         "ledger_size": service.rounds.ledger.head.size,
     }

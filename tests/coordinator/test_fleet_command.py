@@ -100,7 +100,7 @@ def test_a_name_in_use_is_replaced_only_on_request_and_nothing_is_half_done():
 
 def test_a_new_epoch_revokes_the_old_key():
     old = load_identity(KEYS / "coordinator", "coordinator")
-    fleet("epoch")
+    assert "mosquitto" not in fleet("epoch")
     assert load_identity(KEYS / "coordinator", "coordinator").epoch == 2
     assert load_revocations(KEYS / "coordinator").fingerprints == (old.certificate.fingerprint,)
 
@@ -204,6 +204,13 @@ def test_the_generated_mosquitto_refuses_the_revoked_and_tls_refuses_another_bro
     ]:
         with Participant(*credentials, work=print, on_release=print) as gateway:
             wait_until(lambda: problem in gateway.problem)  # noqa: B023
+
+
+def test_each_change_of_keys_says_that_mosquitto_needs_it_too(require):
+    require(find("openssl"), "openssl is not installed")
+    fleet("mosquitto", "127.0.0.1")
+    for change in ["certify", "keys"], ["revoke", "a"], ["epoch"]:
+        assert "repeat `fedward fleet mosquitto`" in fleet(*change)
 
 
 def test_the_generated_acl_confines_a_gateway_to_its_own_topics(secured):

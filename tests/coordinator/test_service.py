@@ -219,12 +219,18 @@ def test_after_a_restore_from_backup_a_new_epoch_releases_the_last_model_again(f
     shutil.rmtree(fleet.folder / "state")
     shutil.copytree(trained / "state", fleet.folder / "state")
     fleet.start()
-    fleet.until(lambda: all("ledger" in it.participant.problem for it in fleet.gateways.values()))
+    now = fleet.until(lambda: (it := fleet.get("status"))["troubled"] == list(THREE) and it)
+    assert "3 of the gateways saw another history" in now["problems"]["ledger"]
 
     Office.load(fleet.folder / "keys/authority").open_epoch(fleet.folder / "keys/coordinator")
     fleet.start().all_run(2, epoch=2)
     releases = fleet.gateways["a"].releases
     assert releases[-1].payload == releases[0].payload
+
+
+def test_other_users_cannot_read_the_database(new):
+    files = list(new.start().service.settings.state.glob("coordinator.db*"))
+    assert {path.stat().st_mode & 0o077 for path in files} == {0}
 
 
 def test_a_revocation_list_is_taken_from_the_key_folder(fleet):
