@@ -15,11 +15,16 @@ _PATIENCE = 4  # times the trial's length
 
 def begin(members: Mapping[str, Member], live: ReleaseId, rules: Releasing) -> Trial | None:
     """Choose canaries among those that follow releases. None in a fleet too small for a trial."""
-    following = [name for name, it in members.items() if it.presence.release == live]
-    online = [name for name in following if members[name].presence.online]
-    if len(online) < rules.canary_from:
+    online = {name: it.presence for name, it in members.items() if it.presence.online}
+    # One that is pinned, or is saving its link, would not run it, and so would halt it.
+    willing = [
+        name
+        for name, it in online.items()
+        if it.release == live and {"trial", "release"}.isdisjoint(it.status.declines)
+    ]
+    if len(online) < rules.canary_from or not willing:
         return None
-    canaries = sorted(sample(online, ceil(rules.canary_share * len(online))))
+    canaries = sorted(sample(willing, ceil(rules.canary_share * len(willing))))
     return Trial(canaries, added(members[name].past for name in canaries), Exposure(), Exposure())
 
 

@@ -187,4 +187,5 @@ class Membership:
             problems = ", ".join(kind for kind in health.kinds if kind != "fleet")
             self._meter.read(participant.link_bytes, time.time())
             figures = self._watch.inference_us, counts.incidents, problems, counts.flows
-            participant.report(Status(*figures, self._meter.declines, self._labels))
+            declines = self._meter.declines + (("trial",) if self._fleet.pin else ())
+            participant.report(Status(*figures, declines, self._labels))

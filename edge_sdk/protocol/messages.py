@@ -189,6 +189,7 @@ class Status(Record, frozen=True):
         problem: What an operator should know; empty when all is well.
         flows: Flows scored since the gateway started.
         declines: Kinds of task, or `release`, that it is not to be sent, as on a metered link.
+            With `trial` it is not to be a canary.
         labels: Drawn at random whenever its labelled rows change. 0 says nothing.
     """
 

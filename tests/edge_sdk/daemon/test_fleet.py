@@ -152,7 +152,8 @@ def test_a_pinned_gateway_tells_of_a_lost_ledger_and_keeps_its_model_in_the_next
     with fleet.gateway("a", "pin = 1") as gateway:
         assert not fleet.rounds.wait_for_gateways(["a"])
         assert not fleet.release(1)
-        assert not fleet.rounds.gateways()["a"].status.problem
+        status = fleet.rounds.gateways()["a"].status
+        assert (status.problem, status.declines) == ("", ("trial",))
         assert fleet.release(2) == ["a"]
         assert "pinned" in gateway.notice("fleet").message
         digest = gateway._shelf.release_digest

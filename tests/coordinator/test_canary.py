@@ -1,0 +1,18 @@
+from coordinator import canary
+from coordinator.results import Presence
+from coordinator.roster import Member
+from coordinator.settings import Releasing
+from edge_sdk.protocol.messages import Status
+
+LIVE = 1, 1
+
+
+def member(*declines):
+    return Member(Presence(LIVE, False, True, 0, LIVE, status=Status(declines=declines)))
+
+
+def test_a_gateway_that_would_not_run_a_release_is_no_canary():
+    members = {f"pinned-{n}": member("trial") for n in range(25)}
+    members |= {f"metered-{n}": member("train", "release") for n in range(25)}
+    assert canary.begin(members, LIVE, Releasing()) is None
+    assert canary.begin(members | {"free": member("train")}, LIVE, Releasing()).canaries == ["free"]
