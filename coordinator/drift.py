@@ -80,5 +80,7 @@ def _total_variation(counts: NDArray[np.float64], noise: NDArray[np.float64]) ->
         return 0
     pooled = counts.sum(0) / rows.sum()
     variance = pooled * (1 - pooled) * (1 / rows).sum() + (noise / rows[:, None] ** 2).sum(0)
-    gaps = np.abs(counts[0] / rows[0] - counts[1] / rows[1]) - _CHANCE * np.sqrt(variance)
+    # With Yates's correction: a quiet day explains one or two alerts, and each is a whole step.
+    chance = _CHANCE * np.sqrt(variance) + (0.5 / rows).sum()
+    gaps = np.abs(counts[0] / rows[0] - counts[1] / rows[1]) - chance
     return float(gaps.clip(0).sum() / 2)

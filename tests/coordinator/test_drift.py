@@ -43,3 +43,12 @@ def test_neither_chance_nor_privacy_noise_passes_for_drift(sigma):
 def test_a_move_to_another_bin_is_seen_through_the_noise(sigma):
     rng = np.random.default_rng(0)
     assert drift.measure(MODEL, observe(rng, sigma), observe(rng, sigma, [9])).needs_training
+
+
+@pytest.mark.parametrize(("alerts", "moved"), [(1, []), (20, ["faithfulness"])])
+def test_one_poorly_explained_alert_is_not_drift(alerts, moved):
+    baseline = observe(np.random.default_rng(0), 0)
+    latest = baseline | {"faithfulness": np.zeros(FAITHFULNESS_BINS)}
+    baseline["faithfulness"][[0, -1]] = 5, 95
+    latest["faithfulness"][0] = alerts
+    assert drift.measure(MODEL, baseline, latest).moved == moved
