@@ -147,6 +147,9 @@ class Gateway:
         self._membership: Membership | None = None
         self._terms: object = None
         self._readers: list[Spooler | Sharer] = [*self._spoolers]
+        # Before the fleet is joined, so that these count as recorded under the last run's sharing.
+        left_open, self._watch.triage.referrals_today = self._desk.resume()
+        self._announce(*left_open)
         if member:
             from edge_sdk.daemon import membership  # megabytes that a lone gateway does without
 
@@ -157,7 +160,7 @@ class Gateway:
 
     def _start(self, stack: ExitStack) -> None:
         """They stop in the opposite order, so that each is there for the last words of the next."""
-        health, triage = self._health, self._watch.triage
+        health = self._health
         stack.callback(self._store.commit)
         for worker in (*self._spoolers, self._callbacks):
             stack.enter_context(worker)
@@ -166,8 +169,6 @@ class Gateway:
         stack.enter_context(self._door)
         health.say("started", "the gateway has started")
         health.announce_to(self._announce)
-        left_open, triage.referrals_today = self._desk.resume()
-        self._announce(*left_open)
         self._apply_rules()
         if self.settings.leases:
             self._read_leases()

@@ -249,10 +249,13 @@ def test_an_attack_that_goes_on_is_answered_once_at_its_gateway(fleet):
         assert (service.cases.queue(), len(gateway._desk.lessons())) == ([], 1)
 
 
-def test_raising_the_setting_shares_nothing_from_before(fleet):
+@pytest.mark.parametrize("crashes", [False, True])
+def test_raising_the_setting_shares_nothing_from_before(fleet, crashes):
     with fleet.gateway("a", "full"):
         pass
     with fleet.gateway("a", "counts") as gateway:
+        if crashes:  # which leaves the incident open, for the next start to close
+            gateway._watch.triage.close_all = list
         gateway.feed(attack())
         until(lambda: gateway.incidents)
     keyfiles.write(fleet.folder / "a/keys/sharing", keyfiles.SharingFile("full"))
