@@ -25,7 +25,7 @@ from edge_sdk.daemon.trainer import Trainer
 from edge_sdk.daemon.watch import Watch
 from edge_sdk.detect.incidents import Incident, Notice
 from edge_sdk.detect.rules import Rule
-from edge_sdk.detect.triage import Finding, Triage
+from edge_sdk.detect.triage import Finding
 from edge_sdk.errors import FedwardError, InputError
 from edge_sdk.flows.flow import Flow, FlowLike, parse_flow
 from edge_sdk.keyfiles import load_identity
@@ -170,6 +170,7 @@ class Gateway:
         health.say("started", "the gateway has started")
         health.announce_to(self._announce)
         self._apply_rules()
+        self._follow_terms()  # before the learner starts, which personalises by the costs
         if self.settings.leases:
             self._read_leases()
         stack.callback(self._watch.finish)
@@ -191,28 +192,20 @@ class Gateway:
             raise FedwardError("the gateway is not running: use it inside its `with` block")
 
     def _detect(self) -> float:
-        if self._membership and (terms := self._membership.terms) is not self._terms:
-            self._terms = terms
-            self._decide_by(self.settings.under(terms))
+        self._follow_terms()
         return self._watch.step()
 
-    def _decide_by(self, new: Settings) -> None:
-        """Open incidents close first, so that each is judged by one policy."""
-        if new == self._trainer.settings:
+    def _follow_terms(self) -> None:
+        if not self._membership or (terms := self._membership.terms) is self._terms:
             return
-        limits, before = new.limits, self._watch.triage
-        self._publish(before.close_all())
-        triage = Triage(
-            new, explanations=limits.explanations, most_open=limits.open_incidents, live=True
-        )
-        triage.counts, triage.directory = before.counts, before.directory
-        triage.referrals_today = before.referrals_today
-        with self._store.together:
-            self._watch.triage, self._trainer.settings = triage, new
-            self._apply_rules()
-        costs = f"a miss costs {new.costs.miss / new.costs.false_alarm:g} false alarms"
-        budget = f"at most {new.referrals_a_day:,} incidents are referred a day"
-        self._health.say("terms", f"by the fleet's terms, {costs}, and {budget}")
+        self._terms = terms
+        if (new := self.settings.under(terms)) != self._trainer.settings:
+            self._watch.triage.decide_by(new)
+            self._trainer.settings = new
+            whose = "the fleet's" if terms else "its own"
+            costs = f"a miss costs {new.costs.miss / new.costs.false_alarm:g} false alarms"
+            budget = f"at most {new.referrals_a_day:,} incidents are referred a day"
+            self._health.say("terms", f"by {whose} terms, {costs}, and {budget}")
 
     def _offer(self, flow: Flow) -> bool:
         taken = self._watch.submitted.offer(flow)

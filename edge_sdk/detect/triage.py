@@ -111,14 +111,18 @@ class Triage:
         self.confirmed: Sequence[Rule] = ()
         self.actions = np.zeros(0, np.uint8)
         self.referrals_today = 0
-        self._policy, self._explanations, self._live = policy, explanations, live
+        self._explanations, self._live = explanations, live
         self._groups = Groups(most_open)
         self._cases: dict[Group, _Case] = {}
         self._residents: set[str] = set()
         self._sureness = np.zeros(_SURENESS_BINS, np.int64)
         self._now, self._offset = 0.0, 0.0
         self._day_began: float | None = None
-        costs = policy.costs
+        self.decide_by(policy)
+
+    def decide_by(self, policy: Policy) -> None:
+        """Judge later flows by this policy, which has the same devices. Incidents stay open."""
+        self._policy, costs = policy, policy.costs
         self._costs = {f: replace(costs, miss=costs.miss * f) for f in MISS_FACTORS.values()}
         miss = costs.miss * max([1, *self.directory.factors.values()])
         self._least_p = min(costs.referral / miss, costs.false_alarm / (costs.false_alarm + miss))

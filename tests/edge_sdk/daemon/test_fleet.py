@@ -211,6 +211,20 @@ def test_the_fleets_terms_change_verdicts_unless_the_site_has_its_own(fleet, own
     assert {each.action for each in gateway.incidents} == {action} - {None}
 
 
+def test_new_terms_leave_an_incident_open(fleet):
+    with fleet.gateway("a") as gateway:
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        fleet.release(1)
+        gateway.feed(port_scan(200, START))
+        until(lambda: gateway.incidents)
+        fleet.rounds.set_terms(Terms(100, 0))
+        gateway.notice("terms")
+        gateway.feed(port_scan(200, START + 1))
+    (closed,) = [each for each in gateway.incidents if each.state == "closed"]
+    assert closed.flows > 200
+    assert closed.cost == pytest.approx(100 * closed.p, abs=0.01)
+
+
 def test_an_analysts_answer_becomes_training_rows_until_it_is_undone(fleet):
     with fleet.gateway("a", more=LABELLED) as gateway:
         assert not fleet.rounds.wait_for_gateways(["a"])
