@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -127,6 +129,18 @@ def wait_for_a_result(folder):
     while not any(folder.glob("*.run")):
         pass
     raise InputError("interrupted")
+
+
+def test_workers_end_when_their_parent_is_killed():
+    script = (
+        "import os; from bench.evaluation.laboratory import local_workers\n"
+        "with local_workers(1) as pool: os._exit(pool.submit(abs, -7).result())"
+    )
+    # A worker that lived on would hold the pipes open.
+    ended = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, timeout=120, check=False
+    )
+    assert ended.returncode == 7
 
 
 def test_a_worker_refuses_a_file_that_has_changed(tmp_path):
