@@ -201,11 +201,11 @@ def test_whether_a_private_gateway_answers_does_not_depend_on_its_rows():
 
 @pytest.mark.parametrize("rows", [0, 100])
 def test_a_task_that_would_fail_on_some_rows_fails_on_all(rows):
-    astray = replace(MODEL.schema.encodings[0], column=99)
+    astray = replace(MODEL.schema.encodings[0], column=99), *MODEL.schema.encodings[1:]
     traps = [
         task(TRAIN, np.full(NETWORK.size, np.inf, "<f2").tobytes()),
         task(replace(TRAIN, class_weights=(1, 1, float("nan"))), HALVES),
-        task(replace(TRAIN, schema=replace(MODEL.schema, encodings=(astray,))), HALVES),
+        task(replace(TRAIN, schema=replace(MODEL.schema, encodings=astray)), HALVES),
         task(replace(EVALUATE, classes=CLASSES[:2]), MODEL.encode()),
     ]
     for trap in traps:

@@ -1,0 +1,41 @@
+"""That a run with default settings really goes through the defences of `aggregation`."""
+
+import numpy as np
+
+from edge_sdk.learn.questions import FIXED_POINT, Evaluate, Train, read_question
+from edge_sdk.protocol.tasks import Contribution
+from tests.fleets import federate, site
+
+
+def test_three_poisoners_in_a_round_of_fifty_do_not_move_the_weights():
+    surveyed = site(100)
+
+    def pushing(update):
+        def work(task):
+            if not isinstance(question := read_question(task), Train):
+                return surveyed.work(task)
+            counts = question.pack({"weight": FIXED_POINT, "loss": 0, "confusion": np.zeros(4)})
+            return Contribution(counts, np.full(task.update_size, update, np.float32))
+
+        return work
+
+    fleet = [pushing(1)] * 3 + [pushing(0)] * 47
+    federation, names, training = federate(fleet, rounds=0, per_round=50)
+    groups = federation.train(names, training).answer.groups
+    assert [len(group.members) for group in groups] == [5] * 10
+    assert any(group.update.all() for group in groups)
+    assert not training.velocity.any()
+
+
+def test_a_group_with_false_errors_has_no_say_in_calibration_or_at_the_gate():
+    honest = site(500)
+
+    def liar(task):
+        question, answer = read_question(task), honest.work(task)
+        if isinstance(question, Evaluate):
+            question.unpack(answer.counts)["outputs"][0, 60] = 10_000
+        return answer
+
+    federation, names, training = federate([liar, *[honest.work] * 8], rounds=3)
+    _, groups = federation.finish(names, federation.export(names, training))
+    assert [group["outputs"].sum() < 500 for group in groups] == [True, True]
