@@ -12,11 +12,12 @@ from msgspec import Struct, ValidationError, convert, field, json, to_builtins
 
 from coordinator import casebook
 from coordinator.casebook import Filed
-from coordinator.ledger import Ledger, Policy, check_format
+from coordinator.ledger import FORMAT_VERSION, Ledger, Policy
 from edge_sdk.daemon.desk import Answer
 from edge_sdk.detect.incidents import Incident
 from edge_sdk.detect.triage import DAY_S
 from edge_sdk.errors import InputError
+from edge_sdk.protocol.encoding import check_format
 from edge_sdk.protocol.messages import MAX_VERDICTS, Verdict
 from edge_sdk.sinks.formats import Event
 
@@ -86,7 +87,7 @@ class Cases:
                 for statement in casebook.SCHEMA:
                     database.execute(statement)
             (version,) = database.execute("SELECT version FROM cases_format").fetchone()
-            check_format(version, "the coordinator's review queue")
+            check_format("the coordinator's review queue", version, FORMAT_VERSION)
         uri = f"{path.resolve().as_uri()}?mode=ro"
         self._reader = sqlite3.connect(uri, uri=True, check_same_thread=False)
 

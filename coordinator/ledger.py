@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.checkpoint import Checkpoint, sign_checkpoint
+from edge_sdk.protocol.encoding import check_format
 from edge_sdk.protocol.identity import Certificate, Identity, Revocations
 from edge_sdk.protocol.merkle import Frontier, MerkleTree
 from edge_sdk.protocol.messages import ReleaseEntry, Terms
@@ -65,14 +66,6 @@ class Policy(Struct, frozen=True, omit_defaults=True, tag="policy"):
 Entry = Enrolment | Revocation | RoundEntry | Weights | ReleaseEntry | Terms | Policy
 
 
-def check_format(version: int, what: str) -> None:
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{what} has format {version} and this fedward reads format {FORMAT_VERSION}:"
-            " upgrade fedward"
-        )
-
-
 class Ledger:
     """The log in a database, whose tables `ledger` and `ledger_format` it owns.
 
@@ -95,7 +88,8 @@ class Ledger:
             stored = database.execute("SELECT version FROM ledger_format").fetchone()
             if stored is None:
                 database.execute("INSERT INTO ledger_format VALUES (?)", (FORMAT_VERSION,))
-            check_format(stored[0] if stored else FORMAT_VERSION, "the coordinator's ledger")
+            else:
+                check_format("the coordinator's ledger", stored[0], FORMAT_VERSION)
             database.execute(
                 "CREATE TABLE IF NOT EXISTS ledger (position INTEGER PRIMARY KEY,"
                 " entry BLOB NOT NULL, checkpoint TEXT NOT NULL)"

@@ -19,12 +19,12 @@ from coordinator.ledger import (
     Entry,
     Revocation,
     RoundEntry,
-    check_format,
     stored_entries,
 )
 from edge_sdk.errors import InputError, ProtocolError
 from edge_sdk.keyfiles import read_text
 from edge_sdk.protocol.checkpoint import open_checkpoint, origin
+from edge_sdk.protocol.encoding import check_format
 from edge_sdk.protocol.identity import Certificate, Trust
 from edge_sdk.protocol.memory import read_state
 from edge_sdk.protocol.merkle import MerkleTree
@@ -52,7 +52,7 @@ def export(path: Path) -> Iterator[bytes]:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
             database.execute("BEGIN")
             (version,) = database.execute("SELECT max(version) FROM ledger_format").fetchone()
-            check_format(version, f"{path}: the ledger")
+            check_format(f"{path}: the ledger", version, FORMAT_VERSION)
             (count,) = database.execute("SELECT count(*) FROM ledger").fetchone()
             yield json.encode(_Heading(_FORMAT, FORMAT_VERSION, count)) + b"\n"
             for entry, checkpoint in stored_entries(database):
@@ -150,7 +150,7 @@ def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) 
             demand(heading.format == _FORMAT, "another format")
         except (ValueError, RecursionError, ProtocolError) as error:
             raise InputError(f"{path}: not a file from `fedward ledger export`") from error
-        check_format(heading.version, f"{path}: the export")
+        check_format(f"{path}: the export", heading.version, FORMAT_VERSION)
         for number, line in enumerate(lines, 1):
             try:
                 auditor.take(json.decode(line, type=_Line))

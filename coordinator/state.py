@@ -14,6 +14,7 @@ from msgspec import Struct, json, msgpack
 from coordinator.ledger import Entry, Ledger
 from coordinator.records import Observation, Part, ReleaseRecord, RoundRecord
 from edge_sdk.errors import InputError
+from edge_sdk.protocol.encoding import check_format
 
 FORMAT_VERSION = 1
 
@@ -71,11 +72,7 @@ def open_database(path: Path) -> Iterator[sqlite3.Connection]:
     with closing(database):
         try:
             (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{path}: has format {version} and this fedward reads format"
-                    f" {FORMAT_VERSION}: upgrade fedward"
-                )
+            check_format(f"{path}:", version or FORMAT_VERSION, FORMAT_VERSION)
             if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("the file is damaged")
             database.execute("PRAGMA journal_mode = WAL")

@@ -23,7 +23,7 @@ from nacl.exceptions import CryptoError
 from nacl.public import SealedBox
 
 from edge_sdk.errors import InputError, ProtocolError
-from edge_sdk.protocol.encoding import Key, Name
+from edge_sdk.protocol.encoding import Key, Name, check_format
 from edge_sdk.protocol.identity import Certificate, Identity, Keys, Revocations, Role, Trust
 
 if TYPE_CHECKING:  # MQTT and TLS are megabytes that a gateway with no fleet does without
@@ -137,11 +137,7 @@ def read(path: Path, shape: type[File]) -> File:
         heading = json.decode(text, type=_Heading)
         if heading.format != expected:
             raise InputError(f"{path}: this is a {heading.format!r} file, not a {expected!r} file")
-        if heading.version != FORMAT_VERSION:
-            raise InputError(
-                f"{path}: has format {heading.version} and this fedward reads format"
-                f" {FORMAT_VERSION}: upgrade fedward"
-            )
+        check_format(f"{path}:", heading.version, FORMAT_VERSION)
         return json.decode(text, type=shape)
     except (DecodeError, RecursionError) as error:
         raise InputError(f"{path}: not an intact {expected} file: {error}") from error

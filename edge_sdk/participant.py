@@ -128,11 +128,6 @@ class Participant:
         return dict(self._member.refused)
 
     @property
-    def checkpoint(self) -> str:
-        """The last ledger checkpoint accepted, for `fedward ledger verify`; empty if none."""
-        return self._member.memory.state.checkpoint.note
-
-    @property
     def terms(self) -> Terms | None:
         """How the fleet would have its gateways decide, if it has said."""
         return self._member.memory.state.terms

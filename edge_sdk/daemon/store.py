@@ -10,7 +10,7 @@ from typing import Any, Literal
 from edge_sdk.daemon.folder import DATABASE
 from edge_sdk.daemon.health import Health
 from edge_sdk.daemon.settings import MB, Limits
-from edge_sdk.errors import InputError
+from edge_sdk.protocol.encoding import check_format
 
 FORMAT_VERSION = 1
 
@@ -158,11 +158,7 @@ class Store:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("it fails SQLite's check")
-            if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{self._path}: has format {version} and this fedward reads format"
-                    f" {FORMAT_VERSION}: upgrade fedward"
-                )
+            check_format(f"{self._path}:", version or FORMAT_VERSION, FORMAT_VERSION)
             if not version:
                 db.executescript(_SCHEMA)
         except BaseException:

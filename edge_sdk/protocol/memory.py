@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.checkpoint import Checkpoint, open_checkpoint
+from edge_sdk.protocol.encoding import check_format
 from edge_sdk.protocol.identity import Certificate, Identity, Revocations, Trust
 from edge_sdk.protocol.merkle import EMPTY_ROOT, is_consistent, is_included
 from edge_sdk.protocol.messages import CatchUp, Standing, Terms, TermsOffer
@@ -75,11 +76,7 @@ def read_state(stored: bytes) -> State:
     """Parse what a `Store` holds, or raise `InputError`."""
     try:
         version = json.decode(stored, type=_Version).version
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"the gateway's fleet state has format {version} and this fedward reads format"
-                f" {FORMAT_VERSION}: upgrade fedward"
-            )
+        check_format("the gateway's fleet state", version, FORMAT_VERSION)
         return json.decode(stored, type=State)
     except (DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"the gateway's fleet state is damaged: {error}") from error
