@@ -17,6 +17,7 @@ from edge_sdk.metrics import calibration_error
 
 MAX_ECE = 0.05
 MIN_FAITHFULNESS = 0.7
+_OF_BLIND_COST = 0.99
 _LEAST_SIGNAL = 20  # rows for each unit of noise on a count; noise alone makes about 8
 
 
@@ -66,8 +67,10 @@ def rule(
     means = [mean for group in voters if (mean := mean_faithfulness(group)) is not None]
     faithfulness = float(np.median(means)) if means else None
 
+    # A first release that only ties with blind action, by referring every row, detects nothing.
+    allowed = 1 if current else _OF_BLIND_COST
     objections = []
-    if cost > rival_cost:
+    if cost > allowed * rival_cost:
         objections.append(f"its expected cost is {cost:.4f}, against {rival_cost:.4f}")
     if ece > MAX_ECE:
         objections.append(f"its calibration error is {ece:.3f}, over {MAX_ECE}")
@@ -77,7 +80,7 @@ def rule(
         ours, theirs = both_costs(
             *(_outputs(m, trusted) for m in (candidate, current or candidate))
         )
-        if ours > theirs:
+        if ours > allowed * theirs:
             objections.append(f"its cost on the trusted rows is {ours:.4f}, against {theirs:.4f}")
     return Ruling(objections, cost, rival_cost, ece, faithfulness)
 

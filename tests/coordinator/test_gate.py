@@ -37,6 +37,8 @@ def test_a_first_release_must_beat_acting_blindly():
     assert not objections(GOOD, None, [group(GOOD)])
     blind = replace(GOOD, calibration=Calibration(bias=-50))
     assert "expected cost" in objections(blind, None, [group(blind)])
+    refers_all = replace(GOOD, calibration=Calibration(slope=1e-6, bias=-0.4))
+    assert "expected cost" in objections(refers_all, None, [group(refers_all)])
 
 
 def test_bad_calibration_or_faithfulness_is_an_objection():
