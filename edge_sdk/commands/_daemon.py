@@ -7,7 +7,9 @@ import click
 
 class RunByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0] not in self.commands and not args[0].startswith("-"):
+        first, second = [*args, "-", "-"][:2]
+        # `run` takes one file, so a word before another is a mistyped command.
+        if first not in self.commands and not first.startswith("-") and second.startswith("-"):
             args = ["run", *args]
         return super().parse_args(ctx, args)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from edge_sdk.errors import InputError
 from edge_sdk.features.arithmetic import Arithmetic, Column
 from edge_sdk.features.history import BLOCK
+from edge_sdk.protocol.encoding import check_format
 
 MAX_HABITS = 12_288
 """Hosts, plus each one's peers, plus each one's services."""
@@ -81,11 +82,7 @@ class Habits:
         """Raises InputError if the data is damaged, or from a newer fedward."""
         try:
             version = msgspec.msgpack.decode(data, type=_Versioned).version
-            if version != _VERSION:
-                raise InputError(
-                    f"the stored habits have format {version} and this fedward reads format"
-                    f" {_VERSION}: upgrade fedward"
-                )
+            check_format("the store of habits", version, _VERSION)
             stored = msgspec.msgpack.decode(data, type=_Stored)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(f"the stored habits are damaged: {error}") from None
