@@ -114,8 +114,12 @@ class Participant:
     @property
     def problem(self) -> str:
         """One line on what keeps the gateway from following the fleet; empty if nothing does."""
+        return self._member.problem or self.link_problem
+
+    @property
+    def link_problem(self) -> str:
         no_broker = self._link and self._link.problem
-        return self._member.problem or (f"no broker at {no_broker}" if no_broker else "")
+        return f"no broker at {no_broker}" if no_broker else ""
 
     @property
     def link_bytes(self) -> int:

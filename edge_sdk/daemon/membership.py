@@ -13,7 +13,7 @@ from edge_sdk.daemon.meter import Meter
 from edge_sdk.daemon.record import Record
 from edge_sdk.daemon.sample import unpack_runs
 from edge_sdk.daemon.settings import Fleet, Settings
-from edge_sdk.daemon.shelf import Shelf
+from edge_sdk.daemon.shelf import PINNED, Shelf
 from edge_sdk.daemon.store import Store
 from edge_sdk.daemon.trainer import Trainer
 from edge_sdk.daemon.watch import Watch
@@ -150,7 +150,8 @@ class Membership:
         try:
             self._shelf.install_release(bundle, trial)
         except BundleError as error:
-            self._health.say("release refused", f"a release was not installed: {error}", "medium")
+            message = f"a release was not installed: {error}"
+            self._health.say("release refused", message, "info" if PINNED in message else "medium")
             raise
         self._tell()  # or the news of the release would still say that there is no detector
         self._trainer.learner.wake()  # the last release's personalised copy has just stood down
@@ -164,7 +165,9 @@ class Membership:
         except (FedwardError, OSError) as error:
             health.trouble("keys", str(error))
         online = participant.online
-        problem = participant.problem or ("" if online else _UNANSWERED)
+        # A pin is the operator's own choice. Only the coordinator needs to hear of it.
+        problem = participant.link_problem if PINNED in participant.problem else participant.problem
+        problem = problem or ("" if online else _UNANSWERED)
         if online:
             self._online_at = now
         # A standing problem is said only once, and must not keep this one from the sinks.

@@ -20,6 +20,7 @@ from edge_sdk.keyfiles import write_atomically
 from edge_sdk.protocol.identity import Identity
 from edge_sdk.protocol.release import NO_RELEASE, ReleaseId, open_release, sign_release
 
+PINNED = "the gateway is pinned to release"
 _FEWEST_TRIAL_FLOWS = 100
 
 
@@ -68,7 +69,7 @@ class Shelf:
             if settings.learning.own and (held := self._load(self._personal_path, "own")):
                 self._stand_in(held.detector)
         if self._pin not in (None, self.release[1]):
-            health.trouble("pin", f"the gateway is pinned to release {self._pin}, which it lacks")
+            health.trouble("pin", f"{PINNED} {self._pin}, which it lacks")
         if not self._held:
             health.trouble("no detector", "there is no detector yet, so nothing is detected")
 
@@ -107,7 +108,7 @@ class Shelf:
         held = self._open(untrusted, "fleet")
         # After a restore from backup, a new epoch can give the pinned number to another model.
         if self._pin is not None and (held.id[1] != self._pin or self.release[1] == self._pin):
-            raise BundleError(f"the gateway is pinned to release {self._pin}")
+            raise BundleError(f"{PINNED} {self._pin}")
         if held.id <= self.release and self._pin is None:
             raise BundleError(f"offered release {held.id[1]}, running {self.release[1]}")
         # With no detector yet, nothing says that the traffic was ordinary.

@@ -155,7 +155,9 @@ def test_a_pinned_gateway_tells_of_a_lost_ledger_and_keeps_its_model_in_the_next
         status = fleet.rounds.gateways()["a"].status
         assert (status.problem, status.declines) == ("", ("trial",))
         assert fleet.release(2) == ["a"]
-        assert "pinned" in gateway.notice("fleet").message
+        assert gateway.notice("release refused").severity == "info"
+        gateway._membership._report()
+        assert not gateway.status().problems
         digest = gateway._shelf.release_digest
 
         fleet.start_afresh()
