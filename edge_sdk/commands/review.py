@@ -49,6 +49,8 @@ def command(
     from edge_sdk.daemon.door import ask
     from edge_sdk.daemon.settings import load_settings
 
+    if (class_ or until or note) and verdict in (None, "undo"):
+        raise click.UsageError("--class, --until and --note go with attack, benign or allow.")
     path = load_settings(settings).socket_path
     by = by or os.environ.get("SUDO_USER", "")
     if incident is None:

@@ -15,6 +15,7 @@ from edge_sdk.daemon.folder import DATABASE, PRIVACY_MARK, SITE_PRIVACY_MARK
 from edge_sdk.daemon.jobs import Job, Result
 from edge_sdk.daemon.sample import pack_cells, unpack_cells, unpack_runs
 from edge_sdk.daemon.store import connect
+from edge_sdk.detect import runtime
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.decision import ALERT, PASS, Costs
 from edge_sdk.errors import FedwardError, ProtocolError
@@ -139,7 +140,8 @@ def _from_sample(job: Job, architecture: Architecture, result: Result) -> list[L
             return [Labelled(unpack_cells(prepared.cells), np.array(prepared.labels, object))]
     sampled = [(flows, cells, flows["action"] != ALERT) for flows, cells in unpack_runs(job.runs)]
     if job.epsilon is None:
-        if sum(int(kept.sum()) for _, _, kept in sampled) < max(job.min_rows, MIN_FLOWS):
+        flow_count = sum(int(kept.sum()) for _, _, kept in sampled)
+        if flow_count < max(job.min_rows, MIN_FLOWS) or not runtime.CAN_BUILD:  # as screening must
             return []
         runs = [select(flows, kept) for flows, _, kept in sampled]
         runs, suspects = screen(runs, fleet=job.fleet, trusted=job.trusted)

@@ -22,6 +22,7 @@ from edge_sdk.daemon.sample import RUNS, Sample
 from edge_sdk.daemon.settings import Settings
 from edge_sdk.daemon.shelf import Shelf
 from edge_sdk.daemon.store import Store
+from edge_sdk.detect import runtime
 from edge_sdk.detect.devices import spelling
 from edge_sdk.errors import FedwardError, FleetError, ProtocolError
 from edge_sdk.protocol.tasks import Contribution, Task
@@ -71,7 +72,7 @@ class Trainer:
         Returns the seconds until it is worth asking again.
         """
         settings, watched_s = self.settings, self._sample.watched_s
-        if not (settings.learning.own and settings.limits.trains):
+        if not (settings.learning.own and settings.limits.trains and runtime.CAN_BUILD):
             return None
         period_s = 3600 * settings.learning.hours
         pause_s = min(period_s / RUNS, 600)

@@ -21,6 +21,8 @@ if find_spec("tflite_runtime") and not find_spec("ai_edge_litert"):
 else:
     from ai_edge_litert.interpreter import Interpreter
 
+CAN_BUILD = NAME == "ai-edge-litert"
+"""tflite-runtime runs graphs, but lacks the schema with which they are written."""
 
 _GREETING = b"INFO: Created TensorFlow Lite XNNPACK delegate for CPU.\n"
 _greeted = threading.Lock()  # taken once, and never given back

@@ -10,7 +10,7 @@ from edge_sdk.learn.networks import Network
 
 def export_graph(network: Network, weights: Floats) -> bytes:
     """Raises FedwardError on tflite-runtime, which runs graphs but cannot write them."""
-    if runtime.NAME != "ai-edge-litert":
+    if not runtime.CAN_BUILD:
         raise FedwardError(f"{runtime.NAME} cannot build a detector: learn on a 64-bit machine")
     from edge_sdk.export.graph import GraphWriter
     from edge_sdk.export.lowering import Lowering

@@ -10,8 +10,12 @@ from msgspec.structs import replace
 from bench.sensors import port_scan, probes
 from bench.ward import write_conn_log
 from edge_sdk import BundleError, FedwardError, Gateway, InputError
+from edge_sdk.daemon import child
+from edge_sdk.daemon.jobs import Result
 from edge_sdk.daemon.sample import unpack_runs
+from edge_sdk.detect import runtime
 from edge_sdk.detect.bundle import Calibration
+from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.flow import json_lines
@@ -121,6 +125,16 @@ def test_the_sample_holds_consecutive_flows_with_their_cells_and_a_flood_cannot_
     (run,) = unpack_runs(row[0] for row in query(tmp_path, "SELECT run FROM sample"))
     assert run.flows["ts"].tolist() == ordinary()["ts"][:100].tolist()
     assert (run.cells == Extractor(FLOWS).extract(run.flows).cells).all()
+
+
+def test_a_runtime_that_cannot_build_a_detector_is_given_no_job_that_must(tmp_path, monkeypatch):
+    settings = configure(tmp_path)
+    monkeypatch.setattr(runtime, "CAN_BUILD", False)
+    with Watched(settings) as gateway:
+        gateway.feed(ordinary())
+        until(lambda: gateway._watch.sample.runs_taken)
+        assert gateway._trainer.learn_if_due() is None
+        assert child._from_sample(gateway._trainer._job(), Architecture(), Result()) == []
 
 
 def test_hosts_habits_outlast_a_restart(tmp_path):
@@ -278,6 +292,11 @@ def test_an_answer_that_makes_no_sense_is_refused(tmp_path):
             gateway.ask("undo", id=id_)
         gateway.ask("answer", id=id_, answer={"verdict": "allow", "until": today + timedelta(1)})
         assert not gateway._desk.lessons()
+
+
+def test_a_note_with_no_answer_is_not_dropped_in_silence(tmp_path, fedward):
+    result = fedward("review", configure(tmp_path, model=False), "3fa9", "--note", "x", status=2)
+    assert "go with attack, benign or allow" in result.stderr
 
 
 @pytest.mark.parametrize("log", ["table.csv", "mistyped/conn.log"])
