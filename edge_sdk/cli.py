@@ -18,7 +18,7 @@ from typing import Any
 
 import click
 
-from edge_sdk.errors import FedwardError
+from edge_sdk.errors import FedwardError, in_words
 
 
 class ModuleGroup(click.Group):
@@ -88,8 +88,5 @@ def main() -> None:
     logging.basicConfig(format="fedward: %(message)s")
     try:
         fedward()
-    except FedwardError as error:
-        sys.exit(f"fedward: {error}")
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        sys.exit(f"fedward: {place}{error.strerror or error}")
+    except (FedwardError, OSError) as error:
+        sys.exit(f"fedward: {in_words(error)}")

@@ -9,7 +9,7 @@ import click
 @click.command("doctor")
 @click.argument("settings", type=Path, required=False, metavar="[TOML]")
 def command(settings: Path | None) -> None:
-    """Check this device's runtime, keys, input, broker and disk.
+    """Check a gateway's set-up, and say how to fix it.
 
     TOML is a gateway's settings; run this as the gateway's user. The exit status is 1 if
     anything is wrong.

@@ -5,18 +5,20 @@ import platform
 import shutil
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from edge_sdk.daemon.door import ask
 from edge_sdk.daemon.settings import MB, Settings, load_settings
-from edge_sdk.errors import FedwardError, FleetError, InputError
+from edge_sdk.errors import FedwardError, FleetError, InputError, in_words
 from edge_sdk.flows import FLOWS, LiveCapture, LogFollower, read_flows
-from edge_sdk.keyfiles import load_identity
+from edge_sdk.keyfiles import load_identity, read_text
 from edge_sdk.loop import Loop
 from edge_sdk.transport import Link, down_topic
 
 _BROKER_S = 6
+_ENROL = "enrol this gateway with `fedward fleet request`: see docs/fleet.md"
 
 
 class Finding(NamedTuple):
@@ -36,8 +38,13 @@ def check_up(path: Path | None) -> list[Finding]:
     except (FedwardError, OSError) as error:
         return [*findings, Finding("settings", str(error), "correct the file: see docs/gateway.md")]
     findings.append(Finding("settings", f"profile {settings.profile}"))
+    keys = _try("keys", partial(_keys, settings), _ENROL)
+    findings.append(keys)
     for subject, check, advice in _CHECKS:
-        findings.append(_try(subject, lambda: check(settings), advice))  # noqa: B023 (called now)
+        if keys.advice and check in (_detector, _broker):
+            findings.append(Finding(subject, "not checked without keys", "put those right first"))
+        else:
+            findings.append(_try(subject, partial(check, settings), advice))
     return findings
 
 
@@ -45,7 +52,7 @@ def _try(subject: str, check: Callable[[], str], advice: str) -> Finding:
     try:
         return Finding(subject, check())
     except (FedwardError, ImportError, OSError, SystemError) as error:
-        return Finding(subject, str(error), advice)
+        return Finding(subject, in_words(error), advice)
 
 
 def _runtime() -> str:
@@ -59,6 +66,7 @@ def _runtime() -> str:
 
 
 def _detector(settings: Settings) -> str:
+    from edge_sdk.detect import runtime
     from edge_sdk.detect.detector import Detector
     from edge_sdk.detect.panel import check_reads_flows
 
@@ -71,6 +79,8 @@ def _detector(settings: Settings) -> str:
     if settings.fleet:
         return "it comes from the fleet"
     if settings.learning.own and settings.limits.trains:
+        if not runtime.CAN_BUILD:
+            raise InputError(f"there is no model and no fleet, and {runtime.NAME} cannot learn one")
         return f"learned here, after {settings.learning.hours:g} hours of traffic"
     raise InputError("there is no model, no fleet and no learning, so nothing would be detected")
 
@@ -89,8 +99,24 @@ def _input(settings: Settings) -> str:
         elif each.log.stat().st_size:
             LogFollower(each.log).close()
             next(iter(read_flows(each.log, FLOWS, link_bytes=each.link_bytes)), None)
+    if settings.leases:
+        read_text(settings.leases)
+    if settings.learning.labelled:
+        next(settings.learning.labelled.iterdir(), None)
     sources = ", ".join(map(str, settings.input))
     return f"can read {sources}" if sources else "only what the firmware submits"
+
+
+def _output(settings: Settings) -> str:
+    for path in filter(None, [settings.socket, *(sink.file for sink in settings.sinks)]):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder")
+        if path.parent != settings.state:  # which the gateway makes, and `_disk` checks
+            _demand_writable(path.parent)
+    for sink in settings.sinks:
+        if sink.ca_file:
+            read_text(sink.ca_file)
+    return f"events go to {', '.join(map(str, settings.sinks)) or 'no sink'}"
 
 
 def _broker(settings: Settings) -> str:
@@ -129,18 +155,22 @@ def _broker(settings: Settings) -> str:
 def _disk(settings: Settings) -> str:
     state = settings.state.absolute()
     nearest = next(folder for folder in (state, *state.parents) if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"{nearest} is not a folder that this user can write")
+    _demand_writable(nearest)
     free, needed = shutil.disk_usage(nearest).free / MB, 2 * settings.limits.store_mb
     if free < needed:
         raise InputError(f"{nearest} has {free:,.0f} MB free, and may need {needed:,.0f}")
     return f"{free:,.0f} MB free for {state}"
 
 
+def _demand_writable(folder: Path) -> None:
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"{folder} is not a folder that this user can write")
+
+
 _CHECKS: list[tuple[str, Callable[[Settings], str], str]] = [
     ("detector", _detector, "set `model` to a bundle from your fleet or from `fedward learn`"),
-    ("keys", _keys, "enrol this gateway with `fedward fleet request`: see docs/fleet.md"),
-    ("input", _input, "name a flow log that this user can read; an interface needs CAP_NET_RAW"),
+    ("input", _input, "name files that this user can read; an interface needs CAP_NET_RAW"),
+    ("output", _output, "correct the path, or make its folder and give it to this user"),
     ("broker", _broker, "check `broker`, its TLS files and the firewall; detection works without"),
     ("disk", _disk, "point `state` at a writable folder with room, or lower `limits.store_mb`"),
 ]

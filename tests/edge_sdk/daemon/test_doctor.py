@@ -5,6 +5,8 @@ import pytest
 from bench.timings.device import WARD_BUNDLE
 from bench.ward import ward_flows, write_conn_log
 from coordinator.broker import embedded_broker
+from edge_sdk.daemon.checkup import check_up
+from edge_sdk.detect import runtime
 
 
 def outcomes(result):
@@ -36,6 +38,33 @@ def test_each_fault_is_named_with_its_remedy(fedward, settings):
     failed = {subject for subject, outcome in outcomes(result).items() if outcome == "FAIL"}
     assert failed == {"detector", "keys", "input", "broker", "disk"}
     assert result.stdout.count("To fix it") == 5
+    assert result.stdout.count("no private.key") == 1
+
+
+@pytest.mark.parametrize(
+    ("lines", "subject", "cause"),
+    [
+        ('socket = "absent/gateway.sock"', "output", "absent is not a folder"),
+        ('[[sink]]\nfile = "absent/eve.json"', "output", "absent is not a folder"),
+        ('[[sink]]\nfile = "."', "output", "is a folder"),
+        ('[[sink]]\nsyslog = "tls://127.0.0.1"\nca_file = "absent"', "output", "absent: No such"),
+        ('[[input]]\nlog = "absent"', "input", "absent: No such"),
+        ('leases = "absent"', "input", "absent: No such"),
+        ('[learning]\nlabelled = "absent"', "input", "absent: No such"),
+    ],
+)
+def test_every_path_is_checked(tmp_path, lines, subject, cause):
+    (tmp_path / "gateway.toml").write_text(f'state = "state"\n{lines}')
+    (fault,) = (each for each in check_up(tmp_path / "gateway.toml") if each.advice)
+    assert fault.subject == subject
+    assert cause in fault.found
+
+
+def test_a_runtime_that_cannot_learn_needs_a_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "CAN_BUILD", False)
+    (tmp_path / "gateway.toml").write_text('state = "state"')
+    (fault,) = (each for each in check_up(tmp_path / "gateway.toml") if each.advice)
+    assert fault.subject == "detector"
 
 
 def test_the_broker_is_really_tried(fedward, tmp_path):
