@@ -3,8 +3,10 @@
 import hashlib
 import json
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
 from importlib.metadata import PackageMetadata, PathDistribution
 from pathlib import Path
@@ -34,8 +36,19 @@ def build(profile: Profile, source: Path, out: Path, *, python: str) -> None:
     """Fill `out` with wheels, `requirements.txt` and `sbom.json`, from a fedward checkout."""
     if not (source / "firmware_profiles").is_dir():
         raise InputError(f"{source}: is not a checkout of fedward: see --source")
+    if not re.fullmatch(r"3\.[1-9]\d", python):
+        raise InputError(f"--python is a version from 3.10 on, such as 3.12, not {python!r}")
     if any(out.glob("*.whl")):
         raise InputError(f"{out}: already holds wheels")
+    # Gathered apart, so that a failure leaves nothing in the way of the next try.
+    with tempfile.TemporaryDirectory() as folder:
+        _gather(profile, source, Path(folder), python)
+        out.mkdir(parents=True, exist_ok=True)
+        for path in Path(folder).iterdir():
+            shutil.move(path, out / path.name)
+
+
+def _gather(profile: Profile, source: Path, out: Path, python: str) -> None:
     _pip("wheel", "--no-deps", "--wheel-dir", out, source.resolve())
     (own,) = out.glob("*.whl")
     # pip reads a requirement's markers as this machine would, so what they add is named here.

@@ -48,7 +48,7 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def load(name: str) -> Profile:
     """Raises ValueError if there is no such profile."""
-    if name not in NAMES:
+    if (name := name.lower()) not in NAMES:
         raise ValueError(f"no profile is called {name!r}: choose from {', '.join(NAMES)}")
     return msgspec.toml.decode((_HERE / f"{name}.toml").read_bytes(), type=Profile)
 

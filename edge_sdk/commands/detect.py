@@ -9,7 +9,12 @@ import click
 @click.command("detect")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--model", required=True, type=Path, metavar="BUNDLE", help="A .fwb file.")
-@click.option("--format", "form", type=click.Choice(["eve", "ocsf", "cef", "text"]), default="eve")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["eve", "ocsf", "cef", "text"], case_sensitive=False),
+    default="eve",
+)
 @click.option(
     "--settings",
     type=Path,

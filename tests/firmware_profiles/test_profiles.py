@@ -10,7 +10,7 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 import firmware_profiles
-from edge_sdk import InputError
+from edge_sdk import FedwardError, InputError, wheelhouse
 from edge_sdk.daemon.settings import load_settings
 
 
@@ -58,6 +58,19 @@ def test_units_verify_and_are_sandboxed(fedward, require, tmp_path, arguments):
     ):
         result = subprocess.run(["systemd-analyze", *check, unit], capture_output=True, text=True)
         assert result.returncode == 0, result.stderr + result.stdout[-200:]
+
+
+def test_a_failed_download_leaves_nothing_in_the_way_of_the_next(tmp_path, monkeypatch):
+    def pip(action, *arguments):
+        if action == "download":
+            raise FedwardError("no network")
+        (arguments[-2] / "fedward.whl").touch()
+
+    monkeypatch.setattr(wheelhouse, "_pip", pip)
+    profile, root = firmware_profiles.load("Pi-4"), Path(__file__).resolve().parents[2]
+    for python, cause in ("3.12", "no network"), ("3.12", "no network"), ("3.10.4", "--python"):
+        with pytest.raises(FedwardError, match=cause):
+            wheelhouse.build(profile, root, tmp_path, python=python)
 
 
 def test_a_wheel_folder_installs_offline_and_runs_the_device_benchmark(fedward, tmp_path):
