@@ -31,7 +31,7 @@ _WHOLE = re.compile(r"(-?\d+)[.,]0+")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _DATE = re.compile(
     r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})[ T]+(\d\d?):(\d\d)(?::(\d\d)([.,]\d+)?)?"
-    r" ?([AP]M)? ?(Z|UTC|GMT|[-+]\d\d:?\d\d)?",
+    r" ?([AP]M)? ?(Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?",
     re.IGNORECASE,
 )
 
@@ -145,8 +145,9 @@ def spreadsheet_time(days: float) -> float:
 def _seconds(date: re.Match[str], *, year: str, day: str) -> float:
     hour, minute, second, fraction, half, zone = date.groups("")[3:]
     hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
+    zone = "Z" if zone.isalpha() else zone and zone.ljust(5, "0")  # databases write +01
     spelled = (
         f"{year}-{date[2]:0>2}-{day:0>2}T{hours:02}:{minute}:{second:0>2}"
-        f"{fraction.replace(',', '.')}{'Z' if zone.isalpha() else zone}"
+        f"{fraction.replace(',', '.')}{zone}"
     )
     return msgspec.convert(spelled, datetime).timestamp()

@@ -123,6 +123,7 @@ def test_zeek_tsv_zeek_json_and_eve_give_the_same_flow(saved):
     assert read(saved(json.dumps(record | {"ts": 1700000100500}))) == (expected, [])
     assert read(saved(eve())) == (expected, [])
     assert read(saved(eve(end="2023-11-14T22:15:00.75Z"))) == (expected, [])
+    assert read(saved(eve(start="2023-11-14 23:15:00.5+01"))) == (expected, [])
 
 
 def test_eve_keeps_only_flow_events_and_follows_a_change_of_zone(saved):
