@@ -46,7 +46,7 @@ _CLIPPED_SHARE = 0.01
 _LEAST_WEIGHT = 0.1  # of a group's mean member
 # An L1 penalty takes from each weight a share of what a round's steps can add. Like any prior it
 # counts for as much as so many rows, up to a limit that leaves a small fleet something to learn.
-_PENALTY_ROWS, _MOST_PENALTY = 1500, 0.3
+_PENALTY_ROWS, _MOST_PENALTY = 4000, 0.3
 _NOISY_MOMENTUM = 0.7  # more would pile up privacy's noise
 _SITE_LENGTH = 3.0  # of an update in the first round, under site-level privacy
 _FLOOR_QUANTILE = 0.05  # of held-out alerts' faithfulness
