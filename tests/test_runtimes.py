@@ -33,14 +33,18 @@ from edge_sdk.learn.unlabelled import CLASSES, training_rows
 from edge_sdk.protocol.tasks import Task
 
 schema = Detector.load(sys.argv[1]).scorer.model.schema
-site = Site(schema.layout, *training_rows([ward_flows(1000)]))
+cells, labels = training_rows([ward_flows(1000)])
+site = Site(schema.layout, cells, labels)
+sizes = np.array([(labels == name).sum() for name in CLASSES]).clip(len(labels) / 100)
+class_weights = (sizes / sizes.mean()) ** -0.5
 weights = network_for(schema, len(CLASSES)).initial(np.random.default_rng(0))
 question = Train(
     layout=schema.layout, classes=CLASSES, max_rows=256, seed=0, schema=schema,
-    local=LocalTraining(steps=10), class_weights=(1.0,) * len(CLASSES), reference_rows=1,
+    local=LocalTraining(steps=10), class_weights=tuple(class_weights.tolist()),
+    reference_rows=len(labels),
 )
 fleet = WiredFleet(dict.fromkeys("abc", site.work))
-for _ in range(2):
+for _ in range(4):
     model, settings = weights.astype("<f2").tobytes(), msgpack.encode(question)
     (group,) = fleet.run(Task("train", settings, model, len(weights), 0.05, question.size)).groups
     weights += group.update / 3
@@ -88,5 +92,5 @@ def test_it_explains_incidents(other, log):
 
 
 def test_it_trains_through_masked_rounds(other):
-    before, after = map(int, other(WARD_BUNDLE, program=TRAIN).stdout.split())
+    before, *_, after = map(int, other(WARD_BUNDLE, program=TRAIN).stdout.split())
     assert after < 0.9 * before

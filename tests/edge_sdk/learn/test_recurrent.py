@@ -85,7 +85,7 @@ def test_a_detector_finds_and_explains_what_only_the_previous_row_shows(name):
     network, rng = network_for(schema, 2), np.random.default_rng(0)
     inputs, labels = encoder_for(schema).encode(cells), (batch["label"] != "benign").astype(int)
     adam = ProximalAdam(network.initial(rng), LocalTraining(rate=3e-3, mu=0))
-    for rows in rng.choice(len(labels), (80, 32)):
+    for rows in rng.choice(len(labels), (120, 32)):
         row_weights = np.full(32, 1 / 32, np.float32)
         adam.step(network.gradient(adam.weights, inputs[rows], labels[rows], row_weights))
 
