@@ -91,7 +91,7 @@ def personal(subject: Subject) -> Study:
     return Finding(
         "A copy for each site",
         f"In {kept} of {len(pairs)} cases, a site's refit of the last layer and the calibration "
-        "cost less on its held-out rows, and was kept.",
+        "cost clearly less on its held-out rows, and was kept.",
         {
             "figures": Table(
                 "Cost a test row, averaged over sites and seeds",

@@ -46,7 +46,7 @@ def personalise(
 ) -> Personalised | None:
     """Refit the last layer and the calibration. It works for every architecture, without torch.
 
-    Returns None unless the result costs less than `model` on rows that took no part in the
+    Returns None unless the result costs clearly less than `model` on rows that took no part in the
     refit. Too few benign or attack rows to tell also give None.
 
     Args:
@@ -64,7 +64,9 @@ def personalise(
     # One layer is too small to learn its rows by heart, so the same ones can calibrate it.
     candidate = recalibrate(replace(model, graph=_refit(model, fitting, rng)), fitting)
     before, after = (_cost(each, judging, costs) for each in (model, candidate))
-    return Personalised(candidate, before, after) if after < before else None
+    # A saving that one or two rows could account for is luck, and would cost more later.
+    saved = (before - after) * len(judging.labels)
+    return Personalised(candidate, before, after) if saved > 2 * costs.miss else None
 
 
 def recalibrate(model: Model, rows: Rows) -> Model:
