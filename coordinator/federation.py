@@ -47,7 +47,7 @@ _LEAST_WEIGHT = 0.1  # of a group's mean member
 # An L1 penalty takes from each weight a share of what a round's steps can add. Like any prior it
 # counts for as much as so many rows, up to a limit that leaves a small fleet something to learn.
 _PENALTY_ROWS, _MOST_PENALTY = 4000, 0.3
-_NOISY_MOMENTUM = 0.7  # more would pile up privacy's noise
+_SAFE_MOMENTUM = 0.7  # more piles up privacy's noise, or a few gateways' whims
 _SITE_LENGTH = 3.0  # of an update in the first round, under site-level privacy
 _FLOOR_QUANTILE = 0.05  # of held-out alerts' faithfulness
 
@@ -61,7 +61,8 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     Attributes:
         final_rate: The last round's learning rate, as a share of the first's.
-        momentum: Of the coordinator's step, in Nesterov's form.
+        momentum: Of the coordinator's step, in Nesterov's form. It is held down towards 0.7 in
+            rounds of fewer than ten gateways, and to that under privacy noise.
         combine: Across groups. A trimmed mean of fewer than four is their plain mean.
         adversarial: Train on rows attacked within this much of each number's quantile rank. By
             default 0.01 for `compact`, and 0 for the published detectors.
@@ -225,7 +226,8 @@ class Federation:
             # Each group's sum carries the full noise, so the fewer groups the better.
             size, scale = MAX_GROUP, _SITE_LENGTH * question.local.rate / local.rate
             noise = Accountant(plan.site_epsilon).multiplier(1, steps=plan.rounds)
-        momentum = min(plan.momentum, _NOISY_MOMENTUM if training.private or noise else 1)
+        steadiness = 0 if training.private or noise else 1 - 1 / max(len(invited), 1)
+        momentum = min(plan.momentum, max(steadiness, _SAFE_MOMENTUM))
         ahead = training.weights + momentum * training.velocity
         answer = self._ask(
             question,
