@@ -77,7 +77,9 @@ def test_a_tables_context_shows_a_shift_against_the_hosts_own_level():
         "src_ip": np.array(["a", "b"] * 105, object),
         "duration": np.array([10.0, 500.0] * 100 + [10.5, 500.0] * 4 + [900.0, 500.0]),
     }
-    assert named(VITALS, batch)["duration (last 5, % of usual)"][-2:].tolist() == pytest.approx([106, 100])
+    assert named(VITALS, batch)["duration (last 5, % of usual)"][-2:].tolist() == pytest.approx(
+        [106, 100]
+    )
 
 
 @pytest.mark.parametrize(
