@@ -238,7 +238,10 @@ class Link:
         if reason.is_failure:
             self._refusal = f"refused: {reason}"
         else:
-            client.subscribe([(topic, 1) for topic in self._topics])
+            # In a cluster, nats-server keeps a QoS 1 subscription on one node of its choosing,
+            # and goes on choosing a dead one for minutes.
+            qos = 0 if len(self._broker.addresses) > 1 else 1
+            client.subscribe([(topic, qos) for topic in self._topics])
 
     def _on_suback(self, _: Client, __: Any, ___: int, reasons: Any, ____: Any) -> None:
         if any(reason.is_failure for reason in reasons):

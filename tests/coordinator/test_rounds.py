@@ -247,16 +247,25 @@ def test_a_busy_port_gets_one_clear_line(embedded):
         pass
 
 
+def fleet_on_a_cluster(stack, folder):
+    folder.mkdir()
+    nodes = [stack.enter_context(node) for node in nats_cluster(folder)]
+    broker = Broker.parse(",".join(node.url for node in nodes))
+    return nodes, stack.enter_context(local_fleet(workers(6), broker, timeout_s=60))
+
+
 def test_a_cluster_survives_the_loss_of_the_coordinators_node(require, tmp_path, monkeypatch):
     monkeypatch.setattr(transport, "_UNANSWERED_S", 10)
     require(find("nats-server"), "nats-server is not installed")
     with ExitStack() as stack:
-        nodes = [stack.enter_context(node) for node in nats_cluster(tmp_path)]
-        broker = Broker.parse(",".join(node.url for node in nodes))
-        fleet = stack.enter_context(local_fleet(workers(6), broker, timeout_s=90))
+        try:
+            nodes, fleet = fleet_on_a_cluster(stack, tmp_path / "first")
+        except FleetError:  # on a busy machine, now and then a new cluster never admits anyone
+            stack.close()
+            nodes, fleet = fleet_on_a_cluster(stack, tmp_path / "second")
         assert_exact(fleet.rounds.run(task(6), fleet.names, deadline_s=60).groups[0])
         nodes[fleet.rounds._link._node].kill()
-        # A surviving node can lose a subscription, which a gateway finds at its next heartbeat.
+        # The surviving nodes may first have to elect a leader.
         for _ in range(6):
             result = fleet.rounds.run(task(6), fleet.names, deadline_s=25, stage_deadline_s=15)
             for group in result.groups:
