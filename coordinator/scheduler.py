@@ -148,7 +148,7 @@ class Scheduler:
         record = self._journal.last
         assert record is not None
         record.step, record.loss, record.f1 = training.rounds, progress.loss, progress.f1
-        digest = sha256(training.weights.astype("<f2").tobytes()).hexdigest()  # as they travel
+        digest = sha256(training.weights.astype("<f2").tobytes()).hexdigest()
         entry = Weights(record.epoch, progress.answer.result.number, digest)
         with self._state.change(entry) as changes:
             changes.round(record)

@@ -260,8 +260,8 @@ class Gateway:
             self._watch.triage.directory.leases = leases
 
     def _apply_rules(self) -> None:
+        triage = self._watch.triage
         with self._store.together:
-            triage = self._watch.triage
             triage.allowed = [*self._own_traffic, *self._desk.allowed]
             triage.confirmed = self._desk.confirmed
 

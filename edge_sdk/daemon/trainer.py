@@ -239,5 +239,6 @@ def _listing(folder: Path | None) -> list[tuple[bytes, int, float]]:
     for path in sorted(folder.rglob("[!.]*")) if folder else ():
         with suppress(OSError):  # it has just gone
             if path.is_file():
-                files.append((os.fsencode(path), path.stat().st_size, path.stat().st_mtime))
+                status = path.stat()
+                files.append((os.fsencode(path), status.st_size, status.st_mtime))
     return files

@@ -16,7 +16,6 @@ from edge_sdk.flows.limits import FOLLOWED_BYTES, MAX_LINE_BYTES
 from edge_sdk.flows.problems import Tally
 
 _HEAD_BYTES = 4096
-"""Parsing takes some fifteen times this much memory, of which a daemon has little."""
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):

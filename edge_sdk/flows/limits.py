@@ -4,7 +4,7 @@ BLOCK_BYTES = 1 << 19
 """Read at a time, which bounds a batch."""
 
 FOLLOWED_BYTES = 1 << 16
-"""The same for a live log: a daemon's memory matters more than the last of its speed."""
+"""The same for a live log. Parsing takes some fifteen times as much, and a daemon has little."""
 
 MAX_LINE_BYTES = 1 << 20
 MAX_COLUMNS = 2_000
