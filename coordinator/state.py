@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct, json, msgpack
 
 from coordinator.ledger import Entry, Ledger
-from coordinator.records import Observation, Part, ReleaseRecord, RoundRecord
+from coordinator.records import Agenda, Controls, Observation, Part, ReleaseRecord, RoundRecord, Run
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.encoding import check_format
 
@@ -27,6 +27,8 @@ _TABLES: dict[type, str] = {
     ReleaseRecord: "releases",
     Observation: "observations",
 }
+# The keys of the `singles` table. They are stored, so they must not follow a class's name.
+_SINGLES: dict[type, str] = {Agenda: "Agenda", Controls: "Controls", Run: "Run"}
 KEPT_ROUNDS, KEPT_PARTS = 5000, 100
 KEPT_RELEASES, KEPT_MODELS = 200, 20
 KEPT_OBSERVATIONS = 1000
@@ -96,10 +98,10 @@ class Changes:
 
     def set(self, value: Struct) -> None:
         """Store the one value of its type."""
-        self._execute("REPLACE INTO singles VALUES (?, ?)", (type(value).__name__, _pack(value)))
+        self._execute("REPLACE INTO singles VALUES (?, ?)", (_SINGLES[type(value)], _pack(value)))
 
     def unset(self, kind: type[Struct]) -> None:
-        self._execute("DELETE FROM singles WHERE kind = ?", (kind.__name__,))
+        self._execute("DELETE FROM singles WHERE kind = ?", (_SINGLES[kind],))
 
     def round(self, record: RoundRecord, parts: dict[str, Part] | None = None) -> None:
         self._put("rounds", record.id, record, KEPT_ROUNDS)
@@ -150,7 +152,7 @@ class State:
             yield Changes(database)
 
     def get(self, kind: type[S]) -> S | None:
-        found: S | None = self._one("singles WHERE kind = ?", kind.__name__, kind)
+        found: S | None = self._one("singles WHERE kind = ?", _SINGLES[kind], kind)
         return found
 
     def latest(self, kind: type[R], count: int = 1, *, before: int = 1 << 62) -> list[R]:

@@ -27,7 +27,9 @@ _DTYPES: dict[str, Any] = {
     "action": np.uint8,
 }
 _WIDTH = len(columns_of(FLOWS))
-_COLUMNS = zlib.crc32(repr(columns_of(FLOWS)).encode())
+# Stored with the cells, so this spelling is part of the format whatever `Column` is called.
+_SPELLED = ", ".join(f"Column(name='{name}', kind='{kind}')" for name, kind in columns_of(FLOWS))
+_COLUMNS = zlib.crc32(f"[{_SPELLED}]".encode())
 
 
 class Run(NamedTuple):
