@@ -13,7 +13,7 @@ from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.flows import read_labelled
 from edge_sdk.flows.layout import BENIGN, Batch, Layout
-from edge_sdk.learn.questions import MAX_CLASSES
+from edge_sdk.learn.queries import MAX_CLASSES
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
 
 TEST_SHARE = 0.2

@@ -12,20 +12,20 @@ import numpy as np
 from bench.timings.device import WARD_BUNDLE
 from bench.ward import DEVICE_NAMES, ward_flows, write_conn_log
 from coordinator import settings as central
-from coordinator.enrolment import Office, read_requests, write_request
-from coordinator.federation import Plan
+from coordinator.pki.enrolment import Office, read_requests, write_request
 from coordinator.service import Service
+from coordinator.training.federation import Plan
 from coordinator.web.app import serving
 from edge_sdk import Gateway
-from edge_sdk.daemon import settings as local
-from edge_sdk.daemon.couriers import Worker
-from edge_sdk.daemon.health import Health
-from edge_sdk.detect.devices import Device
 from edge_sdk.flows import BENIGN, Batch
 from edge_sdk.flows.flow import json_lines
+from edge_sdk.gateway import settings as local
+from edge_sdk.incidents.devices import Device
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.traffic import select
-from edge_sdk.protocol.release import open_release, sign_release
+from edge_sdk.service.health import Health
+from edge_sdk.service.workers import Worker
+from edge_sdk.trust.bundle_file import open_release, sign_release
 
 SITES = ("cardiology", "emergency", "intensive-care", "maternity", "oncology", "theatres")
 

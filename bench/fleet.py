@@ -7,14 +7,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from coordinator.broker import embedded_broker
-from coordinator.rounds import Rounds
+from coordinator.fleet.embedded_broker import embedded_broker
+from coordinator.fleet.mqtt import Rounds
 from edge_sdk.errors import FleetError
-from edge_sdk.loop import Loop
-from edge_sdk.participant import Participant
-from edge_sdk.protocol.identity import COORDINATOR, Authority, Identity
+from edge_sdk.mqtt.connection import Broker
+from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.tasks import Worker
-from edge_sdk.transport import Broker
+from edge_sdk.service.event_loop import Loop
+from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
 
 
 @dataclass(frozen=True)

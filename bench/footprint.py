@@ -18,23 +18,24 @@ from bench.fleet import local_fleet
 from bench.timings.device import WARD_BUNDLE
 from bench.ward import ward_flows, write_conn_log
 from bench.wire import Packet, WiredFleet
-from coordinator.enrolment import certificate_file, write_request
-from coordinator.federation import Federation, Plan
-from edge_sdk import Detector, Gateway, keyfiles
-from edge_sdk.daemon.health import Health
-from edge_sdk.daemon.meter import MONTH_S, Meter
-from edge_sdk.daemon.settings import MB, Limits
-from edge_sdk.daemon.store import Store
+from coordinator.pki.enrolment import certificate_file, write_request
+from coordinator.training.federation import Federation, Plan
+from edge_sdk import Detector, Gateway
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.flow import json_lines
-from edge_sdk.learn.networks import network_for
-from edge_sdk.learn.questions import Survey
+from edge_sdk.gateway.database import Store
+from edge_sdk.gateway.link_budget import MONTH_S, Meter
+from edge_sdk.gateway.settings import MB, Limits
+from edge_sdk.learn.queries import Survey
 from edge_sdk.learn.traffic import select
 from edge_sdk.learn.unlabelled import CLASSES
+from edge_sdk.models.networks import network_for
+from edge_sdk.mqtt.connection import CONNECTION_BYTES, MESSAGE_BYTES, charge, keepalive_s
 from edge_sdk.protocol.messages import Status
-from edge_sdk.protocol.release import sign_release
 from edge_sdk.protocol.tasks import Contribution, Task
-from edge_sdk.transport import CONNECTION_BYTES, MESSAGE_BYTES, charge, keepalive_s
+from edge_sdk.service import key_files
+from edge_sdk.service.health import Health
+from edge_sdk.trust.bundle_file import sign_release
 
 _DAY_S = 86_400
 
@@ -59,7 +60,7 @@ def while_training(
     with ThreadPoolExecutor(1) as pool, local_fleet([_nothing] * 2) as fleet:
         _, request = write_request("timed", folder / "keys")
         issued = certificate_file(fleet.authority, fleet.authority.certify(request, "gateway"))
-        keyfiles.write(folder / "keys/timed.certificate", issued)
+        key_files.write(folder / "keys/timed.certificate", issued)
         (folder / "labelled").mkdir()
         write_conn_log(ward_flows(12_000), folder / "labelled/conn.log")
         model = Detector.load(WARD_BUNDLE).scorer.model

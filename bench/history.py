@@ -8,11 +8,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from bench.timings.device import WARD_BUNDLE
-from coordinator.cases import Filed
-from coordinator.drift import Drift
-from coordinator.gate import Ruling
-from coordinator.ledger import RoundEntry
-from coordinator.records import (
+from coordinator.releases.release_gate import Ruling
+from coordinator.review.cases import Filed
+from coordinator.service import Service
+from coordinator.store.ledger import RoundEntry
+from coordinator.store.records import (
     Evaluation,
     Observation,
     Ranks,
@@ -20,14 +20,14 @@ from coordinator.records import (
     ReleaseState,
     RoundRecord,
 )
-from coordinator.service import Service
+from coordinator.training.drift import Drift
 from edge_sdk.detect.bundle import LOGITS, Model
 from edge_sdk.detect.detector import Reason
-from edge_sdk.detect.incidents import Example, Incident
-from edge_sdk.detect.reasons import sentence
-from edge_sdk.detect.triage import DAY_S
 from edge_sdk.flows.flow import Flow
-from edge_sdk.protocol.release import open_release
+from edge_sdk.incidents.events import Example, Incident
+from edge_sdk.incidents.triage import DAY_S
+from edge_sdk.incidents.wording import sentence
+from edge_sdk.trust.bundle_file import open_release
 
 START = 1.78e9
 _ROUNDS_A_RUN = 80

@@ -20,15 +20,15 @@ from bench.ward import ward_flows
 from edge_sdk.errors import FleetError
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
-from edge_sdk.keyfiles import load_identity
 from edge_sdk.learn.site import Site
-from edge_sdk.participant import Participant
+from edge_sdk.mqtt.connection import Broker, down_topic, up_topic
+from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import Header, Kind
-from edge_sdk.protocol.identity import Authority
 from edge_sdk.protocol.member import Member
-from edge_sdk.protocol.memory import VolatileStore
+from edge_sdk.protocol.member_state import VolatileStore
 from edge_sdk.protocol.messages import STAGES
-from edge_sdk.transport import Broker, down_topic, up_topic
+from edge_sdk.service.key_files import load_identity
+from edge_sdk.trust.identity import Authority
 
 _TRIES_TO_RECOVER = 3
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from edge_sdk.detect.bundle import LOGIT_STEP
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.detect.shapley import COALITIONS
-from edge_sdk.export.graph import weight_scales
 from edge_sdk.features.encoder import ONE
 from edge_sdk.features.grid import Cells
-from edge_sdk.learn.compact import CEILING, SMOOTHING, Compact, Floats, Labels
 from edge_sdk.learn.fedprox import LocalTraining
+from edge_sdk.models.compact import CEILING, SMOOTHING, Compact, Floats, Labels
+from edge_sdk.models.tflite_writer import weight_scales
 
 if TYPE_CHECKING:
     import torch

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from edge_sdk.learn.compact import Floats
-from edge_sdk.learn.layers import Layered
+from edge_sdk.models.compact import Floats
+from edge_sdk.models.layers import Layered
 
 
 class StockBiLSTM(nn.Module):

@@ -15,8 +15,8 @@ import numpy as np
 from msgspec import Struct, json
 
 from edge_sdk.errors import FleetError
+from edge_sdk.mqtt.connection import keepalive_s
 from edge_sdk.protocol.tasks import Contribution
-from edge_sdk.transport import keepalive_s
 
 NO_CHILDREN = "no-children"
 """With such a file, gateways train in the daemon: a crowd has no time to start processes."""
@@ -68,7 +68,7 @@ def _main() -> None:
     if quirk() == "1970":
         time.time = lambda: time.monotonic() - began
     if sys.argv[1] == "coordinator":
-        from coordinator.hub import Hub
+        from coordinator.fleet.server import Hub
 
         conclude = Hub.conclude
 
@@ -80,9 +80,9 @@ def _main() -> None:
 
         Hub.conclude = concluding  # type: ignore[method-assign, assignment]
     else:
-        from edge_sdk.daemon import child
-        from edge_sdk.daemon.jobs import Job, Result
-        from edge_sdk.daemon.trainer import Trainer
+        from edge_sdk.gateway import training_process
+        from edge_sdk.gateway.jobs import Job, Result
+        from edge_sdk.gateway.trainer import Trainer
         from edge_sdk.protocol.member import Member, Work
 
         answer, worked = Trainer.answer, Member.worked
@@ -103,7 +103,7 @@ def _main() -> None:
 
         def in_daemon(_: Trainer, job: Job) -> Result:
             assert job.task
-            child.answer(job, job.task, result := Result())
+            training_process.answer(job, job.task, result := Result())
             return result
 
         if Path(NO_CHILDREN).exists():

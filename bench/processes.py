@@ -21,9 +21,9 @@ from bench.sensors import port_scan
 from bench.ward import ward_flows, write_conn_log
 from coordinator.settings import load_settings
 from coordinator.web import client
-from edge_sdk.daemon import door
 from edge_sdk.errors import FedwardError, FleetError
 from edge_sdk.flows.flow import json_lines
+from edge_sdk.gateway import control_socket
 
 T = TypeVar("T")
 
@@ -131,7 +131,7 @@ class ProcessFleet:
         return client.ask(self.settings, method, path)
 
     def status(self, gateway: str) -> Any:
-        return door.ask(self.folder / "state" / gateway / "gateway.sock", "status")
+        return control_socket.ask(self.folder / "state" / gateway / "gateway.sock", "status")
 
     def until(self, what: str, condition: Callable[[], T], timeout_s: float = 300) -> T:
         """Wait for a true value. A daemon that does not answer yet is asked again."""

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.results import Report, Scores
-from coordinator import charts, templates
-from edge_sdk.detect import reasons
+from coordinator.render import charts, templates
 from edge_sdk.flows.layout import FLOWS
+from edge_sdk.incidents import wording
 
 __all__ = ["render", "render_page", "score_figures"]
 
@@ -116,7 +116,7 @@ def _digest(script: str) -> str:
 
 def _plain_name(feature: str, layout: str) -> str:
     """A table's columns keep the names that their owner knows them by."""
-    return reasons.wording(feature).heading if layout == FLOWS.name else feature
+    return wording.wording(feature).heading if layout == FLOWS.name else feature
 
 
 def _reading(value: float | str | None, feature: str, layout: str) -> str:
@@ -124,4 +124,4 @@ def _reading(value: float | str | None, feature: str, layout: str) -> str:
     if layout == FLOWS.name or isinstance(value, str | None) or math.isnan(value):
         return templates.reading(value, feature)
     is_port = {"port", "sport", "dport", "dsport"} & set(re.split(r"[\W_]+", feature.lower()))
-    return f"{value:.0f}" if is_port and float(value).is_integer() else reasons.plain(value)
+    return f"{value:.0f}" if is_port and float(value).is_integer() else wording.plain(value)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from bench.dataset import Part
 from bench.results import ExplainedAlert, ReliabilityBin, Scores
-from edge_sdk import metrics
+from edge_sdk.detect import metrics
 from edge_sdk.detect.detector import Detector, Verdicts
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.rows import label_indexes

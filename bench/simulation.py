@@ -17,18 +17,18 @@ from bench.dataset import Dataset, Part
 from bench.fleet import LocalFleet, local_fleet
 from bench.report import render
 from bench.results import Report, TrainingRound
-from coordinator.aggregation import total
-from coordinator.federation import Federation, Plan, Progress, Training
-from coordinator.gate import Ruling, rule
-from edge_sdk.detect.decision import Costs
+from coordinator.releases.release_gate import Ruling, rule
+from coordinator.training.aggregation import total
+from coordinator.training.federation import Federation, Plan, Progress, Training
+from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.detector import Detector
 from edge_sdk.errors import FleetError
 from edge_sdk.features.grid import Cells
-from edge_sdk.learn.privacy import Budget
-from edge_sdk.learn.questions import Counts, mean_faithfulness
+from edge_sdk.learn.queries import Counts, mean_faithfulness
 from edge_sdk.learn.site import Site
-from edge_sdk.protocol.release import sign_release
-from edge_sdk.transport import Broker
+from edge_sdk.mqtt.connection import Broker
+from edge_sdk.privacy.budget import Budget
+from edge_sdk.trust.bundle_file import sign_release
 
 
 @dataclass(frozen=True)

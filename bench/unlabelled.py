@@ -10,16 +10,16 @@ from sklearn.ensemble import IsolationForest
 from sklearn.metrics import roc_auc_score
 
 from bench.fleet import local_fleet
-from coordinator.federation import Federation, Plan
+from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
+from edge_sdk.detect.ensemble import Panel
 from edge_sdk.detect.novelty import MAX_ROWS, Distance, fit_novelty, moments
-from edge_sdk.detect.panel import Panel
-from edge_sdk.detect.triage import DAY_S, Policy, Triage
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows import BENIGN, FLOWS, Batch, read_flows, read_labelled
+from edge_sdk.incidents.triage import DAY_S, Policy, Triage
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.site import Site

@@ -9,16 +9,16 @@ from itertools import count
 from time import process_time
 from typing import Any, NamedTuple
 
-from coordinator.hub import Hub
-from coordinator.ledger import Ledger
-from coordinator.registry import Registry
-from coordinator.results import RoundResult
+from coordinator.fleet.results import RoundResult
+from coordinator.fleet.server import Hub
+from coordinator.store.ledger import Ledger
+from coordinator.store.registry import Registry
 from edge_sdk.errors import FleetError
-from edge_sdk.protocol.group import Mail
-from edge_sdk.protocol.identity import COORDINATOR, Authority, Identity
 from edge_sdk.protocol.member import Install, Member, Output, Work
-from edge_sdk.protocol.memory import Store, VolatileStore
+from edge_sdk.protocol.member_state import Store, VolatileStore
+from edge_sdk.protocol.secagg_group import Mail
 from edge_sdk.protocol.tasks import Task, Worker
+from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
 
 _TICK_S = 0.5
 

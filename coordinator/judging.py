@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from coordinator.aggregation import total
-from coordinator.gate import Ruling, rule
+from coordinator.releases.release_gate import Ruling, rule
+from coordinator.training.aggregation import total
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.decision import Costs
-from edge_sdk.export.calibration import fit_calibration
-from edge_sdk.learn.questions import Counts, attacks_are_generated
+from edge_sdk.detect.costs import Costs
+from edge_sdk.learn.queries import Counts, attacks_are_generated
 from edge_sdk.learn.rows import Rows
+from edge_sdk.models.calibration import fit_calibration
 
 
 def judge(

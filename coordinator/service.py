@@ -10,23 +10,23 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from coordinator.broker import embedded_broker
-from coordinator.cases import Cases
-from coordinator.forwarding import Forwarder
-from coordinator.journal import Journal
-from coordinator.rollout import Rollout
-from coordinator.roster import Roster
-from coordinator.rounds import Rounds
-from coordinator.scheduler import Scheduler
+from coordinator.fleet.embedded_broker import embedded_broker
+from coordinator.fleet.mqtt import Rounds
+from coordinator.fleet.presence import Roster
+from coordinator.releases.rollout import Rollout
+from coordinator.review.cases import Cases
+from coordinator.review.forwarding import Forwarder
+from coordinator.scheduling.round_log import Journal
+from coordinator.scheduling.scheduler import Scheduler
 from coordinator.settings import Settings, read_token
-from coordinator.state import State, open_database
-from edge_sdk.daemon.folder import occupied
-from edge_sdk.daemon.membership import broker_of
-from edge_sdk.daemon.settings import Fleet
-from edge_sdk.detect.incidents import printable
+from coordinator.store.database import State, open_database
 from edge_sdk.errors import FedwardError
-from edge_sdk.keyfiles import load_identity, load_revocations, write_atomically
-from edge_sdk.transport import Broker
+from edge_sdk.gateway.membership import broker_of
+from edge_sdk.gateway.settings import Fleet
+from edge_sdk.gateway.state_folder import occupied
+from edge_sdk.incidents.events import printable
+from edge_sdk.mqtt.connection import Broker
+from edge_sdk.service.key_files import load_identity, load_revocations, write_atomically
 
 log = logging.getLogger(__name__)
 

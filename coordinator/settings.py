@@ -6,17 +6,17 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from coordinator.federation import Plan
-from edge_sdk.daemon.settings import default_state
-from edge_sdk.daemon.toml import load_toml
-from edge_sdk.detect.decision import Costs
+from coordinator.training.federation import Plan
+from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.keyfiles import read_text
-from edge_sdk.learn.questions import MAX_CLASSES
+from edge_sdk.gateway.settings import default_state
+from edge_sdk.learn.queries import MAX_CLASSES
 from edge_sdk.learn.unlabelled import CLASSES
+from edge_sdk.mqtt.connection import Address
+from edge_sdk.service.config import load_toml
+from edge_sdk.service.key_files import read_text
 from edge_sdk.sinks.outlets import Sink
-from edge_sdk.transport import Address
 
 _Amount = Annotated[float, Meta(gt=0, le=100_000)]
 _Port = Annotated[int, Meta(ge=1, le=65_535)]

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from edge_sdk.detect.decision import Costs
+    from edge_sdk.detect.costs import Costs
     from edge_sdk.detect.detector import Detector, Explanation, Reason, Verdicts
-    from edge_sdk.detect.incidents import Incident, Notice
     from edge_sdk.errors import BundleError, FedwardError, InputError
     from edge_sdk.flows import read_flows
-    from edge_sdk.gateway import Gateway
+    from edge_sdk.gateway.lifecycle import Gateway
+    from edge_sdk.incidents.events import Incident, Notice
 
 __all__ = [
     "BundleError",
@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 # Loaded on first use, lightest first, so that the command line starts without numpy.
-_HOMES = ("errors", "flows", "detect.detector", "gateway")
+_HOMES = ("errors", "flows", "detect.detector", "gateway.lifecycle")
 
 
 def __getattr__(name: str) -> Any:

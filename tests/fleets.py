@@ -6,12 +6,12 @@ import msgspec
 import numpy as np
 
 from bench.adversary.unmasked import Unmasked
-from coordinator.federation import Federation, Plan
+from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.extract import Extractor
-from edge_sdk.learn.privacy import Budget
 from edge_sdk.learn.rows import Rows, label_indexes
 from edge_sdk.learn.site import Site
+from edge_sdk.privacy.budget import Budget
 from edge_sdk.protocol.tasks import Task
 from tests.samples import TABLE, table
 

@@ -6,7 +6,7 @@ from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.layout import Layout
-from edge_sdk.learn.networks import network_for
+from edge_sdk.models.networks import network_for
 
 STREAM = Layout("table", numbers=("size", "noise"), categories=("kind",), ordered=True, host="host")
 

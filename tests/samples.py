@@ -3,14 +3,14 @@
 import numpy as np
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import Extractor
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.layout import Layout
-from edge_sdk.learn.compact import Compact
 from edge_sdk.learn.fedprox import LocalTraining, train_locally
 from edge_sdk.learn.rows import Rows, label_indexes
+from edge_sdk.models.compact import Compact
+from edge_sdk.models.export import export_graph
 
 TABLE = Layout("table", numbers=("size", "rate", "noise"), categories=("kind",), ports=("port",))
 

@@ -11,11 +11,11 @@ from bench.adversary.runs import probabilities, train
 from bench.adversary.unmasked import Unmasked
 from bench.dataset import Dataset
 from bench.simulation import Setup, federate
-from coordinator.federation import Plan
+from coordinator.training.federation import Plan
 from edge_sdk.detect.detector import Detector
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.learn.privacy import SiteBudget
 from edge_sdk.learn.site import Site
+from edge_sdk.privacy.budget import SiteBudget
 
 
 def record_level(data: Dataset, plan: Plan, epsilon: float | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from edge_sdk.detect.detector import Detector
 from edge_sdk.features.grid import Cells, number_cells
 from edge_sdk.features.schema import histograms
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.learn.perturbation import Perturber, Ranks
+from edge_sdk.learn.adversarial import Perturber, Ranks
 
 
 class Levers(NamedTuple):

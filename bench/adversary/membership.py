@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from bench.adversary.runs import train_unmasked
 from bench.dataset import Dataset, Part
 from bench.simulation import Setup, federate
-from coordinator.federation import Plan
+from coordinator.training.federation import Plan
 from edge_sdk.detect.bundle import LOGIT_STEP, Model
 from edge_sdk.detect.detector import Detector
+from edge_sdk.detect.metrics import roc
 from edge_sdk.detect.scorer import Scorer
-from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.learn.fedprox import LocalTraining, train_locally
-from edge_sdk.learn.networks import network_for
 from edge_sdk.learn.rows import Rows, fingerprints, label_indexes
-from edge_sdk.metrics import roc
+from edge_sdk.models.export import export_graph
+from edge_sdk.models.networks import network_for
 
 Scores = NDArray[np.float64]
 Members = NDArray[np.bool_]

@@ -12,9 +12,9 @@ from edge_sdk.features import grid
 from edge_sdk.features.extract import Column, columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows.layout import BENIGN, Layout
-from edge_sdk.learn.questions import Evaluate, read_question
+from edge_sdk.learn.queries import Evaluate, read_question
 from edge_sdk.learn.site import Site
-from edge_sdk.protocol.ring import Vector
+from edge_sdk.protocol.masking import Vector
 from edge_sdk.protocol.tasks import Contribution, Task
 
 ATTACKS = (

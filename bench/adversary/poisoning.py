@@ -12,10 +12,10 @@ from bench.adversary.runs import probabilities, train
 from bench.dataset import Dataset
 from bench.fleet import local_fleet
 from bench.simulation import Setup
-from coordinator.federation import Plan
-from coordinator.gate import rule
+from coordinator.releases.release_gate import rule
+from coordinator.training.federation import Plan
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.decision import Costs
+from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import FleetError
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.site import Site

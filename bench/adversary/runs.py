@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from bench.adversary.unmasked import Unmasked
 from bench.dataset import Dataset
 from bench.simulation import Setup, dealt_sites
-from coordinator.federation import Federation, Plan, Training
-from coordinator.results import RoundResult
+from coordinator.fleet.results import RoundResult
+from coordinator.training.federation import Federation, Plan, Training
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.grid import Cells
-from edge_sdk.learn.questions import Counts
+from edge_sdk.learn.queries import Counts
 
 
 class Run(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coordinator.results import RoundResult
-from edge_sdk.protocol.ring import Vector
+from coordinator.fleet.results import RoundResult
+from edge_sdk.protocol.masking import Vector
 from edge_sdk.protocol.tasks import Task, Worker
 
 

@@ -11,7 +11,7 @@ from bench.evaluation.canonical import canonical_columns
 from bench.evaluation.estimates import Estimate, Judge
 from bench.evaluation.findings import Finding, Row, Study, Subject, Table, UnsuitedError, nth
 from bench.evaluation.runs import Predictions, seeded
-from edge_sdk.detect.decision import PASS, Costs
+from edge_sdk.detect.costs import PASS, Costs
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.personal import personalise, recalibrate
 from edge_sdk.learn.rows import Rows, fingerprints, label_indexes

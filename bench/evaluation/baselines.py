@@ -10,9 +10,9 @@ from bench.evaluation.runs import Predictions
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.schema import agree_schema, histograms
-from edge_sdk.learn import layers
 from edge_sdk.learn.central import train_centrally
 from edge_sdk.learn.rows import Rows, label_indexes
+from edge_sdk.models import layers
 
 CLASSIC = ("decision tree", "SVM", "random forest", "LightGBM")
 NETWORKS = ("CNN", "LSTM")
@@ -87,7 +87,7 @@ def _columns(data: Dataset, part: Part) -> tuple[NDArray[Any], NDArray[Any]]:
 
 def _network(name: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> Guesses:
     """One half of `cnn-lstm`, reading a row's features as a sequence, in floats."""
-    from edge_sdk.learn.recurrent import Recurrent
+    from edge_sdk.models.recurrent import Recurrent
 
     rows = Rows(data.training.features.cells[:, : len(columns_of(data.layout))], labels)
     sides = histograms(rows.cells[labels == 0]), histograms(rows.cells[labels > 0])

@@ -11,10 +11,10 @@ from bench import recipes
 from bench.evaluation.estimates import Estimate
 from bench.evaluation.findings import Finding, Plot, Row, Study, Subject, Table, need_torch, nth
 from bench.evaluation.runs import Predictions, Result
-from edge_sdk.detect.decision import ALERT, PASS, REFER, Costs
+from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
+from edge_sdk.detect.metrics import entropy
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.grid import Cells
-from edge_sdk.metrics import entropy
 
 Actions = NDArray[np.intp]
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from bench.dataset import Dataset
 from bench.evaluation.runs import Predictions
 from bench.scoring import all_classes
-from edge_sdk import metrics
-from edge_sdk.detect.decision import REFER, Costs
+from edge_sdk.detect import metrics
+from edge_sdk.detect.costs import REFER, Costs
 from edge_sdk.learn.rows import label_indexes
 
 BOOTSTRAPS = 200

@@ -16,16 +16,16 @@ from bench.fleet import local_fleet
 from bench.simulation import Setup, federate, run_fleet, simulate
 from bench.timings._subject import Subject
 from bench.timings.explain import compare
-from coordinator.federation import Federation, Plan
-from coordinator.results import RoundResult
+from coordinator.fleet.results import RoundResult
+from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.decision import REFER, Costs
+from edge_sdk.detect.costs import REFER, Costs
 from edge_sdk.detect.detector import Detector
 from edge_sdk.errors import FleetError, InputError
-from edge_sdk.export.tflite import export_graph
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.rows import fingerprints, label_indexes
 from edge_sdk.learn.site import Site
+from edge_sdk.models.export import export_graph
 from edge_sdk.protocol.tasks import GroupSum, Task
 
 NEW_CLASS_ROWS, NEW_CLASS_ROUNDS = 500, 10

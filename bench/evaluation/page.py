@@ -3,7 +3,7 @@
 from bench.evaluation.estimates import BOOTSTRAPS
 from bench.evaluation.findings import Evaluation, Table
 from bench.report import render_page, score_figures
-from coordinator import charts
+from coordinator.render import charts
 
 _HEADINGS = {
     "f1": "F1",

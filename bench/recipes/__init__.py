@@ -6,9 +6,9 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from coordinator.federation import Plan
-from edge_sdk.daemon.toml import load_toml
+from coordinator.training.federation import Plan
 from edge_sdk.errors import InputError
+from edge_sdk.service.config import load_toml
 
 _FILES = {path.stem: path for path in Path(__file__).parent.glob("*.toml")}
 NAMES = tuple(sorted(_FILES))

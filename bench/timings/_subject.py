@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
     from bench.dataset import Dataset
     from edge_sdk import Detector
-    from edge_sdk.learn.compact import Floats
-    from edge_sdk.learn.networks import Network
+    from edge_sdk.models.compact import Floats
+    from edge_sdk.models.networks import Network
 
 
 class Subject(NamedTuple):
@@ -30,9 +30,9 @@ class Subject(NamedTuple):
         work than fedward's graph."""
         from bench.peers import TorchCompact
         from bench.peers_recurrent import StockBiLSTM
-        from edge_sdk.learn.compact import Compact
         from edge_sdk.learn.fedprox import LocalTraining
-        from edge_sdk.learn.recurrent import Recurrent
+        from edge_sdk.models.compact import Compact
+        from edge_sdk.models.recurrent import Recurrent
 
         network, weights, scorer = self.network, self.weights, self.detector.scorer
         if isinstance(network, Compact):

@@ -48,7 +48,7 @@ def command(gateways: int, incidents: int, cases: int | None, repeats: int, as_j
 
         from bench import history
         from bench.demo import synthetic_coordinator
-        from coordinator.state import KEPT_OBSERVATIONS, KEPT_RELEASES, KEPT_ROUNDS
+        from coordinator.store.database import KEPT_OBSERVATIONS, KEPT_RELEASES, KEPT_ROUNDS
 
     allow_sockets(gateways)
     with ExitStack() as stack:
@@ -70,9 +70,9 @@ def command(gateways: int, incidents: int, cases: int | None, repeats: int, as_j
 def _connect(stack: ExitStack, service: "Service", authority: Path, names: list[str]) -> None:
     from concurrent.futures import ThreadPoolExecutor
 
-    from coordinator.enrolment import Office
-    from edge_sdk.loop import Loop
-    from edge_sdk.participant import Participant
+    from coordinator.pki.enrolment import Office
+    from edge_sdk.mqtt.participant import Participant
+    from edge_sdk.service.event_loop import Loop
 
     office, executor = Office.load(authority), stack.enter_context(ThreadPoolExecutor(1))
     loop = stack.enter_context(Loop())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bench.timings._measure import json_option, show
-from edge_sdk.commands.firmware import chosen_profile, profile_option
+from edge_sdk.cli.firmware import chosen_profile, profile_option
 
 if TYPE_CHECKING:
     from edge_sdk import Detector
@@ -111,7 +111,7 @@ def _masking(detector: "Detector") -> dict[str, float]:
     import numpy as np
 
     from bench.timings.secagg import fedward_round
-    from edge_sdk.learn.networks import network_for
+    from edge_sdk.models.networks import network_for
 
     model = detector.scorer.model
     size = network_for(model.schema, len(model.classes)).size

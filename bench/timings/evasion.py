@@ -27,7 +27,7 @@ def command(data: "Dataset", rounds: int, radius: float, rows: int) -> dict[str,
     """Accuracy under FGSM, PGD and shaped traffic, with and without adversarial training."""
     from bench.adversary.evasion import attack_release
     from bench.simulation import federate
-    from coordinator.federation import Plan
+    from coordinator.training.federation import Plan
 
     return {
         name: attack_release(

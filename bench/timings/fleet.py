@@ -27,8 +27,8 @@ def command(gateways: int, parameters: int, rounds: int, broker: str | None, as_
         import numpy as np
 
         from bench.fleet import local_fleet
+        from edge_sdk.mqtt.connection import Broker
         from edge_sdk.protocol.tasks import Contribution, Task
-        from edge_sdk.transport import Broker
 
     allow_sockets(gateways)
     update = np.random.default_rng(0).uniform(-1, 1, parameters).astype(np.float32)

@@ -8,7 +8,7 @@ import click
 
 from bench.timings._measure import json_option, show
 from edge_sdk.cli import needs_extra
-from edge_sdk.commands.firmware import chosen_profile
+from edge_sdk.cli.firmware import chosen_profile
 
 _PARTS = ("training", "flash", "link")
 
@@ -27,7 +27,7 @@ def command(profile: str, only: tuple[str, ...], as_json: bool) -> None:
         import msgspec
 
         from bench import footprint
-        from edge_sdk.daemon.settings import Limits
+        from edge_sdk.gateway.settings import Limits
 
     chosen = chosen_profile(profile)
     limits = msgspec.convert(chosen.limits, Limits)

@@ -53,7 +53,7 @@ def _runners(subject: Subject, peers: set[str]) -> dict[str, Callable[[Any], Cal
 
     from bench.peers import onnx_int8
     from edge_sdk.features.encoder import ONE
-    from edge_sdk.learn.compact import Compact
+    from edge_sdk.models.compact import Compact
 
     def on_onnx(session: Any, convert: Callable[[Any], Any], inputs: Any) -> Callable[[], Any]:
         return partial(session.run, None, {"x0": convert(inputs)})
@@ -87,9 +87,9 @@ def _training_step(subject: Subject, peers: set[str], heats: int) -> dict[str, f
     import numpy as np
 
     from bench.peers import TorchCompact
-    from edge_sdk.learn.compact import Compact
     from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
     from edge_sdk.learn.rows import label_indexes
+    from edge_sdk.models.compact import Compact
 
     settings, network, part = LocalTraining(), subject.network, subject.data.training
     rows = np.random.default_rng(0).choice(len(part.labels), settings.batch_size)

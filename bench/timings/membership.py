@@ -29,7 +29,7 @@ def command(
     """Whether a release shows which rows it was trained on."""
     from bench.adversary.membership import attack_control, attack_release, pool_of
     from bench.simulation import Setup
-    from coordinator.federation import Plan
+    from coordinator.training.federation import Plan
 
     pool = pool_of(data)
     results: dict[str, Any] = {"distinct_rows": len(pool.labels)}

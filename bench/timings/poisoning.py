@@ -36,7 +36,7 @@ def command(
     """What a fleet releases when some of its gateways lie. All are invited to every round."""
     from bench.adversary.poisoners import ATTACKS
     from bench.adversary.poisoning import after_a_release, from_the_start
-    from coordinator.federation import Plan
+    from coordinator.training.federation import Plan
 
     possible = [name for name in ATTACKS if name != "backdoor" or data.layout.ports]
     if not set(attacks) <= set(possible):

@@ -33,7 +33,7 @@ def command(
 ) -> dict[str, Any]:
     """What differential privacy costs in accuracy, for a row or for a whole site."""
     from bench.adversary.costs import record_level, site_level
-    from coordinator.federation import Plan
+    from coordinator.training.federation import Plan
 
     if level == "record":
         plan = Plan(rounds=rounds) if rounds else Plan()

@@ -64,8 +64,8 @@ def fedward_round(updates: "NDArray[np.float32]") -> Cost:
     import numpy as np
 
     from bench.wire import WiredFleet
-    from edge_sdk.protocol.identity import COORDINATOR
     from edge_sdk.protocol.tasks import Contribution, Task, Worker
+    from edge_sdk.trust.identity import COORDINATOR
 
     def worker(update: "NDArray[np.float32]") -> Worker:
         return lambda _: Contribution(np.ones(1, np.int64), update)

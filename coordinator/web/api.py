@@ -8,10 +8,10 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from coordinator.records import Observation, ReleaseRecord, RoundRecord, Run
 from coordinator.service import Service
-from edge_sdk.protocol.memory import REWRITTEN
-from edge_sdk.protocol.release import NO_RELEASE
+from coordinator.store.records import Observation, ReleaseRecord, RoundRecord, Run
+from edge_sdk.protocol.member_state import REWRITTEN
+from edge_sdk.trust.bundle_file import NO_RELEASE
 
 SERVICE = web.AppKey("service", Service)
 routes = web.RouteTableDef()

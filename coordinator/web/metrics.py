@@ -7,9 +7,9 @@ from typing import Any
 
 from aiohttp import web
 
-from coordinator.records import Observation
-from coordinator.roster import Member
+from coordinator.fleet.presence import Member
 from coordinator.service import Service
+from coordinator.store.records import Observation
 from coordinator.web.api import SERVICE, status
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})

@@ -1,6 +1,6 @@
 """What a bundle holds: all that scoring needs, and no flow.
 
-`edge_sdk.protocol.release` wraps an encoded `Model` in the signed, versioned `.fwb` file.
+`edge_sdk.trust.bundle_file` wraps an encoded `Model` in the signed, versioned `.fwb` file.
 """
 
 import msgspec

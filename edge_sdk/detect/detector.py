@@ -12,7 +12,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.decision import ACTIONS, PASS, REFER, Costs
+from edge_sdk.detect.costs import ACTIONS, PASS, REFER, Costs
 from edge_sdk.detect.novelty import Distance
 from edge_sdk.detect.scorer import TOP, Scorer
 from edge_sdk.errors import BundleError
@@ -20,7 +20,7 @@ from edge_sdk.features.context import FlowContext
 from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.features.habits import Habits
 from edge_sdk.flows.layout import Batch
-from edge_sdk.protocol.release import open_release
+from edge_sdk.trust.bundle_file import open_release
 
 MAX_BUNDLE_BYTES = 32 << 20
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Model
-from edge_sdk.detect.games import Game, Games, games_on
+from edge_sdk.detect.explain import Game, Games, games_on
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.detect.shapley import COALITIONS, design_for
 from edge_sdk.errors import BundleError

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._cells import key
 from edge_sdk.flows._formats import TABLES
 from edge_sdk.flows._records import Records, Wanted
+from edge_sdk.flows._values import key
 from edge_sdk.flows.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
 from edge_sdk.flows.problems import Tally, counted
 

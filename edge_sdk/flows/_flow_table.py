@@ -5,9 +5,9 @@ import socket
 from collections.abc import Iterable
 from itertools import islice
 
-from edge_sdk.flows._cells import PROTOCOLS
-from edge_sdk.flows._conventions import SERVER_PORTS, sent_by_server
+from edge_sdk.flows._direction import SERVER_PORTS, sent_by_server
 from edge_sdk.flows._packets import DAMAGED, ETHERNET, PacketParser
+from edge_sdk.flows._values import PROTOCOLS
 from edge_sdk.flows.flow import Flow, stack_flows
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_OPEN_FLOWS

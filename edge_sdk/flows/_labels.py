@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._cells import key, text
 from edge_sdk.flows._records import Records
+from edge_sdk.flows._values import key, text
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.flows.limits import MAX_NAME_CHARS
 from edge_sdk.flows.problems import listed, quoted

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable
 
-from edge_sdk.flows._conventions import ICMP_COUNTERPARTS
+from edge_sdk.flows._direction import ICMP_COUNTERPARTS
 
 Packet = tuple[int, bytes, bytes, int, int]
 """Protocol number, sender, receiver, IP bytes, TCP flags. An end is its address, then its port."""

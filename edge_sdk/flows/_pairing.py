@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_sdk.flows._conventions import sent_by_server
+from edge_sdk.flows._direction import sent_by_server
 from edge_sdk.flows._records import join, take
 from edge_sdk.flows.layout import Batch
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.flows import _cells
+from edge_sdk.flows import _values
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.problems import Tally, quoted
 
@@ -63,7 +63,7 @@ class Records:
             self.good[found] = False
 
     def convert(
-        self, column: str, parse: Callable[[str], Any] = _cells.text, dtype: type = object
+        self, column: str, parse: Callable[[str], Any] = _values.text, dtype: type = object
     ) -> NDArray[Any]:
         """Apply `parse` once to each distinct cell."""
         cells = self.columns[column]
@@ -83,7 +83,7 @@ class Records:
     def numbers(
         self,
         column: str,
-        parse: Callable[[str, str], float] = _cells.number,
+        parse: Callable[[str, str], float] = _values.number,
         *,
         whole: bool = False,
     ) -> Floats:
@@ -101,7 +101,7 @@ class Records:
         cells = self.columns[column]
         with suppress(ValueError, TypeError):
             return _iso_times(cells)
-        return self.numbers(column, partial(_cells.time, day_first=day_first))
+        return self.numbers(column, partial(_values.time, day_first=day_first))
 
     def batch(self, columns: Batch) -> Batch:
         """The converted columns and `row`, for the records that are left."""
@@ -133,7 +133,7 @@ def _iso_times(cells: list[Any]) -> Floats:
     seconds[np.fromiter(map(bool, cells), bool, len(cells))] = (
         np.array(local, "datetime64[us]").astype(np.int64) / 1e6
     )
-    return seconds + _cells.time(f"1970-01-01 00:00{first[1]}")
+    return seconds + _values.time(f"1970-01-01 00:00{first[1]}")
 
 
 def take(batch: Batch, rows: NDArray[Any] | slice) -> Batch:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.flows import _cells
-from edge_sdk.flows._cells import key
-from edge_sdk.flows._conventions import ICMP_COUNTERPARTS
+from edge_sdk.flows import _values
+from edge_sdk.flows._direction import ICMP_COUNTERPARTS
 from edge_sdk.flows._formats import SENSORS, Sensor
 from edge_sdk.flows._records import Floats, Records
+from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.limits import MAX_COUNT, MAX_SECONDS
 from edge_sdk.flows.problems import listed, quoted
@@ -89,20 +89,20 @@ class SensorColumns:
         sensor, columns = self._sensor, self._columns
         for field, value in sensor.only.items():
             records.skip(records.convert(columns[field], str.lower) != value)
-        proto = records.convert(columns["proto"], _cells.protocol)
+        proto = records.convert(columns["proto"], _values.protocol)
         for name in sensor.not_ip:
             records.skip(proto == name)
         if "ip_proto" in columns and (unnamed := proto == "unknown_transport").any():
             numbered = records.convert(
                 columns["ip_proto"],
-                lambda c: _cells.protocol(_cells.text(c) or "unknown_transport"),
+                lambda c: _values.protocol(_values.text(c) or "unknown_transport"),
             )
             proto[unnamed] = numbered[unnamed]
 
         flows = {**self._times(records), "proto": proto}
         for side in "src", "dst":
-            flows[f"{side}_ip"] = records.convert(columns[f"{side}_ip"], _cells.address)
-            flows[f"{side}_port"] = self._amount(records, f"{side}_port", 65535, _cells.port)
+            flows[f"{side}_ip"] = records.convert(columns[f"{side}_ip"], _values.address)
+            flows[f"{side}_port"] = self._amount(records, f"{side}_port", 65535, _values.port)
         for unit in "packets", "bytes":
             flows[f"src_{unit}"] = sent = self._amount(records, f"src_{unit}")
             is_total = key(columns.get(f"dst_{unit}", "")) in ("totpkts", "totbytes")
@@ -116,7 +116,7 @@ class SensorColumns:
             self._remove_link_headers(flows, records.good)
         elif sensor.layer == "payload":
             self._add_headers(records, flows)
-        for field, parse in ("src_mac", _cells.mac), ("device", _cells.name):
+        for field, parse in ("src_mac", _values.mac), ("device", _values.name):
             if field in columns and any(records.columns[columns[field]]):
                 flows[field] = records.convert(columns[field], parse)
         return flows
@@ -150,14 +150,14 @@ class SensorColumns:
             cell = records.columns[column][days.argmax()]
             self._say(f"{quoted(column)}: a time such as {quoted(cell)} is read as {reading}")
         if self._sensor.dates:
-            ts[days] = list(map(_cells.spreadsheet_time, ts[days].tolist()))
+            ts[days] = list(map(_values.spreadsheet_time, ts[days].tolist()))
 
     def _amount(
         self,
         records: Records,
         field: str,
         most: int = MAX_COUNT,
-        parse: Callable[[str, str], float] = _cells.number,
+        parse: Callable[[str, str], float] = _values.number,
         *,
         less: Floats | int = 0,
     ) -> Floats:

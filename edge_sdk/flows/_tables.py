@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows import _cells
-from edge_sdk.flows._cells import key
+from edge_sdk.flows import _values
 from edge_sdk.flows._formats import TABLES, Table
 from edge_sdk.flows._labels import BENIGN_WORDS, tidy
 from edge_sdk.flows._records import Records
+from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import BENIGN, Batch, Layout
 from edge_sdk.flows.problems import listed
 
@@ -121,7 +121,7 @@ def _kind(column: str, cells: NDArray[Any], labels: NDArray[Any] | None, *, know
 
 def _number(cell: str) -> float | None:
     try:
-        return _cells.number(cell)
+        return _values.number(cell)
     except ValueError:
         return None
 
@@ -167,7 +167,10 @@ class TableColumns:
 
     def __call__(self, records: Records) -> Batch:
         batch = {name: records.convert(self._columns[name]) for name in self._texts}
-        for names, parse in (self.layout.numbers, _cells.number), (self.layout.ports, _cells.port):
+        for names, parse in (
+            (self.layout.numbers, _values.number),
+            (self.layout.ports, _values.port),
+        ):
             for name in names:
                 batch[name] = values = records.numbers(self._columns[name], parse)
                 # CICFlowMeter's rate over no time is as unknown as a missing one.

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows import _cells
+from edge_sdk.flows import _values
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_COUNT, MAX_LINE_BYTES, MAX_SECONDS
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem, quoted
@@ -51,11 +51,11 @@ FlowLike = Flow | Mapping[str, Any] | str | bytes
 
 _DECODER = msgspec.json.Decoder(Flow, strict=False)
 _SPELLINGS = {
-    "proto": _cells.protocol,
-    "src_ip": _cells.address,
-    "dst_ip": _cells.address,
-    "src_mac": _cells.mac,
-    "device": _cells.name,
+    "proto": _values.protocol,
+    "src_ip": _values.address,
+    "dst_ip": _values.address,
+    "src_mac": _values.mac,
+    "device": _values.name,
 }
 _DTYPES = [
     object if name in _SPELLINGS else np.float64 if name in ("ts", "duration") else np.int64

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 import numpy as np
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.layout import FLOWS
-from edge_sdk.learn.compact import Floats
 from edge_sdk.learn.fedprox import LocalTraining, train_locally
-from edge_sdk.learn.networks import Network, network_for
 from edge_sdk.learn.rows import Rows, label_indexes
 from edge_sdk.learn.unlabelled import CLASSES, Labelled
+from edge_sdk.models.compact import Floats
+from edge_sdk.models.export import export_graph
+from edge_sdk.models.networks import Network, network_for
 
 _SCHEDULE = ((900, 3e-3), (400, 1e-3), (200, 2e-4))  # steps, and their rate
 

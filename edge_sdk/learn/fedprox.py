@@ -11,11 +11,11 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from edge_sdk.features.encoder import Encoder
-from edge_sdk.learn.compact import Floats, Labels
-from edge_sdk.learn.networks import Network
-from edge_sdk.learn.noise import gaussian, uniform
-from edge_sdk.learn.perturbation import Perturber
+from edge_sdk.learn.adversarial import Perturber
 from edge_sdk.learn.rows import Rows
+from edge_sdk.models.compact import Floats, Labels
+from edge_sdk.models.networks import Network
+from edge_sdk.trust.secure_random import gaussian, uniform
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 _ADVERSARIAL_EVERY = 8  # rows

@@ -5,18 +5,18 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.detect.decision import ACTIONS, Costs
+from edge_sdk.detect.costs import ACTIONS, Costs
 from edge_sdk.detect.scorer import TOP, Scorer
 from edge_sdk.errors import ProtocolError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import Encoding
-from edge_sdk.learn.accountant import Accountant
 from edge_sdk.learn.isolation import outputs_one_by_one
-from edge_sdk.learn.noise import uniform
-from edge_sdk.learn.privacy import OBSERVED_SHARE
-from edge_sdk.learn.questions import DRIFT_BINS, FAITHFULNESS_BINS, Counts, Observe, read_question
+from edge_sdk.learn.queries import DRIFT_BINS, FAITHFULNESS_BINS, Counts, Observe, read_question
+from edge_sdk.privacy.accountant import Accountant
+from edge_sdk.privacy.budget import OBSERVED_SHARE
 from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.trust.secure_random import uniform
 
 SAMPLE_ROWS = 2000
 

@@ -9,17 +9,17 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.decision import Costs
+from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.detect.scorer import Scorer
-from edge_sdk.export.calibration import fit_calibration
-from edge_sdk.export.graph import UNIT, weight_scales
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.grid import Cells
-from edge_sdk.learn.compact import Floats, logit_gradient
 from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
 from edge_sdk.learn.site import output_counts
+from edge_sdk.models.calibration import fit_calibration
+from edge_sdk.models.compact import Floats, logit_gradient
+from edge_sdk.models.tflite_writer import UNIT, weight_scales
 
 __all__ = ["Personalised", "personalise", "recalibrate"]
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.features.grid import Cells
-from edge_sdk.learn.compact import Labels
+from edge_sdk.models.compact import Labels
 
 OTHER = "other"
 _MIXER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
 from edge_sdk.flows.layout import BENIGN, Batch
-from edge_sdk.learn.attacks import LOGINS, attack_flows
 from edge_sdk.learn.central import fit
-from edge_sdk.learn.errands import CLOUD, errand_flows
 from edge_sdk.learn.traffic import constant, in_time_order, joined, pieces, select
 from edge_sdk.learn.unlabelled import Labelled, cells_of
+from edge_sdk.synthetic.attacks import LOGINS, attack_flows
+from edge_sdk.synthetic.benign import CLOUD, errand_flows
 
 # A habit wrongly set aside raises alerts for good, so one odd flow is not enough: nearly all of
 # a host's dealings with a service, or with a peer, must look like an attack.

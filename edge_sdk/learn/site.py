@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from edge_sdk.detect.metrics import cross_counts
 from edge_sdk.detect.novelty import moments
 from edge_sdk.errors import ProtocolError
 from edge_sdk.features.encoder import encoder_for
@@ -13,15 +14,11 @@ from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import histograms
 from edge_sdk.flows.layout import Layout
-from edge_sdk.learn.compact import Compact, Floats
+from edge_sdk.learn.adversarial import Perturber, ranks_from
 from edge_sdk.learn.fedprox import PrivateSteps, train_locally
 from edge_sdk.learn.isolation import check_schema, outputs_one_by_one
-from edge_sdk.learn.networks import network_for
-from edge_sdk.learn.noise import secret_rng
 from edge_sdk.learn.observation import explained
-from edge_sdk.learn.perturbation import Perturber, ranks_from
-from edge_sdk.learn.privacy import Budget, SiteBudget
-from edge_sdk.learn.questions import (
+from edge_sdk.learn.queries import (
     FIXED_POINT,
     MAX_LOSS,
     MAX_WEIGHT,
@@ -33,8 +30,11 @@ from edge_sdk.learn.questions import (
     read_question,
 )
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
-from edge_sdk.metrics import cross_counts
+from edge_sdk.models.compact import Compact, Floats
+from edge_sdk.models.networks import network_for
+from edge_sdk.privacy.budget import Budget, SiteBudget
 from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.trust.secure_random import secret_rng
 
 HELD_OUT_SHARE = 0.1
 _FLEETS_SAY = 0.05  # in a site's shares of the classes, so that none is zero

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Calibration
-from edge_sdk.detect.decision import Costs
-from edge_sdk.learn.compact import SMOOTHING
+from edge_sdk.detect.costs import Costs
+from edge_sdk.models.compact import SMOOTHING
 
 PASSED_SHARE = 0.999
 

@@ -13,10 +13,10 @@ from edge_sdk.features.extract import Extractor
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.habits import WEEK, Habits
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
-from edge_sdk.learn.attacks import ATTACKS, attack_flows
-from edge_sdk.learn.errands import errand_flows, failed_calls
 from edge_sdk.learn.rows import OTHER
 from edge_sdk.learn.traffic import constant, in_time_order, pieces, select
+from edge_sdk.synthetic.attacks import ATTACKS, attack_flows
+from edge_sdk.synthetic.benign import errand_flows, failed_calls
 
 CLASSES = (BENIGN, *ATTACKS, OTHER)
 """A fleet's classes, unless it chooses its own."""

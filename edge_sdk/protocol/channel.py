@@ -5,8 +5,6 @@ from hashlib import sha256
 from nacl.public import Box
 from nacl.secret import SecretBox
 
-from edge_sdk.protocol.checkpoint import Checkpoint
-from edge_sdk.protocol.encoding import Record, T, decode, encode
 from edge_sdk.protocol.envelope import (
     EVERYONE,
     Chunks,
@@ -17,10 +15,12 @@ from edge_sdk.protocol.envelope import (
     decrypt,
     seal,
 )
-from edge_sdk.protocol.identity import COORDINATOR, Certificate, Identity
-from edge_sdk.protocol.memory import Memory, Store
+from edge_sdk.protocol.member_state import Memory, Store
 from edge_sdk.protocol.messages import CatchUp, Need, Parcel
-from edge_sdk.protocol.refusal import RefusedError, demand
+from edge_sdk.trust.checkpoint import Checkpoint
+from edge_sdk.trust.encoding import Record, T, decode, encode
+from edge_sdk.trust.identity import COORDINATOR, Certificate, Identity
+from edge_sdk.trust.refusal import RefusedError, demand
 
 
 class Download:

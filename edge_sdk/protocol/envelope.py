@@ -16,9 +16,9 @@ from nacl.exceptions import CryptoError
 from nacl.public import Box, PublicKey
 from nacl.secret import SecretBox
 
-from edge_sdk.protocol.encoding import Name, Number, Record, decode, encode
-from edge_sdk.protocol.identity import Certificate, Identity, is_signed
-from edge_sdk.protocol.refusal import RefusedError, demand
+from edge_sdk.trust.encoding import Name, Number, Record, decode, encode
+from edge_sdk.trust.identity import Certificate, Identity, is_signed
+from edge_sdk.trust.refusal import RefusedError, demand
 
 VERSION = 1
 CHUNK_BYTES = 60_000

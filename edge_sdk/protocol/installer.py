@@ -9,11 +9,11 @@ from msgspec import DecodeError, json
 from edge_sdk.errors import BundleError
 from edge_sdk.protocol.channel import Channel, Download
 from edge_sdk.protocol.envelope import Envelope
-from edge_sdk.protocol.memory import REWRITTEN
-from edge_sdk.protocol.merkle import is_included
+from edge_sdk.protocol.member_state import REWRITTEN
 from edge_sdk.protocol.messages import MAX_PARCEL_BYTES, ReleaseEntry, ReleaseOffer
-from edge_sdk.protocol.refusal import RefusedError, demand
-from edge_sdk.protocol.release import NO_RELEASE, ReleaseId, open_release
+from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release
+from edge_sdk.trust.merkle import is_included
+from edge_sdk.trust.refusal import RefusedError, demand
 
 log = logging.getLogger(__name__)
 

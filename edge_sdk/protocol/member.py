@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.channel import Channel, Download
-from edge_sdk.protocol.encoding import decode
 from edge_sdk.protocol.envelope import Envelope, Header, Kind
-from edge_sdk.protocol.identity import Identity
+from edge_sdk.protocol.heartbeat import Pulse
 from edge_sdk.protocol.installer import Install, Installer
-from edge_sdk.protocol.masker import REQUESTS, Masker
-from edge_sdk.protocol.memory import REWRITTEN, Store
+from edge_sdk.protocol.masking import check_contribution
+from edge_sdk.protocol.member_state import REWRITTEN, Store
 from edge_sdk.protocol.messages import (
     MAX_GROUP,
     MAX_PARCEL_BYTES,
@@ -27,11 +26,12 @@ from edge_sdk.protocol.messages import (
     Welcome,
 )
 from edge_sdk.protocol.outbox import Outbox
-from edge_sdk.protocol.pulse import Pulse
-from edge_sdk.protocol.refusal import Refusals, RefusedError, demand, one_line
-from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
-from edge_sdk.protocol.ring import check_contribution
+from edge_sdk.protocol.secagg_client import REQUESTS, Masker
 from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
+from edge_sdk.trust.encoding import decode
+from edge_sdk.trust.identity import Identity
+from edge_sdk.trust.refusal import Refusals, RefusedError, demand, one_line
 
 __all__ = ["Install", "Member", "Output", "VerdictsWait", "Work"]
 

@@ -7,11 +7,11 @@ from msgspec import Meta, Struct
 from nacl.secret import SecretBox
 from nacl.utils import random
 
-from edge_sdk.protocol.encoding import Digest, Key, Number, Record
 from edge_sdk.protocol.envelope import Kind
-from edge_sdk.protocol.identity import Certificate, Revocations
-from edge_sdk.protocol.refusal import MAX_TEXT
-from edge_sdk.protocol.release import NO_RELEASE, ReleaseId
+from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
+from edge_sdk.trust.encoding import Digest, Key, Number, Record
+from edge_sdk.trust.identity import Certificate, Revocations
+from edge_sdk.trust.refusal import MAX_TEXT
 
 Stage = Literal["advertise", "share", "mask", "confirm", "unmask"]
 

@@ -2,12 +2,12 @@
 
 from nacl.utils import random
 
+from edge_sdk.protocol.backoff import Backoff
 from edge_sdk.protocol.channel import Channel
 from edge_sdk.protocol.envelope import Envelope, Kind
+from edge_sdk.protocol.heartbeat import TICKET_BYTES, Pulse
 from edge_sdk.protocol.messages import Receipt, Report
-from edge_sdk.protocol.pulse import TICKET_BYTES, Pulse
-from edge_sdk.protocol.refusal import demand
-from edge_sdk.protocol.timing import Backoff
+from edge_sdk.trust.refusal import demand
 
 
 class Outbox:

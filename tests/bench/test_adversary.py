@@ -10,7 +10,7 @@ from bench.adversary.runs import probabilities, train
 from bench.adversary.unmasked import Unmasked
 from bench.dataset import Dataset
 from bench.scoring import f1
-from coordinator.federation import Plan
+from coordinator.training.federation import Plan
 from edge_sdk.learn.site import Site
 from tests.samples import table, write_table
 

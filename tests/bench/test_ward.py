@@ -7,7 +7,7 @@ from bench.ward import ward_flows, write_conn_log
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import FLOWS
 from edge_sdk.flows.reader import read_labelled
-from edge_sdk.learn.attacks import ATTACKS
+from edge_sdk.synthetic.attacks import ATTACKS
 
 
 @pytest.fixture(scope="module")

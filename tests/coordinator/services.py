@@ -6,20 +6,20 @@ from functools import cache
 from msgspec.structs import replace
 
 from bench.ward import ward_flows
-from coordinator.enrolment import Office, read_requests, write_request
-from coordinator.records import ReleaseRecord
+from coordinator.pki.enrolment import Office, read_requests, write_request
 from coordinator.service import Service
 from coordinator.settings import load_settings
+from coordinator.store.records import ReleaseRecord
 from coordinator.web.app import serving
 from coordinator.web.client import ask
 from edge_sdk.detect.bundle import Model
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
-from edge_sdk.keyfiles import FileStore, load_identity
 from edge_sdk.learn.observation import Unobserved
 from edge_sdk.learn.site import Site
-from edge_sdk.participant import Participant
-from edge_sdk.protocol.release import open_release
+from edge_sdk.mqtt.participant import Participant
+from edge_sdk.service.key_files import FileStore, load_identity
+from edge_sdk.trust.bundle_file import open_release
 from tests.brokers import free_ports, wait_until
 
 THREE = ("a", "b", "c")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from coordinator import aggregation
-from edge_sdk.learn.questions import Survey, read_question
+from coordinator.training import aggregation
+from edge_sdk.learn.queries import Survey, read_question
 from edge_sdk.protocol.tasks import Contribution
 from tests.fleets import accuracy, federate, site
 

@@ -1,6 +1,6 @@
-from coordinator import canary
-from coordinator.results import Presence
-from coordinator.roster import Member
+from coordinator.fleet.presence import Member
+from coordinator.fleet.results import Presence
+from coordinator.releases import canary
 from coordinator.settings import Releasing
 from edge_sdk.protocol.messages import Status
 

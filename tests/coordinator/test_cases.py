@@ -7,12 +7,12 @@ import pytest
 from msgspec import json
 
 from bench.history import incident
-from coordinator import casebook
-from coordinator.cases import Answer, Cases, Counts, Filed
-from coordinator.ledger import Ledger
-from coordinator.state import open_database
+from coordinator.review import tables
+from coordinator.review.cases import Answer, Cases, Counts, Filed
+from coordinator.store.database import open_database
+from coordinator.store.ledger import Ledger
 from edge_sdk.errors import InputError
-from edge_sdk.protocol.identity import Authority
+from edge_sdk.trust.identity import Authority
 
 UPDATES = "outside network 1111"
 DAY_S = 86_400
@@ -109,8 +109,8 @@ def test_the_days_budget_goes_to_the_costliest_referrals(cases):
 
 
 def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkeypatch):
-    monkeypatch.setattr(casebook, "KEPT_FOR_A_GATEWAY", 5)
-    monkeypatch.setattr(casebook, "KEPT_INCIDENTS", 8)
+    monkeypatch.setattr(tables, "KEPT_FOR_A_GATEWAY", 5)
+    monkeypatch.setattr(tables, "KEPT_INCIDENTS", 8)
     cases.add([Filed("quiet", incident(cost=99.0))])
     cases.add(Filed("loud", incident(n, port=n)) for n in range(50))
     assert (cases.counts().waiting, cases.queue()[0].cost) == (6, 99)

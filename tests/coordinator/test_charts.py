@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from plotly import graph_objects
 
-from coordinator import charts
+from coordinator.render import charts
 
 FIGURES = {
     "by_round": charts.by_round(np.arange(3), {"loss": np.array([1, math.nan, 0.5])}, unit=" s"),

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from bench.timings.device import WARD_BUNDLE
-from coordinator import aggregation, drift
+from coordinator.training import aggregation, drift
 from edge_sdk.detect.bundle import Model
-from edge_sdk.learn import coarse
-from edge_sdk.learn.questions import DRIFT_BINS, FAITHFULNESS_BINS
-from edge_sdk.protocol.release import open_release
+from edge_sdk.learn import private_bins
+from edge_sdk.learn.queries import DRIFT_BINS, FAITHFULNESS_BINS
+from edge_sdk.trust.bundle_file import open_release
 
 MODEL = Model.decode(open_release(WARD_BUNDLE.read_bytes()).payload)
-OUTPUTS = np.unique(coarse.OUTPUTS)
+OUTPUTS = np.unique(private_bins.OUTPUTS)
 
 
 def observe(rng, sigma, bins=range(5)):

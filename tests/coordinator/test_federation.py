@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_sdk.learn.questions import FIXED_POINT, Evaluate, Train, read_question
+from edge_sdk.learn.queries import FIXED_POINT, Evaluate, Train, read_question
 from edge_sdk.protocol.tasks import Contribution
 from tests.fleets import federate, site
 

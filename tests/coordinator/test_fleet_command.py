@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from coordinator.commands.fleet import command
-from coordinator.rounds import Rounds
-from edge_sdk import keyfiles
+from coordinator.cli.fleet import command
+from coordinator.fleet.mqtt import Rounds
 from edge_sdk.errors import InputError
-from edge_sdk.keyfiles import FileStore, load_identity, load_revocations, with_login
-from edge_sdk.loop import Loop
-from edge_sdk.participant import Participant
-from edge_sdk.transport import Broker, Link
+from edge_sdk.mqtt.connection import Broker, Link
+from edge_sdk.mqtt.participant import Participant
+from edge_sdk.service import key_files
+from edge_sdk.service.event_loop import Loop
+from edge_sdk.service.key_files import FileStore, load_identity, load_revocations, with_login
 from tests.brokers import find, free_ports, mosquitto, wait_until
 from tests.edge_sdk.protocol.fleets import assert_exact, task, worker
 from tests.gateways import FEDWARD
@@ -45,7 +45,7 @@ def test_three_commands_give_folders_that_load_and_keep_secrets_private():
     identities = [load_identity(KEYS / name, "gateway") for name in "abc"]
     assert [each.name for each in identities] == ["a", "b", "c"]
     for source in ("authority", "authority/authority.pub", "a", "a/a.certificate"):
-        assert keyfiles.load_authority_key(KEYS / source) == identities[0].authority
+        assert key_files.load_authority_key(KEYS / source) == identities[0].authority
     for path in KEYS.glob("*/*"):
         assert ("secret" in json.loads(path.read_text())) == (path.suffix == ".key")
         assert path.suffix != ".key" or path.stat().st_mode & 0o077 == 0
@@ -252,15 +252,15 @@ def test_a_request_asks_what_to_share_only_on_a_terminal_and_only_once():
         shown = os.read(ours, 10_000).decode()
         os.close(ours)
         os.close(theirs)
-        return "What may the fleet" in shown, keyfiles.load_sharing(KEYS / "d")
+        return "What may the fleet" in shown, key_files.load_sharing(KEYS / "d")
 
-    assert keyfiles.load_sharing(KEYS / "a") == "counts"
+    assert key_files.load_sharing(KEYS / "a") == "counts"
     assert on_a_terminal(b"Pseudonymous\n") == (True, "pseudonymous")
     assert on_a_terminal(b"") == (False, "pseudonymous")
     fleet("request", "d", "--share", "full")
-    assert keyfiles.load_sharing(KEYS / "d") == "full"
+    assert key_files.load_sharing(KEYS / "d") == "full"
 
 
 def test_gateways_have_a_secret_in_common_that_the_coordinator_lacks():
-    a, b, none = (keyfiles.load_fleet_secret(KEYS / name) for name in ("a", "b", "coordinator"))
+    a, b, none = (key_files.load_fleet_secret(KEYS / name) for name in ("a", "b", "coordinator"))
     assert (a, len(a), none) == (b, 32, b"")

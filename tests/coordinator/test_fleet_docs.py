@@ -2,8 +2,8 @@ import re
 import shlex
 from pathlib import Path
 
-from edge_sdk.keyfiles import load_identity
 from edge_sdk.protocol.messages import STAGES
+from edge_sdk.service.key_files import load_identity
 from tests.brokers import find
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from coordinator import ledger_audit
-from coordinator.enrolment import Office, RequestFile
-from coordinator.ledger import Ledger, Policy, RoundEntry, Weights
-from coordinator.registry import Registry
-from edge_sdk import keyfiles
+from coordinator.pki.enrolment import Office, RequestFile
+from coordinator.store import ledger_audit
+from coordinator.store.ledger import Ledger, Policy, RoundEntry, Weights
+from coordinator.store.registry import Registry
 from edge_sdk.errors import InputError
-from edge_sdk.protocol.identity import Authority
-from edge_sdk.protocol.memory import read_state
-from edge_sdk.protocol.release import open_release, sign_release
+from edge_sdk.protocol.member_state import read_state
+from edge_sdk.service import key_files
+from edge_sdk.trust.bundle_file import open_release, sign_release
+from edge_sdk.trust.identity import Authority
 from tests.edge_sdk.protocol.fleets import task, wired
 
 SAMPLES = Path(__file__).with_name("format-1")
@@ -51,7 +51,9 @@ def verify(fleet, tmp_path, lines, *notes):
 
 
 def test_the_commands_export_and_verify_with_only_the_public_key(fleet, fedward, tmp_path):
-    keyfiles.write(tmp_path / "key", keyfiles.AuthorityKeyFile("wired", fleet.authority.public_key))
+    key_files.write(
+        tmp_path / "key", key_files.AuthorityKeyFile("wired", fleet.authority.public_key)
+    )
     (tmp_path / "state").write_bytes(fleet.stores["g00"].load())
     fedward("ledger", "export", save(fleet, tmp_path / "a b?.db"), "--out", tmp_path / "out")
     result = fedward(
@@ -142,17 +144,17 @@ def samples(tmp_path):
 
 
 def test_every_sample_of_format_1_still_reads(samples):
-    authority = keyfiles.load_authority_key(samples / "authority")
+    authority = key_files.load_authority_key(samples / "authority")
     assert list(Office.load(samples / "authority").active()) == ["coordinator", "icu"]
-    assert keyfiles.read(samples / "icu/icu.request", RequestFile).request.name == "icu"
-    assert keyfiles.load_identity(samples / "icu", "gateway").authority == authority
-    assert keyfiles.load_revocations(samples / "coordinator").number == 1
+    assert key_files.read(samples / "icu/icu.request", RequestFile).request.name == "icu"
+    assert key_files.load_identity(samples / "icu", "gateway").authority == authority
+    assert key_files.load_revocations(samples / "coordinator").number == 1
     assert read_state((samples / "state.json").read_bytes()).release == (1, 1)
     notes = {samples: ledger_audit.read_checkpoints(samples / "state.json")}
     audit = ledger_audit.verify(samples / "ledger.jsonl", authority, notes)
     with closing(sqlite3.connect(":memory:")) as database:
         database.executescript((samples / "coordinator.sql").read_text(encoding="utf-8"))
-        coordinator = keyfiles.load_identity(samples / "coordinator", "coordinator")
+        coordinator = key_files.load_identity(samples / "coordinator", "coordinator")
         ledger = Ledger(database, coordinator)
         bundle = Registry(ledger, coordinator).release((1, 1)).bundle
     assert ledger.head.note == audit.checkpoint
@@ -163,11 +165,11 @@ def test_every_sample_of_format_1_still_reads(samples):
     ("name", "read"),
     [
         ("authority/authority.key", lambda path: Office.load(path.parent)),
-        ("authority/authority.pub", keyfiles.load_authority_key),
-        ("icu/private.key", lambda path: keyfiles.load_keys(path.parent)),
-        ("icu/icu.certificate", keyfiles.load_authority_key),
-        ("icu/icu.request", lambda path: keyfiles.read(path, RequestFile)),
-        ("coordinator/revocations", lambda path: keyfiles.load_revocations(path.parent)),
+        ("authority/authority.pub", key_files.load_authority_key),
+        ("icu/private.key", lambda path: key_files.load_keys(path.parent)),
+        ("icu/icu.certificate", key_files.load_authority_key),
+        ("icu/icu.request", lambda path: key_files.read(path, RequestFile)),
+        ("coordinator/revocations", lambda path: key_files.load_revocations(path.parent)),
         ("state.json", ledger_audit.read_checkpoints),
         ("ledger.jsonl", lambda path: ledger_audit.verify(path, bytes(32), {})),
     ],

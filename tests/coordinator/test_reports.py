@@ -7,9 +7,9 @@ from msgspec import json
 from msgspec.structs import replace
 
 from bench.history import incident
-from coordinator.cases import Cases
-from coordinator.state import open_database
-from edge_sdk.daemon.pseudonyms import Pseudonyms
+from coordinator.review.cases import Cases
+from coordinator.store.database import open_database
+from edge_sdk.gateway.pseudonyms import Pseudonyms
 from edge_sdk.protocol.envelope import Kind
 from edge_sdk.protocol.messages import Report, Shared
 from tests.edge_sdk.protocol.fleets import kind_of, record, wired

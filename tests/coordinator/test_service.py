@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from coordinator.drift import Drift
-from coordinator.enrolment import Office
-from coordinator.records import Agenda, Observation, RoundRecord
-from coordinator.state import State, open_database
+from coordinator.pki.enrolment import Office
+from coordinator.store.database import State, open_database
+from coordinator.store.records import Agenda, Observation, RoundRecord
+from coordinator.training.drift import Drift
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.decision import Costs
+from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.flows import FLOWS

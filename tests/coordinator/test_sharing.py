@@ -12,18 +12,18 @@ from msgspec import msgpack
 from nacl.exceptions import CryptoError
 
 from bench.sensors import probes
-from coordinator.broker import embedded_broker
-from coordinator.cases import Answer
-from coordinator.enrolment import Office, read_requests, write_request
-from coordinator.federation import Federation, Plan
+from coordinator.fleet.embedded_broker import embedded_broker
+from coordinator.pki.enrolment import Office, read_requests, write_request
+from coordinator.review.cases import Answer
 from coordinator.service import Service
 from coordinator.settings import Mqtt, Schedule, Settings
-from edge_sdk import keyfiles
-from edge_sdk.loop import Loop
+from coordinator.training.federation import Federation, Plan
+from edge_sdk.mqtt.connection import Link
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
-from edge_sdk.protocol.release import sign_release
+from edge_sdk.service import key_files
+from edge_sdk.service.event_loop import Loop
 from edge_sdk.sinks.outlets import Sink
-from edge_sdk.transport import Link
+from edge_sdk.trust.bundle_file import sign_release
 from tests.gateways import START, Watched, configure, lines_of, until, ward_model
 
 SOURCE, PEER, PORT = "10.77.31.209", "93.184.216.34", 47_808
@@ -46,7 +46,7 @@ class Fleet:
         self.folder, self.broker = folder, broker
         self.office = Office.create(f"fleet-{abs(hash(folder))}", folder / "authority")
         self.office.open_epoch(folder / "keys")
-        self.identity = keyfiles.load_identity(folder / "keys", "coordinator")
+        self.identity = key_files.load_identity(folder / "keys", "coordinator")
 
     def coordinator(self, **more):
         folder, broker = self.folder, Mqtt(str(self.broker))
@@ -258,7 +258,7 @@ def test_raising_the_setting_shares_nothing_from_before(fleet, crashes):
             gateway._watch.triage.close_all = list
         gateway.feed(attack())
         until(lambda: gateway.incidents)
-    keyfiles.write(fleet.folder / "a/keys/sharing", keyfiles.SharingFile("full"))
+    key_files.write(fleet.folder / "a/keys/sharing", key_files.SharingFile("full"))
     with fleet.coordinator() as service, fleet.gateway("a") as gateway:
         gateway.feed(attack(START + 9000))
         until(lambda: gateway.incidents)

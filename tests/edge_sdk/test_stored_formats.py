@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from edge_sdk import Detector, Gateway, InputError
-from edge_sdk.daemon.door import ask
+from edge_sdk.gateway.control_socket import ask
 from tests.gateways import configure
 from tests.samples import table
 

@@ -10,8 +10,9 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 import firmware_profiles
-from edge_sdk import FedwardError, InputError, wheelhouse
-from edge_sdk.daemon.settings import load_settings
+from edge_sdk import FedwardError, InputError
+from edge_sdk.cli import _wheelhouse
+from edge_sdk.gateway.settings import load_settings
 
 
 @pytest.mark.parametrize(
@@ -66,11 +67,11 @@ def test_a_failed_download_leaves_nothing_in_the_way_of_the_next(tmp_path, monke
             raise FedwardError("no network")
         (arguments[-2] / "fedward.whl").touch()
 
-    monkeypatch.setattr(wheelhouse, "_pip", pip)
+    monkeypatch.setattr(_wheelhouse, "_pip", pip)
     profile, root = firmware_profiles.load("Pi-4"), Path(__file__).resolve().parents[2]
     for python, cause in ("3.12", "no network"), ("3.12", "no network"), ("3.10.4", "--python"):
         with pytest.raises(FedwardError, match=cause):
-            wheelhouse.build(profile, root, tmp_path, python=python)
+            _wheelhouse.build(profile, root, tmp_path, python=python)
 
 
 def test_a_wheel_folder_installs_offline_and_runs_the_device_benchmark(fedward, tmp_path):

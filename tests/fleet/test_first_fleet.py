@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.protocol.release import open_release
+from edge_sdk.trust.bundle_file import open_release
 from tests.brokers import free_ports
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/first-fleet.md"

@@ -4,9 +4,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from coordinator import charts, drift
-from coordinator.records import Observation
+from coordinator.render import charts
 from coordinator.service import Service
+from coordinator.store.records import Observation
+from coordinator.training import drift
 
 _OBSERVATIONS = 90
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from coordinator import charts
-from coordinator.records import Observation, Ranks, ReleaseRecord
+from coordinator.render import charts
 from coordinator.service import Service
-from edge_sdk.detect.reasons import wording
+from coordinator.store.records import Observation, Ranks, ReleaseRecord
+from edge_sdk.incidents.wording import wording
 
 _HISTOGRAMS, _FEATURES = 30, 12
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from coordinator.roster import Member
+from coordinator.fleet.presence import Member
 from coordinator.service import Service
 from coordinator.web.console.paging import page_of
 

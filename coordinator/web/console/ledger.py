@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from coordinator.ledger import Enrolment, Entry, Policy, Revocation, RoundEntry, Weights
 from coordinator.service import Service
+from coordinator.store.ledger import Enrolment, Entry, Policy, Revocation, RoundEntry, Weights
 from coordinator.web.console.paging import PAGE_ROWS
 from edge_sdk.flows.problems import counted
 from edge_sdk.protocol.messages import Terms

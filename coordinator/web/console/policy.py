@@ -6,11 +6,11 @@ import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from coordinator import charts
-from coordinator.records import Evaluation
+from coordinator.render import charts
 from coordinator.service import Service
+from coordinator.store.records import Evaluation
 from edge_sdk.detect.bundle import LOGITS
-from edge_sdk.detect.decision import ALERT, PASS, REFER, Costs
+from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.errors import InputError
 
 MOST_BUDGET = 10_000

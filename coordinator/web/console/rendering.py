@@ -10,8 +10,8 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from coordinator import charts, templates
-from edge_sdk.detect import reasons
+from coordinator.render import charts, templates
+from edge_sdk.incidents import wording
 
 ASSETS = ("icon.svg", "fedward.css", "console.css", "console.js", "charts.js", "plotly.js")
 _TYPES = {"svg": "image/svg+xml", "css": "text/css", "js": "text/javascript"}
@@ -65,7 +65,7 @@ def _packed(name: str) -> bytes:
 
 
 def _content(name: str) -> bytes:
-    static = files("coordinator") / "static" / name
+    static = files("coordinator.render") / "static" / name
     return charts.scripts()[0].encode() if name == "plotly.js" else static.read_bytes()
 
 
@@ -89,12 +89,12 @@ def _capital(text: str) -> str:
 _PAGES = templates.environment(
     "coordinator.web.console",
     {
-        "ago": lambda seconds: f"{reasons.seconds(round(seconds))} ago",
+        "ago": lambda seconds: f"{wording.seconds(round(seconds))} ago",
         "asset": _address,
         "capital": _capital,
-        "feature": lambda name: reasons.wording(name).heading,
+        "feature": lambda name: wording.wording(name).heading,
         "figure": charts.to_json,
-        "plain": reasons.plain,
+        "plain": wording.plain,
         "reading": templates.reading,
         "sentence": lambda text: f"{_capital(text).rstrip('.')}.",
         "when": _when,

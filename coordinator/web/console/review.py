@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from coordinator.cases import Answer
+from coordinator.review.cases import Answer
 from coordinator.service import Service
 from coordinator.web.console.paging import PAGE_ROWS, page_of
-from edge_sdk.daemon.desk import QUIET_DAYS
+from edge_sdk.gateway.review_queue import QUIET_DAYS
 
 
 class View(Struct):

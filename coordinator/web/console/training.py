@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from coordinator import charts
-from coordinator.records import ReleaseRecord, RoundRecord
+from coordinator.render import charts
 from coordinator.service import Service
-from coordinator.state import KEPT_MODELS, KEPT_ROUNDS
+from coordinator.store.database import KEPT_MODELS, KEPT_ROUNDS
+from coordinator.store.records import ReleaseRecord, RoundRecord
 
 _LISTED_ROUNDS = 10
 

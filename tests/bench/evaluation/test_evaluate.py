@@ -15,8 +15,8 @@ from bench.evaluation.laboratory import results_of
 from bench.evaluation.runs import Run, Source, seeded
 from bench.evaluation.studies import USUAL, evaluate
 from bench.recipes import Recipe
-from coordinator import gate
-from coordinator.federation import Plan
+from coordinator.releases import release_gate
+from coordinator.training.federation import Plan
 from edge_sdk.errors import InputError
 from tests.samples import table, write_table
 
@@ -107,7 +107,7 @@ def test_the_other_studies(file, out, tmp_path):
 
 
 def test_a_detector_that_the_gate_would_refuse_is_said_to_be(file, tmp_path, monkeypatch):
-    monkeypatch.setattr(gate, "MAX_ECE", -1)
+    monkeypatch.setattr(release_gate, "MAX_ECE", -1)
     with ThreadPoolExecutor(1) as executor:
         run = Run(Source.of([file]), Recipe(Plan(rounds=1), gateways=3))
         finding = evaluate(run, [], executor, tmp_path, seeds=1).studies["detection"]

@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from bench.history import incident
-from coordinator.cases import Filed
+from coordinator.review.cases import Filed
 from tests.consoles import chromium
 
 MARKUP = '"><img src=x onerror=alert(1)><b>{{7*7}}</b>'

@@ -7,12 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from bench.demo import synthetic_coordinator
-from coordinator.enrolment import Office
-from coordinator.records import Observation, ReleaseRecord
+from coordinator.pki.enrolment import Office
 from coordinator.service import Service
+from coordinator.store.records import Observation, ReleaseRecord
 from edge_sdk.detect.bundle import LOGITS
-from edge_sdk.detect.decision import Costs
-from edge_sdk.participant import Participant
+from edge_sdk.detect.costs import Costs
+from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.messages import Status
 from tests.consoles import Client
 from tests.gateways import until

@@ -6,11 +6,11 @@ import pytest
 
 from edge_sdk.errors import ProtocolError
 from edge_sdk.learn import site as site_module
-from edge_sdk.learn.compact import Compact
 from edge_sdk.learn.fedprox import LocalTraining
-from edge_sdk.learn.privacy import Budget, SiteBudget
-from edge_sdk.learn.questions import FIXED_POINT, MAX_CLASS_RATIO, MAX_WEIGHT, Train
+from edge_sdk.learn.queries import FIXED_POINT, MAX_CLASS_RATIO, MAX_WEIGHT, Train
 from edge_sdk.learn.site import Site
+from edge_sdk.models.compact import Compact
+from edge_sdk.privacy.budget import Budget, SiteBudget
 from edge_sdk.protocol.tasks import Task
 from tests.fleets import CLASSES, database, federate, labelled
 from tests.samples import TABLE, table, train

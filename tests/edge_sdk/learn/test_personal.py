@@ -4,14 +4,14 @@ from msgspec.structs import replace
 
 from edge_sdk.detect.bundle import LOGIT_STEP, Model
 from edge_sdk.detect.scorer import Scorer
-from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.architecture import NAMES, Architecture
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import Extractor
 from edge_sdk.learn import personal
-from edge_sdk.learn.layers import Layered, stack_for
 from edge_sdk.learn.personal import personalise
 from edge_sdk.learn.rows import Rows, held_out
+from edge_sdk.models.export import export_graph
+from edge_sdk.models.layers import Layered, stack_for
 from tests.samples import TABLE, table, train
 
 

@@ -8,23 +8,24 @@ from ai_edge_litert import schema_py_generated as tflite
 from flatbuffers import Builder
 from msgspec.structs import replace
 
-from coordinator.aggregation import total
-from coordinator.gate import rule
-from edge_sdk.detect.decision import Costs
+from coordinator.releases.release_gate import rule
+from coordinator.training.aggregation import total
+from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.errors import FleetError, InputError, ProtocolError
-from edge_sdk.export.tflite import export_graph
 from edge_sdk.features.architecture import NAMES, Architecture
 from edge_sdk.features.encoder import ONE, encoder_for
-from edge_sdk.learn import fedprox, privacy, questions
-from edge_sdk.learn.compact import Compact, logit_gradient
+from edge_sdk.learn import fedprox, queries
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.isolation import outputs_one_by_one
-from edge_sdk.learn.networks import network_for
 from edge_sdk.learn.observation import Unobserved
-from edge_sdk.learn.privacy import Budget
-from edge_sdk.learn.questions import Evaluate, Moments, Observe, Survey, Train
+from edge_sdk.learn.queries import Evaluate, Moments, Observe, Survey, Train
 from edge_sdk.learn.site import Site
+from edge_sdk.models.compact import Compact, logit_gradient
+from edge_sdk.models.export import export_graph
+from edge_sdk.models.networks import network_for
+from edge_sdk.privacy import budget as privacy
+from edge_sdk.privacy.budget import Budget
 from tests.fleets import CLASSES, accuracy, database, federate, labelled, site, task
 from tests.samples import TABLE, table, train
 
@@ -55,7 +56,7 @@ def noiseless(monkeypatch):
     """Shows what the noise has to hide. Returns the last `sigma` asked for."""
     sigmas = []
     monkeypatch.setattr(
-        questions, "discrete_gaussian", lambda sigma, n: sigmas.append(sigma) or np.zeros(n, int)
+        queries, "discrete_gaussian", lambda sigma, n: sigmas.append(sigma) or np.zeros(n, int)
     )
     return lambda: sigmas[-1]
 
@@ -155,7 +156,7 @@ def test_one_row_changes_the_counts_by_no_more_than_the_noise_hides(question, no
 
 @pytest.mark.parametrize("question", [SURVEY, EVALUATE], ids=["survey", "evaluate"])
 def test_every_count_that_a_row_can_reach_carries_noise(question, monkeypatch):
-    monkeypatch.setattr(questions, "discrete_gaussian", lambda _, n: np.full(n, 10**6))
+    monkeypatch.setattr(queries, "discrete_gaussian", lambda _, n: np.full(n, 10**6))
     full, empty = (site(n, epsilon=1).work(task(question, MODEL.encode())).counts for n in (999, 0))
     assert empty[full != empty].min() == 10**6
 

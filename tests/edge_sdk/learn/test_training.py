@@ -6,11 +6,11 @@ from bench.peers import TorchCompact
 from edge_sdk.errors import ProtocolError
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows.layout import FLOWS
-from edge_sdk.learn.compact import Compact
 from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
-from edge_sdk.learn.questions import Survey
+from edge_sdk.learn.queries import Survey
 from edge_sdk.learn.rows import Rows, held_out, label_indexes
 from edge_sdk.learn.site import Site
+from edge_sdk.models.compact import Compact
 from edge_sdk.protocol.tasks import Task
 from tests.samples import TABLE, table
 

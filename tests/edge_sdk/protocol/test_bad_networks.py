@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge_sdk.protocol.envelope import MAX_MESSAGE_BYTES, Kind
-from edge_sdk.protocol.release import sign_release
+from edge_sdk.trust.bundle_file import sign_release
 from tests.edge_sdk.protocol.fleets import (
     assert_counts_exact,
     assert_exact,

@@ -5,12 +5,10 @@ from hashlib import sha256
 import pytest
 from msgspec.structs import replace
 
-from coordinator.post import Contact, Shipment
+from coordinator.fleet.sessions import Contact, Shipment
 from edge_sdk.protocol import shamir
-from edge_sdk.protocol.encoding import decode, encode
 from edge_sdk.protocol.envelope import Envelope, Header, Kind, box_between, seal
-from edge_sdk.protocol.identity import Authority
-from edge_sdk.protocol.masker import survivors_hash
+from edge_sdk.protocol.masking import seed_hash
 from edge_sdk.protocol.messages import (
     Advert,
     Announcement,
@@ -23,7 +21,9 @@ from edge_sdk.protocol.messages import (
     Shares,
     Survivors,
 )
-from edge_sdk.protocol.ring import seed_hash
+from edge_sdk.protocol.secagg_client import survivors_hash
+from edge_sdk.trust.encoding import decode, encode
+from edge_sdk.trust.identity import Authority
 from tests.edge_sdk.protocol.fleets import names, task, wired
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from edge_sdk.protocol.encoding import decode, encode
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between, seal
 from edge_sdk.protocol.messages import Reveal, Shares
+from edge_sdk.trust.encoding import decode, encode
 from tests.edge_sdk.protocol.fleets import assert_exact, task, wired
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from bench.wire import WiredFleet
 from edge_sdk.protocol import shamir
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
+from edge_sdk.protocol.masking import Vector
 from edge_sdk.protocol.messages import STAGES, threshold
-from edge_sdk.protocol.ring import Vector
 from edge_sdk.protocol.tasks import Contribution, Task
 from tests.edge_sdk.protocol.fleets import (
     SIZE,

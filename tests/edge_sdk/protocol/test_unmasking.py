@@ -5,10 +5,10 @@ import pytest
 from nacl.public import PrivateKey
 
 from edge_sdk.protocol import shamir
-from edge_sdk.protocol.encoding import decode
 from edge_sdk.protocol.envelope import box_between
+from edge_sdk.protocol.masking import Vector, pair_seed
 from edge_sdk.protocol.messages import Advert, Reveal
-from edge_sdk.protocol.ring import Vector, pair_seed
+from edge_sdk.trust.encoding import decode
 from tests.edge_sdk.protocol.fleets import contribution, task
 from tests.edge_sdk.protocol.test_dishonest_coordinator import Script
 

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from bench.sensors import port_scan
 from edge_sdk import Detector, Notice
-from edge_sdk.detect.panel import Panel
-from edge_sdk.detect.triage import Policy, Triage
+from edge_sdk.detect.ensemble import Panel
 from edge_sdk.flows import Flow
+from edge_sdk.incidents.triage import Policy, Triage
 from edge_sdk.sinks.formats import FORMATS, Event, cef, community_id, eve, ocsf, text
 from edge_sdk.sinks.outlets import FileOutlet, Sink, SyslogOutlet
 from tests.gateways import START, Watched, configure, lines_of, until, ward_model

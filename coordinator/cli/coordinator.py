@@ -1,0 +1,144 @@
+"""`fedward coordinator`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edge_sdk.cli._daemon import RunByDefault, settings_argument
+
+_NUMBER = click.IntRange(1, 1 << 62)
+
+
+@click.group("coordinator", cls=RunByDefault, subcommand_metavar="[COMMAND] TOML")
+def command() -> None:
+    """Train and release a fleet's detector, as a daemon with the settings of a TOML file."""
+
+
+@command.command()
+@settings_argument
+def run(settings: Path) -> None:
+    """Run until SIGTERM or Ctrl-C. This is the default."""
+    import logging
+    from collections.abc import Iterator
+    from contextlib import contextmanager
+
+    from edge_sdk.cli import needs_extra
+    from edge_sdk.service.systemd import run_until_stopped
+
+    with needs_extra("coordinator"):
+        from coordinator.service import Service
+        from coordinator.settings import load_settings
+        from coordinator.web.app import serving
+
+    log = logging.getLogger("coordinator")
+    log.setLevel(logging.INFO)
+
+    @contextmanager
+    def daemon() -> Iterator[Service]:
+        with Service(site := load_settings(settings)) as service, serving(service):
+            log.info("coordinating %s on %s", service.identity.fleet, service.broker)
+            log.info("serving %s, with the token in %s", site.web.url, site.token_file)
+            yield service
+
+    run_until_stopped(daemon())
+
+
+@command.command()
+@settings_argument
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--wait", is_flag=True, help="First wait until a release is live, or it rests.")
+def status(settings: Path, as_json: bool, wait: bool) -> None:
+    """Ask a running coordinator how it is. The exit status is 1 if it has a problem."""
+    from edge_sdk.incidents.events import printable
+
+    if wait:
+        _wait_for_release(settings)
+    now = _ask(settings, "GET", "status")
+    in_use = [f"{number} ({state})" for state, number in now["releases"].items() if number]
+    rows = {
+        "fleet": [f"{now['fleet']}, epoch {now['epoch']}"],
+        "activity": [now["activity"]],
+        "releases": [", ".join(in_use) or "none"],
+        "gateways": [f"{now['online']:,} of {now['enrolled']:,} online"],
+        "silent": [", ".join(now["silent"]) or "none"],
+        "troubled": [", ".join(now["troubled"]) or "none"],
+        "problems": list(now["problems"].values()) or ["none"],
+    }
+    lines = (f"{label:<10}{printable(line)}" for label, each in rows.items() for line in each)
+    click.echo(json.dumps(now) if as_json else "\n".join(lines))
+    sys.exit(bool(now["problems"] or now["silent"]))
+
+
+@command.command()
+@settings_argument
+def pause(settings: Path) -> None:
+    """Start no more rounds, and ship nothing unasked. Gateways go on detecting."""
+    _ask(settings, "POST", "pause")
+    click.echo("Paused. A round in progress still ends.")
+
+
+@command.command()
+@settings_argument
+def resume(settings: Path) -> None:
+    """Go on after a pause."""
+    _ask(settings, "POST", "resume")
+    click.echo("Resumed.")
+
+
+@command.command()
+@settings_argument
+def train(settings: Path) -> None:
+    """Train a new candidate, without waiting for a reason."""
+    now = _ask(settings, "POST", "train")
+    click.echo(f"Training is next{', once you resume' if now['paused'] else ''}.")
+
+
+@command.command()
+@settings_argument
+@click.argument("release", type=_NUMBER)
+def approve(settings: Path, release: int) -> None:
+    """Ship the RELEASE that waits for approval."""
+    shipped = _ask(settings, "POST", f"approve?number={release}")
+    click.echo(f"Release {release} is {'live' if shipped['state'] == 'live' else 'on trial'}.")
+
+
+@command.command()
+@settings_argument
+@click.argument("release", type=_NUMBER, required=False)
+def rollback(settings: Path, release: int | None) -> None:
+    """Ship the model of an earlier RELEASE, by default the last, under a new number."""
+    shipped = _ask(settings, "POST", f"rollback?number={release}" if release else "rollback")
+    click.echo(f"Release {shipped['number']} is live: {shipped['origin']}.")
+
+
+def _wait_for_release(settings: Path) -> None:
+    import time
+
+    from edge_sdk.errors import FleetError
+    from edge_sdk.incidents.events import printable
+
+    said, patience = "", time.monotonic() + 30  # it may have been started a moment ago
+    while True:
+        try:
+            now = _ask(settings, "GET", "status")
+        except FleetError:
+            if said or time.monotonic() > patience:
+                raise
+        else:
+            about_to_ship = now["releases"]["waiting"] and not now["approval"]
+            idle = now["activity"].startswith("resting") and not about_to_ship
+            if (now["releases"]["live"] or idle) and not now["behind"]:
+                return
+            if (doing := now["problems"].get("rounds") or now["activity"]) != said:
+                click.echo(printable(said := doing), err=True)
+        time.sleep(1)
+
+
+def _ask(settings: Path, method: str, path: str) -> Any:
+    from coordinator.settings import load_settings
+    from coordinator.web.client import ask
+
+    return ask(load_settings(settings), method, path)

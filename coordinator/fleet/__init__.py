@@ -1,0 +1,1 @@
+"""The protocol's server, its sessions with gateways, and its broker."""

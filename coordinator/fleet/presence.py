@@ -1,0 +1,119 @@
+"""What heartbeats and rounds have shown of each gateway since the coordinator started."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import inf
+
+from coordinator.fleet.results import Presence
+from coordinator.store.records import Exposure, Part
+from edge_sdk.trust.bundle_file import ReleaseId
+
+log = logging.getLogger(__name__)
+
+# A gateway that is there answers the roll call at once, or within three default heartbeats.
+_ROLL_CALL_S = 180
+
+
+@dataclass
+class Member:
+    """One gateway.
+
+    Attributes:
+        recent: Its incidents and seconds between the last two calls of `Roster.update`.
+        past: The same, added up since it got the release that it holds.
+        missed_at: When it last failed to answer in a round.
+    """
+
+    presence: Presence
+    silent: bool = False
+    heard_at: float = -inf
+    missed_at: float = -inf
+    recent: Exposure = field(default_factory=Exposure)
+    past: Exposure = field(default_factory=Exposure)
+    bytes_up: int = 0
+    bytes_down: int = 0
+    last_round: Part | None = None
+
+    @property
+    def is_behind(self) -> bool:
+        return self.awaits(self.presence.meant)
+
+    def awaits(self, live: ReleaseId) -> bool:
+        """Whether a release is on its way to it. `live` may be newer than the last update."""
+        it = self.presence
+        return it.online and it.release < max(it.meant, live) != it.rejected
+
+
+class Roster:
+    """One thread updates it, and any may read it. Times are on a monotonic clock.
+
+    Attributes:
+        arrived_at: When a gateway was last heard for the first time.
+    """
+
+    def __init__(self, now: float) -> None:
+        self.members: dict[str, Member] = {}
+        self._began = self._updated_at = self.arrived_at = now
+
+    def update(self, gateways: Mapping[str, Presence], now: float) -> None:
+        elapsed, self._updated_at = now - self._updated_at, now
+        members = dict(self.members)
+        for name, presence in gateways.items():
+            member = members.get(name) or Member(Presence(presence.meant, presence.revoked))
+            members[name], before, member.presence = member, member.presence, presence
+            if presence.silent_s is not None:
+                member.heard_at = now - presence.silent_s
+                if before.silent_s is None:
+                    self.arrived_at = now
+            _count_incidents(member, before, elapsed)
+            expected = presence.silent_s is not None or now - self._began > _ROLL_CALL_S
+            silent = expected and not presence.online and not presence.revoked
+            if silent and not member.silent:
+                log.warning("%s has fallen silent", name)
+            elif member.silent and presence.online:
+                log.info("%s is back", name)
+            member.silent = silent
+        self.members = members
+
+    def took_part(self, parts: Mapping[str, Part], now: float) -> None:
+        for name, part in parts.items():
+            member = self.members[name]
+            member.bytes_up += part.bytes_up
+            member.bytes_down += part.bytes_down
+            member.last_round = part
+            if part.left_out.startswith("no answer"):
+                member.missed_at = now
+
+    def ready(self) -> list[str]:
+        """Those worth inviting. One that missed a round must be heard again first."""
+        members = self.members.items()
+        return [name for name, it in members if it.presence.online and it.heard_at > it.missed_at]
+
+    def flows(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: self.members[name].presence.status.flows for name in names}
+
+    def labels(self, names: Iterable[str]) -> dict[str, int]:
+        marks = {name: self.members[name].presence.status.labels for name in names}
+        return {name: mark for name, mark in marks.items() if mark}
+
+
+def _count_incidents(member: Member, before: Presence, elapsed: float) -> None:
+    now = member.presence
+    if now.release != before.release:
+        member.past = Exposure()
+    if not (before.online and now.online and now.release == before.release):
+        member.recent = Exposure()
+        return
+    restarted = now.status.incidents < before.status.incidents
+    incidents = now.status.incidents - (0 if restarted else before.status.incidents)
+    member.recent = Exposure(incidents, elapsed)
+    member.past = added([member.past, member.recent])
+
+
+def added(exposures: Iterable[Exposure]) -> Exposure:
+    total = Exposure()
+    for each in exposures:
+        total.incidents += each.incidents
+        total.seconds += each.seconds
+    return total

@@ -1,0 +1,87 @@
+"""The coordinator's contact with each gateway, and how tasks and bundles reach it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+
+from nacl.public import Box
+from nacl.utils import random
+
+from coordinator.store.ledger import Ledger
+from edge_sdk.protocol.envelope import EVERYONE, Header, Kind, box_between, seal, seal_chunks
+from edge_sdk.protocol.heartbeat import TICKET_BYTES
+from edge_sdk.protocol.messages import CatchUp, Heartbeat, Standing, wrap
+from edge_sdk.protocol.secagg_group import Mail
+from edge_sdk.trust.encoding import Record, encode
+from edge_sdk.trust.identity import Certificate, Identity, Trust
+
+_MISSED_HEARTBEATS = 3
+
+
+@dataclass
+class Contact:
+    """What the coordinator knows of a gateway since it started.
+
+    `standing` is a guess. A wrong one costs a round trip, as the gateway then states its own.
+    """
+
+    me: Identity
+    certificate: Certificate
+    standing: Standing = field(default_factory=Standing)
+    ticket: bytes = field(default_factory=lambda: random(TICKET_BYTES))
+    heartbeat: Heartbeat | None = None
+    heard_at: float = -inf
+
+    @cached_property
+    def box(self) -> Box:
+        return box_between(self.me, self.certificate)
+
+    def is_online(self, now: float) -> bool:
+        if self.heartbeat is None:
+            return False
+        return now - self.heard_at <= _MISSED_HEARTBEATS * self.heartbeat.interval_s
+
+    def letter(
+        self, kind: Kind, number: int, group: bytes, body: Record, *, introduce: bool = True
+    ) -> Mail:
+        """A message that only this gateway can read."""
+        me, name = self.me, self.certificate.name
+        certificate = me.certificate if introduce else None
+        header = Header(kind, me.epoch, number, group, me.name, name, certificate=certificate)
+        return Mail(name, seal(me, header, bytes(self.box.encrypt(encode(body)))))
+
+    def catch_up(self, ledger: Ledger, size: int, trust: Trust) -> CatchUp:
+        """What it needs to accept the checkpoint of this size."""
+        since, behind = (
+            self.standing.ledger_size,
+            self.standing.revocations < trust.revocations.number,
+        )
+        return CatchUp(
+            since, ledger.proof_between(since, size), trust.revocations if behind else None
+        )
+
+
+class Shipment:
+    """A task or a bundle, encrypted and signed once for all its recipients.
+
+    Only the small offer is ever repeated unasked. A gateway then names the chunks that it lacks,
+    so one that is away or busy training costs no bandwidth.
+    """
+
+    def __init__(
+        self, me: Identity, number: int, content: bytes, offer: Callable[[Contact, bool], Mail]
+    ) -> None:
+        """`offer` writes to one gateway, and is told whether chunks will follow."""
+        self.parcel, ciphertext = wrap(content)
+        header = Header(Kind.PARCEL, me.epoch, number, self.parcel.sha256, me.name, EVERYONE)
+        self._chunks, self._offer = seal_chunks(me, header, ciphertext), offer
+
+    def send(self, contact: Contact, parts: Iterable[int] | None = None) -> list[Mail]:
+        """The offer, then these chunks, or with None all of them."""
+        wanted = None if parts is None else set(parts)
+        chunks = (chunk for n, chunk in enumerate(self._chunks) if wanted is None or n in wanted)
+        return [self._offer(contact, True), *(Mail(contact.certificate.name, c) for c in chunks)]
+
+    def remind(self, contact: Contact) -> Mail:
+        return self._offer(contact, False)

@@ -1,0 +1,1 @@
+"""The fleet's certificate authority, and a broker configuration that follows it."""

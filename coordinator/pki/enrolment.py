@@ -1,0 +1,226 @@
+"""The authority's folder, and the requests that come to it.
+
+authority.key  its secret key, and every certificate that it has issued
+authority.pub  its public key, for anyone who checks a bundle or the ledger
+revocations    the latest list of revoked keys, for the coordinator's key folder
+"""
+
+import logging
+from base64 import b64encode
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b, pbkdf2_hmac, sha256
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+from nacl.public import PublicKey, SealedBox
+from nacl.utils import random
+
+from edge_sdk.errors import InputError
+from edge_sdk.service import key_files
+from edge_sdk.service.key_files import KeyFile, Secret
+from edge_sdk.trust.encoding import Name
+from edge_sdk.trust.identity import (
+    COORDINATOR,
+    Authority,
+    Certificate,
+    Keys,
+    Request,
+    Revocations,
+    Role,
+    check_name,
+)
+
+log = logging.getLogger(__name__)
+
+_SECRET_FILE = "authority.key"
+
+Login = Annotated[str, Meta(pattern=r"\A\$7\$101\$[A-Za-z0-9+/]{16}\$[A-Za-z0-9+/]{86}==\Z")]
+"""A broker password's hash, as mosquitto stores it. The password itself never travels."""
+
+
+class RequestFile(KeyFile, frozen=True, tag="fedward request"):
+    request: Request
+    login: Login
+
+
+class AuthorityFile(KeyFile, frozen=True, tag="fedward authority"):
+    fleet: Name
+    secret: Secret
+    issued: list[Certificate]
+    revocations: Revocations
+    logins: dict[Name, Login]
+
+
+def fingerprint(key: bytes) -> str:
+    """Short enough to compare over the telephone, too long to forge."""
+    return sha256(key).digest()[:12].hex(" ", 2)
+
+
+def _request(name: str, keys: Keys) -> RequestFile:
+    # The password is 256 random bits, so mosquitto's few iterations are enough.
+    salt = random(12)
+    hashed = pbkdf2_hmac("sha512", key_files.broker_password(keys).encode(), salt, 101)
+    login = f"$7$101${b64encode(salt).decode()}${b64encode(hashed).decode()}"
+    return RequestFile(keys.request(name), login)
+
+
+def write_request(name: str, folder: Path) -> tuple[Path, Request]:
+    """Make keys in `folder`, unless it has some, and a request for their certificate."""
+    path = folder / f"{check_name(name)}.request"
+    if others := [other for other in folder.glob("[!.]*.request") if other != path]:
+        raise InputError(f"{folder}: holds the keys of {others[0].stem}: choose another folder")
+    if (folder / _SECRET_FILE).exists():
+        raise InputError(f"{folder}: is the authority's folder: choose another")
+    if not (folder / key_files.PRIVATE_KEY).exists():
+        _save_keys(folder, Keys())
+    asked = _request(name, key_files.load_keys(folder))
+    key_files.write(path, asked)
+    return path, asked.request
+
+
+def _save_keys(folder: Path, keys: Keys) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    key_files.write(folder / key_files.PRIVATE_KEY, key_files.PrivateKeyFile(keys.secret))
+
+
+def read_requests(paths: Iterable[Path], authority: Authority) -> dict[Path, RequestFile]:
+    """These files, and the requests under these folders of gateways that are not revoked."""
+    found = {}
+    revoked = {each.sign_key for each in authority.issued if authority.is_revoked(each)}
+    for path in paths:
+        inside = sorted(path.rglob("[!.]*.request")) if path.is_dir() else [path]
+        if not inside:
+            raise InputError(f"{path}: holds no .request file")
+        for file in inside:
+            asked = key_files.read(file, RequestFile)
+            if file != path and asked.request.sign_key in revoked:
+                log.warning("%s: skipped, as its keys are revoked", file)
+            elif asked.request.name != COORDINATOR:
+                found[file] = asked
+            elif file == path:
+                raise InputError(f"{path}: a coordinator is certified by `fedward fleet epoch`")
+    return found
+
+
+def certificate_file(authority: Authority, certificate: Certificate) -> key_files.CertificateFile:
+    sealed = b""
+    if certificate.role == "gateway":
+        secret = blake2b(key=authority.keys.secret, digest_size=32, person=b"for gateways").digest()
+        sealed = SealedBox(PublicKey(certificate.box_key)).encrypt(secret)
+    return key_files.CertificateFile(
+        authority.public_key, certificate, authority.revocations, sealed
+    )
+
+
+class Office:
+    """An authority that keeps its state in a folder. Each method saves what it changes."""
+
+    def __init__(self, folder: Path, authority: Authority, logins: dict[str, str]) -> None:
+        self.folder, self.authority, self._logins = folder, authority, logins
+
+    @classmethod
+    def create(cls, fleet: str, folder: Path) -> "Office":
+        """Nothing is written until its first epoch is opened."""
+        if (folder / _SECRET_FILE).exists():
+            raise InputError(f"{folder}: already holds an authority, which would be lost for good")
+        return cls(folder, Authority.create(fleet), {})
+
+    @classmethod
+    def load(cls, folder: Path) -> "Office":
+        if not (folder / _SECRET_FILE).exists():
+            raise InputError(
+                f"{folder}: no authority here: name its folder with --authority, or make one with"
+                " `fedward fleet create`"
+            )
+        stored = key_files.read(folder / _SECRET_FILE, AuthorityFile)
+        authority = Authority(stored.fleet, Keys(stored.secret), stored.issued, stored.revocations)
+        return cls(folder, authority, stored.logins)
+
+    def active(self) -> dict[str, Certificate]:
+        """The certificate in force for each name that has one."""
+        revoked = set(self.authority.revocations.fingerprints)
+        issued = self.authority.issued
+        return {each.name: each for each in issued if each.fingerprint not in revoked}
+
+    def logins(self) -> dict[str, str]:
+        return {name: self._logins[name] for name in self.active()}
+
+    def certify(
+        self, requests: dict[Path, RequestFile], role: Role, *, replace: bool
+    ) -> dict[Path, Certificate]:
+        """Grant all the requests or none, and write each certificate beside its request.
+
+        With `replace`, a name's earlier key is revoked; without, a name in use is refused.
+        """
+        granted = self._grant(requests, role, replace=replace)
+        return {
+            self._deliver(path.parent, certificate): certificate
+            for path, certificate in granted.items()
+        }
+
+    def open_epoch(self, folder: Path) -> Certificate:
+        """Make and certify new keys for the coordinator in `folder`, in place of any old ones."""
+        if (folder / key_files.PRIVATE_KEY).exists():
+            old = bytes(key_files.load_keys(folder).signing.verify_key)
+            ours = (each for each in self.authority.issued if each.role == "coordinator")
+            if not any(each.sign_key == old for each in ours):
+                raise InputError(f"{folder}: holds keys that are not this fleet's coordinator's")
+        keys = Keys()
+        granted = self._grant({folder: _request(COORDINATOR, keys)}, "coordinator", replace=True)
+        _save_keys(folder, keys)
+        self._deliver(folder, granted[folder])
+        return granted[folder]
+
+    def revoke(self, names: Sequence[str]) -> None:
+        active = self.active()
+        for name in names:
+            if name not in active:
+                raise InputError(f"{name} has no certificate in force: see `fedward fleet list`")
+        self.authority.revoke(*(active[name] for name in names))
+        self._save()
+
+    def write_revocations(self, folder: Path) -> Path:
+        path = folder / key_files.REVOCATIONS
+        key_files.write(path, key_files.RevocationsFile(self.authority.revocations))
+        return path
+
+    def _grant(
+        self, requests: dict[Path, RequestFile], role: Role, *, replace: bool
+    ) -> dict[Path, Certificate]:
+        granted: dict[Path, Certificate] = {}
+        asked_by: dict[str, Path] = {}
+        active, replaced = self.active(), []
+        for path, asked in requests.items():
+            name = asked.request.name
+            try:
+                certificate = self.authority.certify(asked.request, role)
+            except InputError as error:
+                raise InputError(f"{path}: {error}") from error
+            if name in asked_by and granted[asked_by[name]] != certificate:
+                raise InputError(f"{path}: {asked_by[name]} also asks for the name {name}")
+            if active.get(name, certificate) != certificate:
+                if not replace:
+                    raise InputError(
+                        f"{path}: another key is certified as {name}; --replace revokes that one"
+                    )
+                replaced.append(active[name])
+            granted[path], asked_by[name], self._logins[name] = certificate, path, asked.login
+        if replaced:
+            self.authority.revoke(*replaced)
+        self._save()
+        return granted
+
+    def _deliver(self, folder: Path, certificate: Certificate) -> Path:
+        path = folder / f"{certificate.name}.certificate"
+        key_files.write(path, certificate_file(self.authority, certificate))
+        return path
+
+    def _save(self) -> None:
+        it = self.authority
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        stored = AuthorityFile(it.fleet, it.keys.secret, it.issued, it.revocations, self._logins)
+        key_files.write(self.folder / _SECRET_FILE, stored)
+        public = key_files.AuthorityKeyFile(it.fleet, it.public_key)
+        key_files.write(self.folder / key_files.AUTHORITY_KEY, public)
+        self.write_revocations(self.folder)

@@ -1,0 +1,118 @@
+"""A mosquitto configuration that admits the fleet over TLS, and confines each to its topics."""
+
+import re
+import subprocess
+from collections.abc import Sequence
+from ipaddress import ip_address
+from pathlib import Path
+
+from coordinator.pki.enrolment import Office
+from edge_sdk.errors import InputError
+from edge_sdk.mqtt.connection import MAX_PACKET_BYTES, down_topic, up_topic
+from edge_sdk.service.key_files import BROKER_CA, write_atomically
+from edge_sdk.trust.identity import COORDINATOR
+
+_TEN_YEARS = "3653"
+
+
+def configure(
+    office: Office,
+    folder: Path,
+    hosts: Sequence[str],
+    *,
+    listen: str,
+    port: int,
+    websocket_port: int | None,
+) -> Path:
+    """Write mosquitto.conf and the files that it names, and return its path.
+
+    The TLS authority stays in the fleet authority's folder and is made only once, so running
+    this again changes nothing on the gateways.
+    """
+    if not _is_address(listen):
+        raise InputError(f"cannot listen on {listen!r}: give an IP address")
+    folder = folder.resolve()
+    if not str(folder).isprintable():
+        raise InputError(f"{folder!r}: mosquitto cannot name a folder with such characters")
+    folder.mkdir(parents=True, exist_ok=True)
+    _certify_server(office, folder, hosts)
+    fleet = office.authority.fleet
+    lines = [
+        "allow_anonymous false",
+        f"password_file {folder / 'passwords'}",
+        f"acl_file {folder / 'acl'}",
+        "set_tcp_nodelay true",
+        f"max_packet_size {MAX_PACKET_BYTES}",
+        "# Every gateway of a round answers the coordinator at once.",
+        "max_inflight_messages 200",
+        "max_queued_messages 100000",
+        "max_queued_bytes 200000000",
+    ]
+    for protocol, number in (("mqtt", port), ("websockets", websocket_port)):
+        if number:
+            lines += [
+                "",
+                f"listener {number} {listen}",
+                f"protocol {protocol}",
+                f"certfile {folder / 'server.crt'}",
+                f"keyfile {folder / 'server.key'}",
+                "# So that no gateway can take over another's connection.",
+                "use_username_as_clientid true",
+            ]
+    acl = [
+        f"user {COORDINATOR}",
+        f"topic read {up_topic(fleet, '+')}",
+        f"topic write {down_topic(fleet, '+')}",
+        f"topic write {down_topic(fleet)}",
+        "",
+        f"pattern write {up_topic(fleet, '%u')}",
+        f"pattern read {down_topic(fleet, '%u')}",
+        f"pattern read {down_topic(fleet)}",
+    ]
+    passwords = [f"{name}:{login}" for name, login in office.logins().items()]
+    for name, content in (("acl", acl), ("passwords", passwords), ("mosquitto.conf", lines)):
+        write_atomically(folder / name, "\n".join([*content, ""]).encode(), mode=0o644)
+    return folder / "mosquitto.conf"
+
+
+def _certify_server(office: Office, folder: Path, hosts: Sequence[str]) -> None:
+    for host in hosts:
+        if not (_is_address(host) or re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]*", host)):
+            raise InputError(f"{host!r} is neither a host name nor an IP address")
+    ca_key, ca = (office.folder / "broker-ca.key").resolve(), (office.folder / BROKER_CA).resolve()
+    if not ca.exists():
+        extensions = ["basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign"]
+        _issue(f"{office.authority.fleet} broker CA", ca_key, ca, extensions)
+    names = ",".join(f"{'IP' if _is_address(host) else 'DNS'}:{host}" for host in hosts)
+    extensions = [
+        "basicConstraints=critical,CA:FALSE",
+        "extendedKeyUsage=serverAuth",
+        f"subjectAltName={names}",
+    ]
+    signer = "-CA", str(ca), "-CAkey", str(ca_key)
+    _issue("broker", folder / "server.key", folder / "server.crt", extensions, *signer)
+    write_atomically(folder / BROKER_CA, ca.read_bytes(), mode=0o644)
+
+
+def _issue(name: str, key: Path, certificate: Path, extensions: list[str], *signer: str) -> None:
+    command = [
+        *("openssl", "req", "-x509", "-nodes", "-days", _TEN_YEARS, "-subj", f"/CN={name}"),
+        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
+        *("-keyout", str(key), "-out", str(certificate), *signer),
+        *(word for extension in extensions for word in ("-addext", extension)),
+    ]
+    try:
+        subprocess.run(command, check=True, capture_output=True, text=True)
+    except FileNotFoundError as error:
+        raise InputError("this command needs the openssl program, version 3 or later") from error
+    except subprocess.CalledProcessError as error:
+        cause = " ".join(error.stderr.split())[:200]
+        raise InputError(f"openssl, which must be version 3 or later, failed: {cause}") from error
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return "%" not in host

@@ -1,0 +1,1 @@
+"""Which detector the fleet runs, and the operator's policy."""

@@ -1,0 +1,93 @@
+"""The release gate: a candidate ships only if it is no worse than the release before it."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from coordinator.training.aggregation import total
+from edge_sdk.detect.bundle import LOGITS, Model
+from edge_sdk.detect.costs import Costs
+from edge_sdk.detect.metrics import calibration_error
+from edge_sdk.detect.scorer import Scorer
+from edge_sdk.learn.queries import Counts, mean_faithfulness
+from edge_sdk.learn.rows import Rows
+from edge_sdk.learn.site import output_counts
+
+MAX_ECE = 0.05
+MIN_FAITHFULNESS = 0.7
+_OF_BLIND_COST = 0.99
+_LEAST_SIGNAL = 20  # rows for each unit of noise on a count; noise alone makes about 8
+
+
+class Ruling(msgspec.Struct, frozen=True):
+    """The gate's figures, each the median group's, and its objections. With none, it ships."""
+
+    objections: list[str]
+    cost: float  # expected, a row
+    rival_cost: float  # of the current release, or else of the best action taken blindly
+    ece: float
+    faithfulness: float | None
+
+
+def rule(
+    candidate: Model,
+    current: Model | None,
+    groups: Sequence[Counts],
+    *,
+    costs: Costs,
+    trusted: Rows | None = None,
+) -> Ruling:
+    """Judge what `Federation.finish` returned, with `current` as its rival.
+
+    Medians across groups outvote false counts. The operator's `trusted` rows, which no gateway
+    can touch, must agree as well.
+    """
+
+    def both_costs(ours: NDArray[np.int64], theirs: NDArray[np.int64]) -> tuple[float, float]:
+        if current:
+            return _cost(candidate, ours, costs), _cost(current, theirs, costs)
+        benign, attack = ours.sum(1, keepdims=True)
+        return _cost(candidate, ours, costs), costs.mean(attack / ours.sum(), benign, attack)
+
+    # Privacy noise swamps small groups, so then they are taken together.
+    noisy = any(group["variance"] for group in groups)
+    voters = [
+        group
+        for group in ([total(groups)] if noisy else groups)
+        if group["outputs"].sum() > _LEAST_SIGNAL * np.sqrt(group["variance"])
+    ]
+    if not voters:
+        return Ruling(["the gateways hold too few rows to judge by"], 0, 0, 0, None)
+    pairs = np.array([both_costs(group["outputs"], group["rival_outputs"]) for group in voters])
+    cost, rival_cost = pairs[(pairs[:, 0] - pairs[:, 1]).argsort()[len(pairs) // 2]].tolist()
+    p = candidate.calibration.probability(LOGITS)
+    ece = float(np.median([calibration_error(p, *group["outputs"]) for group in voters]))
+    means = [mean for group in voters if (mean := mean_faithfulness(group)) is not None]
+    faithfulness = float(np.median(means)) if means else None
+
+    # A first release that only ties with blind action, by referring every row, detects nothing.
+    allowed = 1 if current else _OF_BLIND_COST
+    objections = []
+    if cost > allowed * rival_cost:
+        objections.append(f"its expected cost is {cost:.4f}, against {rival_cost:.4f}")
+    if ece > MAX_ECE:
+        objections.append(f"its calibration error is {ece:.3f}, over {MAX_ECE}")
+    if faithfulness is not None and faithfulness < MIN_FAITHFULNESS:
+        objections.append(f"its faithfulness is {faithfulness:.2f}, under {MIN_FAITHFULNESS}")
+    if trusted:
+        ours, theirs = both_costs(
+            *(_outputs(m, trusted) for m in (candidate, current or candidate))
+        )
+        if ours > allowed * theirs:
+            objections.append(f"its cost on the trusted rows is {ours:.4f}, against {theirs:.4f}")
+    return Ruling(objections, cost, rival_cost, ece, faithfulness)
+
+
+def _cost(model: Model, outputs: NDArray[np.int64], costs: Costs) -> float:
+    return costs.mean(model.calibration.probability(LOGITS), *outputs)
+
+
+def _outputs(model: Model, rows: Rows) -> NDArray[np.int64]:
+    return output_counts(rows, Scorer(model).outputs(rows.cells))

@@ -1,0 +1,1 @@
+"""Templates and charts, shared by the console and the reports."""

@@ -1,0 +1,51 @@
+"""What the pages of reports and the console share: safe templates, and how figures are written."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import jinja2
+
+from edge_sdk.incidents.wording import seconds, size, wording
+
+
+def environment(package: str, filters: Mapping[str, Callable[..., object]]) -> jinja2.Environment:
+    """The package's `templates` folder. All that they print is escaped."""
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(package),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    figures = {"count": _count, "percent": _percent, "score": _score}
+    pages.filters |= {**figures, "seconds": seconds, "size": size, **filters}
+    return pages
+
+
+def reading(value: float | str | None, feature: str) -> str:
+    """The value of a flow's feature, as a person would say it."""
+    if isinstance(value, str):
+        return value or "empty"
+    return "missing" if value is None or math.isnan(value) else wording(feature).unit(value)
+
+
+def _count(number: int, noun: str = "") -> str:
+    return f"{number:,} {noun}{'s' if noun and number != 1 else ''}".strip()
+
+
+def _percent(share: float) -> str:
+    """A share that never rounds to all or none unless it is."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    if share < 0.0001:
+        return "under 0.01%"
+    if share > 0.9999:
+        return "over 99.99%"
+    return f"{share:.1%}" if 0.01 <= share <= 0.99 else f"{share:.2%}"
+
+
+def _score(value: float) -> str:
+    """A figure from 0 to 1, with the digits that it takes to tell it from either end."""
+    nearest_end = min(value, 1 - value)
+    digits = max(3, -math.floor(math.log10(nearest_end))) if nearest_end > 0 else 3
+    return f"{value:.{min(digits, 5)}f}"

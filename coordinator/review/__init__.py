@@ -1,0 +1,1 @@
+"""The fleet's review queue: shared incidents, grouped into cases."""

@@ -1,0 +1,1 @@
+"""When the fleet works, and its work a step at a time."""

@@ -1,0 +1,101 @@
+"""Runs rounds for a `Federation`, and keeps a record of each, with the reason if it fails."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from coordinator.fleet.mqtt import RoundResult, Rounds
+from coordinator.fleet.presence import Roster
+from coordinator.settings import Schedule
+from coordinator.store.database import State
+from coordinator.store.records import Part, RoundRecord
+from edge_sdk.protocol.tasks import Task
+
+
+class Journal:
+    """One thread runs rounds, and any may read the attributes.
+
+    Attributes:
+        run: The training run that the next rounds serve.
+        last: With `parts`, the latest round since `forget`.
+        latest: The last round of each kind that has ended.
+        totals: Rounds since the start, by kind and by whether they finished.
+    """
+
+    def __init__(
+        self, rounds: Rounds, epoch: int, schedule: Schedule, state: State, roster: Roster
+    ) -> None:
+        self._rounds, self._epoch, self._schedule = rounds, epoch, schedule
+        self._state, self._roster = state, roster
+        self.run: int | None = None
+        self.last: RoundRecord | None = None
+        self.parts: dict[str, Part] = {}
+        self.latest: dict[str, RoundRecord] = {}
+        self.totals: Counter[tuple[str, str]] = Counter()
+        self._unsaved: RoundRecord | None = None
+        for record in state.latest(RoundRecord):
+            if record.state == "running":
+                record.state, record.problem = "failed", "the coordinator stopped in mid-round"
+                self._save(record)
+
+    def forget(self, run: int | None) -> None:
+        self.run, self.last, self.parts = run, None, {}
+
+    def __call__(self, task: Task, invited: Sequence[str], **options: Any) -> RoundResult:
+        if self._unsaved:
+            self._save(self._unsaved)
+        record = RoundRecord(
+            id=self._state.next_id(RoundRecord),
+            time=time.time(),
+            kind=task.kind,
+            epoch=self._epoch,
+            run=self.run,
+            invited=len(invited),
+        )
+        with self._state.change() as changes:
+            changes.round(record)
+        self.last, self.parts = record, {}
+        result = self._rounds.run(
+            task,
+            invited,
+            deadline_s=self._schedule.deadline_s,
+            stage_deadline_s=self._schedule.stage_deadline_s,
+            **options,
+        )
+        self.parts = _summarise(result, record)
+        self._roster.took_part(self.parts, time.monotonic())
+        self.latest = self.latest | {record.kind: record}
+        self.totals = self.totals + Counter([(record.kind, record.state)])
+        self._save(record, self.parts)
+        return result
+
+    def fail(self, why: str) -> None:
+        """The step that the last round served came to nothing."""
+        if (record := self.last) and record.state != "failed":
+            was: Counter[tuple[str, str]] = Counter([(record.kind, record.state)])
+            record.state, record.problem = "failed", why
+            self.totals = self.totals - was + Counter([(record.kind, record.state)])
+            self._save(record)
+
+    def _save(self, record: RoundRecord, parts: dict[str, Part] | None = None) -> None:
+        self._unsaved = record  # on a full disk, the reason is stored once there is room
+        with self._state.change() as changes:
+            changes.round(record, parts)
+        self._unsaved = None
+
+
+def _summarise(result: RoundResult, record: RoundRecord) -> dict[str, Part]:
+    parts = {}
+    for name, cost in result.gateways.items():
+        seconds: dict[str, float] = {k: round(v, 4) for k, v in cost.stage_seconds.items()}
+        parts[name] = Part(cost.bytes_up, cost.bytes_down, seconds, result.left_out.get(name, ""))
+        for stage, taken in seconds.items():
+            record.stage_seconds[stage] = max(taken, record.stage_seconds.get(stage, 0))
+    record.number, record.participants = result.number, len(result.participants)
+    record.seconds, record.bytes_up = result.seconds, result.bytes_up
+    record.bytes_down, record.state = result.bytes_down, "finished" if result.groups else "failed"
+    if not result.groups:
+        reasons = Counter(result.left_out.values()).most_common(3)
+        record.problem = "; ".join(f"{why} ({count} of {len(parts)})" for why, count in reasons)
+    return parts

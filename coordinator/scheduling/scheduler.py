@@ -1,0 +1,289 @@
+"""The fleet's work, a step at a time: survey, training rounds, judging, and observation.
+
+Each step reads the stored state and commits what it achieved, so that a crash, a full disk or a
+failed round costs that step alone.
+"""
+
+import logging
+import time
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from coordinator.fleet.presence import Roster
+from coordinator.judging import judge
+from coordinator.releases.rollout import Rollout
+from coordinator.scheduling import triggers as planning
+from coordinator.scheduling.round_log import Journal
+from coordinator.settings import Settings
+from coordinator.store.database import Changes, State
+from coordinator.store.ledger import Weights
+from coordinator.store.records import Agenda, Evaluation, Observation, Ranks, ReleaseRecord, Run
+from coordinator.training import drift
+from coordinator.training.aggregation import total
+from coordinator.training.federation import Federation, Training
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.costs import ACTIONS
+from edge_sdk.errors import FedwardError
+from edge_sdk.features.extract import Extractor
+from edge_sdk.flows import FLOWS, read_labelled
+from edge_sdk.learn.queries import Counts, mean_faithfulness
+from edge_sdk.learn.rows import Rows, label_indexes
+
+log = logging.getLogger(__name__)
+
+_MAX_STUCK = 20  # failures in a row; with the default waits, about half a day
+_MAX_STRIKES = 2
+
+
+class Scheduler:
+    """One thread calls `step`.
+
+    Attributes:
+        activity: What the fleet is doing, or why it is not, in one line.
+
+    Raises:
+        InputError: The trusted file cannot be used.
+    """
+
+    def __init__(
+        self, settings: Settings, state: State, roster: Roster, journal: Journal, rollout: Rollout
+    ) -> None:
+        self._settings, self._schedule = settings, settings.schedule
+        self._state, self._roster, self._journal, self._rollout = state, roster, journal, rollout
+        self._trusted = _trusted_rows(settings)
+        self._federation: tuple[int, Federation] | None = None
+        self.activity = "starting"
+
+    @property
+    def agenda(self) -> Agenda:
+        return self._state.get(Agenda) or Agenda()
+
+    def step(self) -> bool:
+        """Do the next thing that is due, and say whether there was one.
+
+        Raises:
+            FedwardError: The fleet could not do it. Try again later.
+            sqlite3.Error: It could not be stored.
+        """
+        ready = self._roster.ready()
+        if obstacle := self._obstacle(ready):
+            self.activity = obstacle
+            return False
+        agenda, live = self.agenda, self._state.release("live")
+        run = self._state.get(Run) or self._begin(agenda, ready, live)
+        self._journal.forget(run.number if run else None)
+        try:
+            if run:
+                self._advance(run, ready, live)
+                return True
+            self.activity = f"resting: {agenda.outcome}"
+            return live is not None and self._observe(agenda, ready, live)
+        except Exception as error:
+            self._journal.fail(str(error) or type(error).__name__)
+            if run and isinstance(error, FedwardError):
+                self._note_failure(run, str(error))
+            raise
+
+    def _obstacle(self, ready: list[str]) -> str:
+        if self._rollout.controls.paused:
+            return "paused"
+        if on_trial := self._state.release("canary"):
+            return f"release {on_trial.number} is on trial"
+        if len(ready) < self._schedule.min_gateways:
+            return f"waiting for gateways: {len(ready)} of {self._schedule.min_gateways} are ready"
+        if time.monotonic() - self._roster.arrived_at < self._schedule.retry_s:
+            # Only between runs: gateways that start together should all be in the survey.
+            return "" if self._state.get(Run) else "waiting for more gateways to arrive"
+        return ""
+
+    def _begin(self, agenda: Agenda, ready: list[str], live: ReleaseRecord | None) -> Run | None:
+        controls, flows, now = self._rollout.controls, self._roster.flows(ready), time.time()
+        has_model = bool(live or self._state.release("waiting"))
+        labels = self._roster.labels(ready)
+        run = planning.next_run(
+            agenda, controls, flows, labels, self._schedule, has_model=has_model, now=now
+        )
+        if run:
+            agenda.runs, agenda.trainings_asked = run.number, controls.trainings_asked
+            if agenda.drift:
+                agenda.answered, agenda.drift = [*{*agenda.answered, *agenda.drift.moved}], None
+            if not run.recalibrates:
+                agenda.trained_at = now
+                agenda.trained |= flows
+                agenda.labels |= labels
+            with self._state.change() as changes:
+                changes.set(run)
+                changes.set(agenda)
+            log.info("run %d begins: %s", run.number, run.reason)
+        elif labels.keys() - agenda.labels.keys():
+            # Too few newcomers for a run. A later change of their labels is still news.
+            agenda.labels = labels | agenda.labels
+            with self._state.change() as changes:
+                changes.set(agenda)
+        return run
+
+    def _advance(self, run: Run, ready: list[str], live: ReleaseRecord | None) -> None:
+        federation, training = self._federation_for(run.number, run.failures), run.training
+        rounds = self._settings.training.rounds
+        if run.recalibrates and live:
+            self.activity = f"recalibrating release {live.number}"
+            self._judge(run, federation, ready, self._model(live), live)
+        elif training is None:
+            self.activity = "surveying"
+            self._save(run, federation.survey(ready, FLOWS, self._settings.classes))
+        elif training.rounds < rounds:
+            self.activity = f"training: round {training.rounds + 1} of {rounds}"
+            self._train(run, federation, ready, training)
+        else:
+            self.activity = "evaluating a candidate"
+            self._judge(run, federation, ready, federation.export(ready, training), live)
+
+    def _train(
+        self, run: Run, federation: Federation, ready: list[str], training: Training
+    ) -> None:
+        able = [name for name in ready if run.strikes.get(name, 0) < _MAX_STRIKES]
+        enough = len(able) >= self._schedule.min_gateways
+        progress = federation.train(able if enough else ready, training)
+        record = self._journal.last
+        assert record is not None
+        record.step, record.loss, record.f1 = training.rounds, progress.loss, progress.f1
+        digest = sha256(training.weights.astype("<f2").tobytes()).hexdigest()
+        entry = Weights(record.epoch, progress.answer.result.number, digest)
+        with self._state.change(entry) as changes:
+            changes.round(record)
+            changes.set(self._after_round(run, training))
+
+    def _save(self, run: Run, training: Training) -> None:
+        with self._state.change() as changes:
+            changes.set(self._after_round(run, training))
+
+    def _after_round(self, run: Run, training: Training | None, *, stuck: int = 0) -> Run:
+        strikes = dict(run.strikes)
+        for name, part in self._journal.parts.items():
+            if not part.left_out:
+                strikes.pop(name, None)
+            elif not part.stage_seconds:  # it never got as far as an answer
+                strikes[name] = strikes.get(name, 0) + 1
+        return replace(run, training=training, strikes=strikes, stuck=stuck)
+
+    def _note_failure(self, run: Run, why: str) -> None:
+        run = self._after_round(run, run.training, stuck=run.stuck + 1)
+        run.failures += 1
+        with self._state.change() as changes:
+            # Until its survey, a fleet's first run has nothing to lose by going on trying.
+            if run.stuck >= _MAX_STUCK and (run.training or run.number > 1):
+                self._end(changes, f"run {run.number} was given up: {why}")
+            else:
+                changes.set(run)
+
+    def _judge(
+        self,
+        run: Run,
+        federation: Federation,
+        ready: list[str],
+        model: Model,
+        live: ReleaseRecord | None,
+    ) -> None:
+        rival = self._model(live) if live else None
+        model, groups = federation.finish(ready, model, rival)
+        costs = self._rollout.controls.costs
+        ruling = judge(model, rival, groups, costs=costs, trusted=self._trusted)
+        counts, last = total(groups), self._journal.last
+        assert last is not None
+        with self._rollout.lock:
+            if self._state.release("live") != live or self._state.release("canary"):
+                return  # the operator has changed its rival meanwhile, so it is judged again
+            number = self._state.next_id(ReleaseRecord)
+            candidate = ReleaseRecord(
+                number=number,
+                epoch=last.epoch,
+                time=time.time(),
+                state="refused" if ruling.objections else "waiting",
+                origin=f"{'recalibrated' if run.recalibrates else 'trained'}: {run.reason}",
+                model_of=number,
+                run=run.number,
+                note="; ".join(ruling.objections),
+                ruling=ruling,
+                evaluation=Evaluation(
+                    model.classes,
+                    model.calibration,
+                    counts["outputs"].tolist(),
+                    counts["confusion"].tolist(),
+                    _ranks(model, counts),
+                ),
+            )
+            verdict = f"was refused: {candidate.note}" if ruling.objections else "passed the gate"
+            with self._state.change() as changes:
+                self._rollout.offer(changes, candidate, model.encode())
+                self._end(changes, f"release {number} {verdict}")
+
+    def _end(self, changes: Changes, outcome: str) -> None:
+        agenda, now = self.agenda, time.time()
+        # The first baseline should cover a whole period, like the observations held against it.
+        observed_at = agenda.observed_at or now
+        changes.set(replace(agenda, ended_at=now, observed_at=observed_at, outcome=outcome))
+        changes.unset(Run)
+        log.info("%s", outcome)
+
+    def _observe(self, agenda: Agenda, ready: list[str], live: ReleaseRecord) -> bool:
+        members, now = self._roster.members, time.time()
+        release = live.epoch, live.number
+        flows = self._roster.flows(n for n in ready if members[n].presence.release == release)
+        if not (invited := planning.observers(agenda, flows, self._schedule, now)):
+            return False
+        self.activity = "observing"
+        # Stored first: gateways give up their sample to answer, so a failure is not tried again.
+        agenda.observed_at = now
+        agenda.observed |= flows
+        with self._state.change() as changes:
+            changes.set(agenda)
+        model, number = self._model(live), self._state.next_id(Observation)
+        counts = self._federation_for(-number, 0).observe(invited, model)
+        baseline = self._state.baseline(live)
+        found = drift.measure(model, baseline, counts) if baseline else None
+        if not found:
+            agenda.answered = []
+        agenda.drift = found if found and set(found.moved) - set(agenda.answered) else None
+        with self._state.change() as changes:
+            if not baseline and counts["actions"].any():
+                changes.baseline(live, counts)
+            changes.set(agenda)
+            changes.observation(
+                Observation(
+                    id=number,
+                    time=now,
+                    release=live.number,
+                    rows=int(counts["actions"].sum()),
+                    actions=dict(zip(ACTIONS, counts["actions"].tolist(), strict=True)),
+                    faithfulness=mean_faithfulness(counts),
+                    ranks=_ranks(model, counts),
+                    drift=found,
+                )
+            )
+        if agenda.drift:
+            log.warning("%s", agenda.drift)
+        return True
+
+    def _federation_for(self, job: int, failures: int) -> Federation:
+        """Seeded anew after a failure, or the gateways that failed would be sampled again."""
+        plan = self._settings.training
+        seed = (plan.seed + 1000 * (job - 1) + failures) % 2**32
+        if not self._federation or self._federation[0] != seed:
+            self._federation = seed, Federation(self._journal, replace(plan, seed=seed))
+        return self._federation[1]
+
+    def _model(self, release: ReleaseRecord) -> Model:
+        return Model.decode(self._state.model(release) or b"")
+
+
+def _ranks(model: Model, counts: Counts) -> Ranks:
+    return dict(zip(model.schema.players(), counts["ranks"].tolist(), strict=True))
+
+
+def _trusted_rows(settings: Settings) -> Rows | None:
+    if not settings.release.trusted:
+        return None
+    _, batch = read_labelled([settings.release.trusted], layout=FLOWS)
+    cells = Extractor(FLOWS, settings.training.architecture).extract(batch).cells
+    return Rows(cells, label_indexes(batch["label"], settings.classes))

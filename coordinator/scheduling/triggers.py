@@ -1,0 +1,62 @@
+"""Whether there is a reason to work. Heartbeats decide, so a resting fleet sends nothing else."""
+
+from collections.abc import Mapping
+
+from coordinator.settings import Schedule
+from coordinator.store.records import Agenda, Controls, Run
+
+_HOUR, _DAY = 3600, 86_400
+_NEWCOMER_SHARE = 0.1
+
+
+def next_run(
+    agenda: Agenda,
+    controls: Controls,
+    flows: Mapping[str, int],
+    labels: Mapping[str, int],
+    schedule: Schedule,
+    *,
+    has_model: bool,
+    now: float,
+) -> Run | None:
+    """The run to begin now, given the count of `flows` and mark of `labels` of each at hand."""
+    number = agenda.runs + 1
+    if controls.trainings_asked > agenda.trainings_asked:
+        return Run(number, "the operator asked for it")
+    if not agenda.runs:
+        return Run(number, "the fleet has no release")
+    if _since(agenda.ended_at, now) < schedule.rest_hours * _HOUR:
+        return None
+    if not has_model:
+        return Run(number, "the fleet has no release")
+    if agenda.drift and agenda.drift.needs_training:
+        return Run(number, str(agenda.drift))
+    newcomers = flows.keys() - agenda.trained.keys()
+    if len(newcomers) >= _NEWCOMER_SHARE * len(flows):
+        return Run(number, f"new gateways: {len(newcomers):,}")
+    if taught := [name for name, mark in labels.items() if agenda.labels.get(name, mark) != mark]:
+        return Run(number, f"gateways with new labels: {len(taught):,}")
+    is_old = _since(agenda.trained_at, now) >= schedule.refresh_days * _DAY
+    if is_old and (newcomers or _busy(flows, agenda.trained)):
+        return Run(number, "the gateways have new traffic")
+    return Run(number, str(agenda.drift), recalibrates=True) if agenda.drift else None
+
+
+def observers(
+    agenda: Agenda, flows: Mapping[str, int], schedule: Schedule, now: float
+) -> list[str]:
+    """Whom to ask about their traffic now. A gateway with none is not sent the model in vain."""
+    if _since(agenda.observed_at, now) < schedule.observe_hours * _HOUR:
+        return []
+    busy = _busy(flows, agenda.observed)
+    return busy if len(busy) >= schedule.min_gateways else []
+
+
+def _busy(flows: Mapping[str, int], before: Mapping[str, int]) -> list[str]:
+    # A count starts again from 0 with its gateway.
+    return [name for name, count in flows.items() if count and count != before.get(name)]
+
+
+def _since(then: float, now: float) -> float:
+    # A clock that is set back must not put the fleet to sleep until it has caught up.
+    return abs(now - then)

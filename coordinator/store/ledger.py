@@ -1,0 +1,168 @@
+"""The coordinator's record: an append-only Merkle log in SQLite, signed after every entry."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from edge_sdk.errors import InputError
+from edge_sdk.protocol.messages import ReleaseEntry, Terms
+from edge_sdk.trust.checkpoint import Checkpoint, sign_checkpoint
+from edge_sdk.trust.encoding import check_format
+from edge_sdk.trust.identity import Certificate, Identity, Revocations
+from edge_sdk.trust.merkle import Frontier, MerkleTree
+
+FORMAT_VERSION = 1
+
+
+class Enrolment(Struct, frozen=True, tag="enrolment"):
+    """A gateway's key was admitted, or a coordinator's key took over the ledger."""
+
+    certificate: Certificate
+    time: str = ""
+
+
+class Revocation(Struct, frozen=True, tag="revocation"):
+    revocations: Revocations
+    time: str = ""
+
+
+class RoundEntry(Struct, frozen=True, tag="round"):
+    """A round has ended. `groups` lists the gateways in each sum; it is empty if none finished."""
+
+    epoch: int
+    number: int
+    kind: str
+    model_sha256: str
+    groups: tuple[tuple[str, ...], ...]
+    sums_sha256: str
+    time: str = ""
+
+
+class Weights(Struct, frozen=True, tag="weights"):
+    """The weights that the coordinator made of a round's sums."""
+
+    epoch: int
+    round: int
+    sha256: str
+    time: str = ""
+
+
+class Policy(Struct, frozen=True, omit_defaults=True, tag="policy"):
+    """The operator changed how the fleet is run: a pause, an approval, a setting.
+
+    `by` is the name that a holder of the token gave, where one was asked for.
+    """
+
+    change: str
+    time: str = ""
+    by: str = ""
+
+
+Entry = Enrolment | Revocation | RoundEntry | Weights | ReleaseEntry | Terms | Policy
+
+
+class Ledger:
+    """The log in a database, whose tables `ledger` and `ledger_format` it owns.
+
+    Any thread may use it, so open the connection with `check_same_thread=False`, and give it a
+    connection that nothing else uses. For an entry to survive a power cut, that connection needs
+    `synchronous=FULL`. Only one `Ledger` may write to a database at a time.
+
+    Attributes:
+        head: The latest checkpoint. Its entries are committed before it appears here.
+
+    Raises:
+        InputError: The ledger is damaged, too new, another fleet's, or from a later epoch.
+    """
+
+    def __init__(self, database: sqlite3.Connection, keeper: Identity) -> None:
+        self._database, self._keeper = database, keeper
+        self._lock = threading.RLock()
+        with self.transaction():
+            database.execute("CREATE TABLE IF NOT EXISTS ledger_format (version INTEGER NOT NULL)")
+            stored = database.execute("SELECT version FROM ledger_format").fetchone()
+            if stored is None:
+                database.execute("INSERT INTO ledger_format VALUES (?)", (FORMAT_VERSION,))
+            else:
+                check_format("the coordinator's ledger", stored[0], FORMAT_VERSION)
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS ledger (position INTEGER PRIMARY KEY,"
+                " entry BLOB NOT NULL, checkpoint TEXT NOT NULL)"
+            )
+        self._tree = MerkleTree(entry for entry, _ in stored_entries(database))
+        self.head = sign_checkpoint(keeper, len(self._tree), self._tree.frontier.root)
+        last = database.execute("SELECT checkpoint FROM ledger ORDER BY position DESC").fetchone()
+        if last is None or last[0] != self.head.note:
+            self._take_over(last and last[0])
+
+    def _take_over(self, last_note: str | None) -> None:
+        if last_note:
+            name, *state = last_note.split("\n")[:3]
+            if state != self.head.note.split("\n")[1:3]:
+                raise InputError("the coordinator's ledger does not match its last checkpoint")
+            _, fleet, _, epoch = name.split("/")
+            if fleet != self._keeper.fleet or int(epoch) >= self._keeper.epoch:
+                raise InputError(
+                    f"the ledger was last signed by another key, in epoch {epoch} of {fleet};"
+                    f" this key is for epoch {self._keeper.epoch} of {self._keeper.fleet}"
+                )
+        self.append(Enrolment(self._keeper.certificate))
+
+    @contextmanager
+    def transaction(self, *entries: Entry) -> Iterator[sqlite3.Connection]:
+        """Append entries, and make other changes with them: all are committed, or none.
+
+        Inside the block, `head.size` is the position that the first entry will take.
+        """
+        with self._lock:
+            signed = self._sign(entries) if entries else []
+            with self._database:
+                self._database.execute("BEGIN IMMEDIATE")
+                yield self._database
+                for line, checkpoint in signed:
+                    row = checkpoint.size - 1, line, checkpoint.note
+                    self._database.execute("INSERT INTO ledger VALUES (?, ?, ?)", row)
+            for line, checkpoint in signed:
+                self._tree.append(line)
+                self.head = checkpoint
+
+    def _sign(self, entries: tuple[Entry, ...]) -> list[tuple[bytes, Checkpoint]]:
+        time = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        frontier, signed = Frontier(len(self._tree), self._tree.frontier.peaks), []
+        for entry in entries:
+            line = json.encode(replace(entry, time=time))
+            frontier.append(line)
+            signed.append((line, sign_checkpoint(self._keeper, frontier.size, frontier.root)))
+        return signed
+
+    def append(self, entry: Entry) -> None:
+        """Stamp an entry with the time, and commit it."""
+        with self.transaction(entry):
+            pass
+
+    def latest(self, count: int) -> list[Entry]:
+        """The last entries, newest first."""
+        with self._lock:
+            query = "SELECT entry FROM ledger ORDER BY position DESC LIMIT ?"
+            rows = self._database.execute(query, (count,)).fetchall()
+        return [json.decode(entry, type=Entry) for (entry,) in rows]
+
+    def inclusion_proof(self, position: int, size: int) -> tuple[bytes, ...]:
+        with self._lock:
+            return self._tree.inclusion_proof(position, size)
+
+    def proof_between(self, one_size: int, other_size: int) -> tuple[bytes, ...]:
+        """Links two sizes, in either order. It is empty for a size that was never reached."""
+        old, new = sorted((one_size, other_size))
+        with self._lock:
+            return self._tree.consistency_proof(old, new) if new <= len(self._tree) else ()
+
+
+def stored_entries(database: sqlite3.Connection) -> Iterator[tuple[bytes, str]]:
+    """Each entry in order, with the checkpoint that was signed after it."""
+    return iter(database.execute("SELECT entry, checkpoint FROM ledger ORDER BY position"))

@@ -1,0 +1,167 @@
+"""The ledger as a file, and its verification with nothing but the authority's public key.
+
+An export is JSON lines: a heading, then each entry exactly as it was hashed, with the checkpoint
+that was signed after it.
+"""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import DecodeError, Raw, Struct, json
+
+from coordinator.store.ledger import (
+    FORMAT_VERSION,
+    Enrolment,
+    Entry,
+    Revocation,
+    RoundEntry,
+    stored_entries,
+)
+from edge_sdk.errors import InputError, ProtocolError
+from edge_sdk.protocol.member_state import read_state
+from edge_sdk.protocol.messages import ReleaseEntry
+from edge_sdk.service.key_files import read_text
+from edge_sdk.trust.checkpoint import open_checkpoint, origin
+from edge_sdk.trust.encoding import check_format
+from edge_sdk.trust.identity import Certificate, Trust
+from edge_sdk.trust.merkle import MerkleTree
+from edge_sdk.trust.refusal import demand
+
+_FORMAT = "fedward ledger"
+_MAX_LINE_BYTES = 16_000_000  # a round of 100,000 gateways takes under a third of this
+
+
+class _Heading(Struct):
+    format: str
+    version: int
+    entries: int = 0
+
+
+class _Line(Struct):
+    entry: Raw
+    checkpoint: str
+
+
+def export(path: Path) -> Iterator[bytes]:
+    """The lines of an export of a coordinator's database, which may be in use."""
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
+            database.execute("BEGIN")
+            (version,) = database.execute("SELECT max(version) FROM ledger_format").fetchone()
+            check_format(f"{path}: the ledger", version, FORMAT_VERSION)
+            (count,) = database.execute("SELECT count(*) FROM ledger").fetchone()
+            yield json.encode(_Heading(_FORMAT, FORMAT_VERSION, count)) + b"\n"
+            for entry, checkpoint in stored_entries(database):
+                yield json.encode(_Line(Raw(entry), checkpoint)) + b"\n"
+    except sqlite3.Error as error:
+        raise InputError(f"{path}: cannot be read as a coordinator's database: {error}") from error
+
+
+def read_checkpoints(path: Path) -> list[str]:
+    """A gateway's checkpoints: a file with one signed note, or the gateway's stored state."""
+    text = read_text(path).strip()
+    if not text.startswith("{"):
+        return [text + "\n"]
+    try:
+        state = read_state(text.encode())
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    if not state.checkpoint.note:
+        raise InputError(f"{path}: this gateway has not seen a checkpoint yet")
+    return [note for note in (state.checkpoint.note, state.contradiction) if note]
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A ledger that verified: how many entries it has of each kind, and its last checkpoint."""
+
+    fleet: str
+    entries: Counter[str]
+    checkpoint: str
+
+
+class _Auditor:
+    def __init__(self, authority: bytes) -> None:
+        self._authority = authority
+        self.trust: Trust | None = None
+        self.keepers: list[Certificate] = []
+        self.tree, self.counts, self.checkpoint = MerkleTree(), Counter[str](), ""
+        self._latest: dict[type, tuple[int, int]] = {}
+
+    def take(self, line: _Line) -> None:
+        entry: Entry = json.decode(line.entry, type=Entry)
+        if isinstance(entry, Enrolment):
+            self._enrol(entry.certificate)
+        demand(self.keepers and self.trust, "no coordinator is enrolled before it")
+        assert self.trust is not None
+        keeper = self.keepers[-1]
+        self.trust.check_not_revoked(keeper)
+        self.tree.append(bytes(line.entry))
+        signed = open_checkpoint(line.checkpoint, keeper)
+        demand(signed.size == len(self.tree), f"it was signed as entry {signed.size}")
+        demand(signed.root == self.tree.frontier.root, "it is not the entry that was signed")
+        if isinstance(entry, Revocation):
+            demand(self.trust.is_news(entry.revocations), "its revocation list is an old one")
+            self.trust.adopt(entry.revocations)
+        if isinstance(entry, RoundEntry | ReleaseEntry):
+            number = entry.epoch, entry.number
+            demand(number > self._latest.get(type(entry), (0, 0)), "its number was used before")
+            self._latest[type(entry)] = number
+        self.counts[str(entry.__struct_config__.tag)] += 1
+        self.checkpoint = line.checkpoint
+
+    def _enrol(self, certificate: Certificate) -> None:
+        self.trust = self.trust or Trust(self._authority, certificate.fleet)
+        self.trust.check(certificate, certificate.role)
+        if certificate.role == "coordinator":
+            later = not self.keepers or certificate.epoch > self.keepers[-1].epoch
+            demand(later, "it goes back to an earlier epoch")
+            self.keepers.append(certificate)
+
+    def compare(self, note: str) -> None:
+        keeper = next((k for k in self.keepers if note.startswith(origin(k) + "\n")), None)
+        if keeper is None:
+            raise ProtocolError("it is not a checkpoint of any coordinator in this ledger")
+        seen, size = open_checkpoint(note, keeper), len(self.tree)
+        demand(seen.size <= size, f"it vouches for {seen.size} entries and the export has {size}")
+        demand(
+            seen.root == self.tree.root(seen.size),
+            f"the coordinator signed two histories, which differ by entry {seen.size}",
+        )
+
+
+def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) -> Audit:
+    """Check an export, and that it holds the history that gateways were shown.
+
+    Only the gateways' checkpoints can expose a fork, or an export cut short on purpose.
+
+    Raises:
+        InputError: It names the first entry that is bad, counting from 1, or the checkpoint.
+    """
+    auditor = _Auditor(authority)
+    with path.open("rb") as file:
+        lines = filter(bytes.strip, iter(lambda: file.readline(_MAX_LINE_BYTES), b""))
+        try:
+            heading = json.decode(next(lines, b"").removeprefix(b"\xef\xbb\xbf"), type=_Heading)
+            demand(heading.format == _FORMAT, "another format")
+        except (ValueError, RecursionError, ProtocolError) as error:
+            raise InputError(f"{path}: not a file from `fedward ledger export`") from error
+        check_format(f"{path}: the export", heading.version, FORMAT_VERSION)
+        for number, line in enumerate(lines, 1):
+            try:
+                auditor.take(json.decode(line, type=_Line))
+            except (DecodeError, UnicodeDecodeError, RecursionError, ProtocolError) as error:
+                raise InputError(f"{path}: entry {number} is bad: {error}") from error
+    if not auditor.keepers or len(auditor.tree) < heading.entries:
+        raise InputError(f"{path}: entry {len(auditor.tree) + 1} is missing: the file is cut short")
+    for source, notes in checkpoints.items():
+        try:
+            for note in notes:
+                auditor.compare(note)
+        except ProtocolError as error:
+            raise InputError(f"{source}: does not fit {path}: {error}") from error
+    return Audit(auditor.keepers[0].fleet, auditor.counts, auditor.checkpoint)

@@ -1,0 +1,1 @@
+"""From masked sums to a detector, and to figures about it."""

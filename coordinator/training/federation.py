@@ -1,0 +1,359 @@
+"""From masked sums to a detector: survey, FedProx rounds, export, calibration, evaluation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+from msgspec.structs import replace
+
+from coordinator.fleet.mqtt import RoundResult
+from coordinator.training import aggregation
+from edge_sdk.detect import novelty
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.metrics import rates
+from edge_sdk.errors import FleetError, InputError
+from edge_sdk.features.architecture import Architecture
+from edge_sdk.features.schema import Schema, agree_schema
+from edge_sdk.flows.layout import Layout
+from edge_sdk.learn import private_bins
+from edge_sdk.learn.adversarial import Ranks, Sketch
+from edge_sdk.learn.fedprox import LocalTraining
+from edge_sdk.learn.queries import (
+    FAITHFULNESS_BINS,
+    FIXED_POINT,
+    Counts,
+    Evaluate,
+    Moments,
+    Observe,
+    Question,
+    Survey,
+    Train,
+    attacks_are_generated,
+)
+from edge_sdk.learn.thresholds import pinned_calibration
+from edge_sdk.models.calibration import fit_calibration
+from edge_sdk.models.compact import Compact, Floats
+from edge_sdk.models.export import export_graph
+from edge_sdk.models.networks import Network, network_for
+from edge_sdk.privacy.accountant import MAX_EPSILON, MIN_EPSILON, Accountant
+from edge_sdk.protocol.messages import MAX_GROUP
+from edge_sdk.protocol.tasks import GroupSum, Task
+
+_CLIPPED_SHARE = 0.01
+_LEAST_WEIGHT = 0.1  # of a group's mean member
+# An L1 penalty takes from each weight a share of what a round's steps can add. Like any prior it
+# counts for as much as so many rows, up to a limit that leaves a small fleet something to learn.
+_PENALTY_ROWS, _MOST_PENALTY = 4000, 0.3
+_SAFE_MOMENTUM = 0.7  # more piles up privacy's noise, or a few gateways' whims
+_SITE_LENGTH = 3.0  # of an update in the first round, under site-level privacy
+_FLOOR_QUANTILE = 0.05  # of held-out alerts' faithfulness
+
+# Of a row's privacy allowance, over one run. There are two evaluations, and observation has the
+# remaining tenth.
+_SURVEY_SHARE, _TRAINING_SHARE, _EVALUATION_SHARE = 0.15, 0.65, 0.05
+
+
+class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a fleet trains.
+
+    Attributes:
+        final_rate: The last round's learning rate, as a share of the first's.
+        momentum: Of the coordinator's step, in Nesterov's form. It is held down towards 0.7 in
+            rounds of fewer than ten gateways, and to that under privacy noise.
+        combine: Across groups. A trimmed mean of fewer than four is their plain mean.
+        adversarial: Train on rows attacked within this much of each number's quantile rank. By
+            default 0.01 for `compact`, and 0 for the published detectors.
+        site_epsilon: Add noise that hides each site's updates over one run. Every gateway is then
+            invited to every round, and few rounds work best.
+    """
+
+    architecture: Architecture = Architecture()
+    rounds: Annotated[int, Meta(ge=1)] = 80
+    per_round: Annotated[int, Meta(ge=3)] = 10
+    local: LocalTraining = LocalTraining()
+    final_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
+    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.9
+    combine: aggregation.Aggregation = "trimmed mean"
+    seed: Annotated[int, Meta(ge=0)] = 0
+    adversarial: Annotated[float, Meta(ge=0, le=0.5)] | None = None
+    site_epsilon: Annotated[float, Meta(ge=MIN_EPSILON, le=MAX_EPSILON)] | None = None
+
+    @property
+    def radius(self) -> float:
+        usual = 0.01 if self.architecture.name == "compact" else 0.0
+        return usual if self.adversarial is None else self.adversarial
+
+
+@dataclass
+class Training:
+    """A run in progress: all that the next round needs."""
+
+    schema: Schema
+    classes: tuple[str, ...]
+    class_weights: tuple[float, ...]
+    reference_rows: float
+    weights: Floats
+    velocity: Floats
+    scale: float  # gateways clip their updates to this
+    rounds: int = 0
+    private: bool = False  # whether the survey carried privacy noise
+    ranks: tuple[Sketch, ...] = ()
+
+    @property
+    def network(self) -> Network:
+        return network_for(self.schema, len(self.classes))
+
+
+class Answer(NamedTuple):
+    """The groups of a round whose sums are possible, each with its counts."""
+
+    result: RoundResult
+    groups: list[GroupSum]
+    counts: list[Counts]
+
+    @property
+    def gateways(self) -> int:
+        return sum(len(group.members) for group in self.groups)
+
+
+class Progress(NamedTuple):
+    """A training round. Loss and F1 are of the weights that it began with, on held-out rows.
+
+    They are None where no gateway told them, as none with `epsilon` does.
+    """
+
+    answer: Answer
+    loss: float | None
+    f1: float | None
+
+
+def _for_privacy(local: LocalTraining) -> LocalTraining:
+    """Noise shortens each of Adam's steps, and grows with their number: take few, long ones."""
+    return replace(
+        local,
+        steps=min(local.steps, 5),
+        batch_size=min(2 * local.batch_size, 4096),
+        rate=min(4 * local.rate, 1),
+        mu=0,
+        clip=max(local.clip / 2, 1e-3),
+    )
+
+
+class Federation:
+    """Each method is one or two masked rounds among the gateways that it is given.
+
+    Each raises FleetError if no group finishes, and then changes nothing.
+
+    Args:
+        run: `Rounds.run`, or something that calls it with other deadlines or keeps its results.
+    """
+
+    def __init__(self, run: Callable[..., RoundResult], plan: Plan) -> None:
+        self._run, self._plan = run, plan
+        self._rng = np.random.default_rng(plan.seed)
+
+    def survey(self, gateways: Sequence[str], layout: Layout, classes: tuple[str, ...]) -> Training:
+        """Agree a schema and class weights, and start from random weights."""
+        question = Survey(
+            layout=layout,
+            classes=classes,
+            max_rows=100_000,
+            seed=self._seed(),
+            privacy_share=_SURVEY_SHARE,
+        )
+        answer = self._ask(question, gateways, aggregation.training_group_size(len(gateways)))
+        groups = aggregation.quiet(answer.counts)
+        claimed = [max(c["classes"].sum(), c["cells"].sum((0, 2)).max()) for c in groups]
+        counts = aggregation.total(aggregation.capped(groups, claimed))
+        sizes, (benign, attack) = counts["classes"], counts["cells"]
+        if not sizes[0] or not sizes[1:].any():
+            lack = "too few {} rows for their privacy noise" if counts["variance"] else "no {} rows"
+            raise FleetError("the gateways hold " + lack.format("attack" if sizes[0] else "benign"))
+        schema = agree_schema(layout, benign, attack, self._plan.architecture)
+        if private := bool(counts["variance"]):
+            schema = private_bins.with_wide_edges(schema)
+        local = _for_privacy(self._plan.local) if private else self._plan.local
+        # Roots, because full inverse frequencies let a handful of rows jolt every update. The
+        # floor keeps them within a gateway's `MAX_CLASS_RATIO`.
+        class_weights = np.maximum(sizes, sizes.sum() / 1000) ** -0.5
+        class_weights *= sizes.sum() / (class_weights @ sizes)
+        weights = network_for(schema, len(classes)).initial(self._rng)
+        return Training(
+            schema,
+            classes,
+            tuple(class_weights.tolist()),
+            reference_rows=max(float(sizes.sum() / answer.gateways), 1),
+            weights=weights,
+            velocity=np.zeros_like(weights),
+            # Adam moves a weight by about its rate at each step, seldom always the same way.
+            scale=local.rate * local.steps / 2,
+            private=private,
+            ranks=Ranks(layout, benign + attack).sketch()
+            if self._plan.radius and not private
+            else (),
+        )
+
+    def train(self, gateways: Sequence[str], training: Training) -> Progress:
+        """Advance `training` by one round among a sample of the gateways."""
+        plan = self._plan
+        # Gateways take turns, shuffled anew each cycle, so that all rows count and pay alike.
+        per_round = len(gateways) if plan.site_epsilon else plan.per_round
+        turns = max(len(gateways) // per_round, 1)
+        cycle, turn = divmod(training.rounds, turns)
+        shuffled = np.random.default_rng([plan.seed, cycle]).permutation(sorted(gateways))
+        invited = shuffled[turn * per_round :][:per_round].tolist()
+
+        local = _for_privacy(plan.local) if training.private else plan.local
+        done = min(training.rounds / max(plan.rounds - 1, 1), 1)
+        question = Train(
+            layout=training.schema.layout,
+            classes=training.classes,
+            max_rows=256,
+            seed=self._seed(),
+            privacy_share=_TRAINING_SHARE / -(-plan.rounds // turns),
+            schema=training.schema,
+            local=replace(local, rate=local.rate * (1 - (1 - plan.final_rate) * done)),
+            class_weights=training.class_weights,
+            reference_rows=training.reference_rows,
+            adversarial=plan.radius,
+            ranks=training.ranks,
+        )
+        size, scale, noise = aggregation.training_group_size(len(invited)), training.scale, 0.0
+        if plan.site_epsilon:
+            # Each group's sum carries the full noise, so the fewer groups the better.
+            size, scale = MAX_GROUP, _SITE_LENGTH * question.local.rate / local.rate
+            noise = Accountant(plan.site_epsilon).multiplier(1, steps=plan.rounds)
+        steadiness = 0 if training.private or noise else 1 - 1 / max(len(invited), 1)
+        momentum = min(plan.momentum, max(steadiness, _SAFE_MOMENTUM))
+        ahead = training.weights + momentum * training.velocity
+        answer = self._ask(
+            question,
+            invited,
+            size,
+            model=ahead.astype("<f2").tobytes(),
+            update_size=len(training.weights),
+            scale=scale,
+            noise=noise,
+        )
+
+        # A group that claimed to weigh nothing would otherwise have its sum magnified.
+        weights = [
+            max(int(counts["weight"]) / FIXED_POINT, _LEAST_WEIGHT * len(group.members))
+            for group, counts in zip(answer.groups, answer.counts, strict=True)
+        ]
+        update = aggregation.combine(
+            [group.update for group in answer.groups], weights, "mean" if noise else plan.combine
+        )
+        training.velocity = momentum * training.velocity + update
+        training.weights = training.weights + training.velocity
+        if isinstance(network := training.network, Compact) and not noise:
+            share = min(_PENALTY_ROWS / (training.reference_rows * len(gateways)), _MOST_PENALTY)
+            step = share * question.local.rate * local.steps
+            training.weights = network.simplified(training.weights, step)
+        clipped = np.median([group.clipped / len(group.members) for group in answer.groups])
+        excess = max(float(clipped), 0) / len(update) / _CLIPPED_SHARE
+        training.scale = float(np.clip(training.scale * np.clip(excess**0.15, 0.7, 1.5), 1e-9, 1))
+        training.rounds += 1
+
+        counts = aggregation.total(answer.counts)
+        if not (rows := counts["confusion"].sum()):
+            return Progress(answer, None, None)
+        return Progress(
+            answer, float(counts["loss"] / FIXED_POINT / rows), rates(counts["confusion"]).f1
+        )
+
+    def export(self, gateways: Sequence[str], training: Training) -> Model:
+        """The weights as an int8 model, not yet calibrated.
+
+        It scores novelty too, if a group answers for that: gateways with `epsilon` do not.
+        """
+        schema, classes = training.schema, training.classes
+        model = Model(schema, classes, export_graph(training.network, training.weights))
+        question = Moments(
+            layout=schema.layout,
+            classes=classes,
+            max_rows=novelty.MAX_ROWS,
+            seed=self._seed(),
+            schema=schema,
+        )
+        try:
+            answer = self._ask(question, gateways, aggregation.training_group_size(len(gateways)))
+            fitted = novelty.fit_novelty(schema, aggregation.total(answer.counts)["moments"])
+        except (FleetError, InputError):
+            return model
+        return replace(model, novelty=fitted)
+
+    def finish(
+        self, gateways: Sequence[str], model: Model, rival: Model | None = None
+    ) -> tuple[Model, list[Counts]]:
+        """Calibrate a model, new or old, and then evaluate it, beside a rival if there is one.
+
+        Returns it ready for release, with the evaluation's counts for each credible group.
+        """
+        groups = self._evaluate(gateways, model, None, 0)
+        benign, attack = aggregation.total(groups)["outputs"]
+        pinned = attacks_are_generated(groups)
+        calibration = pinned_calibration(benign) if pinned else fit_calibration(benign, attack)
+        model = replace(model, calibration=calibration)
+        groups = self._evaluate(gateways, model, rival, 32)
+        explained = aggregation.total(groups)["faithfulness"].cumsum()
+        floor = explained.searchsorted(_FLOOR_QUANTILE * explained[-1]) / FAITHFULNESS_BINS
+        return replace(model, faithfulness_floor=float(floor)), groups
+
+    def observe(self, gateways: Sequence[str], model: Model) -> Counts:
+        """What a model makes of the traffic that gateways have seen since the last time."""
+        question = Observe(max_rows=2000, max_explained=8, **self._scoring(model))
+        answer = self._ask(
+            question, gateways, group_size=aggregation.LARGE_GROUP, model=model.encode()
+        )
+        return aggregation.total(answer.counts)
+
+    def _evaluate(
+        self, gateways: Sequence[str], model: Model, rival: Model | None, max_explained: int
+    ) -> list[Counts]:
+        question = Evaluate(
+            max_rows=20_000,
+            max_explained=max_explained,
+            privacy_share=_EVALUATION_SHARE,
+            rival=rival.encode() if rival else None,
+            **self._scoring(model),
+        )
+        # The candidate is not signed as a release, so no gateway can be made to install it.
+        size = aggregation.evaluation_group_size(len(gateways))
+        answer = self._ask(question, gateways, size, model=model.encode())
+        return aggregation.credible(aggregation.quiet(answer.counts))
+
+    def _scoring(self, model: Model) -> dict[str, Any]:
+        return {
+            "layout": model.schema.layout,
+            "classes": model.classes,
+            "players": len(model.schema.players()),
+            "seed": self._seed(),
+        }
+
+    def _seed(self) -> int:
+        return int(self._rng.integers(1 << 32))
+
+    def _ask(
+        self, question: Question, gateways: Sequence[str], group_size: int, **task: Any
+    ) -> Answer:
+        settings = msgspec.msgpack.encode(question)
+        result = self._run(
+            Task(question.kind, settings, counts_size=question.size, **task),
+            gateways,
+            group_size=group_size,
+        )
+        answer = Answer(result, [], [])
+        for group in result.groups:
+            if question.is_possible(counts := question.unpack(group.counts), len(group.members)):
+                answer.groups.append(group)
+                answer.counts.append(counts)
+        if not answer.groups:
+            reasons = sorted(set(result.left_out.values())) or ["its counts were impossible"]
+            raise FleetError(
+                f"no group finished the {question.kind} round: {'; '.join(reasons[:3])}"
+            )
+        return answer

@@ -1,0 +1,88 @@
+"""`fedward gateway`."""
+
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from edge_sdk.cli._daemon import RunByDefault, settings_argument
+
+
+@click.group("gateway", cls=RunByDefault, subcommand_metavar="[COMMAND] TOML")
+def command() -> None:
+    """Watch a network, as a daemon with the settings of a TOML file."""
+
+
+@command.command()
+@settings_argument
+def run(settings: Path) -> None:
+    """Run until SIGTERM or Ctrl-C. This is the default."""
+    import logging
+
+    from edge_sdk.gateway.lifecycle import Gateway
+    from edge_sdk.service.systemd import run_until_stopped
+
+    logging.getLogger("edge_sdk.gateway").setLevel(logging.INFO)
+    run_until_stopped(Gateway.from_config(settings))
+
+
+@command.command()
+@settings_argument
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def status(settings: Path, as_json: bool) -> None:
+    """Ask a running gateway how it is. The exit status is 1 if it has a problem."""
+    from edge_sdk.gateway.control_socket import ask
+    from edge_sdk.gateway.settings import load_settings
+    from edge_sdk.incidents.events import printable
+
+    reply = ask(load_settings(settings).socket_path, "status")
+    del reply["type"]
+    if as_json:
+        click.echo(json.dumps(reply))
+    else:
+        for key, value in reply.items():
+            if isinstance(value, dict):
+                value = [f"{name}: {count:,}" for name, count in value.items()]
+            label = key.replace("_", " ")
+            for line in (value or ["none"]) if isinstance(value, list) else [value]:
+                click.echo(f"{label:<23}{printable(str(line))}")
+                label = ""
+    sys.exit(bool(reply["problems"]))
+
+
+@command.command()
+@settings_argument
+def verify(settings: Path) -> None:
+    """Check a running gateway's audit record against its signed checkpoint."""
+    from edge_sdk.gateway.control_socket import ask
+    from edge_sdk.gateway.settings import load_settings
+
+    audit = ask(load_settings(settings).socket_path, "verify")
+    click.echo(f"Entries {audit['first']:,} to {audit['size'] - 1:,} are as they were signed.")
+    click.echo(f"\n{audit['checkpoint']}\nKey: {audit['key']}")
+
+
+@command.command()
+@settings_argument
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+def reset(settings: Path, yes: bool) -> None:
+    """Erase a stopped gateway's flows, incidents, detectors and keys."""
+    from edge_sdk.flows.problems import counted
+    from edge_sdk.gateway.settings import load_settings
+    from edge_sdk.gateway.state_folder import belongings, erase, occupied
+
+    site = load_settings(settings)
+    with occupied(site.state):
+        paths = belongings(site)
+        if paths and not yes:
+            click.echo("\n".join(map(str, paths)), err=True)
+            click.confirm("Erase these for good?", abort=True, err=True)
+        for path in paths:
+            erase(path)
+    click.echo(f"Erased {counted(len(paths), 'file')}.")
+    if site.fleet:
+        click.echo("Revoke its key too, with `fedward fleet revoke`.")
+    theirs = [*(each.log for each in site.input), site.learning.labelled]
+    if kept := ", ".join(str(path) for path in theirs if path):
+        click.echo(f"These hold flows too, but are not the gateway's to erase: {kept}")

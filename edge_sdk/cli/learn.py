@@ -1,0 +1,106 @@
+"""`fedward learn`."""
+
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from edge_sdk.errors import InputError
+
+if TYPE_CHECKING:
+    from edge_sdk.flows import Batch
+    from edge_sdk.learn.screening import Suspect
+
+MAX_FLOWS = 5_000_000
+_SHOWN = 20  # hosts
+
+
+@click.command("learn")
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--out", required=True, type=Path, metavar="BUNDLE", help="The .fwb file to write.")
+@click.option("--screen-with", type=Path, metavar="BUNDLE", help="Screen with this detector too.")
+@click.option("--trust", multiple=True, metavar="ADDRESS", help="Keep all this host's flows.")
+def command(
+    files: tuple[str, ...], out: Path, screen_with: Path | None, trust: tuple[str, ...]
+) -> None:
+    """Learn a detector from a site's ordinary traffic. It needs no labels.
+
+    A FILE is a sensor's log, a folder of rotated logs, a capture, or - for standard input. Give
+    at least a day of traffic if you can. What already looks like an attack is set aside and listed.
+    """
+    from edge_sdk import Detector
+    from edge_sdk.flows import FLOWS
+    from edge_sdk.flows.problems import counted
+    from edge_sdk.learn.alone import learn
+    from edge_sdk.trust.bundle_file import sign_release
+    from edge_sdk.trust.identity import Authority
+
+    if out.is_dir() or not out.parent.is_dir():
+        cause = "is a folder" if out.is_dir() else f"there is no folder {out.parent}"
+        raise InputError(f"{out}: {cause}")
+    if out.exists() and any(Path(file).exists() and out.samefile(file) for file in files):
+        raise InputError(f"{out}: is a file to learn from; give --out another name")
+    trusted = set(map(_address, trust))
+    fleet = Detector.load(screen_with).scorer.model if screen_with else None
+    if fleet and fleet.schema.layout != FLOWS:
+        raise InputError(f"{screen_with}: reads a table ({fleet.schema.layout.name}), not flows")
+
+    runs = _read(files)
+    try:
+        model, flows, set_aside = learn(runs, fleet=fleet, trusted=trusted)
+    except InputError as error:
+        raise InputError(f"{', '.join(files)}: {error}") from None
+    # With no fleet there is no authority to answer to. The signature shows only damage.
+    out.write_bytes(sign_release(Authority.create("site").enrol("site"), 1, model.encode()))
+
+    click.echo(f"Learned from {counted(flows, 'flow')}, and wrote {out}")
+    if set_aside:
+        total = counted(sum(suspect.flows for suspect in set_aside), "flow")
+        click.echo(f"Set aside {total} that already look like an attack:")
+        for suspect in set_aside[:_SHOWN]:
+            click.echo(f"  {_describe(suspect)}")
+        if len(set_aside) > _SHOWN:
+            click.echo(f"  and {counted(len(set_aside) - _SHOWN, 'more host')}")
+        click.echo("Check them. For a host that is sound, learn again with --trust ADDRESS.")
+
+
+def _address(text: str) -> str:
+    from ipaddress import ip_address
+
+    try:
+        return str(ip_address(text.strip()))
+    except ValueError:
+        raise InputError(f"--trust {text!r} is not an IP address") from None
+
+
+def _read(files: tuple[str, ...]) -> "list[Batch]":
+    from edge_sdk.flows import FLOWS, read_flows
+    from edge_sdk.learn.traffic import joined
+
+    runs, count = [], 0
+    for file in files:
+        batches = []
+        for batch in read_flows(file, FLOWS):
+            batches.append(batch)
+            count += len(batch["ts"])
+            if count > MAX_FLOWS:
+                raise InputError(f"{file}: learning takes {MAX_FLOWS:,} flows at most: give fewer")
+        if batches:
+            runs.append(joined(batches))
+    return runs
+
+
+def _describe(suspect: "Suspect") -> str:
+    def among(commonest: str, count: int) -> str:
+        return f"{commonest} (and {count - 1:,} more)" if count > 1 else commonest
+
+    first, last = (
+        f"{datetime.fromtimestamp(ts, timezone.utc):%Y-%m-%d %H:%M}"
+        for ts in (suspect.first, suspect.last)
+    )
+    return (
+        f"{suspect.host}: {suspect.looks_like}, {suspect.flows:,} flows"
+        f" to {among(suspect.peer, suspect.peers)}"
+        f" on {among(suspect.service, suspect.services)}, {first} to {last} UTC"
+    )

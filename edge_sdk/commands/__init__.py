@@ -1,1 +1,0 @@
-"""The commands of the base install, one module each."""

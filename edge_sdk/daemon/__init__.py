@@ -1,1 +1,0 @@
-"""The parts of a running gateway. `edge_sdk.gateway` wires them together."""

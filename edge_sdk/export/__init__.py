@@ -1,1 +1,0 @@
-"""Float weights to a calibrated int8 model."""

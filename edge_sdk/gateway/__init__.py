@@ -1,0 +1,1 @@
+"""A running gateway. `lifecycle` wires its parts together."""

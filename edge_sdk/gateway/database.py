@@ -1,0 +1,207 @@
+"""The gateway's one SQLite file. Nothing that detection calls here waits for the disk."""
+
+import sqlite3
+import threading
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from edge_sdk.gateway.settings import MB, Limits
+from edge_sdk.gateway.state_folder import DATABASE
+from edge_sdk.service.health import Health
+from edge_sdk.trust.encoding import check_format
+
+FORMAT_VERSION = 1
+
+Table = Literal["state", "record", "incidents", "answers", "sample"]
+Row = tuple[Any, ...]
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE state (key TEXT PRIMARY KEY, value);
+CREATE TABLE record (key INTEGER PRIMARY KEY, time REAL, entry BLOB, peaks_before BLOB);
+CREATE TABLE incidents (key TEXT PRIMARY KEY, time REAL, incident BLOB, cells BLOB);
+CREATE TABLE answers (key TEXT PRIMARY KEY, time REAL, answer BLOB, incident BLOB, cells BLOB);
+CREATE TABLE sample (key INTEGER PRIMARY KEY, time REAL, flows INTEGER, run BLOB);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+_MAX_UNSAVED = 4096
+_MAX_ANSWERS = 2000
+_PAGE_BYTES = 4096
+_CLOCK_UNSET = 1.6e9  # a device that stamps earlier times does not know the date
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=30, check_same_thread=False)
+    try:
+        # Not a write-ahead log: on a full disk, that cannot even be opened for reading.
+        db.executescript(
+            "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL;"
+            "PRAGMA secure_delete = FAST; PRAGMA cache_size = -512; PRAGMA temp_store = MEMORY"
+        )
+    except sqlite3.Error:
+        with closing(db):
+            raise
+    return db
+
+
+class Store:
+    """Rows are put in memory and saved together by `commit`. Readers see both kinds, so a full
+    disk costs nothing until the rows outgrow memory or the process ends.
+
+    Attributes:
+        together: Hold it over several puts, and they are saved all or none.
+
+    Raises:
+        InputError: The file is from a newer fedward.
+    """
+
+    def __init__(self, folder: Path, limits: Limits, health: Health) -> None:
+        self.together = threading.RLock()
+        self._path, self._limits, self._health = folder / DATABASE, limits, health
+        self._unsaved: dict[tuple[Table, Any], Row | None] = {}
+        self._disk = threading.RLock()
+        self._db: sqlite3.Connection | None = None
+        self._written, self._day_began = 0, time.monotonic()
+        self._unweighed = limits.store_mb * MB
+        self._shunned = False
+        self.rows("state", most=1)
+        # What could not be read now must not be written over later.
+        self._shunned = not self._db and self._path.is_file() and self._path.stat().st_size > 0
+
+    def has_flash_for(self, size: int) -> bool:
+        """Whether to write something dispensable. A third of the day's budget is kept back."""
+        if time.monotonic() - self._day_began > 86_400:
+            self._written, self._day_began = 0, time.monotonic()
+        return self._written + size <= self._limits.flash_mb_a_day * MB * 2 / 3
+
+    def put(self, table: Table, key: Any, *values: Any) -> None:
+        """With no values, delete the row."""
+        with self.together:
+            self._unsaved[table, key] = (key, *values) if values else None
+            if len(self._unsaved) > _MAX_UNSAVED:
+                del self._unsaved[next(each for each in self._unsaved if each[0] != "state")]
+                self._health.lost["unsaved"] += 1
+
+    def get(self, table: Table, key: Any) -> Row | None:
+        rows = self.rows(table, start=key, most=1)
+        return rows[0] if rows and rows[0][0] == key else None
+
+    def value(self, key: str, default: Any = None) -> Any:
+        row = self.get("state", key)
+        return row[1] if row else default
+
+    def rows(self, table: Table, *, start: Any = -1, most: int = 1 << 30) -> list[Row]:
+        """In the order of their keys, from `start` on."""
+        with self._disk:
+            with self.together:
+                unsaved = {key: row for (name, key), row in self._unsaved.items() if name == table}
+            where = "" if start == -1 else "WHERE key >= :start"
+            query = f"SELECT * FROM {table} {where} ORDER BY key LIMIT :most"
+            deleted = sum(row is None for row in unsaved.values())
+            saved = []
+            try:
+                bounds = {"start": start, "most": most + deleted}
+                saved = self._connect().execute(query, bounds).fetchall()
+            except (sqlite3.Error, OSError) as error:
+                self._failed(error)
+        merged = {row[0]: row for row in saved} | unsaved
+        keys = sorted(key for key in merged if start == -1 or key >= start)
+        return [row for key in keys if (row := merged[key])][:most]
+
+    def commit(self) -> bool:
+        """Save what has been put, and hold the file to its limits. False if the disk refused."""
+        with self._disk:
+            with self.together:
+                saving = dict(self._unsaved)
+            try:
+                with self._connect() as db:
+                    for (table, key), row in saving.items():
+                        if row is None:
+                            db.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
+                        else:
+                            marks = ",".join("?" * len(row))
+                            db.execute(f"REPLACE INTO {table} VALUES ({marks})", row)
+                    self._prune(db)
+            except (sqlite3.Error, OSError) as error:
+                self._failed(error)
+                return False
+            with self.together:
+                for place, row in saving.items():
+                    if self._unsaved.get(place, ()) is row:
+                        del self._unsaved[place]
+        blobs = (cell for row in saving.values() for cell in row or () if isinstance(cell, bytes))
+        pages = 2 * len({table for table, _ in saving})
+        # A page that changes is written twice, to the journal and to the file; a new one once.
+        size = sum(map(len, blobs))
+        self._written += size + 2 * pages * _PAGE_BYTES
+        self._unweighed += size
+        self._health.mended("disk")
+        return True
+
+    def close(self) -> None:
+        with self._disk, suppress(sqlite3.Error):
+            if self._db:
+                self._db.close()
+            self._db = None
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._db:
+            return self._db
+        if self._shunned:
+            raise OSError("it could not be read at the start")
+        self._path.touch(0o600)
+        db = connect(self._path)
+        try:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                raise sqlite3.DatabaseError("it fails SQLite's check")
+            check_format(f"{self._path}:", version or FORMAT_VERSION, FORMAT_VERSION)
+            if not version:
+                db.executescript(_SCHEMA)
+        except BaseException:
+            with closing(db):
+                raise
+        self._db = db
+        return db
+
+    def _failed(self, error: Exception) -> None:
+        # SQLite reports corruption with the base class, and a refusing disk with a subclass.
+        if type(error) is not sqlite3.DatabaseError and "no such" not in str(error):
+            message = f"{self._path} cannot be written, so a restart would lose the latest events"
+            self._health.trouble("disk", f"{message}: {error}")
+            return
+        self.close()
+        with suppress(OSError):
+            self._path.with_name(f"{DATABASE}-journal").unlink(missing_ok=True)
+            self._path.replace(self._path.with_name(f"{DATABASE}.damaged"))
+        self._health.trouble(
+            "damaged state",
+            f"{self._path} was damaged ({error}): it is kept as {DATABASE}.damaged, and a new"
+            " audit record and sample begin",
+        )
+
+    def _prune(self, db: sqlite3.Connection) -> None:
+        oldest = time.time() - 86_400 * self._limits.keep_days
+        for table in "record", "incidents", "answers", "sample":
+            # Rows go in by time, so only the first few need a look.
+            early = f"SELECT rowid FROM {table} ORDER BY rowid LIMIT 256"
+            db.execute(
+                f"DELETE FROM {table} WHERE rowid IN ({early}) AND time BETWEEN ? AND ?",
+                (_CLOCK_UNSET, oldest),
+            )
+        _keep_newest(db, "sample", "flows", self._limits.sample_flows)
+        _keep_newest(db, "answers", "1", _MAX_ANSWERS)
+        room = self._limits.store_mb * MB
+        if self._unweighed > room / 50:
+            self._unweighed = 0
+            _keep_newest(db, "record", "length(entry) + length(peaks_before)", room * 2 / 3)
+            _keep_newest(db, "incidents", "length(incident) + length(cells)", room / 3)
+
+
+def _keep_newest(db: sqlite3.Connection, table: Table, size: str, room: float) -> None:
+    totals = f"SELECT rowid AS id, SUM({size}) OVER (ORDER BY rowid DESC) AS total FROM {table}"
+    first_out = f"SELECT MAX(id) FROM ({totals}) WHERE total > ?"
+    db.execute(f"DELETE FROM {table} WHERE rowid <= ({first_out})", (room,))

@@ -1,0 +1,122 @@
+"""The detection thread's work: inputs to incidents. It waits for no disk, sink or network."""
+
+import time
+import zlib
+from collections.abc import Callable, Sequence
+
+from edge_sdk.detect.ensemble import Panel
+from edge_sdk.errors import InputError
+from edge_sdk.features.grid import Cells
+from edge_sdk.features.habits import Habits
+from edge_sdk.flows import Batch
+from edge_sdk.gateway.database import Store
+from edge_sdk.gateway.inputs import Source, Submitted
+from edge_sdk.gateway.sample import Sample
+from edge_sdk.gateway.settings import Settings
+from edge_sdk.incidents.triage import Finding, Triage
+from edge_sdk.service.health import Health
+
+_POLL_S = 0.2
+_TICK_S = 1.0
+_HABITS_S = 6 * 3600
+
+
+class Watch:
+    """Call `step` from one thread.
+
+    Attributes:
+        stepped_at: When it last made progress, on the monotonic clock.
+        inference_us: The recent time to score a flow, features included.
+        observe: Is given every flow's cells.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        sensors: Sequence[Source],
+        panel: Panel,
+        store: Store,
+        health: Health,
+        publish: Callable[[list[Finding]], None],
+    ) -> None:
+        limits = settings.limits
+        self.submitted = Submitted(
+            health, queue_flows=limits.queue_flows, batch_flows=limits.batch_flows
+        )
+        self.sources = [*sensors, self.submitted]
+        self.triage = Triage(
+            settings, explanations=limits.explanations, most_open=limits.open_incidents, live=True
+        )
+        period_s = 3600 * settings.learning.hours
+        self.sample = Sample(store, flows=limits.sample_flows, period_s=period_s)
+        self.stepped_at = self._ticked_at = self._habits_at = time.monotonic()
+        self.inference_us = 0.0
+        self.observe: Callable[[Cells], None] | None = None
+        self._settings, self._panel, self._store = settings, panel, store
+        self._health, self._publish = health, publish
+        self._flows_in_habits = 0
+        try:
+            if stored := store.value("habits"):
+                panel.context.habits = Habits.decode(zlib.decompress(stored))
+        except (InputError, zlib.error) as error:
+            health.trouble("damaged state", f"hosts' habits are learned anew: {error}", of="habits")
+
+    def step(self) -> float:
+        """Take one batch from each source. Returns how long the next step may wait."""
+        now = self.stepped_at = time.monotonic()
+        if now - self._ticked_at >= _TICK_S:
+            self._tick(now)
+        for source in self.sources:
+            self._take(source, source.poll())
+        if any(source.busy for source in self.sources):
+            return 0
+        return _POLL_S if len(self.sources) > 1 else _TICK_S
+
+    def finish(self) -> None:
+        """Score all that would otherwise be lost, and close every incident."""
+        for source in self.sources:
+            self._take(source, source.poll(final=True))
+            while source.busy:
+                self._take(source, source.poll(final=True))
+            source.remember(self._store)
+        self._publish(self.triage.close_all())
+        self.sample.tick(final=True)
+        self._store_habits()
+
+    def _take(self, source: Source, batch: Batch | None) -> None:
+        if not batch:
+            return
+        size, findings = self._settings.limits.batch_flows, []
+        for start in range(0, len(batch["ts"]), size):
+            part = {name: column[start : start + size] for name, column in batch.items()}
+            began = time.thread_time()
+            opinions = self._panel.hear(part)
+            each_us = 1e6 * (time.thread_time() - began) / len(opinions.p)
+            self.inference_us += (each_us - self.inference_us) * (0.1 if self.inference_us else 1)
+            findings += self.triage.take(part, opinions)
+            self.sample.add(part | {"action": self.triage.actions}, opinions.cells)
+            if self.observe:
+                self.observe(opinions.cells)
+        # Saved together, so that after a crash a log's incidents are neither lost nor repeated.
+        with self._store.together:
+            self._publish(findings)
+            source.remember(self._store)
+
+    def _tick(self, now: float) -> None:
+        elapsed, self._ticked_at = now - self._ticked_at, now
+        self._publish(self.triage.elapse(elapsed))
+        self.sample.tick()
+        self._health.tick()
+        for source in self.sources:
+            if source is not self.submitted or source.flows or len(self.sources) == 1:
+                source.check(60 * self._settings.silence_minutes)
+        if now - self._habits_at >= _HABITS_S:
+            self._habits_at = now
+            self._store_habits()
+
+    def _store_habits(self) -> None:
+        if self.triage.counts.flows > self._flows_in_habits:
+            self._flows_in_habits = self.triage.counts.flows
+            habits = zlib.compress(self._panel.context.habits.encode(), 1)
+            if self._store.has_flash_for(len(habits)):
+                self._store.put("state", "habits", habits)

@@ -1,0 +1,176 @@
+"""Checks of a device's set-up. Each returns what it found, or raises what is wrong."""
+
+import os
+import platform
+import shutil
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from edge_sdk.errors import FedwardError, FleetError, InputError, in_words
+from edge_sdk.flows import FLOWS, LiveCapture, LogFollower, read_flows
+from edge_sdk.gateway.control_socket import ask
+from edge_sdk.gateway.settings import MB, Settings, load_settings
+from edge_sdk.mqtt.connection import Link, down_topic
+from edge_sdk.service.event_loop import Loop
+from edge_sdk.service.key_files import load_identity, read_text
+
+_BROKER_S = 6
+_ENROL = "enrol this gateway with `fedward fleet request`: see docs/fleet.md"
+
+
+class Finding(NamedTuple):
+    subject: str
+    found: str
+    advice: str = ""  # empty where all is well
+
+
+def check_up(path: Path | None) -> list[Finding]:
+    """Without a gateway's settings, only the runtime is checked."""
+    advice = "install the profile's wheels; on ARM they need glibc 2.34, and ARMv7 needs numpy 1"
+    findings = [_try("runtime", _runtime, advice)]
+    if not path:
+        return findings
+    try:
+        settings = load_settings(path)
+    except (FedwardError, OSError) as error:
+        return [*findings, Finding("settings", str(error), "correct the file: see docs/gateway.md")]
+    findings.append(Finding("settings", f"profile {settings.profile}"))
+    keys = _try("keys", partial(_keys, settings), _ENROL)
+    findings.append(keys)
+    for subject, check, advice in _CHECKS:
+        if keys.advice and check in (_detector, _broker):
+            findings.append(Finding(subject, "not checked without keys", "put those right first"))
+        else:
+            findings.append(_try(subject, partial(check, settings), advice))
+    return findings
+
+
+def _try(subject: str, check: Callable[[], str], advice: str) -> Finding:
+    try:
+        return Finding(subject, check())
+    except (FedwardError, ImportError, OSError, SystemError) as error:
+        return Finding(subject, in_words(error), advice)
+
+
+def _runtime() -> str:
+    import numpy as np
+
+    from edge_sdk.detect.runtime import NAME as RUNTIME
+
+    if RUNTIME == "tflite-runtime" and not np.__version__.startswith("1."):
+        raise ImportError(f"tflite-runtime cannot run with numpy {np.__version__}")
+    return f"{RUNTIME}, numpy {np.__version__}, Python {platform.python_version()}"
+
+
+def _detector(settings: Settings) -> str:
+    from edge_sdk.detect import runtime
+    from edge_sdk.detect.detector import Detector
+    from edge_sdk.detect.ensemble import check_reads_flows
+
+    if settings.model:
+        authority = (
+            load_identity(settings.fleet.keys, "gateway").authority if settings.fleet else None
+        )
+        check_reads_flows(Detector.load(settings.model, authority=authority))
+        return f"{settings.model} loads"
+    if settings.fleet:
+        return "it comes from the fleet"
+    if settings.learning.own and settings.limits.trains:
+        if not runtime.CAN_BUILD:
+            raise InputError(f"there is no model and no fleet, and {runtime.NAME} cannot learn one")
+        return f"learned here, after {settings.learning.hours:g} hours of traffic"
+    raise InputError("there is no model, no fleet and no learning, so nothing would be detected")
+
+
+def _keys(settings: Settings) -> str:
+    if not settings.fleet:
+        return "none are needed without a fleet"
+    identity = load_identity(settings.fleet.keys, "gateway")
+    return f"certified as {identity.name} in {identity.fleet}"
+
+
+def _input(settings: Settings) -> str:
+    for each in settings.input:
+        if not each.log:
+            LiveCapture(each.interface).close()
+        elif each.log.stat().st_size:
+            LogFollower(each.log).close()
+            next(iter(read_flows(each.log, FLOWS, link_bytes=each.link_bytes)), None)
+    if settings.leases:
+        read_text(settings.leases)
+    if settings.learning.labelled:
+        next(settings.learning.labelled.iterdir(), None)
+    sources = ", ".join(map(str, settings.input))
+    return f"can read {sources}" if sources else "only what the firmware submits"
+
+
+def _output(settings: Settings) -> str:
+    for path in filter(None, [settings.socket, *(sink.file for sink in settings.sinks)]):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder")
+        if path.parent != settings.state:  # which the gateway makes, and `_disk` checks
+            _demand_writable(path.parent)
+    for sink in settings.sinks:
+        if sink.ca_file:
+            read_text(sink.ca_file)
+    return f"events go to {', '.join(map(str, settings.sinks)) or 'no sink'}"
+
+
+def _broker(settings: Settings) -> str:
+    if not settings.fleet:
+        return "none is needed without a fleet"
+    try:
+        standing = ask(settings.socket_path, "status")["fleet"]
+    except (FedwardError, OSError):
+        standing = None
+    # A second connection under the gateway's name would cut off a running one.
+    if standing == "online":
+        return "the running gateway is online"
+    from edge_sdk.gateway.membership import broker_of  # it needs a working runtime
+
+    identity = load_identity(settings.fleet.keys, "gateway")
+    broker, connected = broker_of(settings.fleet, identity), threading.Event()
+    with Loop() as loop:
+        link = Link(
+            loop,
+            broker,
+            f"{identity.fleet}-{identity.name}-doctor",
+            [down_topic(identity.fleet)],
+            on_connect=connected.set,
+            on_message=lambda _: None,
+            on_tick=lambda: None,
+        )
+        loop.call(link.open)
+        connected.wait(0 if link.problem else _BROKER_S)
+        problem = link.problem or f"{broker}: no answer"
+        loop.call(link.close)
+    if not connected.is_set():
+        raise FleetError(problem)
+    return f"connected to {broker}"
+
+
+def _disk(settings: Settings) -> str:
+    state = settings.state.absolute()
+    nearest = next(folder for folder in (state, *state.parents) if folder.exists())
+    _demand_writable(nearest)
+    free, needed = shutil.disk_usage(nearest).free / MB, 2 * settings.limits.store_mb
+    if free < needed:
+        raise InputError(f"{nearest} has {free:,.0f} MB free, and may need {needed:,.0f}")
+    return f"{free:,.0f} MB free for {state}"
+
+
+def _demand_writable(folder: Path) -> None:
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"{folder} is not a folder that this user can write")
+
+
+_CHECKS: list[tuple[str, Callable[[Settings], str], str]] = [
+    ("detector", _detector, "set `model` to a bundle from your fleet or from `fedward learn`"),
+    ("input", _input, "name files that this user can read; an interface needs CAP_NET_RAW"),
+    ("output", _output, "correct the path, or make its folder and give it to this user"),
+    ("broker", _broker, "check `broker`, its TLS files and the firewall; detection works without"),
+    ("disk", _disk, "point `state` at a writable folder with room, or lower `limits.store_mb`"),
+]

@@ -1,0 +1,124 @@
+"""Keyed tokens in place of a site's addresses and names."""
+
+from hashlib import blake2b
+from ipaddress import IPv6Address, ip_address, ip_network
+
+from msgspec.structs import replace
+from nacl.exceptions import CryptoError
+from nacl.secret import SecretBox
+
+from edge_sdk.flows.flow import Flow
+from edge_sdk.incidents.events import Example, Incident
+from edge_sdk.incidents.grouping import LISTED
+from edge_sdk.incidents.wording import sentence
+
+# Sinks and SIEMs need an address where one belongs. RFC 6666 keeps 100::/64 off every network.
+_DISCARDED = IPv6Address("100::").packed[:8]
+
+
+class Pseudonyms:
+    """A token is the same for as long as the gateway keeps its keys, and at no other gateway.
+
+    Args:
+        secret: The gateway's own.
+        fleet_secret: Known to every gateway and not to the coordinator; empty if there is none.
+    """
+
+    def __init__(self, secret: bytes, fleet_secret: bytes) -> None:
+        self._secret, self._fleet_secret = secret, fleet_secret
+        self._box = SecretBox(_token(secret, "handles", "", SecretBox.KEY_SIZE))
+
+    def disguise(self, incident: Incident) -> Incident:
+        """Built field by field, so that a field added later is not shared by oversight."""
+        examples = list(map(self._example, incident.examples))
+        return Incident(
+            # An id is a hash of addresses and a time, which could be searched for.
+            id=self._token("incident", incident.id).hex(),
+            state=incident.state,
+            action=incident.action,
+            class_=incident.class_,
+            classes=incident.classes,
+            severity=incident.severity,
+            host=self._host(incident),
+            sources=list(map(self._address, incident.sources)),
+            peers=list(map(self._address, incident.peers)),
+            ports=incident.ports,
+            first=incident.first,
+            last=incident.last,
+            flows=incident.flows,
+            p=incident.p,
+            cost=incident.cost,
+            novel=incident.novel,
+            reason=sentence(examples[0].top, incident.novel),
+            examples=examples,
+        )
+
+    def destination(self, incident: Incident) -> str:
+        """Its peers, in words that are the same at each gateway that talks to the same network."""
+        if len(incident.peers) >= LISTED:
+            return "many hosts"
+        outside = sorted(
+            {
+                str(ip_network((peer, 24 if peer.version == 4 else 48), strict=False))
+                for peer in map(ip_address, incident.peers)
+                if peer.is_global and not peer.is_multicast
+            }
+        )
+        if not outside:
+            return "the local network"
+        if not self._fleet_secret:
+            return "the internet"
+        return "outside network " + _token(self._fleet_secret, "peers", str(outside), 4).hex()
+
+    def handle(self, id_: str) -> bytes:
+        return bytes(self._box.encrypt(id_.encode()))
+
+    def id_of(self, handle: bytes) -> str | None:
+        """None unless this gateway made the handle, so only what it shared can be answered."""
+        try:
+            return self._box.decrypt(handle).decode()
+        except CryptoError:
+            return None
+
+    def _example(self, example: Example) -> Example:
+        flow = example.flow
+        disguised = Flow(
+            flow.ts,
+            flow.duration,
+            flow.proto,
+            self._address(flow.src_ip),
+            flow.src_port,
+            self._address(flow.dst_ip),
+            flow.dst_port,
+            flow.src_packets,
+            flow.dst_packets,
+            flow.src_bytes,
+            flow.dst_bytes,
+        )
+        top = [
+            replace(each, value=self._text(each.value), usual=self._text(each.usual))
+            if each.feature != "proto"
+            else each
+            for each in example.top
+        ]
+        return Example(disguised, example.p, top, example.faithfulness)
+
+    def _host(self, incident: Incident) -> str:
+        host = incident.host
+        return self._address(host) if host in incident.sources else host and self._name(host)
+
+    def _text(self, value: float | str | None) -> float | str | None:
+        return self._name(value) if isinstance(value, str) else value
+
+    def _name(self, name: str) -> str:
+        return "device-" + self._token("name", name).hex()
+
+    def _address(self, address: str) -> str:
+        return str(IPv6Address(_DISCARDED + self._token("address", address, 8)))
+
+    def _token(self, purpose: str, text: str, size: int = 6) -> bytes:
+        return _token(self._secret, purpose, text, size)
+
+
+def _token(key: bytes, purpose: str, text: str, size: int) -> bytes:
+    return blake2b(text.encode(), digest_size=size, key=key, person=purpose.encode()).digest()

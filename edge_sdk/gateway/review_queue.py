@@ -1,0 +1,208 @@
+"""The analyst's loop: what waits for an answer, and what an answer does."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import date, timedelta
+from typing import Annotated, Literal
+
+from msgspec import DecodeError, Meta, Struct, field, json
+from msgspec.structs import replace
+
+from edge_sdk.errors import InputError
+from edge_sdk.flows.layout import BENIGN
+from edge_sdk.flows.problems import quoted
+from edge_sdk.gateway.database import Row, Store, Table
+from edge_sdk.gateway.sample import pack_cells
+from edge_sdk.incidents.events import Incident, Notice
+from edge_sdk.incidents.rules import Rule
+from edge_sdk.incidents.triage import DAY_S, Finding
+
+QUIET_DAYS = 30
+"""For how long an answer of attack or benign settles its repeats. By then it has been learned."""
+
+_Line = Annotated[str, Meta(max_length=256)]
+_PAGE = 128
+
+
+class Answer(Struct, frozen=True, forbid_unknown_fields=True):
+    """An analyst's word on an incident. `allow` says nothing of harm, so it teaches nothing.
+
+    Attributes:
+        class_: For an attack; by default, the incident's own.
+        until: The last day on which it settles repeats.
+    """
+
+    verdict: Literal["attack", "benign", "allow"]
+    by: _Line = ""
+    class_: _Line = field(default="", name="class")
+    until: date | None = None
+    note: _Line = ""
+
+    def __str__(self) -> str:
+        return f"{self.verdict} {self.class_}".strip() + f" until {self.until}"
+
+    def completed(self, suspected: str) -> "Answer":
+        """With its class and last day filled in. Raises `InputError` if it makes no sense."""
+        if self.verdict == "allow" and not self.until:
+            raise InputError("to allow an incident, say until which day")
+        if self.until and self.until < date.today():
+            raise InputError(f"{self.until} is in the past")
+        named = self.class_.strip().lower()
+        if named == BENIGN or (named and self.verdict != "attack"):
+            raise InputError("only an attack has a class, and benign is not one")
+        return replace(
+            self,
+            class_=named or suspected if self.verdict == "attack" else "",
+            until=self.until or date.today() + timedelta(QUIET_DAYS),
+        )
+
+
+class Case(Struct, frozen=True):
+    incident: Incident
+    answer: Answer | None = None
+
+
+class Desk:
+    """Any thread may call it.
+
+    Args:
+        on_change: Hears of each answer and undoing, for the audit record.
+
+    Attributes:
+        allowed: The rules that benign and allow answers make; `confirmed` are the attacks'.
+    """
+
+    def __init__(self, store: Store, on_change: Callable[[Notice], None]) -> None:
+        self._store, self._on_change = store, on_change
+        self._lock = threading.Lock()
+        self._make_rules()
+
+    def file(self, finding: Finding) -> None:
+        incident, cells = finding
+        self._store.put(
+            "incidents", incident.id, time.time(), json.encode(incident), pack_cells(cells)
+        )
+
+    def resume(self) -> tuple[list[Incident], int]:
+        """After a restart: close what a crash left open, and count the last day's referrals."""
+        closed, referrals = [], 0
+        for (key, filed, _, cells), incident in self._incidents():
+            referrals += incident.action == "refer" and 0 <= time.time() - filed < DAY_S
+            if incident.state != "closed":
+                closed.append(replace(incident, state="closed"))
+                self._store.put("incidents", key, filed, json.encode(closed[-1]), cells)
+        return closed, referrals
+
+    def cases(self, *, answered: bool, most: int) -> list[Case]:
+        """Those that wait for an answer, or else those that have one; the most costly first."""
+        cases = [case for case, _ in self._answered()]
+        if not answered:
+            settled = {case.incident.id for case in cases}
+            cases = []
+            for _, incident in self._incidents():
+                if incident.id not in settled:
+                    cases.append(Case(incident))
+                if len(cases) > 2 * most:
+                    cases = _costliest(cases, most)
+        return _costliest(cases, most)
+
+    def case(self, id_: str) -> Case:
+        """An id may be cut short, as long as it names one incident."""
+        key, _, *stored = self._find(id_)
+        answered = self._store.get("answers", key)
+        answer = json.decode(answered[2], type=Answer) if answered else None
+        return Case(json.decode(stored[-2], type=Incident), answer)
+
+    def answer(self, id_: str, answer: Answer) -> Case:
+        """Raises `InputError` for an unknown incident, or an answer that makes no sense."""
+        with self._lock:
+            key, *_, stored, cells = self._find(id_)
+            incident = json.decode(stored, type=Incident)
+            answer = answer.completed(incident.class_)
+            self._store.put("answers", key, time.time(), json.encode(answer), stored, cells)
+            note = f": {answer.note}" if answer.note else ""
+            self._changed("answer", f"{answer.by} answered {key} {answer}{note}")
+        return Case(incident, answer)
+
+    def undo(self, id_: str, by: str) -> Case:
+        with self._lock:
+            case = self.case(id_)
+            if case.answer is None:
+                raise InputError(f"incident {case.incident.id} has no answer to undo")
+            self._store.put("answers", case.incident.id)
+            self._changed("undo", f"{by} undid the answer to {case.incident.id}")
+        return Case(case.incident)
+
+    def confirms(self, incident: Incident, answer: Answer) -> bool:
+        """Whether an earlier answer of attack already says all that this one would."""
+        known = {replace(rule, reason="") for rule in self.confirmed}
+        rules = {replace(rule, reason="") for rule in _repeats_of(incident, answer)}
+        return answer.verdict == "attack" and bool(rules) and rules <= known
+
+    def lessons(self) -> list[tuple[str, bytes]]:
+        """Training rows: for each answer, its label and its incident's packed cells."""
+        return [
+            (answer.class_ or BENIGN, cells)
+            for case, cells in self._answered()
+            if (answer := case.answer) and answer.verdict != "allow"
+        ]
+
+    def _changed(self, kind: str, message: str) -> None:
+        self._make_rules()
+        self._on_change(Notice(kind, message, "info"))
+
+    def _make_rules(self) -> None:
+        allowed: list[Rule] = []
+        confirmed: list[Rule] = []
+        for case, _ in self._answered():
+            if (answer := case.answer) and answer.until and answer.until >= date.today():
+                rules = confirmed if answer.verdict == "attack" else allowed
+                rules += _repeats_of(case.incident, answer)
+        self.allowed, self.confirmed = allowed, confirmed
+
+    def _find(self, id_: str) -> Row:
+        found = {
+            row[0]: row
+            for table in ("answers", "incidents")
+            for row in self._store.rows(table, start=id_.lower(), most=2)
+            if row[0].startswith(id_.lower())
+        }
+        if len(found) != 1 or not id_:
+            which = "more than one incident" if found else "no incident"
+            raise InputError(f"{which} has an id that starts with {quoted(id_)}")
+        return found.popitem()[1]
+
+    def _pages(self, table: Table) -> Iterator[Row]:
+        start = ""
+        while rows := self._store.rows(table, start=start, most=_PAGE):
+            yield from rows
+            start = rows[-1][0] + " "
+
+    def _incidents(self) -> Iterator[tuple[Row, Incident]]:
+        for row in self._pages("incidents"):
+            with suppress(DecodeError, UnicodeDecodeError):
+                yield row, json.decode(row[2], type=Incident)
+
+    def _answered(self) -> Iterator[tuple[Case, bytes]]:
+        for _, _, answer, incident, cells in self._pages("answers"):
+            with suppress(DecodeError, UnicodeDecodeError):
+                case = Case(json.decode(incident, type=Incident), json.decode(answer, type=Answer))
+                yield case, cells
+
+
+def _costliest(cases: list[Case], most: int) -> list[Case]:
+    return sorted(cases, key=lambda case: (-case.incident.cost, -case.incident.last))[:most]
+
+
+def _repeats_of(incident: Incident, answer: Answer) -> list[Rule]:
+    """No wider than the incident: its host, and its peer and port where it had only one."""
+    peer = incident.peers[0] if len(incident.peers) == 1 else ""
+    port = incident.ports[0] if len(incident.ports) == 1 else None
+    if not (incident.host or peer):
+        return []
+    reason = f"{incident.id} was answered {answer.verdict}"
+    return [
+        Rule(reason, incident.host, peer, port, name, answer.until) for name in incident.classes
+    ]

@@ -1,0 +1,134 @@
+"""A bounded sample of the site's traffic to learn from: runs of consecutive flows."""
+
+import time
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import DecodeError, Struct, msgpack
+
+from edge_sdk.features.extract import columns_of
+from edge_sdk.features.grid import Cells
+from edge_sdk.flows.layout import FLOWS, Batch
+from edge_sdk.gateway.database import Store
+
+RUNS = 24
+"""The sample is filled evenly over this many parts of the learning period, so that a flood
+replaces no more of it than a quiet hour does."""
+
+_TEXTS = ("proto", "src_ip", "dst_ip")
+_DTYPES: dict[str, Any] = {
+    **dict.fromkeys(("ts", "duration"), np.float64),
+    **dict.fromkeys(_TEXTS, object),
+    **dict.fromkeys(("src_port", "dst_port", "src_packets", "dst_packets"), np.int64),
+    **dict.fromkeys(("src_bytes", "dst_bytes"), np.int64),
+    "action": np.uint8,
+}
+_WIDTH = len(columns_of(FLOWS))
+# Stored with the cells, so this spelling is part of the format whatever `Column` is called.
+_SPELLED = ", ".join(f"Column(name='{name}', kind='{kind}')" for name, kind in columns_of(FLOWS))
+_COLUMNS = zlib.crc32(f"[{_SPELLED}]".encode())
+
+
+class Run(NamedTuple):
+    """Canonical flows with their cells. `action` is what triage made of each."""
+
+    flows: Batch
+    cells: Cells
+
+
+class _Cells(Struct, array_like=True):
+    columns: int  # a checksum of their names: other features make stored cells meaningless
+    width: int
+    by_column: bytes  # which compresses better than by row
+
+
+class _Run(Struct, array_like=True):
+    flows: dict[str, bytes | list[str]]
+    cells: bytes
+
+
+def pack_cells(cells: Cells) -> bytes:
+    return msgpack.encode(_Cells(_COLUMNS, cells.shape[1], cells.T.astype("<u2").tobytes()))
+
+
+def unpack_cells(packed: bytes) -> Cells:
+    """Raises `ValueError` if they are damaged, or were made by another version's features."""
+    stored = msgpack.decode(packed, type=_Cells)
+    if stored.columns != _COLUMNS:
+        raise ValueError("the features have changed")
+    return np.frombuffer(stored.by_column, "<u2").reshape(stored.width, -1).T.astype(np.uint16, "C")
+
+
+def unpack_runs(packed: Iterable[bytes]) -> list[Run]:
+    """Those that are still of use."""
+    runs = []
+    for each in packed:
+        with suppress(zlib.error, DecodeError, ValueError):
+            run = msgpack.decode(zlib.decompress(each), type=_Run)
+            flows = {
+                name: np.frombuffer(column, _DTYPES[name])
+                if isinstance(column, bytes)
+                else np.array(column, object)
+                for name, column in run.flows.items()
+            }
+            runs.append(Run(flows | {"row": np.arange(len(flows["ts"]))}, unpack_cells(run.cells)))
+    return runs
+
+
+class Sample:
+    """Keeps the first flows of each part of the period. Call `add` and `tick` from one thread.
+
+    Attributes:
+        watched_s: For how long the gateway has seen traffic, over all its restarts.
+        runs_taken: Likewise, how many runs it has stored.
+    """
+
+    def __init__(self, store: Store, *, flows: int, period_s: float) -> None:
+        self._store, self._part_s = store, period_s / RUNS
+        self._room = flows // RUNS
+        self._flows = {name: np.empty(self._room, dtype) for name, dtype in _DTYPES.items()}
+        self._cells = np.empty((self._room, _WIDTH), np.uint16)
+        self._taken, self._saved, self._began = 0, 0, 0.0
+        self.runs_taken: int = store.value("sample", 0)
+        self.watched_s: float = store.value("watched", 0.0)
+
+    def add(self, batch: Batch, cells: Cells) -> None:
+        if not self._taken:
+            self._began = time.monotonic()
+        if count := min(self._room - self._taken, len(cells)):
+            place = slice(self._taken, self._taken + count)
+            for name, column in self._flows.items():
+                column[place] = batch[name][:count]
+            self._cells[place] = cells[:count, :_WIDTH]
+            self._taken += count
+
+    def tick(self, *, final: bool = False) -> None:
+        """Store the run once it is full, or its time is up."""
+        elapsed = time.monotonic() - self._began
+        ended = bool(self._taken) and (final or elapsed >= self._part_s)
+        if self._taken > self._saved and (ended or self._taken == self._room):
+            self._save()
+        if ended:
+            self.watched_s += min(elapsed, self._part_s)
+            self._store.put("state", "watched", self.watched_s)
+            self._taken = self._saved = 0
+
+    def packed(self) -> list[bytes]:
+        """For `unpack_runs`, oldest first. Any thread may call it."""
+        return [row[3] for row in self._store.rows("sample")]
+
+    def _save(self) -> None:
+        count = self._saved = self._taken
+        flows = {
+            name: column[:count].tolist() if name in _TEXTS else column[:count].tobytes()
+            for name, column in self._flows.items()
+        }
+        run = zlib.compress(msgpack.encode(_Run(flows, pack_cells(self._cells[:count]))), 1)
+        if self._store.has_flash_for(len(run)):
+            self.runs_taken += 1
+            with self._store.together:
+                self._store.put("sample", self.runs_taken, time.time(), count, run)
+                self._store.put("state", "sample", self.runs_taken)

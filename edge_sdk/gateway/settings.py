@@ -1,0 +1,154 @@
+"""A gateway's TOML file."""
+
+import os
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+import firmware_profiles
+from edge_sdk.incidents.triage import Policy
+from edge_sdk.service.config import load_toml
+from edge_sdk.service.key_files import Sharing
+from edge_sdk.sinks.outlets import Sink
+
+if TYPE_CHECKING:
+    from edge_sdk.protocol.messages import Terms
+
+MB = 1_000_000
+
+_Count = Annotated[int, Meta(ge=1, le=10_000_000)]
+_Amount = Annotated[float, Meta(gt=0, le=1e9)]
+
+
+class Limits(Struct, frozen=True, forbid_unknown_fields=True):
+    """All that depends on the hardware, and so has its default from the device's profile.
+
+    docs/gateway.md says what happens at each limit."""
+
+    batch_flows: _Count = 1024
+    queue_flows: _Count = 16_384
+    open_incidents: Annotated[int, Meta(ge=8, le=100_000)] = 512
+    explanations: Annotated[int, Meta(ge=1, le=8)] = 3  # for each incident
+    sample_flows: Annotated[int, Meta(ge=0, le=10_000_000)] = 48_000
+    trains: bool = True
+    training_threads: Annotated[int, Meta(ge=1, le=256)] = 1
+    training_mb: Annotated[int, Meta(ge=16, le=10_000_000)] = 512
+    store_mb: _Amount = 32
+    keep_days: _Amount = 90
+    flash_mb_a_day: _Amount = 10
+    link_mb_a_month: _Amount | None = None
+    heartbeat_s: Annotated[float, Meta(gt=0, le=86_400)] = 60
+
+
+class Input(Struct, frozen=True, forbid_unknown_fields=True):
+    """A log to follow, or an interface to capture from."""
+
+    log: Path | None = None
+    interface: str = ""
+    link_bytes: Annotated[int, Meta(ge=0, le=64)] | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.log) == bool(self.interface):
+            raise ValueError("an input needs either `log` or `interface`")
+
+    def __str__(self) -> str:
+        return str(self.log or self.interface)
+
+
+class Learning(Struct, frozen=True, forbid_unknown_fields=True):
+    """What the gateway learns from.
+
+    Attributes:
+        own: Whether it learns a detector of its own, once it has watched for `hours`.
+        labelled: A folder of labelled flow files, for the fleet's training.
+    """
+
+    own: bool = True
+    hours: _Amount = 24
+    labelled: Path | None = None
+
+
+class Fleet(Struct, frozen=True, forbid_unknown_fields=True):
+    """Membership of a fleet. The coordinator can change none of these."""
+
+    broker: str
+    keys: Path
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    pin: _Count | None = None
+    min_cohort: Annotated[int, Meta(ge=2, le=1000)] = 3
+    min_rows: _Count = 100
+    epsilon: _Amount | None = None
+    site_epsilon: _Amount | None = None
+    share: Sharing | None = None
+
+
+def default_state(otherwise: str = "/var/lib/fedward") -> Path:
+    # systemd sets this for a unit that has a StateDirectory.
+    return Path(os.environ.get("STATE_DIRECTORY", otherwise).split(":")[0])
+
+
+class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The whole file. docs/gateway.md explains each key.
+
+    Attributes:
+        left_to_fleet: The keys that a fleet's terms may set: those that the file leaves out.
+    """
+
+    name: Annotated[str, Meta(min_length=1, max_length=255)] = field(
+        default_factory=socket.gethostname
+    )
+    profile: str = field(default_factory=firmware_profiles.recognise)
+    state: Path = field(default_factory=default_state)
+    model: Path | None = None
+    socket: Path | None = None
+    leases: Path | None = None
+    silence_minutes: _Amount = 15
+    input: tuple[Input, ...] = ()
+    sink: tuple[Sink, ...] | None = None
+    learning: Learning = Learning()
+    fleet: Fleet | None = None
+    limits: Limits = Limits()
+    left_to_fleet: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for kind, entries in ("input", self.input), ("sink", self.sinks):
+            if len(set(map(str, entries))) < len(entries):
+                raise ValueError(f"the same {kind} is given twice")
+
+    @property
+    def socket_path(self) -> Path:
+        return self.socket or self.state / "gateway.sock"
+
+    @property
+    def sinks(self) -> tuple[Sink, ...]:
+        return (Sink(self.state / "eve.json"),) if self.sink is None else self.sink
+
+    def under(self, terms: "Terms | None") -> "Settings":
+        """With the fleet's terms wherever the site has none of its own."""
+        if not terms:
+            return self
+        costs = replace(self.costs, miss=terms.rho * self.costs.false_alarm)
+        offered = {"costs": costs, "referrals_a_day": terms.referrals_a_day}
+        return replace(self, **{key: offered[key] for key in self.left_to_fleet})
+
+
+def load_settings(path: str | os.PathLike[str]) -> Settings:
+    """Read a TOML file. Paths in it are relative to its folder.
+
+    Raises:
+        InputError: It cannot be read, or a key or value is wrong.
+    """
+    return load_toml(Path(path), Settings, _complete)
+
+
+def _complete(table: dict[str, Any]) -> None:
+    table["left_to_fleet"] = [key for key in ("costs", "referrals_a_day") if key not in table]
+    profile = firmware_profiles.load(str(table.get("profile") or firmware_profiles.recognise()))
+    if isinstance(own := table.setdefault("limits", {}), dict):
+        table["limits"] = profile.limits | own

@@ -1,0 +1,72 @@
+"""The state folder: one gateway at a time, and erasing it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from edge_sdk.errors import InputError
+from edge_sdk.gateway.settings import Settings
+from edge_sdk.service.key_files import BROKER_CA, PRIVATE_KEY, REVOCATIONS, SHARING
+
+DATABASE = "gateway.db"
+RELEASE, LAST_GOOD, OWN = "release.fwb", "last-good.fwb", "own.fwb"
+OWN_KEY, FLEET_STATE = "own.key", "fleet.json"
+PERSONAL = "personal-*.fwb"
+"""Named by the digest of the release that it stands in for."""
+PRIVACY_MARK, SITE_PRIVACY_MARK = "privacy.begun", "site-privacy.begun"
+"""If one is there and the database holds no privacy spending, that has been lost."""
+
+# By name, since a careless `state` may be a folder that holds other things too.
+_STATE = [f"{DATABASE}*", RELEASE, LAST_GOOD, OWN, PERSONAL, OWN_KEY, FLEET_STATE, "eve.json*"]
+_STATE += [PRIVACY_MARK, SITE_PRIVACY_MARK]
+_KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, SHARING, "*.certificate", "*.request"]
+
+
+@contextmanager
+def occupied(folder: Path, daemon: str = "gateway") -> Iterator[None]:
+    """Raises `InputError` if the folder cannot be made, or another daemon is using it."""
+    try:
+        folder.mkdir(0o750, parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(
+            f"{folder}: {error.strerror}: set `state` to a folder that the {daemon} may write to"
+        ) from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{folder}: a {daemon} is running here: stop it first") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def belongings(settings: Settings) -> list[Path]:
+    """Every file that the gateway has made, and its keys. Drafts left by a crash count."""
+    places = [(settings.state, _STATE)]
+    if settings.fleet:
+        places.append((settings.fleet.keys, _KEYS))
+    paths = {
+        path
+        for folder, names in places
+        for name in names
+        for pattern in (name, f".{name}.*")
+        for path in folder.glob(pattern)
+    }
+    for sink in settings.sinks:
+        if sink.file:
+            paths |= {sink.file, sink.file.with_name(sink.file.name + ".1")}
+    return sorted(path for path in paths if path.is_file() and not path.is_symlink())
+
+
+def erase(path: Path) -> None:
+    """Overwrite, then delete. Flash may still hold old blocks, out of any program's reach."""
+    with suppress(OSError), path.open("r+b") as file:
+        for _ in range(0, path.stat().st_size, 4096):
+            file.write(bytes(4096))
+        file.flush()
+        os.fsync(file.fileno())
+    path.unlink()

@@ -1,0 +1,224 @@
+"""The training process: one `Job` on standard input, one `Result` on standard output."""
+
+import sqlite3
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from msgspec import Struct, msgpack
+
+from edge_sdk.detect import runtime
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.costs import ALERT, PASS, Costs
+from edge_sdk.errors import FedwardError, ProtocolError
+from edge_sdk.features.architecture import Architecture
+from edge_sdk.features.extract import Extractor, columns_of
+from edge_sdk.flows import BENIGN, FLOWS, Batch, Layout, read_labelled
+from edge_sdk.gateway.database import connect
+from edge_sdk.gateway.jobs import Job, Result
+from edge_sdk.gateway.sample import pack_cells, unpack_cells, unpack_runs
+from edge_sdk.gateway.state_folder import DATABASE, PRIVACY_MARK, SITE_PRIVACY_MARK
+from edge_sdk.learn.alone import learn
+from edge_sdk.learn.queries import Survey, read_question
+from edge_sdk.learn.screening import Suspect, screen
+from edge_sdk.learn.site import Site
+from edge_sdk.learn.traffic import constant, select
+from edge_sdk.learn.unlabelled import MIN_FLOWS, Labelled, training_rows
+from edge_sdk.privacy.budget import Budget, SiteBudget
+from edge_sdk.protocol.tasks import Task
+from edge_sdk.service.key_files import write_atomically
+from edge_sdk.synthetic.benign import errand_flows
+
+_MAX_PREPARED_BYTES = 4 << 20  # which the gateway holds between tasks
+
+Spending = TypeVar("Spending", Budget, SiteBudget)
+
+
+class _Prepared(Struct):
+    architecture: Architecture
+    cells: bytes
+    labels: list[str]
+
+
+def learn_own(job: Job, result: Result) -> None:
+    # What an own detector has flagged, and nobody has excused, must not become normal to the next.
+    runs = [
+        select(flows, flows["action"] == PASS if job.has_own else flows["action"] != ALERT)
+        for flows, _ in unpack_runs(job.runs)
+    ]
+    width = len(columns_of(FLOWS))
+    lessons = _joined(_lessons(job, width), width)
+    learned = learn(runs, labelled=lessons, fleet=job.fleet, trusted=job.trusted)
+    result.model, result.flows = learned.model.encode(), learned.flows
+    result.set_aside = list(map(_in_words, learned.set_aside))
+
+
+def personalise_release(job: Job, release: Model, costs: Costs, result: Result) -> None:
+    from edge_sdk.learn.personal import personalise  # armv7l lacks what it needs
+
+    architecture = release.schema.architecture
+    width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
+    # Answers cover only flagged flows. Without ordinary ones, all traffic would look suspect.
+    parts = _from_files(job, FLOWS, architecture, result) or [
+        Labelled(cells[passed, :width], constant(BENIGN, passed.sum()))
+        for flows, cells in unpack_runs(job.runs)
+        if cells.shape[1] >= width and (passed := flows["action"] == PASS).any()
+    ]
+    rows = _joined(_lessons(job, width) + parts, width)
+    result.flows = len(rows.labels)
+    if result.flows and (own := personalise(release, *rows, costs=costs)):
+        result.model = own.model.encode()
+
+
+def answer(job: Job, task: Task, result: Result) -> None:
+    question = read_question(task)
+    layout, architecture = question.layout, Architecture()
+    if schema := getattr(question, "schema", None):
+        architecture = schema.architecture
+    elif not isinstance(question, Survey):
+        architecture = Model.decode(task.model).schema.architecture
+    parts = _from_files(job, layout, architecture, result)
+    generated = not parts
+    width = len(columns_of(layout)) * architecture.steps(layout)
+    if layout == FLOWS:
+        # The latest rows are held out, so the analysts' few go first.
+        parts = _lessons(job, width) + (parts or _from_sample(job, architecture, result))
+    rows = _joined(parts, width)
+    with (
+        _budget(job, Budget, job.epsilon, PRIVACY_MARK, "privacy_pools") as budget,
+        _budget(job, SiteBudget, job.site_epsilon, SITE_PRIVACY_MARK, "site_privacy") as whole,
+    ):
+        site = Site(
+            layout,
+            *rows,
+            min_rows=job.min_rows,
+            budget=budget,
+            site_budget=whole,
+            generated=generated,
+        )
+        contribution = site.work(task)
+    if contribution:
+        result.counts = contribution.counts.astype("<i8").tobytes()
+        if contribution.update is not None:
+            result.update = contribution.update.astype("<f4").tobytes()
+
+
+def _lessons(job: Job, width: int) -> list[Labelled]:
+    lessons = []
+    for label, packed in job.lessons:
+        with suppress(ValueError):
+            if (cells := unpack_cells(packed)).shape[1] >= width:
+                lessons.append(Labelled(cells[:, :width], constant(label, len(cells))))
+    return lessons
+
+
+def _from_files(
+    job: Job, layout: Layout, architecture: Architecture, result: Result
+) -> list[Labelled]:
+    parts = []
+    for path in sorted(Path(job.labelled).rglob("[!.]*")) if job.labelled else ():
+        try:
+            if path.is_file():
+                _, batch = read_labelled(
+                    [path], layout=layout, on_problem=lambda said: result.remarks.append(str(said))
+                )
+                cells = Extractor(layout, architecture).extract(batch).cells
+                parts.append(Labelled(cells, batch["label"]))
+        except (FedwardError, OSError) as error:
+            result.remarks.append(f"not learned from: {error}")
+    return parts
+
+
+def _from_sample(job: Job, architecture: Architecture, result: Result) -> list[Labelled]:
+    if job.prepared:
+        prepared = msgpack.decode(zlib.decompress(job.prepared), type=_Prepared)
+        if prepared.architecture == architecture:
+            return [Labelled(unpack_cells(prepared.cells), np.array(prepared.labels, object))]
+    sampled = [(flows, cells, flows["action"] != ALERT) for flows, cells in unpack_runs(job.runs)]
+    if job.epsilon is None:
+        flow_count = sum(int(kept.sum()) for _, _, kept in sampled)
+        if flow_count < max(job.min_rows, MIN_FLOWS) or not runtime.CAN_BUILD:  # as screening must
+            return []
+        runs = [select(flows, kept) for flows, _, kept in sampled]
+        runs, suspects = screen(runs, fleet=job.fleet, trusted=job.trusted)
+        result.set_aside = list(map(_in_words, suspects))
+        rows = training_rows(runs, architecture=architecture)
+    elif architecture.steps(FLOWS) == 1:
+        # Privacy is accounted by the row, so a flow must be one row, the same in every round.
+        # Replaying it among attacks would make it many. Attacks are played on made-up traffic.
+        own = [Labelled(cells[kept], constant(BENIGN, kept.sum())) for _, cells, kept in sampled]
+        made_up = training_rows([_made_up_traffic(job.seed)], seed=job.seed)
+        rows = _joined([*own, made_up], made_up.cells.shape[1])
+    else:
+        return []
+    packed = msgpack.encode(_Prepared(architecture, pack_cells(rows.cells), rows.labels.tolist()))
+    if len(packed := zlib.compress(packed, 1)) <= _MAX_PREPARED_BYTES:
+        result.prepared = packed
+    return [rows]
+
+
+def _made_up_traffic(seed: int) -> Batch:
+    count = 4000
+    site = {
+        "ts": np.arange(count) * 60.0,
+        "src_ip": np.array([f"10.0.0.{n % 200}" for n in range(count)], object),
+        "dst_ip": constant("10.0.1.1", count),
+        "proto": constant("tcp", count),
+        "dst_port": np.full(count, 443),
+    }
+    return errand_flows(site, flows=10_000, seed=seed)
+
+
+@contextmanager
+def _budget(
+    job: Job, kind: type[Spending], epsilon: float | None, mark_name: str, table: str
+) -> Iterator[Spending | None]:
+    if epsilon is None:
+        yield None
+        return
+    mark = Path(job.state, mark_name)
+    with closing(connect(Path(job.state, DATABASE))) as database:
+        begun = None
+        with suppress(sqlite3.OperationalError):
+            begun = database.execute(f"SELECT 1 FROM {table}").fetchone()
+        budget = kind(database, epsilon, lost=mark.exists() and not begun)
+        if not mark.exists():
+            write_atomically(mark, b"")
+        yield budget
+
+
+def _joined(parts: list[Labelled], width: int) -> Labelled:
+    none = Labelled(np.empty((0, width), np.uint16), constant(BENIGN, 0))
+    return Labelled(*map(np.concatenate, zip(none, *parts, strict=True)))
+
+
+def _in_words(suspect: Suspect) -> str:
+    return (
+        f"{suspect.flows:,} flows from {suspect.host}, mostly to {suspect.peer} on"
+        f" {suspect.service}, look like an attack ({suspect.looks_like}) and were not learned"
+    )
+
+
+def main() -> None:
+    result = Result()
+    try:
+        job = msgpack.decode(sys.stdin.buffer.read(), type=Job)
+        if job.task:
+            answer(job, job.task, result)
+        elif job.costs and job.fleet:
+            personalise_release(job, job.fleet, job.costs, result)
+        else:
+            learn_own(job, result)
+    except ProtocolError as error:
+        result.refusal = str(error)
+    except (FedwardError, OSError, sqlite3.Error, ImportError) as error:
+        result.error = str(error)
+    sys.stdout.buffer.write(msgpack.encode(result))
+
+
+if __name__ == "__main__":
+    main()

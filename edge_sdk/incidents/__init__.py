@@ -1,0 +1,1 @@
+"""From scored flows to incidents: their types, triage, grouping, rules and wording."""

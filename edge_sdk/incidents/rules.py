@@ -1,0 +1,59 @@
+"""Standing decisions about flagged flows: the allow-list, and analysts' answers."""
+
+import re
+from datetime import date
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta, Struct, field
+from numpy.typing import NDArray
+
+from edge_sdk.flows.layout import Batch
+from edge_sdk.incidents.devices import Directory, Text, Texts, as_network, spelling, within
+
+
+class Rule(Struct, frozen=True, forbid_unknown_fields=True):
+    """Covers the flagged flows that match all of its parts.
+
+    Attributes:
+        host: The source: an address, a network, a MAC, an id or a device's name.
+        peer: The other end, likewise.
+        until: Its last day.
+    """
+
+    reason: Text
+    host: str = ""
+    peer: str = ""
+    port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    class_: str = field(default="", name="class")
+    until: date | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.host or self.peer or self.class_ or self.port is not None):
+            raise ValueError("it would cover every flow: give a host, a peer, a port or a class")
+        for who in self.host, self.peer:
+            if re.fullmatch(r"\d+(\.[\d*]+){2,}[-/\d.]*", who) and not as_network(who):
+                raise ValueError(f"{who!r} is not an IP address or network")
+
+    def covers(self, flows: Batch, directory: Directory, today: date) -> NDArray[np.bool_]:
+        """`flows` also has the columns `host`, `peer` and `class`."""
+        covered = np.full(len(flows["host"]), self.until is None or today <= self.until)
+        if self.port is not None:
+            covered &= flows["dst_port"] == self.port
+        if self.class_:
+            covered &= flows["class"] == self.class_
+        if self.host and covered.any():
+            covered &= _is(self.host, flows["host"], flows["src_ip"], directory)
+        if self.peer and covered.any():
+            covered &= _is(self.peer, flows["peer"], flows["dst_ip"], directory)
+        return covered
+
+
+def _is(who: str, hosts: Texts, addresses: Texts, directory: Directory) -> NDArray[np.bool_]:
+    if (network := as_network(who)) and network.num_addresses > 1:
+        return within(addresses, network)
+    who = spelling(who)
+    matches: NDArray[np.bool_] = addresses == who if network else hosts == who
+    if who in directory.names:
+        matches |= hosts == directory.names[who]
+    return matches

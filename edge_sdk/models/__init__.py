@@ -1,0 +1,1 @@
+"""The detectors' networks, and their export to int8."""

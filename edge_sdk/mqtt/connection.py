@@ -1,0 +1,339 @@
+"""MQTT 3.1.1: where the broker is, the fleet's topics, and a connection that mends itself."""
+
+import logging
+import random
+import socket
+import ssl
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from selectors import EVENT_READ, EVENT_WRITE
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from paho.mqtt.client import Client, MQTTv311
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
+
+from edge_sdk.errors import InputError
+from edge_sdk.service.event_loop import Loop, guarded
+
+log = logging.getLogger(__name__)
+
+MAX_PACKET_BYTES = 131_072
+_DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+_HANG_UP_BYTES = 4_000_000
+_KEEPALIVE_S = (30, 600)  # least, and most that a carrier's NAT can be trusted to wait
+_CONNECT_S = 5.0
+_UNANSWERED_S = 180.0
+_RETRY_S = (0.1, 15.0)  # first and longest
+_IN_FLIGHT = 200
+# What a metered link is charged beyond the payloads, on the high side: the headers of a message
+# or ping and of its answer; those of each further packet; a connection's handshakes.
+MESSAGE_BYTES, _PACKET_SHARE, CONNECTION_BYTES = 350, 0.08, 6000
+_MAX_QUEUED = 30_000  # of the 65,535 message ids that MQTT has
+
+
+def up_topic(fleet: str, gateway: str) -> str:
+    return f"fedward/{fleet}/up/{gateway}"
+
+
+def down_topic(fleet: str, gateway: str = "") -> str:
+    """One gateway's topic, or with no name the topic that all gateways read."""
+    return f"fedward/{fleet}/down/{gateway}" if gateway else f"fedward/{fleet}/all"
+
+
+def keepalive_s(quiet_s: float) -> int:
+    """Seconds between pings, for a client that would like to stay quiet for so long."""
+    return round(min(max(quiet_s, _KEEPALIVE_S[0]), _KEEPALIVE_S[1]))
+
+
+def charge(payload: bytes) -> float:
+    """What a message costs on a metered link."""
+    return len(payload) * (1 + _PACKET_SHARE) + MESSAGE_BYTES
+
+
+@dataclass(frozen=True)
+class Address:
+    scheme: str
+    host: str
+    port: int
+    path: str = "/mqtt"  # for WebSockets
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}"
+
+    @property
+    def is_tls(self) -> bool:
+        return self.scheme in ("mqtts", "wss")
+
+
+@dataclass(frozen=True)
+class Broker:
+    """How to reach a broker, or any node of a cluster. The fleet's safety rests on none of it.
+
+    Attributes:
+        ca_file: Certificates to trust for TLS, in place of the system's.
+        cert_file: This client's TLS certificate, with its key unless `key_file` has that.
+    """
+
+    addresses: tuple[Address, ...]
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+
+    @classmethod
+    def parse(cls, urls: str, **options: Any) -> "Broker":
+        """Read `mqtt://[USER:PASSWORD@]HOST[:PORT]`, or `mqtts`, `ws` or `wss` likewise.
+
+        Commas separate the nodes of a cluster. `options` set the other attributes.
+
+        Raises:
+            InputError: An address cannot be read, or TLS files are given where TLS is off.
+        """
+        addresses = []
+        for url in urls.split(","):
+            try:
+                parts = urlsplit(url.strip())
+                port = parts.port or _DEFAULT_PORTS[parts.scheme]
+                if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
+                    raise ValueError
+            except (KeyError, ValueError):
+                raise InputError(
+                    f"{url.rpartition('@')[2]!r} is not a broker's address: write"
+                    " mqtt://HOST:PORT, or mqtts://, ws:// or wss://"
+                ) from None
+            addresses.append(Address(parts.scheme, parts.hostname, port, parts.path or "/mqtt"))
+            for key, value in (("username", parts.username), ("password", parts.password)):
+                if value and not options.get(key):
+                    options[key] = unquote(value)
+        broker = cls(tuple(addresses), **options)
+        if (broker.ca_file or broker.cert_file) and not all(each.is_tls for each in addresses):
+            raise InputError(f"{broker} has TLS files but no TLS: write mqtts:// or wss://")
+        return broker
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.addresses))
+
+    def tls(self) -> ssl.SSLContext | None:
+        """Load the TLS files, or raise `InputError`. None if no address uses TLS."""
+        if not any(address.is_tls for address in self.addresses):
+            return None
+        path = self.ca_file
+        try:
+            context = ssl.create_default_context(cafile=path)
+            if path := self.cert_file:
+                context.load_cert_chain(path, self.key_file)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be used for TLS: {error.strerror}") from error
+        return context
+
+
+class Link:
+    """One client, which keeps reconnecting until it is closed. Use it on its loop's thread.
+
+    It promises no delivery. What is sent while it is down is dropped, and `on_connect` tells the
+    owner to say it again.
+
+    Attributes:
+        connected: Subscribed, and not known to have lost the broker since.
+        problem: Why the last attempt or connection failed; empty while connected.
+        bytes: Sent and received, with an estimate of headers, pings and handshakes.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        broker: Broker,
+        client_id: str,
+        topics: Sequence[str],
+        *,
+        on_connect: Callable[[], None],
+        on_message: Callable[[bytes], None],
+        on_tick: Callable[[], None],
+        quiet_s: float = 0,
+    ) -> None:
+        self._keepalive_s = keepalive_s(quiet_s)
+        self.bytes = 0.0
+        self._loop, self._broker, self._client_id, self._topics = loop, broker, client_id, topics
+        self._on_connect, self._on_message, self._on_tick = on_connect, on_message, on_tick
+        self._tls = broker.tls()
+        self._client: Client | None = None
+        self._stream: Any = None
+        self._events, self._refusal = 0, ""
+        self._arrived: list[bytes | None] = []  # None stands for the subscription's grant
+        self._unacknowledged: dict[int, tuple[str, bytes]] = {}
+        self._in_flight: set[tuple[str, bytes]] = set()
+        self._node = random.randrange(len(broker.addresses))  # spreads a fleet over a cluster
+        self._retry_s, self._next_attempt, self._next_upkeep = _RETRY_S[0], 0.0, 0.0
+        self._unanswered_since = inf
+        self.connected, self.problem = False, ""
+
+    def open(self) -> None:
+        self._loop.tickers.append(self._tick)
+        self._connect()
+
+    def close(self) -> None:
+        if self._tick in self._loop.tickers:
+            self._loop.tickers.remove(self._tick)
+        if self._client:
+            self._client.disconnect()
+        self._drop("closed")
+
+    def send(self, topic: str, payload: bytes) -> None:
+        # On a slow link, a repeat of what is still queued would only make it slower.
+        if not (self.connected and self._client) or (topic, payload) in self._in_flight:
+            return
+        self._unanswered_since = min(self._unanswered_since, time.monotonic())
+        self.bytes += charge(payload)
+        sent = self._client.publish(topic, payload, qos=1)
+        if sent.rc == MQTTErrorCode.MQTT_ERR_SUCCESS:
+            self._unacknowledged[sent.mid] = topic, payload
+            self._in_flight.add((topic, payload))
+        self._watch()
+
+    def _connect(self) -> None:
+        self._node = (self._node + 1) % len(self._broker.addresses)
+        address = self._broker.addresses[self._node]
+        client = Client(
+            CallbackAPIVersion.VERSION2,
+            self._client_id,
+            protocol=MQTTv311,
+            transport="websockets" if address.scheme in ("ws", "wss") else "tcp",
+            reconnect_on_failure=False,
+        )
+        client.ws_set_options(address.path)
+        client.connect_timeout = _CONNECT_S
+        client.max_inflight_messages_set(_IN_FLIGHT)
+        client.max_queued_messages_set(_MAX_QUEUED)
+        if self._broker.username:
+            client.username_pw_set(self._broker.username, self._broker.password)
+        if address.is_tls:
+            client.tls_set_context(self._tls)
+        # The callbacks only take notes: paho cannot write, or survive an error, inside one.
+        client.on_connect = self._on_connack
+        client.on_subscribe = self._on_suback
+        client.on_message = lambda _, __, message: self._arrived.append(bytes(message.payload))
+        client.on_publish = self._on_puback
+        client.on_socket_close = lambda *_: self._unwatch()
+        self._client, self._refusal = client, ""
+        try:
+            client.connect(address.host, address.port, self._keepalive_s)
+        except (OSError, ValueError) as error:
+            self._drop(getattr(error, "strerror", None) or str(error))
+            return
+        self.bytes += CONNECTION_BYTES
+        self._next_attempt = time.monotonic() + 2 * _CONNECT_S
+        self._stream = client.socket()
+        if self._stream:
+            _switch_on(self._stream, socket.TCP_NODELAY)
+        self._watch()
+
+    def _on_connack(self, client: Client, _: Any, __: Any, reason: Any, ___: Any) -> None:
+        if reason.is_failure:
+            self._refusal = f"refused: {reason}"
+        else:
+            # In a cluster, nats-server keeps a QoS 1 subscription on one node of its choosing,
+            # and goes on choosing a dead one for minutes.
+            qos = 0 if len(self._broker.addresses) > 1 else 1
+            client.subscribe([(topic, qos) for topic in self._topics])
+
+    def _on_suback(self, _: Client, __: Any, ___: int, reasons: Any, ____: Any) -> None:
+        if any(reason.is_failure for reason in reasons):
+            self._refusal = "refused a subscription"
+        else:
+            self._arrived.append(None)
+
+    def _on_puback(self, _: Client, __: Any, message_id: int, *___: Any) -> None:
+        if message := self._unacknowledged.pop(message_id, None):
+            self._in_flight.discard(message)
+
+    def _on_ready(self, events: int) -> None:
+        if not (client := self._client):
+            return
+        if events & EVENT_READ:
+            client.loop_read()
+            # TLS may hold bytes that it has decrypted, of which the selector knows nothing.
+            while (stream := client.socket()) and getattr(stream, "pending", bool)():
+                client.loop_read()
+        # paho would buffer a packet of up to 256 MB, and has no setting against that.
+        if client._in_packet["remaining_length"] > _HANG_UP_BYTES:
+            self._arrived.append(bytes(MAX_PACKET_BYTES))  # stands in for it, to be counted
+            self._refusal = "passed on a packet far above the limit"
+        if client.want_write():
+            client.loop_write()
+        arrived, self._arrived = self._arrived, []
+        for payload in arrived:
+            self._unanswered_since = inf
+            if payload is None:
+                self.connected, self.problem, self._retry_s = True, "", _RETRY_S[0]
+                guarded(self._on_connect)
+            else:
+                self.bytes += charge(payload)
+                guarded(self._on_message, payload)
+        self._watch()
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        if not self.connected and now >= self._next_attempt:
+            if self._client:
+                self._drop("no answer")
+            else:
+                self._connect()
+        elif self.connected and now - self._unanswered_since > _UNANSWERED_S:
+            # A broker can lose a subscription and keep the connection, as when a node fails.
+            self._drop("nothing comes back")
+        elif self._client and now >= self._next_upkeep:
+            self._next_upkeep = now + 1
+            self.bytes += MESSAGE_BYTES / self._keepalive_s
+            self._client.loop_misc()
+            self._watch()
+        self._on_tick()
+
+    def _watch(self) -> None:
+        """Bring the selector up to date with paho, after any call into it."""
+        if not self._client:
+            return
+        if self._refusal or not self._client.socket():
+            self._drop(self._refusal or "the connection was lost")
+            return
+        events = EVENT_READ | (EVENT_WRITE if self._client.want_write() else 0)
+        if events != self._events:
+            change = self._loop.selector.modify if self._events else self._loop.selector.register
+            change(self._stream, events, self._on_ready)
+            self._events = events
+        # A broker that leaves Nagle's algorithm on waits 40 ms for each delayed acknowledgement.
+        # Linux forgets this option as it goes, so it is set again every time.
+        if hasattr(socket, "TCP_QUICKACK"):
+            _switch_on(self._stream, socket.TCP_QUICKACK)
+
+    def _unwatch(self) -> None:
+        if self._events:
+            self._loop.selector.unregister(self._stream)
+            self._events = 0
+
+    def _drop(self, why: str) -> None:
+        self._unwatch()
+        if self._client and (stream := self._client.socket()):
+            stream.close()
+        if self._client:
+            self._client.on_socket_close = None
+        problem = f"{self._broker.addresses[self._node]}: {why}"
+        if why != "closed" and not self.problem:
+            log.info("%s has no broker, and keeps trying: %s", self._client_id, problem)
+        self._client, self.connected, self.problem = None, False, problem
+        self._unacknowledged.clear()
+        self._in_flight.clear()
+        self._next_attempt = time.monotonic() + self._retry_s * random.uniform(0.5, 1)
+        self._retry_s = min(2 * self._retry_s, _RETRY_S[1])
+
+
+def _switch_on(stream: Any, option: int) -> None:
+    """Set a TCP option. paho's WebSocket stream keeps the real socket inside it."""
+    with suppress(OSError):  # the connection has just gone, which the next read will show
+        getattr(stream, "_socket", stream).setsockopt(socket.IPPROTO_TCP, option, 1)

@@ -1,0 +1,195 @@
+"""A gateway's presence in the fleet: its state machine, on a broker, with threads for slow jobs."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+
+from msgspec import convert
+from msgspec.structs import astuple
+
+from edge_sdk.errors import FedwardError
+from edge_sdk.mqtt.connection import Broker, Link, down_topic, up_topic
+from edge_sdk.protocol.member import Install, Member, Output, VerdictsWait, Work
+from edge_sdk.protocol.member_state import Store, VolatileStore
+from edge_sdk.protocol.messages import Receipt, Report, Status, Terms
+from edge_sdk.protocol.tasks import Contribution, Worker
+from edge_sdk.service.event_loop import Loop
+from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
+from edge_sdk.trust.identity import Identity, Revocations
+from edge_sdk.trust.refusal import Reason, one_line
+
+log = logging.getLogger(__name__)
+
+
+class Participant:
+    """Takes part in rounds and receives releases, for as long as its `with` block lasts.
+
+    Entering does not wait for the broker or the coordinator: either may come and go. Leaving
+    waits for a running `work` or `on_release`, so make a long `work` return first.
+
+    Args:
+        work: Computes the answer to a task, off the network thread, one task at a time. It may
+            take minutes. To decline it returns None, or raises a `FedwardError`, whose message
+            the coordinator is told. Of any other error the coordinator learns only the type.
+        on_release: Given each later bundle, off the network thread, once its signature and its
+            place in the ledger are checked. To reject it until the next start, raise a
+            `FedwardError`. After any other error the bundle is delivered again.
+        min_cohort: The fewest gateways that this one will be summed with, itself included.
+        store: Keeps the epoch, round, revocation list, checkpoint and highest release across
+            restarts. A deployed gateway needs one: see `edge_sdk.keyfiles.FileStore`.
+        release: The fleet's release that the gateway is running, as `Release.id`. If that is
+            behind the one meant for it, it catches up by itself.
+        heartbeat_s: Seconds between heartbeats. Missing three makes a gateway offline.
+        loop: With `executor`, lets many participants in one process share threads.
+
+    Attributes:
+        on_verdicts: Called on the network thread when analysts' answers wait for a `share`.
+
+    Raises:
+        InputError: A setting or TLS file is unusable, or the store is damaged or too new.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        broker: Broker,
+        *,
+        work: Worker,
+        on_release: Callable[[bytes], None],
+        min_cohort: int = 3,
+        store: Store | None = None,
+        release: ReleaseId = NO_RELEASE,
+        heartbeat_s: float = 60.0,
+        loop: Loop | None = None,
+        executor: Executor | None = None,
+    ) -> None:
+        self._member = Member(
+            identity,
+            store or VolatileStore(),
+            min_cohort=min_cohort,
+            heartbeat_s=heartbeat_s,
+            release=release,
+        )
+        self._identity, self._broker, self._heartbeat_s = identity, broker, heartbeat_s
+        self._work, self._on_release = work, on_release
+        self._shared_loop, self._shared_executor = loop, executor
+        self._topic = up_topic(identity.fleet, identity.name)
+        self._link: Link | None = None
+        self._receipt: Future[Receipt] = Future()
+        self.on_verdicts: Callable[[], None] = lambda: None
+
+    def __enter__(self) -> "Participant":
+        fleet, name, member = self._identity.fleet, self._identity.name, self._member
+        with ExitStack() as stack:
+            # Two threads, so that a release never waits behind training.
+            self._executor = self._shared_executor or stack.enter_context(
+                ThreadPoolExecutor(2, "fedward-work")
+            )
+            self._loop = self._shared_loop or stack.enter_context(Loop())
+            self._link = Link(
+                self._loop,
+                self._broker,
+                f"{fleet}-{name}",
+                [down_topic(fleet, name), down_topic(fleet)],
+                on_connect=lambda: self._act(member.connected(time.monotonic())),
+                on_message=lambda wire: self._act(member.receive(wire, time.monotonic())),
+                on_tick=lambda: self._act(member.tick(time.monotonic())),
+                quiet_s=self._heartbeat_s / 2,
+            )
+            self._loop.soon(self._link.open)
+            stack.callback(self._loop.call, self._link.close)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def online(self) -> bool:
+        """Whether the broker is connected and the coordinator is answering heartbeats."""
+        return bool(self._link and self._link.connected and self._member.pulse.heard)
+
+    @property
+    def problem(self) -> str:
+        """One line on what keeps the gateway from following the fleet; empty if nothing does."""
+        return self._member.problem or self.link_problem
+
+    @property
+    def link_problem(self) -> str:
+        no_broker = self._link and self._link.problem
+        return f"no broker at {no_broker}" if no_broker else ""
+
+    @property
+    def link_bytes(self) -> int:
+        """Both ways since it started, with an estimate of what TCP, TLS and MQTT add."""
+        return round(self._link.bytes) if self._link else 0
+
+    @property
+    def refused(self) -> dict[Reason, int]:
+        """How many messages were dropped, by reason."""
+        return dict(self._member.refused)
+
+    @property
+    def terms(self) -> Terms | None:
+        """How the fleet would have its gateways decide, if it has said."""
+        return self._member.memory.state.terms
+
+    def report(self, status: Status) -> None:
+        """Set what the next heartbeats say. It returns at once, from any thread."""
+        # Structs check their fields only when decoded, so check now what the coordinator will.
+        latency, problem = float(status.inference_us), one_line(status.problem)
+        fields = latency, int(status.incidents), problem, int(status.flows), *astuple(status)[4:]
+        self._member.status = convert(fields, Status)
+
+    def revoke(self, revocations: Revocations) -> None:
+        """Adopt a list that came by hand, if it is later, and pass it on to the coordinator.
+
+        Call it inside the `with` block. A forged list raises `ProtocolError`.
+        """
+        self._loop.call(lambda: self._member.memory.adopt(revocations))
+
+    def share(self, report: Report) -> Future[Receipt]:
+        """Send a report, through any outage, until it is stored. Then the next may be sent."""
+        receipt = self._receipt = Future()
+        self._loop.soon(lambda: self._act(self._member.share(report, time.monotonic())))
+        return receipt
+
+    def _act(self, outputs: Iterable[Output]) -> None:
+        assert self._link is not None
+        for output in outputs:
+            if isinstance(output, Work):
+                self._executor.submit(self._do_work, output)
+            elif isinstance(output, Install):
+                self._executor.submit(self._do_install, output)
+            elif isinstance(output, Receipt):
+                self._receipt.set_result(output)
+            elif isinstance(output, VerdictsWait):
+                self.on_verdicts()
+            else:
+                self._link.send(self._topic, output)
+
+    def _do_work(self, job: Work) -> None:
+        outcome: Contribution | str
+        try:
+            outcome = self._work(job.task) or "it has nothing to give to this task"
+        except FedwardError as error:
+            outcome = str(error)
+        except Exception as error:
+            log.exception("%s could not work on a task", self._identity.name)
+            outcome = f"its work failed with {type(error).__name__}"  # the text might hold a flow
+        self._loop.soon(lambda: self._act(self._member.worked(job, outcome, time.monotonic())))
+
+    def _do_install(self, job: Install) -> None:
+        problem, retry = "", False
+        try:
+            self._on_release(job.bundle)
+        except Exception as error:
+            problem = str(error) or type(error).__name__
+            retry = not isinstance(error, FedwardError)
+
+        def report() -> None:
+            self._act(self._member.installed(job, time.monotonic(), problem=problem, retry=retry))
+
+        self._loop.soon(report)

@@ -1,0 +1,1 @@
+"""Differential privacy: the accountant, and the budgets that it is spent from."""

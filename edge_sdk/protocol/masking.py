@@ -1,0 +1,119 @@
+"""Contributions as vectors of wrapping integers, and the masks that hide them.
+
+counts (32 bits each) | coordinates clipped (32 bits) | update (8 to 32 bits each) | 64 zero bits
+"""
+
+from typing import Any
+
+import numpy as np
+from nacl.bindings import crypto_scalarmult
+from nacl.exceptions import CryptoError
+from nacl.utils import randombytes_deterministic
+from numpy.typing import NDArray
+
+from edge_sdk.errors import InputError
+from edge_sdk.protocol.distributed_noise import blurred, longest
+from edge_sdk.protocol.tasks import Contribution, GroupSum, Task
+from edge_sdk.trust.encoding import digest
+from edge_sdk.trust.refusal import RefusedError
+
+_NARROW_GROUP = 20  # above this, 8 bits would leave each member too few levels
+_ZERO_BYTES = 8
+
+
+def check_contribution(task: Task, contribution: Contribution) -> None:
+    """Raise `InputError` for what cannot be summed."""
+    counts, update = contribution.counts, contribution.update
+    if counts.shape != (task.counts_size,) or (counts.size and counts.dtype.kind not in "iu"):
+        raise InputError(
+            f"the task needs {task.counts_size} integers, not {counts.shape} of {counts.dtype}"
+        )
+    if counts.size and not -(2**31) <= int(counts.min()) <= int(counts.max()) < 2**31:
+        raise InputError("a count does not fit in 32 bits")
+    shape = (0,) if update is None else update.shape
+    if shape != (task.update_size,):
+        raise InputError(f"the task needs an update of {task.update_size} numbers, not {shape}")
+    if update is not None and not np.isfinite(update).all():
+        raise InputError("the update holds NaN or infinity")
+
+
+def seed_hash(seed: bytes) -> bytes:
+    return digest("seed", seed)
+
+
+def pair_seed(
+    own_key: bytes, peer_key: bytes, announcement: bytes, group: bytes, names: tuple[str, str]
+) -> bytes:
+    """The seed of the mask that two members share."""
+    try:
+        shared = crypto_scalarmult(own_key, peer_key)
+    except CryptoError as error:
+        raise RefusedError("forbidden", "a member advertised a weak mask key") from error
+    return digest("mask", shared, announcement, group, sorted(names))
+
+
+class Vector:
+    """A running sum, for one task in a group of `members`. It starts at zero."""
+
+    def __init__(self, task: Task, members: int) -> None:
+        bits = 32 if task.noise else task.ring_bits if members <= _NARROW_GROUP else 16
+        self._task, self._members = task, members
+        self._type = np.dtype(f"<i{bits // 8}")
+        self._levels = (2 ** (bits - 1) - 1) // members  # so that an honest sum cannot wrap
+        if task.noise:
+            self._levels = longest(task.noise, members)
+        self._update_at = 4 * (task.counts_size + 1)
+        self.size = self._update_at + task.update_size * bits // 8 + _ZERO_BYTES
+        self._bytes = bytearray(self.size)
+        self._counts, self._update = self._parts(self._bytes)
+
+    def _parts(self, data: bytes | bytearray) -> tuple[NDArray[Any], NDArray[Any]]:
+        return (
+            np.frombuffer(data, "<i4", count=self._update_at // 4),
+            np.frombuffer(data, self._type, offset=self._update_at),
+        )
+
+    def __bytes__(self) -> bytes:
+        return bytes(self._bytes)
+
+    def add(self, data: bytes, *, subtract: bool = False) -> None:
+        operation = np.subtract if subtract else np.add
+        for own, other in zip((self._counts, self._update), self._parts(data), strict=True):
+            operation(own, other, out=own)
+
+    def mask(self, seed: bytes, *, subtract: bool = False) -> None:
+        self.add(randombytes_deterministic(self.size, seed), subtract=subtract)
+
+    def write(self, contribution: Contribution) -> None:
+        """Clip, and round up or down at random so that the rounding has no bias."""
+        self._counts[:-1] = contribution.counts
+        if contribution.update is None or not self._task.update_size:
+            return
+        size, scale = self._task.update_size, np.float32(self._task.scale)
+        if self._task.noise:  # and how much was clipped is not told
+            self._update[:size] = blurred(
+                contribution.update,
+                scale=float(scale),
+                noise=self._task.noise,
+                members=self._members,
+            )
+            return
+        steps = np.clip(contribution.update, -scale, scale).astype(np.float32, copy=False)
+        self._counts[-1] = np.count_nonzero(np.abs(contribution.update) > scale)
+        steps *= np.float32(self._levels) / scale
+        # Rounding hides nothing, so the update can seed it, and a simulation can be repeated.
+        seed = digest("rounding", steps[:: size // 1024 + 1].tobytes())
+        noise = np.frombuffer(randombytes_deterministic(2 * size, seed), np.uint16)
+        steps += noise * np.float32(2**-16)
+        # Float rounding can carry a value at the limit one step past it.
+        self._update[:size] = np.clip(np.floor(steps, out=steps), -self._levels, self._levels)
+
+    @property
+    def ends_in_zeros(self) -> bool:
+        """True of an unmasked sum. Any mask left over makes it false, but for a 2**-64 chance."""
+        return not any(self._bytes[-_ZERO_BYTES:])
+
+    def read(self, members: tuple[str, ...]) -> GroupSum:
+        step = np.float32(self._task.scale / self._levels)
+        update = self._update[: self._task.update_size].astype(np.float32) * step
+        return GroupSum(members, self._counts[:-1].astype(np.int64), update, int(self._counts[-1]))

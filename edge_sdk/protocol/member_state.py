@@ -1,0 +1,170 @@
+"""What a gateway must not forget, and the checks that rest on it."""
+
+import logging
+from typing import Protocol
+
+from msgspec import DecodeError, Struct, json
+from msgspec.structs import replace
+
+from edge_sdk.errors import InputError
+from edge_sdk.protocol.messages import CatchUp, Standing, Terms, TermsOffer
+from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
+from edge_sdk.trust.checkpoint import Checkpoint, open_checkpoint
+from edge_sdk.trust.encoding import check_format
+from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
+from edge_sdk.trust.merkle import EMPTY_ROOT, is_consistent, is_included
+from edge_sdk.trust.refusal import RefusedError, demand
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+REWRITTEN = "the coordinator rewrote its ledger; this gateway stays out until a new epoch"
+_EMPTY_LEDGER = Checkpoint(0, EMPTY_ROOT, "")
+
+
+class Store(Protocol):
+    """Keeps one small value, of a few hundred bytes plus the revocation list."""
+
+    def load(self) -> bytes | None:
+        """The value last saved, or None if there never was one."""
+
+    def save(self, value: bytes) -> None:
+        """Replace the value atomically and durably, or raise. Nothing is acted on unsaved."""
+
+
+class VolatileStore:
+    """A store for a gateway that will not outlive its process."""
+
+    def __init__(self) -> None:
+        self._value: bytes | None = None
+
+    def load(self) -> bytes | None:
+        return self._value
+
+    def save(self, value: bytes) -> None:
+        self._value = value
+
+
+class _Version(Struct):
+    version: int
+
+
+class State(Struct, frozen=True):
+    """The stored value, as JSON.
+
+    Attributes:
+        round: The last round of this epoch that the gateway has begun.
+        release: The highest release that it has accepted.
+        contradiction: A signed checkpoint that does not fit `checkpoint`. The two are the
+            evidence that the ledger was rewritten.
+        terms_at: The place of `terms` in the ledger, whose first entry is never such.
+    """
+
+    version: int
+    authority: bytes
+    coordinator: Certificate | None = None
+    round: int = 0
+    release: ReleaseId = NO_RELEASE
+    revocations: Revocations = Revocations()
+    checkpoint: Checkpoint = _EMPTY_LEDGER
+    contradiction: str = ""
+    terms: Terms | None = None
+    terms_at: int = 0
+
+
+def read_state(stored: bytes) -> State:
+    """Parse what a `Store` holds, or raise `InputError`."""
+    try:
+        version = json.decode(stored, type=_Version).version
+        check_format("the gateway's fleet state", version, FORMAT_VERSION)
+        return json.decode(stored, type=State)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"the gateway's fleet state is damaged: {error}") from error
+
+
+class Memory:
+    """Each method saves its change before it returns.
+
+    If the store fails it changes nothing and raises `RefusedError`, and `problem` says why.
+    """
+
+    def __init__(self, identity: Identity, store: Store) -> None:
+        self._store, self._name, self.problem = store, identity.name, ""
+        stored = store.load()
+        fresh = State(FORMAT_VERSION, identity.authority)
+        self.state = fresh if stored is None else read_state(stored)
+        if self.state.authority != identity.authority:
+            self.state = fresh  # the gateway has moved to another fleet
+        self.trust = Trust(identity.authority, identity.fleet)
+        try:
+            self._check_signatures(identity.authority)
+        except RefusedError as error:
+            raise InputError(f"the gateway's fleet state is damaged: {error}") from error
+
+    def _check_signatures(self, authority: bytes) -> None:
+        """A flipped bit must not pass for a ledger that the coordinator rewrote."""
+        self.trust.adopt(self.state.revocations)
+        coordinator, held = self.state.coordinator, self.state.checkpoint
+        if coordinator:
+            demand(coordinator.is_from(authority), "the coordinator's certificate has changed")
+            intact = held == _EMPTY_LEDGER or held == open_checkpoint(held.note, coordinator)
+            demand(intact, "the checkpoint is not the one that was signed")
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self.state.revocations.number, self.state.checkpoint.size)
+
+    def save(self, **changes: object) -> None:
+        state = replace(self.state, **changes)
+        if state == self.state:
+            return
+        try:
+            self._store.save(json.encode(state))
+        except Exception as error:
+            self.problem = f"this gateway cannot save its fleet state: {error}"
+            raise RefusedError("unsaved", self.problem) from error
+        self.state, self.problem = state, ""
+
+    def follow(self, coordinator: Certificate) -> None:
+        """Start a later epoch, with no rounds and no ledger behind it."""
+        no_ledger = {"checkpoint": _EMPTY_LEDGER, "contradiction": "", "terms": None, "terms_at": 0}
+        self.save(coordinator=coordinator, round=0, **no_ledger)
+
+    def adopt(self, revocations: Revocations | None) -> None:
+        if revocations is not None and self.trust.is_news(revocations):
+            self.save(revocations=revocations)
+            self.trust.adopt(revocations)
+
+    def accept(self, offer: TermsOffer, head: Checkpoint) -> None:
+        """Keep later terms, if the ledger with this witnessed checkpoint holds them."""
+        demand(offer.index > self.state.terms_at, "terms that are not new", "stale")
+        logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
+        demand(logged, "terms that are not in the ledger")
+        try:
+            terms = json.decode(offer.entry, type=Terms)
+        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise RefusedError("malformed", f"malformed terms: {error}") from error
+        self.save(terms=terms, terms_at=offer.index)
+
+    def witness(self, note: str, catch_up: CatchUp, coordinator: Certificate) -> Checkpoint | None:
+        """Accept a checkpoint that shares its history with the one held, and keep the longer.
+
+        Returns None if the proof starts from another size, which a lost message can cause.
+
+        Raises:
+            RefusedError: The histories differ. The gateway stays halted for this epoch.
+        """
+        demand(not self.state.contradiction, REWRITTEN)
+        held = self.state.checkpoint
+        offered = held if note and note == held.note else open_checkpoint(note, coordinator)
+        needs_proof = 0 < held.size != offered.size
+        if needs_proof and catch_up.since != held.size:
+            return None
+        old, new = sorted((held, offered), key=lambda checkpoint: checkpoint.size)
+        proof = catch_up.proof if needs_proof else ()
+        if not is_consistent(old.size, old.root, new.size, new.root, proof):
+            log.error("%s: %s", self._name, REWRITTEN)
+            self.save(contradiction=note)
+            raise RefusedError("forbidden", REWRITTEN)
+        self.save(checkpoint=new)
+        return offered

@@ -1,0 +1,247 @@
+"""A party's key folder, which `fedward fleet` fills and a daemon reads.
+
+    private.key       its secret keys; never leaves the machine
+    NAME.request      goes to the authority
+    NAME.certificate  comes back, with the authority's public key
+    sharing           what the site chose to share, when it made its request
+    revocations       optional: a later list of revoked keys, brought by hand
+    broker-ca.crt     optional: from `fedward fleet mosquitto`
+
+Each but the last is JSON that names its format and version.
+"""
+
+import logging
+import os
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+from tempfile import mkstemp
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+
+from msgspec import DecodeError, Meta, Struct, json
+from nacl.exceptions import CryptoError
+from nacl.public import SealedBox
+
+from edge_sdk.errors import InputError, ProtocolError
+from edge_sdk.trust.encoding import Key, Name, check_format
+from edge_sdk.trust.identity import Certificate, Identity, Keys, Revocations, Role, Trust
+
+if TYPE_CHECKING:  # MQTT and TLS are megabytes that a gateway with no fleet does without
+    from edge_sdk.mqtt.connection import Broker
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+PRIVATE_KEY, REVOCATIONS, BROKER_CA = "private.key", "revocations", "broker-ca.crt"
+AUTHORITY_KEY, SHARING = "authority.pub", "sharing"
+_MAX_FILE_BYTES = 100_000_000  # an authority's record of 100,000 gateways takes half of this
+
+Secret = Annotated[bytes, Meta(min_length=64, max_length=64)]
+Sharing = Literal["counts", "pseudonymous", "full"]
+
+
+class KeyFile(Struct, frozen=True, tag_field="format", kw_only=True):
+    version: int = FORMAT_VERSION
+
+
+class PrivateKeyFile(KeyFile, frozen=True, tag="fedward private key"):
+    secret: Secret
+
+
+class CertificateFile(KeyFile, frozen=True, tag="fedward certificate"):
+    """`for_gateways` is a secret that they have in common, sealed to this one's key."""
+
+    authority: Key
+    certificate: Certificate
+    revocations: Revocations
+    for_gateways: bytes = b""
+
+
+class SharingFile(KeyFile, frozen=True, tag="fedward sharing"):
+    share: Sharing
+
+
+class RevocationsFile(KeyFile, frozen=True, tag="fedward revocation list"):
+    revocations: Revocations
+
+
+class AuthorityKeyFile(KeyFile, frozen=True, tag="fedward authority's public key"):
+    fleet: Name
+    authority: Key
+
+
+class _Heading(Struct):
+    format: str
+    version: int
+
+
+File = TypeVar("File", bound=KeyFile)
+
+
+def write_atomically(path: Path, content: bytes, *, mode: int = 0o600) -> None:
+    """After a crash or a power cut, the file holds either its old content or its new."""
+    descriptor, draft = mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            Path(draft).chmod(mode)
+            os.fsync(descriptor)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    if os.name == "posix":  # the rename is durable only once the folder is
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+class FileStore:
+    """A `Store` for `Participant`, in one file whose folder exists."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def load(self) -> bytes | None:
+        return self._path.read_bytes() if self._path.exists() else None
+
+    def save(self, value: bytes) -> None:
+        write_atomically(self._path, value)
+
+
+def write(path: Path, content: KeyFile) -> None:
+    """A file that holds a secret is readable by its owner alone."""
+    mode = 0o600 if hasattr(content, "secret") else 0o644
+    write_atomically(path, json.encode(content) + b"\n", mode=mode)
+
+
+def read_text(path: Path) -> str:
+    """A small file's text, even after a trip through Windows or an editor."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    if len(content) > _MAX_FILE_BYTES:
+        raise InputError(f"{path}: too large to be one of the fleet's files")
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return content.decode(encoding, "replace").replace("\r\n", "\n")
+
+
+def read(path: Path, shape: type[File]) -> File:
+    """Raises `InputError` for a file that is absent, damaged, too new or of another kind."""
+    text, expected = read_text(path), shape.__struct_config__.tag
+    try:
+        heading = json.decode(text, type=_Heading)
+        if heading.format != expected:
+            raise InputError(f"{path}: this is a {heading.format!r} file, not a {expected!r} file")
+        check_format(f"{path}:", heading.version, FORMAT_VERSION)
+        return json.decode(text, type=shape)
+    except (DecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not an intact {expected} file: {error}") from error
+
+
+def load_keys(folder: Path) -> Keys:
+    path = folder / PRIVATE_KEY
+    if not path.exists():
+        raise InputError(
+            f"{folder}: no {PRIVATE_KEY} here: make one with `fedward fleet request`,"
+            " or a new fleet's coordinator's with `fedward fleet create`"
+        )
+    keys = Keys(read(path, PrivateKeyFile).secret)
+    if os.name == "posix" and path.stat().st_mode & 0o007:
+        log.warning("%s can be read by every user of this machine: run chmod 600 on it", path)
+    return keys
+
+
+def load_identity(folder: Path, role: Role) -> Identity:
+    """The party whose key folder this is.
+
+    Raises:
+        InputError: The key or its certificate is missing, damaged, revoked or for another role.
+    """
+    keys = load_keys(folder)
+    path, issued = _certificate_of(keys, folder)
+    trust = _trust(folder, path, issued)
+    try:
+        trust.check(issued.certificate, role)
+    except ProtocolError as error:
+        raise InputError(f"{path}: {error}") from error
+    return Identity(keys, issued.certificate, issued.authority)
+
+
+def load_revocations(folder: Path) -> Revocations:
+    """The latest list in a key folder, checked against the authority's key.
+
+    A daemon passes it to `Rounds.revoke` or `Participant.revoke` as it starts and now and then,
+    so that copying a file is all that an operator has to do.
+    """
+    return _trust(folder, *_certificate_of(load_keys(folder), folder)).revocations
+
+
+def load_sharing(folder: Path) -> Sharing:
+    return read(folder / SHARING, SharingFile).share if (folder / SHARING).exists() else "counts"
+
+
+def load_fleet_secret(folder: Path) -> bytes:
+    """What every gateway knows and the coordinator does not; empty if none came with the keys."""
+    path, issued = _certificate_of(keys := load_keys(folder), folder)
+    try:
+        return issued.for_gateways and SealedBox(keys.boxing).decrypt(issued.for_gateways)
+    except CryptoError:
+        raise InputError(f"{path}: is damaged: run `fedward fleet certify` again") from None
+
+
+def load_authority_key(path: Path) -> bytes:
+    """The authority's public key, from its `authority.pub`, or any certificate or key folder."""
+    if path.is_dir() and not (path / AUTHORITY_KEY).exists():
+        return _certificate_of(load_keys(path), path)[1].authority
+    if path.suffix == ".certificate":
+        return read(path, CertificateFile).authority
+    return read(path / AUTHORITY_KEY if path.is_dir() else path, AuthorityKeyFile).authority
+
+
+def broker_password(keys: Keys) -> str:
+    """The party's password at a broker that `fedward fleet mosquitto` configured."""
+    return sha256(b"fedward broker password\0" + keys.secret).hexdigest()
+
+
+def with_login(broker: "Broker", folder: Path, identity: Identity) -> "Broker":
+    """Add what a broker from `fedward fleet mosquitto` needs, if its CA is in the key folder.
+
+    A daemon passes its configured broker through this. Settings of its own are kept, and the
+    password is never added where it would travel without TLS.
+    """
+    if not (folder / BROKER_CA).exists() or not all(each.is_tls for each in broker.addresses):
+        return broker
+    broker = replace(broker, ca_file=broker.ca_file or folder / BROKER_CA)
+    if broker.username:
+        return broker
+    return replace(broker, username=identity.name, password=broker_password(identity.keys))
+
+
+def _certificate_of(keys: Keys, folder: Path) -> tuple[Path, CertificateFile]:
+    paths = sorted(folder.glob("[!.]*.certificate"))
+    for path in paths:
+        issued = read(path, CertificateFile)
+        if issued.certificate.sign_key == bytes(keys.signing.verify_key):
+            return path, issued
+    if paths:
+        raise InputError(f"{paths[0]}: certifies another key than {folder / PRIVATE_KEY}")
+    raise InputError(
+        f"{folder}: no certificate here yet: run `fedward fleet certify` on the request, and"
+        " copy the .certificate file to this folder"
+    )
+
+
+def _trust(folder: Path, path: Path, issued: CertificateFile) -> Trust:
+    trust = Trust(issued.authority, issued.certificate.fleet)
+    try:
+        trust.adopt(issued.revocations)
+        if (path := folder / REVOCATIONS).exists():
+            trust.adopt(read(path, RevocationsFile).revocations)
+    except ProtocolError as error:
+        raise InputError(f"{path}: {error}") from error
+    return trust

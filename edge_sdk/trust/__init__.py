@@ -1,0 +1,1 @@
+"""Identities, signed bundles, the Merkle log and secure random draws. Nothing here does I/O."""

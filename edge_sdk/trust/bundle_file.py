@@ -1,0 +1,89 @@
+"""The signed container of a bundle, the `.fwb` file.
+
+    magic (8 bytes) | format version (2) | heading length (2) | heading | payload | signature (64)
+
+Numbers are big-endian. The heading holds the signer's certificate, which gives the fleet and the
+epoch, and the release number. The signature covers every byte before it.
+"""
+
+from dataclasses import dataclass
+from struct import Struct
+
+from edge_sdk.errors import BundleError
+from edge_sdk.trust.encoding import Number, Record, decode, encode
+from edge_sdk.trust.identity import Certificate, Identity, Role, is_signed
+from edge_sdk.trust.refusal import RefusedError
+
+FORMAT_VERSION = 1
+_MAGIC = b"\x89FWB\r\n\x1a\n"  # as in PNG, a transfer in text mode breaks it at once
+_PREFIX = Struct(">8sHH")
+
+ReleaseId = tuple[Number, Number]
+"""(epoch, number). A later release compares higher."""
+
+NO_RELEASE: ReleaseId = (0, 0)
+
+
+class _Heading(Record, frozen=True):
+    signer: Certificate
+    number: Number
+
+
+@dataclass(frozen=True)
+class Release:
+    """An opened container."""
+
+    signer: Certificate
+    number: int
+    payload: bytes
+
+    @property
+    def fleet(self) -> str:
+        return self.signer.fleet
+
+    @property
+    def epoch(self) -> int:
+        return self.signer.epoch
+
+    @property
+    def id(self) -> ReleaseId:
+        return self.epoch, self.number
+
+
+def sign_release(identity: Identity, number: int, payload: bytes) -> bytes:
+    heading = encode(_Heading(identity.certificate, number))
+    signed = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(heading)) + heading + payload
+    return signed + identity.sign("release", signed)
+
+
+def open_release(
+    data: bytes, authority: bytes | None = None, *, role: Role = "coordinator"
+) -> Release:
+    """Check a container and return what it holds.
+
+    Without `authority` this shows only that the bytes are as their signer left them, and anyone
+    can be a signer. With it, the signer must be certified by that key for `role`. Whether the
+    signer has since been revoked is not checked here.
+
+    Raises:
+        BundleError: It is not a bundle, is damaged, is too new, or has the wrong signer.
+    """
+    if len(data) < _PREFIX.size + 64 or not data.startswith(_MAGIC):
+        raise BundleError("not a fedward bundle")
+    _, version, length = _PREFIX.unpack_from(data)
+    if version != FORMAT_VERSION:
+        raise BundleError(
+            f"the bundle has format {version} and this fedward reads format {FORMAT_VERSION}:"
+            " upgrade fedward"
+        )
+    signed, signature, start = data[:-64], data[-64:], _PREFIX.size + length
+    try:
+        heading = decode(signed[_PREFIX.size : start], _Heading)
+    except RefusedError as error:
+        raise BundleError("the bundle is damaged: its heading cannot be read") from error
+    signer = heading.signer
+    if not is_signed(signer.sign_key, signature, "release", signer.fleet, signed):
+        raise BundleError("the bundle is damaged: its signature does not match")
+    if authority is not None and not (signer.role == role and signer.is_from(authority)):
+        raise BundleError(f"the bundle is not signed by a {role} that this authority certified")
+    return Release(signer, heading.number, signed[start:])

@@ -1,0 +1,47 @@
+"""MessagePack for the protocol's structs, and the field types that they share."""
+
+from hashlib import sha256
+from typing import Annotated, TypeVar
+
+from msgspec import DecodeError, Meta, Struct, msgpack
+
+from edge_sdk.errors import InputError
+from edge_sdk.trust.refusal import RefusedError
+
+T = TypeVar("T")
+
+# A name goes into topics, ACLs and file names, and must be safe in all three.
+NAME_PATTERN = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,47}\Z"
+
+Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
+Key = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Digest = Key
+Signature = Annotated[bytes, Meta(min_length=64, max_length=64)]
+Number = Annotated[int, Meta(ge=0, le=2**53)]
+
+encode = msgpack.encode
+
+
+class Record(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """A struct that travels without its field names."""
+
+
+def decode(untrusted: bytes, shape: type[T]) -> T:
+    """Parse and validate, or raise `RefusedError`."""
+    try:
+        return msgpack.decode(untrusted, type=shape)
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RefusedError("malformed", f"malformed {shape.__name__}: {error}") from error
+
+
+def check_format(what: str, version: int, known: int) -> None:
+    """Raises `InputError` for something stored in a format that this release does not read."""
+    if version != known:
+        raise InputError(
+            f"{what} has format {version} and this fedward reads format {known}: upgrade fedward"
+        )
+
+
+def digest(*parts: object) -> bytes:
+    """SHA-256 of several values, framed so that no two lists of them run together."""
+    return sha256(encode(parts)).digest()

@@ -1,0 +1,248 @@
+"""Keys, the certificates that name them, and the authority that signs and revokes those."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+from typing import Literal
+
+from msgspec.structs import astuple, replace
+from nacl.exceptions import CryptoError
+from nacl.public import Box, PrivateKey, PublicKey
+from nacl.signing import SigningKey, VerifyKey
+from nacl.utils import random
+
+from edge_sdk.errors import InputError
+from edge_sdk.trust.encoding import NAME_PATTERN, Key, Name, Number, Record, Signature, encode
+from edge_sdk.trust.refusal import demand
+
+Role = Literal["gateway", "coordinator"]
+Purpose = Literal["certificate", "revocations", "request", "message", "release"]
+
+COORDINATOR = "coordinator"
+MAX_REVOKED = 5_000  # the list must fit in one message
+_UNSIGNED = bytes(64)
+
+
+def _statement(purpose: Purpose, fleet: str, data: bytes) -> bytes:
+    # The NULs set these apart from ledger checkpoints, which are signed as plain text.
+    return f"\0fedward 1\0{purpose}\0{fleet}\0".encode() + sha256(data).digest()
+
+
+def is_signed(key: bytes, signature: bytes, purpose: Purpose, fleet: str, data: bytes) -> bool:
+    """Whether `key` signed `data` for this purpose, in this fleet."""
+    try:
+        VerifyKey(key).verify(_statement(purpose, fleet, data), signature)
+    except CryptoError:
+        return False
+    return True
+
+
+def _content(signed: Record) -> bytes:
+    """All of a record but its last field, the signature."""
+    return encode(astuple(signed)[:-1])
+
+
+def check_name(name: str) -> str:
+    if not re.match(NAME_PATTERN, name):
+        raise InputError(
+            f"{name!r} cannot be a name: use up to 48 letters, digits, '-' and '_',"
+            " starting with a letter or digit"
+        )
+    return name
+
+
+class Keys:
+    """A party's long-lived private keys: Ed25519 to sign, X25519 to decrypt."""
+
+    def __init__(self, secret: bytes | None = None) -> None:
+        self.secret = secret or random(64)
+        self.signing = SigningKey(self.secret[:32])
+        self.boxing = PrivateKey(self.secret[32:])
+
+    def sign(self, purpose: Purpose, fleet: str, data: bytes) -> bytes:
+        return self.signing.sign(_statement(purpose, fleet, data)).signature
+
+    def request(self, name: str) -> "Request":
+        """Ask to be certified as `name`. The request holds nothing secret."""
+        public = bytes(self.signing.verify_key), bytes(self.boxing.public_key)
+        draft = Request(check_name(name), *public, _UNSIGNED)
+        return replace(draft, signature=self.sign("request", "", _content(draft)))
+
+
+class Request(Record, frozen=True):
+    """A name and public keys, signed by their holder."""
+
+    name: Name
+    sign_key: Key
+    box_key: Key
+    signature: Signature
+
+
+class Certificate(Record, frozen=True):
+    """The authority's word that these keys speak for this name.
+
+    A coordinator's `epoch` orders all that it signs. A gateway's counts the keys certified
+    under its name, so that a new key displaces the old.
+    """
+
+    fleet: Name
+    name: Name
+    role: Role
+    epoch: Number
+    sign_key: Key
+    box_key: Key
+    signature: Signature
+
+    @property
+    def fingerprint(self) -> bytes:
+        return sha256(self.sign_key).digest()[:16]
+
+    def is_from(self, authority: bytes) -> bool:
+        return is_signed(authority, self.signature, "certificate", self.fleet, _content(self))
+
+
+class Revocations(Record, frozen=True):
+    """Fingerprints of every revoked key. A list with a higher number replaces this one."""
+
+    number: Number = 0
+    fingerprints: tuple[bytes, ...] = ()
+    signature: Signature = _UNSIGNED
+
+    def is_from(self, authority: bytes, fleet: str) -> bool:
+        return is_signed(authority, self.signature, "revocations", fleet, _content(self))
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that a party needs to take part: its keys, their certificate, the authority's key."""
+
+    keys: Keys
+    certificate: Certificate
+    authority: bytes
+
+    @property
+    def name(self) -> str:
+        return self.certificate.name
+
+    @property
+    def fleet(self) -> str:
+        return self.certificate.fleet
+
+    @property
+    def epoch(self) -> int:
+        return self.certificate.epoch
+
+    def sign(self, purpose: Purpose, data: bytes) -> bytes:
+        return self.keys.sign(purpose, self.fleet, data)
+
+
+class Trust:
+    """Whom one party believes: those certified by its authority and not since revoked."""
+
+    def __init__(self, authority: bytes, fleet: str) -> None:
+        self._authority, self._fleet = authority, fleet
+        self._revoked: frozenset[bytes] = frozenset()
+        self._is_certified = lru_cache(4096)(lambda certificate: certificate.is_from(authority))
+        self.revocations = Revocations()
+
+    def check(self, certificate: Certificate, role: Role) -> None:
+        """Raise `RefusedError` unless the certificate is good for this role."""
+        name = certificate.name
+        certified = certificate.fleet == self._fleet and self._is_certified(certificate)
+        demand(certified, f"{name} is not certified by this fleet's authority", "stranger")
+        demand(certificate.role == role, f"{name} is not a {role}", "stranger")
+        self.check_not_revoked(certificate)
+
+    def check_not_revoked(self, certificate: Certificate) -> None:
+        demand(not self.is_revoked(certificate), f"{certificate.name} is revoked", "revoked")
+
+    def is_revoked(self, certificate: Certificate) -> bool:
+        return certificate.fingerprint in self._revoked
+
+    def is_news(self, revocations: Revocations) -> bool:
+        """Whether a list is later than the one held. A forged one raises `RefusedError`."""
+        if revocations.number <= self.revocations.number:
+            return False
+        genuine = revocations.is_from(self._authority, self._fleet)
+        demand(genuine, "the revocation list is not from this fleet's authority", "signature")
+        return True
+
+    def adopt(self, revocations: Revocations) -> None:
+        if self.is_news(revocations):
+            self.revocations = revocations
+            self._revoked = frozenset(revocations.fingerprints)
+
+
+class Authority:
+    """A fleet's root of trust. Whoever holds it can invent gateways, so keep it offline."""
+
+    def __init__(
+        self,
+        fleet: str,
+        keys: Keys,
+        issued: Iterable[Certificate] = (),
+        revocations: Revocations | None = None,
+    ) -> None:
+        self.fleet, self.keys = check_name(fleet), keys
+        self.issued = list(issued)
+        self.revocations = revocations or Revocations()
+
+    @classmethod
+    def create(cls, fleet: str) -> "Authority":
+        return cls(fleet, Keys())
+
+    @property
+    def public_key(self) -> bytes:
+        return bytes(self.keys.signing.verify_key)
+
+    def enrol(self, name: str, role: Role = "gateway") -> Identity:
+        """Make keys and certify them in one step, for a party that lives in this process."""
+        keys = Keys()
+        return Identity(keys, self.certify(keys.request(name), role), self.public_key)
+
+    def certify(self, request: Request, role: Role = "gateway") -> Certificate:
+        """Sign a request. Each certificate for a coordinator opens a new epoch.
+
+        A request that was granted before gets the same certificate again.
+
+        Raises:
+            InputError: The request is forged, or its keys are weak, revoked or another's.
+        """
+        name, public = request.name, (request.sign_key, request.box_key)
+        if not is_signed(request.sign_key, request.signature, "request", "", _content(request)):
+            raise InputError(f"the request for {name} is not signed by its own key")
+        if role == "gateway" and name.lower() == COORDINATOR:
+            raise InputError(f"a gateway cannot be called {name}")
+        try:
+            Box(self.keys.boxing, PublicKey(request.box_key))
+        except CryptoError as error:
+            raise InputError(f"the request for {name} holds a weak key") from error
+        for old in self.issued:
+            if old.sign_key == request.sign_key or old.box_key[:31] == request.box_key[:31]:
+                if self.is_revoked(old):
+                    raise InputError(f"the keys of {name} are revoked: it must make new ones")
+                if (old.name, old.role, old.sign_key, old.box_key) != (name, role, *public):
+                    raise InputError(f"the keys of {name} already belong to {old.name}")
+                return old
+        earlier = sum(
+            old.role == role and (role == "coordinator" or old.name == name) for old in self.issued
+        )
+        draft = Certificate(self.fleet, name, role, earlier + 1, *public, _UNSIGNED)
+        signature = self.keys.sign("certificate", self.fleet, _content(draft))
+        self.issued.append(replace(draft, signature=signature))
+        return self.issued[-1]
+
+    def revoke(self, *certificates: Certificate) -> Revocations:
+        """Issue the next list, which also names every key revoked before."""
+        revoked = {*self.revocations.fingerprints, *(each.fingerprint for each in certificates)}
+        if len(revoked) > MAX_REVOKED:
+            raise InputError(f"a fleet can revoke {MAX_REVOKED:,} keys: start a new fleet")
+        draft = Revocations(self.revocations.number + 1, tuple(sorted(revoked)))
+        signature = self.keys.sign("revocations", self.fleet, _content(draft))
+        self.revocations = replace(draft, signature=signature)
+        return self.revocations
+
+    def is_revoked(self, certificate: Certificate) -> bool:
+        return certificate.fingerprint in self.revocations.fingerprints
