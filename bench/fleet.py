@@ -10,7 +10,7 @@ from functools import partial
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.fleet.mqtt import Rounds
 from edge_sdk.errors import FleetError
-from edge_sdk.mqtt.connection import Broker
+from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.tasks import Worker
 from edge_sdk.service.event_loop import Loop

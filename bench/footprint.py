@@ -22,12 +22,12 @@ from coordinator.pki.enrolment import certificate_file, write_request
 from coordinator.training.federation import Federation, Plan
 from edge_sdk import Detector, Gateway
 from edge_sdk.flows import FLOWS
+from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway.database import Store
 from edge_sdk.gateway.link_budget import MONTH_S, Meter
 from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.learn.queries import Survey
-from edge_sdk.learn.traffic import select
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.models.networks import network_for
 from edge_sdk.mqtt.connection import CONNECTION_BYTES, MESSAGE_BYTES, charge, keepalive_s

@@ -8,7 +8,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from bench.timings.device import WARD_BUNDLE
-from coordinator.releases.release_gate import Ruling
 from coordinator.review.cases import Filed
 from coordinator.service import Service
 from coordinator.store.ledger import RoundEntry
@@ -19,6 +18,7 @@ from coordinator.store.records import (
     ReleaseRecord,
     ReleaseState,
     RoundRecord,
+    Ruling,
 )
 from coordinator.training.drift import Drift
 from edge_sdk.detect.bundle import LOGITS, Model

@@ -21,7 +21,8 @@ from edge_sdk.errors import FleetError
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
 from edge_sdk.learn.site import Site
-from edge_sdk.mqtt.connection import Broker, down_topic, up_topic
+from edge_sdk.mqtt.broker import Broker
+from edge_sdk.mqtt.connection import down_topic, up_topic
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import Header, Kind
 from edge_sdk.protocol.member import Member

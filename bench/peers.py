@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGIT_STEP
+from edge_sdk.detect.explain import COALITIONS
 from edge_sdk.detect.scorer import Scorer
-from edge_sdk.detect.shapley import COALITIONS
 from edge_sdk.features.encoder import ONE
 from edge_sdk.features.grid import Cells
 from edge_sdk.learn.fedprox import LocalTraining

@@ -18,6 +18,7 @@ from bench.confinement import megabytes
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk.detect.detector import Detector
 from edge_sdk.errors import FedwardError, InputError
+from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.gateway.control_socket import ask
 from edge_sdk.gateway.lifecycle import Gateway
@@ -25,7 +26,6 @@ from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.from_files import incidents_in
 from edge_sdk.incidents.triage import Policy, Triage
 from edge_sdk.learn.alone import take_as_ordinary
-from edge_sdk.learn.traffic import in_time_order, select
 from edge_sdk.sinks.formats import Event, eve
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority

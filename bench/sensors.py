@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from msgspec import json
 
+from edge_sdk.flows.batches import constant
 from edge_sdk.flows.layout import Batch
-from edge_sdk.learn.traffic import constant
 from edge_sdk.sinks.formats import utc
 
 _ETHERNET = 14

@@ -17,7 +17,8 @@ from bench.dataset import Dataset, Part
 from bench.fleet import LocalFleet, local_fleet
 from bench.report import render
 from bench.results import Report, TrainingRound
-from coordinator.releases.release_gate import Ruling, rule
+from coordinator.releases.release_gate import rule
+from coordinator.store.records import Ruling
 from coordinator.training.aggregation import total
 from coordinator.training.federation import Federation, Plan, Progress, Training
 from edge_sdk.detect.costs import Costs
@@ -26,7 +27,7 @@ from edge_sdk.errors import FleetError
 from edge_sdk.features.grid import Cells
 from edge_sdk.learn.queries import Counts, mean_faithfulness
 from edge_sdk.learn.site import Site
-from edge_sdk.mqtt.connection import Broker
+from edge_sdk.mqtt.broker import Broker
 from edge_sdk.privacy.budget import Budget
 from edge_sdk.trust.bundle_file import sign_release
 

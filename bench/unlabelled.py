@@ -19,11 +19,11 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows import BENIGN, FLOWS, Batch, read_flows, read_labelled
+from edge_sdk.flows.batches import constant, joined, pieces, select
 from edge_sdk.incidents.triage import DAY_S, Policy, Triage
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.site import Site
-from edge_sdk.learn.traffic import constant, joined, pieces, select
 from edge_sdk.learn.unlabelled import CLASSES, MIN_FLOWS, training_rows
 
 LEARNING_SHARE = 0.6

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edge_sdk.errors import InputError
+from edge_sdk.flows.batches import in_time_order
 from edge_sdk.flows.layout import BENIGN, Batch
-from edge_sdk.learn.traffic import Episodes, Exchange, exchanges, in_time_order
 from edge_sdk.synthetic.attacks import with_attacks
+from edge_sdk.synthetic.exchanges import Episodes, Exchange, exchanges
 
 __all__ = ["DEVICE_NAMES", "ward_flows", "write_conn_log"]
 

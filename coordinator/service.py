@@ -23,10 +23,10 @@ from coordinator.store.database import State, open_database
 from edge_sdk.errors import FedwardError
 from edge_sdk.gateway.membership import broker_of
 from edge_sdk.gateway.settings import Fleet
-from edge_sdk.gateway.state_folder import occupied
-from edge_sdk.incidents.events import printable
-from edge_sdk.mqtt.connection import Broker
-from edge_sdk.service.key_files import load_identity, load_revocations, write_atomically
+from edge_sdk.mqtt.broker import Broker
+from edge_sdk.service.key_files import load_identity, load_revocations
+from edge_sdk.storage import occupied, write_atomically
+from edge_sdk.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,10 @@ from coordinator.training.federation import Plan
 from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.gateway.settings import default_state
 from edge_sdk.learn.queries import MAX_CLASSES
 from edge_sdk.learn.unlabelled import CLASSES
-from edge_sdk.mqtt.connection import Address
-from edge_sdk.service.config import load_toml
+from edge_sdk.mqtt.broker import Address
+from edge_sdk.service.config import default_state, load_toml
 from edge_sdk.service.key_files import read_text
 from edge_sdk.sinks.outlets import Sink
 

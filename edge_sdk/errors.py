@@ -26,3 +26,11 @@ def in_words(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error)
+
+
+def check_format(what: str, version: int, known: int) -> None:
+    """Raises `InputError` for something stored in a format that this release does not read."""
+    if version != known:
+        raise InputError(
+            f"{what} has format {version} and this fedward reads format {known}: upgrade fedward"
+        )

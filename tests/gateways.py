@@ -12,9 +12,9 @@ from pathlib import Path
 from bench.ward import ward_flows
 from edge_sdk import Gateway, InputError
 from edge_sdk.flows import FLOWS
+from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway.control_socket import ask
-from edge_sdk.learn.traffic import select
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 from tests.samples import train

@@ -52,7 +52,7 @@ def command(
         from bench.dataset import Dataset
         from bench.simulation import Setup, simulate
         from bench.ward import ward_flows, write_conn_log
-        from edge_sdk.mqtt.connection import Broker
+        from edge_sdk.mqtt.broker import Broker
 
     recipe = recipes.load(name, gateways=gateways, rounds=rounds)
     plan = recipe.plan if seed is None else replace(recipe.plan, seed=seed)

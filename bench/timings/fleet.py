@@ -27,7 +27,7 @@ def command(gateways: int, parameters: int, rounds: int, broker: str | None, as_
         import numpy as np
 
         from bench.fleet import local_fleet
-        from edge_sdk.mqtt.connection import Broker
+        from edge_sdk.mqtt.broker import Broker
         from edge_sdk.protocol.tasks import Contribution, Task
 
     allow_sockets(gateways)

@@ -61,8 +61,8 @@ def _speed(seed: int) -> dict[str, Any]:
     from bench.ward import ward_flows, write_conn_log
     from edge_sdk.detect.detector import Detector
     from edge_sdk.flows import read_flows
+    from edge_sdk.flows.batches import joined, pieces, select
     from edge_sdk.learn.alone import learn
-    from edge_sdk.learn.traffic import joined, pieces, select
 
     with TemporaryDirectory() as folder:
         log = Path(folder, "conn.log")

@@ -52,7 +52,7 @@ def run(settings: Path) -> None:
 @click.option("--wait", is_flag=True, help="First wait until a release is live, or it rests.")
 def status(settings: Path, as_json: bool, wait: bool) -> None:
     """Ask a running coordinator how it is. The exit status is 1 if it has a problem."""
-    from edge_sdk.incidents.events import printable
+    from edge_sdk.text import printable
 
     if wait:
         _wait_for_release(settings)
@@ -118,7 +118,7 @@ def _wait_for_release(settings: Path) -> None:
     import time
 
     from edge_sdk.errors import FleetError
-    from edge_sdk.incidents.events import printable
+    from edge_sdk.text import printable
 
     said, patience = "", time.monotonic() + 30  # it may have been started a moment ago
     while True:

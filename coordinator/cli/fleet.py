@@ -176,7 +176,7 @@ def mosquitto(
     """
     from coordinator.pki.enrolment import Office
     from coordinator.pki.mosquitto import configure
-    from edge_sdk.mqtt.connection import Address
+    from edge_sdk.mqtt.broker import Address
     from edge_sdk.service.key_files import BROKER_CA
 
     office = Office.load(authority)

@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 import iotcore
 
 from edge_sdk.errors import FleetError
-from edge_sdk.mqtt.connection import MAX_PACKET_BYTES, Address, Broker
+from edge_sdk.mqtt.broker import Address, Broker
+from edge_sdk.mqtt.connection import MAX_PACKET_BYTES
 
 # rumqttd keeps a log for each subscription, delivered or not, and by default lets it reach 1 GB.
 # Here a gateway's holds one large model, and the coordinator's a thousand uploads.

@@ -13,7 +13,8 @@ from coordinator.review.cases import Cases
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
 from edge_sdk.errors import FleetError
-from edge_sdk.mqtt.connection import Broker, Link, down_topic, up_topic
+from edge_sdk.mqtt.broker import Broker
+from edge_sdk.mqtt.connection import Link, down_topic, up_topic
 from edge_sdk.protocol.messages import Terms
 from edge_sdk.protocol.secagg_group import Mail
 from edge_sdk.protocol.tasks import Task

@@ -17,6 +17,7 @@ from nacl.public import PublicKey, SealedBox
 from nacl.utils import random
 
 from edge_sdk.errors import InputError
+from edge_sdk.mqtt.broker import broker_password
 from edge_sdk.service import key_files
 from edge_sdk.service.key_files import KeyFile, Secret
 from edge_sdk.trust.encoding import Name
@@ -60,7 +61,7 @@ def fingerprint(key: bytes) -> str:
 def _request(name: str, keys: Keys) -> RequestFile:
     # The password is 256 random bits, so mosquitto's few iterations are enough.
     salt = random(12)
-    hashed = pbkdf2_hmac("sha512", key_files.broker_password(keys).encode(), salt, 101)
+    hashed = pbkdf2_hmac("sha512", broker_password(keys).encode(), salt, 101)
     login = f"$7$101${b64encode(salt).decode()}${b64encode(hashed).decode()}"
     return RequestFile(keys.request(name), login)
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from coordinator.pki.enrolment import Office
 from edge_sdk.errors import InputError
 from edge_sdk.mqtt.connection import MAX_PACKET_BYTES, down_topic, up_topic
-from edge_sdk.service.key_files import BROKER_CA, write_atomically
+from edge_sdk.service.key_files import BROKER_CA
+from edge_sdk.storage import write_atomically
 from edge_sdk.trust.identity import COORDINATOR
 
 _TEN_YEARS = "3653"

@@ -2,33 +2,25 @@
 
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from coordinator.store.records import Ruling
 from coordinator.training.aggregation import total
 from edge_sdk.detect.bundle import LOGITS, Model
 from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.metrics import calibration_error
 from edge_sdk.detect.scorer import Scorer
-from edge_sdk.learn.queries import Counts, mean_faithfulness
+from edge_sdk.learn.queries import Counts, attacks_are_generated, mean_faithfulness
 from edge_sdk.learn.rows import Rows
 from edge_sdk.learn.site import output_counts
+from edge_sdk.models.calibration import fit_calibration
 
 MAX_ECE = 0.05
 MIN_FAITHFULNESS = 0.7
 _OF_BLIND_COST = 0.99
 _LEAST_SIGNAL = 20  # rows for each unit of noise on a count; noise alone makes about 8
-
-
-class Ruling(msgspec.Struct, frozen=True):
-    """The gate's figures, each the median group's, and its objections. With none, it ships."""
-
-    objections: list[str]
-    cost: float  # expected, a row
-    rival_cost: float  # of the current release, or else of the best action taken blindly
-    ece: float
-    faithfulness: float | None
 
 
 def rule(
@@ -91,3 +83,31 @@ def _cost(model: Model, outputs: NDArray[np.int64], costs: Costs) -> float:
 
 def _outputs(model: Model, rows: Rows) -> NDArray[np.int64]:
     return output_counts(rows, Scorer(model).outputs(rows.cells))
+
+
+def judge(
+    candidate: Model,
+    current: Model | None,
+    groups: Sequence[Counts],
+    *,
+    costs: Costs,
+    trusted: Rows | None,
+) -> Ruling:
+    """As `rule`, except where the attacks are generated.
+
+    Those are far commoner than real ones, so a `p` that suits real traffic looks wrong on them,
+    and a model would win by raising more alerts. Each model is then judged with the `p` that fits
+    those rows, which leaves how well it tells them apart. Trusted rows judge what would ship.
+    """
+    as_shipped = rule(candidate, current, groups, costs=costs, trusted=trusted)
+    if not attacks_are_generated(groups):
+        return as_shipped
+    by_the_fleet = rule(candidate, current, groups, costs=costs).objections
+    by_trusted_rows = [each for each in as_shipped.objections if each not in by_the_fleet]
+
+    def refitted(model: Model, outputs: str) -> Model:
+        return replace(model, calibration=fit_calibration(*total(groups)[outputs]))
+
+    rival = current and refitted(current, "rival_outputs")
+    ruling = rule(refitted(candidate, "outputs"), rival, groups, costs=costs)
+    return replace(ruling, objections=ruling.objections + by_trusted_rows)

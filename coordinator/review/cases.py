@@ -13,13 +13,12 @@ from msgspec import Struct, ValidationError, convert, field, json, to_builtins
 from coordinator.review import tables
 from coordinator.review.tables import Filed
 from coordinator.store.ledger import FORMAT_VERSION, Ledger, Policy
-from edge_sdk.errors import InputError
-from edge_sdk.gateway.review_queue import Answer
+from edge_sdk.errors import InputError, check_format
+from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.protocol.messages import MAX_VERDICTS, Verdict
 from edge_sdk.sinks.formats import Event
-from edge_sdk.trust.encoding import check_format
 
 __all__ = ["Answer", "Case", "Cases", "Counts", "Filed"]
 

@@ -11,7 +11,8 @@ from coordinator.review.cases import Cases, Filed
 from edge_sdk.flows.limits import MAX_COUNT, MAX_SECONDS
 from edge_sdk.incidents.events import Incident
 from edge_sdk.protocol.messages import Receipt, Report
-from edge_sdk.trust.refusal import MAX_TEXT, Refusals, RefusedError
+from edge_sdk.text import MAX_TEXT
+from edge_sdk.trust.refusal import Refusals, RefusedError
 
 _INCIDENT = json.Decoder(Incident)
 

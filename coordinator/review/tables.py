@@ -9,9 +9,10 @@ from msgspec import json
 
 from coordinator.review.similarity import NEAR, Likeness, likeness_of
 from coordinator.store.ledger import FORMAT_VERSION
-from edge_sdk.gateway.review_queue import Answer
-from edge_sdk.incidents.events import Incident, printable
+from edge_sdk.incidents.answers import Answer
+from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.triage import DAY_S
+from edge_sdk.text import printable
 
 KEPT_INCIDENTS, KEPT_FOR_A_GATEWAY, KEPT_DAYS = 200_000, 10_000, 90
 OPEN_S = 7 * DAY_S

@@ -11,7 +11,7 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from coordinator.fleet.presence import Roster
-from coordinator.judging import judge
+from coordinator.releases.release_gate import judge
 from coordinator.releases.rollout import Rollout
 from coordinator.scheduling import triggers as planning
 from coordinator.scheduling.round_log import Journal

@@ -21,8 +21,7 @@ from coordinator.store.records import (
     RoundRecord,
     Run,
 )
-from edge_sdk.errors import InputError
-from edge_sdk.trust.encoding import check_format
+from edge_sdk.errors import InputError, check_format
 
 FORMAT_VERSION = 1
 

@@ -9,10 +9,9 @@ from datetime import datetime, timezone
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from edge_sdk.errors import InputError
+from edge_sdk.errors import InputError, check_format
 from edge_sdk.protocol.messages import ReleaseEntry, Terms
 from edge_sdk.trust.checkpoint import Checkpoint, sign_checkpoint
-from edge_sdk.trust.encoding import check_format
 from edge_sdk.trust.identity import Certificate, Identity, Revocations
 from edge_sdk.trust.merkle import Frontier, MerkleTree
 

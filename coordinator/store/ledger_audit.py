@@ -21,12 +21,11 @@ from coordinator.store.ledger import (
     RoundEntry,
     stored_entries,
 )
-from edge_sdk.errors import InputError, ProtocolError
+from edge_sdk.errors import InputError, ProtocolError, check_format
 from edge_sdk.protocol.member_state import read_state
 from edge_sdk.protocol.messages import ReleaseEntry
 from edge_sdk.service.key_files import read_text
 from edge_sdk.trust.checkpoint import open_checkpoint, origin
-from edge_sdk.trust.encoding import check_format
 from edge_sdk.trust.identity import Certificate, Trust
 from edge_sdk.trust.merkle import MerkleTree
 from edge_sdk.trust.refusal import demand

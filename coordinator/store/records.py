@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
-from coordinator.releases.release_gate import Ruling
 from coordinator.training.drift import Drift
 from coordinator.training.federation import Training
 from edge_sdk.detect.bundle import Calibration
@@ -177,3 +177,13 @@ class Agenda(Struct):
     observed: dict[str, int] = {}
     drift: Drift | None = None
     answered: list[str] = []
+
+
+class Ruling(msgspec.Struct, frozen=True):
+    """The gate's figures, each the median group's, and its objections. With none, it ships."""
+
+    objections: list[str]
+    cost: float  # expected, a row
+    rival_cost: float  # of the current release, or else of the best action taken blindly
+    ece: float
+    faithfulness: float | None

@@ -15,7 +15,7 @@ def command(settings: Path | None) -> None:
     anything is wrong.
     """
     from edge_sdk.gateway.doctor import check_up
-    from edge_sdk.incidents.events import printable
+    from edge_sdk.text import printable
 
     findings = check_up(settings)
     for subject, found, advice in findings:

@@ -34,7 +34,7 @@ def status(settings: Path, as_json: bool) -> None:
     """Ask a running gateway how it is. The exit status is 1 if it has a problem."""
     from edge_sdk.gateway.control_socket import ask
     from edge_sdk.gateway.settings import load_settings
-    from edge_sdk.incidents.events import printable
+    from edge_sdk.text import printable
 
     reply = ask(load_settings(settings).socket_path, "status")
     del reply["type"]
@@ -68,9 +68,10 @@ def verify(settings: Path) -> None:
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 def reset(settings: Path, yes: bool) -> None:
     """Erase a stopped gateway's flows, incidents, detectors and keys."""
-    from edge_sdk.flows.problems import counted
     from edge_sdk.gateway.settings import load_settings
-    from edge_sdk.gateway.state_folder import belongings, erase, occupied
+    from edge_sdk.gateway.state_folder import belongings, erase
+    from edge_sdk.storage import occupied
+    from edge_sdk.text import counted
 
     site = load_settings(settings)
     with occupied(site.state):

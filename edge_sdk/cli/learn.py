@@ -31,8 +31,8 @@ def command(
     """
     from edge_sdk import Detector
     from edge_sdk.flows import FLOWS
-    from edge_sdk.flows.problems import counted
     from edge_sdk.learn.alone import learn
+    from edge_sdk.text import counted
     from edge_sdk.trust.bundle_file import sign_release
     from edge_sdk.trust.identity import Authority
 
@@ -76,7 +76,7 @@ def _address(text: str) -> str:
 
 def _read(files: tuple[str, ...]) -> "list[Batch]":
     from edge_sdk.flows import FLOWS, read_flows
-    from edge_sdk.learn.traffic import joined
+    from edge_sdk.flows.batches import joined
 
     runs, count = [], 0
     for file in files:

@@ -71,11 +71,10 @@ def command(
 def _shown(fields: dict[str, Any], in_full: bool) -> str:
     from msgspec import convert
 
-    from edge_sdk.flows.problems import counted
     from edge_sdk.gateway.review_queue import Case
-    from edge_sdk.incidents.events import printable
     from edge_sdk.incidents.wording import in_words
     from edge_sdk.sinks.formats import utc
+    from edge_sdk.text import counted, printable
 
     case = convert(fields, Case)
     incident, answer = case.incident, case.answer

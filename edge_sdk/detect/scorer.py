@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Model
-from edge_sdk.detect.explain import Game, Games, games_on
+from edge_sdk.detect.explain import COALITIONS, Game, Games, design_for, games_on
 from edge_sdk.detect.runtime import Runtime
-from edge_sdk.detect.shapley import COALITIONS, design_for
 from edge_sdk.errors import BundleError
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import columns_of

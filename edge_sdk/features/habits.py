@@ -9,10 +9,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.errors import InputError
+from edge_sdk.errors import InputError, check_format
 from edge_sdk.features.arithmetic import Arithmetic, Column
 from edge_sdk.features.history import BLOCK
-from edge_sdk.trust.encoding import check_format
 
 MAX_HABITS = 12_288
 """Hosts, plus each one's peers, plus each one's services."""

@@ -12,7 +12,8 @@ from edge_sdk.flows._formats import TABLES
 from edge_sdk.flows._records import Records, Wanted
 from edge_sdk.flows._values import key
 from edge_sdk.flows.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
-from edge_sdk.flows.problems import Tally, counted
+from edge_sdk.flows.problems import Tally
+from edge_sdk.text import counted
 
 _SEPARATORS = ";\t|,"  # In a tie the commas are decimal commas.
 _IOT23_GAP = "   "  # IoT-23 appends its label columns with this in place of the separator.

@@ -11,7 +11,8 @@ from edge_sdk.flows._values import PROTOCOLS
 from edge_sdk.flows.flow import Flow, stack_flows
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_OPEN_FLOWS
-from edge_sdk.flows.problems import Tally, counted
+from edge_sdk.flows.problems import Tally
+from edge_sdk.text import counted
 
 Frame = tuple[float, int, bytes, int]
 """Its time, its link type, its first bytes and its length on the wire."""

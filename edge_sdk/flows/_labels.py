@@ -14,7 +14,7 @@ from edge_sdk.flows._records import Records
 from edge_sdk.flows._values import key, text
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.flows.limits import MAX_NAME_CHARS
-from edge_sdk.flows.problems import listed, quoted
+from edge_sdk.text import listed, quoted
 
 # Each list is in order of preference, as keys.
 _VERDICT_COLUMNS = (

@@ -9,7 +9,8 @@ from edge_sdk.flows._flow_table import FlowTable, Frame
 from edge_sdk.flows._packets import HEADER_BYTES, LINKS
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import BATCH_FLOWS, MAX_INTERFACES, MAX_PACKET_BYTES, MAX_SECONDS
-from edge_sdk.flows.problems import Tally, counted
+from edge_sdk.flows.problems import Tally
+from edge_sdk.text import counted
 
 _PCAP_MAGICS = {
     struct.pack(f"{order}I", magic): (order, tick)

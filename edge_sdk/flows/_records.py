@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from edge_sdk.flows import _values
 from edge_sdk.flows.layout import Batch
-from edge_sdk.flows.problems import Tally, quoted
+from edge_sdk.flows.problems import Tally
+from edge_sdk.text import quoted
 
 Floats = NDArray[np.float64]
 

@@ -14,7 +14,7 @@ from edge_sdk.flows._records import Floats, Records
 from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.limits import MAX_COUNT, MAX_SECONDS
-from edge_sdk.flows.problems import listed, quoted
+from edge_sdk.text import listed, quoted
 
 _TEXT_FIELDS = {"event", "proto", "ip_proto", "src_ip", "dst_ip", "src_mac", "device"}
 _ETHERNET_BYTES = 14

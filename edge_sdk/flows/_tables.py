@@ -14,7 +14,7 @@ from edge_sdk.flows._labels import BENIGN_WORDS, tidy
 from edge_sdk.flows._records import Records
 from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import BENIGN, Batch, Layout
-from edge_sdk.flows.problems import listed
+from edge_sdk.text import listed
 
 # Names are matched as lower-case words with one space between them.
 _SOURCE, _DESTINATION = "(s|src|source|orig|client)", "(d|ds|dst|dest|destination|resp|server)"

@@ -11,7 +11,8 @@ from edge_sdk.flows._flow_table import FlowTable, Frame
 from edge_sdk.flows._packets import ETHERNET, HEADER_BYTES, RADIOTAP, RAW_IP
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import BATCH_FLOWS, MAX_OPEN_FLOWS
-from edge_sdk.flows.problems import OnProblem, Tally, counted, log_problem
+from edge_sdk.flows.problems import OnProblem, Tally, log_problem
+from edge_sdk.text import counted
 
 # From Linux's headers; Python's socket module lacks them.
 _ETH_P_ALL = 3

@@ -12,7 +12,8 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows import _values
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_COUNT, MAX_LINE_BYTES, MAX_SECONDS
-from edge_sdk.flows.problems import OnProblem, Tally, log_problem, quoted
+from edge_sdk.flows.problems import OnProblem, Tally, log_problem
+from edge_sdk.text import quoted
 
 _Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import msgspec
 
+from edge_sdk.text import counted
+
 
 class Problem(msgspec.Struct, frozen=True):
     """Something that a person should hear about; `str()` gives the line to show.
@@ -28,21 +30,6 @@ OnProblem = Callable[[Problem], object]
 
 def log_problem(problem: Problem) -> None:
     logging.getLogger("edge_sdk.flows").warning("%s", problem)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def quoted(value: object) -> str:
-    """Someone else's text, made short and safe for one line of a terminal."""
-    text = str(value)
-    return repr(text if len(text) <= 40 else f"{text[:40]}...")
-
-
-def listed(values: list[str], most: int = 8) -> str:
-    more = f" and {len(values) - most} more" if len(values) > most else ""
-    return ", ".join(map(quoted, values[:most])) + more
 
 
 class Tally:

@@ -14,7 +14,8 @@ from edge_sdk.flows._pcap import is_capture, read_capture
 from edge_sdk.flows._records import join, take
 from edge_sdk.flows._text import TextReader, decode
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
-from edge_sdk.flows.problems import OnProblem, Problem, Tally, counted, listed, log_problem
+from edge_sdk.flows.problems import OnProblem, Problem, Tally, log_problem
+from edge_sdk.text import counted, listed
 
 Source = str | os.PathLike[str]
 

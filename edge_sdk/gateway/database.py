@@ -7,10 +7,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from edge_sdk.errors import check_format
 from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.gateway.state_folder import DATABASE
 from edge_sdk.service.health import Health
-from edge_sdk.trust.encoding import check_format
 
 FORMAT_VERSION = 1
 

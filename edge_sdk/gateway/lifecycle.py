@@ -21,15 +21,16 @@ from edge_sdk.gateway.model_store import Shelf
 from edge_sdk.gateway.requests import Status
 from edge_sdk.gateway.review_queue import Desk
 from edge_sdk.gateway.settings import MB, Settings, load_settings
-from edge_sdk.gateway.state_folder import occupied
+from edge_sdk.gateway.sink_feeder import Spooler
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.triage import Finding
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_identity
-from edge_sdk.service.workers import Courier, Spooler, Worker
+from edge_sdk.service.workers import Courier, Worker
 from edge_sdk.sinks.outlets import open_outlet
+from edge_sdk.storage import occupied
 
 if TYPE_CHECKING:
     from edge_sdk.gateway.membership import Membership

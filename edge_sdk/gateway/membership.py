@@ -17,20 +17,15 @@ from edge_sdk.gateway.settings import Fleet, Settings
 from edge_sdk.gateway.state_folder import FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.learn.observation import Unobserved
-from edge_sdk.mqtt.connection import Broker
+from edge_sdk.mqtt.broker import Broker, with_login
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.member_state import REWRITTEN
 from edge_sdk.protocol.messages import Status, Terms
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service.health import Health
-from edge_sdk.service.key_files import (
-    FileStore,
-    load_fleet_secret,
-    load_revocations,
-    load_sharing,
-    with_login,
-)
+from edge_sdk.service.key_files import load_fleet_secret, load_revocations, load_sharing
 from edge_sdk.service.workers import Worker
+from edge_sdk.storage import FileStore
 from edge_sdk.trust.identity import Identity
 
 if TYPE_CHECKING:

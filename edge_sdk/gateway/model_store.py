@@ -16,7 +16,7 @@ from edge_sdk.gateway.sample import Run
 from edge_sdk.gateway.settings import Settings
 from edge_sdk.gateway.state_folder import LAST_GOOD, OWN, PERSONAL, RELEASE
 from edge_sdk.service.health import Health
-from edge_sdk.service.key_files import write_atomically
+from edge_sdk.storage import write_atomically
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release, sign_release
 from edge_sdk.trust.identity import Identity
 

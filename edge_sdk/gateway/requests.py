@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from edge_sdk.gateway.review_queue import Answer
+from edge_sdk.incidents.answers import Answer
 
 
 class _Request(Struct, frozen=True, tag_field="command", forbid_unknown_fields=True):

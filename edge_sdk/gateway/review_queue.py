@@ -4,59 +4,22 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import date, timedelta
-from typing import Annotated, Literal
+from datetime import date
 
-from msgspec import DecodeError, Meta, Struct, field, json
+from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.flows.problems import quoted
 from edge_sdk.gateway.database import Row, Store, Table
 from edge_sdk.gateway.sample import pack_cells
+from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.triage import DAY_S, Finding
+from edge_sdk.text import quoted
 
-QUIET_DAYS = 30
-"""For how long an answer of attack or benign settles its repeats. By then it has been learned."""
-
-_Line = Annotated[str, Meta(max_length=256)]
 _PAGE = 128
-
-
-class Answer(Struct, frozen=True, forbid_unknown_fields=True):
-    """An analyst's word on an incident. `allow` says nothing of harm, so it teaches nothing.
-
-    Attributes:
-        class_: For an attack; by default, the incident's own.
-        until: The last day on which it settles repeats.
-    """
-
-    verdict: Literal["attack", "benign", "allow"]
-    by: _Line = ""
-    class_: _Line = field(default="", name="class")
-    until: date | None = None
-    note: _Line = ""
-
-    def __str__(self) -> str:
-        return f"{self.verdict} {self.class_}".strip() + f" until {self.until}"
-
-    def completed(self, suspected: str) -> "Answer":
-        """With its class and last day filled in. Raises `InputError` if it makes no sense."""
-        if self.verdict == "allow" and not self.until:
-            raise InputError("to allow an incident, say until which day")
-        if self.until and self.until < date.today():
-            raise InputError(f"{self.until} is in the past")
-        named = self.class_.strip().lower()
-        if named == BENIGN or (named and self.verdict != "attack"):
-            raise InputError("only an attack has a class, and benign is not one")
-        return replace(
-            self,
-            class_=named or suspected if self.verdict == "attack" else "",
-            until=self.until or date.today() + timedelta(QUIET_DAYS),
-        )
 
 
 class Case(Struct, frozen=True):

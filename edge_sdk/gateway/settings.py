@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import firmware_profiles
 from edge_sdk.incidents.triage import Policy
-from edge_sdk.service.config import load_toml
+from edge_sdk.service.config import default_state, load_toml
 from edge_sdk.service.key_files import Sharing
 from edge_sdk.sinks.outlets import Sink
 
@@ -85,11 +85,6 @@ class Fleet(Struct, frozen=True, forbid_unknown_fields=True):
     epsilon: _Amount | None = None
     site_epsilon: _Amount | None = None
     share: Sharing | None = None
-
-
-def default_state(otherwise: str = "/var/lib/fedward") -> Path:
-    # systemd sets this for a unit that has a StateDirectory.
-    return Path(os.environ.get("STATE_DIRECTORY", otherwise).split(":")[0])
 
 
 class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -10,14 +10,16 @@ from edge_sdk.errors import InputError
 from edge_sdk.gateway.audit_log import Record
 from edge_sdk.gateway.database import Store
 from edge_sdk.gateway.pseudonyms import Pseudonyms
-from edge_sdk.gateway.review_queue import Answer, Desk
-from edge_sdk.incidents.events import Incident, printable
+from edge_sdk.gateway.review_queue import Desk
+from edge_sdk.incidents.answers import Answer
+from edge_sdk.incidents.events import Incident
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import CHUNK_BYTES
 from edge_sdk.protocol.messages import MAX_INCIDENT_BYTES, Receipt, Report, Shared, Verdict
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import Sharing
 from edge_sdk.service.workers import Worker
+from edge_sdk.text import printable
 
 THROUGH_THE_FLEET = " (through the fleet)"
 """Ends the name on each of the fleet's answers. No name given at the gateway can."""

@@ -1,12 +1,9 @@
 """The state folder: one gateway at a time, and erasing it."""
 
-import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from edge_sdk.errors import InputError
 from edge_sdk.gateway.settings import Settings
 from edge_sdk.service.key_files import BROKER_CA, PRIVATE_KEY, REVOCATIONS, SHARING
 
@@ -22,26 +19,6 @@ PRIVACY_MARK, SITE_PRIVACY_MARK = "privacy.begun", "site-privacy.begun"
 _STATE = [f"{DATABASE}*", RELEASE, LAST_GOOD, OWN, PERSONAL, OWN_KEY, FLEET_STATE, "eve.json*"]
 _STATE += [PRIVACY_MARK, SITE_PRIVACY_MARK]
 _KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, SHARING, "*.certificate", "*.request"]
-
-
-@contextmanager
-def occupied(folder: Path, daemon: str = "gateway") -> Iterator[None]:
-    """Raises `InputError` if the folder cannot be made, or another daemon is using it."""
-    try:
-        folder.mkdir(0o750, parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(
-            f"{folder}: {error.strerror}: set `state` to a folder that the {daemon} may write to"
-        ) from None
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"{folder}: a {daemon} is running here: stop it first") from None
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def belongings(settings: Settings) -> list[Path]:

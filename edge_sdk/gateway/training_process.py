@@ -18,6 +18,7 @@ from edge_sdk.errors import FedwardError, ProtocolError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.flows import BENIGN, FLOWS, Batch, Layout, read_labelled
+from edge_sdk.flows.batches import constant, select
 from edge_sdk.gateway.database import connect
 from edge_sdk.gateway.jobs import Job, Result
 from edge_sdk.gateway.sample import pack_cells, unpack_cells, unpack_runs
@@ -26,11 +27,10 @@ from edge_sdk.learn.alone import learn
 from edge_sdk.learn.queries import Survey, read_question
 from edge_sdk.learn.screening import Suspect, screen
 from edge_sdk.learn.site import Site
-from edge_sdk.learn.traffic import constant, select
 from edge_sdk.learn.unlabelled import MIN_FLOWS, Labelled, training_rows
 from edge_sdk.privacy.budget import Budget, SiteBudget
 from edge_sdk.protocol.tasks import Task
-from edge_sdk.service.key_files import write_atomically
+from edge_sdk.storage import write_atomically
 from edge_sdk.synthetic.benign import errand_flows
 
 _MAX_PREPARED_BYTES = 4 << 20  # which the gateway holds between tasks

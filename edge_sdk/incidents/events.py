@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from edge_sdk.detect.detector import Reason
 from edge_sdk.flows.flow import Flow
+from edge_sdk.text import printable
 
 Severity = Literal["info", "low", "medium", "high", "critical"]
 
@@ -82,10 +83,3 @@ class Notice(Struct, frozen=True, tag="notice"):
 
     def __str__(self) -> str:
         return printable(self.message)
-
-
-def printable(text: str) -> str:
-    """Text from the network, made safe for one line of a terminal or a log."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -10,11 +10,11 @@ from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.novelty import Distance, fit_novelty, moments
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.errors import InputError
+from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.central import fit
 from edge_sdk.learn.screening import Suspect, screen
 from edge_sdk.learn.thresholds import PASSED_SHARE, pinned_calibration
-from edge_sdk.learn.traffic import select
 from edge_sdk.learn.unlabelled import MIN_FLOWS, Labelled, cells_of, demand_enough, training_rows
 
 _REHEARSAL_SHARE = 0.7  # of each run; the rest stands for traffic yet to come

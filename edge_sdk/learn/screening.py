@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
+from edge_sdk.flows.batches import constant, in_time_order, joined, pieces, select
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.central import fit
-from edge_sdk.learn.traffic import constant, in_time_order, joined, pieces, select
 from edge_sdk.learn.unlabelled import Labelled, cells_of
 from edge_sdk.synthetic.attacks import LOGINS, attack_flows
 from edge_sdk.synthetic.benign import CLOUD, errand_flows

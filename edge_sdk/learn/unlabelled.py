@@ -12,9 +12,9 @@ from edge_sdk.features.context import FlowContext
 from edge_sdk.features.extract import Extractor
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.habits import WEEK, Habits
+from edge_sdk.flows.batches import constant, in_time_order, pieces, select
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
 from edge_sdk.learn.rows import OTHER
-from edge_sdk.learn.traffic import constant, in_time_order, pieces, select
 from edge_sdk.synthetic.attacks import ATTACKS, attack_flows
 from edge_sdk.synthetic.benign import errand_flows, failed_calls
 

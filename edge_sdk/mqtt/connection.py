@@ -3,27 +3,22 @@
 import logging
 import random
 import socket
-import ssl
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from math import inf
-from pathlib import Path
 from selectors import EVENT_READ, EVENT_WRITE
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from paho.mqtt.client import Client, MQTTv311
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
-from edge_sdk.errors import InputError
+from edge_sdk.mqtt.broker import Broker
 from edge_sdk.service.event_loop import Loop, guarded
 
 log = logging.getLogger(__name__)
 
 MAX_PACKET_BYTES = 131_072
-_DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 _HANG_UP_BYTES = 4_000_000
 _KEEPALIVE_S = (30, 600)  # least, and most that a carrier's NAT can be trusted to wait
 _CONNECT_S = 5.0
@@ -53,85 +48,6 @@ def keepalive_s(quiet_s: float) -> int:
 def charge(payload: bytes) -> float:
     """What a message costs on a metered link."""
     return len(payload) * (1 + _PACKET_SHARE) + MESSAGE_BYTES
-
-
-@dataclass(frozen=True)
-class Address:
-    scheme: str
-    host: str
-    port: int
-    path: str = "/mqtt"  # for WebSockets
-
-    def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{self.scheme}://{host}:{self.port}"
-
-    @property
-    def is_tls(self) -> bool:
-        return self.scheme in ("mqtts", "wss")
-
-
-@dataclass(frozen=True)
-class Broker:
-    """How to reach a broker, or any node of a cluster. The fleet's safety rests on none of it.
-
-    Attributes:
-        ca_file: Certificates to trust for TLS, in place of the system's.
-        cert_file: This client's TLS certificate, with its key unless `key_file` has that.
-    """
-
-    addresses: tuple[Address, ...]
-    username: str | None = None
-    password: str | None = field(default=None, repr=False)
-    ca_file: Path | None = None
-    cert_file: Path | None = None
-    key_file: Path | None = None
-
-    @classmethod
-    def parse(cls, urls: str, **options: Any) -> "Broker":
-        """Read `mqtt://[USER:PASSWORD@]HOST[:PORT]`, or `mqtts`, `ws` or `wss` likewise.
-
-        Commas separate the nodes of a cluster. `options` set the other attributes.
-
-        Raises:
-            InputError: An address cannot be read, or TLS files are given where TLS is off.
-        """
-        addresses = []
-        for url in urls.split(","):
-            try:
-                parts = urlsplit(url.strip())
-                port = parts.port or _DEFAULT_PORTS[parts.scheme]
-                if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
-                    raise ValueError
-            except (KeyError, ValueError):
-                raise InputError(
-                    f"{url.rpartition('@')[2]!r} is not a broker's address: write"
-                    " mqtt://HOST:PORT, or mqtts://, ws:// or wss://"
-                ) from None
-            addresses.append(Address(parts.scheme, parts.hostname, port, parts.path or "/mqtt"))
-            for key, value in (("username", parts.username), ("password", parts.password)):
-                if value and not options.get(key):
-                    options[key] = unquote(value)
-        broker = cls(tuple(addresses), **options)
-        if (broker.ca_file or broker.cert_file) and not all(each.is_tls for each in addresses):
-            raise InputError(f"{broker} has TLS files but no TLS: write mqtts:// or wss://")
-        return broker
-
-    def __str__(self) -> str:
-        return ",".join(map(str, self.addresses))
-
-    def tls(self) -> ssl.SSLContext | None:
-        """Load the TLS files, or raise `InputError`. None if no address uses TLS."""
-        if not any(address.is_tls for address in self.addresses):
-            return None
-        path = self.ca_file
-        try:
-            context = ssl.create_default_context(cafile=path)
-            if path := self.cert_file:
-                context.load_cert_chain(path, self.key_file)
-        except OSError as error:
-            raise InputError(f"{path}: cannot be used for TLS: {error.strerror}") from error
-        return context
 
 
 class Link:

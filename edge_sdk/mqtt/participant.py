@@ -10,15 +10,17 @@ from msgspec import convert
 from msgspec.structs import astuple
 
 from edge_sdk.errors import FedwardError
-from edge_sdk.mqtt.connection import Broker, Link, down_topic, up_topic
+from edge_sdk.mqtt.broker import Broker
+from edge_sdk.mqtt.connection import Link, down_topic, up_topic
 from edge_sdk.protocol.member import Install, Member, Output, VerdictsWait, Work
 from edge_sdk.protocol.member_state import Store, VolatileStore
 from edge_sdk.protocol.messages import Receipt, Report, Status, Terms
 from edge_sdk.protocol.tasks import Contribution, Worker
 from edge_sdk.service.event_loop import Loop
+from edge_sdk.text import one_line
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.identity import Identity, Revocations
-from edge_sdk.trust.refusal import Reason, one_line
+from edge_sdk.trust.refusal import Reason
 
 log = logging.getLogger(__name__)
 

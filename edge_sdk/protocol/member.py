@@ -28,10 +28,11 @@ from edge_sdk.protocol.messages import (
 from edge_sdk.protocol.outbox import Outbox
 from edge_sdk.protocol.secagg_client import REQUESTS, Masker
 from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.text import one_line
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import decode
 from edge_sdk.trust.identity import Identity
-from edge_sdk.trust.refusal import Refusals, RefusedError, demand, one_line
+from edge_sdk.trust.refusal import Refusals, RefusedError, demand
 
 __all__ = ["Install", "Member", "Output", "VerdictsWait", "Work"]
 

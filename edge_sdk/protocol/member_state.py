@@ -6,11 +6,10 @@ from typing import Protocol
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
-from edge_sdk.errors import InputError
+from edge_sdk.errors import InputError, check_format
 from edge_sdk.protocol.messages import CatchUp, Standing, Terms, TermsOffer
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.checkpoint import Checkpoint, open_checkpoint
-from edge_sdk.trust.encoding import check_format
 from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
 from edge_sdk.trust.merkle import EMPTY_ROOT, is_consistent, is_included
 from edge_sdk.trust.refusal import RefusedError, demand

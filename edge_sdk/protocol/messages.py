@@ -8,10 +8,10 @@ from nacl.secret import SecretBox
 from nacl.utils import random
 
 from edge_sdk.protocol.envelope import Kind
+from edge_sdk.text import MAX_TEXT
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import Digest, Key, Number, Record
 from edge_sdk.trust.identity import Certificate, Revocations
-from edge_sdk.trust.refusal import MAX_TEXT
 
 Stage = Literal["advertise", "share", "mask", "confirm", "unmask"]
 

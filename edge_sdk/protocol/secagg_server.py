@@ -9,9 +9,10 @@ from edge_sdk.protocol.envelope import Envelope, Kind, decrypt
 from edge_sdk.protocol.messages import Advert, Announcement, Decline, Stage
 from edge_sdk.protocol.secagg_group import Candidate, Group, Mail
 from edge_sdk.protocol.tasks import GroupSum, Task
+from edge_sdk.text import one_line
 from edge_sdk.trust.encoding import decode, digest
 from edge_sdk.trust.identity import Certificate, Identity
-from edge_sdk.trust.refusal import RefusedError, demand, one_line
+from edge_sdk.trust.refusal import RefusedError, demand
 
 _WARY_GROUP = 20
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from edge_sdk.errors import InputError
-from edge_sdk.incidents.events import printable
 from edge_sdk.service.key_files import read_text
+from edge_sdk.text import printable
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -72,3 +72,8 @@ def _in_plain_words(error: str, shape: type) -> str:
     cause = cause.replace("Invalid enum value", "there is no choice")
     place = re.sub(r"\[(\d+)]", lambda index: f" number {int(index[1]) + 1}", place.rstrip("`"))
     return f"{place.replace('.', ', ')}: {cause}" if place else cause
+
+
+def default_state(otherwise: str = "/var/lib/fedward") -> Path:
+    # systemd sets this for a unit that has a StateDirectory.
+    return Path(os.environ.get("STATE_DIRECTORY", otherwise).split(":")[0])

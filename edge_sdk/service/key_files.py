@@ -12,22 +12,20 @@ Each but the last is JSON that names its format and version.
 
 import logging
 import os
-from dataclasses import replace
-from hashlib import sha256
 from pathlib import Path
-from tempfile import mkstemp
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, json
 from nacl.exceptions import CryptoError
 from nacl.public import SealedBox
 
-from edge_sdk.errors import InputError, ProtocolError
-from edge_sdk.trust.encoding import Key, Name, check_format
+from edge_sdk.errors import InputError, ProtocolError, check_format
+from edge_sdk.storage import write_atomically
+from edge_sdk.trust.encoding import Key, Name
 from edge_sdk.trust.identity import Certificate, Identity, Keys, Revocations, Role, Trust
 
 if TYPE_CHECKING:  # MQTT and TLS are megabytes that a gateway with no fleet does without
-    from edge_sdk.mqtt.connection import Broker
+    pass
 
 log = logging.getLogger(__name__)
 
@@ -76,39 +74,6 @@ class _Heading(Struct):
 
 
 File = TypeVar("File", bound=KeyFile)
-
-
-def write_atomically(path: Path, content: bytes, *, mode: int = 0o600) -> None:
-    """After a crash or a power cut, the file holds either its old content or its new."""
-    descriptor, draft = mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            Path(draft).chmod(mode)
-            os.fsync(descriptor)
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-    if os.name == "posix":  # the rename is durable only once the folder is
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-
-
-class FileStore:
-    """A `Store` for `Participant`, in one file whose folder exists."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def load(self) -> bytes | None:
-        return self._path.read_bytes() if self._path.exists() else None
-
-    def save(self, value: bytes) -> None:
-        write_atomically(self._path, value)
 
 
 def write(path: Path, content: KeyFile) -> None:
@@ -201,25 +166,6 @@ def load_authority_key(path: Path) -> bytes:
     if path.suffix == ".certificate":
         return read(path, CertificateFile).authority
     return read(path / AUTHORITY_KEY if path.is_dir() else path, AuthorityKeyFile).authority
-
-
-def broker_password(keys: Keys) -> str:
-    """The party's password at a broker that `fedward fleet mosquitto` configured."""
-    return sha256(b"fedward broker password\0" + keys.secret).hexdigest()
-
-
-def with_login(broker: "Broker", folder: Path, identity: Identity) -> "Broker":
-    """Add what a broker from `fedward fleet mosquitto` needs, if its CA is in the key folder.
-
-    A daemon passes its configured broker through this. Settings of its own are kept, and the
-    password is never added where it would travel without TLS.
-    """
-    if not (folder / BROKER_CA).exists() or not all(each.is_tls for each in broker.addresses):
-        return broker
-    broker = replace(broker, ca_file=broker.ca_file or folder / BROKER_CA)
-    if broker.username:
-        return broker
-    return replace(broker, username=identity.name, password=broker_password(identity.keys))
 
 
 def _certificate_of(keys: Keys, folder: Path) -> tuple[Path, CertificateFile]:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct, json
 
 from edge_sdk.flows.flow import Flow
-from edge_sdk.flows.problems import counted
-from edge_sdk.incidents.events import Incident, Notice, printable
+from edge_sdk.incidents.events import Incident, Notice
+from edge_sdk.text import counted, printable
 
 
 class Event(Struct, frozen=True):

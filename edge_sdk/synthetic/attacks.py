@@ -5,9 +5,10 @@ None is fitted to a capture: a detector trained on such a fit would be tested on
 """
 
 from edge_sdk.errors import InputError
+from edge_sdk.flows.batches import constant, in_time_order
 from edge_sdk.flows.layout import BENIGN, Batch
-from edge_sdk.learn.traffic import Exchange, constant, in_time_order
 from edge_sdk.synthetic.episodes import SWEEP, Family, Tactic, launch
+from edge_sdk.synthetic.exchanges import Exchange
 
 __all__ = ["ATTACKS", "LOGINS", "attack_flows", "with_attacks"]
 

@@ -6,9 +6,10 @@ the attacks, these come from how the protocols work, and from no capture.
 
 import numpy as np
 
+from edge_sdk.flows.batches import constant
 from edge_sdk.flows.layout import BENIGN, Batch
-from edge_sdk.learn.traffic import Episodes, Exchange, constant, exchanges
 from edge_sdk.synthetic.episodes import Family, Tactic, launch
+from edge_sdk.synthetic.exchanges import Episodes, Exchange, exchanges
 
 _LOOKUP = Exchange(
     "udp", (17, 70), (35, 500), (1, 3), (1e-4, 5), answered=(0.8, 3), variation=(0, 0.3)

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
+from edge_sdk.flows.batches import constant, in_time_order
 from edge_sdk.flows.layout import Batch
-from edge_sdk.learn.traffic import Episodes, Exchange, Range, constant, exchanges, in_time_order
+from edge_sdk.synthetic.exchanges import Episodes, Exchange, Range, exchanges
 
 
 class Tactic(NamedTuple):

@@ -5,7 +5,6 @@ from typing import Annotated, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, msgpack
 
-from edge_sdk.errors import InputError
 from edge_sdk.trust.refusal import RefusedError
 
 T = TypeVar("T")
@@ -32,14 +31,6 @@ def decode(untrusted: bytes, shape: type[T]) -> T:
         return msgpack.decode(untrusted, type=shape)
     except (DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RefusedError("malformed", f"malformed {shape.__name__}: {error}") from error
-
-
-def check_format(what: str, version: int, known: int) -> None:
-    """Raises `InputError` for something stored in a format that this release does not read."""
-    if version != known:
-        raise InputError(
-            f"{what} has format {version} and this fedward reads format {known}: upgrade fedward"
-        )
 
 
 def digest(*parts: object) -> bytes:

@@ -5,10 +5,10 @@ from collections import Counter
 from typing import Literal
 
 from edge_sdk.errors import ProtocolError
+from edge_sdk.text import one_line
 
 log = logging.getLogger(__name__)
 
-MAX_TEXT = 300
 
 Reason = Literal[
     "oversized",  # larger than any honest party sends
@@ -44,11 +44,6 @@ class Refusals(Counter[Reason]):
         self[error.reason] += 1
         level = logging.DEBUG if routine else logging.WARNING
         log.log(level, "%s refused a message: %s", self._party, one_line(str(error)))
-
-
-def one_line(text: str) -> str:
-    """Text that is safe in a log and short enough for a message."""
-    return "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT])
 
 
 def demand(condition: object, otherwise: str, reason: Reason = "forbidden") -> None:

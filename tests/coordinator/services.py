@@ -18,7 +18,8 @@ from edge_sdk.flows import FLOWS
 from edge_sdk.learn.observation import Unobserved
 from edge_sdk.learn.site import Site
 from edge_sdk.mqtt.participant import Participant
-from edge_sdk.service.key_files import FileStore, load_identity
+from edge_sdk.service.key_files import load_identity
+from edge_sdk.storage import FileStore
 from edge_sdk.trust.bundle_file import open_release
 from tests.brokers import free_ports, wait_until
 

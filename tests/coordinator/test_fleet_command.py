@@ -15,11 +15,13 @@ from click.testing import CliRunner
 from coordinator.cli.fleet import command
 from coordinator.fleet.mqtt import Rounds
 from edge_sdk.errors import InputError
-from edge_sdk.mqtt.connection import Broker, Link
+from edge_sdk.mqtt.broker import Broker, with_login
+from edge_sdk.mqtt.connection import Link
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.service import key_files
 from edge_sdk.service.event_loop import Loop
-from edge_sdk.service.key_files import FileStore, load_identity, load_revocations, with_login
+from edge_sdk.service.key_files import load_identity, load_revocations
+from edge_sdk.storage import FileStore
 from tests.brokers import find, free_ports, mosquitto, wait_until
 from tests.edge_sdk.protocol.fleets import assert_exact, task, worker
 from tests.gateways import FEDWARD

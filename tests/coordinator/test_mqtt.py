@@ -14,7 +14,7 @@ from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.fleet.mqtt import Rounds
 from edge_sdk.errors import BundleError, FleetError, InputError
 from edge_sdk.mqtt import connection
-from edge_sdk.mqtt.connection import Broker
+from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import Envelope, Kind
 from edge_sdk.protocol.messages import STAGES, Status

@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from coordinator.service import Service
 from coordinator.store.ledger import Enrolment, Entry, Policy, Revocation, RoundEntry, Weights
 from coordinator.web.console.paging import PAGE_ROWS
-from edge_sdk.flows.problems import counted
 from edge_sdk.protocol.messages import Terms
+from edge_sdk.text import counted
 
 _KINDS = {
     "all": (),

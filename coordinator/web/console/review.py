@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from coordinator.review.cases import Answer
 from coordinator.service import Service
 from coordinator.web.console.paging import PAGE_ROWS, page_of
-from edge_sdk.gateway.review_queue import QUIET_DAYS
+from edge_sdk.incidents.answers import QUIET_DAYS
 
 
 class View(Struct):

@@ -8,7 +8,7 @@ import pytest
 from edge_sdk import BundleError, Costs, Detector
 from edge_sdk.detect.bundle import LOGIT_STEP, Calibration
 from edge_sdk.detect.costs import ACTIONS
-from edge_sdk.detect.shapley import COALITIONS, design_for
+from edge_sdk.detect.explain import COALITIONS, design_for
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 from tests.samples import TABLE, table, train

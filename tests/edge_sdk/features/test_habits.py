@@ -5,8 +5,8 @@ import pytest
 from edge_sdk import InputError
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.features.habits import MAX_HABITS, WEEK, Habits
+from edge_sdk.flows.batches import joined, select
 from edge_sdk.flows.layout import FLOWS
-from edge_sdk.learn.traffic import joined, select
 
 DAY = 86_400
 

@@ -18,10 +18,10 @@ from coordinator.training.federation import Federation, Plan
 from edge_sdk import FedwardError
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.flows import FLOWS
+from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.gateway import membership
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.queries import Survey, Train
-from edge_sdk.learn.traffic import in_time_order, select
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.models.networks import network_for
 from edge_sdk.privacy.accountant import Accountant

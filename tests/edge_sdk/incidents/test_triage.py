@@ -8,10 +8,10 @@ from bench.sensors import port_scan, probes, spoofed_flood
 from edge_sdk import Detector, Explanation, Reason
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.detect.ensemble import Panel
+from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.incidents.devices import Device, read_leases
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.triage import Policy, Triage
-from edge_sdk.learn.traffic import in_time_order, select
 from tests.gateways import START, ward_model
 
 PUMP = "aa:bb:cc:00:00:01"

@@ -6,10 +6,10 @@ import pytest
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk import Costs, Detector, InputError
 from edge_sdk.detect.bundle import LOGITS
+from edge_sdk.flows.batches import constant, in_time_order, select
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.thresholds import pinned_calibration
-from edge_sdk.learn.traffic import constant, in_time_order, select
 from edge_sdk.learn.unlabelled import Labelled, cells_of, training_rows
 from edge_sdk.synthetic.attacks import ATTACKS
 from edge_sdk.synthetic.benign import failed_calls

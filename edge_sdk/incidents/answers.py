@@ -1,0 +1,47 @@
+"""An analyst's answer to an incident, at a gateway or at the coordinator."""
+
+from datetime import date, timedelta
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from edge_sdk.errors import InputError
+from edge_sdk.flows.layout import BENIGN
+
+QUIET_DAYS = 30
+"""For how long an answer of attack or benign settles its repeats. By then it has been learned."""
+_Line = Annotated[str, Meta(max_length=256)]
+
+
+class Answer(Struct, frozen=True, forbid_unknown_fields=True):
+    """An analyst's word on an incident. `allow` says nothing of harm, so it teaches nothing.
+
+    Attributes:
+        class_: For an attack; by default, the incident's own.
+        until: The last day on which it settles repeats.
+    """
+
+    verdict: Literal["attack", "benign", "allow"]
+    by: _Line = ""
+    class_: _Line = field(default="", name="class")
+    until: date | None = None
+    note: _Line = ""
+
+    def __str__(self) -> str:
+        return f"{self.verdict} {self.class_}".strip() + f" until {self.until}"
+
+    def completed(self, suspected: str) -> "Answer":
+        """With its class and last day filled in. Raises `InputError` if it makes no sense."""
+        if self.verdict == "allow" and not self.until:
+            raise InputError("to allow an incident, say until which day")
+        if self.until and self.until < date.today():
+            raise InputError(f"{self.until} is in the past")
+        named = self.class_.strip().lower()
+        if named == BENIGN or (named and self.verdict != "attack"):
+            raise InputError("only an attack has a class, and benign is not one")
+        return replace(
+            self,
+            class_=named or suspected if self.verdict == "attack" else "",
+            until=self.until or date.today() + timedelta(QUIET_DAYS),
+        )

@@ -1,0 +1,111 @@
+"""Where the broker is, and how to log in to it."""
+
+import ssl
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from edge_sdk.errors import InputError
+from edge_sdk.trust.identity import Identity, Keys
+
+_DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+
+
+@dataclass(frozen=True)
+class Address:
+    scheme: str
+    host: str
+    port: int
+    path: str = "/mqtt"  # for WebSockets
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}"
+
+    @property
+    def is_tls(self) -> bool:
+        return self.scheme in ("mqtts", "wss")
+
+
+@dataclass(frozen=True)
+class Broker:
+    """How to reach a broker, or any node of a cluster. The fleet's safety rests on none of it.
+
+    Attributes:
+        ca_file: Certificates to trust for TLS, in place of the system's.
+        cert_file: This client's TLS certificate, with its key unless `key_file` has that.
+    """
+
+    addresses: tuple[Address, ...]
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+
+    @classmethod
+    def parse(cls, urls: str, **options: Any) -> "Broker":
+        """Read `mqtt://[USER:PASSWORD@]HOST[:PORT]`, or `mqtts`, `ws` or `wss` likewise.
+
+        Commas separate the nodes of a cluster. `options` set the other attributes.
+
+        Raises:
+            InputError: An address cannot be read, or TLS files are given where TLS is off.
+        """
+        addresses = []
+        for url in urls.split(","):
+            try:
+                parts = urlsplit(url.strip())
+                port = parts.port or _DEFAULT_PORTS[parts.scheme]
+                if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
+                    raise ValueError
+            except (KeyError, ValueError):
+                raise InputError(
+                    f"{url.rpartition('@')[2]!r} is not a broker's address: write"
+                    " mqtt://HOST:PORT, or mqtts://, ws:// or wss://"
+                ) from None
+            addresses.append(Address(parts.scheme, parts.hostname, port, parts.path or "/mqtt"))
+            for key, value in (("username", parts.username), ("password", parts.password)):
+                if value and not options.get(key):
+                    options[key] = unquote(value)
+        broker = cls(tuple(addresses), **options)
+        if (broker.ca_file or broker.cert_file) and not all(each.is_tls for each in addresses):
+            raise InputError(f"{broker} has TLS files but no TLS: write mqtts:// or wss://")
+        return broker
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.addresses))
+
+    def tls(self) -> ssl.SSLContext | None:
+        """Load the TLS files, or raise `InputError`. None if no address uses TLS."""
+        if not any(address.is_tls for address in self.addresses):
+            return None
+        path = self.ca_file
+        try:
+            context = ssl.create_default_context(cafile=path)
+            if path := self.cert_file:
+                context.load_cert_chain(path, self.key_file)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be used for TLS: {error.strerror}") from error
+        return context
+
+
+def broker_password(keys: Keys) -> str:
+    """The party's password at a broker that `fedward fleet mosquitto` configured."""
+    return sha256(b"fedward broker password\0" + keys.secret).hexdigest()
+
+
+def with_login(broker: "Broker", folder: Path, identity: Identity) -> "Broker":
+    """Add what a broker from `fedward fleet mosquitto` needs, if its CA is in the key folder.
+
+    A daemon passes its configured broker through this. Settings of its own are kept, and the
+    password is never added where it would travel without TLS.
+    """
+    if not (folder / BROKER_CA).exists() or not all(each.is_tls for each in broker.addresses):
+        return broker
+    broker = replace(broker, ca_file=broker.ca_file or folder / BROKER_CA)
+    if broker.username:
+        return broker
+    return replace(broker, username=identity.name, password=broker_password(identity.keys))
