@@ -21,7 +21,7 @@ _LEAST_ROWS = 5  # that each site is dealt, however skewed the rest
 
 
 @dataclass(frozen=True)
-class Part:
+class Split:
     """Rows with their features, class names, numbers in their files, and columns as read."""
 
     features: Features
@@ -30,7 +30,7 @@ class Part:
     batch: Batch = field(default_factory=dict)
 
     @classmethod
-    def of(cls, layout: Layout, batch: Batch, architecture: Architecture) -> "Part":
+    def of(cls, layout: Layout, batch: Batch, architecture: Architecture) -> "Split":
         """Context is worked out here, a file at a time, before rows go separate ways."""
         files = [
             Extractor(layout, architecture).extract(
@@ -44,19 +44,19 @@ class Part:
         )
         return cls(joined, batch["label"], batch["row"], batch)
 
-    def take(self, chosen: NDArray[Any]) -> "Part":
+    def take(self, chosen: NDArray[Any]) -> "Split":
         cells, numbers, texts = self.features
         features = Features(cells[chosen], numbers[:, chosen], [text[chosen] for text in texts])
         batch = {name: column[chosen] for name, column in self.batch.items()}
-        return Part(features, self.labels[chosen], self.rows[chosen], batch)
+        return Split(features, self.labels[chosen], self.rows[chosen], batch)
 
 
 @dataclass(frozen=True)
 class Dataset:
     layout: Layout
     classes: tuple[str, ...]
-    training: Part
-    test: Part
+    training: Split
+    test: Split
     held_out: Literal["test file", "by time", "at random"]
 
     @classmethod
@@ -72,9 +72,9 @@ class Dataset:
         """Without a test file, a fifth of the rows is held out: the latest, or distinct ones."""
         layout, batch = read_labelled(files, label=label, benign=benign)
         classes = _classes(batch["label"], ", ".join(map(str, files)))
-        whole = Part.of(layout, batch, architecture)
+        whole = Split.of(layout, batch, architecture)
         if test:
-            tested = Part.of(
+            tested = Split.of(
                 *read_labelled([test], label=label, benign=benign, layout=layout), architecture
             )
             return cls(layout, classes, whole, tested, "test file")
@@ -92,7 +92,7 @@ class Dataset:
             layout, classes, whole.take(~held), whole.take(firsts[held[firsts]]), "at random"
         )
 
-    def deal(self, count: int, *, alpha: float, rng: np.random.Generator) -> list[Part]:
+    def deal(self, count: int, *, alpha: float, rng: np.random.Generator) -> list[Split]:
         """Share out each class by a Dirichlet draw: the lower `alpha`, the less evenly."""
         names = self.training.labels
         if len(names) < count * _LEAST_ROWS:

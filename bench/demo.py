@@ -12,7 +12,7 @@ import numpy as np
 from bench.timings.device import WARD_BUNDLE
 from bench.ward import DEVICE_NAMES, ward_flows, write_conn_log
 from coordinator import settings as central
-from coordinator.pki.enrolment import Office, read_requests, write_request
+from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.service import Service
 from coordinator.training.federation import Plan
 from coordinator.web.app import serving
@@ -43,7 +43,7 @@ def demo(folder: Path, port: int = 0) -> Iterator[Service]:
     """Run the fleet and its console on loopback, with every file under `folder`."""
     with ExitStack() as stack:
         service = stack.enter_context(synthetic_coordinator(folder, port))
-        office = Office.load(folder / "authority")
+        office = CertificateAuthority.load(folder / "authority")
         requests = [write_request(name, folder / name / "keys")[0] for name in SITES]
         office.certify(read_requests(requests, office.authority), "gateway", replace=False)
         # What a maker would put in the firmware, to serve until the fleet has trained its own.
@@ -61,7 +61,9 @@ def synthetic_coordinator(folder: Path, port: int = 0) -> Iterator[Service]:
     """A new fleet's coordinator, with a console that says it is synthetic. Port 0 is a free one."""
     with socket.create_server(("127.0.0.1", port)) as probe:
         port = probe.getsockname()[1]
-    Office.create("synthetic", folder / "authority").open_epoch(folder / "coordinator/keys")
+    CertificateAuthority.create("synthetic", folder / "authority").open_epoch(
+        folder / "coordinator/keys"
+    )
     settings = central.Settings(
         keys=folder / "coordinator/keys",
         state=folder / "coordinator/state",

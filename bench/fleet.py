@@ -13,7 +13,7 @@ from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.tasks import Worker
-from edge_sdk.service.event_loop import Loop
+from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
 
 
@@ -68,7 +68,7 @@ def local_fleet(
         rounds.wait_for_broker(timeout_s=timeout_s)
         executor = ThreadPoolExecutor(threads, "fedward-work")
         stack.callback(executor.shutdown, cancel_futures=True)
-        loop = stack.enter_context(Loop())
+        loop = stack.enter_context(EventLoop())
         participants = {
             gateway.name: stack.enter_context(
                 Participant(

@@ -24,14 +24,14 @@ from edge_sdk import Detector, Gateway
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import json_lines
-from edge_sdk.gateway.database import Store
-from edge_sdk.gateway.link_budget import MONTH_S, Meter
+from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
 from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.learn.queries import Survey
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.models.networks import network_for
 from edge_sdk.mqtt.connection import CONNECTION_BYTES, MESSAGE_BYTES, charge, keepalive_s
-from edge_sdk.protocol.messages import Status
+from edge_sdk.protocol.messages import HeartbeatStatus
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service import key_files
 from edge_sdk.service.health import Health
@@ -171,7 +171,7 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
 
     def report() -> None:
         meter.read(round(used), fleet.now)
-        fleet.members["metered"].status = Status(declines=meter.declines)
+        fleet.members["metered"].status = HeartbeatStatus(declines=meter.declines)
 
     def work(task: Task) -> Contribution | None:
         nonlocal answered
@@ -189,8 +189,8 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
         {"metered": work, "b": _nothing, "c": _nothing}, heartbeat_s=limits.heartbeat_s
     )
     fleet.carry = carry
-    with closing(Store(folder, limits, Health())) as store:
-        meter = Meter(limits, store)
+    with closing(GatewayDatabase(folder, limits, Health())) as store:
+        meter = LinkBudget(limits, store)
         for number in range(1, MONTH_S // _DAY_S + 1):
             used += CONNECTION_BYTES + _DAY_S / keepalive_s(limits.heartbeat_s / 2) * MESSAGE_BYTES
             fleet.tick_s = 0.5

@@ -12,13 +12,13 @@ from coordinator.review.cases import Filed
 from coordinator.service import Service
 from coordinator.store.ledger import RoundEntry
 from coordinator.store.records import (
-    Evaluation,
+    GateResult,
+    HeldOutEvaluation,
     Observation,
     Ranks,
     ReleaseRecord,
     ReleaseState,
     RoundRecord,
-    Ruling,
 )
 from coordinator.training.drift import Drift
 from edge_sdk.detect.bundle import LOGITS, Model
@@ -62,8 +62,10 @@ def add_training(service: Service, *, rounds: int, releases: int, observations: 
                 state=state,
                 origin="made up",
                 model_of=number,
-                ruling=Ruling([], 0.02, 0.03, 0.01, 0.9),
-                evaluation=Evaluation(model.classes, model.calibration, outputs, [], ranks()),
+                ruling=GateResult([], 0.02, 0.03, 0.01, 0.9),
+                evaluation=HeldOutEvaluation(
+                    model.classes, model.calibration, outputs, [], ranks()
+                ),
             )
             changes.release(release, payload)
         for n in range(observations):

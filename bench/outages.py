@@ -15,7 +15,7 @@ from typing import Any
 
 from bench.mishaps import CALM, Mishap
 from bench.processes import FLEET, ProcessFleet
-from bench.relay import Message, Relay
+from bench.relay import Relay, RelayedMessage
 from bench.ward import ward_flows
 from edge_sdk.errors import FleetError
 from edge_sdk.features.extract import Extractor
@@ -46,7 +46,7 @@ class Ordeal:
         self._mishap, self._stepping, self._number = CALM, False, 0
         self._silent: dict[str, Kind] = {}
         self._last_silent: set[str] = set()
-        self._heard: dict[str, list[Message]] = {"round": [], "bundle": []}
+        self._heard: dict[str, list[RelayedMessage]] = {"round": [], "bundle": []}
         self._begun, self._struck = threading.Event(), threading.Event()
         self._blow: Callable[[], object] | None = None
 
@@ -152,7 +152,7 @@ class Ordeal:
             self._mishap, self._relay.bytes_a_s, self._silent = CALM, CALM.bytes_a_s, {}
         return id_
 
-    def _fate(self, message: Message, header: Header) -> list[float]:
+    def _fate(self, message: RelayedMessage, header: Header) -> list[float]:
         mishap, kind, rng = self._mishap, header.kind, self._rng
         is_delivery = kind in (Kind.RELEASE, Kind.PARCEL) and not self._stepping
         self._heard["bundle" if is_delivery else "round"].append(message)
@@ -170,7 +170,7 @@ class Ordeal:
         copies = 0 if silenced or rng.random() < mishap.lost else 1 + (rng.random() < mishap.twice)
         return [rng.random() if n or rng.random() < mishap.late else 0 for n in range(copies)]
 
-    def _strike(self, mishap: Mishap, victims: list[str], replay: list[Message]) -> None:
+    def _strike(self, mishap: Mishap, victims: list[str], replay: list[RelayedMessage]) -> None:
         fleet, first = self._fleet, self._members[0]
         match mishap.blow:
             case "kill":
@@ -190,13 +190,13 @@ class Ordeal:
                     0
                 )
                 assert isinstance(hello, bytes)
-                self._relay.inject(Message(up_topic(FLEET, first), hello))
+                self._relay.inject(RelayedMessage(up_topic(FLEET, first), hello))
             case "replay":
                 self._relay.inject(*replay)
             case "oversize":
                 topics = up_topic(FLEET, first), down_topic(FLEET, first)
                 sizes = 200_000, 5_000_000  # at the second, a party hangs up
-                self._relay.inject(*(Message(it, bytes(n)) for n in sizes for it in topics))
+                self._relay.inject(*(RelayedMessage(it, bytes(n)) for n in sizes for it in topics))
 
     def _victims(self, mishap: Mishap) -> list[str]:
         names = self._fleet.gateways

@@ -24,7 +24,7 @@ from edge_sdk.gateway.control_socket import ask
 from edge_sdk.gateway.lifecycle import Gateway
 from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.from_files import incidents_in
-from edge_sdk.incidents.triage import Policy, Triage
+from edge_sdk.incidents.triage import SitePolicy, Triage
 from edge_sdk.learn.alone import take_as_ordinary
 from edge_sdk.sinks.formats import Event, eve
 from edge_sdk.trust.bundle_file import sign_release
@@ -60,7 +60,7 @@ def learn_model(path: Path) -> None:
 
 def file_to_incidents(path: Path, model: Path) -> dict[str, float]:
     """As `fedward detect` does it, by the wall clock and by the processor's."""
-    detector, triage = Detector.load(model), Triage(Policy())
+    detector, triage = Detector.load(model), Triage(SitePolicy())
     wall, processor = time.perf_counter(), time.process_time()
     for incident in incidents_in([path], detector, triage):
         eve(Event(incident.first, "bench", incident))

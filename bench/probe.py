@@ -68,20 +68,20 @@ def _main() -> None:
     if quirk() == "1970":
         time.time = lambda: time.monotonic() - began
     if sys.argv[1] == "coordinator":
-        from coordinator.fleet.server import Hub
+        from coordinator.fleet.server import FleetServer
 
-        conclude = Hub.conclude
+        conclude = FleetServer.conclude
 
-        def concluding(hub: Hub, now: float) -> Any:
+        def concluding(hub: FleetServer, now: float) -> Any:
             result = conclude(hub, now)
             for group in result.groups:
                 tell(result.number, group.members, group.counts, group.update)
             return result
 
-        Hub.conclude = concluding  # type: ignore[method-assign, assignment]
+        FleetServer.conclude = concluding  # type: ignore[method-assign, assignment]
     else:
         from edge_sdk.gateway import training_process
-        from edge_sdk.gateway.jobs import Job, Result
+        from edge_sdk.gateway.jobs import Job, JobResult
         from edge_sdk.gateway.trainer import Trainer
         from edge_sdk.protocol.member import Member, Work
 
@@ -101,9 +101,9 @@ def _main() -> None:
                 tell(work.announcement.round, (settings.stem,), outcome.counts, clipped, scale)
             return worked(member, work, outcome, now)
 
-        def in_daemon(_: Trainer, job: Job) -> Result:
+        def in_daemon(_: Trainer, job: Job) -> JobResult:
             assert job.task
-            training_process.answer(job, job.task, result := Result())
+            training_process.answer(job, job.task, result := JobResult())
             return result
 
         if Path(NO_CHILDREN).exists():

@@ -19,12 +19,12 @@ from edge_sdk.protocol.envelope import Envelope, Header
 _PUBLISH = 3
 
 
-class Message(NamedTuple):
+class RelayedMessage(NamedTuple):
     topic: str
     payload: bytes
 
 
-Fate = Callable[[Message, Header], Sequence[float]]
+Fate = Callable[[RelayedMessage, Header], Sequence[float]]
 """Seconds by which to delay each copy of a message. It holds up its link until it returns."""
 
 
@@ -54,7 +54,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self._client.disconnect()
         self._client.loop_stop()
 
-    def inject(self, *messages: Message) -> None:
+    def inject(self, *messages: RelayedMessage) -> None:
         """Publish as another client of the broker."""
         for topic, payload in messages:
             self._client.publish(topic, payload, qos=1)
@@ -77,7 +77,7 @@ class _Connection(socketserver.StreamRequestHandler):
 
     def _meddle(self, head: bytes, body: bytes) -> bytes:
         end = 2 + int.from_bytes(body[:2], "big")
-        message = Message(body[2:end].decode(), body[end + 2 * bool(head[0] & 6) :])
+        message = RelayedMessage(body[2:end].decode(), body[end + 2 * bool(head[0] & 6) :])
         try:
             header = Envelope.parse(message.payload).header
         except ProtocolError:  # cut short by a kill

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.dataset import Part
+from bench.dataset import Split
 from bench.results import ExplainedAlert, ReliabilityBin, Scores
 from edge_sdk.detect import metrics
 from edge_sdk.detect.detector import Detector, Verdicts
@@ -47,7 +47,7 @@ def scores(
     )
 
 
-def explained_alerts(detector: Detector, verdicts: Verdicts, test: Part) -> list[ExplainedAlert]:
+def explained_alerts(detector: Detector, verdicts: Verdicts, test: Split) -> list[ExplainedAlert]:
     """The middle alert of each of the commonest classes, whether it was right or wrong."""
     alerting = verdicts.actions == "intrusion"
     alerts = []

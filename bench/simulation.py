@@ -13,12 +13,12 @@ import numpy as np
 from tqdm import tqdm
 
 from bench import scoring
-from bench.dataset import Dataset, Part
+from bench.dataset import Dataset, Split
 from bench.fleet import LocalFleet, local_fleet
 from bench.report import render
 from bench.results import Report, TrainingRound
 from coordinator.releases.release_gate import rule
-from coordinator.store.records import Ruling
+from coordinator.store.records import GateResult
 from coordinator.training.aggregation import total
 from coordinator.training.federation import Federation, Plan, Progress, Training
 from edge_sdk.detect.costs import Costs
@@ -28,7 +28,7 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.learn.queries import Counts, mean_faithfulness
 from edge_sdk.learn.site import Site
 from edge_sdk.mqtt.broker import Broker
-from edge_sdk.privacy.budget import Budget
+from edge_sdk.privacy.budget import RowBudget
 from edge_sdk.trust.bundle_file import sign_release
 
 
@@ -54,7 +54,7 @@ class Outcome:
     training: Training
     rounds: list[TrainingRound]
     evaluation: Counts
-    ruling: Ruling
+    ruling: GateResult
     epsilon: float | None  # the most that any row lost
 
 
@@ -63,11 +63,11 @@ def dealt_sites(data: Dataset, setup: Setup, seed: int) -> Iterator[list[Site]]:
     """A site for each gateway, with its share of the training rows and its own privacy budget."""
     with ExitStack() as stack:
 
-        def site(part: Part) -> Site:
+        def site(part: Split) -> Site:
             budget = None
             if setup.epsilon is not None:
                 database = sqlite3.connect(":memory:", check_same_thread=False)
-                budget = Budget(stack.enter_context(closing(database)), setup.epsilon)
+                budget = RowBudget(stack.enter_context(closing(database)), setup.epsilon)
             return Site(data.layout, part.features.cells, part.labels, min_rows=1, budget=budget)
 
         rng = np.random.default_rng(seed)

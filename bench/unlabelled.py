@@ -13,14 +13,14 @@ from bench.fleet import local_fleet
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
-from edge_sdk.detect.ensemble import Panel
+from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.detect.novelty import MAX_ROWS, Distance, fit_novelty, moments
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows import BENIGN, FLOWS, Batch, read_flows, read_labelled
 from edge_sdk.flows.batches import constant, joined, pieces, select
-from edge_sdk.incidents.triage import DAY_S, Policy, Triage
+from edge_sdk.incidents.triage import DAY_S, SitePolicy, Triage
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.site import Site
@@ -73,11 +73,11 @@ def judge(model: Model, capture: Capture) -> Figures:
         figures["malicious_flagged"] = float(caught.mean())
         figures["first_flagged"] = int(caught.argmax()) + 1 if caught.any() else None
 
-    panel, later = Panel({"model": Detector(model)}), capture.later
+    panel, later = Ensemble({"model": Detector(model)}), capture.later
     for piece in pieces(capture.learning):
         panel.hear(piece)
     # With no budget for referrals, which would hide some.
-    triage = Triage(Policy(referrals_a_day=len(later["ts"])))
+    triage = Triage(SitePolicy(referrals_a_day=len(later["ts"])))
     for piece in pieces(later):
         triage.take(piece, panel.hear(piece))
     return figures | {

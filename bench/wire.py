@@ -10,13 +10,13 @@ from time import process_time
 from typing import Any, NamedTuple
 
 from coordinator.fleet.results import RoundResult
-from coordinator.fleet.server import Hub
+from coordinator.fleet.server import FleetServer
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.member import Install, Member, Output, Work
-from edge_sdk.protocol.member_state import Store, VolatileStore
-from edge_sdk.protocol.secagg_group import Mail
+from edge_sdk.protocol.member_state import StateStore, VolatileStore
+from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.protocol.tasks import Task, Worker
 from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
 
@@ -45,7 +45,7 @@ class WiredFleet:
         self.now, self.tick_s = 0.0, _TICK_S
         self.workers = dict(workers)
         self.identities = {name: self.authority.enrol(name) for name in workers}
-        self.stores: dict[str, Store] = {name: VolatileStore() for name in workers}
+        self.stores: dict[str, StateStore] = {name: VolatileStore() for name in workers}
         self.members: dict[str, Member] = {}
         self.releases: dict[str, bytes] = {}
         self._queue: list[tuple[float, int, str, bytes]] = []
@@ -60,7 +60,7 @@ class WiredFleet:
         """Start afresh from `database`, as after a crash."""
         self.identity, self.ledger = identity, Ledger(self.database, identity)
         self.registry = Registry(self.ledger, identity)
-        self.hub = Hub(identity, self.ledger, self.registry)
+        self.hub = FleetServer(identity, self.ledger, self.registry)
         self.post(self.hub.connected(self.now))
 
     def start_gateway(self, name: str, **settings: Any) -> None:
@@ -118,7 +118,7 @@ class WiredFleet:
                 outputs = member.receive(wire, self.now)
             self._act(recipient, outputs)
 
-    def post(self, mail: Iterable[Mail]) -> None:
+    def post(self, mail: Iterable[Outgoing]) -> None:
         for to, wire in mail:
             for name in [to] if to else self.members:
                 self._send(Packet(COORDINATOR, name, wire))

@@ -12,20 +12,20 @@ from pathlib import Path
 
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.fleet.mqtt import Rounds
-from coordinator.fleet.presence import Roster
+from coordinator.fleet.presence import PresenceTable
 from coordinator.releases.rollout import Rollout
 from coordinator.review.cases import Cases
-from coordinator.review.forwarding import Forwarder
-from coordinator.scheduling.round_log import Journal
+from coordinator.review.forwarding import CaseForwarder
+from coordinator.scheduling.round_log import RoundLog
 from coordinator.scheduling.scheduler import Scheduler
-from coordinator.settings import Settings, read_token
-from coordinator.store.database import State, open_database
+from coordinator.settings import CoordinatorSettings, read_token
+from coordinator.store.database import CoordinatorDatabase, open_database
 from edge_sdk.errors import FedwardError
 from edge_sdk.gateway.membership import broker_of
-from edge_sdk.gateway.settings import Fleet
+from edge_sdk.gateway.settings import FleetSettings
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.service.key_files import load_identity, load_revocations
-from edge_sdk.storage import occupied, write_atomically
+from edge_sdk.storage import lock_folder, write_atomically
 from edge_sdk.text import printable
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Service:
         broker: Where gateways on this machine can connect.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: CoordinatorSettings) -> None:
         self.settings = settings
         self.identity = load_identity(settings.keys, "coordinator")
         self._problems: dict[str, str] = {}
@@ -59,23 +59,25 @@ class Service:
     def __enter__(self) -> "Service":
         settings, identity = self.settings, self.identity
         with ExitStack() as stack:
-            stack.enter_context(occupied(settings.state, "coordinator"))
+            stack.enter_context(lock_folder(settings.state, "coordinator"))
             stack.enter_context(self._embedded)
             self.token = _token(settings.token_file)
             database = stack.enter_context(open_database(settings.database))
             self.broker = self._open_broker()
             self.rounds = Rounds(identity, self.broker, database=database)
-            self.state = stack.enter_context(closing(State(self.rounds.ledger, settings.database)))
+            self.state = stack.enter_context(
+                closing(CoordinatorDatabase(self.rounds.ledger, settings.database))
+            )
             self.cases = stack.enter_context(closing(Cases(self.rounds.ledger, settings.database)))
             self.rounds.file_in(self.cases)
             self._forwarders = [
-                stack.enter_context(Forwarder(self.cases, s)) for s in settings.sinks
+                stack.enter_context(CaseForwarder(self.cases, s)) for s in settings.sinks
             ]
-            self.roster = Roster(time.monotonic())
+            self.roster = PresenceTable(time.monotonic())
             self.rollout = Rollout(settings, identity, self.rounds, self.state, self.roster)
             if (budget := self.rollout.controls.budget) is not None:
                 self.cases.budget = budget
-            self.journal = Journal(
+            self.journal = RoundLog(
                 self.rounds, identity.epoch, settings.schedule, self.state, self.roster
             )
             self.scheduler = Scheduler(
@@ -118,7 +120,7 @@ class Service:
     def _open_broker(self) -> Broker:
         it = self.settings.broker
         if it.url:
-            fleet = Fleet(it.url, self.settings.keys, it.ca_file, it.cert_file, it.key_file)
+            fleet = FleetSettings(it.url, self.settings.keys, it.ca_file, it.cert_file, it.key_file)
             return broker_of(fleet, self.identity)
         # A daemon blocks SIGTERM, and a child that inherited that would ignore being stopped.
         blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})

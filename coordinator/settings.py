@@ -73,7 +73,7 @@ class Releasing(Struct, frozen=True, forbid_unknown_fields=True):
     canary_hours: _Amount = 6
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+class CoordinatorSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """The whole file. An empty one suits the folders that `fedward fleet create` makes."""
 
     keys: Path = Path("keys/coordinator")
@@ -106,7 +106,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         return self.state / "token"
 
 
-def load_settings(path: Path) -> Settings:
+def load_settings(path: Path) -> CoordinatorSettings:
     """Read a TOML file. Paths in it, and the default ones, are relative to its folder.
 
     Raises:
@@ -114,10 +114,10 @@ def load_settings(path: Path) -> Settings:
     """
 
     def add_folders(table: dict[str, Any]) -> None:
-        table.setdefault("keys", str(Settings().keys))
-        table.setdefault("state", str(default_state(str(Settings().state))))
+        table.setdefault("keys", str(CoordinatorSettings().keys))
+        table.setdefault("state", str(default_state(str(CoordinatorSettings().state))))
 
-    return load_toml(path, Settings, add_folders)
+    return load_toml(path, CoordinatorSettings, add_folders)
 
 
 def read_token(path: Path) -> str:

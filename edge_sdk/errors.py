@@ -21,7 +21,7 @@ class FleetError(FedwardError):
     """The fleet could not do what was asked: no broker, too few gateways, no finished group."""
 
 
-def in_words(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Its message; the system's own errors as "FILE: cause", like ours."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror

@@ -44,7 +44,7 @@ class FileStore:
 
 
 @contextmanager
-def occupied(folder: Path, daemon: str = "gateway") -> Iterator[None]:
+def lock_folder(folder: Path, daemon: str = "gateway") -> Iterator[None]:
     """Raises `InputError` if the folder cannot be made, or another daemon is using it."""
     try:
         folder.mkdir(0o750, parents=True, exist_ok=True)

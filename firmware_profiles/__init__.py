@@ -13,7 +13,7 @@ _HERE = Path(__file__).parent
 NAMES = tuple(sorted(path.stem for path in _HERE.glob("*.toml")))
 
 
-class Budget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Requirements(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What `fedward bench device` must find. These are requirements, not measurements."""
 
     cold_start_s: float
@@ -43,7 +43,7 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     runtime: Literal["ai-edge-litert", "tflite-runtime"]
     memory_mb: int
     limits: dict[str, bool | int | float]
-    budget: Budget
+    budget: Requirements
 
 
 def load(name: str) -> Profile:

@@ -11,7 +11,7 @@ from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.extract import Extractor
 from edge_sdk.learn.rows import Rows, label_indexes
 from edge_sdk.learn.site import Site
-from edge_sdk.privacy.budget import Budget
+from edge_sdk.privacy.budget import RowBudget
 from edge_sdk.protocol.tasks import Task
 from tests.samples import TABLE, table
 
@@ -38,7 +38,7 @@ def indexed(rows=2000, seed=0):
 
 
 def site(rows=2000, seed=0, epsilon=None, **options):
-    budget = Budget(database(), epsilon) if epsilon else None
+    budget = RowBudget(database(), epsilon) if epsilon else None
     return Site(TABLE, *labelled(rows, seed), budget=budget, **options)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench import scoring
-from bench.dataset import Dataset, Part
+from bench.dataset import Dataset, Split
 from bench.simulation import Outcome
 from edge_sdk.detect.detector import Detector
 from edge_sdk.features.grid import Cells, number_cells
@@ -59,7 +59,7 @@ def attack_release(data: Dataset, outcome: Outcome, *, radius: float, rows: int)
 
 
 def shaped(
-    data: Dataset, test: Part, outcome: Outcome, detector: Detector, levers: Levers
+    data: Dataset, test: Split, outcome: Outcome, detector: Detector, levers: Levers
 ) -> Cells:
     """Each attack row with the delay, padding and extra packets that make it look most benign.
 
@@ -86,11 +86,11 @@ def shaped(
     return best
 
 
-def _columns(part: Part) -> int:
+def _columns(part: Split) -> int:
     return len(part.features.numbers) + len(part.features.texts)
 
 
-def _figures(detector: Detector, test: Part, cells: Cells) -> dict[str, Any]:
+def _figures(detector: Detector, test: Split, cells: Cells) -> dict[str, Any]:
     verdicts, attack = detector.judge(test.features._replace(cells=cells)), test.labels != BENIGN
     missed = attack & (verdicts.p < 0.5)
     referred = missed & (verdicts.actions == "refer")

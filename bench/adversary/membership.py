@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.adversary.runs import train_unmasked
-from bench.dataset import Dataset, Part
+from bench.dataset import Dataset, Split
 from bench.simulation import Setup, federate
 from coordinator.training.federation import Plan
 from edge_sdk.detect.bundle import LOGIT_STEP, Model
@@ -28,14 +28,14 @@ Members = NDArray[np.bool_]
 _CONTROL_ROWS = 1000
 
 
-def pool_of(data: Dataset, at_most: int | None = None) -> Part:
+def pool_of(data: Dataset, at_most: int | None = None) -> Split:
     """Distinct training rows, in their order. A row with a twin could be member and not at once."""
     distinct = np.unique(fingerprints(data.training.features.cells), return_index=True)[1]
     return data.training.take(np.sort(np.random.default_rng(0).permutation(distinct)[:at_most]))
 
 
 def attack_release(
-    data: Dataset, pool: Part, plan: Plan, setup: Setup, *, shadows: int
+    data: Dataset, pool: Split, plan: Plan, setup: Setup, *, shadows: int
 ) -> dict[str, Any]:
     """Attack what a real fleet releases from half of the pool. Shadows follow the same plan."""
     target, *others = halves = _halves(len(pool.labels), shadows)

@@ -7,12 +7,12 @@ from unittest.mock import patch
 
 import numpy as np
 
-from bench.dataset import Dataset, Part
+from bench.dataset import Dataset, Split
 from edge_sdk.features import grid
 from edge_sdk.features.extract import Column, columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows.layout import BENIGN, Layout
-from edge_sdk.learn.queries import Evaluate, read_question
+from edge_sdk.learn.queries import Evaluate, read_query
 from edge_sdk.learn.site import Site
 from edge_sdk.protocol.masking import Vector
 from edge_sdk.protocol.tasks import Contribution, Task
@@ -57,7 +57,7 @@ class Poisoner:
     `false counts` trains honestly, and runs every candidate down. The rest praise the candidate.
     """
 
-    def __init__(self, attack: str, data: Dataset, part: Part) -> None:
+    def __init__(self, attack: str, data: Dataset, part: Split) -> None:
         cells, labels = part.features.cells, part.labels
         if attack == "flipped labels":
             labels = np.where(labels == BENIGN, data.classes[1], BENIGN)
@@ -68,7 +68,7 @@ class Poisoner:
         self._rng = np.random.default_rng(len(labels))
 
     def work(self, task: Task) -> Contribution | None:
-        question, answer = read_question(task), self._site.work(task)
+        question, answer = read_query(task), self._site.work(task)
         if answer is None:
             return None
         if isinstance(question, Evaluate):

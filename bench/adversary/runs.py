@@ -17,7 +17,7 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.learn.queries import Counts
 
 
-class Run(NamedTuple):
+class TrainedFleet(NamedTuple):
     training: Training
     model: Model
     groups: list[Counts]  # for the gate
@@ -30,15 +30,17 @@ def train(
     plan: Plan,
     *,
     rival: Model | None = None,
-) -> Run:
+) -> TrainedFleet:
     federation = Federation(run, plan)
     training = federation.survey(names, data.layout, data.classes)
     for _ in range(plan.rounds):
         federation.train(names, training)
-    return Run(training, *federation.finish(names, federation.export(names, training), rival))
+    return TrainedFleet(
+        training, *federation.finish(names, federation.export(names, training), rival)
+    )
 
 
-def train_unmasked(data: Dataset, plan: Plan, setup: Setup) -> Run:
+def train_unmasked(data: Dataset, plan: Plan, setup: Setup) -> TrainedFleet:
     with dealt_sites(data, setup, plan.seed) as sites:
         fleet = Unmasked([site.work for site in sites])
         return train(fleet.run, fleet.names, data, plan)

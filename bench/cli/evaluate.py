@@ -70,7 +70,7 @@ def command(
         from bench import recipes
         from bench.evaluation.laboratory import cluster_workers, local_workers
         from bench.evaluation.page import render
-        from bench.evaluation.runs import Run, Source
+        from bench.evaluation.runs import Experiment, LabelledFiles
         from bench.evaluation.studies import evaluate
         from bench.ward import ward_flows, write_conn_log
 
@@ -81,8 +81,8 @@ def command(
         out.mkdir(parents=True, exist_ok=True)
         files = (out / "conn.log",)
         write_conn_log(ward_flows(), files[0])
-    run = Run(Source.of(files, test, label=label, benign=benign), recipe)
-    target = Source.of([transfer_to], label=label, benign=benign) if transfer_to else None
+    run = Experiment(LabelledFiles.of(files, test, label=label, benign=benign), recipe)
+    target = LabelledFiles.of([transfer_to], label=label, benign=benign) if transfer_to else None
 
     count = workers or min(os.cpu_count() or 1, _MOST_WORKERS)
     with cluster_workers(cluster) if cluster else local_workers(count) as executor:

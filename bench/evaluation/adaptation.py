@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from bench.evaluation import learners
 from bench.evaluation.canonical import canonical_columns
 from bench.evaluation.estimates import Estimate, Judge
-from bench.evaluation.findings import Finding, Row, Study, Subject, Table, UnsuitedError, nth
+from bench.evaluation.findings import Row, Study, StudyResult, Subject, Table, UnsuitedError, nth
 from bench.evaluation.runs import Predictions, seeded
 from edge_sdk.detect.costs import PASS, Costs
 from edge_sdk.flows.layout import BENIGN
@@ -52,7 +52,7 @@ def transfer(subject: Subject) -> Study:
     sets["always alarming"] = [Predictions.of(np.ones(len(judge.truth)), 1)]
     names = ("f1", "accuracy", "fpr", "auc", "expected_cost")
     table = {name: judge.estimates(seeds, *names) for name, seeds in sets.items()}
-    return Finding(
+    return StudyResult(
         "On another network",
         f"Carried to {Path(target.files[0]).name}, the detector scores F1 "
         f"{table['as it is']['f1'].mean:.3f}, and {table['recalibrated']['f1'].mean:.3f} once "
@@ -88,7 +88,7 @@ def personal(subject: Subject) -> Study:
             ("the fleet's release", "after personalising"), np.mean(pairs, 0).tolist(), strict=True
         )
     }
-    return Finding(
+    return StudyResult(
         "A copy for each site",
         f"In {kept} of {len(pairs)} cases, a site's refit of the last layer and the calibration "
         "cost clearly less on its held-out rows, and was kept.",
@@ -123,7 +123,7 @@ def new_class(subject: Subject) -> Study:
             "fpr_after": Estimate.of(judge.figures(s)["fpr"] for s in after),
         }
     worst = min(rows, key=lambda label: rows[label]["caught_after"].mean)
-    return Finding(
+    return StudyResult(
         "An attack that one site labels",
         f"A fleet trains without a class. Then one site labels up to {learners.NEW_CLASS_ROWS} "
         f"rows of it, and {learners.NEW_CLASS_ROUNDS} rounds later every site has the new release. "
@@ -151,7 +151,7 @@ def answers(subject: Subject) -> Study:
         for index, name in enumerate(names)
     }
     _, at_random, answered = (row["expected_cost"].mean for row in rows.values())
-    return Finding(
+    return StudyResult(
         "What an analyst's answers are worth",
         f"With answers on the rows that it doubts most, one site's detector costs {answered:.4f} "
         f"a row. With as many labels on random rows, it costs {at_random:.4f}.",

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.dataset import Dataset, Part
+from bench.dataset import Dataset, Split
 from bench.evaluation.runs import Predictions
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import columns_of
@@ -78,7 +78,7 @@ def _svm(_: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> Guesses:
     return odds, SVC(C=10).fit(known[attack], labels[attack]).predict(unknown)
 
 
-def _columns(data: Dataset, part: Part) -> tuple[NDArray[Any], NDArray[Any]]:
+def _columns(data: Dataset, part: Split) -> tuple[NDArray[Any], NDArray[Any]]:
     """Numbers in their own units, and a code for each port and text."""
     numbers, limit = part.features.numbers.T, np.float64(1e30)
     names = part.features.cells[:, numbers.shape[1] : len(columns_of(data.layout))]

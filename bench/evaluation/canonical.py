@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.dataset import Dataset, Part
+from bench.dataset import Dataset, Split
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 
@@ -46,7 +46,7 @@ def as_canonical(data: Dataset, columns: Collection[str]) -> Dataset:
     return replace(data, layout=layout, training=training, test=test)
 
 
-def _batch(layout: Layout, part: Part) -> Batch:
+def _batch(layout: Layout, part: Split) -> Batch:
     mapping = _MAPPINGS.get(layout.name, _Mapping())
     values = [*part.features.numbers, *part.features.texts]
     given = {_key(c.name): column for c, column in zip(columns_of(layout), values, strict=True)}

@@ -4,7 +4,7 @@ import numpy as np
 
 from bench.dataset import Dataset
 from bench.evaluation.estimates import Estimate
-from bench.evaluation.findings import Finding, Row, Study, Subject, Table
+from bench.evaluation.findings import Row, Study, StudyResult, Subject, Table
 from bench.evaluation.runs import Predictions
 from bench.scoring import f1
 from edge_sdk.features.extract import columns_of
@@ -75,7 +75,7 @@ def leakage(subject: Subject) -> Study:
     }
     best = list(single_columns(data).items())[:_SHOWN]
     always = f1(data.test.labels, np.ones(len(attack)))
-    return Finding(
+    return StudyResult(
         "How hard is the test?",
         f"{attack.mean():.1%} of the test rows are attacks, so alarming at everything scores F1 "
         f"{always:.3f}. The best single column has a balanced accuracy of {best[0][1]:.3f}.",

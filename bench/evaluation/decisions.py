@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from bench import recipes
 from bench.evaluation.estimates import Estimate
-from bench.evaluation.findings import Finding, Plot, Row, Study, Subject, Table, need_torch, nth
-from bench.evaluation.runs import Predictions, Result
+from bench.evaluation.findings import Plot, Row, Study, StudyResult, Subject, Table, need_torch, nth
+from bench.evaluation.runs import ExperimentResult, Predictions
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.detect.metrics import entropy
 from edge_sdk.detect.scorer import Scorer
@@ -49,7 +49,7 @@ def cost(subject: Subject) -> Study:
     rows = {f"ρ = {rho}": policies(Costs(miss=rho)) for rho in range(1, 11)}  # noqa: RUF001
     usual = policies(base)
     referring = usual["with_referrals"].mean
-    return Finding(
+    return StudyResult(
         "What its decisions cost",
         f"Where a miss costs 5, a false alarm 1 and a referral 0.25, a row costs {referring:.4f} "
         f"and {usual['referred'].mean:.2%} of rows are referred. Alarming at 0.5 costs "
@@ -116,7 +116,7 @@ def cost_steps(subject: Subject) -> Study:
     for each, share in zip(table.values(), np.diff(savings, prepend=0).tolist(), strict=True):
         each["this_step"] = share
     ours = {words: row(seeds) for words, seeds in triage.items()}
-    return Finding(
+    return StudyResult(
         "Cost, step by step",
         f"Against bilstm with FedAvg that alarms at 0.5, the published steps change the cost by "
         f"{-savings[-1]:+.0%}, and {name} with fedward's triage by {-ours[name]['saving']:+.0%}.",
@@ -159,7 +159,7 @@ def explanations(subject: Subject) -> Study:
     if np.ptp(confidence) and np.ptp(faithfulness):
         r = float(np.corrcoef(confidence, faithfulness)[0, 1])
     correlation: dict[str, Row] = {"fedward": {"rows": len(cells), "correlation": r}}
-    return Finding(
+    return StudyResult(
         "Its reasons",
         f"On flagged rows, fedward's explanations have an insertion AUC of "
         f"{rows['fedward']['insertion_auc'].mean:.3f}, and a random ranking has "
@@ -229,7 +229,9 @@ def _gated(p: NDArray[np.float64], coverage: float) -> Actions:
     return actions
 
 
-def _doubly_gated(result: Result, cells: Cells, attack: NDArray[np.bool_]) -> tuple[float, float]:
+def _doubly_gated(
+    result: ExperimentResult, cells: Cells, attack: NDArray[np.bool_]
+) -> tuple[float, float]:
     """Cost and share referred, where entropy and faithfulness each refer half of the tenth.
 
     Only a sample, which sets the floor, and the mistakes need to be explained to know the cost.

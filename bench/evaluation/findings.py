@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from bench.dataset import Dataset
 from bench.evaluation.estimates import Estimate, Judge
-from bench.evaluation.runs import Predictions, Result, Run, Source
+from bench.evaluation.runs import Experiment, ExperimentResult, LabelledFiles, Predictions
 from bench.recipes import Recipe
 from bench.results import Scores
 from edge_sdk.errors import InputError
@@ -35,7 +35,7 @@ class Plot(Struct, frozen=True):
     log_x: bool = False
 
 
-class Finding(Struct, frozen=True, omit_defaults=True):
+class StudyResult(Struct, frozen=True, omit_defaults=True):
     """A study's outcome. `scores` are of the first seed, for the charts that show one run."""
 
     title: str
@@ -60,7 +60,7 @@ class Evaluation(Struct, frozen=True, kw_only=True):
     seeds: int
     warnings: list[str]
     skipped: dict[str, str]  # why the data or the install did not allow each
-    studies: dict[str, Finding]
+    studies: dict[str, StudyResult]
 
 
 class UnsuitedError(InputError):
@@ -81,34 +81,34 @@ class Subject:
         target: Other data, to transfer to.
     """
 
-    run: Run
+    run: Experiment
     data: Dataset
     judge: Judge
     rounds: int | None = None
-    target: Source | None = None
+    target: LabelledFiles | None = None
 
     @property
     def name(self) -> str:
         return self.run.recipe.plan.architecture.name
 
-    def varied(self, **changes: Any) -> Run:
+    def varied(self, **changes: Any) -> Experiment:
         return structs.replace(self.run, **changes)
 
-    def with_recipe(self, **changes: Any) -> Run:
+    def with_recipe(self, **changes: Any) -> Experiment:
         return self.varied(recipe=structs.replace(self.run.recipe, **changes))
 
     def compared(
-        self, results: Mapping[str, list[Result]], *names: str
+        self, results: Mapping[str, list[ExperimentResult]], *names: str
     ) -> dict[str, dict[str, Estimate]]:
         """A table's rows, from runs that each made one prediction."""
         return {key: self.judge.estimates(nth(seeds), *names) for key, seeds in results.items()}
 
 
-def nth(seeds: list[Result], index: int = 0) -> list[Predictions]:
+def nth(seeds: list[ExperimentResult], index: int = 0) -> list[Predictions]:
     return [result.predictions[index] for result in seeds]
 
 
-Study = Generator[dict[str, Run], dict[str, list[Result]], Finding]
+Study = Generator[dict[str, Experiment], dict[str, list[ExperimentResult]], StudyResult]
 """Yields once, to name the runs that it needs, and is sent each one's results, a seed apiece.
 
 So all studies' runs are known before any starts, and can share an executor and each other's work.

@@ -17,14 +17,16 @@ import msgspec
 from tqdm import tqdm
 
 from bench.evaluation.learners import perform
-from bench.evaluation.runs import Result, Run
+from bench.evaluation.runs import Experiment, ExperimentResult
 from edge_sdk.cli import needs_extra
 from edge_sdk.errors import FedwardError
 
 _FORMAT = 1  # part of each file's name, so that a result in another format is never opened
 
 
-def results_of(runs: Iterable[Run], executor: Executor, folder: Path) -> dict[Run, Result]:
+def results_of(
+    runs: Iterable[Experiment], executor: Executor, folder: Path
+) -> dict[Experiment, ExperimentResult]:
     """Each run's result. One is stored as soon as it ends, and outlives any later failure."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = {run: folder / f"{_name(run)}.run" for run in runs}
@@ -45,13 +47,13 @@ def results_of(runs: Iterable[Run], executor: Executor, folder: Path) -> dict[Ru
     return results
 
 
-def _name(run: Run) -> str:
+def _name(run: Experiment) -> str:
     return hashlib.sha256(msgspec.json.encode([_FORMAT, version("fedward"), run])).hexdigest()[:24]
 
 
-def _stored(path: Path) -> Result | None:
+def _stored(path: Path) -> ExperimentResult | None:
     try:
-        return msgspec.msgpack.decode(path.read_bytes(), type=Result)
+        return msgspec.msgpack.decode(path.read_bytes(), type=ExperimentResult)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
 

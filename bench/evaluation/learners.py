@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from bench.dataset import Dataset, Part
+from bench.dataset import Dataset, Split
 from bench.evaluation import baselines
-from bench.evaluation.runs import Predictions, Result, Run
+from bench.evaluation.runs import Experiment, ExperimentResult, Predictions
 from bench.fleet import local_fleet
 from bench.simulation import Setup, federate, run_fleet, simulate
-from bench.timings._subject import Subject
+from bench.timings._subject import TimedDetector
 from bench.timings.explain import compare
 from coordinator.fleet.results import RoundResult
 from coordinator.training.federation import Federation, Plan
@@ -33,7 +33,7 @@ FIRST_LABELS, ANSWERS, _SITTINGS = 1000, 200, 4
 _POOLED_BATCH = 512
 
 
-def perform(run: Run) -> Result:
+def perform(run: Experiment) -> ExperimentResult:
     data = run.source.read(run.recipe.plan.architecture)
     if run.label_noise:
         data = mislabelled(data, run.label_noise, _rng(run))
@@ -49,35 +49,39 @@ def mislabelled(data: Dataset, share: float, rng: np.random.Generator) -> Datase
     return replace(data, training=replace(data.training, labels=labels))
 
 
-def dealt(data: Dataset, run: Run) -> list[Part]:
+def dealt(data: Dataset, run: Experiment) -> list[Split]:
     """The sites' rows, as the federated run with the same seed deals them."""
     return data.deal(run.recipe.gateways, alpha=run.recipe.alpha, rng=_rng(run))
 
 
-def _federated(data: Dataset, run: Run) -> Result:
+def _federated(data: Dataset, run: Experiment) -> ExperimentResult:
     """Exactly what `fedward simulate` does."""
     with TemporaryDirectory() as folder:
         out = Path(folder)
         report = simulate(data, run.recipe.plan, _setup(run), out, files=(), synthetic=False)
         model = Detector.load(out / "model.fwb").scorer.model
-    return Result([Predictions.by(model, data.test)], model, report)
+    return ExperimentResult([Predictions.by(model, data.test)], model, report)
 
 
-def _central(data: Dataset, run: Run) -> Result:
+def _central(data: Dataset, run: Experiment) -> ExperimentResult:
     """All rows in one place, in larger batches, since one learner stands in for a whole round."""
     plan = run.recipe.plan
     size = min(plan.local.batch_size * plan.per_round, max(_POOLED_BATCH, plan.local.batch_size))
     plan = structs.replace(plan, local=structs.replace(plan.local, batch_size=size))
-    return Result([Predictions.by(_train_in_one_place(data, data.training, plan), data.test)])
+    return ExperimentResult(
+        [Predictions.by(_train_in_one_place(data, data.training, plan), data.test)]
+    )
 
 
-def _alone(data: Dataset, run: Run) -> Result:
+def _alone(data: Dataset, run: Experiment) -> ExperimentResult:
     """A prediction for each site."""
     plan = _one_sites_share(run)
-    return Result([_taught_by(data, part, plan, data.test)[0] for part in dealt(data, run)])
+    return ExperimentResult(
+        [_taught_by(data, part, plan, data.test)[0] for part in dealt(data, run)]
+    )
 
 
-def _new_class(data: Dataset, run: Run) -> Result:
+def _new_class(data: Dataset, run: Experiment) -> ExperimentResult:
     """Predictions before and after the site of median size labels a class that none had."""
     plan, withheld = run.recipe.plan, data.training.labels == run.withheld
     parts = dealt(replace(data, training=data.training.take(~withheld)), run)
@@ -95,7 +99,7 @@ def _new_class(data: Dataset, run: Run) -> Result:
     )
     # Afresh, as a coordinator does: a settled network is too sure of itself for one site to move.
     after = _released(data, sites, structs.replace(plan, rounds=NEW_CLASS_ROUNDS))
-    return Result([Predictions.by(model, data.test) for model in (before, after)])
+    return ExperimentResult([Predictions.by(model, data.test) for model in (before, after)])
 
 
 def _released(data: Dataset, sites: list[Site], plan: Plan) -> Model:
@@ -103,7 +107,7 @@ def _released(data: Dataset, sites: list[Site], plan: Plan) -> Model:
         return Detector.from_bytes(run_fleet(fleet, data, plan).bundle).scorer.model
 
 
-def _answers(data: Dataset, run: Run) -> Result:
+def _answers(data: Dataset, run: Experiment) -> ExperimentResult:
     """Predictions from a site's first labels, then with random ones added, then with answers."""
     plan, costs = _one_sites_share(run), Costs()
     # An answer quiets its repeats, so neither side spends a label on a row twice.
@@ -111,7 +115,7 @@ def _answers(data: Dataset, run: Run) -> Result:
     pool = data.training.take(np.sort(firsts))
     shuffled = _rng(run).permutation(len(firsts))
 
-    def taught(rows: Any, *judged: Part) -> list[Predictions]:
+    def taught(rows: Any, *judged: Split) -> list[Predictions]:
         return _taught_by(data, pool.take(np.sort(rows)), plan, *judged)
 
     labelled, referred = shuffled[:FIRST_LABELS], 0
@@ -124,29 +128,29 @@ def _answers(data: Dataset, run: Run) -> Result:
         referred += int((costs.decide(traffic.p[asked]) == REFER).sum())
         labelled = np.append(labelled, asked)
         answered, traffic = taught(labelled, data.test, pool)
-    return Result([before, at_random, answered], facts={"referred": referred})
+    return ExperimentResult([before, at_random, answered], facts={"referred": referred})
 
 
-def _explanations(data: Dataset, run: Run) -> Result:
+def _explanations(data: Dataset, run: Experiment) -> ExperimentResult:
     """No predictions: what `fedward bench explain` finds, which needs the float weights."""
     outcome = federate(data, run.recipe.plan, _setup(run))
     training, detector = outcome.training, Detector.from_bytes(outcome.bundle)
-    subject = Subject(data, training.network, training.weights, detector)
-    return Result([], detector.scorer.model, facts=compare(subject, at_most=100, heats=5))
+    subject = TimedDetector(data, training.network, training.weights, detector)
+    return ExperimentResult([], detector.scorer.model, facts=compare(subject, at_most=100, heats=5))
 
 
-def _baseline(data: Dataset, run: Run) -> Result:
-    return Result([baselines.predict(run.learner, data, run.recipe.plan.seed)])
+def _baseline(data: Dataset, run: Experiment) -> ExperimentResult:
+    return ExperimentResult([baselines.predict(run.learner, data, run.recipe.plan.seed)])
 
 
-def _one_sites_share(run: Run) -> Plan:
+def _one_sites_share(run: Experiment) -> Plan:
     """As many rounds as a site takes part in, in the fleet."""
     plan = run.recipe.plan
     turns = max(run.recipe.gateways // plan.per_round, 1)
     return structs.replace(plan, rounds=-(-plan.rounds // turns))
 
 
-def _taught_by(data: Dataset, part: Part, plan: Plan, *judged: Part) -> list[Predictions]:
+def _taught_by(data: Dataset, part: Split, plan: Plan, *judged: Split) -> list[Predictions]:
     """What one site's own detector says of each of `judged`."""
     try:
         model = _train_in_one_place(data, part, plan)
@@ -157,7 +161,7 @@ def _taught_by(data: Dataset, part: Part, plan: Plan, *judged: Part) -> list[Pre
     return [Predictions.by(model, each) for each in judged]
 
 
-def _train_in_one_place(data: Dataset, part: Part, plan: Plan) -> Model:
+def _train_in_one_place(data: Dataset, part: Split, plan: Plan) -> Model:
     """The fleet's own steps, with one site that answers directly and is held to no one."""
     site, names = _site(data, part), ["site"]
 
@@ -176,19 +180,19 @@ def _train_in_one_place(data: Dataset, part: Part, plan: Plan) -> Model:
     return federation.finish(names, Model(training.schema, training.classes, graph))[0]
 
 
-def _site(data: Dataset, part: Part) -> Site:
+def _site(data: Dataset, part: Split) -> Site:
     return Site(data.layout, part.features.cells, part.labels, min_rows=1)
 
 
-def _setup(run: Run) -> Setup:
+def _setup(run: Experiment) -> Setup:
     return Setup(run.recipe.gateways, run.recipe.alpha)
 
 
-def _rng(run: Run) -> np.random.Generator:
+def _rng(run: Experiment) -> np.random.Generator:
     return np.random.default_rng(run.recipe.plan.seed)
 
 
-LEARNERS: dict[str, Callable[[Dataset, Run], Result]] = {
+LEARNERS: dict[str, Callable[[Dataset, Experiment], ExperimentResult]] = {
     "federated": _federated,
     "central": _central,
     "alone": _alone,

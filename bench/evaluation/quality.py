@@ -10,10 +10,10 @@ from bench.evaluation import baselines as others
 from bench.evaluation.canonical import canonical_columns
 from bench.evaluation.estimates import Estimate, at_most, by_class
 from bench.evaluation.findings import (
-    Finding,
     Plot,
     Row,
     Study,
+    StudyResult,
     Subject,
     Table,
     UnsuitedError,
@@ -51,7 +51,7 @@ def detection(subject: Subject) -> Study:
             f" A running fleet would not release {len(refused)} of {len(reports)}: "
             f"at seed {refused[0].seed}, {refused[0].objections[0]}."
         )
-    return Finding(
+    return StudyResult(
         "Detection",
         summary,
         {
@@ -130,7 +130,7 @@ def _beside(subject: Subject, title: str, learners: tuple[str, ...], note: str) 
     rows = {key: subject.judge.estimates(nth(seeds)) for key, seeds in results.items()}
     f1 = {key: row["f1"].mean for key, row in rows.items()}
     best = max(learners, key=f1.__getitem__)
-    return Finding(
+    return StudyResult(
         title,
         f"Federated, {subject.name} scores F1 {next(iter(f1.values())):.4f}. The best of the "
         f"others, which have all rows in one place, is {best} at {f1[best]:.4f}. {note}",
@@ -172,7 +172,7 @@ def alone(subject: Subject) -> Study:
             {label: _caught(pairs) for label, pairs in cases.items()},
         )
     rows_held = [size for size, _ in sizes]
-    return Finding(
+    return StudyResult(
         "Is it worth federating?",
         f"Together the sites score F1 {together:.4f}. Alone, with the same detector and its own "
         f"rows, the median site scores {table['median site']['f1'].mean:.4f}.",
@@ -202,7 +202,7 @@ def canonical(subject: Subject) -> Study:
     source = structs.replace(subject.run.source, columns=columns)
     results = yield {"the table's columns": subject.run, "canonical": subject.varied(source=source)}
     rows = subject.compared(results, *BRIEF)
-    return Finding(
+    return StudyResult(
         "On what a gateway sees",
         f"On the columns that a sensor gives too ({', '.join(columns)}), F1 is "
         f"{rows['canonical']['f1'].mean:.4f}. A gateway would add each host's recent history.",

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bench.evaluation.findings import Finding, Study, Subject, Table, nth
+from bench.evaluation.findings import Study, StudyResult, Subject, Table, nth
 from bench.evaluation.quality import BRIEF
-from bench.evaluation.runs import Predictions, Result, Run
+from bench.evaluation.runs import Experiment, ExperimentResult, Predictions
 from edge_sdk.detect.scorer import Scorer, likeliest_attack
 from edge_sdk.features.encoder import ONE
 from edge_sdk.features.grid import Cells
@@ -58,7 +58,7 @@ def input_noise(subject: Subject) -> Study:
     )
 
 
-def _jolted(result: Result, cells: Cells, size: float) -> Predictions:
+def _jolted(result: ExperimentResult, cells: Cells, size: float) -> Predictions:
     assert result.model
     scorer, rng, blocks = Scorer(result.model), np.random.default_rng(0), []
     for block in np.array_split(cells, len(cells) // _BLOCK + 1):
@@ -70,17 +70,17 @@ def _jolted(result: Result, cells: Cells, size: float) -> Predictions:
     return Predictions.of(scorer.probabilities[outputs[:, 0]], likeliest_attack(outputs))
 
 
-def _against_usual(subject: Subject, title: str, note: str, runs: dict[str, Run]) -> Study:
+def _against_usual(subject: Subject, title: str, note: str, runs: dict[str, Experiment]) -> Study:
     results = yield runs
     return _changes(subject, title, note, {name: nth(seeds) for name, seeds in results.items()})
 
 
 def _changes(
     subject: Subject, title: str, note: str, sets: dict[str, list[Predictions]]
-) -> Finding:
+) -> StudyResult:
     """The first of `sets` is the usual one."""
     rows = {name: subject.judge.estimates(seeds, *BRIEF) for name, seeds in sets.items()}
     (usual, before), *rest = ((name, row["f1"].mean) for name, row in rows.items())
     changes = "".join(f"; {name}, {f1:.4f} ({f1 - before:+.4f})" for name, f1 in rest)
     summary = f"F1: {usual}, {before:.4f}{changes}."
-    return Finding(title, summary, {"figures": Table("On the same test rows", note, rows)})
+    return StudyResult(title, summary, {"figures": Table("On the same test rows", note, rows)})

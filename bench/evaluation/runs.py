@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
-from bench.dataset import Dataset, Part
+from bench.dataset import Dataset, Split
 from bench.evaluation.canonical import as_canonical
 from bench.recipes import Recipe
 from bench.results import Report
@@ -21,7 +21,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 
 
-class Source(Struct, frozen=True):
+class LabelledFiles(Struct, frozen=True):
     """Labelled files, by absolute path, and how to read them.
 
     Attributes:
@@ -44,7 +44,7 @@ class Source(Struct, frozen=True):
         *,
         label: str | None = None,
         benign: Sequence[str] = (),
-    ) -> "Source":
+    ) -> "LabelledFiles":
         names, held = (
             tuple(str(file.absolute()) for file in files),
             str(test.absolute()) if test else None,
@@ -85,7 +85,7 @@ def _digest(files: tuple[str, ...], test: str | None) -> str:
     return digest.hexdigest()
 
 
-class Run(Struct, frozen=True):
+class Experiment(Struct, frozen=True):
     """All that decides a result. The seed is in the recipe's plan.
 
     Attributes:
@@ -94,14 +94,14 @@ class Run(Struct, frozen=True):
         withheld: For `new class`, the class.
     """
 
-    source: Source
+    source: LabelledFiles
     recipe: Recipe
     learner: str = "federated"
     label_noise: float = 0.0
     withheld: str = ""
 
 
-def seeded(run: Run, seed: int) -> Run:
+def seeded(run: Experiment, seed: int) -> Experiment:
     plan = replace(run.recipe.plan, seed=seed)
     return replace(run, recipe=replace(run.recipe, plan=plan))
 
@@ -118,7 +118,7 @@ class Predictions(Struct, frozen=True):
         return cls(p.astype("<f8").tobytes(), classes.astype(np.uint8).tobytes())
 
     @classmethod
-    def by(cls, model: Model, test: Part) -> "Predictions":
+    def by(cls, model: Model, test: Split) -> "Predictions":
         """Through the int8 graph, as a gateway scores."""
         scorer = Scorer(model)
         outputs = scorer.outputs(test.features.cells)
@@ -133,7 +133,7 @@ class Predictions(Struct, frozen=True):
         return np.frombuffer(self.packed_classes, np.uint8)
 
 
-class Result(Struct, frozen=True):
+class ExperimentResult(Struct, frozen=True):
     """What a run leaves.
 
     Attributes:

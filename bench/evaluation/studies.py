@@ -8,9 +8,9 @@ from pathlib import Path
 
 from bench.evaluation import adaptation, checks, decisions, quality, robustness
 from bench.evaluation.estimates import Judge
-from bench.evaluation.findings import Evaluation, Finding, Study, Subject, UnsuitedError
+from bench.evaluation.findings import Evaluation, Study, StudyResult, Subject, UnsuitedError
 from bench.evaluation.laboratory import results_of
-from bench.evaluation.runs import Run, Source, seeded
+from bench.evaluation.runs import Experiment, LabelledFiles, seeded
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 
@@ -37,14 +37,14 @@ USUAL = ("detection", "leakage", "baselines", "alone", "canonical", "cost")
 
 
 def evaluate(
-    run: Run,
+    run: Experiment,
     names: Sequence[str],
     executor: Executor,
     folder: Path,
     *,
     seeds: int,
     rounds: int | None = None,
-    target: Source | None = None,
+    target: LabelledFiles | None = None,
     synthetic: bool = False,
 ) -> Evaluation:
     """Make the named studies, which may include the sets `usual` and `all`, and `detection`.
@@ -84,7 +84,7 @@ def evaluate(
         seeded(r, seed) for need in needs.values() for r in need.values() for seed in range(seeds)
     )
     results = results_of(runs, executor, folder)
-    findings: dict[str, Finding] = {}
+    findings: dict[str, StudyResult] = {}
     for name, study in studies.items():
         try:
             study.send(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from edge_sdk.models.networks import Network
 
 
-class Subject(NamedTuple):
+class TimedDetector(NamedTuple):
     data: "Dataset"
     network: "Network"
     weights: "Floats"
@@ -54,7 +54,7 @@ def subject_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def federated(files: tuple[Path, ...], test: Path | None, model: str = "compact") -> Subject:
+def federated(files: tuple[Path, ...], test: Path | None, model: str = "compact") -> TimedDetector:
     """With the model's default settings, on the labelled files or else on the synthetic ward."""
     with needs_extra("bench"):
         from bench import recipes
@@ -71,4 +71,6 @@ def federated(files: tuple[Path, ...], test: Path | None, model: str = "compact"
         data = Dataset.read(files, test, architecture=recipe.plan.architecture)
     outcome = federate(data, recipe.plan, Setup(recipe.gateways, recipe.alpha))
     training = outcome.training
-    return Subject(data, training.network, training.weights, Detector.from_bytes(outcome.bundle))
+    return TimedDetector(
+        data, training.network, training.weights, Detector.from_bytes(outcome.bundle)
+    )

@@ -70,12 +70,15 @@ def command(gateways: int, incidents: int, cases: int | None, repeats: int, as_j
 def _connect(stack: ExitStack, service: "Service", authority: Path, names: list[str]) -> None:
     from concurrent.futures import ThreadPoolExecutor
 
-    from coordinator.pki.enrolment import Office
+    from coordinator.pki.enrolment import CertificateAuthority
     from edge_sdk.mqtt.participant import Participant
-    from edge_sdk.service.event_loop import Loop
+    from edge_sdk.service.event_loop import EventLoop
 
-    office, executor = Office.load(authority), stack.enter_context(ThreadPoolExecutor(1))
-    loop = stack.enter_context(Loop())
+    office, executor = (
+        CertificateAuthority.load(authority),
+        stack.enter_context(ThreadPoolExecutor(1)),
+    )
+    loop = stack.enter_context(EventLoop())
     for name in names:
         gateway = Participant(
             office.authority.enrol(name),

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from bench.timings._measure import beside, has_peer, json_option, race, show
-from bench.timings._subject import Subject, federated, subject_options
+from bench.timings._subject import TimedDetector, federated, subject_options
 from edge_sdk.errors import InputError
 
 _ROWS = 300
@@ -30,7 +30,7 @@ def command(files: tuple[Path, ...], test: Path | None, model: str, as_json: boo
     show(results, as_json=as_json)
 
 
-def compare(subject: Subject, *, at_most: int = _ROWS, heats: int = 15) -> dict[str, Any]:
+def compare(subject: TimedDetector, *, at_most: int = _ROWS, heats: int = 15) -> dict[str, Any]:
     """Each method's latency, and its insertion curve on the int8 graph.
 
     fedward's time includes its check of faithfulness, which no other method makes.
@@ -68,7 +68,7 @@ def compare(subject: Subject, *, at_most: int = _ROWS, heats: int = 15) -> dict[
     }
 
 
-def _peers(subject: Subject) -> dict[str, Any]:
+def _peers(subject: TimedDetector) -> dict[str, Any]:
     from bench.peers import captum_rankings, shap_ranking
 
     scorer = subject.detector.scorer

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from bench.timings._measure import beside, has_peer, json_option, race, show
-from bench.timings._subject import Subject, federated, subject_options
+from bench.timings._subject import TimedDetector, federated, subject_options
 
 _ONNX_KERNELS = {"onnxruntime": False, "onnxruntime_7_bit": True}
 
@@ -26,7 +26,7 @@ def command(files: tuple[Path, ...], test: Path | None, model: str, as_json: boo
     show(compare(federated(files, test, model)), as_json=as_json)
 
 
-def compare(subject: Subject, *, heats: int = 15) -> dict[str, Any]:
+def compare(subject: TimedDetector, *, heats: int = 15) -> dict[str, Any]:
     import numpy as np
 
     peers = {name for name in ("onnxruntime", "torch") if has_peer(name)}
@@ -47,7 +47,9 @@ def compare(subject: Subject, *, heats: int = 15) -> dict[str, Any]:
     return results
 
 
-def _runners(subject: Subject, peers: set[str]) -> dict[str, Callable[[Any], Callable[[], Any]]]:
+def _runners(
+    subject: TimedDetector, peers: set[str]
+) -> dict[str, Callable[[Any], Callable[[], Any]]]:
     """For each entrant, what turns int8 inputs into a call. Converting them is not timed."""
     import numpy as np
 
@@ -82,7 +84,7 @@ def _runners(subject: Subject, peers: set[str]) -> dict[str, Callable[[Any], Cal
     return runners
 
 
-def _training_step(subject: Subject, peers: set[str], heats: int) -> dict[str, float]:
+def _training_step(subject: TimedDetector, peers: set[str], heats: int) -> dict[str, float]:
     """The recurrent detectors' steps are torch's own, so only `compact` has a peer."""
     import numpy as np
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from bench.timings._measure import beside, has_peer, json_option, race, show
-from bench.timings._subject import Subject, federated, subject_options
+from bench.timings._subject import TimedDetector, federated, subject_options
 
 _BATCH = 4096
 
@@ -27,7 +27,7 @@ def command(files: tuple[Path, ...], test: Path | None, model: str, as_json: boo
     show(results, as_json=as_json)
 
 
-def _explained(subject: Subject) -> dict[str, float]:
+def _explained(subject: TimedDetector) -> dict[str, float]:
     import numpy as np
     import pandas
     import torch
@@ -53,7 +53,7 @@ def _explained(subject: Subject) -> dict[str, float]:
     return beside(race({"fedward": ours, "pandas_torch_shap": usual}, heat_s=0.1))
 
 
-def _in_batches(subject: Subject) -> dict[str, float]:
+def _in_batches(subject: TimedDetector) -> dict[str, float]:
     """LightGBM keeps only as many of its 200 trees as it takes to reach fedward's F1."""
     import lightgbm
     import numpy as np

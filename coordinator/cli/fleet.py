@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import click
 
 if TYPE_CHECKING:
-    from coordinator.pki.enrolment import Office
+    from coordinator.pki.enrolment import CertificateAuthority
     from edge_sdk.service.key_files import Sharing
 
 _KEYS = Path("keys")
@@ -48,9 +48,9 @@ def command() -> None:
 @_request_option
 def create(name: str, authority: Path, coordinator: Path, request: Path | None) -> None:
     """Create the fleet NAME: its authority, and its coordinator's certificate."""
-    from coordinator.pki.enrolment import Office, fingerprint
+    from coordinator.pki.enrolment import CertificateAuthority, fingerprint
 
-    office = Office.create(name, authority)
+    office = CertificateAuthority.create(name, authority)
     _open_epoch(office, coordinator, request)
     click.echo(f"Authority of {name}: {authority} (key {fingerprint(office.authority.public_key)})")
     _hint(f"Back up {authority}, and keep it off the coordinator's host: it can add gateways.")
@@ -96,9 +96,9 @@ def request_(names: tuple[str, ...], out: Path | None, share: "Sharing | None") 
 @_coordinator_option
 def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator: Path) -> None:
     """Certify gateways. Each PATH is a request, or a folder with requests anywhere under it."""
-    from coordinator.pki.enrolment import Office, fingerprint, read_requests
+    from coordinator.pki.enrolment import CertificateAuthority, fingerprint, read_requests
 
-    office = Office.load(authority)
+    office = CertificateAuthority.load(authority)
     before = office.authority.revocations
     requests = read_requests(paths, office.authority)
     for path, issued in office.certify(requests, "gateway", replace=replace).items():
@@ -115,9 +115,9 @@ def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator
 @_coordinator_option
 def revoke(names: tuple[str, ...], authority: Path, coordinator: Path) -> None:
     """Shut gateways out of the fleet for good. With new keys they can enrol again."""
-    from coordinator.pki.enrolment import Office
+    from coordinator.pki.enrolment import CertificateAuthority
 
-    office = Office.load(authority)
+    office = CertificateAuthority.load(authority)
     office.revoke(names)
     click.echo(f"Revoked: {', '.join(names)}")
     _hand_over_revocations(office, coordinator)
@@ -132,9 +132,9 @@ def revoke(names: tuple[str, ...], authority: Path, coordinator: Path) -> None:
 @_request_option
 def epoch(authority: Path, coordinator: Path, request: Path | None) -> None:
     """Give the coordinator a new key, and revoke the old. Needed after a restore from backup."""
-    from coordinator.pki.enrolment import Office
+    from coordinator.pki.enrolment import CertificateAuthority
 
-    _open_epoch(office := Office.load(authority), coordinator, request)
+    _open_epoch(office := CertificateAuthority.load(authority), coordinator, request)
     _remind_of_broker(office)
     _hint("Restart the coordinator. Gateways follow the new epoch by themselves.")
 
@@ -143,9 +143,9 @@ def epoch(authority: Path, coordinator: Path, request: Path | None) -> None:
 @_authority_option
 def list_(authority: Path) -> None:
     """List every certificate that the authority has issued."""
-    from coordinator.pki.enrolment import Office, fingerprint
+    from coordinator.pki.enrolment import CertificateAuthority, fingerprint
 
-    office = Office.load(authority)
+    office = CertificateAuthority.load(authority)
     issued, active = office.authority.issued, office.active()
     width = max(len(each.name) for each in issued)
     click.echo(f"{'name':<{width}}  {'key':<29}  state")
@@ -174,18 +174,18 @@ def mosquitto(
 
     Run it again after you certify, revoke or begin an epoch, and reload the broker.
     """
-    from coordinator.pki.enrolment import Office
+    from coordinator.pki.enrolment import CertificateAuthority
     from coordinator.pki.mosquitto import configure
     from edge_sdk.mqtt.broker import Address
     from edge_sdk.service.key_files import BROKER_CA
 
-    office = Office.load(authority)
+    office = CertificateAuthority.load(authority)
     path = configure(office, out, hosts, listen=listen, port=port, websocket_port=websocket_port)
     click.echo(f"Configuration: {path}")
     _hint(f"Copy {out / BROKER_CA} to every key folder, and use {Address('mqtts', hosts[0], port)}")
 
 
-def _open_epoch(office: "Office", coordinator: Path, request: Path | None) -> None:
+def _open_epoch(office: "CertificateAuthority", coordinator: Path, request: Path | None) -> None:
     from coordinator.pki.enrolment import RequestFile
     from edge_sdk.errors import InputError
     from edge_sdk.service.key_files import read
@@ -204,7 +204,7 @@ def _open_epoch(office: "Office", coordinator: Path, request: Path | None) -> No
         click.echo(f"Certificate of the coordinator, epoch {issued.epoch}: {path}")
 
 
-def _hand_over_revocations(office: "Office", coordinator: Path) -> None:
+def _hand_over_revocations(office: "CertificateAuthority", coordinator: Path) -> None:
     from edge_sdk.service.key_files import REVOCATIONS, load_authority_key
 
     is_here = (coordinator / "coordinator.certificate").exists()
@@ -214,7 +214,7 @@ def _hand_over_revocations(office: "Office", coordinator: Path) -> None:
         _hint(f"Copy {office.folder / REVOCATIONS} to the coordinator's key folder.")
 
 
-def _remind_of_broker(office: "Office") -> None:
+def _remind_of_broker(office: "CertificateAuthority") -> None:
     from edge_sdk.service.key_files import BROKER_CA
 
     if (office.folder / BROKER_CA).exists():

@@ -8,17 +8,17 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 
 from coordinator.fleet.results import GatewayCost, Presence, RoundResult
-from coordinator.fleet.server import Hub
+from coordinator.fleet.server import FleetServer
 from coordinator.review.cases import Cases
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
-from edge_sdk.mqtt.connection import Link, down_topic, up_topic
+from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
 from edge_sdk.protocol.messages import Terms
-from edge_sdk.protocol.secagg_group import Mail
+from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.protocol.tasks import Task
-from edge_sdk.service.event_loop import Loop
+from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.identity import Certificate, Identity, Revocations
 from edge_sdk.trust.refusal import Reason
@@ -64,7 +64,7 @@ class Rounds:
         self.ledger = Ledger(database, identity)
         self._registry = Registry(self.ledger, identity)
         self._registry.enrol(certificates)
-        self._hub = Hub(identity, self.ledger, self._registry)
+        self._hub = FleetServer(identity, self.ledger, self._registry)
         self._outcome: Future[RoundResult] | None = None
         self._closed = threading.Event()
 
@@ -72,8 +72,8 @@ class Rounds:
         fleet, hub = self._identity.fleet, self._hub
         with self._stack as stack:
             stack.callback(self._abandon)
-            self._loop = stack.enter_context(Loop())
-            self._link = Link(
+            self._loop = stack.enter_context(EventLoop())
+            self._link = Connection(
                 self._loop,
                 self._broker,
                 f"{fleet}-{self._identity.name}",
@@ -225,7 +225,7 @@ class Rounds:
             if self._closed.wait(_POLL_S * (1 + len(waiting) / 50)):
                 raise FleetError("the connection to the fleet is closed")
 
-    def _post(self, mail: Iterable[Mail]) -> None:
+    def _post(self, mail: Iterable[Outgoing]) -> None:
         for name, wire in mail:
             self._link.send(down_topic(self._identity.fleet, name), wire)
         if self._outcome and self._hub.finished:

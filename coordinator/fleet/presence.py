@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from coordinator.fleet.results import Presence
-from coordinator.store.records import Exposure, Part
+from coordinator.store.records import Exposure, Participation
 from edge_sdk.trust.bundle_file import ReleaseId
 
 log = logging.getLogger(__name__)
@@ -16,11 +16,11 @@ _ROLL_CALL_S = 180
 
 
 @dataclass
-class Member:
+class GatewayPresence:
     """One gateway.
 
     Attributes:
-        recent: Its incidents and seconds between the last two calls of `Roster.update`.
+        recent: Its incidents and seconds between the last two calls of `PresenceTable.update`.
         past: The same, added up since it got the release that it holds.
         missed_at: When it last failed to answer in a round.
     """
@@ -33,7 +33,7 @@ class Member:
     past: Exposure = field(default_factory=Exposure)
     bytes_up: int = 0
     bytes_down: int = 0
-    last_round: Part | None = None
+    last_round: Participation | None = None
 
     @property
     def is_behind(self) -> bool:
@@ -45,7 +45,7 @@ class Member:
         return it.online and it.release < max(it.meant, live) != it.rejected
 
 
-class Roster:
+class PresenceTable:
     """One thread updates it, and any may read it. Times are on a monotonic clock.
 
     Attributes:
@@ -53,14 +53,16 @@ class Roster:
     """
 
     def __init__(self, now: float) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, GatewayPresence] = {}
         self._began = self._updated_at = self.arrived_at = now
 
     def update(self, gateways: Mapping[str, Presence], now: float) -> None:
         elapsed, self._updated_at = now - self._updated_at, now
         members = dict(self.members)
         for name, presence in gateways.items():
-            member = members.get(name) or Member(Presence(presence.meant, presence.revoked))
+            member = members.get(name) or GatewayPresence(
+                Presence(presence.meant, presence.revoked)
+            )
             members[name], before, member.presence = member, member.presence, presence
             if presence.silent_s is not None:
                 member.heard_at = now - presence.silent_s
@@ -76,7 +78,7 @@ class Roster:
             member.silent = silent
         self.members = members
 
-    def took_part(self, parts: Mapping[str, Part], now: float) -> None:
+    def took_part(self, parts: Mapping[str, Participation], now: float) -> None:
         for name, part in parts.items():
             member = self.members[name]
             member.bytes_up += part.bytes_up
@@ -98,7 +100,7 @@ class Roster:
         return {name: mark for name, mark in marks.items() if mark}
 
 
-def _count_incidents(member: Member, before: Presence, elapsed: float) -> None:
+def _count_incidents(member: GatewayPresence, before: Presence, elapsed: float) -> None:
     now = member.presence
     if now.release != before.release:
         member.past = Exposure()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from edge_sdk.protocol.messages import Stage, Status
+from edge_sdk.protocol.messages import HeartbeatStatus, Stage
 from edge_sdk.protocol.tasks import GroupSum
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 
@@ -67,4 +67,4 @@ class Presence:
     silent_s: float | None = None
     release: ReleaseId = NO_RELEASE
     rejected: ReleaseId = NO_RELEASE
-    status: Status = field(default_factory=Status)
+    status: HeartbeatStatus = field(default_factory=HeartbeatStatus)

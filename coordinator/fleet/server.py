@@ -8,7 +8,7 @@ from hashlib import sha256
 from nacl.utils import random
 
 from coordinator.fleet.results import GatewayCost, Presence, RoundResult
-from coordinator.fleet.sessions import Contact, Shipment
+from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession
 from coordinator.review.cases import Cases
 from coordinator.review.intake import take_report
 from coordinator.store.ledger import Ledger, RoundEntry
@@ -22,44 +22,44 @@ from edge_sdk.protocol.messages import (
     STAGES,
     Announcement,
     Heartbeat,
+    IncidentReport,
     Invitation,
     Need,
     ReleaseOffer,
-    Report,
     Standing,
     Welcome,
 )
-from edge_sdk.protocol.secagg_group import Mail
-from edge_sdk.protocol.secagg_server import Round
+from edge_sdk.protocol.secagg_group import Outgoing
+from edge_sdk.protocol.secagg_server import SecAggServer
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.encoding import decode, digest, encode
 from edge_sdk.trust.identity import COORDINATOR, Identity, Revocations
-from edge_sdk.trust.refusal import Refusals, RefusedError, demand
+from edge_sdk.trust.refusal import Refusals, RefusedError, require
 
 _ANSWERS = {Kind.DECLINE, *(answer for _, answer in STAGES.values())}
 
 
 @dataclass
 class _Running:
-    round: Round
+    round: SecAggServer
     announcement: Announcement
     task: Task
     invited: Sequence[str]
     ledger_size: int
-    shipment: Shipment
+    shipment: ChunkedTransfer
     began: float
     remind: Backoff
     up: Counter[str] = field(default_factory=Counter)
     down: Counter[str] = field(default_factory=Counter)
 
-    def sent(self, mail: list[Mail]) -> list[Mail]:
+    def sent(self, mail: list[Outgoing]) -> list[Outgoing]:
         for name, wire in mail:
             self.down[name] += len(wire)
         return mail
 
 
-class Hub:
+class FleetServer:
     """Runs one round at a time, tracks who is present, and brings each gateway its release.
 
     It touches no socket and reads no clock. Deliver all the mail that its methods return.
@@ -73,19 +73,19 @@ class Hub:
         self._trust = registry.trust
         self.refused = Refusals("the coordinator")
         self.cases: Cases | None = None
-        self._contacts: dict[str, Contact] = {}
+        self._contacts: dict[str, GatewaySession] = {}
         self._running: _Running | None = None
-        self._bundles: dict[ReleaseId, Shipment] = {}
+        self._bundles: dict[ReleaseId, ChunkedTransfer] = {}
         self._deliveries: dict[str, tuple[ReleaseId, Backoff]] = {}
 
-    def connected(self, now: float) -> list[Mail]:
+    def connected(self, now: float) -> list[Outgoing]:
         """The link has come up, and anything sent before may be lost."""
         mail = [self._roll_call(EVERYONE)]
         if running := self._running:
             mail += running.sent(self._reminders(running) + running.round.requests())
         return mail
 
-    def receive(self, wire: bytes, now: float) -> list[Mail]:
+    def receive(self, wire: bytes, now: float) -> list[Outgoing]:
         """Take any bytes at all. What is refused is counted in `refused`."""
         try:
             message, contact = self._authenticate(wire)
@@ -96,13 +96,13 @@ class Hub:
                 return self._on_need(message, contact)
             if kind is Kind.REPORT:
                 return self._on_report(message, contact)
-            demand(kind in _ANSWERS, f"a gateway cannot send {kind.name}")
+            require(kind in _ANSWERS, f"a gateway cannot send {kind.name}")
             return self._on_answer(message, contact, now)
         except RefusedError as error:
             self.refused.add(error)
             return []
 
-    def tick(self, now: float) -> list[Mail]:
+    def tick(self, now: float) -> list[Outgoing]:
         # Called to a heartbeat, a gateway hears of its verdicts without waiting for the next.
         called = self.cases.take_calls() if self.cases else ()
         mail = [self._roll_call(name) for name in called if name in self._contacts]
@@ -127,7 +127,7 @@ class Hub:
         group_size: int,
         deadline_s: float,
         stage_deadline_s: float,
-    ) -> list[Mail]:
+    ) -> list[Outgoing]:
         """Announce a round. Call `conclude` once it has `finished`."""
         if self._running:
             raise FleetError("a round is already running")
@@ -137,12 +137,12 @@ class Hub:
             raise FleetError("a deadline must be above 0 and at most 1,000,000 seconds")
         number, head = self._registry.next_round(), self._ledger.head
 
-        def invite(contact: Contact, chunks_follow: bool) -> Mail:
+        def invite(contact: GatewaySession, chunks_follow: bool) -> Outgoing:
             catch_up = contact.catch_up(self._ledger, head.size, self._trust)
             invitation = Invitation(announcement, catch_up, chunks_follow)
             return contact.letter(Kind.INVITATION, number, b"", invitation)
 
-        shipment = Shipment(self._me, number, encode(task), invite)
+        shipment = ChunkedTransfer(self._me, number, encode(task), invite)
         announcement = Announcement(
             self._me.epoch,
             number,
@@ -152,7 +152,7 @@ class Hub:
             self._trust.revocations.number,
         )
         invited = list(dict.fromkeys(invited))
-        round_ = Round(
+        round_ = SecAggServer(
             self._me,
             announcement,
             task,
@@ -171,7 +171,7 @@ class Hub:
             try:
                 beat = (contact := self._contact(name)).heartbeat
                 spared = beat and task.kind in beat.status.declines
-                demand(not spared, f"declined: it takes no {task.kind} task for now")
+                require(not spared, f"declined: it takes no {task.kind} task for now")
                 mail += shipment.send(contact)
             except RefusedError as error:
                 mail += round_.drop(name, str(error), now)
@@ -197,7 +197,7 @@ class Hub:
         }
         return RoundResult(number, sums, now - running.began, costs, running.round.left_out)
 
-    def publish(self, bundle: bytes, to: Sequence[str] | None, now: float) -> list[Mail]:
+    def publish(self, bundle: bytes, to: Sequence[str] | None, now: float) -> list[Outgoing]:
         """Record a release and send it to those present. The others get it when they appear."""
         self._registry.publish(bundle, to)
         mail = [mail for each in self._contacts.values() for mail in self._deliver(each, now)]
@@ -205,7 +205,7 @@ class Hub:
         self._bundles = {release: self._bundles[release] for release in wanted}
         return mail
 
-    def revoke(self, revocations: Revocations, now: float) -> list[Mail]:
+    def revoke(self, revocations: Revocations, now: float) -> list[Outgoing]:
         """Adopt a later list. Gateways get it with the next thing that they are sent."""
         mail = []
         if self._registry.revoke(revocations):
@@ -225,41 +225,41 @@ class Hub:
         online, silent_s = contact.is_online(now), now - contact.heard_at
         return Presence(meant, revoked, online, silent_s, beat.release, beat.rejected, beat.status)
 
-    def _roll_call(self, name: str) -> Mail:
+    def _roll_call(self, name: str) -> Outgoing:
         me = self._me
         call = Header(Kind.ROLL_CALL, me.epoch, 0, b"", me.name, name, 0, 1, me.certificate)
-        return Mail(name, seal(me, call))
+        return Outgoing(name, seal(me, call))
 
-    def _contact(self, name: str) -> Contact:
+    def _contact(self, name: str) -> GatewaySession:
         certificate = self._registry.gateways.get(name)
         if certificate is None:
             raise RefusedError("stranger", f"{name} is not enrolled")
         self._trust.check_not_revoked(certificate)
         if name not in self._contacts or self._contacts[name].certificate is not certificate:
-            self._contacts[name] = Contact(self._me, certificate)
+            self._contacts[name] = GatewaySession(self._me, certificate)
         return self._contacts[name]
 
-    def _authenticate(self, wire: bytes) -> tuple[Envelope, Contact]:
+    def _authenticate(self, wire: bytes) -> tuple[Envelope, GatewaySession]:
         message = Envelope.parse(wire)
         header = message.header
-        demand(header.recipient == COORDINATOR, "not for the coordinator", "misaddressed")
+        require(header.recipient == COORDINATOR, "not for the coordinator", "misaddressed")
         introduces = header.kind is Kind.HEARTBEAT and not message.body
         if introduces and header.certificate:
             self._trust.check(header.certificate, "gateway")
             message.verify(header.certificate)
             self._registry.enrol([header.certificate])
             contact = self._contact(header.sender)
-            demand(contact.certificate == header.certificate, "a key since replaced", "stale")
+            require(contact.certificate == header.certificate, "a key since replaced", "stale")
             return message, contact
         contact = self._contact(header.sender)
         message.verify(contact.certificate)
-        demand(header.epoch == self._me.epoch, "a message from another epoch", "stale")
+        require(header.epoch == self._me.epoch, "a message from another epoch", "stale")
         # Peers check a relayed header field by field, and would blame the roster for any extra.
         plain = not header.certificate and (header.kind is Kind.MASKED or header.parts == 1)
-        demand(plain and header.part < header.parts, "a header with stray fields", "malformed")
+        require(plain and header.part < header.parts, "a header with stray fields", "malformed")
         return message, contact
 
-    def _on_answer(self, message: Envelope, contact: Contact, now: float) -> list[Mail]:
+    def _on_answer(self, message: Envelope, contact: GatewaySession, now: float) -> list[Outgoing]:
         running, name = self._running, contact.certificate.name
         if not running or message.header.number != running.announcement.round:
             raise RefusedError("stale", "an answer to a round that is over")
@@ -269,7 +269,7 @@ class Hub:
             contact.standing = Standing(running.announcement.revocations, size)
         return running.sent(running.round.receive(message, contact.certificate, contact.box, now))
 
-    def _on_need(self, message: Envelope, contact: Contact) -> list[Mail]:
+    def _on_need(self, message: Envelope, contact: GatewaySession) -> list[Outgoing]:
         need = decode(decrypt(contact.box, message.body), Need)
         running, name, parcel = self._running, contact.certificate.name, message.header.group
         if running and name in running.round.awaited and parcel == running.shipment.parcel.sha256:
@@ -283,16 +283,18 @@ class Hub:
                 return shipment.send(contact, need.missing)
         raise RefusedError("stale", "a request for a parcel that is no longer on offer")
 
-    def _on_report(self, message: Envelope, contact: Contact) -> list[Mail]:
+    def _on_report(self, message: Envelope, contact: GatewaySession) -> list[Outgoing]:
         ticket, challenge = message.header.group[:TICKET_BYTES], message.header.group[TICKET_BYTES:]
-        demand(ticket == contact.ticket, "a report on a spent ticket", "stale")
+        require(ticket == contact.ticket, "a report on a spent ticket", "stale")
         if not self.cases:
             raise RefusedError("unsaved", "a report, with no review queue to put it in")
-        report = decode(decrypt(contact.box, message.body), Report)
+        report = decode(decrypt(contact.box, message.body), IncidentReport)
         receipt = take_report(self.cases, contact.certificate.name, report, self.refused)
         return [contact.letter(Kind.RECEIPT, 0, challenge, receipt, introduce=False)]
 
-    def _on_heartbeat(self, message: Envelope, contact: Contact, now: float) -> list[Mail]:
+    def _on_heartbeat(
+        self, message: Envelope, contact: GatewaySession, now: float
+    ) -> list[Outgoing]:
         ticket, mail, note, terms = message.header.group, [], "", None
         head, heard = self._ledger.head, bool(message.body) and ticket == contact.ticket
         if heard:
@@ -317,10 +319,10 @@ class Hub:
             mail += self._deliver(contact, now)
         return mail
 
-    def _reminders(self, running: _Running) -> list[Mail]:
+    def _reminders(self, running: _Running) -> list[Outgoing]:
         return [running.shipment.remind(self._contacts[name]) for name in running.round.awaited]
 
-    def _deliver(self, contact: Contact, now: float) -> list[Mail]:
+    def _deliver(self, contact: GatewaySession, now: float) -> list[Outgoing]:
         """Start sending a gateway the release meant for it, or stop once it has that."""
         name, beat = contact.certificate.name, contact.heartbeat
         release = self._registry.meant_for(name)
@@ -340,11 +342,11 @@ class Hub:
         self._deliveries[name] = release, Backoff(now, first_s=2, longest_s=beat.interval_s)
         return self._bundles[release].send(contact)
 
-    def _ship(self, release: ReleaseId) -> Shipment:
+    def _ship(self, release: ReleaseId) -> ChunkedTransfer:
         stored = self._registry.release(release)
         entry, position = stored.entry, stored.position
 
-        def offer(contact: Contact, chunks_follow: bool) -> Mail:
+        def offer(contact: GatewaySession, chunks_follow: bool) -> Outgoing:
             head = self._ledger.head
             body = ReleaseOffer(
                 release,
@@ -359,5 +361,5 @@ class Hub:
             )
             return contact.letter(Kind.RELEASE, release[1], b"", body)
 
-        shipment = Shipment(self._me, release[1], stored.bundle, offer)
+        shipment = ChunkedTransfer(self._me, release[1], stored.bundle, offer)
         return shipment

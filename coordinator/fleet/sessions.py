@@ -12,15 +12,15 @@ from coordinator.store.ledger import Ledger
 from edge_sdk.protocol.envelope import EVERYONE, Header, Kind, box_between, seal, seal_chunks
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import CatchUp, Heartbeat, Standing, wrap
-from edge_sdk.protocol.secagg_group import Mail
-from edge_sdk.trust.encoding import Record, encode
+from edge_sdk.protocol.secagg_group import Outgoing
+from edge_sdk.trust.encoding import WireStruct, encode
 from edge_sdk.trust.identity import Certificate, Identity, Trust
 
 _MISSED_HEARTBEATS = 3
 
 
 @dataclass
-class Contact:
+class GatewaySession:
     """What the coordinator knows of a gateway since it started.
 
     `standing` is a guess. A wrong one costs a round trip, as the gateway then states its own.
@@ -43,13 +43,13 @@ class Contact:
         return now - self.heard_at <= _MISSED_HEARTBEATS * self.heartbeat.interval_s
 
     def letter(
-        self, kind: Kind, number: int, group: bytes, body: Record, *, introduce: bool = True
-    ) -> Mail:
+        self, kind: Kind, number: int, group: bytes, body: WireStruct, *, introduce: bool = True
+    ) -> Outgoing:
         """A message that only this gateway can read."""
         me, name = self.me, self.certificate.name
         certificate = me.certificate if introduce else None
         header = Header(kind, me.epoch, number, group, me.name, name, certificate=certificate)
-        return Mail(name, seal(me, header, bytes(self.box.encrypt(encode(body)))))
+        return Outgoing(name, seal(me, header, bytes(self.box.encrypt(encode(body)))))
 
     def catch_up(self, ledger: Ledger, size: int, trust: Trust) -> CatchUp:
         """What it needs to accept the checkpoint of this size."""
@@ -62,7 +62,7 @@ class Contact:
         )
 
 
-class Shipment:
+class ChunkedTransfer:
     """A task or a bundle, encrypted and signed once for all its recipients.
 
     Only the small offer is ever repeated unasked. A gateway then names the chunks that it lacks,
@@ -70,18 +70,25 @@ class Shipment:
     """
 
     def __init__(
-        self, me: Identity, number: int, content: bytes, offer: Callable[[Contact, bool], Mail]
+        self,
+        me: Identity,
+        number: int,
+        content: bytes,
+        offer: Callable[[GatewaySession, bool], Outgoing],
     ) -> None:
         """`offer` writes to one gateway, and is told whether chunks will follow."""
         self.parcel, ciphertext = wrap(content)
         header = Header(Kind.PARCEL, me.epoch, number, self.parcel.sha256, me.name, EVERYONE)
         self._chunks, self._offer = seal_chunks(me, header, ciphertext), offer
 
-    def send(self, contact: Contact, parts: Iterable[int] | None = None) -> list[Mail]:
+    def send(self, contact: GatewaySession, parts: Iterable[int] | None = None) -> list[Outgoing]:
         """The offer, then these chunks, or with None all of them."""
         wanted = None if parts is None else set(parts)
         chunks = (chunk for n, chunk in enumerate(self._chunks) if wanted is None or n in wanted)
-        return [self._offer(contact, True), *(Mail(contact.certificate.name, c) for c in chunks)]
+        return [
+            self._offer(contact, True),
+            *(Outgoing(contact.certificate.name, c) for c in chunks),
+        ]
 
-    def remind(self, contact: Contact) -> Mail:
+    def remind(self, contact: GatewaySession) -> Outgoing:
         return self._offer(contact, False)

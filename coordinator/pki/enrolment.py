@@ -25,8 +25,8 @@ from edge_sdk.trust.identity import (
     COORDINATOR,
     Authority,
     Certificate,
+    CertificateRequest,
     Keys,
-    Request,
     Revocations,
     Role,
     check_name,
@@ -41,7 +41,7 @@ Login = Annotated[str, Meta(pattern=r"\A\$7\$101\$[A-Za-z0-9+/]{16}\$[A-Za-z0-9+
 
 
 class RequestFile(KeyFile, frozen=True, tag="fedward request"):
-    request: Request
+    request: CertificateRequest
     login: Login
 
 
@@ -66,7 +66,7 @@ def _request(name: str, keys: Keys) -> RequestFile:
     return RequestFile(keys.request(name), login)
 
 
-def write_request(name: str, folder: Path) -> tuple[Path, Request]:
+def write_request(name: str, folder: Path) -> tuple[Path, CertificateRequest]:
     """Make keys in `folder`, unless it has some, and a request for their certificate."""
     path = folder / f"{check_name(name)}.request"
     if others := [other for other in folder.glob("[!.]*.request") if other != path]:
@@ -114,21 +114,21 @@ def certificate_file(authority: Authority, certificate: Certificate) -> key_file
     )
 
 
-class Office:
+class CertificateAuthority:
     """An authority that keeps its state in a folder. Each method saves what it changes."""
 
     def __init__(self, folder: Path, authority: Authority, logins: dict[str, str]) -> None:
         self.folder, self.authority, self._logins = folder, authority, logins
 
     @classmethod
-    def create(cls, fleet: str, folder: Path) -> "Office":
+    def create(cls, fleet: str, folder: Path) -> "CertificateAuthority":
         """Nothing is written until its first epoch is opened."""
         if (folder / _SECRET_FILE).exists():
             raise InputError(f"{folder}: already holds an authority, which would be lost for good")
         return cls(folder, Authority.create(fleet), {})
 
     @classmethod
-    def load(cls, folder: Path) -> "Office":
+    def load(cls, folder: Path) -> "CertificateAuthority":
         if not (folder / _SECRET_FILE).exists():
             raise InputError(
                 f"{folder}: no authority here: name its folder with --authority, or make one with"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ipaddress import ip_address
 from pathlib import Path
 
-from coordinator.pki.enrolment import Office
+from coordinator.pki.enrolment import CertificateAuthority
 from edge_sdk.errors import InputError
 from edge_sdk.mqtt.connection import MAX_PACKET_BYTES, down_topic, up_topic
 from edge_sdk.service.key_files import BROKER_CA
@@ -17,7 +17,7 @@ _TEN_YEARS = "3653"
 
 
 def configure(
-    office: Office,
+    office: CertificateAuthority,
     folder: Path,
     hosts: Sequence[str],
     *,
@@ -76,7 +76,7 @@ def configure(
     return folder / "mosquitto.conf"
 
 
-def _certify_server(office: Office, folder: Path, hosts: Sequence[str]) -> None:
+def _certify_server(office: CertificateAuthority, folder: Path, hosts: Sequence[str]) -> None:
     for host in hosts:
         if not (_is_address(host) or re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]*", host)):
             raise InputError(f"{host!r} is neither a host name nor an IP address")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import ceil, sqrt
 from random import sample
 
-from coordinator.fleet.presence import Member, added
+from coordinator.fleet.presence import GatewayPresence, added
 from coordinator.settings import Releasing
 from coordinator.store.records import Exposure, Trial
 from edge_sdk.trust.bundle_file import ReleaseId
@@ -13,7 +13,9 @@ _JUMP = 2  # times the expected incidents
 _PATIENCE = 4  # times the trial's length
 
 
-def begin(members: Mapping[str, Member], live: ReleaseId, rules: Releasing) -> Trial | None:
+def begin(
+    members: Mapping[str, GatewayPresence], live: ReleaseId, rules: Releasing
+) -> Trial | None:
     """Choose canaries among those that follow releases. None in a fleet too small for a trial."""
     online = {name: it.presence for name, it in members.items() if it.presence.online}
     # One that is pinned, or is saving its link, would not run it, and so would halt it.
@@ -28,7 +30,9 @@ def begin(members: Mapping[str, Member], live: ReleaseId, rules: Releasing) -> T
     return Trial(canaries, added(members[name].past for name in canaries), Exposure(), Exposure())
 
 
-def watch(trial: Trial, release: ReleaseId, members: Mapping[str, Member], elapsed: float) -> None:
+def watch(
+    trial: Trial, release: ReleaseId, members: Mapping[str, GatewayPresence], elapsed: float
+) -> None:
     """Add what the roster's last update showed."""
     during = [it.recent for it in members.values() if it.presence.release == release]
     others = [it.recent for it in members.values() if it.presence.release != release]
@@ -37,7 +41,7 @@ def watch(trial: Trial, release: ReleaseId, members: Mapping[str, Member], elaps
 
 
 def objection(
-    trial: Trial, release: ReleaseId, members: Mapping[str, Member], rules: Releasing
+    trial: Trial, release: ReleaseId, members: Mapping[str, GatewayPresence], rules: Releasing
 ) -> str:
     """Why the release must halt; empty if nothing says so."""
     # An attack on the whole fleet raises the others too, and a noisy site was noisy before.

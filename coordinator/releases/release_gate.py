@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from coordinator.store.records import Ruling
+from coordinator.store.records import GateResult
 from coordinator.training.aggregation import total
 from edge_sdk.detect.bundle import LOGITS, Model
 from edge_sdk.detect.costs import Costs
@@ -30,7 +30,7 @@ def rule(
     *,
     costs: Costs,
     trusted: Rows | None = None,
-) -> Ruling:
+) -> GateResult:
     """Judge what `Federation.finish` returned, with `current` as its rival.
 
     Medians across groups outvote false counts. The operator's `trusted` rows, which no gateway
@@ -51,7 +51,7 @@ def rule(
         if group["outputs"].sum() > _LEAST_SIGNAL * np.sqrt(group["variance"])
     ]
     if not voters:
-        return Ruling(["the gateways hold too few rows to judge by"], 0, 0, 0, None)
+        return GateResult(["the gateways hold too few rows to judge by"], 0, 0, 0, None)
     pairs = np.array([both_costs(group["outputs"], group["rival_outputs"]) for group in voters])
     cost, rival_cost = pairs[(pairs[:, 0] - pairs[:, 1]).argsort()[len(pairs) // 2]].tolist()
     p = candidate.calibration.probability(LOGITS)
@@ -74,7 +74,7 @@ def rule(
         )
         if ours > allowed * theirs:
             objections.append(f"its cost on the trusted rows is {ours:.4f}, against {theirs:.4f}")
-    return Ruling(objections, cost, rival_cost, ece, faithfulness)
+    return GateResult(objections, cost, rival_cost, ece, faithfulness)
 
 
 def _cost(model: Model, outputs: NDArray[np.int64], costs: Costs) -> float:
@@ -92,7 +92,7 @@ def judge(
     *,
     costs: Costs,
     trusted: Rows | None,
-) -> Ruling:
+) -> GateResult:
     """As `rule`, except where the attacks are generated.
 
     Those are far commoner than real ones, so a `p` that suits real traffic looks wrong on them,

@@ -16,11 +16,11 @@ import msgspec
 from msgspec.structs import replace
 
 from coordinator.fleet.mqtt import Rounds
-from coordinator.fleet.presence import Roster
+from coordinator.fleet.presence import PresenceTable
 from coordinator.releases import canary
-from coordinator.settings import Settings
-from coordinator.store.database import Changes, State
-from coordinator.store.ledger import Policy
+from coordinator.settings import CoordinatorSettings
+from coordinator.store.database import Changes, CoordinatorDatabase
+from coordinator.store.ledger import PolicyEntry
 from coordinator.store.records import Controls, ReleaseRecord, ReleaseState
 from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import InputError
@@ -41,7 +41,12 @@ class Rollout:
     """
 
     def __init__(
-        self, settings: Settings, identity: Identity, rounds: Rounds, state: State, roster: Roster
+        self,
+        settings: CoordinatorSettings,
+        identity: Identity,
+        rounds: Rounds,
+        state: CoordinatorDatabase,
+        roster: PresenceTable,
     ) -> None:
         self._settings, self._identity = settings, identity
         self._rounds, self._state, self._roster = rounds, state, roster
@@ -77,7 +82,7 @@ class Rollout:
             if not waiting or waiting.number != number:
                 which = f"release {waiting.number} is" if waiting else "none is"
                 raise InputError(f"release {number} is not waiting for approval: {which}")
-            self._ship(waiting, Policy(f"release {number} was approved", by=by))
+            self._ship(waiting, PolicyEntry(f"release {number} was approved", by=by))
             self._publish()
             return waiting
 
@@ -131,7 +136,7 @@ class Rollout:
                 rho = min(max(rho, RHO_RANGE[0]), RHO_RANGE[1])
                 self._rounds.set_terms(Terms(rho, controls.budget))
 
-    def _ship(self, record: ReleaseRecord, *entries: Policy) -> None:
+    def _ship(self, record: ReleaseRecord, *entries: PolicyEntry) -> None:
         if live := self._state.release("live"):
             members, rules = self._roster.members, self._settings.release
             record.trial = canary.begin(members, (live.epoch, live.number), rules)
@@ -164,7 +169,7 @@ class Rollout:
         number, epoch = self._state.next_id(ReleaseRecord), self._identity.epoch
         record = replace(old, number=number, epoch=epoch, time=time.time(), origin=why)
         record.note, record.trial = "", None
-        with self._state.change(Policy(why, by=by)) as changes:
+        with self._state.change(PolicyEntry(why, by=by)) as changes:
             self._leave(changes, "canary", "halted", why)
             self._leave(changes, "waiting", "dropped", why)
             self._make_live(changes, record)
@@ -197,7 +202,7 @@ class Rollout:
         with self.lock:
             before = self.controls
             if (after := replace(before, **switches)) != before:
-                with self._state.change(Policy(change, by=by)) as changes:
+                with self._state.change(PolicyEntry(change, by=by)) as changes:
                     changes.set(after)
                 if "policy" not in switches:
                     log.info("%s", change)

@@ -29,7 +29,7 @@ _LABEL_CHARACTERS = 28
 ROOM_FOR_COUNTS = 12  # classes; with more, a cell has room only for a percentage
 
 
-class _Round(Protocol):
+class _RoundFigures(Protocol):
     @property
     def participants(self) -> int: ...
     @property
@@ -77,7 +77,7 @@ def by_round(
     )
 
 
-def training(rounds: Mapping[int, _Round]) -> dict[str, Figure]:
+def training(rounds: Mapping[int, _RoundFigures]) -> dict[str, Figure]:
     """Of these numbered rounds: `bytes` for each gateway, and `f1` and `loss` where told."""
     kilobytes = {
         "Sent": [it.bytes_up / (it.participants or 1) / 1000 for it in rounds.values()],

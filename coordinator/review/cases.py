@@ -12,12 +12,12 @@ from msgspec import Struct, ValidationError, convert, field, json, to_builtins
 
 from coordinator.review import tables
 from coordinator.review.tables import Filed
-from coordinator.store.ledger import FORMAT_VERSION, Ledger, Policy
+from coordinator.store.ledger import FORMAT_VERSION, Ledger, PolicyEntry
 from edge_sdk.errors import InputError, check_format
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.triage import DAY_S
-from edge_sdk.protocol.messages import MAX_VERDICTS, Verdict
+from edge_sdk.protocol.messages import MAX_VERDICTS, CaseAnswer
 from edge_sdk.sinks.formats import Event
 
 __all__ = ["Answer", "Case", "Cases", "Counts", "Filed"]
@@ -55,7 +55,7 @@ class Case(Struct, frozen=True):
     over_budget: bool
 
 
-class Counts(Struct, frozen=True):
+class CaseCounts(Struct, frozen=True):
     """Cases, and the `incidents` in them. Those `over_budget` are among the `waiting`."""
 
     waiting: int
@@ -109,7 +109,7 @@ class Cases:
         """As in `counts`, at a fraction of the work."""
         return int(self._rows("SELECT count(*) FROM cases WHERE answered = 0")[0][0])
 
-    def counts(self) -> Counts:
+    def counts(self) -> CaseCounts:
         with self._snapshot():
             totals = "SELECT count(*), coalesce(sum(incidents), 0) FROM cases WHERE answered = ?"
             (waiting, open_), (answered, settled) = (self._rows(totals, n)[0] for n in (0, 1))
@@ -117,7 +117,7 @@ class Cases:
                 "SELECT day, sum(NOT answered) FROM cases WHERE intrusions = 0 GROUP BY day"
             )
             over = sum(count - sum(self._in_budget(day).values()) for day, count in days)
-        return Counts(waiting, answered, over, open_ + settled)
+        return CaseCounts(waiting, answered, over, open_ + settled)
 
     def referral_days(self, days: int, most: int) -> list[tuple[float, list[float]]]:
         """For each recent day with cases of referrals: their whole cost, and the `most` highest."""
@@ -170,11 +170,13 @@ class Cases:
         if self._rows("SELECT 1 FROM shared WHERE time < ? LIMIT 1", oldest):
             self.add([])
 
-    def verdicts(self, gateway: str, *, count: int = MAX_VERDICTS) -> tuple[Verdict, ...]:
+    def verdicts(self, gateway: str, *, count: int = MAX_VERDICTS) -> tuple[CaseAnswer, ...]:
         """Answers and undoings that the gateway has not yet `settled`."""
         query = "SELECT token, handle, answer, undone FROM verdicts WHERE gateway = ? LIMIT ?"
         rows = self._rows(query, gateway, count)
-        return tuple(Verdict(token, handle, it, bool(undone)) for token, handle, it, undone in rows)
+        return tuple(
+            CaseAnswer(token, handle, it, bool(undone)) for token, handle, it, undone in rows
+        )
 
     def settled(self, gateway: str, tokens: Sequence[bytes]) -> None:
         with self._ledger.transaction() as database:
@@ -206,7 +208,7 @@ class Cases:
     def _settle(self, id_: int, answer: Answer, entry: str, *, undone: bool) -> None:
         stored = json.encode(answer)
         until = tables.end_of(answer.until) if answer.until else time.time() + tables.OPEN_S
-        with self._ledger.transaction(Policy(entry, by=answer.by)) as database:
+        with self._ledger.transaction(PolicyEntry(entry, by=answer.by)) as database:
             database.execute(
                 "UPDATE cases SET answered = ?, answer = ?, open_until = ? WHERE id = ?",
                 (not undone, None if undone else stored, until, id_),

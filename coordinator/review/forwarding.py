@@ -9,7 +9,7 @@ _FILE_BYTES = 100_000_000
 _POLL_S, _RETRY_S = 0.5, 5.0
 
 
-class Forwarder(Worker):
+class CaseForwarder(Worker):
     """Feeds one sink, at least once, from where it last left off, while its `with` block lasts.
 
     A sink that was down gets each incident as it now stands, and not the states in between.
@@ -35,8 +35,10 @@ class Forwarder(Worker):
         try:
             self._outlet.write(events)
         except OSError as error:
-            self._health.trouble("sink down", f"{self._name} is down: {error.strerror or error}")
+            self._health.raise_alarm(
+                "sink down", f"{self._name} is down: {error.strerror or error}"
+            )
             return _RETRY_S
         self._cases.forwarded(self._name, mark)
-        self._health.mended("sink down")
+        self._health.clear_alarm("sink down")
         return 0

@@ -10,14 +10,14 @@ from msgspec import DecodeError, json
 from coordinator.review.cases import Cases, Filed
 from edge_sdk.flows.limits import MAX_COUNT, MAX_SECONDS
 from edge_sdk.incidents.events import Incident
-from edge_sdk.protocol.messages import Receipt, Report
+from edge_sdk.protocol.messages import IncidentReport, Receipt
 from edge_sdk.text import MAX_TEXT
 from edge_sdk.trust.refusal import Refusals, RefusedError
 
 _INCIDENT = json.Decoder(Incident)
 
 
-def take_report(cases: Cases, gateway: str, report: Report, refused: Refusals) -> Receipt:
+def take_report(cases: Cases, gateway: str, report: IncidentReport, refused: Refusals) -> Receipt:
     """An unsound incident is counted and left out, so that it cannot hold up those behind it.
 
     Raises:

@@ -10,7 +10,7 @@ NEAR = log10(5)
 """Sizes within a factor of five of those that opened a case are like them."""
 
 
-class Likeness(NamedTuple):
+class SimilarityKey(NamedTuple):
     """Like incidents have the same `kind`, and `NEAR` sizes.
 
     Attributes:
@@ -23,7 +23,7 @@ class Likeness(NamedTuple):
     summary: str
 
 
-def likeness_of(incident: Incident, destination: str) -> Likeness:
+def similarity_key(incident: Incident, destination: str) -> SimilarityKey:
     """`destination` is the gateway's word for the peers: see `Pseudonyms.destination`."""
     flow = incident.examples[0].flow
     port = f"port {incident.ports[0]}" if len(incident.ports) == 1 else "several ports"
@@ -31,7 +31,7 @@ def likeness_of(incident: Incident, destination: str) -> Likeness:
     peers = f" to {destination}" if destination else ""
     kind = f"{incident.class_}{sources}{peers} on {flow.proto} {port}"
     sizes = f"about {_round(flow.src_bytes)} sent and {_round(flow.dst_bytes)} received a flow"
-    return Likeness(
+    return SimilarityKey(
         kind, log10(100 + flow.src_bytes), log10(100 + flow.dst_bytes), f"{kind}, {sizes}"
     )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import json
 
-from coordinator.review.similarity import NEAR, Likeness, likeness_of
+from coordinator.review.similarity import NEAR, SimilarityKey, similarity_key
 from coordinator.store.ledger import FORMAT_VERSION
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
@@ -73,7 +73,7 @@ class Filed(NamedTuple):
 def file(database: sqlite3.Connection, filed: Filed, now: float) -> bool:
     """Returns whether its gateway has a new verdict to fetch. A repeat changes nothing."""
     gateway, incident, execute = filed.gateway, filed.incident, database.execute
-    likeness = likeness_of(incident, filed.destination)
+    likeness = similarity_key(incident, filed.destination)
     progress = 2 * incident.flows + (incident.state == "closed")
     known = execute(
         "SELECT serial, progress, case_id, kind, answer FROM shared JOIN cases"
@@ -141,7 +141,7 @@ def _drop(database: sqlite3.Connection, rows: list[tuple[int, int, str, str]]) -
 
 
 def _case_for(
-    database: sqlite3.Connection, incident: Incident, likeness: Likeness, now: float
+    database: sqlite3.Connection, incident: Incident, likeness: SimilarityKey, now: float
 ) -> tuple[int, bytes | None]:
     kind, sent, received, summary = likeness
     nearest = database.execute(

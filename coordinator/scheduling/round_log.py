@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from coordinator.fleet.mqtt import RoundResult, Rounds
-from coordinator.fleet.presence import Roster
+from coordinator.fleet.presence import PresenceTable
 from coordinator.settings import Schedule
-from coordinator.store.database import State
-from coordinator.store.records import Part, RoundRecord
+from coordinator.store.database import CoordinatorDatabase
+from coordinator.store.records import Participation, RoundRecord
 from edge_sdk.protocol.tasks import Task
 
 
-class Journal:
+class RoundLog:
     """One thread runs rounds, and any may read the attributes.
 
     Attributes:
@@ -24,13 +24,18 @@ class Journal:
     """
 
     def __init__(
-        self, rounds: Rounds, epoch: int, schedule: Schedule, state: State, roster: Roster
+        self,
+        rounds: Rounds,
+        epoch: int,
+        schedule: Schedule,
+        state: CoordinatorDatabase,
+        roster: PresenceTable,
     ) -> None:
         self._rounds, self._epoch, self._schedule = rounds, epoch, schedule
         self._state, self._roster = state, roster
         self.run: int | None = None
         self.last: RoundRecord | None = None
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, Participation] = {}
         self.latest: dict[str, RoundRecord] = {}
         self.totals: Counter[tuple[str, str]] = Counter()
         self._unsaved: RoundRecord | None = None
@@ -78,18 +83,20 @@ class Journal:
             self.totals = self.totals - was + Counter([(record.kind, record.state)])
             self._save(record)
 
-    def _save(self, record: RoundRecord, parts: dict[str, Part] | None = None) -> None:
+    def _save(self, record: RoundRecord, parts: dict[str, Participation] | None = None) -> None:
         self._unsaved = record  # on a full disk, the reason is stored once there is room
         with self._state.change() as changes:
             changes.round(record, parts)
         self._unsaved = None
 
 
-def _summarise(result: RoundResult, record: RoundRecord) -> dict[str, Part]:
+def _summarise(result: RoundResult, record: RoundRecord) -> dict[str, Participation]:
     parts = {}
     for name, cost in result.gateways.items():
         seconds: dict[str, float] = {k: round(v, 4) for k, v in cost.stage_seconds.items()}
-        parts[name] = Part(cost.bytes_up, cost.bytes_down, seconds, result.left_out.get(name, ""))
+        parts[name] = Participation(
+            cost.bytes_up, cost.bytes_down, seconds, result.left_out.get(name, "")
+        )
         for stage, taken in seconds.items():
             record.stage_seconds[stage] = max(taken, record.stage_seconds.get(stage, 0))
     record.number, record.participants = result.number, len(result.participants)

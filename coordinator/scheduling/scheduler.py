@@ -10,15 +10,22 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from coordinator.fleet.presence import Roster
+from coordinator.fleet.presence import PresenceTable
 from coordinator.releases.release_gate import judge
 from coordinator.releases.rollout import Rollout
 from coordinator.scheduling import triggers as planning
-from coordinator.scheduling.round_log import Journal
-from coordinator.settings import Settings
-from coordinator.store.database import Changes, State
+from coordinator.scheduling.round_log import RoundLog
+from coordinator.settings import CoordinatorSettings
+from coordinator.store.database import Changes, CoordinatorDatabase
 from coordinator.store.ledger import Weights
-from coordinator.store.records import Agenda, Evaluation, Observation, Ranks, ReleaseRecord, Run
+from coordinator.store.records import (
+    HeldOutEvaluation,
+    Observation,
+    Ranks,
+    ReleaseRecord,
+    ScheduleState,
+    TrainingRun,
+)
 from coordinator.training import drift
 from coordinator.training.aggregation import total
 from coordinator.training.federation import Federation, Training
@@ -47,7 +54,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, settings: Settings, state: State, roster: Roster, journal: Journal, rollout: Rollout
+        self,
+        settings: CoordinatorSettings,
+        state: CoordinatorDatabase,
+        roster: PresenceTable,
+        journal: RoundLog,
+        rollout: Rollout,
     ) -> None:
         self._settings, self._schedule = settings, settings.schedule
         self._state, self._roster, self._journal, self._rollout = state, roster, journal, rollout
@@ -56,8 +68,8 @@ class Scheduler:
         self.activity = "starting"
 
     @property
-    def agenda(self) -> Agenda:
-        return self._state.get(Agenda) or Agenda()
+    def agenda(self) -> ScheduleState:
+        return self._state.get(ScheduleState) or ScheduleState()
 
     def step(self) -> bool:
         """Do the next thing that is due, and say whether there was one.
@@ -71,7 +83,7 @@ class Scheduler:
             self.activity = obstacle
             return False
         agenda, live = self.agenda, self._state.release("live")
-        run = self._state.get(Run) or self._begin(agenda, ready, live)
+        run = self._state.get(TrainingRun) or self._begin(agenda, ready, live)
         self._journal.forget(run.number if run else None)
         try:
             if run:
@@ -94,10 +106,12 @@ class Scheduler:
             return f"waiting for gateways: {len(ready)} of {self._schedule.min_gateways} are ready"
         if time.monotonic() - self._roster.arrived_at < self._schedule.retry_s:
             # Only between runs: gateways that start together should all be in the survey.
-            return "" if self._state.get(Run) else "waiting for more gateways to arrive"
+            return "" if self._state.get(TrainingRun) else "waiting for more gateways to arrive"
         return ""
 
-    def _begin(self, agenda: Agenda, ready: list[str], live: ReleaseRecord | None) -> Run | None:
+    def _begin(
+        self, agenda: ScheduleState, ready: list[str], live: ReleaseRecord | None
+    ) -> TrainingRun | None:
         controls, flows, now = self._rollout.controls, self._roster.flows(ready), time.time()
         has_model = bool(live or self._state.release("waiting"))
         labels = self._roster.labels(ready)
@@ -123,7 +137,7 @@ class Scheduler:
                 changes.set(agenda)
         return run
 
-    def _advance(self, run: Run, ready: list[str], live: ReleaseRecord | None) -> None:
+    def _advance(self, run: TrainingRun, ready: list[str], live: ReleaseRecord | None) -> None:
         federation, training = self._federation_for(run.number, run.failures), run.training
         rounds = self._settings.training.rounds
         if run.recalibrates and live:
@@ -140,7 +154,7 @@ class Scheduler:
             self._judge(run, federation, ready, federation.export(ready, training), live)
 
     def _train(
-        self, run: Run, federation: Federation, ready: list[str], training: Training
+        self, run: TrainingRun, federation: Federation, ready: list[str], training: Training
     ) -> None:
         able = [name for name in ready if run.strikes.get(name, 0) < _MAX_STRIKES]
         enough = len(able) >= self._schedule.min_gateways
@@ -154,11 +168,13 @@ class Scheduler:
             changes.round(record)
             changes.set(self._after_round(run, training))
 
-    def _save(self, run: Run, training: Training) -> None:
+    def _save(self, run: TrainingRun, training: Training) -> None:
         with self._state.change() as changes:
             changes.set(self._after_round(run, training))
 
-    def _after_round(self, run: Run, training: Training | None, *, stuck: int = 0) -> Run:
+    def _after_round(
+        self, run: TrainingRun, training: Training | None, *, stuck: int = 0
+    ) -> TrainingRun:
         strikes = dict(run.strikes)
         for name, part in self._journal.parts.items():
             if not part.left_out:
@@ -167,7 +183,7 @@ class Scheduler:
                 strikes[name] = strikes.get(name, 0) + 1
         return replace(run, training=training, strikes=strikes, stuck=stuck)
 
-    def _note_failure(self, run: Run, why: str) -> None:
+    def _note_failure(self, run: TrainingRun, why: str) -> None:
         run = self._after_round(run, run.training, stuck=run.stuck + 1)
         run.failures += 1
         with self._state.change() as changes:
@@ -179,7 +195,7 @@ class Scheduler:
 
     def _judge(
         self,
-        run: Run,
+        run: TrainingRun,
         federation: Federation,
         ready: list[str],
         model: Model,
@@ -205,7 +221,7 @@ class Scheduler:
                 run=run.number,
                 note="; ".join(ruling.objections),
                 ruling=ruling,
-                evaluation=Evaluation(
+                evaluation=HeldOutEvaluation(
                     model.classes,
                     model.calibration,
                     counts["outputs"].tolist(),
@@ -223,10 +239,10 @@ class Scheduler:
         # The first baseline should cover a whole period, like the observations held against it.
         observed_at = agenda.observed_at or now
         changes.set(replace(agenda, ended_at=now, observed_at=observed_at, outcome=outcome))
-        changes.unset(Run)
+        changes.unset(TrainingRun)
         log.info("%s", outcome)
 
-    def _observe(self, agenda: Agenda, ready: list[str], live: ReleaseRecord) -> bool:
+    def _observe(self, agenda: ScheduleState, ready: list[str], live: ReleaseRecord) -> bool:
         members, now = self._roster.members, time.time()
         release = live.epoch, live.number
         flows = self._roster.flows(n for n in ready if members[n].presence.release == release)
@@ -281,7 +297,7 @@ def _ranks(model: Model, counts: Counts) -> Ranks:
     return dict(zip(model.schema.players(), counts["ranks"].tolist(), strict=True))
 
 
-def _trusted_rows(settings: Settings) -> Rows | None:
+def _trusted_rows(settings: CoordinatorSettings) -> Rows | None:
     if not settings.release.trusted:
         return None
     _, batch = read_labelled([settings.release.trusted], layout=FLOWS)

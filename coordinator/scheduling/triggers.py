@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from coordinator.settings import Schedule
-from coordinator.store.records import Agenda, Controls, Run
+from coordinator.store.records import Controls, ScheduleState, TrainingRun
 
 _HOUR, _DAY = 3600, 86_400
 _NEWCOMER_SHARE = 0.1
 
 
 def next_run(
-    agenda: Agenda,
+    agenda: ScheduleState,
     controls: Controls,
     flows: Mapping[str, int],
     labels: Mapping[str, int],
@@ -18,32 +18,32 @@ def next_run(
     *,
     has_model: bool,
     now: float,
-) -> Run | None:
+) -> TrainingRun | None:
     """The run to begin now, given the count of `flows` and mark of `labels` of each at hand."""
     number = agenda.runs + 1
     if controls.trainings_asked > agenda.trainings_asked:
-        return Run(number, "the operator asked for it")
+        return TrainingRun(number, "the operator asked for it")
     if not agenda.runs:
-        return Run(number, "the fleet has no release")
+        return TrainingRun(number, "the fleet has no release")
     if _since(agenda.ended_at, now) < schedule.rest_hours * _HOUR:
         return None
     if not has_model:
-        return Run(number, "the fleet has no release")
+        return TrainingRun(number, "the fleet has no release")
     if agenda.drift and agenda.drift.needs_training:
-        return Run(number, str(agenda.drift))
+        return TrainingRun(number, str(agenda.drift))
     newcomers = flows.keys() - agenda.trained.keys()
     if len(newcomers) >= _NEWCOMER_SHARE * len(flows):
-        return Run(number, f"new gateways: {len(newcomers):,}")
+        return TrainingRun(number, f"new gateways: {len(newcomers):,}")
     if taught := [name for name, mark in labels.items() if agenda.labels.get(name, mark) != mark]:
-        return Run(number, f"gateways with new labels: {len(taught):,}")
+        return TrainingRun(number, f"gateways with new labels: {len(taught):,}")
     is_old = _since(agenda.trained_at, now) >= schedule.refresh_days * _DAY
     if is_old and (newcomers or _busy(flows, agenda.trained)):
-        return Run(number, "the gateways have new traffic")
-    return Run(number, str(agenda.drift), recalibrates=True) if agenda.drift else None
+        return TrainingRun(number, "the gateways have new traffic")
+    return TrainingRun(number, str(agenda.drift), recalibrates=True) if agenda.drift else None
 
 
 def observers(
-    agenda: Agenda, flows: Mapping[str, int], schedule: Schedule, now: float
+    agenda: ScheduleState, flows: Mapping[str, int], schedule: Schedule, now: float
 ) -> list[str]:
     """Whom to ask about their traffic now. A gateway with none is not sent the model in vain."""
     if _since(agenda.observed_at, now) < schedule.observe_hours * _HOUR:

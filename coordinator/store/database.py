@@ -13,13 +13,13 @@ from msgspec import Struct, json, msgpack
 
 from coordinator.store.ledger import Entry, Ledger
 from coordinator.store.records import (
-    Agenda,
     Controls,
     Observation,
-    Part,
+    Participation,
     ReleaseRecord,
     RoundRecord,
-    Run,
+    ScheduleState,
+    TrainingRun,
 )
 from edge_sdk.errors import InputError, check_format
 
@@ -35,7 +35,7 @@ _TABLES: dict[type, str] = {
     Observation: "observations",
 }
 # The keys of the `singles` table. They are stored, so they must not follow a class's name.
-_SINGLES: dict[type, str] = {Agenda: "Agenda", Controls: "Controls", Run: "Run"}
+_SINGLES: dict[type, str] = {ScheduleState: "Agenda", Controls: "Controls", TrainingRun: "Run"}
 KEPT_ROUNDS, KEPT_PARTS = 5000, 100
 KEPT_RELEASES, KEPT_MODELS = 200, 20
 KEPT_OBSERVATIONS = 1000
@@ -110,7 +110,7 @@ class Changes:
     def unset(self, kind: type[Struct]) -> None:
         self._execute("DELETE FROM singles WHERE kind = ?", (_SINGLES[kind],))
 
-    def round(self, record: RoundRecord, parts: dict[str, Part] | None = None) -> None:
+    def round(self, record: RoundRecord, parts: dict[str, Participation] | None = None) -> None:
         self._put("rounds", record.id, record, KEPT_ROUNDS)
         if parts is not None:
             self._put("parts", record.id, parts, KEPT_PARTS)
@@ -137,7 +137,7 @@ class Changes:
         self._execute(f"DELETE FROM {table} WHERE id <= ?", (key - kept,))
 
 
-class State:
+class CoordinatorDatabase:
     """Any thread may use it. Reads have their own connection, so they never wait for a commit.
 
     Nothing is cached: after a failed write or a crash, what is read is what was stored.
@@ -193,9 +193,11 @@ class State:
         found: dict[str, Any] | None = self._one("baselines WHERE id = ?", release.model_of, shape)
         return found
 
-    def parts(self, round_id: int) -> dict[str, Part] | None:
+    def parts(self, round_id: int) -> dict[str, Participation] | None:
         """Kept for the last `KEPT_PARTS` rounds."""
-        found: dict[str, Part] | None = self._one("parts WHERE id = ?", round_id, dict[str, Part])
+        found: dict[str, Participation] | None = self._one(
+            "parts WHERE id = ?", round_id, dict[str, Participation]
+        )
         return found
 
     def ledger(

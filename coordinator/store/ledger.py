@@ -51,7 +51,7 @@ class Weights(Struct, frozen=True, tag="weights"):
     time: str = ""
 
 
-class Policy(Struct, frozen=True, omit_defaults=True, tag="policy"):
+class PolicyEntry(Struct, frozen=True, omit_defaults=True, tag="policy"):
     """The operator changed how the fleet is run: a pause, an approval, a setting.
 
     `by` is the name that a holder of the token gave, where one was asked for.
@@ -62,7 +62,7 @@ class Policy(Struct, frozen=True, omit_defaults=True, tag="policy"):
     by: str = ""
 
 
-Entry = Enrolment | Revocation | RoundEntry | Weights | ReleaseEntry | Terms | Policy
+Entry = Enrolment | Revocation | RoundEntry | Weights | ReleaseEntry | Terms | PolicyEntry
 
 
 class Ledger:

@@ -28,19 +28,19 @@ from edge_sdk.service.key_files import read_text
 from edge_sdk.trust.checkpoint import open_checkpoint, origin
 from edge_sdk.trust.identity import Certificate, Trust
 from edge_sdk.trust.merkle import MerkleTree
-from edge_sdk.trust.refusal import demand
+from edge_sdk.trust.refusal import require
 
 _FORMAT = "fedward ledger"
 _MAX_LINE_BYTES = 16_000_000  # a round of 100,000 gateways takes under a third of this
 
 
-class _Heading(Struct):
+class _LedgerHeader(Struct):
     format: str
     version: int
     entries: int = 0
 
 
-class _Line(Struct):
+class _LedgerLine(Struct):
     entry: Raw
     checkpoint: str
 
@@ -53,9 +53,9 @@ def export(path: Path) -> Iterator[bytes]:
             (version,) = database.execute("SELECT max(version) FROM ledger_format").fetchone()
             check_format(f"{path}: the ledger", version, FORMAT_VERSION)
             (count,) = database.execute("SELECT count(*) FROM ledger").fetchone()
-            yield json.encode(_Heading(_FORMAT, FORMAT_VERSION, count)) + b"\n"
+            yield json.encode(_LedgerHeader(_FORMAT, FORMAT_VERSION, count)) + b"\n"
             for entry, checkpoint in stored_entries(database):
-                yield json.encode(_Line(Raw(entry), checkpoint)) + b"\n"
+                yield json.encode(_LedgerLine(Raw(entry), checkpoint)) + b"\n"
     except sqlite3.Error as error:
         raise InputError(f"{path}: cannot be read as a coordinator's database: {error}") from error
 
@@ -75,7 +75,7 @@ def read_checkpoints(path: Path) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Audit:
+class LedgerAudit:
     """A ledger that verified: how many entries it has of each kind, and its last checkpoint."""
 
     fleet: str
@@ -91,24 +91,24 @@ class _Auditor:
         self.tree, self.counts, self.checkpoint = MerkleTree(), Counter[str](), ""
         self._latest: dict[type, tuple[int, int]] = {}
 
-    def take(self, line: _Line) -> None:
+    def take(self, line: _LedgerLine) -> None:
         entry: Entry = json.decode(line.entry, type=Entry)
         if isinstance(entry, Enrolment):
             self._enrol(entry.certificate)
-        demand(self.keepers and self.trust, "no coordinator is enrolled before it")
+        require(self.keepers and self.trust, "no coordinator is enrolled before it")
         assert self.trust is not None
         keeper = self.keepers[-1]
         self.trust.check_not_revoked(keeper)
         self.tree.append(bytes(line.entry))
         signed = open_checkpoint(line.checkpoint, keeper)
-        demand(signed.size == len(self.tree), f"it was signed as entry {signed.size}")
-        demand(signed.root == self.tree.frontier.root, "it is not the entry that was signed")
+        require(signed.size == len(self.tree), f"it was signed as entry {signed.size}")
+        require(signed.root == self.tree.frontier.root, "it is not the entry that was signed")
         if isinstance(entry, Revocation):
-            demand(self.trust.is_news(entry.revocations), "its revocation list is an old one")
+            require(self.trust.is_news(entry.revocations), "its revocation list is an old one")
             self.trust.adopt(entry.revocations)
         if isinstance(entry, RoundEntry | ReleaseEntry):
             number = entry.epoch, entry.number
-            demand(number > self._latest.get(type(entry), (0, 0)), "its number was used before")
+            require(number > self._latest.get(type(entry), (0, 0)), "its number was used before")
             self._latest[type(entry)] = number
         self.counts[str(entry.__struct_config__.tag)] += 1
         self.checkpoint = line.checkpoint
@@ -118,7 +118,7 @@ class _Auditor:
         self.trust.check(certificate, certificate.role)
         if certificate.role == "coordinator":
             later = not self.keepers or certificate.epoch > self.keepers[-1].epoch
-            demand(later, "it goes back to an earlier epoch")
+            require(later, "it goes back to an earlier epoch")
             self.keepers.append(certificate)
 
     def compare(self, note: str) -> None:
@@ -126,14 +126,14 @@ class _Auditor:
         if keeper is None:
             raise ProtocolError("it is not a checkpoint of any coordinator in this ledger")
         seen, size = open_checkpoint(note, keeper), len(self.tree)
-        demand(seen.size <= size, f"it vouches for {seen.size} entries and the export has {size}")
-        demand(
+        require(seen.size <= size, f"it vouches for {seen.size} entries and the export has {size}")
+        require(
             seen.root == self.tree.root(seen.size),
             f"the coordinator signed two histories, which differ by entry {seen.size}",
         )
 
 
-def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) -> Audit:
+def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) -> LedgerAudit:
     """Check an export, and that it holds the history that gateways were shown.
 
     Only the gateways' checkpoints can expose a fork, or an export cut short on purpose.
@@ -145,14 +145,16 @@ def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) 
     with path.open("rb") as file:
         lines = filter(bytes.strip, iter(lambda: file.readline(_MAX_LINE_BYTES), b""))
         try:
-            heading = json.decode(next(lines, b"").removeprefix(b"\xef\xbb\xbf"), type=_Heading)
-            demand(heading.format == _FORMAT, "another format")
+            heading = json.decode(
+                next(lines, b"").removeprefix(b"\xef\xbb\xbf"), type=_LedgerHeader
+            )
+            require(heading.format == _FORMAT, "another format")
         except (ValueError, RecursionError, ProtocolError) as error:
             raise InputError(f"{path}: not a file from `fedward ledger export`") from error
         check_format(f"{path}: the export", heading.version, FORMAT_VERSION)
         for number, line in enumerate(lines, 1):
             try:
-                auditor.take(json.decode(line, type=_Line))
+                auditor.take(json.decode(line, type=_LedgerLine))
             except (DecodeError, UnicodeDecodeError, RecursionError, ProtocolError) as error:
                 raise InputError(f"{path}: entry {number} is bad: {error}") from error
     if not auditor.keepers or len(auditor.tree) < heading.entries:
@@ -163,4 +165,4 @@ def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) 
                 auditor.compare(note)
         except ProtocolError as error:
             raise InputError(f"{source}: does not fit {path}: {error}") from error
-    return Audit(auditor.keepers[0].fleet, auditor.counts, auditor.checkpoint)
+    return LedgerAudit(auditor.keepers[0].fleet, auditor.counts, auditor.checkpoint)

@@ -46,7 +46,7 @@ class RoundRecord(Struct, kw_only=True):
     f1: float | None = None
 
 
-class Part(Struct):
+class Participation(Struct):
     """One gateway's part in a round. `left_out` is empty if it is in a sum."""
 
     bytes_up: int
@@ -55,7 +55,7 @@ class Part(Struct):
     left_out: str
 
 
-class Evaluation(Struct):
+class HeldOutEvaluation(Struct):
     """A model on the fleet's held-out rows.
 
     Attributes:
@@ -92,6 +92,16 @@ class Trial(Struct):
     watched_s: float = 0
 
 
+class GateResult(msgspec.Struct, frozen=True):
+    """The gate's figures, each the median group's, and its objections. With none, it ships."""
+
+    objections: list[str]
+    cost: float  # expected, a row
+    rival_cost: float  # of the current release, or else of the best action taken blindly
+    ece: float
+    faithfulness: float | None
+
+
 class ReleaseRecord(Struct, kw_only=True):
     """A candidate, and what became of it. It keeps its number whether or not it ships.
 
@@ -109,8 +119,8 @@ class ReleaseRecord(Struct, kw_only=True):
     model_of: int
     run: int | None = None
     note: str = ""
-    ruling: Ruling
-    evaluation: Evaluation
+    ruling: GateResult
+    evaluation: HeldOutEvaluation
     trial: Trial | None = None
 
 
@@ -138,7 +148,7 @@ class Controls(Struct):
     policy: dict[str, str] = {}
 
 
-class Run(Struct):
+class TrainingRun(Struct):
     """Training or recalibration in progress.
 
     Attributes:
@@ -156,7 +166,7 @@ class Run(Struct):
     strikes: dict[str, int] = {}
 
 
-class Agenda(Struct):
+class ScheduleState(Struct):
     """What the fleet has already dealt with, so that only news makes it work again.
 
     Attributes:
@@ -177,13 +187,3 @@ class Agenda(Struct):
     observed: dict[str, int] = {}
     drift: Drift | None = None
     answered: list[str] = []
-
-
-class Ruling(msgspec.Struct, frozen=True):
-    """The gate's figures, each the median group's, and its objections. With none, it ships."""
-
-    objections: list[str]
-    cost: float  # expected, a row
-    rival_cost: float  # of the current release, or else of the best action taken blindly
-    ece: float
-    faithfulness: float | None

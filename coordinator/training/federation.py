@@ -28,7 +28,7 @@ from edge_sdk.learn.queries import (
     Evaluate,
     Moments,
     Observe,
-    Question,
+    Query,
     Survey,
     Train,
     attacks_are_generated,
@@ -107,7 +107,7 @@ class Training:
         return network_for(self.schema, len(self.classes))
 
 
-class Answer(NamedTuple):
+class RoundSums(NamedTuple):
     """The groups of a round whose sums are possible, each with its counts."""
 
     result: RoundResult
@@ -125,7 +125,7 @@ class Progress(NamedTuple):
     They are None where no gateway told them, as none with `epsilon` does.
     """
 
-    answer: Answer
+    answer: RoundSums
     loss: float | None
     f1: float | None
 
@@ -338,15 +338,15 @@ class Federation:
         return int(self._rng.integers(1 << 32))
 
     def _ask(
-        self, question: Question, gateways: Sequence[str], group_size: int, **task: Any
-    ) -> Answer:
+        self, question: Query, gateways: Sequence[str], group_size: int, **task: Any
+    ) -> RoundSums:
         settings = msgspec.msgpack.encode(question)
         result = self._run(
             Task(question.kind, settings, counts_size=question.size, **task),
             gateways,
             group_size=group_size,
         )
-        answer = Answer(result, [], [])
+        answer = RoundSums(result, [], [])
         for group in result.groups:
             if question.is_possible(counts := question.unpack(group.counts), len(group.members)):
                 answer.groups.append(group)

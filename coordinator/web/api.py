@@ -9,7 +9,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from coordinator.service import Service
-from coordinator.store.records import Observation, ReleaseRecord, RoundRecord, Run
+from coordinator.store.records import Observation, ReleaseRecord, RoundRecord, TrainingRun
 from edge_sdk.protocol.member_state import REWRITTEN
 from edge_sdk.trust.bundle_file import NO_RELEASE
 
@@ -27,7 +27,7 @@ class Nothing(Struct, forbid_unknown_fields=True):
     pass
 
 
-class Page(Struct, forbid_unknown_fields=True):
+class PageQuery(Struct, forbid_unknown_fields=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     before: _Number = 1 << 62
 
@@ -40,7 +40,7 @@ class Target(Struct, forbid_unknown_fields=True):
     number: _Number | None = None
 
 
-class Switch(Struct, forbid_unknown_fields=True):
+class SwitchBody(Struct, forbid_unknown_fields=True):
     required: bool
 
 
@@ -83,7 +83,7 @@ def status(service: Service) -> dict[str, Any]:
     # In the order that a release passes through them, so that none is missed as it moves.
     in_use = {name: state.release(name) for name in ("waiting", "canary", "live")}
     live = (record.epoch, record.number) if (record := in_use["live"]) else NO_RELEASE
-    run, problems = state.get(Run), service.problems
+    run, problems = state.get(TrainingRun), service.problems
     online = {name: it.presence.status for name, it in members.items() if it.presence.online}
     if estranged := sum(REWRITTEN in it.problem for it in online.values()):
         problems["ledger"] = (
@@ -125,8 +125,8 @@ def _gateways(service: Service, _: Nothing) -> list[dict[str, Any]]:
     ]
 
 
-@_route("GET", "/api/rounds", Page)
-def _rounds(service: Service, page: Page) -> object:
+@_route("GET", "/api/rounds", PageQuery)
+def _rounds(service: Service, page: PageQuery) -> object:
     return service.state.latest(RoundRecord, page.limit, before=page.before)
 
 
@@ -137,8 +137,8 @@ def _round(service: Service, one: One) -> object:
     return msgspec.structs.asdict(record) | {"gateways": service.state.parts(one.number)}
 
 
-@_route("GET", "/api/releases", Page)
-def _releases(service: Service, page: Page) -> object:
+@_route("GET", "/api/releases", PageQuery)
+def _releases(service: Service, page: PageQuery) -> object:
     return list(map(_brief, service.state.latest(ReleaseRecord, page.limit, before=page.before)))
 
 
@@ -149,13 +149,13 @@ def _release(service: Service, one: One) -> object:
     return record
 
 
-@_route("GET", "/api/observations", Page)
-def _observations(service: Service, page: Page) -> object:
+@_route("GET", "/api/observations", PageQuery)
+def _observations(service: Service, page: PageQuery) -> object:
     return service.state.latest(Observation, page.limit, before=page.before)
 
 
-@_route("GET", "/api/ledger", Page)
-def _ledger(service: Service, page: Page) -> object:
+@_route("GET", "/api/ledger", PageQuery)
+def _ledger(service: Service, page: PageQuery) -> object:
     entries = service.state.ledger(page.limit, before=page.before)
     return [{"position": position, "entry": entry} for position, entry in entries]
 
@@ -178,8 +178,8 @@ def _train(service: Service, _: Nothing) -> object:
     return status(service)
 
 
-@_route("POST", "/api/approval", Switch)
-def _approval(service: Service, switch: Switch) -> object:
+@_route("POST", "/api/approval", SwitchBody)
+def _approval(service: Service, switch: SwitchBody) -> object:
     service.rollout.require_approval(switch.required)
     return status(service)
 

@@ -5,11 +5,11 @@ from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from typing import Any
 
-from coordinator.settings import Settings, read_token
+from coordinator.settings import CoordinatorSettings, read_token
 from edge_sdk.errors import FleetError, InputError
 
 
-def ask(settings: Settings, method: str, path: str) -> Any:
+def ask(settings: CoordinatorSettings, method: str, path: str) -> Any:
     """Raises `FleetError` if it does not answer, and `InputError` if it refuses."""
     web = settings.web
     if not settings.token_file.exists():

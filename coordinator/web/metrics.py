@@ -7,14 +7,14 @@ from typing import Any
 
 from aiohttp import web
 
-from coordinator.fleet.presence import Member
+from coordinator.fleet.presence import GatewayPresence
 from coordinator.service import Service
 from coordinator.store.records import Observation
 from coordinator.web.api import SERVICE, status
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_OF_A_GATEWAY: list[tuple[str, str, Callable[[Member], float]]] = [
+_OF_A_GATEWAY: list[tuple[str, str, Callable[[GatewayPresence], float]]] = [
     ("online", "Whether its heartbeats arrive.", lambda it: it.presence.online),
     ("silent", "Whether it is expected, and is not heard.", lambda it: it.silent),
     ("problem", "Whether it reports a problem.", lambda it: bool(it.presence.status.problem)),

@@ -18,7 +18,7 @@ from typing import Any
 
 import click
 
-from edge_sdk.errors import FedwardError, in_words
+from edge_sdk.errors import FedwardError, describe_error
 
 
 class ModuleGroup(click.Group):
@@ -89,4 +89,4 @@ def main() -> None:
     try:
         fedward()
     except (FedwardError, OSError) as error:
-        sys.exit(f"fedward: {in_words(error)}")
+        sys.exit(f"fedward: {describe_error(error)}")

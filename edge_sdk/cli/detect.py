@@ -36,7 +36,7 @@ def command(
     """
     from edge_sdk.detect.detector import Detector
     from edge_sdk.detect.ensemble import check_reads_flows
-    from edge_sdk.gateway.settings import Settings, load_settings
+    from edge_sdk.gateway.settings import GatewaySettings, load_settings
     from edge_sdk.incidents.devices import read_leases
     from edge_sdk.incidents.from_files import incidents_in
     from edge_sdk.incidents.triage import Triage
@@ -44,7 +44,7 @@ def command(
     from edge_sdk.sinks.formats import FORMATS, Event, text
     from edge_sdk.text import counted
 
-    site = load_settings(settings) if settings else Settings()
+    site = load_settings(settings) if settings else GatewaySettings()
     key = load_authority_key(authority) if authority else None
     detector = check_reads_flows(Detector.load(model, authority=key))
     limits = site.limits

@@ -14,10 +14,10 @@ def command(settings: Path | None) -> None:
     TOML is a gateway's settings; run this as the gateway's user. The exit status is 1 if
     anything is wrong.
     """
-    from edge_sdk.gateway.doctor import check_up
+    from edge_sdk.gateway.doctor import run_checks
     from edge_sdk.text import printable
 
-    findings = check_up(settings)
+    findings = run_checks(settings)
     for subject, found, advice in findings:
         click.echo(f"{'FAIL' if advice else 'ok':<6}{subject:<10}{printable(found)}")
         if advice:

@@ -69,13 +69,13 @@ def verify(settings: Path) -> None:
 def reset(settings: Path, yes: bool) -> None:
     """Erase a stopped gateway's flows, incidents, detectors and keys."""
     from edge_sdk.gateway.settings import load_settings
-    from edge_sdk.gateway.state_folder import belongings, erase
-    from edge_sdk.storage import occupied
+    from edge_sdk.gateway.state_folder import erase, gateway_files
+    from edge_sdk.storage import lock_folder
     from edge_sdk.text import counted
 
     site = load_settings(settings)
-    with occupied(site.state):
-        paths = belongings(site)
+    with lock_folder(site.state):
+        paths = gateway_files(site)
         if paths and not yes:
             click.echo("\n".join(map(str, paths)), err=True)
             click.confirm("Erase these for good?", abort=True, err=True)

@@ -71,12 +71,12 @@ def command(
 def _shown(fields: dict[str, Any], in_full: bool) -> str:
     from msgspec import convert
 
-    from edge_sdk.gateway.review_queue import Case
+    from edge_sdk.gateway.review_queue import ReviewItem
     from edge_sdk.incidents.wording import in_words
     from edge_sdk.sinks.formats import utc
     from edge_sdk.text import counted, printable
 
-    case = convert(fields, Case)
+    case = convert(fields, ReviewItem)
     incident, answer = case.incident, case.answer
     first, last = (utc(time)[:19].replace("T", " ") for time in (incident.first, incident.last))
     state = "closed" if incident.state == "closed" else "open"

@@ -24,7 +24,7 @@ def check_reads_flows(detector: Detector) -> Detector:
     return detector
 
 
-class Opinions:
+class EnsembleScores:
     """What the detectors make of one batch. With no detector, `p` is 0."""
 
     def __init__(self, detectors: Sequence[Detector], features: Features) -> None:
@@ -52,7 +52,7 @@ class Opinions:
         return explanation, explanation.faithfulness >= detector.scorer.model.faithfulness_floor
 
 
-class Panel:
+class Ensemble:
     """Extracts features once for all detectors. Call `hear` from one thread.
 
     Attributes:
@@ -70,10 +70,10 @@ class Panel:
         assert isinstance(self._extractor.context, FlowContext)
         return self._extractor.context
 
-    def hear(self, batch: Batch) -> Opinions:
+    def hear(self, batch: Batch) -> EnsembleScores:
         detectors = list(self.detectors.values())
         if detectors and detectors[0].scorer.model.schema.architecture != self._architecture:
             self._architecture = detectors[0].scorer.model.schema.architecture
             previous, self._extractor = self._extractor, Extractor(FLOWS, self._architecture)
             self._extractor.continue_from(previous)
-        return Opinions(detectors, self._extractor.extract(batch))
+        return EnsembleScores(detectors, self._extractor.extract(batch))

@@ -40,7 +40,7 @@ class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     aliases: dict[str, str] = {}
 
 
-class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class KnownTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What is known of a public data set. Its remaining numeric columns are features.
 
     Attributes:
@@ -70,4 +70,4 @@ class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 _HERE = Path(__file__).parent
 SENSORS = msgspec.toml.decode((_HERE / "sensors.toml").read_bytes(), type=dict[str, Sensor])
-TABLES = msgspec.toml.decode((_HERE / "tables.toml").read_bytes(), type=dict[str, Table])
+TABLES = msgspec.toml.decode((_HERE / "tables.toml").read_bytes(), type=dict[str, KnownTable])

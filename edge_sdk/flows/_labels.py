@@ -40,7 +40,7 @@ def tidy(cell: str) -> str:
 
 
 @dataclass
-class Choice:
+class LabelChoice:
     """What the user said about labels, and which of their benign values have turned up."""
 
     column: str | None = None
@@ -55,7 +55,7 @@ class Labeller:
         self,
         source: str,
         names: Iterable[str],
-        choice: Choice,
+        choice: LabelChoice,
         *,
         known: Sequence[str] = (),
         aliases: Mapping[str, str],

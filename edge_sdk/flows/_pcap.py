@@ -98,7 +98,7 @@ class _Pcap:
         self.consumed = at
 
 
-class _Interface(NamedTuple):
+class _PcapngInterface(NamedTuple):
     link_type: int
     ticks_a_second: int
     offset_s: int
@@ -109,7 +109,7 @@ class _Pcapng:
         self.consumed = 0
         self._tally = tally
         self._order = "<"
-        self._interfaces: list[_Interface] = []
+        self._interfaces: list[_PcapngInterface] = []
         self._now = 0.0
         self._unread, self._unread_link = 0, 0
 
@@ -173,4 +173,4 @@ class _Pcapng:
             elif option == _OFFSET_OPTION:
                 (offset_s,) = struct.unpack_from(self._order + "q", body, at + 4)
             at += 4 + (length + 3) // 4 * 4
-        self._interfaces.append(_Interface(link_type, ticks_a_second, offset_s))
+        self._interfaces.append(_PcapngInterface(link_type, ticks_a_second, offset_s))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows import _values
-from edge_sdk.flows._formats import TABLES, Table
+from edge_sdk.flows._formats import TABLES, KnownTable
 from edge_sdk.flows._labels import BENIGN_WORDS, tidy
 from edge_sdk.flows._records import Records
 from edge_sdk.flows._values import key
@@ -43,12 +43,12 @@ _ENOUGH_ROWS = 50
 """With fewer, a column can look like an id or mirror the label by chance."""
 
 
-def known_table(names: Iterable[str]) -> tuple[str, Table]:
+def known_table(names: Iterable[str]) -> tuple[str, KnownTable]:
     keys = set(map(key, names))
     for name, table in TABLES.items():
         if keys.issuperset(map(key, table.marks)):
             return name, table
-    return "table", Table()
+    return "table", KnownTable()
 
 
 def infer_layout(

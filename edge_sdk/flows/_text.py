@@ -10,7 +10,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows._delimited import Delimited, find_header
 from edge_sdk.flows._formats import TABLES
 from edge_sdk.flows._jsonlines import JsonLines, find_keys
-from edge_sdk.flows._labels import Choice, Labeller
+from edge_sdk.flows._labels import LabelChoice, Labeller
 from edge_sdk.flows._pairing import Pairer
 from edge_sdk.flows._records import Records
 from edge_sdk.flows._sensors import SensorColumns, match_header, match_keys, why_not_flows
@@ -44,7 +44,7 @@ class TextReader:
         tally: Tally,
         layout: Layout | None,
         *,
-        training: Choice | None = None,
+        training: LabelChoice | None = None,
         link_bytes: int | None = None,
     ) -> None:
         self.layout = layout
@@ -112,11 +112,11 @@ class _Format:
         blocks: list[str],
         tally: Tally,
         layout: Layout | None,
-        training: Choice | None,
+        training: LabelChoice | None,
         link_bytes: int | None,
     ) -> None:
         self._parser, self._tally = parser, tally
-        source, names, choice = tally.source, parser.names, training or Choice()
+        source, names, choice = tally.source, parser.names, training or LabelChoice()
         is_json = isinstance(parser, JsonLines)
         sensor, fields = (match_keys if is_json else match_header)(names) or (None, {})
         if layout is None:
@@ -142,7 +142,7 @@ class _Format:
         self._wanted = self.columns.wanted | dict.fromkeys(self._labeller.columns, False)
 
     def _table_columns(
-        self, blocks: list[str], layout: Layout | None, choice: Choice
+        self, blocks: list[str], layout: Layout | None, choice: LabelChoice
     ) -> TableColumns:
         source, names = self._tally.source, self._parser.names
         table = TABLES.get(layout.name if layout else "") or known_table(names)[1]

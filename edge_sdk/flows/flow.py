@@ -44,7 +44,7 @@ class Flow(msgspec.Struct, omit_defaults=True, gc=False):
     device: str | None = ""
 
 
-class _Labelled(Flow, gc=False):
+class _LabelledFlow(Flow, gc=False):
     label: str = ""
 
 
@@ -125,6 +125,6 @@ def json_lines(batch: Batch) -> bytes:
     """A batch of canonical flows as `parse_flow` and `read_flows` take them, one a line."""
     columns = [
         batch[name].tolist() if name in batch else repeat("")
-        for name in _Labelled.__struct_fields__
+        for name in _LabelledFlow.__struct_fields__
     ]
-    return msgspec.json.Encoder().encode_lines(map(_Labelled, *columns))
+    return msgspec.json.Encoder().encode_lines(map(_LabelledFlow, *columns))

@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._files import Blocks, files_in, refuse_binary, whole_lines
-from edge_sdk.flows._labels import BENIGN_WORDS, Choice, tidy
+from edge_sdk.flows._labels import BENIGN_WORDS, LabelChoice, tidy
 from edge_sdk.flows._pcap import is_capture, read_capture
 from edge_sdk.flows._records import join, take
 from edge_sdk.flows._text import TextReader, decode
@@ -83,7 +83,7 @@ def read_labelled(
     Raises:
         InputError: A file is empty, unlabelled or unlike the first, or no row is benign.
     """
-    choice, testing = Choice(label, benign), layout is not None
+    choice, testing = LabelChoice(label, benign), layout is not None
     batches = []
     sources: list[str] = []
     for index, source in enumerate(paths):
@@ -149,7 +149,7 @@ class _File:
         layout: Layout | None,
         on_problem: OnProblem,
         *,
-        training: Choice | None = None,
+        training: LabelChoice | None = None,
         link_bytes: int | None = None,
     ) -> None:
         self.tally = Tally("standard input" if path == "-" else str(path), on_problem)

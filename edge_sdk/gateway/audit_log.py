@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import DecodeError, Struct, json
 
 from edge_sdk.errors import InputError, ProtocolError
-from edge_sdk.gateway.database import Store
+from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.state_folder import OWN_KEY
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.service.health import Health
@@ -20,14 +20,14 @@ _PAGE = 64
 _EVENTS = json.Decoder(Event)
 
 
-class _Head(Struct, frozen=True):
+class _SignedHead(Struct, frozen=True):
     size: int
     peaks: list[bytes]
     note: str
     keeper: Certificate
 
 
-class Audit(Struct, frozen=True, tag="audit"):
+class AuditResult(Struct, frozen=True, tag="audit"):
     """Entries `first` to `size` - 1 lead to the signed `checkpoint`. Earlier ones have gone."""
 
     first: int
@@ -43,27 +43,27 @@ def own_identity(folder: Path, health: Health) -> Identity:
         keys = Keys(read(path, PrivateKeyFile).secret)
     except InputError as error:
         if path.exists():
-            health.trouble("damaged state", f"{error}; a new key takes its place", of=OWN_KEY)
+            health.raise_alarm("damaged state", f"{error}; a new key takes its place", of=OWN_KEY)
         try:
             write(path, PrivateKeyFile(secret=keys.secret))
         except OSError as refusal:
-            health.mishap("disk", f"{path} cannot be written: {refusal.strerror}")
+            health.count_loss("disk", f"{path} cannot be written: {refusal.strerror}")
     itself = Authority("local", keys)
     return Identity(keys, itself.certify(keys.request("gateway")), itself.public_key)
 
 
-class Record:
+class AuditLog:
     """Any thread may call it. Each entry is stored with the hashes of the log before it, so
     that the oldest can be dropped and the rest still checked."""
 
-    def __init__(self, store: Store, keeper: Identity, name: str, health: Health) -> None:
+    def __init__(self, store: GatewayDatabase, keeper: Identity, name: str, health: Health) -> None:
         self._store, self._keeper, self._name = store, keeper, name
         self._frontier = Frontier()
         try:
             if head := self._head():
                 self._frontier = Frontier(head.size, head.peaks)
         except DecodeError:
-            health.trouble("damaged state", "the audit record was damaged: a new one begins")
+            health.raise_alarm("damaged state", "the audit record was damaged: a new one begins")
             for key, *_ in store.rows("record"):
                 store.put("record", key)
         self._vouched = self.size
@@ -80,7 +80,7 @@ class Record:
                 self._store.put("record", frontier.size, now, entry, b"".join(frontier.peaks))
                 frontier.append(entry)
             note = sign_checkpoint(self._keeper, frontier.size, frontier.root).note
-            head = _Head(frontier.size, frontier.peaks, note, self._keeper.certificate)
+            head = _SignedHead(frontier.size, frontier.peaks, note, self._keeper.certificate)
             self._store.put("state", "record", json.encode(head))
 
     def since(self, start: int) -> tuple[list[Event], int, int]:
@@ -107,11 +107,11 @@ class Record:
         self._vouched = head.size + 1  # the notice itself is no news
         return Notice("checkpoint", head.note, "info")
 
-    def verify(self) -> Audit:
+    def verify(self) -> AuditResult:
         """Raises `InputError`, which names the first entry that is not as it was signed."""
         head = self._head()
         if head is None:
-            return Audit(0, 0, "", verifier_key(self._keeper.certificate))
+            return AuditResult(0, 0, "", verifier_key(self._keeper.certificate))
         try:
             signed = open_checkpoint(head.note, self._keeper.certificate)
         except ProtocolError as error:
@@ -134,8 +134,8 @@ class Record:
             break
         if log and (log.size, log.root) != (signed.size, signed.root):
             raise InputError(f"the audit record was altered or cut at entry {log.size - 1}")
-        return Audit(first, head.size, head.note, verifier_key(head.keeper))
+        return AuditResult(first, head.size, head.note, verifier_key(head.keeper))
 
-    def _head(self) -> _Head | None:
+    def _head(self) -> _SignedHead | None:
         stored = self._store.value("record")
-        return json.decode(stored, type=_Head) if stored else None
+        return json.decode(stored, type=_SignedHead) if stored else None

@@ -15,7 +15,7 @@ from msgspec import DecodeError, json
 from edge_sdk.errors import FedwardError, InputError
 from edge_sdk.flows import Flow, parse_flow
 from edge_sdk.service.health import Health
-from edge_sdk.service.workers import Courier, Worker
+from edge_sdk.service.workers import Forwarder, Worker
 
 MAX_LINE_BYTES = 65_536
 MAX_CLIENTS = 16
@@ -25,7 +25,7 @@ Serve = Callable[[dict[str, Any], str], object]
 """Answers a request from the named user, or raises a `FedwardError`."""
 
 
-class Door:
+class ControlSocket:
     """Whoever may write to the socket, its owner and group, may do all that it offers."""
 
     def __init__(
@@ -33,11 +33,11 @@ class Door:
     ) -> None:
         self._path, self._submit, self._serve, self._health = path, submit, serve, health
         self._clients: dict[socket.socket, threading.Thread] = {}
-        self._subscribers: dict[socket.socket, Courier[object]] = {}
+        self._subscribers: dict[socket.socket, Forwarder[object]] = {}
         self._listener = socket.socket(socket.AF_UNIX)
         self._porter = Worker("socket", self._admit, health)
 
-    def __enter__(self) -> "Door":
+    def __enter__(self) -> "ControlSocket":
         try:
             if self._path.is_socket() and not _answers(self._path):
                 self._path.unlink()
@@ -89,7 +89,7 @@ class Door:
             with writing:
                 _send(client, message)
 
-        courier = Courier("socket's client", send, self._health)
+        courier = Forwarder("socket's client", send, self._health)
         try:
             with courier, client.makefile("rb") as lines, suppress(OSError):
                 while line := lines.readline(MAX_LINE_BYTES + 1):
@@ -107,7 +107,7 @@ class Door:
         self,
         line: bytes,
         client: socket.socket,
-        courier: Courier[object],
+        courier: Forwarder[object],
         send: Callable[[object], None],
     ) -> None:
         try:
@@ -116,7 +116,7 @@ class Door:
         except InputError as error:
             request = _as_request(line)
             if request is None:
-                self._health.mishap("input", f"the socket: {error}", 1)
+                self._health.count_loss("input", f"the socket: {error}", 1)
                 # A client that only writes must not be held up by replies that it never reads.
                 if client in self._subscribers:
                     courier.send(_error(str(error)))

@@ -47,7 +47,7 @@ def connect(path: Path) -> sqlite3.Connection:
     return db
 
 
-class Store:
+class GatewayDatabase:
     """Rows are put in memory and saved together by `commit`. Readers see both kinds, so a full
     disk costs nothing until the rows outgrow memory or the process ends.
 
@@ -138,7 +138,7 @@ class Store:
         size = sum(map(len, blobs))
         self._written += size + 2 * pages * _PAGE_BYTES
         self._unweighed += size
-        self._health.mended("disk")
+        self._health.clear_alarm("disk")
         return True
 
     def close(self) -> None:
@@ -171,13 +171,13 @@ class Store:
         # SQLite reports corruption with the base class, and a refusing disk with a subclass.
         if type(error) is not sqlite3.DatabaseError and "no such" not in str(error):
             message = f"{self._path} cannot be written, so a restart would lose the latest events"
-            self._health.trouble("disk", f"{message}: {error}")
+            self._health.raise_alarm("disk", f"{message}: {error}")
             return
         self.close()
         with suppress(OSError):
             self._path.with_name(f"{DATABASE}-journal").unlink(missing_ok=True)
             self._path.replace(self._path.with_name(f"{DATABASE}.damaged"))
-        self._health.trouble(
+        self._health.raise_alarm(
             "damaged state",
             f"{self._path} was damaged ({error}): it is kept as {DATABASE}.damaged, and a new"
             " audit record and sample begin",

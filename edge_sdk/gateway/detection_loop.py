@@ -4,16 +4,16 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 
-from edge_sdk.detect.ensemble import Panel
+from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.errors import InputError
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.habits import Habits
 from edge_sdk.flows import Batch
-from edge_sdk.gateway.database import Store
-from edge_sdk.gateway.inputs import Source, Submitted
+from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.inputs import FlowSource, SubmittedSource
 from edge_sdk.gateway.sample import Sample
-from edge_sdk.gateway.settings import Settings
-from edge_sdk.incidents.triage import Finding, Triage
+from edge_sdk.gateway.settings import GatewaySettings
+from edge_sdk.incidents.triage import IncidentWithRows, Triage
 from edge_sdk.service.health import Health
 
 _POLL_S = 0.2
@@ -21,7 +21,7 @@ _TICK_S = 1.0
 _HABITS_S = 6 * 3600
 
 
-class Watch:
+class DetectionLoop:
     """Call `step` from one thread.
 
     Attributes:
@@ -32,15 +32,15 @@ class Watch:
 
     def __init__(
         self,
-        settings: Settings,
-        sensors: Sequence[Source],
-        panel: Panel,
-        store: Store,
+        settings: GatewaySettings,
+        sensors: Sequence[FlowSource],
+        panel: Ensemble,
+        store: GatewayDatabase,
         health: Health,
-        publish: Callable[[list[Finding]], None],
+        publish: Callable[[list[IncidentWithRows]], None],
     ) -> None:
         limits = settings.limits
-        self.submitted = Submitted(
+        self.submitted = SubmittedSource(
             health, queue_flows=limits.queue_flows, batch_flows=limits.batch_flows
         )
         self.sources = [*sensors, self.submitted]
@@ -59,7 +59,9 @@ class Watch:
             if stored := store.value("habits"):
                 panel.context.habits = Habits.decode(zlib.decompress(stored))
         except (InputError, zlib.error) as error:
-            health.trouble("damaged state", f"hosts' habits are learned anew: {error}", of="habits")
+            health.raise_alarm(
+                "damaged state", f"hosts' habits are learned anew: {error}", of="habits"
+            )
 
     def step(self) -> float:
         """Take one batch from each source. Returns how long the next step may wait."""
@@ -83,7 +85,7 @@ class Watch:
         self.sample.tick(final=True)
         self._store_habits()
 
-    def _take(self, source: Source, batch: Batch | None) -> None:
+    def _take(self, source: FlowSource, batch: Batch | None) -> None:
         if not batch:
             return
         size, findings = self._settings.limits.batch_flows, []

@@ -9,25 +9,25 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_sdk.errors import FedwardError, FleetError, InputError, in_words
+from edge_sdk.errors import FedwardError, FleetError, InputError, describe_error
 from edge_sdk.flows import FLOWS, LiveCapture, LogFollower, read_flows
 from edge_sdk.gateway.control_socket import ask
-from edge_sdk.gateway.settings import MB, Settings, load_settings
-from edge_sdk.mqtt.connection import Link, down_topic
-from edge_sdk.service.event_loop import Loop
+from edge_sdk.gateway.settings import MB, GatewaySettings, load_settings
+from edge_sdk.mqtt.connection import Connection, down_topic
+from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity, read_text
 
 _BROKER_S = 6
 _ENROL = "enrol this gateway with `fedward fleet request`: see docs/fleet.md"
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     subject: str
     found: str
     advice: str = ""  # empty where all is well
 
 
-def check_up(path: Path | None) -> list[Finding]:
+def run_checks(path: Path | None) -> list[CheckResult]:
     """Without a gateway's settings, only the runtime is checked."""
     advice = "install the profile's wheels; on ARM they need glibc 2.34, and ARMv7 needs numpy 1"
     findings = [_try("runtime", _runtime, advice)]
@@ -36,23 +36,28 @@ def check_up(path: Path | None) -> list[Finding]:
     try:
         settings = load_settings(path)
     except (FedwardError, OSError) as error:
-        return [*findings, Finding("settings", str(error), "correct the file: see docs/gateway.md")]
-    findings.append(Finding("settings", f"profile {settings.profile}"))
+        return [
+            *findings,
+            CheckResult("settings", str(error), "correct the file: see docs/gateway.md"),
+        ]
+    findings.append(CheckResult("settings", f"profile {settings.profile}"))
     keys = _try("keys", partial(_keys, settings), _ENROL)
     findings.append(keys)
     for subject, check, advice in _CHECKS:
         if keys.advice and check in (_detector, _broker):
-            findings.append(Finding(subject, "not checked without keys", "put those right first"))
+            findings.append(
+                CheckResult(subject, "not checked without keys", "put those right first")
+            )
         else:
             findings.append(_try(subject, partial(check, settings), advice))
     return findings
 
 
-def _try(subject: str, check: Callable[[], str], advice: str) -> Finding:
+def _try(subject: str, check: Callable[[], str], advice: str) -> CheckResult:
     try:
-        return Finding(subject, check())
+        return CheckResult(subject, check())
     except (FedwardError, ImportError, OSError, SystemError) as error:
-        return Finding(subject, in_words(error), advice)
+        return CheckResult(subject, describe_error(error), advice)
 
 
 def _runtime() -> str:
@@ -65,7 +70,7 @@ def _runtime() -> str:
     return f"{RUNTIME}, numpy {np.__version__}, Python {platform.python_version()}"
 
 
-def _detector(settings: Settings) -> str:
+def _detector(settings: GatewaySettings) -> str:
     from edge_sdk.detect import runtime
     from edge_sdk.detect.detector import Detector
     from edge_sdk.detect.ensemble import check_reads_flows
@@ -85,14 +90,14 @@ def _detector(settings: Settings) -> str:
     raise InputError("there is no model, no fleet and no learning, so nothing would be detected")
 
 
-def _keys(settings: Settings) -> str:
+def _keys(settings: GatewaySettings) -> str:
     if not settings.fleet:
         return "none are needed without a fleet"
     identity = load_identity(settings.fleet.keys, "gateway")
     return f"certified as {identity.name} in {identity.fleet}"
 
 
-def _input(settings: Settings) -> str:
+def _input(settings: GatewaySettings) -> str:
     for each in settings.input:
         if not each.log:
             LiveCapture(each.interface).close()
@@ -107,7 +112,7 @@ def _input(settings: Settings) -> str:
     return f"can read {sources}" if sources else "only what the firmware submits"
 
 
-def _output(settings: Settings) -> str:
+def _output(settings: GatewaySettings) -> str:
     for path in filter(None, [settings.socket, *(sink.file for sink in settings.sinks)]):
         if path.is_dir():
             raise InputError(f"{path} is a folder")
@@ -119,7 +124,7 @@ def _output(settings: Settings) -> str:
     return f"events go to {', '.join(map(str, settings.sinks)) or 'no sink'}"
 
 
-def _broker(settings: Settings) -> str:
+def _broker(settings: GatewaySettings) -> str:
     if not settings.fleet:
         return "none is needed without a fleet"
     try:
@@ -133,8 +138,8 @@ def _broker(settings: Settings) -> str:
 
     identity = load_identity(settings.fleet.keys, "gateway")
     broker, connected = broker_of(settings.fleet, identity), threading.Event()
-    with Loop() as loop:
-        link = Link(
+    with EventLoop() as loop:
+        link = Connection(
             loop,
             broker,
             f"{identity.fleet}-{identity.name}-doctor",
@@ -152,7 +157,7 @@ def _broker(settings: Settings) -> str:
     return f"connected to {broker}"
 
 
-def _disk(settings: Settings) -> str:
+def _disk(settings: GatewaySettings) -> str:
     state = settings.state.absolute()
     nearest = next(folder for folder in (state, *state.parents) if folder.exists())
     _demand_writable(nearest)
@@ -167,7 +172,7 @@ def _demand_writable(folder: Path) -> None:
         raise InputError(f"{folder} is not a folder that this user can write")
 
 
-_CHECKS: list[tuple[str, Callable[[Settings], str], str]] = [
+_CHECKS: list[tuple[str, Callable[[GatewaySettings], str], str]] = [
     ("detector", _detector, "set `model` to a bundle from your fleet or from `fedward learn`"),
     ("input", _input, "name files that this user can read; an interface needs CAP_NET_RAW"),
     ("output", _output, "correct the path, or make its folder and give it to this user"),

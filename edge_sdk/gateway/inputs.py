@@ -6,7 +6,7 @@ from collections import deque
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows import Batch, Flow, LiveCapture, LogFollower, Problem, stack_flows
-from edge_sdk.gateway.database import Store
+from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.settings import Input
 from edge_sdk.service.health import Health
 
@@ -14,7 +14,7 @@ _BUSY_PACKETS = 1024
 _BACKLOG_BYTES = 64 << 20
 
 
-class Source:
+class FlowSource:
     """Call it from one thread.
 
     Attributes:
@@ -31,15 +31,15 @@ class Source:
         if batch:
             self.flows += len(batch["ts"])
             self._heard_at = time.monotonic()
-            self._health.mended("silent input", of=self.name)
+            self._health.clear_alarm("silent input", of=self.name)
         return batch
 
     def check(self, silence_s: float) -> None:
         if time.monotonic() - self._heard_at > silence_s:
             message = f"no flow has come from {self.name} for {silence_s / 60:.3g} minutes"
-            self._health.trouble("silent input", message, of=self.name)
+            self._health.raise_alarm("silent input", message, of=self.name)
 
-    def remember(self, store: Store) -> None:
+    def remember(self, store: GatewayDatabase) -> None:
         """Put in the store how far it has been read."""
 
     def close(self) -> None:
@@ -50,10 +50,10 @@ class Source:
 
     def _report(self, problem: Problem) -> None:
         self._refused = str(problem) if problem.lost else self._refused
-        self._health.mishap("input", str(problem), problem.lost)
+        self._health.count_loss("input", str(problem), problem.lost)
 
 
-class Submitted(Source):
+class SubmittedSource(FlowSource):
     """Flows from `Gateway.submit` and the socket. Any thread may `offer`."""
 
     def __init__(self, health: Health, *, queue_flows: int, batch_flows: int) -> None:
@@ -63,7 +63,7 @@ class Submitted(Source):
 
     def offer(self, flow: Flow) -> bool:
         if len(self._queue) >= self._queue_flows:
-            self._health.mishap("overload", "flows came faster than they could be scored", 1)
+            self._health.count_loss("overload", "flows came faster than they could be scored", 1)
             return False
         self._queue.append(flow)
         return True
@@ -75,8 +75,8 @@ class Submitted(Source):
         return stack_flows(flows) if flows else None
 
 
-class Log(Source):
-    def __init__(self, settings: Input, store: Store, health: Health) -> None:
+class LogSource(FlowSource):
+    def __init__(self, settings: Input, store: GatewayDatabase, health: Health) -> None:
         super().__init__(str(settings), health)
         self._key = f"position {settings}"
 
@@ -89,7 +89,7 @@ class Log(Source):
             self._follower = follow(store.value(self._key))
         except InputError as error:
             self._follower = follow(None)
-            health.trouble("damaged state", f"{error}; reading it from the top", of=self.name)
+            health.raise_alarm("damaged state", f"{error}; reading it from the top", of=self.name)
         self._position, self._absent = b"", False
 
     def check(self, silence_s: float) -> None:
@@ -97,17 +97,17 @@ class Log(Source):
         # A mistyped name cannot be told from a file that the sensor has yet to make.
         absent = not self.flows and not os.path.exists(self.name)  # noqa: PTH110 (it never raises)
         if self._absent and not absent:
-            self._health.mended("silent input", of=self.name)
+            self._health.clear_alarm("silent input", of=self.name)
         self._absent = absent
         if absent or (self._refused and not self.flows):
             cause = self._refused or f"{self.name} was not found; waiting for it"
-            self._health.trouble("silent input", f"no flow can be read: {cause}", of=self.name)
+            self._health.raise_alarm("silent input", f"no flow can be read: {cause}", of=self.name)
         if self._follower.backlog_bytes > _BACKLOG_BYTES:
-            self._health.trouble("backlog", f"detection lags behind {self.name}", of=self.name)
+            self._health.raise_alarm("backlog", f"detection lags behind {self.name}", of=self.name)
         else:
-            self._health.mended("backlog", of=self.name)
+            self._health.clear_alarm("backlog", of=self.name)
 
-    def remember(self, store: Store) -> None:
+    def remember(self, store: GatewayDatabase) -> None:
         if (position := self._follower.position) != self._position:
             self._position = position
             store.put("state", self._key, position)
@@ -121,7 +121,7 @@ class Log(Source):
         return batch
 
 
-class Interface(Source):
+class InterfaceSource(FlowSource):
     def __init__(self, settings: Input, health: Health) -> None:
         super().__init__(settings.interface, health)
         self._capture = LiveCapture(self.name, on_problem=self._report)
@@ -136,5 +136,5 @@ class Interface(Source):
         return batch
 
 
-def open_source(settings: Input, store: Store, health: Health) -> Source:
-    return Log(settings, store, health) if settings.log else Interface(settings, health)
+def open_source(settings: Input, store: GatewayDatabase, health: Health) -> FlowSource:
+    return LogSource(settings, store, health) if settings.log else InterfaceSource(settings, health)

@@ -15,7 +15,7 @@ class Job(Struct, frozen=True, kw_only=True):
         lessons: Analysts' answers: a label and packed cells for each.
         fleet: The fleet's detector, which helps to screen the sample.
         has_own: The gateway has learned a detector before.
-        prepared: `Result.prepared` of an earlier task, if the sample has not changed since.
+        prepared: `JobResult.prepared` of an earlier task, if the sample has not changed since.
     """
 
     runs: list[bytes]
@@ -34,7 +34,7 @@ class Job(Struct, frozen=True, kw_only=True):
     costs: Costs | None = None
 
 
-class Result(Struct, kw_only=True):
+class JobResult(Struct, kw_only=True):
     """With no `counts`, a task was declined. With no `model`, personalising did not help.
 
     Attributes:

@@ -11,26 +11,26 @@ import msgspec
 from edge_sdk.errors import FedwardError, InputError
 from edge_sdk.flows.flow import Flow, FlowLike, parse_flow
 from edge_sdk.gateway import requests
-from edge_sdk.gateway.audit_log import Record, own_identity
-from edge_sdk.gateway.control_socket import Door
-from edge_sdk.gateway.database import Store
-from edge_sdk.gateway.detection_loop import Watch
+from edge_sdk.gateway.audit_log import AuditLog, own_identity
+from edge_sdk.gateway.control_socket import ControlSocket
+from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.inputs import open_source
 from edge_sdk.gateway.local_network import leases_in, own_traffic
-from edge_sdk.gateway.model_store import Shelf
-from edge_sdk.gateway.requests import Status
-from edge_sdk.gateway.review_queue import Desk
-from edge_sdk.gateway.settings import MB, Settings, load_settings
-from edge_sdk.gateway.sink_feeder import Spooler
+from edge_sdk.gateway.model_store import ModelStore
+from edge_sdk.gateway.requests import GatewayStatus
+from edge_sdk.gateway.review_queue import ReviewQueue
+from edge_sdk.gateway.settings import MB, GatewaySettings, load_settings
+from edge_sdk.gateway.sink_feeder import SinkFeeder
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.rules import Rule
-from edge_sdk.incidents.triage import Finding
+from edge_sdk.incidents.triage import IncidentWithRows
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_identity
-from edge_sdk.service.workers import Courier, Worker
+from edge_sdk.service.workers import Forwarder, Worker
 from edge_sdk.sinks.outlets import open_outlet
-from edge_sdk.storage import occupied
+from edge_sdk.storage import lock_folder
 
 if TYPE_CHECKING:
     from edge_sdk.gateway.membership import Membership
@@ -61,7 +61,7 @@ class Gateway:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: GatewaySettings,
         *,
         on_incident: Callable[[Incident], object] | None = None,
         on_notice: Callable[[Notice], object] | None = None,
@@ -83,7 +83,7 @@ class Gateway:
 
     def __enter__(self) -> "Gateway":
         with ExitStack() as stack:
-            stack.enter_context(occupied(self.settings.state))
+            stack.enter_context(lock_folder(self.settings.state))
             self._assemble(stack)
             self._start(stack)
             self._stack, self._running = stack.pop_all(), True
@@ -105,7 +105,7 @@ class Gateway:
         self._demand_running()
         return self._offer(parse_flow(flow))
 
-    def status(self) -> Status:
+    def status(self) -> GatewayStatus:
         self._demand_running()
         return self._status()
 
@@ -118,25 +118,27 @@ class Gateway:
         settings, fleet = self.settings, self.settings.fleet
         health = self._health = Health()
         self._started_at = self._checkpoint_at = time.monotonic()
-        store = self._store = Store(settings.state, settings.limits, health)
+        store = self._store = GatewayDatabase(settings.state, settings.limits, health)
         stack.callback(store.close)
         own = own_identity(settings.state, health)
         member = load_identity(fleet.keys, "gateway") if fleet else None
-        self._record = Record(store, member or own, settings.name, health)
-        self._shelf = Shelf(settings, member.authority if member else None, own, health)
-        self._desk = Desk(store, self._answered)
+        self._record = AuditLog(store, member or own, settings.name, health)
+        self._shelf = ModelStore(settings, member.authority if member else None, own, health)
+        self._desk = ReviewQueue(store, self._answered)
         sensors = [
             stack.enter_context(closing(open_source(each, store, health)))
             for each in settings.input
         ]
-        self._watch = Watch(settings, sensors, self._shelf.panel, store, health, self._publish)
+        self._watch = DetectionLoop(
+            settings, sensors, self._shelf.panel, store, health, self._publish
+        )
         self._detector = Worker("detect", self._detect, health)
         self._keeper = Worker("store", self._save, health)
-        self._callbacks = Courier("callback", self._call_back, health)
-        self._door = Door(settings.socket_path, self._offer, self._serve, health)
+        self._callbacks = Forwarder("callback", self._call_back, health)
+        self._door = ControlSocket(settings.socket_path, self._offer, self._serve, health)
         most_bytes = int(settings.limits.store_mb * MB / 2)
         self._spoolers = [
-            Spooler(
+            SinkFeeder(
                 str(sink), open_outlet(sink, most_bytes=most_bytes), self._record, store, health
             )
             for sink in settings.sinks
@@ -147,7 +149,7 @@ class Gateway:
         )
         self._membership: Membership | None = None
         self._terms: object = None
-        self._readers: list[Spooler | Sharer] = [*self._spoolers]
+        self._readers: list[SinkFeeder | Sharer] = [*self._spoolers]
         # Before the fleet is joined, so that these count as recorded under the last run's sharing.
         left_open, self._watch.triage.referrals_today = self._desk.resume()
         self._announce(*left_open)
@@ -168,7 +170,7 @@ class Gateway:
         stack.callback(self._sign_off)
         stack.enter_context(self._keeper)
         stack.enter_context(self._door)
-        health.say("started", "the gateway has started")
+        health.notify("started", "the gateway has started")
         health.announce_to(self._announce)
         self._apply_rules()
         self._follow_terms()  # before the learner starts, which personalises by the costs
@@ -184,7 +186,7 @@ class Gateway:
 
     def _sign_off(self) -> None:
         self._health.tick(final=True)
-        self._health.say("stopped", "the gateway has stopped")
+        self._health.notify("stopped", "the gateway has stopped")
         if checkpoint := self._record.checkpoint():
             self._announce(checkpoint)
 
@@ -206,14 +208,14 @@ class Gateway:
             whose = "the fleet's" if terms else "its own"
             costs = f"a miss costs {new.costs.miss / new.costs.false_alarm:g} false alarms"
             budget = f"at most {new.referrals_a_day:,} incidents are referred a day"
-            self._health.say("terms", f"by {whose} terms, {costs}, and {budget}")
+            self._health.notify("terms", f"by {whose} terms, {costs}, and {budget}")
 
     def _offer(self, flow: Flow) -> bool:
         taken = self._watch.submitted.offer(flow)
         self._detector.wake()
         return taken
 
-    def _publish(self, findings: list[Finding]) -> None:
+    def _publish(self, findings: list[IncidentWithRows]) -> None:
         with self._store.together:
             for finding in findings:
                 self._desk.file(finding)
@@ -295,9 +297,9 @@ class Gateway:
                 cases = [self._desk.undo(id_, signed(by))]
         return {"type": "cases", "cases": cases}
 
-    def _status(self) -> Status:
+    def _status(self) -> GatewayStatus:
         watch, counts = self._watch, self._watch.triage.counts
-        return Status(
+        return GatewayStatus(
             name=self.settings.name,
             problems=self._health.problems,
             uptime_s=round(time.monotonic() - self._started_at),

@@ -2,7 +2,7 @@
 
 import threading
 
-from edge_sdk.gateway.database import Store
+from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.mqtt.connection import MESSAGE_BYTES, keepalive_s
 from edge_sdk.protocol.tasks import Task
@@ -18,14 +18,14 @@ _TRAINING = dict.fromkeys(("survey", "train", "moments"), 0.55)
 _SHARES = _TRAINING | {"evaluate": 0.65, "observe": 0.65, "release": 0.9}
 
 
-class Meter:
+class LinkBudget:
     """Months are 30 days long. Without `link_mb_a_month` it counts and stores nothing.
 
     Attributes:
         heartbeat_s: The setting, or longer if heartbeats would take too much of the link.
     """
 
-    def __init__(self, limits: Limits, store: Store) -> None:
+    def __init__(self, limits: Limits, store: GatewayDatabase) -> None:
         self._trains, self._store = limits.trains, store
         self._allowance = limits.link_mb_a_month and limits.link_mb_a_month * MB
         self._reading, self._committed, self._lock = 0, 0.0, threading.Lock()

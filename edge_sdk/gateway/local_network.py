@@ -31,7 +31,7 @@ def leases_in(path: Path, health: Health) -> dict[str, str] | None:
     try:
         leases = read_leases(read_text(path))
     except InputError as error:
-        health.trouble("leases", f"devices are not known by their leases: {error}")
+        health.raise_alarm("leases", f"devices are not known by their leases: {error}")
         return None
-    health.mended("leases")
+    health.clear_alarm("leases")
     return leases

@@ -6,21 +6,21 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from edge_sdk.errors import BundleError, FedwardError, InputError
-from edge_sdk.gateway.audit_log import Record
-from edge_sdk.gateway.database import Store
-from edge_sdk.gateway.detection_loop import Watch
-from edge_sdk.gateway.link_budget import Meter
-from edge_sdk.gateway.model_store import PINNED, Shelf
-from edge_sdk.gateway.review_queue import Desk
+from edge_sdk.gateway.audit_log import AuditLog
+from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.detection_loop import DetectionLoop
+from edge_sdk.gateway.link_budget import LinkBudget
+from edge_sdk.gateway.model_store import PINNED, ModelStore
+from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.sample import unpack_runs
-from edge_sdk.gateway.settings import Fleet, Settings
+from edge_sdk.gateway.settings import FleetSettings, GatewaySettings
 from edge_sdk.gateway.state_folder import FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.learn.observation import Unobserved
 from edge_sdk.mqtt.broker import Broker, with_login
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.member_state import REWRITTEN
-from edge_sdk.protocol.messages import Status, Terms
+from edge_sdk.protocol.messages import HeartbeatStatus, Terms
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_fleet_secret, load_revocations, load_sharing
@@ -36,7 +36,7 @@ _UNANSWERED = "the coordinator does not answer: it is down, or this gateway's ke
 _TRIAL_RUNS = 2
 
 
-def broker_of(fleet: Fleet, identity: Identity) -> Broker:
+def broker_of(fleet: FleetSettings, identity: Identity) -> Broker:
     """Raises `InputError` if the address or the TLS files cannot be used."""
     files = {name: getattr(fleet, name) for name in ("ca_file", "cert_file", "key_file")}
     broker = with_login(Broker.parse(fleet.broker, **files), fleet.keys, identity)
@@ -49,21 +49,21 @@ class Membership:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: GatewaySettings,
         identity: Identity,
-        store: Store,
-        shelf: Shelf,
-        watch: Watch,
+        store: GatewayDatabase,
+        shelf: ModelStore,
+        watch: DetectionLoop,
         trainer: Trainer,
-        record: Record,
-        desk: Desk,
+        record: AuditLog,
+        desk: ReviewQueue,
         health: Health,
     ) -> None:
         assert settings.fleet
         fleet = self._fleet = settings.fleet
         self._limits, self._store, self._shelf = settings.limits, store, shelf
         self._watch, self._trainer, self._health = watch, trainer, health
-        self._meter = Meter(settings.limits, store)
+        self._meter = LinkBudget(settings.limits, store)
         broker = broker_of(fleet, identity)
         self.servers = [(address.host, address.port) for address in broker.addresses]
         self._unobserved = Unobserved(min_rows=fleet.min_rows, epsilon=fleet.epsilon)
@@ -86,7 +86,7 @@ class Membership:
         except (InputError, OSError) as error:
             # Starting afresh unasked would forget revocations and evidence of a rewritten ledger.
             advice = "the gateway stays out of the fleet until that file is deleted"
-            health.trouble("damaged state", f"{path}: {error}; {advice}", of=path.name)
+            health.raise_alarm("damaged state", f"{path}: {error}; {advice}", of=path.name)
 
         level = fleet.share or load_sharing(fleet.keys)
         # What was recorded under other terms, or in another fleet, was not meant for this one.
@@ -146,7 +146,9 @@ class Membership:
             self._shelf.install_release(bundle, trial)
         except BundleError as error:
             message = f"a release was not installed: {error}"
-            self._health.say("release refused", message, "info" if PINNED in message else "medium")
+            self._health.notify(
+                "release refused", message, "info" if PINNED in message else "medium"
+            )
             raise
         self._tell()  # or the news of the release would still say that there is no detector
         self._trainer.learner.wake()  # the last release's personalised copy has just stood down
@@ -156,9 +158,9 @@ class Membership:
         participant, health, now = self._participant, self._health, time.monotonic()
         try:
             participant.revoke(load_revocations(self._fleet.keys))
-            health.mended("keys")
+            health.clear_alarm("keys")
         except (FedwardError, OSError) as error:
-            health.trouble("keys", str(error))
+            health.raise_alarm("keys", str(error))
         online = participant.online
         # A pin is the operator's own choice. Only the coordinator needs to hear of it.
         problem = participant.link_problem if PINNED in participant.problem else participant.problem
@@ -167,13 +169,13 @@ class Membership:
             self._online_at = now
         # A standing problem is said only once, and must not keep this one from the sinks.
         if problem == REWRITTEN:
-            health.trouble("fleet", problem, of="ledger")
+            health.raise_alarm("fleet", problem, of="ledger")
         else:
-            health.mended("fleet", of="ledger")
+            health.clear_alarm("fleet", of="ledger")
             if not problem:
-                health.mended("fleet")
+                health.clear_alarm("fleet")
             elif online or now - self._online_at > _GRACE_S:
-                health.trouble("fleet", problem)
+                health.raise_alarm("fleet", problem)
         self._tell()
         return self._limits.heartbeat_s / 4
 
@@ -186,4 +188,4 @@ class Membership:
             self._meter.read(participant.link_bytes, time.time())
             figures = self._watch.inference_us, counts.incidents, problems, counts.flows
             declines = self._meter.declines + (("trial",) if self._fleet.pin else ())
-            participant.report(Status(*figures, declines, self._labels))
+            participant.report(HeartbeatStatus(*figures, declines, self._labels))

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import PASS
 from edge_sdk.detect.detector import MAX_BUNDLE_BYTES, Detector
-from edge_sdk.detect.ensemble import Panel, check_reads_flows
+from edge_sdk.detect.ensemble import Ensemble, check_reads_flows
 from edge_sdk.errors import BundleError
-from edge_sdk.gateway.sample import Run
-from edge_sdk.gateway.settings import Settings
+from edge_sdk.gateway.sample import SampledRun
+from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.gateway.state_folder import LAST_GOOD, OWN, PERSONAL, RELEASE
 from edge_sdk.service.health import Health
 from edge_sdk.storage import write_atomically
@@ -33,7 +33,7 @@ class _Held(NamedTuple):
     is_personal: bool = False
 
 
-class Shelf:
+class ModelStore:
     """Loads the best bundles at the start, and swaps in new ones between two batches.
 
     Args:
@@ -44,9 +44,9 @@ class Shelf:
     """
 
     def __init__(
-        self, settings: Settings, authority: bytes | None, own: Identity, health: Health
+        self, settings: GatewaySettings, authority: bytes | None, own: Identity, health: Health
     ) -> None:
-        self.panel = Panel({})
+        self.panel = Ensemble({})
         self._folder, self._authority, self._own = settings.state, authority, own
         self._health = health
         self._pin = settings.fleet.pin if settings.fleet else None
@@ -63,15 +63,15 @@ class Shelf:
             except BundleError as error:
                 if not releases and not self._held:
                     raise
-                health.trouble("damaged state", str(error), of="model")
+                health.raise_alarm("damaged state", str(error), of="model")
         if releases:
             self._seat("fleet", max(releases, key=lambda each: (each.id[1] == self._pin, each.id)))
             if settings.learning.own and (held := self._load(self._personal_path, "own")):
                 self._stand_in(held.detector)
         if self._pin not in (None, self.release[1]):
-            health.trouble("pin", f"{PINNED} {self._pin}, which it lacks")
+            health.raise_alarm("pin", f"{PINNED} {self._pin}, which it lacks")
         if not self._held:
-            health.trouble("no detector", "there is no detector yet, so nothing is detected")
+            health.raise_alarm("no detector", "there is no detector yet, so nothing is detected")
 
     @property
     def release(self) -> ReleaseId:
@@ -99,7 +99,7 @@ class Shelf:
             return Model.decode(open_release(held.bundle).payload)
         return held.detector.scorer.model if held else None
 
-    def install_release(self, untrusted: bytes, trial: Sequence[Run]) -> None:
+    def install_release(self, untrusted: bytes, trial: Sequence[SampledRun]) -> None:
         """Check a release, try it on recent traffic, and swap it in, or else keep the old one.
 
         Raises:
@@ -115,8 +115,8 @@ class Shelf:
         _try_out(held.detector, trial if self._held else ())
         self._keep({LAST_GOOD: self._held.get("fleet", held).bundle, RELEASE: untrusted})
         self._seat("fleet", held)
-        self._health.mended("pin")
-        self._health.say("release", f"now running the fleet's release {held.id[1]}")
+        self._health.clear_alarm("pin")
+        self._health.notify("release", f"now running the fleet's release {held.id[1]}")
 
     def install_own(self, model: bytes) -> None:
         """Sign and swap in what the gateway has learned."""
@@ -143,7 +143,7 @@ class Shelf:
         for earlier in self._folder.glob(PERSONAL):
             with suppress(OSError):
                 earlier.unlink()
-                self._health.mended("damaged state", of=earlier.name)
+                self._health.clear_alarm("damaged state", of=earlier.name)
         if bundle:
             self._keep({path.name: bundle})
         return True
@@ -159,22 +159,22 @@ class Shelf:
         try:
             for name, bundle in bundles.items():
                 write_atomically(self._folder / name, bundle)
-                self._health.mended("damaged state", of=name)
+                self._health.clear_alarm("damaged state", of=name)
         except OSError as error:
             message = f"a new detector runs, but will not outlast a restart: {error.strerror}"
-            self._health.mishap("disk", message)
+            self._health.count_loss("disk", message)
 
     def _seat(self, slot: str, held: _Held) -> None:
         with self._lock:
             self._held = dict(sorted((self._held | {slot: held}).items()))
             self.panel.detectors = {slot: each.detector for slot, each in self._held.items()}
-        self._health.mended("no detector")
+        self._health.clear_alarm("no detector")
 
     def _load(self, path: Path, slot: str) -> _Held | None:
         try:
             return self._read(path, slot) if path.exists() else None
         except BundleError as error:
-            self._health.trouble("damaged state", f"{error}; it is passed over", of=path.name)
+            self._health.raise_alarm("damaged state", f"{error}; it is passed over", of=path.name)
             return None
 
     def _read(self, path: Path, slot: str) -> _Held:
@@ -192,7 +192,7 @@ class Shelf:
         return _Held(release.id, bundle, check_reads_flows(Detector(Model.decode(release.payload))))
 
 
-def _try_out(detector: Detector, trial: Sequence[Run]) -> None:
+def _try_out(detector: Detector, trial: Sequence[SampledRun]) -> None:
     """A detector that convicts most of the site's ordinary traffic would bury every true alert."""
     afresh = Detector(detector.scorer.model)
     ordinary = [

@@ -7,33 +7,33 @@ from msgspec import Meta, Struct
 from edge_sdk.incidents.answers import Answer
 
 
-class _Request(Struct, frozen=True, tag_field="command", forbid_unknown_fields=True):
+class _ControlRequest(Struct, frozen=True, tag_field="command", forbid_unknown_fields=True):
     pass
 
 
-class AskStatus(_Request, frozen=True, tag="status"):
+class AskStatus(_ControlRequest, frozen=True, tag="status"):
     pass
 
 
-class AskAudit(_Request, frozen=True, tag="verify"):
+class AskAudit(_ControlRequest, frozen=True, tag="verify"):
     pass
 
 
-class AskCases(_Request, frozen=True, tag="list"):
+class AskCases(_ControlRequest, frozen=True, tag="list"):
     answered: bool = False
     most: Annotated[int, Meta(ge=1, le=1000)] = 20
 
 
-class AskCase(_Request, frozen=True, tag="show"):
+class AskCase(_ControlRequest, frozen=True, tag="show"):
     id: str
 
 
-class GiveAnswer(_Request, frozen=True, tag="answer"):
+class GiveAnswer(_ControlRequest, frozen=True, tag="answer"):
     id: str
     answer: Answer
 
 
-class Undo(_Request, frozen=True, tag="undo"):
+class Undo(_ControlRequest, frozen=True, tag="undo"):
     id: str
     by: Annotated[str, Meta(max_length=256)] = ""
 
@@ -41,7 +41,7 @@ class Undo(_Request, frozen=True, tag="undo"):
 Request = AskStatus | AskAudit | AskCases | AskCase | GiveAnswer | Undo
 
 
-class Status(Struct, frozen=True, kw_only=True, tag="status"):
+class GatewayStatus(Struct, frozen=True, kw_only=True, tag="status"):
     """A gateway's state. Counts are since it started.
 
     Attributes:

@@ -11,23 +11,23 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.gateway.database import Row, Store, Table
+from edge_sdk.gateway.database import GatewayDatabase, Row, Table
 from edge_sdk.gateway.sample import pack_cells
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.rules import Rule
-from edge_sdk.incidents.triage import DAY_S, Finding
+from edge_sdk.incidents.triage import DAY_S, IncidentWithRows
 from edge_sdk.text import quoted
 
 _PAGE = 128
 
 
-class Case(Struct, frozen=True):
+class ReviewItem(Struct, frozen=True):
     incident: Incident
     answer: Answer | None = None
 
 
-class Desk:
+class ReviewQueue:
     """Any thread may call it.
 
     Args:
@@ -37,12 +37,12 @@ class Desk:
         allowed: The rules that benign and allow answers make; `confirmed` are the attacks'.
     """
 
-    def __init__(self, store: Store, on_change: Callable[[Notice], None]) -> None:
+    def __init__(self, store: GatewayDatabase, on_change: Callable[[Notice], None]) -> None:
         self._store, self._on_change = store, on_change
         self._lock = threading.Lock()
         self._make_rules()
 
-    def file(self, finding: Finding) -> None:
+    def file(self, finding: IncidentWithRows) -> None:
         incident, cells = finding
         self._store.put(
             "incidents", incident.id, time.time(), json.encode(incident), pack_cells(cells)
@@ -58,7 +58,7 @@ class Desk:
                 self._store.put("incidents", key, filed, json.encode(closed[-1]), cells)
         return closed, referrals
 
-    def cases(self, *, answered: bool, most: int) -> list[Case]:
+    def cases(self, *, answered: bool, most: int) -> list[ReviewItem]:
         """Those that wait for an answer, or else those that have one; the most costly first."""
         cases = [case for case, _ in self._answered()]
         if not answered:
@@ -66,19 +66,19 @@ class Desk:
             cases = []
             for _, incident in self._incidents():
                 if incident.id not in settled:
-                    cases.append(Case(incident))
+                    cases.append(ReviewItem(incident))
                 if len(cases) > 2 * most:
                     cases = _costliest(cases, most)
         return _costliest(cases, most)
 
-    def case(self, id_: str) -> Case:
+    def case(self, id_: str) -> ReviewItem:
         """An id may be cut short, as long as it names one incident."""
         key, _, *stored = self._find(id_)
         answered = self._store.get("answers", key)
         answer = json.decode(answered[2], type=Answer) if answered else None
-        return Case(json.decode(stored[-2], type=Incident), answer)
+        return ReviewItem(json.decode(stored[-2], type=Incident), answer)
 
-    def answer(self, id_: str, answer: Answer) -> Case:
+    def answer(self, id_: str, answer: Answer) -> ReviewItem:
         """Raises `InputError` for an unknown incident, or an answer that makes no sense."""
         with self._lock:
             key, *_, stored, cells = self._find(id_)
@@ -87,16 +87,16 @@ class Desk:
             self._store.put("answers", key, time.time(), json.encode(answer), stored, cells)
             note = f": {answer.note}" if answer.note else ""
             self._changed("answer", f"{answer.by} answered {key} {answer}{note}")
-        return Case(incident, answer)
+        return ReviewItem(incident, answer)
 
-    def undo(self, id_: str, by: str) -> Case:
+    def undo(self, id_: str, by: str) -> ReviewItem:
         with self._lock:
             case = self.case(id_)
             if case.answer is None:
                 raise InputError(f"incident {case.incident.id} has no answer to undo")
             self._store.put("answers", case.incident.id)
             self._changed("undo", f"{by} undid the answer to {case.incident.id}")
-        return Case(case.incident)
+        return ReviewItem(case.incident)
 
     def confirms(self, incident: Incident, answer: Answer) -> bool:
         """Whether an earlier answer of attack already says all that this one would."""
@@ -148,14 +148,16 @@ class Desk:
             with suppress(DecodeError, UnicodeDecodeError):
                 yield row, json.decode(row[2], type=Incident)
 
-    def _answered(self) -> Iterator[tuple[Case, bytes]]:
+    def _answered(self) -> Iterator[tuple[ReviewItem, bytes]]:
         for _, _, answer, incident, cells in self._pages("answers"):
             with suppress(DecodeError, UnicodeDecodeError):
-                case = Case(json.decode(incident, type=Incident), json.decode(answer, type=Answer))
+                case = ReviewItem(
+                    json.decode(incident, type=Incident), json.decode(answer, type=Answer)
+                )
                 yield case, cells
 
 
-def _costliest(cases: list[Case], most: int) -> list[Case]:
+def _costliest(cases: list[ReviewItem], most: int) -> list[ReviewItem]:
     return sorted(cases, key=lambda case: (-case.incident.cost, -case.incident.last))[:most]
 
 

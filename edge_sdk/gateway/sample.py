@@ -12,7 +12,7 @@ from msgspec import DecodeError, Struct, msgpack
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows.layout import FLOWS, Batch
-from edge_sdk.gateway.database import Store
+from edge_sdk.gateway.database import GatewayDatabase
 
 RUNS = 24
 """The sample is filled evenly over this many parts of the learning period, so that a flood
@@ -32,7 +32,7 @@ _SPELLED = ", ".join(f"Column(name='{name}', kind='{kind}')" for name, kind in c
 _COLUMNS = zlib.crc32(f"[{_SPELLED}]".encode())
 
 
-class Run(NamedTuple):
+class SampledRun(NamedTuple):
     """Canonical flows with their cells. `action` is what triage made of each."""
 
     flows: Batch
@@ -45,7 +45,7 @@ class _Cells(Struct, array_like=True):
     by_column: bytes  # which compresses better than by row
 
 
-class _Run(Struct, array_like=True):
+class _StoredRun(Struct, array_like=True):
     flows: dict[str, bytes | list[str]]
     cells: bytes
 
@@ -62,19 +62,21 @@ def unpack_cells(packed: bytes) -> Cells:
     return np.frombuffer(stored.by_column, "<u2").reshape(stored.width, -1).T.astype(np.uint16, "C")
 
 
-def unpack_runs(packed: Iterable[bytes]) -> list[Run]:
+def unpack_runs(packed: Iterable[bytes]) -> list[SampledRun]:
     """Those that are still of use."""
     runs = []
     for each in packed:
         with suppress(zlib.error, DecodeError, ValueError):
-            run = msgpack.decode(zlib.decompress(each), type=_Run)
+            run = msgpack.decode(zlib.decompress(each), type=_StoredRun)
             flows = {
                 name: np.frombuffer(column, _DTYPES[name])
                 if isinstance(column, bytes)
                 else np.array(column, object)
                 for name, column in run.flows.items()
             }
-            runs.append(Run(flows | {"row": np.arange(len(flows["ts"]))}, unpack_cells(run.cells)))
+            runs.append(
+                SampledRun(flows | {"row": np.arange(len(flows["ts"]))}, unpack_cells(run.cells))
+            )
     return runs
 
 
@@ -86,7 +88,7 @@ class Sample:
         runs_taken: Likewise, how many runs it has stored.
     """
 
-    def __init__(self, store: Store, *, flows: int, period_s: float) -> None:
+    def __init__(self, store: GatewayDatabase, *, flows: int, period_s: float) -> None:
         self._store, self._part_s = store, period_s / RUNS
         self._room = flows // RUNS
         self._flows = {name: np.empty(self._room, dtype) for name, dtype in _DTYPES.items()}
@@ -126,7 +128,7 @@ class Sample:
             name: column[:count].tolist() if name in _TEXTS else column[:count].tobytes()
             for name, column in self._flows.items()
         }
-        run = zlib.compress(msgpack.encode(_Run(flows, pack_cells(self._cells[:count]))), 1)
+        run = zlib.compress(msgpack.encode(_StoredRun(flows, pack_cells(self._cells[:count]))), 1)
         if self._store.has_flash_for(len(run)):
             self.runs_taken += 1
             with self._store.together:

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 import firmware_profiles
-from edge_sdk.incidents.triage import Policy
+from edge_sdk.incidents.triage import SitePolicy
 from edge_sdk.service.config import default_state, load_toml
 from edge_sdk.service.key_files import Sharing
 from edge_sdk.sinks.outlets import Sink
@@ -71,7 +71,7 @@ class Learning(Struct, frozen=True, forbid_unknown_fields=True):
     labelled: Path | None = None
 
 
-class Fleet(Struct, frozen=True, forbid_unknown_fields=True):
+class FleetSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """Membership of a fleet. The coordinator can change none of these."""
 
     broker: str
@@ -87,7 +87,7 @@ class Fleet(Struct, frozen=True, forbid_unknown_fields=True):
     share: Sharing | None = None
 
 
-class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The whole file. docs/gateway.md explains each key.
 
     Attributes:
@@ -106,7 +106,7 @@ class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
     input: tuple[Input, ...] = ()
     sink: tuple[Sink, ...] | None = None
     learning: Learning = Learning()
-    fleet: Fleet | None = None
+    fleet: FleetSettings | None = None
     limits: Limits = Limits()
     left_to_fleet: tuple[str, ...] = ()
 
@@ -124,7 +124,7 @@ class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def sinks(self) -> tuple[Sink, ...]:
         return (Sink(self.state / "eve.json"),) if self.sink is None else self.sink
 
-    def under(self, terms: "Terms | None") -> "Settings":
+    def under(self, terms: "Terms | None") -> "GatewaySettings":
         """With the fleet's terms wherever the site has none of its own."""
         if not terms:
             return self
@@ -133,13 +133,13 @@ class Settings(Policy, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return replace(self, **{key: offered[key] for key in self.left_to_fleet})
 
 
-def load_settings(path: str | os.PathLike[str]) -> Settings:
+def load_settings(path: str | os.PathLike[str]) -> GatewaySettings:
     """Read a TOML file. Paths in it are relative to its folder.
 
     Raises:
         InputError: It cannot be read, or a key or value is wrong.
     """
-    return load_toml(Path(path), Settings, _complete)
+    return load_toml(Path(path), GatewaySettings, _complete)
 
 
 def _complete(table: dict[str, Any]) -> None:

@@ -7,15 +7,21 @@ from msgspec import DecodeError, json
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
-from edge_sdk.gateway.audit_log import Record
-from edge_sdk.gateway.database import Store
+from edge_sdk.gateway.audit_log import AuditLog
+from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.pseudonyms import Pseudonyms
-from edge_sdk.gateway.review_queue import Desk
+from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import CHUNK_BYTES
-from edge_sdk.protocol.messages import MAX_INCIDENT_BYTES, Receipt, Report, Shared, Verdict
+from edge_sdk.protocol.messages import (
+    MAX_INCIDENT_BYTES,
+    CaseAnswer,
+    IncidentReport,
+    Receipt,
+    Shared,
+)
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import Sharing
 from edge_sdk.service.workers import Worker
@@ -43,9 +49,9 @@ class Sharer(Worker):
         level: Sharing,
         pseudonyms: Pseudonyms,
         participant: Participant,
-        record: Record,
-        desk: Desk,
-        store: Store,
+        record: AuditLog,
+        desk: ReviewQueue,
+        store: GatewayDatabase,
         health: Health,
     ) -> None:
         super().__init__("share", self._exchange, health)
@@ -91,7 +97,7 @@ class Sharer(Worker):
             self._go_to(end)
             return
         self._called = False
-        report = Report(tuple(map(self._shared, incidents)), tuple(self._settled))
+        report = IncidentReport(tuple(map(self._shared, incidents)), tuple(self._settled))
         self._sent = _Sent(self._participant.share(report), end, incidents)
         self._sent.receipt.add_done_callback(lambda _: self.wake())
 
@@ -106,7 +112,7 @@ class Sharer(Worker):
                     break
                 incidents.append(incident)
         if gone:
-            self._health.mishap("spool full", "the fleet missed events while it was away", gone)
+            self._health.count_loss("spool full", "the fleet missed events while it was away", gone)
         return incidents, end
 
     def _shared(self, incident: Incident) -> Shared:
@@ -122,9 +128,9 @@ class Sharer(Worker):
         for incident in incidents:
             if self._level == "pseudonymous" and incident.state == "opened":
                 alias = self._pseudonyms.disguise(incident).id
-                self._health.say("shared", f"the fleet knows incident {incident.id} as {alias}")
+                self._health.notify("shared", f"the fleet knows incident {incident.id} as {alias}")
 
-    def _apply(self, verdict: Verdict) -> None:
+    def _apply(self, verdict: CaseAnswer) -> None:
         """The site's own analyst has the last word: the fleet changes only its own answers."""
         try:
             if not (id_ := self._pseudonyms.id_of(verdict.handle)):
@@ -144,7 +150,7 @@ class Sharer(Worker):
                 self._desk.answer(id_, answer)
         except (DecodeError, UnicodeDecodeError, InputError) as error:
             said = printable(f"an answer from the fleet was not taken: {error}")
-            self._health.mishap("answer refused", said)
+            self._health.count_loss("answer refused", said)
 
     def _go_to(self, place: int) -> None:
         self._next = place

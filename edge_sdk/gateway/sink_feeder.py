@@ -1,18 +1,19 @@
 """Feeds each sink from the audit log, so that a slow sink delays only itself."""
 
-from edge_sdk.gateway.audit_log import Record
-from edge_sdk.gateway.database import Store
+from edge_sdk.gateway.audit_log import AuditLog
+from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.service.health import Health
+from edge_sdk.service.workers import Worker
 from edge_sdk.sinks.outlets import Outlet
 
 _RETRY_S = (0.25, 30.0)  # first and longest
 
 
-class Spooler(Worker):
+class SinkFeeder(Worker):
     """Feeds a sink from the audit record, at least once, from where it last left off."""
 
     def __init__(
-        self, name: str, outlet: Outlet, record: Record, store: Store, health: Health
+        self, name: str, outlet: Outlet, record: AuditLog, store: GatewayDatabase, health: Health
     ) -> None:
         super().__init__("sink", self._catch_up, health)
         self.name = name
@@ -36,18 +37,20 @@ class Spooler(Worker):
                 self._outlet.write(events)
             except OSError as error:
                 cause = error.strerror or error
-                self._health.trouble("sink down", f"{self.name} is down: {cause}", of=self.name)
+                self._health.raise_alarm("sink down", f"{self.name} is down: {cause}", of=self.name)
                 if gone and not self._store.get("record", self._next):
                     self._skip(end - len(events), gone)
                 self._retry_s = min(2 * self._retry_s, _RETRY_S[1])
                 return self._retry_s
             self._skip(end, gone)
             self._retry_s = _RETRY_S[0]
-            self._health.mended("sink down", of=self.name)
+            self._health.clear_alarm("sink down", of=self.name)
         return None
 
     def _skip(self, to: int, gone: int) -> None:
         self._next = to
         self._store.put("state", f"sink {self.name}", to)
         if gone:
-            self._health.mishap("spool full", f"{self.name} missed events while it was down", gone)
+            self._health.count_loss(
+                "spool full", f"{self.name} missed events while it was down", gone
+            )

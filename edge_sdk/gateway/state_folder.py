@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from edge_sdk.gateway.settings import Settings
+from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.service.key_files import BROKER_CA, PRIVATE_KEY, REVOCATIONS, SHARING
 
 DATABASE = "gateway.db"
@@ -21,7 +21,7 @@ _STATE += [PRIVACY_MARK, SITE_PRIVACY_MARK]
 _KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, SHARING, "*.certificate", "*.request"]
 
 
-def belongings(settings: Settings) -> list[Path]:
+def gateway_files(settings: GatewaySettings) -> list[Path]:
     """Every file that the gateway has made, and its keys. Drafts left by a crash count."""
     places = [(settings.state, _STATE)]
     if settings.fleet:

@@ -16,12 +16,12 @@ from msgspec.structs import replace
 
 from edge_sdk.detect import runtime
 from edge_sdk.errors import FedwardError, FleetError, ProtocolError
-from edge_sdk.gateway.database import Store
-from edge_sdk.gateway.jobs import Job, Result
-from edge_sdk.gateway.model_store import Shelf
-from edge_sdk.gateway.review_queue import Desk
+from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.jobs import Job, JobResult
+from edge_sdk.gateway.model_store import ModelStore
+from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.sample import RUNS, Sample
-from edge_sdk.gateway.settings import Settings
+from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service.health import Health
@@ -42,11 +42,11 @@ class Trainer:
 
     def __init__(
         self,
-        settings: Settings,
-        store: Store,
+        settings: GatewaySettings,
+        store: GatewayDatabase,
         sample: Sample,
-        desk: Desk,
-        shelf: Shelf,
+        desk: ReviewQueue,
+        shelf: ModelStore,
         health: Health,
     ) -> None:
         self.settings, self._store, self._sample = settings, store, sample
@@ -92,7 +92,7 @@ class Trainer:
             self._shelf.install_own(result.model)
             self._store.put("state", "learned at", watched_s)
             self._store.put("state", "learned answers", answers)
-            self._health.say("learned", f"learned a detector from {result.flows:,} flows")
+            self._health.notify("learned", f"learned a detector from {result.flows:,} flows")
         return pause_s
 
     def _personalise_if_due(self) -> None:
@@ -106,7 +106,7 @@ class Trainer:
         done = self._store.value("personalised") == f"{grounds} {shelf.is_personal}"
         if done or grounds == self._tried_personal:
             return
-        self._tried_personal, result = grounds, Result()
+        self._tried_personal, result = grounds, JobResult()
         if lessons or files:
             job = replace(self._job(), lessons=lessons, labelled=str(folder or ""), costs=costs)
             with suppress(FleetError):
@@ -116,7 +116,7 @@ class Trainer:
         # A copy that was fitted to an answer since undone must go, even if no new one comes.
         if shelf.install_personal(release, result.model) and result.model:
             fitted = f"fitted release {shelf.release[1]} to {result.flows:,} of this site's flows"
-            self._health.say("personalised", fitted)
+            self._health.notify("personalised", fitted)
         if result.flows or not (lessons or files):
             self._store.put("state", "personalised", f"{grounds} {shelf.is_personal}")
 
@@ -177,13 +177,13 @@ class Trainer:
             trusted=whole_hosts,
         )
 
-    def _run(self, job: Job) -> Result:
+    def _run(self, job: Job) -> JobResult:
         """Raises `FleetError`, which says nothing of the site. The cause is a standing problem."""
         with self._turn:
             try:
                 result = self._in_child(job)
             except (OSError, subprocess.TimeoutExpired) as error:
-                result = Result(error=str(error))
+                result = JobResult(error=str(error))
         if self._stopped:
             raise FleetError("it is stopping")
         kind = "training" if job.task else "personalising" if job.costs else "learning"
@@ -192,12 +192,12 @@ class Trainer:
         for remark in result.set_aside[:_MOST_REMARKS]:
             self._say_once("set aside", remark)
         if result.error:
-            self._health.trouble(kind, f"{kind} failed: {result.error}")
+            self._health.raise_alarm(kind, f"{kind} failed: {result.error}")
             raise FleetError(f"its {kind} failed; the gateway's own log says why")
-        self._health.mended(kind)
+        self._health.clear_alarm(kind)
         return result
 
-    def _in_child(self, job: Job) -> Result:
+    def _in_child(self, job: Job) -> JobResult:
         cap_mb = self.settings.limits.training_mb
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -212,7 +212,7 @@ class Trainer:
             try:
                 self._child = child
                 if self._stopped:
-                    return Result()
+                    return JobResult()
                 os.setpriority(os.PRIO_PROCESS, child.pid, 19)
                 resource.prlimit(child.pid, resource.RLIMIT_DATA, (cap_mb << 20, cap_mb << 20))
                 # If the whole device runs short, this is the process to lose.
@@ -224,13 +224,13 @@ class Trainer:
         if child.returncode:
             last_words = complaints.decode(errors="replace").strip().rpartition("\n")[2]
             cause = last_words or f"it ended with status {child.returncode}"
-            return Result(error=f"{cause} (limits.training_mb is {cap_mb})")
-        return msgpack.decode(output, type=Result)
+            return JobResult(error=f"{cause} (limits.training_mb is {cap_mb})")
+        return msgpack.decode(output, type=JobResult)
 
     def _say_once(self, kind: str, message: str) -> None:
         if message not in self._said:
             self._said = {message, *list(self._said)[:256]}
-            self._health.say(kind, message, "medium")
+            self._health.notify(kind, message, "medium")
 
 
 def _listing(folder: Path | None) -> list[tuple[bytes, int, float]]:

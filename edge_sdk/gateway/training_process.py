@@ -1,4 +1,4 @@
-"""The training process: one `Job` on standard input, one `Result` on standard output."""
+"""The training process: one `Job` on standard input, one `JobResult` on standard output."""
 
 import sqlite3
 import sys
@@ -20,22 +20,22 @@ from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.flows import BENIGN, FLOWS, Batch, Layout, read_labelled
 from edge_sdk.flows.batches import constant, select
 from edge_sdk.gateway.database import connect
-from edge_sdk.gateway.jobs import Job, Result
+from edge_sdk.gateway.jobs import Job, JobResult
 from edge_sdk.gateway.sample import pack_cells, unpack_cells, unpack_runs
 from edge_sdk.gateway.state_folder import DATABASE, PRIVACY_MARK, SITE_PRIVACY_MARK
 from edge_sdk.learn.alone import learn
-from edge_sdk.learn.queries import Survey, read_question
+from edge_sdk.learn.queries import Survey, read_query
 from edge_sdk.learn.screening import Suspect, screen
 from edge_sdk.learn.site import Site
-from edge_sdk.learn.unlabelled import MIN_FLOWS, Labelled, training_rows
-from edge_sdk.privacy.budget import Budget, SiteBudget
+from edge_sdk.learn.unlabelled import MIN_FLOWS, TrainingRows, training_rows
+from edge_sdk.privacy.budget import RowBudget, SiteBudget
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.storage import write_atomically
-from edge_sdk.synthetic.benign import errand_flows
+from edge_sdk.synthetic.benign import benign_flows
 
 _MAX_PREPARED_BYTES = 4 << 20  # which the gateway holds between tasks
 
-Spending = TypeVar("Spending", Budget, SiteBudget)
+Spending = TypeVar("Spending", RowBudget, SiteBudget)
 
 
 class _Prepared(Struct):
@@ -44,7 +44,7 @@ class _Prepared(Struct):
     labels: list[str]
 
 
-def learn_own(job: Job, result: Result) -> None:
+def learn_own(job: Job, result: JobResult) -> None:
     # What an own detector has flagged, and nobody has excused, must not become normal to the next.
     runs = [
         select(flows, flows["action"] == PASS if job.has_own else flows["action"] != ALERT)
@@ -57,14 +57,14 @@ def learn_own(job: Job, result: Result) -> None:
     result.set_aside = list(map(_in_words, learned.set_aside))
 
 
-def personalise_release(job: Job, release: Model, costs: Costs, result: Result) -> None:
+def personalise_release(job: Job, release: Model, costs: Costs, result: JobResult) -> None:
     from edge_sdk.learn.personal import personalise  # armv7l lacks what it needs
 
     architecture = release.schema.architecture
     width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
     # Answers cover only flagged flows. Without ordinary ones, all traffic would look suspect.
     parts = _from_files(job, FLOWS, architecture, result) or [
-        Labelled(cells[passed, :width], constant(BENIGN, passed.sum()))
+        TrainingRows(cells[passed, :width], constant(BENIGN, passed.sum()))
         for flows, cells in unpack_runs(job.runs)
         if cells.shape[1] >= width and (passed := flows["action"] == PASS).any()
     ]
@@ -74,8 +74,8 @@ def personalise_release(job: Job, release: Model, costs: Costs, result: Result) 
         result.model = own.model.encode()
 
 
-def answer(job: Job, task: Task, result: Result) -> None:
-    question = read_question(task)
+def answer(job: Job, task: Task, result: JobResult) -> None:
+    question = read_query(task)
     layout, architecture = question.layout, Architecture()
     if schema := getattr(question, "schema", None):
         architecture = schema.architecture
@@ -89,7 +89,7 @@ def answer(job: Job, task: Task, result: Result) -> None:
         parts = _lessons(job, width) + (parts or _from_sample(job, architecture, result))
     rows = _joined(parts, width)
     with (
-        _budget(job, Budget, job.epsilon, PRIVACY_MARK, "privacy_pools") as budget,
+        _budget(job, RowBudget, job.epsilon, PRIVACY_MARK, "privacy_pools") as budget,
         _budget(job, SiteBudget, job.site_epsilon, SITE_PRIVACY_MARK, "site_privacy") as whole,
     ):
         site = Site(
@@ -107,18 +107,18 @@ def answer(job: Job, task: Task, result: Result) -> None:
             result.update = contribution.update.astype("<f4").tobytes()
 
 
-def _lessons(job: Job, width: int) -> list[Labelled]:
+def _lessons(job: Job, width: int) -> list[TrainingRows]:
     lessons = []
     for label, packed in job.lessons:
         with suppress(ValueError):
             if (cells := unpack_cells(packed)).shape[1] >= width:
-                lessons.append(Labelled(cells[:, :width], constant(label, len(cells))))
+                lessons.append(TrainingRows(cells[:, :width], constant(label, len(cells))))
     return lessons
 
 
 def _from_files(
-    job: Job, layout: Layout, architecture: Architecture, result: Result
-) -> list[Labelled]:
+    job: Job, layout: Layout, architecture: Architecture, result: JobResult
+) -> list[TrainingRows]:
     parts = []
     for path in sorted(Path(job.labelled).rglob("[!.]*")) if job.labelled else ():
         try:
@@ -127,17 +127,17 @@ def _from_files(
                     [path], layout=layout, on_problem=lambda said: result.remarks.append(str(said))
                 )
                 cells = Extractor(layout, architecture).extract(batch).cells
-                parts.append(Labelled(cells, batch["label"]))
+                parts.append(TrainingRows(cells, batch["label"]))
         except (FedwardError, OSError) as error:
             result.remarks.append(f"not learned from: {error}")
     return parts
 
 
-def _from_sample(job: Job, architecture: Architecture, result: Result) -> list[Labelled]:
+def _from_sample(job: Job, architecture: Architecture, result: JobResult) -> list[TrainingRows]:
     if job.prepared:
         prepared = msgpack.decode(zlib.decompress(job.prepared), type=_Prepared)
         if prepared.architecture == architecture:
-            return [Labelled(unpack_cells(prepared.cells), np.array(prepared.labels, object))]
+            return [TrainingRows(unpack_cells(prepared.cells), np.array(prepared.labels, object))]
     sampled = [(flows, cells, flows["action"] != ALERT) for flows, cells in unpack_runs(job.runs)]
     if job.epsilon is None:
         flow_count = sum(int(kept.sum()) for _, _, kept in sampled)
@@ -150,7 +150,9 @@ def _from_sample(job: Job, architecture: Architecture, result: Result) -> list[L
     elif architecture.steps(FLOWS) == 1:
         # Privacy is accounted by the row, so a flow must be one row, the same in every round.
         # Replaying it among attacks would make it many. Attacks are played on made-up traffic.
-        own = [Labelled(cells[kept], constant(BENIGN, kept.sum())) for _, cells, kept in sampled]
+        own = [
+            TrainingRows(cells[kept], constant(BENIGN, kept.sum())) for _, cells, kept in sampled
+        ]
         made_up = training_rows([_made_up_traffic(job.seed)], seed=job.seed)
         rows = _joined([*own, made_up], made_up.cells.shape[1])
     else:
@@ -170,7 +172,7 @@ def _made_up_traffic(seed: int) -> Batch:
         "proto": constant("tcp", count),
         "dst_port": np.full(count, 443),
     }
-    return errand_flows(site, flows=10_000, seed=seed)
+    return benign_flows(site, flows=10_000, seed=seed)
 
 
 @contextmanager
@@ -191,9 +193,9 @@ def _budget(
         yield budget
 
 
-def _joined(parts: list[Labelled], width: int) -> Labelled:
-    none = Labelled(np.empty((0, width), np.uint16), constant(BENIGN, 0))
-    return Labelled(*map(np.concatenate, zip(none, *parts, strict=True)))
+def _joined(parts: list[TrainingRows], width: int) -> TrainingRows:
+    none = TrainingRows(np.empty((0, width), np.uint16), constant(BENIGN, 0))
+    return TrainingRows(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 
 def _in_words(suspect: Suspect) -> str:
@@ -204,7 +206,7 @@ def _in_words(suspect: Suspect) -> str:
 
 
 def main() -> None:
-    result = Result()
+    result = JobResult()
     try:
         job = msgpack.decode(sys.stdin.buffer.read(), type=Job)
         if job.task:

@@ -29,7 +29,7 @@ _PASSING_FLOWS = 3  # a stranger that sends more than this is a host in its own 
 Rows = NDArray[np.intp]
 
 
-class Suspects:
+class FlaggedFlows:
     """A batch's flagged flows, with `host`, `class`, `stranger` and `clock` among the columns."""
 
     def __init__(self, flows: Batch) -> None:
@@ -44,7 +44,7 @@ class Suspects:
 
 
 @dataclass(eq=False)
-class Group:
+class FlowGroup:
     """The flows of one open incident, in sum."""
 
     host: str
@@ -66,7 +66,7 @@ class Group:
     def is_crowd(self) -> bool:
         return len(self.hosts) > LISTED or not self.host
 
-    def claim(self, suspects: Suspects) -> Rows:
+    def claim(self, suspects: FlaggedFlows) -> Rows:
         """The rows that belong here, of those that are left."""
         own = suspects.hosts == hash(self.host)
         alike = suspects.classes == hash(self.class_)
@@ -94,7 +94,7 @@ class Group:
         (pauses,) = (self._gaps(suspects, rows) > QUIET_S).nonzero()
         return rows[: pauses[0]] if len(pauses) else rows
 
-    def absorb(self, suspects: Suspects, rows: Rows) -> None:
+    def absorb(self, suspects: FlaggedFlows, rows: Rows) -> None:
         flows = suspects.flows
         suspects.left[rows] = False
         starts = flows["ts"][rows]
@@ -110,7 +110,7 @@ class Group:
         _note(self.peers, flows["dst_ip"], rows)
         _note(self.ports, flows["dst_port"], rows)
 
-    def _gaps(self, suspects: Suspects, rows: Rows) -> NDArray[np.float64]:
+    def _gaps(self, suspects: FlaggedFlows, rows: Rows) -> NDArray[np.float64]:
         times = np.concatenate([[self.clock], suspects.clock[rows]])
         gaps: NDArray[np.float64] = times[1:] - times[:-1]
         return gaps
@@ -127,7 +127,7 @@ def _note(listed: list[Any], column: NDArray[Any], rows: Rows) -> None:
         listed[:] = list(dict.fromkeys(listed + column[rows].tolist()))[:LISTED]
 
 
-class Groups:
+class FlowGroups:
     """The open incidents. Past `most` of them, flows go into one with no host.
 
     Strangers may fill only half, so that they cannot crowd out the devices that live here.
@@ -135,13 +135,13 @@ class Groups:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._open: list[Group] = []
-        self._ended: list[Group] = []
+        self._open: list[FlowGroup] = []
+        self._ended: list[FlowGroup] = []
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def sort(self, suspects: Suspects) -> Iterator[tuple[Group, Rows]]:
+    def sort(self, suspects: FlaggedFlows) -> Iterator[tuple[FlowGroup, Rows]]:
         """Give every row to a group, old or new."""
         flows = suspects.flows
         hosts, peers, ports = (set(flows[name].tolist()) for name in ("host", "dst_ip", "dst_port"))
@@ -161,7 +161,7 @@ class Groups:
             group.absorb(suspects, rows)
             yield group, rows
 
-    def end_quiet(self, now: float) -> list[Group]:
+    def end_quiet(self, now: float) -> list[FlowGroup]:
         """Remove and return those that have had no flow for `QUIET_S`."""
         self._retire(now)
         ended, self._ended = self._ended, []
@@ -171,9 +171,9 @@ class Groups:
         self._ended += [group for group in self._open if now - group.clock > QUIET_S]
         self._open = [group for group in self._open if now - group.clock <= QUIET_S]
 
-    def _start(self, suspects: Suspects, row: int) -> tuple[Group, Rows]:
+    def _start(self, suspects: FlaggedFlows, row: int) -> tuple[FlowGroup, Rows]:
         names = ("host", "dst_ip", "dst_port", "class", "stranger", "clock")
-        group = Group(*(suspects.flows[name].item(row) for name in names))
+        group = FlowGroup(*(suspects.flows[name].item(row) for name in names))
         room = self._most // 2 if group.of_strangers else self._most
         if len(self._open) >= room:
             self._retire(group.clock)
@@ -184,6 +184,6 @@ class Groups:
         (rows,) = (soon & (suspects.strangers == group.of_strangers)).nonzero()
         overflow = next((each for each in self._open if not each.host), None)
         if overflow is None:
-            overflow = Group("", "", -1, group.class_, False, group.clock)
+            overflow = FlowGroup("", "", -1, group.class_, False, group.clock)
             self._open.append(overflow)
         return overflow, rows

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
-from edge_sdk.detect.ensemble import Opinions
+from edge_sdk.detect.ensemble import EnsembleScores
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.devices import MISS_FACTORS, Device, Directory, among
 from edge_sdk.incidents.events import Example, Incident, Severity
-from edge_sdk.incidents.grouping import QUIET_S, Group, Groups, Rows, Suspects
+from edge_sdk.incidents.grouping import QUIET_S, FlaggedFlows, FlowGroup, FlowGroups, Rows
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.wording import sentence
 
@@ -31,7 +31,7 @@ _MAX_RESIDENTS = 8192
 _SURENESS_BINS = 200  # of the absolute log-odds, in tenths
 
 
-class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class SitePolicy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A site's own part in the decision.
 
     Attributes:
@@ -51,7 +51,7 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"{count} devices are called {name!r}")
 
 
-class Counts(Struct):
+class TriageCounts(Struct):
     """Since the start. `suppressed` counts flagged flows by the reason that they are allowed."""
 
     flows: int = 0
@@ -61,7 +61,7 @@ class Counts(Struct):
     suppressed: dict[str, int] = {}
 
 
-class Finding(NamedTuple):
+class IncidentWithRows(NamedTuple):
     """An incident, and some of its rows, to train on once an analyst has answered."""
 
     incident: Incident
@@ -69,7 +69,7 @@ class Finding(NamedTuple):
 
 
 @dataclass
-class _Case:
+class _OpenIncident:
     """The verdict on a group, and how much of it has been told."""
 
     cells: Cells
@@ -103,24 +103,24 @@ class Triage:
     """
 
     def __init__(
-        self, policy: Policy, *, explanations: int = 3, most_open: int = 512, live: bool = False
+        self, policy: SitePolicy, *, explanations: int = 3, most_open: int = 512, live: bool = False
     ) -> None:
-        self.counts = Counts()
+        self.counts = TriageCounts()
         self.directory = Directory(policy.device)
         self.allowed: Sequence[Rule] = ()
         self.confirmed: Sequence[Rule] = ()
         self.actions = np.zeros(0, np.uint8)
         self.referrals_today = 0
         self._explanations, self._live = explanations, live
-        self._groups = Groups(most_open)
-        self._cases: dict[Group, _Case] = {}
+        self._groups = FlowGroups(most_open)
+        self._cases: dict[FlowGroup, _OpenIncident] = {}
         self._residents: set[str] = set()
         self._sureness = np.zeros(_SURENESS_BINS, np.int64)
         self._now, self._offset = 0.0, 0.0
         self._day_began: float | None = None
         self.decide_by(policy)
 
-    def decide_by(self, policy: Policy) -> None:
+    def decide_by(self, policy: SitePolicy) -> None:
         """Judge later flows by this policy, which has the same devices. Incidents stay open."""
         self._policy, costs = policy, policy.costs
         self._costs = {f: replace(costs, miss=costs.miss * f) for f in MISS_FACTORS.values()}
@@ -131,7 +131,7 @@ class Triage:
     def open(self) -> int:
         return sum(case.told is not None for case in list(self._cases.values()))
 
-    def take(self, batch: Batch, opinions: Opinions) -> list[Finding]:
+    def take(self, batch: Batch, opinions: EnsembleScores) -> list[IncidentWithRows]:
         """The incidents that this batch opens, changes enough to tell, or outlasts."""
         clock = self._times(batch)
         self.counts.flows += len(clock)
@@ -144,19 +144,19 @@ class Triage:
             flows = self._decide(batch | {"clock": clock, "doubtful": doubtful}, noticed, opinions)
             self.actions[flows["row"]] = flows["action"]
             if len(flows["row"]):
-                for group, rows in self._groups.sort(Suspects(flows)):
+                for group, rows in self._groups.sort(FlaggedFlows(flows)):
                     findings += self._judge(group, flows, rows, opinions)
         return findings + self.elapse(0)
 
-    def elapse(self, seconds: float) -> list[Finding]:
+    def elapse(self, seconds: float) -> list[IncidentWithRows]:
         """Let time pass, and close the incidents that have gone quiet."""
         self._now += seconds
         return self._close(self._now)
 
-    def close_all(self) -> list[Finding]:
+    def close_all(self) -> list[IncidentWithRows]:
         return self._close(np.inf)
 
-    def _close(self, now: float) -> list[Finding]:
+    def _close(self, now: float) -> list[IncidentWithRows]:
         ended = [(group, self._cases.pop(group)) for group in self._groups.end_quiet(now)]
         return [self._tell(group, case, "closed") for group, case in ended if case.told]
 
@@ -188,7 +188,7 @@ class Triage:
         conversed = benign & (batch["src_packets"] > 2) & (batch["dst_packets"] > 1)
         self._residents.update(batch["src_ip"][conversed].tolist())
 
-    def _decide(self, batch: Batch, noticed: NDArray[np.bool_], opinions: Opinions) -> Batch:
+    def _decide(self, batch: Batch, noticed: NDArray[np.bool_], opinions: EnsembleScores) -> Batch:
         """The flagged flows, with each one's `action` under the costs and the rules."""
         (rows,), directory = noticed.nonzero(), self.directory
         flows = {name: column[rows] for name, column in batch.items()}
@@ -223,9 +223,13 @@ class Triage:
         self.counts.flagged += int(np.count_nonzero(flagged))
         return flows if flagged.all() else {name: each[flagged] for name, each in flows.items()}
 
-    def _judge(self, group: Group, flows: Batch, rows: Rows, opinions: Opinions) -> list[Finding]:
+    def _judge(
+        self, group: FlowGroup, flows: Batch, rows: Rows, opinions: EnsembleScores
+    ) -> list[IncidentWithRows]:
         places, cells = flows["row"][rows], opinions.cells
-        case = self._cases.get(group) or self._cases.setdefault(group, _Case(cells[:0].copy()))
+        case = self._cases.get(group) or self._cases.setdefault(
+            group, _OpenIncident(cells[:0].copy())
+        )
         room = _EVIDENCE_ROWS - len(case.cells)
         if room and case.cells.shape[1:] == cells.shape[1:]:
             case.cells = np.concatenate([case.cells, cells[places[:: -(-len(rows) // room)]]])
@@ -259,7 +263,7 @@ class Triage:
         )
         return [self._tell(group, case, "updated")] if due else []
 
-    def _settle(self, group: Group, case: _Case, convicted: bool) -> None:
+    def _settle(self, group: FlowGroup, case: _OpenIncident, convicted: bool) -> None:
         if self._day_began is None:
             self._day_began = group.clock
         if group.clock - self._day_began >= DAY_S:
@@ -280,7 +284,12 @@ class Triage:
             case.asked = True
 
     def _explain(
-        self, group: Group, case: _Case, flows: Batch, row: int, opinions: Opinions
+        self,
+        group: FlowGroup,
+        case: _OpenIncident,
+        flows: Batch,
+        row: int,
+        opinions: EnsembleScores,
     ) -> bool:
         """Add an example. Returns whether its explanation is faithful."""
         case.explained_at = group.flows
@@ -295,8 +304,8 @@ class Triage:
         return faithful
 
     def _tell(
-        self, group: Group, case: _Case, state: Literal["opened", "updated", "closed"]
-    ) -> Finding:
+        self, group: FlowGroup, case: _OpenIncident, state: Literal["opened", "updated", "closed"]
+    ) -> IncidentWithRows:
         key = f"{group.host} {group.peer} {group.port} {group.class_} {group.first}"
         told, case.told_at = case.told, group.clock
         same_reason = told and (told.examples[0], told.novel) == (case.examples[0], case.novel)
@@ -322,10 +331,10 @@ class Triage:
             else sentence(case.examples[0].top, case.novel),
             examples=case.examples,
         )
-        return Finding(case.told, case.cells)
+        return IncidentWithRows(case.told, case.cells)
 
 
-def _severity(case: _Case) -> Severity:
+def _severity(case: _OpenIncident) -> Severity:
     if case.action != ALERT:
         return "medium" if case.factor > 1 else "low"
     return "critical" if case.factor > 1 else "high" if case.factor == 1 else "medium"

@@ -15,7 +15,13 @@ from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.central import fit
 from edge_sdk.learn.screening import Suspect, screen
 from edge_sdk.learn.thresholds import PASSED_SHARE, pinned_calibration
-from edge_sdk.learn.unlabelled import MIN_FLOWS, Labelled, cells_of, demand_enough, training_rows
+from edge_sdk.learn.unlabelled import (
+    MIN_FLOWS,
+    TrainingRows,
+    cells_of,
+    demand_enough,
+    training_rows,
+)
 
 _REHEARSAL_SHARE = 0.7  # of each run; the rest stands for traffic yet to come
 _ANSWER_REPEATS = 50  # at most
@@ -31,7 +37,7 @@ class Learned(NamedTuple):
 def learn(
     runs: Sequence[Batch],
     *,
-    labelled: Labelled | None = None,
+    labelled: TrainingRows | None = None,
     fleet: Model | None = None,
     trusted: Collection[str] = (),
     seed: int = 0,
@@ -60,7 +66,7 @@ def learn(
 
 
 def take_as_ordinary(
-    runs: Sequence[Batch], labelled: Labelled | None = None, *, seed: int = 0
+    runs: Sequence[Batch], labelled: TrainingRows | None = None, *, seed: int = 0
 ) -> Model:
     """As `learn`, but with no screening."""
     runs = [run for run in runs if len(run["ts"])]
@@ -79,13 +85,13 @@ def take_as_ordinary(
     return replace(model, calibration=pinned_calibration(outputs), novelty=novelty)
 
 
-def _fit(runs: Sequence[Batch], answers: Labelled | None, seed: int) -> Model:
+def _fit(runs: Sequence[Batch], answers: TrainingRows | None, seed: int) -> Model:
     rows = training_rows(runs, seed=seed)
     if answers and len(answers.labels):
         # An analyst's few rows would be lost among so many.
         repeats = np.clip(_ANSWER_ROWS // len(answers.labels), 1, _ANSWER_REPEATS)
         pairs = zip(rows, answers, strict=True)
-        rows = Labelled(
+        rows = TrainingRows(
             *(np.concatenate([made, given.repeat(repeats, 0)]) for made, given in pairs)
         )
     model = fit(rows, seed=seed)

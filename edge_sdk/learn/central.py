@@ -10,7 +10,7 @@ from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.layout import FLOWS
 from edge_sdk.learn.fedprox import LocalTraining, train_locally
 from edge_sdk.learn.rows import Rows, label_indexes
-from edge_sdk.learn.unlabelled import CLASSES, Labelled
+from edge_sdk.learn.unlabelled import CLASSES, TrainingRows
 from edge_sdk.models.compact import Floats
 from edge_sdk.models.export import export_graph
 from edge_sdk.models.networks import Network, network_for
@@ -18,7 +18,7 @@ from edge_sdk.models.networks import Network, network_for
 _SCHEDULE = ((900, 3e-3), (400, 1e-3), (200, 2e-4))  # steps, and their rate
 
 
-def fit(labelled: Labelled, *, seed: int) -> Model:
+def fit(labelled: TrainingRows, *, seed: int) -> Model:
     """An int8 detector of canonical flows, not yet calibrated."""
     classes = (*CLASSES, *sorted(set(labelled.labels.tolist()) - set(CLASSES)))
     rows = Rows(labelled.cells, label_indexes(labelled.labels, classes))

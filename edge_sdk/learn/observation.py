@@ -12,7 +12,7 @@ from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import Encoding
 from edge_sdk.learn.isolation import outputs_one_by_one
-from edge_sdk.learn.queries import DRIFT_BINS, FAITHFULNESS_BINS, Counts, Observe, read_question
+from edge_sdk.learn.queries import DRIFT_BINS, FAITHFULNESS_BINS, Counts, Observe, read_query
 from edge_sdk.privacy.accountant import Accountant
 from edge_sdk.privacy.budget import OBSERVED_SHARE
 from edge_sdk.protocol.tasks import Contribution, Task
@@ -52,7 +52,7 @@ class Unobserved:
 
     def work(self, task: Task) -> Contribution | None:
         """Answer an observe task, or decline it with None where there is too little traffic."""
-        question = read_question(task)
+        question = read_query(task)
         if not isinstance(question, Observe):
             raise ProtocolError(f"a {question.kind} task cannot be answered from traffic")
         scorer = question.candidate(task.model)

@@ -81,7 +81,7 @@ def _cost(model: Model, rows: Rows, costs: Costs) -> float:
 
 
 def _refit(model: Model, rows: Rows, rng: np.random.Generator) -> bytes:
-    head, encoder = _Head(model.graph), encoder_for(model.schema)
+    head, encoder = _OutputLayer(model.graph), encoder_for(model.schema)
     below = Runtime(head.graph_below())
     blocks = np.array_split(rows.cells, len(rows.cells) // _BLOCK + 1)
     hidden = np.vstack([below.run(encoder.encode(block)) for block in blocks]) * np.float32(UNIT)
@@ -99,7 +99,7 @@ def _refit(model: Model, rows: Rows, rng: np.random.Generator) -> bytes:
     return head.graph_with(layer[:-1], layer[-1] - centre @ layer[:-1])
 
 
-class _Head:
+class _OutputLayer:
     """A graph's last operator: dense, and declared from bytes worth `UNIT` each to log-odds."""
 
     def __init__(self, graph: bytes) -> None:

@@ -42,7 +42,7 @@ _MAX_VARIANCE = 10**8  # a group of 20 then still fits the ring
 Counts = dict[str, NDArray[np.int64]]
 
 
-class Part(NamedTuple):
+class CountsSpec(NamedTuple):
     """Some counts of an answer, to which each of at most `rows` rows adds at most `each`."""
 
     shape: tuple[int, ...]
@@ -50,7 +50,7 @@ class Part(NamedTuple):
     each: int = 1
 
 
-class Question(Struct, frozen=True, kw_only=True):
+class Query(Struct, frozen=True, kw_only=True):
     """A task's settings.
 
     Attributes:
@@ -69,7 +69,7 @@ class Question(Struct, frozen=True, kw_only=True):
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, CountsSpec]:
         raise NotImplementedError
 
     @property
@@ -128,21 +128,21 @@ class Question(Struct, frozen=True, kw_only=True):
         )
 
 
-class Survey(Question, frozen=True, kw_only=True, tag="survey"):
+class Survey(Query, frozen=True, kw_only=True, tag="survey"):
     """Histograms of the training rows: of each column, benign and attack apart, and of classes."""
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, CountsSpec]:
         columns = len(columns_of(self.layout))
         return {
-            "cells": Part((2, columns, CELLS), self.max_rows, columns),
-            "classes": Part((len(self.classes),), self.max_rows),
+            "cells": CountsSpec((2, columns, CELLS), self.max_rows, columns),
+            "classes": CountsSpec((len(self.classes),), self.max_rows),
         }
 
     def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
         return {"cells": private_bins.survey_cells(self.layout), "classes": None}
 
 
-class Train(Question, frozen=True, kw_only=True, tag="train"):
+class Train(Query, frozen=True, kw_only=True, tag="train"):
     """An update to the task's float16 weights, and how those did on held-out rows.
 
     The update is multiplied by its `weight`: the rows, each counted by its class's weight, over
@@ -162,15 +162,15 @@ class Train(Question, frozen=True, kw_only=True, tag="train"):
         if len(weights) != len(self.classes) or max(weights) > MAX_CLASS_RATIO * min(weights):
             raise ValueError("its class weights do not fit its classes, or are too uneven")
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, CountsSpec]:
         return {
-            "weight": Part((), 1, MAX_WEIGHT * FIXED_POINT),
-            "loss": Part((), self.max_rows, MAX_LOSS * FIXED_POINT),
-            "confusion": Part((2, 2), self.max_rows),
+            "weight": CountsSpec((), 1, MAX_WEIGHT * FIXED_POINT),
+            "loss": CountsSpec((), self.max_rows, MAX_LOSS * FIXED_POINT),
+            "confusion": CountsSpec((2, 2), self.max_rows),
         }
 
 
-class Moments(Question, frozen=True, kw_only=True, tag="moments"):
+class Moments(Query, frozen=True, kw_only=True, tag="moments"):
     """Sums and products of the benign training rows, from which novelty is fitted.
 
     A gateway with `epsilon` declines: so many sums would drown in their noise.
@@ -178,12 +178,12 @@ class Moments(Question, frozen=True, kw_only=True, tag="moments"):
 
     schema: Schema
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, CountsSpec]:
         size = novelty.moments_size(self.schema)
-        return {"moments": Part((size,), self.max_rows, size * novelty.ROW_BOUND)}
+        return {"moments": CountsSpec((size,), self.max_rows, size * novelty.ROW_BOUND)}
 
 
-class _Scoring(Question, frozen=True, kw_only=True):
+class _Scoring(Query, frozen=True, kw_only=True):
     """The task's model is int8, and some of the rows that it calls attacks are explained."""
 
     players: Annotated[int, Meta(ge=1, le=4096)]
@@ -202,10 +202,10 @@ class _Scoring(Question, frozen=True, kw_only=True):
             raise ProtocolError("the task's model has other classes or features than it says")
         return scorer
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, CountsSpec]:
         return {
-            "faithfulness": Part((FAITHFULNESS_BINS,), self.max_explained),
-            "ranks": Part((self.players, TOP), self.max_explained, TOP),
+            "faithfulness": CountsSpec((FAITHFULNESS_BINS,), self.max_explained),
+            "ranks": CountsSpec((self.players, TOP), self.max_explained, TOP),
         }
 
 
@@ -218,14 +218,14 @@ class Evaluate(_Scoring, frozen=True, kw_only=True, tag="evaluate"):
 
     rival: bytes | None = None
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, CountsSpec]:
         return super().parts() | {
             # Benign and attack rows, by the byte of the first output.
-            "outputs": Part((2, 256), self.max_rows),
-            "rival_outputs": Part((2, 256), self.max_rows if self.rival else 0),
-            "confusion": Part((len(self.classes), len(self.classes)), self.max_rows),
+            "outputs": CountsSpec((2, 256), self.max_rows),
+            "rival_outputs": CountsSpec((2, 256), self.max_rows if self.rival else 0),
+            "confusion": CountsSpec((len(self.classes), len(self.classes)), self.max_rows),
             # Gateways whose attack rows are real, and those whose are generated.
-            "sources": Part((2,), 1),
+            "sources": CountsSpec((2,), 1),
         }
 
     def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
@@ -235,11 +235,11 @@ class Evaluate(_Scoring, frozen=True, kw_only=True, tag="evaluate"):
 class Observe(_Scoring, frozen=True, kw_only=True, tag="observe"):
     """What a release makes of unlabelled traffic that no earlier task has observed."""
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, CountsSpec]:
         return super().parts() | {
-            "features": Part((self.players, DRIFT_BINS), self.max_rows, self.players),
-            "outputs": Part((256,), self.max_rows),
-            "actions": Part((len(ACTIONS),), self.max_rows),
+            "features": CountsSpec((self.players, DRIFT_BINS), self.max_rows, self.players),
+            "outputs": CountsSpec((256,), self.max_rows),
+            "actions": CountsSpec((len(ACTIONS),), self.max_rows),
         }
 
     def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
@@ -249,7 +249,7 @@ class Observe(_Scoring, frozen=True, kw_only=True, tag="observe"):
 AnyQuestion = Survey | Train | Moments | Evaluate | Observe
 
 
-def read_question(task: Task) -> AnyQuestion:
+def read_query(task: Task) -> AnyQuestion:
     """Raises ProtocolError if the task is malformed, or past a gateway's limits."""
     try:
         question: AnyQuestion = msgspec.msgpack.decode(task.settings, type=AnyQuestion)

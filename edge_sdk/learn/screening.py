@@ -18,9 +18,9 @@ from edge_sdk.detect.detector import Detector
 from edge_sdk.flows.batches import constant, in_time_order, joined, pieces, select
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.central import fit
-from edge_sdk.learn.unlabelled import Labelled, cells_of
+from edge_sdk.learn.unlabelled import TrainingRows, cells_of
 from edge_sdk.synthetic.attacks import LOGINS, attack_flows
-from edge_sdk.synthetic.benign import CLOUD, errand_flows
+from edge_sdk.synthetic.benign import CLOUD, benign_flows
 
 # A habit wrongly set aside raises alerts for good, so one odd flow is not enough: nearly all of
 # a host's dealings with a service, or with a peer, must look like an attack.
@@ -104,10 +104,10 @@ def _general_detector() -> Model:
     site["src_ip"] = site["src_ip"].astype(object)
     takes = []
     for seed in (0, 2):
-        harmless = errand_flows(site, flows=20_000, seed=seed, lookalikes=True)
+        harmless = benign_flows(site, flows=20_000, seed=seed, lookalikes=True)
         played = in_time_order([harmless, attack_flows(site, flows=10_000, seed=seed + 1)])
         takes.append((cells_of(played, settled=seed > 0), played["label"]))
-    return fit(Labelled(*map(np.concatenate, zip(*takes, strict=True))), seed=0)
+    return fit(TrainingRows(*map(np.concatenate, zip(*takes, strict=True))), seed=0)
 
 
 def _accusations(run: Batch, judges: Sequence[Model]) -> NDArray[Any]:

@@ -24,15 +24,15 @@ from edge_sdk.learn.queries import (
     MAX_WEIGHT,
     Evaluate,
     Moments,
-    Question,
+    Query,
     Survey,
     Train,
-    read_question,
+    read_query,
 )
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
 from edge_sdk.models.compact import Compact, Floats
 from edge_sdk.models.networks import network_for
-from edge_sdk.privacy.budget import Budget, SiteBudget
+from edge_sdk.privacy.budget import RowBudget, SiteBudget
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.trust.secure_random import secret_rng
 
@@ -58,7 +58,7 @@ class Site:
         labels: NDArray[Any],
         *,
         min_rows: int = 10,
-        budget: Budget | None = None,
+        budget: RowBudget | None = None,
         site_budget: SiteBudget | None = None,
         generated: bool = False,
     ) -> None:
@@ -83,7 +83,7 @@ class Site:
         Raises:
             ProtocolError: The task is malformed, or past this gateway's limits.
         """
-        question = read_question(task)
+        question = read_query(task)
         # With a budget, nothing about the rows may decide whether there is an answer.
         hidden = self.budget or (self.site_budget and isinstance(question, Train))
         too_few = len(self._training.labels) < self._min_rows and not hidden
@@ -108,7 +108,7 @@ class Site:
                 return self._evaluate(question, task.model, rng)
         return None
 
-    def _rows(self, question: Question, *, held: bool = False) -> Rows:
+    def _rows(self, question: Query, *, held: bool = False) -> Rows:
         """The rows that can pay for the question, with their labels in its terms."""
         cells, indexes = self._held_out if held else self._training
         rows = Rows(cells, label_indexes(self._names, question.classes)[indexes])
@@ -116,7 +116,7 @@ class Site:
             return rows.take(self.budget.spend(self._prints, question.privacy_share))
         return rows
 
-    def _histograms(self, question: Question, counts: dict[str, Any]) -> Contribution:
+    def _histograms(self, question: Query, counts: dict[str, Any]) -> Contribution:
         counts = counts | {"sources": self._sources}
         if self.budget:
             noise = self.budget.accountant.multiplier(question.privacy_share)

@@ -16,7 +16,7 @@ from edge_sdk.flows.batches import constant, in_time_order, pieces, select
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
 from edge_sdk.learn.rows import OTHER
 from edge_sdk.synthetic.attacks import ATTACKS, attack_flows
-from edge_sdk.synthetic.benign import errand_flows, failed_calls
+from edge_sdk.synthetic.benign import benign_flows, failed_calls
 
 CLASSES = (BENIGN, *ATTACKS, OTHER)
 """A fleet's classes, unless it chooses its own."""
@@ -32,7 +32,7 @@ _OWN_FLOWS = 2_000  # kept from each take; as many again from the traffic as it 
 _REST = 3600.0  # seconds between two copies of a short capture
 
 
-class Labelled(NamedTuple):
+class TrainingRows(NamedTuple):
     """Rows as a `Site` takes them: `Site(FLOWS, *labelled)`."""
 
     cells: Cells
@@ -41,7 +41,7 @@ class Labelled(NamedTuple):
 
 def training_rows(
     runs: Sequence[Batch], *, seed: int = 0, architecture: Architecture = Architecture()
-) -> Labelled:
+) -> TrainingRows:
     """About 50,000 rows, in time order, that take the site's flows as benign.
 
     Args:
@@ -66,7 +66,7 @@ def training_rows(
         parts.append(_take(stretch, architecture, rng, settled=take % 2 == 1))
     times, cells, labels = map(np.concatenate, zip(*parts, strict=True))
     order = times.argsort(kind="stable")
-    return Labelled(cells[order], labels[order])
+    return TrainingRows(cells[order], labels[order])
 
 
 def demand_enough(runs: Sequence[Batch]) -> None:
@@ -117,7 +117,7 @@ def _take(
     seed = int(rng.integers(2**32))
     generated = (
         attack_flows(own, flows=_ATTACK_FLOWS, seed=seed),
-        errand_flows(own, flows=_ERRAND_FLOWS, seed=seed + 1),
+        benign_flows(own, flows=_ERRAND_FLOWS, seed=seed + 1),
         failed_calls(own, rng),
     )
     thinned = (g | {"kept": rng.integers(_KEEP_EVERY, size=len(g["ts"])) == 0} for g in generated)

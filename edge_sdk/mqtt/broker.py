@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from edge_sdk.errors import InputError
+from edge_sdk.service.key_files import BROKER_CA
 from edge_sdk.trust.identity import Identity, Keys
 
 _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}

@@ -14,7 +14,7 @@ from paho.mqtt.client import Client, MQTTv311
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
 from edge_sdk.mqtt.broker import Broker
-from edge_sdk.service.event_loop import Loop, guarded
+from edge_sdk.service.event_loop import EventLoop, guarded
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def charge(payload: bytes) -> float:
     return len(payload) * (1 + _PACKET_SHARE) + MESSAGE_BYTES
 
 
-class Link:
+class Connection:
     """One client, which keeps reconnecting until it is closed. Use it on its loop's thread.
 
     It promises no delivery. What is sent while it is down is dropped, and `on_connect` tells the
@@ -64,7 +64,7 @@ class Link:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         broker: Broker,
         client_id: str,
         topics: Sequence[str],

@@ -11,12 +11,12 @@ from msgspec.structs import astuple
 
 from edge_sdk.errors import FedwardError
 from edge_sdk.mqtt.broker import Broker
-from edge_sdk.mqtt.connection import Link, down_topic, up_topic
-from edge_sdk.protocol.member import Install, Member, Output, VerdictsWait, Work
-from edge_sdk.protocol.member_state import Store, VolatileStore
-from edge_sdk.protocol.messages import Receipt, Report, Status, Terms
+from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
+from edge_sdk.protocol.member import AnswersWaiting, Install, Member, Output, Work
+from edge_sdk.protocol.member_state import StateStore, VolatileStore
+from edge_sdk.protocol.messages import HeartbeatStatus, IncidentReport, Receipt, Terms
 from edge_sdk.protocol.tasks import Contribution, Worker
-from edge_sdk.service.event_loop import Loop
+from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.text import one_line
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.identity import Identity, Revocations
@@ -61,10 +61,10 @@ class Participant:
         work: Worker,
         on_release: Callable[[bytes], None],
         min_cohort: int = 3,
-        store: Store | None = None,
+        store: StateStore | None = None,
         release: ReleaseId = NO_RELEASE,
         heartbeat_s: float = 60.0,
-        loop: Loop | None = None,
+        loop: EventLoop | None = None,
         executor: Executor | None = None,
     ) -> None:
         self._member = Member(
@@ -78,7 +78,7 @@ class Participant:
         self._work, self._on_release = work, on_release
         self._shared_loop, self._shared_executor = loop, executor
         self._topic = up_topic(identity.fleet, identity.name)
-        self._link: Link | None = None
+        self._link: Connection | None = None
         self._receipt: Future[Receipt] = Future()
         self.on_verdicts: Callable[[], None] = lambda: None
 
@@ -89,8 +89,8 @@ class Participant:
             self._executor = self._shared_executor or stack.enter_context(
                 ThreadPoolExecutor(2, "fedward-work")
             )
-            self._loop = self._shared_loop or stack.enter_context(Loop())
-            self._link = Link(
+            self._loop = self._shared_loop or stack.enter_context(EventLoop())
+            self._link = Connection(
                 self._loop,
                 self._broker,
                 f"{fleet}-{name}",
@@ -138,12 +138,12 @@ class Participant:
         """How the fleet would have its gateways decide, if it has said."""
         return self._member.memory.state.terms
 
-    def report(self, status: Status) -> None:
+    def report(self, status: HeartbeatStatus) -> None:
         """Set what the next heartbeats say. It returns at once, from any thread."""
         # Structs check their fields only when decoded, so check now what the coordinator will.
         latency, problem = float(status.inference_us), one_line(status.problem)
         fields = latency, int(status.incidents), problem, int(status.flows), *astuple(status)[4:]
-        self._member.status = convert(fields, Status)
+        self._member.status = convert(fields, HeartbeatStatus)
 
     def revoke(self, revocations: Revocations) -> None:
         """Adopt a list that came by hand, if it is later, and pass it on to the coordinator.
@@ -152,7 +152,7 @@ class Participant:
         """
         self._loop.call(lambda: self._member.memory.adopt(revocations))
 
-    def share(self, report: Report) -> Future[Receipt]:
+    def share(self, report: IncidentReport) -> Future[Receipt]:
         """Send a report, through any outage, until it is stored. Then the next may be sent."""
         receipt = self._receipt = Future()
         self._loop.soon(lambda: self._act(self._member.share(report, time.monotonic())))
@@ -167,7 +167,7 @@ class Participant:
                 self._executor.submit(self._do_install, output)
             elif isinstance(output, Receipt):
                 self._receipt.set_result(output)
-            elif isinstance(output, VerdictsWait):
+            elif isinstance(output, AnswersWaiting):
                 self.on_verdicts()
             else:
                 self._link.send(self._topic, output)

@@ -21,7 +21,7 @@ _TOO_NEW = "the record of privacy spending is from a newer fedward"
 _RETIRED = -1.0  # an arrival so early that the whole allowance has been spent since
 
 
-class Budget:
+class RowBudget:
     """A gateway's privacy spending, in its database.
 
     A task charges every row alike. So there is one running total, and a row needs only the
@@ -104,7 +104,7 @@ class SiteBudget:
     """What a site's updates have told about all its rows together. It never refills.
 
     Args:
-        database: As for `Budget`.
+        database: As for `RowBudget`.
         lost: Whether earlier spending may be missing. The site then trains no more.
     """
 

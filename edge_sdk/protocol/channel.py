@@ -15,18 +15,18 @@ from edge_sdk.protocol.envelope import (
     decrypt,
     seal,
 )
-from edge_sdk.protocol.member_state import Memory, Store
-from edge_sdk.protocol.messages import CatchUp, Need, Parcel
+from edge_sdk.protocol.member_state import MemberState, StateStore
+from edge_sdk.protocol.messages import BlobRef, CatchUp, Need
 from edge_sdk.trust.checkpoint import Checkpoint
-from edge_sdk.trust.encoding import Record, T, decode, encode
+from edge_sdk.trust.encoding import T, WireStruct, decode, encode
 from edge_sdk.trust.identity import COORDINATOR, Certificate, Identity
-from edge_sdk.trust.refusal import RefusedError, demand
+from edge_sdk.trust.refusal import RefusedError, require
 
 
 class Download:
     """A parcel on its way. It is `cleared` once its offer's checkpoint has been accepted."""
 
-    def __init__(self, parcel: Parcel) -> None:
+    def __init__(self, parcel: BlobRef) -> None:
         self.parcel, self.chunks, self.cleared = parcel, Chunks(parcel.size), False
 
     @property
@@ -35,15 +35,15 @@ class Download:
 
     def open(self) -> bytes:
         ciphertext = self.chunks.join()
-        demand(sha256(ciphertext).digest() == self.parcel.sha256, "not the parcel announced")
+        require(sha256(ciphertext).digest() == self.parcel.sha256, "not the parcel announced")
         return decrypt(SecretBox(self.parcel.key), ciphertext)
 
 
 class Channel:
     """The coordinator is whoever the authority certified for the highest epoch yet seen."""
 
-    def __init__(self, identity: Identity, store: Store) -> None:
-        self.identity, self.memory = identity, Memory(identity, store)
+    def __init__(self, identity: Identity, store: StateStore) -> None:
+        self.identity, self.memory = identity, MemberState(identity, store)
         self._box: tuple[Certificate, Box] | None = None
 
     @property
@@ -63,22 +63,22 @@ class Channel:
         message = Envelope.parse(wire)
         header, known = message.header, self.memory.state.coordinator
         ours = header.recipient in (self.identity.name, EVERYONE)
-        demand(ours, "a message for another party", "misaddressed")
+        require(ours, "a message for another party", "misaddressed")
         signer = header.certificate or known
         if signer is None:
             raise RefusedError("stranger", "a message from a coordinator not yet met")
         self.memory.trust.check(signer, "coordinator")
         message.verify(signer)
-        demand(header.epoch == signer.epoch, "a message from another epoch", "stale")
+        require(header.epoch == signer.epoch, "a message from another epoch", "stale")
         if signer != known:
-            demand(not known or signer.epoch > known.epoch, "an earlier epoch", "stale")
+            require(not known or signer.epoch > known.epoch, "an earlier epoch", "stale")
             self.memory.follow(signer)
         return message
 
     def read(self, message: Envelope, shape: type[T]) -> T:
         return decode(decrypt(self.box, message.body), shape)
 
-    def write(self, kind: Kind, body: Record, *, number: int = 0, group: bytes = b"") -> bytes:
+    def write(self, kind: Kind, body: WireStruct, *, number: int = 0, group: bytes = b"") -> bytes:
         header = Header(
             kind, self.coordinator.epoch, number, group, self.identity.name, COORDINATOR
         )

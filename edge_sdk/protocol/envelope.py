@@ -16,9 +16,9 @@ from nacl.exceptions import CryptoError
 from nacl.public import Box, PublicKey
 from nacl.secret import SecretBox
 
-from edge_sdk.trust.encoding import Name, Number, Record, decode, encode
+from edge_sdk.trust.encoding import Name, Number, WireStruct, decode, encode
 from edge_sdk.trust.identity import Certificate, Identity, is_signed
-from edge_sdk.trust.refusal import RefusedError, demand
+from edge_sdk.trust.refusal import RefusedError, require
 
 VERSION = 1
 CHUNK_BYTES = 60_000
@@ -54,7 +54,7 @@ class Kind(IntEnum):
     RECEIPT = 19
 
 
-class Header(Record, frozen=True):
+class Header(WireStruct, frozen=True):
     """Where a message belongs.
 
     Attributes:
@@ -87,12 +87,12 @@ class Envelope:
     @classmethod
     def parse(cls, wire: bytes) -> "Envelope":
         size = len(wire)
-        demand(size <= MAX_MESSAGE_BYTES, f"a message of {size:,} bytes", "oversized")
-        demand(size >= _PREFIX.size + 64, f"a message of {size} bytes", "malformed")
+        require(size <= MAX_MESSAGE_BYTES, f"a message of {size:,} bytes", "oversized")
+        require(size >= _PREFIX.size + 64, f"a message of {size} bytes", "malformed")
         version, length = _PREFIX.unpack_from(wire)
-        demand(version == VERSION, f"protocol version {version}; this is {VERSION}", "version")
+        require(version == VERSION, f"protocol version {version}; this is {VERSION}", "version")
         start = _PREFIX.size + length
-        demand(start <= size - 64, "a header longer than its message", "malformed")
+        require(start <= size - 64, "a header longer than its message", "malformed")
         return cls(decode(wire[_PREFIX.size : start], Header), wire[start:-64], wire)
 
     def verify(self, signer: Certificate) -> None:
@@ -101,7 +101,7 @@ class Envelope:
         genuine = self.header.sender == signer.name and is_signed(
             signer.sign_key, signature, "message", signer.fleet, signed
         )
-        demand(genuine, f"a message that {signer.name} did not sign", "signature")
+        require(genuine, f"a message that {signer.name} did not sign", "signature")
 
 
 def seal(sender: Identity, header: Header, body: bytes = b"") -> bytes:
@@ -130,8 +130,8 @@ class Chunks:
         part = chunk.header.part
         expected = min(CHUNK_BYTES, self._size - part * CHUNK_BYTES)
         fits = chunk.header.parts == self._count > part and len(chunk.body) == expected
-        demand(fits, f"a chunk that is no part of a body of {self._size:,} bytes", "oversized")
-        demand(part not in self._parts, "a repeated chunk", "stale")
+        require(fits, f"a chunk that is no part of a body of {self._size:,} bytes", "oversized")
+        require(part not in self._parts, "a repeated chunk", "stale")
         self._parts[part] = chunk.body
 
     @property

@@ -12,7 +12,7 @@ _TRIES_ON_A_TICKET = 2
 _RESTART_GAP_S = 1.0  # bounds the traffic that replayed roll calls can cause
 
 
-class Pulse:
+class HeartbeatTimer:
     """A gateway introduces itself, is given a ticket, and spends it on a heartbeat for the next.
 
     When heartbeats go unanswered it introduces itself again, since the coordinator may have

@@ -13,7 +13,7 @@ from edge_sdk.protocol.member_state import REWRITTEN
 from edge_sdk.protocol.messages import MAX_PARCEL_BYTES, ReleaseEntry, ReleaseOffer
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release
 from edge_sdk.trust.merkle import is_included
-from edge_sdk.trust.refusal import RefusedError, demand
+from edge_sdk.trust.refusal import RefusedError, require
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ class Installer:
             self._channel.memory.state.release, self._offer.release if self._offer else NO_RELEASE
         )
         is_new = release > self.release and release >= floor and release != self.rejected
-        demand(is_new, f"release {number} is not new to this gateway", "stale")
-        demand(release[0] == message.header.epoch, "a release of another epoch")
+        require(is_new, f"release {number} is not new to this gateway", "stale")
+        require(release[0] == message.header.epoch, "a release of another epoch")
         if self._busy:
             return []
         if offer.parcel.size > MAX_PARCEL_BYTES:
@@ -60,7 +60,7 @@ class Installer:
             self._offer, self.download = offer, Download(offer.parcel)
         if head := self._channel.clear(offer.checkpoint, offer.revocations, offer.catch_up):
             logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
-            demand(logged, f"release {number} is not in the ledger")
+            require(logged, f"release {number} is not in the ledger")
             self._offer, self.download.cleared = offer, True
         return self._channel.ask_for_rest(self.download, number, chunks_follow=offer.chunks_follow)
 
@@ -88,7 +88,7 @@ class Installer:
             self.release, self.problem = job.release, ""
 
     def _check(self, offer: ReleaseOffer, bundle: bytes) -> None:
-        demand(not self._channel.memory.state.contradiction, REWRITTEN)
+        require(not self._channel.memory.state.contradiction, REWRITTEN)
         try:
             release = open_release(bundle, self._channel.identity.authority)
             entry = json.decode(offer.entry, type=ReleaseEntry)
@@ -97,9 +97,9 @@ class Installer:
         except (DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise RefusedError("malformed", "its ledger entry is not a release") from error
         self._channel.memory.trust.check(release.signer, "coordinator")
-        demand(release.id == offer.release, "it is not the release that was offered")
+        require(release.id == offer.release, "it is not the release that was offered")
         logged = (entry.epoch, entry.number), entry.sha256
-        demand(logged == (release.id, sha256(bundle).hexdigest()), "the ledger has another bundle")
+        require(logged == (release.id, sha256(bundle).hexdigest()), "the ledger has another bundle")
 
     def _fail(self, release: ReleaseId, why: str, *, retry: bool = False) -> None:
         self.problem = f"release {release[1]} is not installed: {why}"

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.channel import Channel, Download
 from edge_sdk.protocol.envelope import Envelope, Header, Kind
-from edge_sdk.protocol.heartbeat import Pulse
+from edge_sdk.protocol.heartbeat import HeartbeatTimer
 from edge_sdk.protocol.installer import Install, Installer
 from edge_sdk.protocol.masking import check_contribution
-from edge_sdk.protocol.member_state import REWRITTEN, Store
+from edge_sdk.protocol.member_state import REWRITTEN, StateStore
 from edge_sdk.protocol.messages import (
     MAX_GROUP,
     MAX_PARCEL_BYTES,
@@ -19,20 +19,20 @@ from edge_sdk.protocol.messages import (
     Announcement,
     Decline,
     Heartbeat,
+    HeartbeatStatus,
+    IncidentReport,
     Invitation,
     Receipt,
-    Report,
-    Status,
     Welcome,
 )
 from edge_sdk.protocol.outbox import Outbox
-from edge_sdk.protocol.secagg_client import REQUESTS, Masker
+from edge_sdk.protocol.secagg_client import REQUESTS, SecAggClient
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.text import one_line
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import decode
 from edge_sdk.trust.identity import Identity
-from edge_sdk.trust.refusal import Refusals, RefusedError, demand
+from edge_sdk.trust.refusal import Refusals, RefusedError, require
 
 __all__ = ["Install", "Member", "Output", "VerdictsWait", "Work"]
 
@@ -49,19 +49,19 @@ class Work:
     task: Task
 
 
-class VerdictsWait:
+class AnswersWaiting:
     """Analysts' answers wait at the coordinator. Any report fetches them."""
 
 
-Output = bytes | Work | Install | Receipt | VerdictsWait
+Output = bytes | Work | Install | Receipt | AnswersWaiting
 
 
 @dataclass
-class _Round:
+class _ActiveRound:
     announcement: Announcement
     ends_at: float
     download: Download | None = None
-    masker: Masker | None = None
+    masker: SecAggClient | None = None
     request: bytes = b""  # the last one answered, from the roster on
     answer: list[bytes] = field(default_factory=list)
     answered_at: float = 0.0
@@ -88,7 +88,7 @@ class Member:
     def __init__(
         self,
         identity: Identity,
-        store: Store,
+        store: StateStore,
         *,
         min_cohort: int = 3,
         heartbeat_s: float = 60.0,
@@ -102,11 +102,11 @@ class Member:
         self._channel = Channel(identity, store)
         self.memory = self._channel.memory
         self.installer = Installer(self._channel, release)
-        self.pulse = Pulse(float(heartbeat_s))
+        self.pulse = HeartbeatTimer(float(heartbeat_s))
         self._outbox = Outbox(self._channel, self.pulse)
-        self.status = Status()
+        self.status = HeartbeatStatus()
         self.refused = Refusals(identity.name)
-        self._round: _Round | None = None
+        self._round: _ActiveRound | None = None
         self._working = False
         self._reported = self._news()
 
@@ -177,7 +177,7 @@ class Member:
         except InputError as error:
             log.warning("%s leaves a round: %s", self._identity.name, error)
             return self._decline(current, str(error), now)
-        current.masker = Masker(
+        current.masker = SecAggClient(
             self._identity,
             self.memory.trust,
             self._channel.box,
@@ -195,7 +195,7 @@ class Member:
         self.installer.done(job, problem, retry=retry)
         return self.tick(now)
 
-    def share(self, report: Report, now: float) -> list[Output]:
+    def share(self, report: IncidentReport, now: float) -> list[Output]:
         """Send a report until its `Receipt` comes out. It displaces any that is still waiting."""
         self._outbox.put(report)
         return self.tick(now)
@@ -225,11 +225,11 @@ class Member:
             return [self._outbox.on_receipt(message)]
         if kind is Kind.PARCEL:
             return self._on_chunk(message)
-        demand(kind in REQUESTS, f"a coordinator cannot send {kind.name}")
+        require(kind in REQUESTS, f"a coordinator cannot send {kind.name}")
         return self._on_request(message, now)
 
     def _on_welcome(self, message: Envelope, now: float) -> list[Output]:
-        demand(self.pulse.awaits(message.header.group), "an answer to no heartbeat", "stale")
+        require(self.pulse.awaits(message.header.group), "an answer to no heartbeat", "stale")
         welcome = self._channel.read(message, Welcome)
         self.pulse.welcomed(welcome, now)
         self.memory.adopt(welcome.catch_up.revocations)
@@ -237,7 +237,7 @@ class Member:
             head = self._channel.clear(welcome.checkpoint, welcome.revocations, welcome.catch_up)
             if head and welcome.terms:
                 self.memory.accept(welcome.terms, head)
-        return [*self.tick(now), *([VerdictsWait()] if welcome.verdicts else [])]
+        return [*self.tick(now), *([AnswersWaiting()] if welcome.verdicts else [])]
 
     def _on_invitation(self, message: Envelope, now: float) -> list[Output]:
         header, current = message.header, self._round
@@ -245,19 +245,19 @@ class Member:
         announcement = invitation.announcement
         is_new = header.number > self.memory.state.round
         if is_new:
-            current = _Round(announcement, now + announcement.lifetime_s)
-            demand(current.is_named_by(header), "an announcement of another round")
+            current = _ActiveRound(announcement, now + announcement.lifetime_s)
+            require(current.is_named_by(header), "an announcement of another round")
             self._round = current
         elif not current or not current.is_named_by(header):
             return self._missed(header)
-        demand(announcement == current.announcement, "two announcements of one round")
+        require(announcement == current.announcement, "two announcements of one round")
         if not is_new and not current.download:
-            demand(not current.request, "an invitation after the roster", "stale")
+            require(not current.request, "an invitation after the roster", "stale")
             return current.repeat(now)
         try:
             self.memory.save(round=header.number)
             small = announcement.parcel.size <= MAX_PARCEL_BYTES
-            demand(small, f"a task of over {MAX_PARCEL_BYTES:,} bytes", "oversized")
+            require(small, f"a task of over {MAX_PARCEL_BYTES:,} bytes", "oversized")
             download = current.download = current.download or Download(announcement.parcel)
             download.cleared = download.cleared or bool(
                 self._channel.clear(
@@ -284,7 +284,7 @@ class Member:
         try:
             task = decode(download.open(), Task)
             small = task.update_size + task.counts_size <= MAX_VECTOR_SIZE
-            demand(small, f"a vector of over {MAX_VECTOR_SIZE:,} numbers", "oversized")
+            require(small, f"a vector of over {MAX_VECTOR_SIZE:,} numbers", "oversized")
         except RefusedError as error:
             return self._leave(current, error, now)
         self._working = True
@@ -300,7 +300,7 @@ class Member:
             raise RefusedError("stale", "a request for a stage that is not the next")
         current.request = request.wire
         try:
-            demand(not self.memory.state.contradiction, REWRITTEN)
+            require(not self.memory.state.contradiction, REWRITTEN)
             answer = current.masker.answer(request)
         except RefusedError as error:
             return self._leave(current, error, now)
@@ -310,16 +310,16 @@ class Member:
 
     def _missed(self, header: Header) -> list[Output]:
         """A round that this gateway began and has forgotten need not wait for it."""
-        demand(header.number == self.memory.state.round, "a message of another round", "stale")
+        require(header.number == self.memory.state.round, "a message of another round", "stale")
         self.refused["stale"] += 1
         notice = Decline("it restarted in mid-round")
         return [self._channel.write(Kind.DECLINE, notice, number=header.number)]
 
-    def _leave(self, current: _Round, error: RefusedError, now: float) -> list[Output]:
+    def _leave(self, current: _ActiveRound, error: RefusedError, now: float) -> list[Output]:
         self.refused.add(error)
         return self._decline(current, str(error), now)
 
-    def _decline(self, current: _Round, reason: str, now: float) -> list[Output]:
+    def _decline(self, current: _ActiveRound, reason: str, now: float) -> list[Output]:
         current.declined, current.download, current.masker = True, None, None
         notice, number = Decline(one_line(reason)), current.announcement.round
         return current.send([self._channel.write(Kind.DECLINE, notice, number=number)], now)

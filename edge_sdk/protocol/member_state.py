@@ -12,7 +12,7 @@ from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.checkpoint import Checkpoint, open_checkpoint
 from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
 from edge_sdk.trust.merkle import EMPTY_ROOT, is_consistent, is_included
-from edge_sdk.trust.refusal import RefusedError, demand
+from edge_sdk.trust.refusal import RefusedError, require
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ REWRITTEN = "the coordinator rewrote its ledger; this gateway stays out until a 
 _EMPTY_LEDGER = Checkpoint(0, EMPTY_ROOT, "")
 
 
-class Store(Protocol):
+class StateStore(Protocol):
     """Keeps one small value, of a few hundred bytes plus the revocation list."""
 
     def load(self) -> bytes | None:
@@ -48,7 +48,7 @@ class _Version(Struct):
     version: int
 
 
-class State(Struct, frozen=True):
+class StoredState(Struct, frozen=True):
     """The stored value, as JSON.
 
     Attributes:
@@ -71,26 +71,26 @@ class State(Struct, frozen=True):
     terms_at: int = 0
 
 
-def read_state(stored: bytes) -> State:
-    """Parse what a `Store` holds, or raise `InputError`."""
+def read_state(stored: bytes) -> StoredState:
+    """Parse what a `StateStore` holds, or raise `InputError`."""
     try:
         version = json.decode(stored, type=_Version).version
         check_format("the gateway's fleet state", version, FORMAT_VERSION)
-        return json.decode(stored, type=State)
+        return json.decode(stored, type=StoredState)
     except (DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"the gateway's fleet state is damaged: {error}") from error
 
 
-class Memory:
+class MemberState:
     """Each method saves its change before it returns.
 
     If the store fails it changes nothing and raises `RefusedError`, and `problem` says why.
     """
 
-    def __init__(self, identity: Identity, store: Store) -> None:
+    def __init__(self, identity: Identity, store: StateStore) -> None:
         self._store, self._name, self.problem = store, identity.name, ""
         stored = store.load()
-        fresh = State(FORMAT_VERSION, identity.authority)
+        fresh = StoredState(FORMAT_VERSION, identity.authority)
         self.state = fresh if stored is None else read_state(stored)
         if self.state.authority != identity.authority:
             self.state = fresh  # the gateway has moved to another fleet
@@ -105,9 +105,9 @@ class Memory:
         self.trust.adopt(self.state.revocations)
         coordinator, held = self.state.coordinator, self.state.checkpoint
         if coordinator:
-            demand(coordinator.is_from(authority), "the coordinator's certificate has changed")
+            require(coordinator.is_from(authority), "the coordinator's certificate has changed")
             intact = held == _EMPTY_LEDGER or held == open_checkpoint(held.note, coordinator)
-            demand(intact, "the checkpoint is not the one that was signed")
+            require(intact, "the checkpoint is not the one that was signed")
 
     @property
     def standing(self) -> Standing:
@@ -136,9 +136,9 @@ class Memory:
 
     def accept(self, offer: TermsOffer, head: Checkpoint) -> None:
         """Keep later terms, if the ledger with this witnessed checkpoint holds them."""
-        demand(offer.index > self.state.terms_at, "terms that are not new", "stale")
+        require(offer.index > self.state.terms_at, "terms that are not new", "stale")
         logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
-        demand(logged, "terms that are not in the ledger")
+        require(logged, "terms that are not in the ledger")
         try:
             terms = json.decode(offer.entry, type=Terms)
         except (DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -153,7 +153,7 @@ class Memory:
         Raises:
             RefusedError: The histories differ. The gateway stays halted for this epoch.
         """
-        demand(not self.state.contradiction, REWRITTEN)
+        require(not self.state.contradiction, REWRITTEN)
         held = self.state.checkpoint
         offered = held if note and note == held.note else open_checkpoint(note, coordinator)
         needs_proof = 0 < held.size != offered.size

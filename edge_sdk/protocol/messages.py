@@ -10,7 +10,7 @@ from nacl.utils import random
 from edge_sdk.protocol.envelope import Kind
 from edge_sdk.text import MAX_TEXT
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
-from edge_sdk.trust.encoding import Digest, Key, Number, Record
+from edge_sdk.trust.encoding import Digest, Key, Number, WireStruct
 from edge_sdk.trust.identity import Certificate, Revocations
 
 Stage = Literal["advertise", "share", "mask", "confirm", "unmask"]
@@ -44,7 +44,7 @@ def threshold(members: int) -> int:
     return 2 * members // 3 + 1
 
 
-class Parcel(Record, frozen=True):
+class BlobRef(WireStruct, frozen=True):
     """Names a large body that was encrypted once for many, and opens it."""
 
     key: Key
@@ -52,20 +52,20 @@ class Parcel(Record, frozen=True):
     size: Annotated[int, Meta(ge=1, le=2**53)]
 
 
-def wrap(content: bytes) -> tuple[Parcel, bytes]:
+def wrap(content: bytes) -> tuple[BlobRef, bytes]:
     key = random(SecretBox.KEY_SIZE)
     ciphertext = bytes(SecretBox(key).encrypt(content))
-    return Parcel(key, sha256(ciphertext).digest(), len(ciphertext)), ciphertext
+    return BlobRef(key, sha256(ciphertext).digest(), len(ciphertext)), ciphertext
 
 
-class Standing(Record, frozen=True):
+class Standing(WireStruct, frozen=True):
     """How far a gateway has followed the revocation list and the ledger."""
 
     revocations: Number = 0
     ledger_size: Number = 0
 
 
-class CatchUp(Record, frozen=True):
+class CatchUp(WireStruct, frozen=True):
     """What a gateway lacks before it can accept a checkpoint.
 
     `proof` links the checkpoint with the ledger at size `since`, whichever is the longer.
@@ -76,18 +76,18 @@ class CatchUp(Record, frozen=True):
     revocations: Revocations | None = None
 
 
-class Announcement(Record, frozen=True):
+class Announcement(WireStruct, frozen=True):
     """What all invited to a round must agree on. The parcel's key and hash fix the task."""
 
     epoch: Number
     round: Number
-    parcel: Parcel
+    parcel: BlobRef
     lifetime_s: Annotated[float, Meta(gt=0, le=1e7)]
     checkpoint: str
     revocations: Number
 
 
-class Invitation(Record, frozen=True):
+class Invitation(WireStruct, frozen=True):
     announcement: Announcement
     catch_up: CatchUp
     chunks_follow: bool
@@ -114,15 +114,15 @@ class Terms(Struct, frozen=True, tag="terms"):
     time: str = ""
 
 
-class TermsOffer(Record, frozen=True):
+class TermsOffer(WireStruct, frozen=True):
     entry: bytes
     index: Number
     inclusion: Proof
 
 
-class ReleaseOffer(Record, frozen=True):
+class ReleaseOffer(WireStruct, frozen=True):
     release: ReleaseId
-    parcel: Parcel
+    parcel: BlobRef
     entry: bytes
     index: Number
     inclusion: Proof
@@ -132,14 +132,14 @@ class ReleaseOffer(Record, frozen=True):
     chunks_follow: bool
 
 
-class Need(Record, frozen=True):
+class Need(WireStruct, frozen=True):
     """Asks for an offer again: with a proof from this standing, and with these chunks."""
 
     standing: Standing
     missing: tuple[Number, ...]
 
 
-class Advert(Record, frozen=True):
+class AdvertiseKeys(WireStruct, frozen=True):
     share_key: Key
     mask_key: Key
     seed_hash: Digest
@@ -148,39 +148,39 @@ class Advert(Record, frozen=True):
     revocations: Number
 
 
-class Roster(Record, frozen=True):
+class Roster(WireStruct, frozen=True):
     """Each member's certificate, and its advert as it signed it."""
 
     members: Annotated[tuple[tuple[Certificate, bytes], ...], Meta(max_length=MAX_GROUP)]
 
 
-class Shares(Record, frozen=True):
+class Shares(WireStruct, frozen=True):
     """Boxed pairs of shares: by recipient on the way up, by sender on the way down."""
 
     boxes: dict[Seat, bytes]
 
 
-class Survivors(Record, frozen=True):
+class Survivors(WireStruct, frozen=True):
     seats: frozenset[Seat]
 
 
-class Confirmations(Record, frozen=True):
+class Confirmations(WireStruct, frozen=True):
     """Confirmations as their members signed them."""
 
     signed: Annotated[tuple[bytes, ...], Meta(max_length=MAX_GROUP)]
 
 
-class Reveal(Record, frozen=True):
+class Reveal(WireStruct, frozen=True):
     """One share for each sharer: of its seed if it survived, else of its mask key."""
 
     shares: dict[Seat, bytes]
 
 
-class Decline(Record, frozen=True):
+class Decline(WireStruct, frozen=True):
     reason: Text
 
 
-class Status(Record, frozen=True):
+class HeartbeatStatus(WireStruct, frozen=True):
     """What a gateway tells the coordinator about itself, in the clear between the two.
 
     Attributes:
@@ -201,7 +201,7 @@ class Status(Record, frozen=True):
     labels: Number = 0
 
 
-class Heartbeat(Record, frozen=True):
+class Heartbeat(WireStruct, frozen=True):
     """`rejected` is the last release that the gateway will not take, so none is sent again.
 
     `terms_at` is the place in the ledger of the terms that it holds.
@@ -210,14 +210,14 @@ class Heartbeat(Record, frozen=True):
     standing: Standing
     ledger_root: Digest
     interval_s: Annotated[float, Meta(gt=0, le=86_400)]
-    status: Status
+    status: HeartbeatStatus
     release: ReleaseId = NO_RELEASE
     rejected: ReleaseId = NO_RELEASE
     revocations: Revocations | None = None
     terms_at: Number = 0
 
 
-class Welcome(Record, frozen=True):
+class Welcome(WireStruct, frozen=True):
     """Answers a heartbeat. Each `ticket` admits one heartbeat, so a replayed one is not heard.
 
     With `verdicts`, analysts' answers wait for the gateway, which fetches them with a report.
@@ -232,7 +232,7 @@ class Welcome(Record, frozen=True):
     terms: TermsOffer | None = None
 
 
-class Shared(Record, frozen=True):
+class Shared(WireStruct, frozen=True):
     """An incident, as JSON, with as much in it as its site shares.
 
     Attributes:
@@ -245,14 +245,14 @@ class Shared(Record, frozen=True):
     destination: Text
 
 
-class Report(Record, frozen=True):
+class IncidentReport(WireStruct, frozen=True):
     """`settled` are the tokens of the verdicts that the gateway has stored since its last."""
 
     incidents: Annotated[tuple[Shared, ...], Meta(max_length=MAX_SHARED)] = ()
     settled: Annotated[tuple[Token, ...], Meta(max_length=MAX_VERDICTS)] = ()
 
 
-class Verdict(Record, frozen=True):
+class CaseAnswer(WireStruct, frozen=True):
     """An analyst's answer, as JSON. If it is `undone`, it says only by whom."""
 
     token: Token
@@ -261,7 +261,7 @@ class Verdict(Record, frozen=True):
     undone: bool = False
 
 
-class Receipt(Record, frozen=True):
+class Receipt(WireStruct, frozen=True):
     """A report is stored. This answers only that report, so a replayed one is not heard."""
 
-    verdicts: Annotated[tuple[Verdict, ...], Meta(max_length=MAX_VERDICTS)]
+    verdicts: Annotated[tuple[CaseAnswer, ...], Meta(max_length=MAX_VERDICTS)]

@@ -5,22 +5,22 @@ from nacl.utils import random
 from edge_sdk.protocol.backoff import Backoff
 from edge_sdk.protocol.channel import Channel
 from edge_sdk.protocol.envelope import Envelope, Kind
-from edge_sdk.protocol.heartbeat import TICKET_BYTES, Pulse
-from edge_sdk.protocol.messages import Receipt, Report
-from edge_sdk.trust.refusal import demand
+from edge_sdk.protocol.heartbeat import TICKET_BYTES, HeartbeatTimer
+from edge_sdk.protocol.messages import IncidentReport, Receipt
+from edge_sdk.trust.refusal import require
 
 
 class Outbox:
     """Each side has the other's word that a message is fresh. A report bears the coordinator's
     current ticket, and a challenge that only its receipt repeats."""
 
-    def __init__(self, channel: Channel, pulse: Pulse) -> None:
+    def __init__(self, channel: Channel, pulse: HeartbeatTimer) -> None:
         self._channel, self._pulse = channel, pulse
-        self._report: Report | None = None
+        self._report: IncidentReport | None = None
         self._challenge = self._sent_on = b""
         self._again = Backoff(0, first_s=0, longest_s=0)
 
-    def put(self, report: Report) -> None:
+    def put(self, report: IncidentReport) -> None:
         self._report, self._challenge, self._sent_on = report, random(TICKET_BYTES), b""
 
     def tick(self, now: float) -> list[bytes]:
@@ -35,7 +35,7 @@ class Outbox:
 
     def on_receipt(self, message: Envelope) -> Receipt:
         awaited = self._report and message.header.group == self._challenge
-        demand(awaited, "a receipt for no report", "stale")
+        require(awaited, "a receipt for no report", "stale")
         receipt = self._channel.read(message, Receipt)
         self._report = None
         return receipt

@@ -14,7 +14,7 @@ from edge_sdk.protocol import shamir
 from edge_sdk.protocol.envelope import Envelope, Header, Kind, seal, seal_chunks
 from edge_sdk.protocol.masking import Vector, pair_seed, seed_hash
 from edge_sdk.protocol.messages import (
-    Advert,
+    AdvertiseKeys,
     Announcement,
     Confirmations,
     Reveal,
@@ -26,10 +26,10 @@ from edge_sdk.protocol.messages import (
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.trust.encoding import decode, digest, encode
 from edge_sdk.trust.identity import COORDINATOR, Certificate, Identity, Trust
-from edge_sdk.trust.refusal import RefusedError, demand
+from edge_sdk.trust.refusal import RefusedError, require
 
 
-class Masker:
+class SecAggClient:
     """Holds one round's secrets, in memory only, and answers each stage once.
 
     `expects` is the one request that `answer` takes next. A request that fails a check raises
@@ -51,7 +51,7 @@ class Masker:
         self._announcement, self._task, self._contribution = announcement, task, contribution
         self._share_key, self._mask_key = PrivateKey.generate(), PrivateKey.generate()
         self._seed = random(32)
-        self._advert = Advert(
+        self._advert = AdvertiseKeys(
             bytes(self._share_key.public_key),
             bytes(self._mask_key.public_key),
             seed_hash(self._seed),
@@ -61,7 +61,7 @@ class Masker:
         )
         self._group, self._seat, self._quorum = b"", 0, min_cohort
         self._members: list[Certificate] = []
-        self._adverts: list[Advert] = []
+        self._adverts: list[AdvertiseKeys] = []
         self._boxes: dict[int, Box] = {}
         self._held: dict[int, bytes] = {}  # by sharer: a share of its seed, then of its mask key
         self._survivors: frozenset[int] = frozenset()
@@ -75,7 +75,7 @@ class Masker:
             raise RefusedError("forbidden", f"a request for {request.header.kind.name} out of turn")
         if kind is Kind.ROSTER:
             self._group = sha256(request.body).digest()
-        demand(request.header.group == self._group, "a request for another group")
+        require(request.header.group == self._group, "a request for another group")
         stage, following = _STEPS[kind]
         answer = stage(self, request.body)
         self.expects = following
@@ -103,29 +103,29 @@ class Masker:
 
     def _check_roster(self, roster: Roster) -> None:
         names = [certificate.name for certificate, _ in roster.members]
-        demand(names == sorted(set(names)), "the roster is unsorted or repeats a name")
+        require(names == sorted(set(names)), "the roster is unsorted or repeats a name")
         self._quorum = max(self._quorum, threshold(len(names)))
         self._demand_quorum(len(names), "in the roster")
         own = (self._identity.certificate, self.advert)
-        demand(own in roster.members, "the roster leaves this gateway out")
+        require(own in roster.members, "the roster leaves this gateway out")
         self._seat = roster.members.index(own)
         keys = set()
         for certificate, wire in roster.members:
             self._trust.check(certificate, "gateway")
-            advert = decode(self._signed_by(certificate, wire, Kind.ADVERT), Advert)
+            advert = decode(self._signed_by(certificate, wire, Kind.ADVERT), AdvertiseKeys)
             name = certificate.name
-            demand(advert.announcement == self._advert.announcement, f"{name} saw another task")
+            require(advert.announcement == self._advert.announcement, f"{name} saw another task")
             up_to_date = advert.revocations <= self._trust.revocations.number
-            demand(up_to_date, f"{name} holds a later revocation list than this gateway")
+            require(up_to_date, f"{name} holds a later revocation list than this gateway")
             # X25519 ignores a key's top bit, so the last byte cannot tell keys apart.
             keys |= {key[:31] for key in (certificate.sign_key, advert.share_key, advert.mask_key)}
             self._members.append(certificate)
             self._adverts.append(advert)
-        demand(len(keys) == 3 * len(names), "the roster repeats a key")
+        require(len(keys) == 3 * len(names), "the roster repeats a key")
 
     def _mask(self, body: bytes) -> list[bytes]:
         boxes = decode(body, Shares).boxes
-        demand(boxes.keys() <= self._boxes.keys(), "shares from outside the roster")
+        require(boxes.keys() <= self._boxes.keys(), "shares from outside the roster")
         self._demand_quorum(len(boxes) + 1, "that shared")
         vector = Vector(self._task, len(self._members))
         vector.write(self._contribution)
@@ -136,7 +136,7 @@ class Masker:
                 self._held[seat] = self._boxes[seat].decrypt(boxed, self._nonce(seat, self._seat))
             except CryptoError as error:
                 raise RefusedError("forbidden", f"the shares of {peer} do not open") from error
-            demand(
+            require(
                 len(self._held[seat]) == 2 * shamir.SHARE_BYTES, f"{peer} sent no pair of shares"
             )
             seed = pair_seed(
@@ -152,12 +152,12 @@ class Masker:
 
     def _confirm(self, body: bytes) -> list[bytes]:
         survivors = decode(body, Survivors).seats
-        demand(self._seat in survivors, "the survivors leave this gateway out")
-        demand(survivors <= self._held.keys(), "a survivor that this gateway did not mask with")
+        require(self._seat in survivors, "the survivors leave this gateway out")
+        require(survivors <= self._held.keys(), "a survivor that this gateway did not mask with")
         self._demand_quorum(len(survivors), "that survived")
         # A peer that refuses to confirm has uploaded already. Only its peers can hold its terms.
         strictest = max(self._adverts[seat].min_cohort for seat in survivors)
-        demand(len(survivors) >= strictest, f"{len(survivors)} survived; one needs {strictest}")
+        require(len(survivors) >= strictest, f"{len(survivors)} survived; one needs {strictest}")
         self._survivors = survivors
         header = self._header(Kind.CONFIRMATION)
         return [seal(self._identity, header, survivors_hash(survivors))]
@@ -172,7 +172,7 @@ class Masker:
                 raise RefusedError("forbidden", "a confirmation twice, or from no survivor")
             self._trust.check_not_revoked(member)
             same = self._signed_by(member, wire, Kind.CONFIRMATION) == confirmed
-            demand(same, f"{member.name} confirmed other survivors")
+            require(same, f"{member.name} confirmed other survivors")
         # The list that this gateway signed picks the share; the request has no say in it.
         cut = shamir.SHARE_BYTES
         shares = {
@@ -187,7 +187,7 @@ class Masker:
         envelope = Envelope.parse(wire)
         envelope.verify(member)
         here = envelope.header == self._header(kind, member.name)
-        demand(here, f"an answer that {member.name} gave to another round, group or stage")
+        require(here, f"an answer that {member.name} gave to another round, group or stage")
         return envelope.body
 
     def _header(self, kind: Kind, sender: str | None = None) -> Header:
@@ -202,7 +202,7 @@ class Masker:
         return digest("shares", self._group, *names)[: Box.NONCE_SIZE]
 
     def _demand_quorum(self, count: int, which: str) -> None:
-        demand(count >= self._quorum, f"{count} gateways {which}; this one needs {self._quorum}")
+        require(count >= self._quorum, f"{count} gateways {which}; this one needs {self._quorum}")
 
 
 def survivors_hash(seats: frozenset[int]) -> bytes:
@@ -211,9 +211,9 @@ def survivors_hash(seats: frozenset[int]) -> bytes:
 
 
 _STEPS = {
-    Kind.ROSTER: (Masker._share, Kind.SHARERS),
-    Kind.SHARERS: (Masker._mask, Kind.SURVIVORS),
-    Kind.SURVIVORS: (Masker._confirm, Kind.CONFIRMATIONS),
-    Kind.CONFIRMATIONS: (Masker._unmask, None),
+    Kind.ROSTER: (SecAggClient._share, Kind.SHARERS),
+    Kind.SHARERS: (SecAggClient._mask, Kind.SURVIVORS),
+    Kind.SURVIVORS: (SecAggClient._confirm, Kind.CONFIRMATIONS),
+    Kind.CONFIRMATIONS: (SecAggClient._unmask, None),
 }
 REQUESTS = frozenset(_STEPS)

@@ -22,7 +22,7 @@ from edge_sdk.protocol.envelope import (
 from edge_sdk.protocol.masking import Vector, pair_seed, seed_hash
 from edge_sdk.protocol.messages import (
     STAGES,
-    Advert,
+    AdvertiseKeys,
     Confirmations,
     Reveal,
     Roster,
@@ -33,14 +33,14 @@ from edge_sdk.protocol.messages import (
 )
 from edge_sdk.protocol.secagg_client import survivors_hash
 from edge_sdk.protocol.tasks import GroupSum, Task
-from edge_sdk.trust.encoding import Record, decode, encode
+from edge_sdk.trust.encoding import WireStruct, decode, encode
 from edge_sdk.trust.identity import Certificate, Identity
-from edge_sdk.trust.refusal import RefusedError, demand
+from edge_sdk.trust.refusal import RefusedError, require
 
 _BOXED_PAIR_BYTES = 2 * shamir.SHARE_BYTES + BOX_OVERHEAD - Box.NONCE_SIZE
 
 
-class Mail(NamedTuple):
+class Outgoing(NamedTuple):
     """A message from the coordinator to one gateway, or to `EVERYONE`."""
 
     to: str
@@ -53,13 +53,13 @@ class Candidate:
 
     certificate: Certificate
     box: Box
-    advert: Advert
+    advert: AdvertiseKeys
     signed_advert: bytes
     stage_seconds: dict[Stage, float] = field(default_factory=dict)
     left_out: str = ""
 
 
-class Group:
+class SecAggGroup:
     """Leads one roster through the four stages after the adverts.
 
     It adds each masked vector to a running sum and keeps none. When `finished`, `sum` is the
@@ -98,17 +98,17 @@ class Group:
         self.finished = False
         self.sum: GroupSum | None = None
 
-    def start(self, now: float) -> list[Mail]:
+    def start(self, now: float) -> list[Outgoing]:
         everyone = range(len(self._members))
         return self._ask("share", dict.fromkeys(everyone, self._seal("share", self._roster)), now)
 
-    def receive(self, answer: Envelope, now: float) -> list[Mail]:
+    def receive(self, answer: Envelope, now: float) -> list[Outgoing]:
         """Take a member's answer, whose signature, epoch and round have been checked."""
         header = answer.header
         seat = self._seats[header.sender]
         awaited = seat in self._waiting and header.kind is STAGES[self._stage][1]
-        demand(awaited, "a repeated or late answer", "stale")
-        demand(header.group == self._hash, "an answer for another group")
+        require(awaited, "a repeated or late answer", "stale")
+        require(header.group == self._hash, "an answer for another group")
         is_whole = _TAKE[self._stage](self, seat, answer)
         # While answers are still arriving, the rest are more likely slow than lost.
         self._resend = Backoff.within(now, self._deadline_s, crowd=self._crowd)
@@ -119,7 +119,7 @@ class Group:
         self._members[seat].stage_seconds[self._stage] = now - self._began
         return [] if self._waiting else self._advance(now)
 
-    def drop(self, name: str, reason: str, now: float) -> list[Mail]:
+    def drop(self, name: str, reason: str, now: float) -> list[Outgoing]:
         """Stop waiting for a member."""
         seat = self._seats[name]
         if self._waiting.pop(seat, None) is None:
@@ -127,7 +127,7 @@ class Group:
         self._members[seat].left_out = reason
         return [] if self._waiting else self._advance(now)
 
-    def tick(self, now: float) -> list[Mail]:
+    def tick(self, now: float) -> list[Outgoing]:
         if self.finished:
             return []
         if now >= self._began + self._deadline_s:
@@ -138,14 +138,14 @@ class Group:
             return self._advance(now)  # more shares would change nothing
         return self.requests()
 
-    def requests(self) -> list[Mail]:
+    def requests(self) -> list[Outgoing]:
         """Every request that is still unanswered."""
-        return [Mail(self._name(seat), wire) for seat, wire in self._waiting.items()]
+        return [Outgoing(self._name(seat), wire) for seat, wire in self._waiting.items()]
 
     def _take_shares(self, seat: int, answer: Envelope) -> bool:
         boxes = decode(answer.body, Shares).boxes
-        demand(boxes.keys() == set(self._seats.values()) - {seat}, "shares for the wrong members")
-        demand(all(len(box) == _BOXED_PAIR_BYTES for box in boxes.values()), "misshapen shares")
+        require(boxes.keys() == set(self._seats.values()) - {seat}, "shares for the wrong members")
+        require(all(len(box) == _BOXED_PAIR_BYTES for box in boxes.values()), "misshapen shares")
         self._shares[seat] = boxes
         return True
 
@@ -158,17 +158,17 @@ class Group:
         return True
 
     def _take_confirmation(self, seat: int, answer: Envelope) -> bool:
-        demand(answer.body == survivors_hash(self._survivors), "a confirmation of other survivors")
+        require(answer.body == survivors_hash(self._survivors), "a confirmation of other survivors")
         self._confirmations.append(answer.wire)
         return True
 
     def _take_reveal(self, seat: int, answer: Envelope) -> bool:
         shares = decode(decrypt(self._members[seat].box, answer.body), Reveal).shares
-        demand(shares.keys() == self._shares.keys(), "shares of the wrong members")
+        require(shares.keys() == self._shares.keys(), "shares of the wrong members")
         self._reveals[seat] = shares
         return True
 
-    def _advance(self, now: float) -> list[Mail]:
+    def _advance(self, now: float) -> list[Outgoing]:
         for seat in self._waiting:
             self._members[seat].left_out = f"no answer at the {self._stage} stage"
         stayed, self._waiting = sorted(self._answered), {}
@@ -203,24 +203,24 @@ class Group:
             secret = combiner.combine(self._reveals[helper][seat] for helper in helpers)
             advert, name = self._members[seat].advert, self._name(seat)
             if seat in self._survivors:
-                demand(seed_hash(secret) == advert.seed_hash, f"bad shares of the seed of {name}")
+                require(seed_hash(secret) == advert.seed_hash, f"bad shares of the seed of {name}")
                 self._vector.mask(secret, subtract=True)
                 continue
             rebuilt = bytes(PrivateKey(secret).public_key) == advert.mask_key
-            demand(rebuilt, f"bad shares of the mask key of {name}")
+            require(rebuilt, f"bad shares of the mask key of {name}")
             for peer in self._survivors:
                 peer_key, names = self._members[peer].advert.mask_key, (name, self._name(peer))
                 seed = pair_seed(secret, peer_key, advert.announcement, self._hash, names)
                 self._vector.mask(seed, subtract=peer < seat)
-        demand(self._vector.ends_in_zeros, "the masks do not cancel")
+        require(self._vector.ends_in_zeros, "the masks do not cancel")
 
-    def _fail(self, reason: str) -> list[Mail]:
+    def _fail(self, reason: str) -> list[Outgoing]:
         self.finished = True
         for member in self._members:
             member.left_out = member.left_out or reason
         return []
 
-    def _ask(self, stage: Stage, requests: dict[int, bytes], now: float) -> list[Mail]:
+    def _ask(self, stage: Stage, requests: dict[int, bytes], now: float) -> list[Outgoing]:
         self._stage, self._waiting, self._answered = stage, requests, set()
         self._began, self._resend = now, Backoff.within(now, self._deadline_s, crowd=self._crowd)
         return self.requests()
@@ -229,7 +229,7 @@ class Group:
         boxes = {peer: sent[seat] for peer, sent in self._shares.items() if peer != seat}
         return self._seal("mask", Shares(boxes), self._name(seat))
 
-    def _seal(self, stage: Stage, body: Record, to: str = EVERYONE) -> bytes:
+    def _seal(self, stage: Stage, body: WireStruct, to: str = EVERYONE) -> bytes:
         kind: Kind = STAGES[stage][0]
         me = self._identity
         return seal(me, Header(kind, me.epoch, self._number, self._hash, me.name, to), encode(body))
@@ -239,8 +239,8 @@ class Group:
 
 
 _TAKE = {
-    "share": Group._take_shares,
-    "mask": Group._take_masked,
-    "confirm": Group._take_confirmation,
-    "unmask": Group._take_reveal,
+    "share": SecAggGroup._take_shares,
+    "mask": SecAggGroup._take_masked,
+    "confirm": SecAggGroup._take_confirmation,
+    "unmask": SecAggGroup._take_reveal,
 }

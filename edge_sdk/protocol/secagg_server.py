@@ -6,13 +6,13 @@ from random import SystemRandom
 from nacl.public import Box
 
 from edge_sdk.protocol.envelope import Envelope, Kind, decrypt
-from edge_sdk.protocol.messages import Advert, Announcement, Decline, Stage
-from edge_sdk.protocol.secagg_group import Candidate, Group, Mail
+from edge_sdk.protocol.messages import AdvertiseKeys, Announcement, Decline, Stage
+from edge_sdk.protocol.secagg_group import Candidate, Outgoing, SecAggGroup
 from edge_sdk.protocol.tasks import GroupSum, Task
 from edge_sdk.text import one_line
 from edge_sdk.trust.encoding import decode, digest
 from edge_sdk.trust.identity import Certificate, Identity
-from edge_sdk.trust.refusal import RefusedError, demand
+from edge_sdk.trust.refusal import RefusedError, require
 
 _WARY_GROUP = 20
 
@@ -34,7 +34,7 @@ def form_groups(candidates: Sequence[Candidate], group_size: int) -> list[list[C
     return best
 
 
-class Round:
+class SecAggServer:
     """It takes verified messages and the time, and returns mail. Inviting is the caller's job.
 
     Attributes:
@@ -60,9 +60,9 @@ class Round:
         self.awaited = set(invited)
         self._candidates: dict[str, Candidate] = {}
         self._absent: dict[str, str] = {}
-        self._groups: list[Group] = []
-        self._running: set[Group] = set()
-        self._group_of: dict[str, Group] = {}
+        self._groups: list[SecAggGroup] = []
+        self._running: set[SecAggGroup] = set()
+        self._group_of: dict[str, SecAggGroup] = {}
 
     @property
     def finished(self) -> bool:
@@ -81,10 +81,12 @@ class Round:
     def stage_seconds(self, name: str) -> dict[Stage, float]:
         return self._candidates[name].stage_seconds if name in self._candidates else {}
 
-    def receive(self, message: Envelope, sender: Certificate, box: Box, now: float) -> list[Mail]:
+    def receive(
+        self, message: Envelope, sender: Certificate, box: Box, now: float
+    ) -> list[Outgoing]:
         """Take an answer whose signature and epoch have been checked, or raise `RefusedError`."""
         header, name = message.header, sender.name
-        demand(header.number == self._announcement.round, "an answer to another round", "stale")
+        require(header.number == self._announcement.round, "an answer to another round", "stale")
         if header.kind is Kind.DECLINE:
             reason = decode(decrypt(box, message.body), Decline).reason
             return self.drop(name, f"declined: {one_line(reason)}", now)
@@ -93,9 +95,9 @@ class Round:
                 raise RefusedError("stale", "an answer from a gateway in no group")
             group = self._group_of[name]
             return self._note(group, group.receive(message, now))
-        demand(name in self.awaited, "a repeated, late or uninvited advert", "stale")
-        advert = decode(message.body, Advert)
-        demand(advert.announcement == self._announced, "an advert for another task")
+        require(name in self.awaited, "a repeated, late or uninvited advert", "stale")
+        advert = decode(message.body, AdvertiseKeys)
+        require(advert.announcement == self._announced, "an advert for another task")
         if advert.revocations > self._announcement.revocations:
             # Its peers would refuse the roster, so it would take its whole group down.
             return self.drop(name, "it holds a later revocation list than the round's", now)
@@ -104,7 +106,7 @@ class Round:
         self.awaited.remove(name)
         return [] if self.awaited else self._form_groups(now)
 
-    def drop(self, name: str, reason: str, now: float) -> list[Mail]:
+    def drop(self, name: str, reason: str, now: float) -> list[Outgoing]:
         """Go on without a gateway."""
         if group := self._group_of.get(name):
             return self._note(group, group.drop(name, reason, now))
@@ -115,24 +117,24 @@ class Round:
         self.awaited.discard(name)
         return [] if self.awaited else self._form_groups(now)
 
-    def tick(self, now: float) -> list[Mail]:
+    def tick(self, now: float) -> list[Outgoing]:
         if self.awaited and now >= self._closes_at:
             self._absent |= dict.fromkeys(self.awaited, "no answer at the advertise stage")
             self.awaited.clear()
             return self._form_groups(now)
         return [mail for group in self._groups for mail in self._note(group, group.tick(now))]
 
-    def requests(self) -> list[Mail]:
+    def requests(self) -> list[Outgoing]:
         """Every request after the invitations that is still unanswered."""
         return [mail for group in self._groups for mail in group.requests()]
 
-    def _form_groups(self, now: float) -> list[Mail]:
+    def _form_groups(self, now: float) -> list[Outgoing]:
         everyone, size = list(self._candidates.values()), self._group_size
         # Small groups are for isolating poisoners. Those who insist on more company keep each
         # other's, and cannot enlarge anyone else's group.
         wary = [each for each in everyone if each.advert.min_cohort > size]
         for members in form_groups(everyone, size) + form_groups(wary, _WARY_GROUP):
-            group = Group(
+            group = SecAggGroup(
                 self._identity,
                 self._announcement.round,
                 self._task,
@@ -151,7 +153,7 @@ class Round:
         self._running = set(self._groups)
         return [mail for group in self._groups for mail in group.start(now)]
 
-    def _note(self, group: Group, mail: list[Mail]) -> list[Mail]:
+    def _note(self, group: SecAggGroup, mail: list[Outgoing]) -> list[Outgoing]:
         if group.finished:
             self._running.discard(group)
         return mail

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _TICK_S = 0.1
 
 
-class Loop:
+class EventLoop:
     """Everything on a loop runs on its one thread, so state machines need no locks.
 
     paho's own loop takes a thread and three descriptors for each client, and fails past
@@ -42,7 +42,7 @@ class Loop:
         self._thread = threading.Thread(target=self._run, name="fedward-network", daemon=True)
         self._thread.start()
 
-    def __enter__(self) -> "Loop":
+    def __enter__(self) -> "EventLoop":
         return self
 
     def __exit__(self, *_: object) -> None:

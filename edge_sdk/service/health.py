@@ -46,24 +46,24 @@ class Health:
         while self._early:
             announce(self._early.pop(0))
 
-    def say(self, kind: str, message: str, severity: Severity = "info", count: int = 0) -> None:
+    def notify(self, kind: str, message: str, severity: Severity = "info", count: int = 0) -> None:
         notice = Notice(kind, message, severity, count)
         log.log(logging.INFO if severity == "info" else logging.WARNING, "%s", notice)
         self._announce(notice)
 
-    def trouble(self, kind: str, message: str, *, of: str = "") -> None:
-        """A problem that stands until it is `mended`."""
+    def raise_alarm(self, kind: str, message: str, *, of: str = "") -> None:
+        """A problem that stands until it is `clear_alarm`."""
         with self._lock:
             is_new = (kind, of) not in self._standing
             self._standing[kind, of] = message
         if is_new:
-            self.say(kind, message, "medium")
+            self.notify(kind, message, "medium")
 
-    def mended(self, kind: str, *, of: str = "") -> None:
+    def clear_alarm(self, kind: str, *, of: str = "") -> None:
         if message := self._standing.pop((kind, of), None):
-            self.say("recovered", f"no longer so: {message}")
+            self.notify("recovered", f"no longer so: {message}")
 
-    def mishap(self, kind: str, message: str, count: int = 0) -> None:
+    def count_loss(self, kind: str, message: str, count: int = 0) -> None:
         """Something that may happen again at once. Repeats are summed, and said later."""
         with self._lock:
             self.lost[kind] += count
@@ -82,4 +82,4 @@ class Health:
             self._said_at |= {notice.kind: now for notice in due}
         for notice in due:
             total = f" ({notice.count:,} lost in all)" if notice.count else ""
-            self.say(notice.kind, notice.message + total, "medium", notice.count)
+            self.notify(notice.kind, notice.message + total, "medium", notice.count)

@@ -68,7 +68,7 @@ class AuthorityKeyFile(KeyFile, frozen=True, tag="fedward authority's public key
     authority: Key
 
 
-class _Heading(Struct):
+class _KeyFileHeader(Struct):
     format: str
     version: int
 
@@ -99,7 +99,7 @@ def read(path: Path, shape: type[File]) -> File:
     """Raises `InputError` for a file that is absent, damaged, too new or of another kind."""
     text, expected = read_text(path), shape.__struct_config__.tag
     try:
-        heading = json.decode(text, type=_Heading)
+        heading = json.decode(text, type=_KeyFileHeader)
         if heading.format != expected:
             raise InputError(f"{path}: this is a {heading.format!r} file, not a {expected!r} file")
         check_format(f"{path}:", heading.version, FORMAT_VERSION)

@@ -49,14 +49,14 @@ class Worker:
                 pause = self._step()
             except Exception as error:
                 log.debug("%s failed", self._thread.name, exc_info=True)
-                self._health.mishap("fault", f"{self._thread.name} failed: {error!r}")
+                self._health.count_loss("fault", f"{self._thread.name} failed: {error!r}")
                 pause = 1
             if last:
                 return
             self._woken.wait(pause)
 
 
-class Courier(Worker, Generic[T]):
+class Forwarder(Worker, Generic[T]):
     """Calls `deliver` with each item, in order. It drops, and counts, what cannot wait."""
 
     def __init__(self, name: str, deliver: Callable[[T], object], health: Health) -> None:
@@ -69,11 +69,13 @@ class Courier(Worker, Generic[T]):
             self._waiting.append(item)
             self.wake()
         else:
-            self._health.mishap("slow reader", f"the {self._name} is too slow for the events", 1)
+            self._health.count_loss(
+                "slow reader", f"the {self._name} is too slow for the events", 1
+            )
 
     def _deliver_all(self) -> None:
         while self._waiting:
             try:
                 self._deliver(self._waiting.popleft())
             except Exception as error:
-                self._health.mishap(self._name, f"the {self._name} raised {error!r}", 1)
+                self._health.count_loss(self._name, f"the {self._name} raised {error!r}", 1)

@@ -103,7 +103,7 @@ _LOOKALIKES = {
 }
 
 
-def errand_flows(ordinary: Batch, *, flows: int, seed: int, lookalikes: bool = False) -> Batch:
+def benign_flows(ordinary: Batch, *, flows: int, seed: int, lookalikes: bool = False) -> Batch:
     """Benign flows from the hosts of `ordinary`, as `attack_flows` makes attacks.
 
     Args:

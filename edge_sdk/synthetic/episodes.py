@@ -66,7 +66,7 @@ def launch(
         blend_in: The share of episodes that use a port which their host really uses.
     """
     rng = np.random.default_rng(seed)
-    site = _Site(ordinary)
+    site = _SiteProfile(ordinary)
     budgets = _deal(flows, np.array([family.share for family in families.values()]), rng)
     parts = []
     for (label, family), budget in zip(families.items(), budgets, strict=True):
@@ -80,7 +80,7 @@ def launch(
     return in_time_order(parts)
 
 
-class _Site:
+class _SiteProfile:
     """Who talked to whom, how and when, in time order."""
 
     def __init__(self, ordinary: Batch) -> None:
@@ -105,7 +105,7 @@ class _Site:
 
 def _play(
     tactic: Tactic,
-    site: _Site,
+    site: _SiteProfile,
     rows: NDArray[np.intp],
     sizes: NDArray[np.int64],
     blend_in: float,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from struct import Struct
 
 from edge_sdk.errors import BundleError
-from edge_sdk.trust.encoding import Number, Record, decode, encode
+from edge_sdk.trust.encoding import Number, WireStruct, decode, encode
 from edge_sdk.trust.identity import Certificate, Identity, Role, is_signed
 from edge_sdk.trust.refusal import RefusedError
 
@@ -24,7 +24,7 @@ ReleaseId = tuple[Number, Number]
 NO_RELEASE: ReleaseId = (0, 0)
 
 
-class _Heading(Record, frozen=True):
+class _BundleHeader(WireStruct, frozen=True):
     signer: Certificate
     number: Number
 
@@ -51,7 +51,7 @@ class Release:
 
 
 def sign_release(identity: Identity, number: int, payload: bytes) -> bytes:
-    heading = encode(_Heading(identity.certificate, number))
+    heading = encode(_BundleHeader(identity.certificate, number))
     signed = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(heading)) + heading + payload
     return signed + identity.sign("release", signed)
 
@@ -78,7 +78,7 @@ def open_release(
         )
     signed, signature, start = data[:-64], data[-64:], _PREFIX.size + length
     try:
-        heading = decode(signed[_PREFIX.size : start], _Heading)
+        heading = decode(signed[_PREFIX.size : start], _BundleHeader)
     except RefusedError as error:
         raise BundleError("the bundle is damaged: its heading cannot be read") from error
     signer = heading.signer

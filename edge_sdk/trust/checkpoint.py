@@ -10,7 +10,7 @@ from nacl.exceptions import CryptoError
 from nacl.signing import VerifyKey
 
 from edge_sdk.trust.identity import Certificate, Identity
-from edge_sdk.trust.refusal import RefusedError, demand
+from edge_sdk.trust.refusal import RefusedError, require
 
 _TEXT = re.compile(r"([^\n]+)\n(0|[1-9][0-9]{0,15})\n([A-Za-z0-9+/]{43}=)\n")
 _ED25519 = b"\1"
@@ -63,7 +63,7 @@ def open_note(note: str, name: str, key: bytes) -> str:
             with suppress(ValueError):
                 ours.append(b64decode(line.split(" ", 2)[2], validate=True))
     ours = [stamp[4:] for stamp in ours if stamp.startswith(key_id)]
-    demand(ours, f"the checkpoint is not signed by {name}", "signature")
+    require(ours, f"the checkpoint is not signed by {name}", "signature")
     try:
         for signature in ours:
             VerifyKey(key).verify(text.encode(), signature)

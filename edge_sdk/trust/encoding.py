@@ -21,7 +21,7 @@ Number = Annotated[int, Meta(ge=0, le=2**53)]
 encode = msgpack.encode
 
 
-class Record(Struct, frozen=True, array_like=True, omit_defaults=True):
+class WireStruct(Struct, frozen=True, array_like=True, omit_defaults=True):
     """A struct that travels without its field names."""
 
 

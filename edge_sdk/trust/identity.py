@@ -14,8 +14,8 @@ from nacl.signing import SigningKey, VerifyKey
 from nacl.utils import random
 
 from edge_sdk.errors import InputError
-from edge_sdk.trust.encoding import NAME_PATTERN, Key, Name, Number, Record, Signature, encode
-from edge_sdk.trust.refusal import demand
+from edge_sdk.trust.encoding import NAME_PATTERN, Key, Name, Number, Signature, WireStruct, encode
+from edge_sdk.trust.refusal import require
 
 Role = Literal["gateway", "coordinator"]
 Purpose = Literal["certificate", "revocations", "request", "message", "release"]
@@ -39,7 +39,7 @@ def is_signed(key: bytes, signature: bytes, purpose: Purpose, fleet: str, data: 
     return True
 
 
-def _content(signed: Record) -> bytes:
+def _content(signed: WireStruct) -> bytes:
     """All of a record but its last field, the signature."""
     return encode(astuple(signed)[:-1])
 
@@ -64,14 +64,14 @@ class Keys:
     def sign(self, purpose: Purpose, fleet: str, data: bytes) -> bytes:
         return self.signing.sign(_statement(purpose, fleet, data)).signature
 
-    def request(self, name: str) -> "Request":
+    def request(self, name: str) -> "CertificateRequest":
         """Ask to be certified as `name`. The request holds nothing secret."""
         public = bytes(self.signing.verify_key), bytes(self.boxing.public_key)
-        draft = Request(check_name(name), *public, _UNSIGNED)
+        draft = CertificateRequest(check_name(name), *public, _UNSIGNED)
         return replace(draft, signature=self.sign("request", "", _content(draft)))
 
 
-class Request(Record, frozen=True):
+class CertificateRequest(WireStruct, frozen=True):
     """A name and public keys, signed by their holder."""
 
     name: Name
@@ -80,7 +80,7 @@ class Request(Record, frozen=True):
     signature: Signature
 
 
-class Certificate(Record, frozen=True):
+class Certificate(WireStruct, frozen=True):
     """The authority's word that these keys speak for this name.
 
     A coordinator's `epoch` orders all that it signs. A gateway's counts the keys certified
@@ -103,7 +103,7 @@ class Certificate(Record, frozen=True):
         return is_signed(authority, self.signature, "certificate", self.fleet, _content(self))
 
 
-class Revocations(Record, frozen=True):
+class Revocations(WireStruct, frozen=True):
     """Fingerprints of every revoked key. A list with a higher number replaces this one."""
 
     number: Number = 0
@@ -151,12 +151,12 @@ class Trust:
         """Raise `RefusedError` unless the certificate is good for this role."""
         name = certificate.name
         certified = certificate.fleet == self._fleet and self._is_certified(certificate)
-        demand(certified, f"{name} is not certified by this fleet's authority", "stranger")
-        demand(certificate.role == role, f"{name} is not a {role}", "stranger")
+        require(certified, f"{name} is not certified by this fleet's authority", "stranger")
+        require(certificate.role == role, f"{name} is not a {role}", "stranger")
         self.check_not_revoked(certificate)
 
     def check_not_revoked(self, certificate: Certificate) -> None:
-        demand(not self.is_revoked(certificate), f"{certificate.name} is revoked", "revoked")
+        require(not self.is_revoked(certificate), f"{certificate.name} is revoked", "revoked")
 
     def is_revoked(self, certificate: Certificate) -> bool:
         return certificate.fingerprint in self._revoked
@@ -166,7 +166,7 @@ class Trust:
         if revocations.number <= self.revocations.number:
             return False
         genuine = revocations.is_from(self._authority, self._fleet)
-        demand(genuine, "the revocation list is not from this fleet's authority", "signature")
+        require(genuine, "the revocation list is not from this fleet's authority", "signature")
         return True
 
     def adopt(self, revocations: Revocations) -> None:
@@ -202,7 +202,7 @@ class Authority:
         keys = Keys()
         return Identity(keys, self.certify(keys.request(name), role), self.public_key)
 
-    def certify(self, request: Request, role: Role = "gateway") -> Certificate:
+    def certify(self, request: CertificateRequest, role: Role = "gateway") -> Certificate:
         """Sign a request. Each certificate for a coordinator opens a new epoch.
 
         A request that was granted before gets the same certificate again.

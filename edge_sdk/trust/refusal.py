@@ -46,7 +46,7 @@ class Refusals(Counter[Reason]):
         log.log(level, "%s refused a message: %s", self._party, one_line(str(error)))
 
 
-def demand(condition: object, otherwise: str, reason: Reason = "forbidden") -> None:
+def require(condition: object, otherwise: str, reason: Reason = "forbidden") -> None:
     """Refuse the message in hand unless `condition` holds."""
     if not condition:
         raise RefusedError(reason, otherwise)

@@ -8,7 +8,7 @@ from bench.dataset import Dataset
 from bench.peers_recurrent import onnx_quantised
 from bench.simulation import Setup, federate
 from bench.timings import explain, inference
-from bench.timings._subject import Subject
+from bench.timings._subject import TimedDetector
 from edge_sdk import Detector
 from edge_sdk.features.architecture import NAMES
 from edge_sdk.features.encoder import ONE
@@ -23,7 +23,9 @@ def subject(request, tmp_path_factory):
     data = Dataset.read([path], architecture=plan.architecture)
     outcome = federate(data, plan, Setup(gateways=3, alpha=10))
     training = outcome.training
-    return Subject(data, training.network, training.weights, Detector.from_bytes(outcome.bundle))
+    return TimedDetector(
+        data, training.network, training.weights, Detector.from_bytes(outcome.bundle)
+    )
 
 
 def test_the_release_finds_unseen_attacks(subject):

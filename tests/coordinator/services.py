@@ -6,7 +6,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from bench.ward import ward_flows
-from coordinator.pki.enrolment import Office, read_requests, write_request
+from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.service import Service
 from coordinator.settings import load_settings
 from coordinator.store.records import ReleaseRecord
@@ -64,7 +64,7 @@ class Fleet(ExitStack):
         self.folder, self.gateways, self._ports = folder, {}, free_ports(2)
         self.coordinator = self.enter_context(ExitStack())
         if not (folder / "keys").exists():
-            office = Office.create("test", folder / "keys/authority")
+            office = CertificateAuthority.create("test", folder / "keys/authority")
             office.open_epoch(folder / "keys/coordinator")
             asked = [write_request(name, folder / "keys" / name)[0] for name in "abcdef"]
             office.certify(read_requests(asked, office.authority), "gateway", replace=False)

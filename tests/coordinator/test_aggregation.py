@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from coordinator.training import aggregation
-from edge_sdk.learn.queries import Survey, read_question
+from edge_sdk.learn.queries import Survey, read_query
 from edge_sdk.protocol.tasks import Contribution
 from tests.fleets import accuracy, federate, site
 
@@ -55,7 +55,7 @@ def test_one_gateways_survey_cannot_outweigh_a_large_fleet():
     honest = site(100)
 
     def liar(task):
-        question = read_question(task)
+        question = read_query(task)
         counts = question.unpack(honest.work(task).counts)
         assert isinstance(question, Survey)
         return Contribution(question.pack(counts | {"classes": [90_000, 0, 0]}))

@@ -1,14 +1,16 @@
-from coordinator.fleet.presence import Member
+from coordinator.fleet.presence import GatewayPresence
 from coordinator.fleet.results import Presence
 from coordinator.releases import canary
 from coordinator.settings import Releasing
-from edge_sdk.protocol.messages import Status
+from edge_sdk.protocol.messages import HeartbeatStatus
 
 LIVE = 1, 1
 
 
 def member(*declines):
-    return Member(Presence(LIVE, False, True, 0, LIVE, status=Status(declines=declines)))
+    return GatewayPresence(
+        Presence(LIVE, False, True, 0, LIVE, status=HeartbeatStatus(declines=declines))
+    )
 
 
 def test_a_gateway_that_would_not_run_a_release_is_no_canary():

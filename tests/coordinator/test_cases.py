@@ -8,7 +8,7 @@ from msgspec import json
 
 from bench.history import incident
 from coordinator.review import tables
-from coordinator.review.cases import Answer, Cases, Counts, Filed
+from coordinator.review.cases import Answer, CaseCounts, Cases, Filed
 from coordinator.store.database import open_database
 from coordinator.store.ledger import Ledger
 from edge_sdk.errors import InputError
@@ -60,7 +60,7 @@ def test_an_update_on_2000_hubs_is_one_case_and_an_attack_during_it_is_another(c
     assert len(cases.take_calls()) == 2000
     assert len(cases.verdicts("hub7")) == 1
     assert cases.queue() == [attack, mimic]
-    assert cases.counts() == Counts(waiting=2, answered=1, over_budget=0, incidents=2002)
+    assert cases.counts() == CaseCounts(waiting=2, answered=1, over_budget=0, incidents=2002)
 
 
 def test_repeats_and_earlier_states_change_nothing(cases):
@@ -115,14 +115,14 @@ def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkey
     cases.add(Filed("loud", incident(n, port=n)) for n in range(50))
     assert (cases.counts().waiting, cases.queue()[0].cost) == (6, 99)
     cases.add(Filed(f"hub{n}", incident(port=80)) for n in range(6))
-    assert cases.counts() == Counts(3, 0, 0, 8)
+    assert cases.counts() == CaseCounts(3, 0, 0, 8)
 
 
 def test_old_incidents_go_with_their_case_and_its_verdicts(cases):
     cases.add([Filed("a", incident())], now=time.time() - 91 * DAY_S)
     cases.answer(1, Answer("benign"))
     cases.expire()
-    assert (cases.counts(), cases.verdicts("a")) == (Counts(0, 0, 0, 0), ())
+    assert (cases.counts(), cases.verdicts("a")) == (CaseCounts(0, 0, 0, 0), ())
 
 
 def test_bad_requests_get_one_line(cases):

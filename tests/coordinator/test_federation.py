@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_sdk.learn.queries import FIXED_POINT, Evaluate, Train, read_question
+from edge_sdk.learn.queries import FIXED_POINT, Evaluate, Train, read_query
 from edge_sdk.protocol.tasks import Contribution
 from tests.fleets import federate, site
 
@@ -12,7 +12,7 @@ def test_three_poisoners_in_a_round_of_fifty_do_not_move_the_weights():
 
     def pushing(update):
         def work(task):
-            if not isinstance(question := read_question(task), Train):
+            if not isinstance(question := read_query(task), Train):
                 return surveyed.work(task)
             counts = question.pack({"weight": FIXED_POINT, "loss": 0, "confusion": np.zeros(4)})
             return Contribution(counts, np.full(task.update_size, update, np.float32))
@@ -31,7 +31,7 @@ def test_a_group_with_false_errors_has_no_say_in_calibration_or_at_the_gate():
     honest = site(500)
 
     def liar(task):
-        question, answer = read_question(task), honest.work(task)
+        question, answer = read_query(task), honest.work(task)
         if isinstance(question, Evaluate):
             question.unpack(answer.counts)["outputs"][0, 60] = 10_000
         return answer

@@ -16,10 +16,10 @@ from coordinator.cli.fleet import command
 from coordinator.fleet.mqtt import Rounds
 from edge_sdk.errors import InputError
 from edge_sdk.mqtt.broker import Broker, with_login
-from edge_sdk.mqtt.connection import Link
+from edge_sdk.mqtt.connection import Connection
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.service import key_files
-from edge_sdk.service.event_loop import Loop
+from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity, load_revocations
 from edge_sdk.storage import FileStore
 from tests.brokers import find, free_ports, mosquitto, wait_until
@@ -217,11 +217,11 @@ def test_each_change_of_keys_says_that_mosquitto_needs_it_too(require):
 
 def test_the_generated_acl_confines_a_gateway_to_its_own_topics(secured):
     heard = {"coordinator": [], "a": []}
-    with Loop() as loop, ExitStack() as stack:
+    with EventLoop() as loop, ExitStack() as stack:
         links = {}
         for name, inbox in heard.items():
             callbacks = {"on_connect": time.time, "on_tick": time.time, "on_message": inbox.append}
-            link = links[name] = Link(
+            link = links[name] = Connection(
                 loop, party(name, secured["mqtts"])[1], name, ["#"], **callbacks
             )
             loop.call(link.open)

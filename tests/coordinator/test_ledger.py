@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.pki.enrolment import Office, RequestFile
+from coordinator.pki.enrolment import CertificateAuthority, RequestFile
 from coordinator.store import ledger_audit
-from coordinator.store.ledger import Ledger, Policy, RoundEntry, Weights
+from coordinator.store.ledger import Ledger, PolicyEntry, RoundEntry, Weights
 from coordinator.store.registry import Registry
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.member_state import read_state
@@ -26,7 +26,7 @@ def fleet():
     fleet.run(task(3))
     fleet.ledger.append(Weights(1, 1, "00"))
     fleet.post(fleet.hub.publish(sign_release(fleet.identity, 1, b"bundle"), None, fleet.now))
-    fleet.ledger.append(Policy('paused\nby "night shift"'))
+    fleet.ledger.append(PolicyEntry('paused\nby "night shift"'))
     revocations = fleet.authority.revoke(fleet.identity.certificate)
     fleet.start_coordinator(fleet.authority.enrol("coordinator", "coordinator"))
     fleet.hub.revoke(revocations, fleet.now)
@@ -97,10 +97,10 @@ def test_a_round_number_used_twice_is_bad(fleet, tmp_path):
 def test_a_gateways_checkpoint_exposes_a_fork_and_a_missing_end(fleet, tmp_path):
     with closing(sqlite3.connect(save(fleet, tmp_path / "fork.db"))) as database:
         fork = Ledger(database, fleet.identity)
-        fork.append(Policy("what one gateway was shown"))
+        fork.append(PolicyEntry("what one gateway was shown"))
     with pytest.raises(InputError, match=r"icu: .* vouches for 12 entries and the export has 11"):
         verify(fleet, tmp_path, exported(fleet, tmp_path), fork.head.note)
-    fleet.ledger.append(Policy("what the auditor is shown"))
+    fleet.ledger.append(PolicyEntry("what the auditor is shown"))
     with pytest.raises(InputError, match=r"icu: .* two histories"):
         verify(fleet, tmp_path, exported(fleet, tmp_path), fork.head.note)
 
@@ -127,9 +127,9 @@ def test_a_failed_transaction_leaves_no_entry():
     with closing(sqlite3.connect(":memory:")) as database:
         keeper = Authority.create("ward").enrol("coordinator", "coordinator")
         ledger = Ledger(database, keeper)
-        with pytest.raises(ZeroDivisionError), ledger.transaction(Policy("never")):
+        with pytest.raises(ZeroDivisionError), ledger.transaction(PolicyEntry("never")):
             raise ZeroDivisionError
-        ledger.append(Policy("paused"))
+        ledger.append(PolicyEntry("paused"))
         assert ledger.head.size == 2
         assert Ledger(database, keeper).head == ledger.head
 
@@ -145,7 +145,7 @@ def samples(tmp_path):
 
 def test_every_sample_of_format_1_still_reads(samples):
     authority = key_files.load_authority_key(samples / "authority")
-    assert list(Office.load(samples / "authority").active()) == ["coordinator", "icu"]
+    assert list(CertificateAuthority.load(samples / "authority").active()) == ["coordinator", "icu"]
     assert key_files.read(samples / "icu/icu.request", RequestFile).request.name == "icu"
     assert key_files.load_identity(samples / "icu", "gateway").authority == authority
     assert key_files.load_revocations(samples / "coordinator").number == 1
@@ -164,7 +164,7 @@ def test_every_sample_of_format_1_still_reads(samples):
 @pytest.mark.parametrize(
     ("name", "read"),
     [
-        ("authority/authority.key", lambda path: Office.load(path.parent)),
+        ("authority/authority.key", lambda path: CertificateAuthority.load(path.parent)),
         ("authority/authority.pub", key_files.load_authority_key),
         ("icu/private.key", lambda path: key_files.load_keys(path.parent)),
         ("icu/icu.certificate", key_files.load_authority_key),

@@ -17,8 +17,8 @@ from edge_sdk.mqtt import connection
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import Envelope, Kind
-from edge_sdk.protocol.messages import STAGES, Status
-from edge_sdk.protocol.secagg_group import Group
+from edge_sdk.protocol.messages import STAGES, HeartbeatStatus
+from edge_sdk.protocol.secagg_group import SecAggGroup
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
@@ -124,14 +124,14 @@ def test_upload_is_within_a_quarter_of_a_byte_for_each_parameter(embedded):
 
 @pytest.mark.parametrize("stage", list(STAGES)[1:])
 def test_a_round_outlives_a_broker_killed_at_any_stage(server, stage, monkeypatch):
-    ask = Group._ask
+    ask = SecAggGroup._ask
 
     def kill_then_ask(group, next_stage, *rest):
         if next_stage == stage:
             server.restart()
         return ask(group, next_stage, *rest)
 
-    monkeypatch.setattr(Group, "_ask", kill_then_ask)
+    monkeypatch.setattr(SecAggGroup, "_ask", kill_then_ask)
     with local_fleet(workers(3), Broker.parse(server.url)) as fleet:
         first = server.process
         assert_exact(fleet.rounds.run(task(3), fleet.names, stage_deadline_s=10).groups[0])
@@ -147,12 +147,12 @@ def test_gateways_may_start_before_the_broker_and_the_coordinator(server):
                 authority.enrol(name), broker, work=worker(name), on_release=print
             )
             stack.enter_context(gateway)
-        gateway.report(Status(inference_us=np.float32(3), problem="line\nbreak"))
+        gateway.report(HeartbeatStatus(inference_us=np.float32(3), problem="line\nbreak"))
         wait_until(lambda: "Connection refused" in gateway.problem)
         server.restart()
         rounds = stack.enter_context(Rounds(authority.enrol("coordinator", "coordinator"), broker))
         assert rounds.wait_for_gateways(names) == []
-        assert rounds.gateways()["c"].status == Status(3.0, 0, "line break")
+        assert rounds.gateways()["c"].status == HeartbeatStatus(3.0, 0, "line break")
         assert_exact(rounds.run(task(3), rounds.online()).groups[0])
         assert (gateway.online, gateway.problem) == (True, "")
 

@@ -11,7 +11,7 @@ from coordinator.review.cases import Cases
 from coordinator.store.database import open_database
 from edge_sdk.gateway.pseudonyms import Pseudonyms
 from edge_sdk.protocol.envelope import Kind
-from edge_sdk.protocol.messages import Report, Shared
+from edge_sdk.protocol.messages import IncidentReport, Shared
 from tests.edge_sdk.protocol.fleets import kind_of, record, wired
 
 
@@ -27,7 +27,7 @@ def fleet(tmp_path):
 
 def share(fleet, *incidents):
     texts = (each if isinstance(each, bytes) else json.encode(each) for each in incidents)
-    report = Report(tuple(Shared(text, b"", "") for text in texts))
+    report = IncidentReport(tuple(Shared(text, b"", "") for text in texts))
     fleet._act("g00", fleet.members["g00"].share(report, fleet.now))
 
 

@@ -6,13 +6,13 @@ from hashlib import sha256
 import pytest
 from msgspec.structs import replace
 
-from coordinator.store.ledger import Policy
+from coordinator.store.ledger import PolicyEntry
 from coordinator.store.registry import StoredRelease
 from edge_sdk.errors import BundleError, InputError
 from edge_sdk.protocol.envelope import Kind
 from edge_sdk.protocol.member import Member
 from edge_sdk.protocol.member_state import REWRITTEN, VolatileStore
-from edge_sdk.protocol.messages import STAGES, ReleaseEntry, Status, Terms
+from edge_sdk.protocol.messages import STAGES, HeartbeatStatus, ReleaseEntry, Terms
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 from tests.edge_sdk.protocol.fleets import (
@@ -60,10 +60,10 @@ def start(fleet, members):
 
 def test_heartbeats_carry_the_status_privately_and_are_small():
     fleet = wired(1)
-    fleet.members["g00"].status = Status(12.5, 3, "the sensor is quiet")
+    fleet.members["g00"].status = HeartbeatStatus(12.5, 3, "the sensor is quiet")
     packets = record(fleet)
     fleet.wait(600)
-    assert presence(fleet, "g00").status == Status(12.5, 3, "the sensor is quiet")
+    assert presence(fleet, "g00").status == HeartbeatStatus(12.5, 3, "the sensor is quiet")
     assert not any(b"sensor" in packet.wire for packet in packets)
     assert sum(len(packet.wire) for packet in packets) < 10 * 450
 
@@ -273,7 +273,7 @@ def test_a_rewritten_history_halts_gateways_until_a_new_epoch(regrown):
     fleet.database = earlier
     fleet.start_coordinator(fleet.identity)
     for _ in range(regrown):
-        fleet.ledger.append(Policy("another history"))
+        fleet.ledger.append(PolicyEntry("another history"))
     fleet.wait(5)
     assert presence(fleet, "g00").status.problem == REWRITTEN
 

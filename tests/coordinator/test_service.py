@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from coordinator.pki.enrolment import Office
-from coordinator.store.database import State, open_database
-from coordinator.store.records import Agenda, Observation, RoundRecord
+from coordinator.pki.enrolment import CertificateAuthority
+from coordinator.store.database import CoordinatorDatabase, open_database
+from coordinator.store.records import Observation, RoundRecord, ScheduleState
 from coordinator.training.drift import Drift
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs
@@ -19,7 +19,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.flows import FLOWS
 from edge_sdk.learn.thresholds import pinned_calibration
-from edge_sdk.protocol.messages import STAGES, Status
+from edge_sdk.protocol.messages import STAGES, HeartbeatStatus
 from edge_sdk.protocol.tasks import Contribution
 from tests.brokers import wait_until
 from tests.coordinator.services import THREE, Fleet, rows
@@ -62,9 +62,9 @@ def test_after_a_release_it_rests_through_a_restart_and_leaves_no_thread(fleet):
     assert fleet.get("releases/2")["origin"] == "trained: new gateways: 1"
 
     a = fleet.gateways["a"].participant
-    a.report(Status(labels=7))
+    a.report(HeartbeatStatus(labels=7))
     fleet.until(lambda: fleet.service.scheduler.agenda.labels)
-    a.report(Status(labels=8))
+    a.report(HeartbeatStatus(labels=8))
     fleet.until(lambda: len(fleet.get("releases")) == 3)
     assert fleet.get("releases/3")["origin"] == "trained: gateways with new labels: 1"
 
@@ -168,7 +168,7 @@ def test_a_jump_in_incidents_halts_a_canary_even_across_a_restart(fleet):
     canaries = fleet.until(lambda: fleet.get("releases/2")["trial"])["canaries"]
     fleet.start(more=CANARIES.format(hours=1))
     fleet.until(lambda: (now := fleet.get("status"))["online"] == 6 and not now["behind"])
-    fleet.gateways[canaries[0]].participant.report(Status(incidents=50))
+    fleet.gateways[canaries[0]].participant.report(HeartbeatStatus(incidents=50))
     fleet.all_run(3)
     assert "its canaries raised 50 incidents" in fleet.get("releases/2")["note"]
     for name, gateway in fleet.gateways.items():
@@ -183,7 +183,7 @@ def test_drift_names_the_feature_that_moved_and_starts_training(fleet):
             fleet.gateways[name].unobserved.add(change(cells[labels == "benign"]))
         fleet.post("pause")  # until all three have been heard, or some would not be asked
         for gateway in fleet.gateways.values():
-            gateway.participant.report(Status(flows=number))
+            gateway.participant.report(HeartbeatStatus(flows=number))
         fleet.until(lambda: {it["status"]["flows"] for it in fleet.get("gateways")} == {number})
         fleet.post("resume")
         return fleet.until(lambda: fleet.service.state.find(Observation, number))
@@ -222,7 +222,9 @@ def test_after_a_restore_from_backup_a_new_epoch_releases_the_last_model_again(f
     now = fleet.until(lambda: (it := fleet.get("status"))["troubled"] == list(THREE) and it)
     assert "3 of the gateways saw another history" in now["problems"]["ledger"]
 
-    Office.load(fleet.folder / "keys/authority").open_epoch(fleet.folder / "keys/coordinator")
+    CertificateAuthority.load(fleet.folder / "keys/authority").open_epoch(
+        fleet.folder / "keys/coordinator"
+    )
     fleet.start().all_run(2, epoch=2)
     releases = fleet.gateways["a"].releases
     assert releases[-1].payload == releases[0].payload
@@ -235,7 +237,7 @@ def test_other_users_cannot_read_the_database(new):
 
 def test_a_revocation_list_is_taken_from_the_key_folder(fleet):
     fleet.start().join()
-    office = Office.load(fleet.folder / "keys/authority")
+    office = CertificateAuthority.load(fleet.folder / "keys/authority")
     office.revoke(["c"])
     office.write_revocations(fleet.folder / "keys/coordinator")
     fleet.until(lambda: fleet.get("status")["refused"].get("revoked"))
@@ -273,8 +275,8 @@ def test_state_that_is_in_use_too_new_or_damaged_gets_one_clear_line(fleet):
 def test_the_sample_of_format_1_still_reads(tmp_path):
     with closing(sqlite3.connect(path := tmp_path / "coordinator.db")) as database:
         database.executescript((Path(__file__).parent / "format-1/daemon.sql").read_text())
-    with open_database(path), closing(State(None, path)) as state:
-        assert state.get(Agenda).outcome == "release 1 passed the gate"
+    with open_database(path), closing(CoordinatorDatabase(None, path)) as state:
+        assert state.get(ScheduleState).outcome == "release 1 passed the gate"
         assert state.release("live").number == 1
         assert state.find(RoundRecord, 2).step == 1
         assert set(state.parts(2)) == set(THREE)

@@ -13,15 +13,15 @@ from nacl.exceptions import CryptoError
 
 from bench.sensors import probes
 from coordinator.fleet.embedded_broker import embedded_broker
-from coordinator.pki.enrolment import Office, read_requests, write_request
+from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.review.cases import Answer
 from coordinator.service import Service
-from coordinator.settings import Mqtt, Schedule, Settings
+from coordinator.settings import CoordinatorSettings, Mqtt, Schedule
 from coordinator.training.federation import Federation, Plan
-from edge_sdk.mqtt.connection import Link
+from edge_sdk.mqtt.connection import Connection
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
 from edge_sdk.service import key_files
-from edge_sdk.service.event_loop import Loop
+from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.sinks.outlets import Sink
 from edge_sdk.trust.bundle_file import sign_release
 from tests.gateways import START, Watched, configure, lines_of, until, ward_model
@@ -44,13 +44,17 @@ def broker():
 class Fleet:
     def __init__(self, folder, broker):
         self.folder, self.broker = folder, broker
-        self.office = Office.create(f"fleet-{abs(hash(folder))}", folder / "authority")
+        self.office = CertificateAuthority.create(
+            f"fleet-{abs(hash(folder))}", folder / "authority"
+        )
         self.office.open_epoch(folder / "keys")
         self.identity = key_files.load_identity(folder / "keys", "coordinator")
 
     def coordinator(self, **more):
         folder, broker = self.folder, Mqtt(str(self.broker))
-        return Service(Settings(folder / "keys", folder / "state", broker=broker, **more))
+        return Service(
+            CoordinatorSettings(folder / "keys", folder / "state", broker=broker, **more)
+        )
 
     def gateway(self, name, share=""):
         folder = self.folder / name
@@ -69,9 +73,11 @@ class Fleet:
     def capture(self):
         """Yields every message on the fleet's topics, and a way to publish."""
         wires = []
-        with Loop() as loop:
+        with EventLoop() as loop:
             callbacks = {"on_connect": bool, "on_message": wires.append, "on_tick": bool}
-            link = Link(loop, self.broker, "tap", [f"fedward/{self.identity.fleet}/#"], **callbacks)
+            link = Connection(
+                loop, self.broker, "tap", [f"fedward/{self.identity.fleet}/#"], **callbacks
+            )
             loop.call(link.open)
             until(lambda: link.connected)
             yield wires, lambda topic, wire: loop.call(partial(link.send, topic, wire))

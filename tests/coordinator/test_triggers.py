@@ -3,12 +3,12 @@ from msgspec.structs import replace
 
 from coordinator.scheduling.triggers import next_run
 from coordinator.settings import Schedule
-from coordinator.store.records import Agenda, Controls
+from coordinator.store.records import Controls, ScheduleState
 from coordinator.training.drift import Drift
 
 DAY, NOW = 86_400, 1.8e9
 TWENTY = {f"g{n}": 100 for n in range(20)}
-RESTING = Agenda(runs=1, ended_at=NOW, trained_at=NOW, trained=TWENTY)
+RESTING = ScheduleState(runs=1, ended_at=NOW, trained_at=NOW, trained=TWENTY)
 
 
 def drift(*moved):

@@ -12,7 +12,7 @@ from coordinator.settings import load_settings
 from coordinator.web import api
 from coordinator.web.app import serving
 from edge_sdk.errors import InputError
-from edge_sdk.protocol.messages import Status
+from edge_sdk.protocol.messages import HeartbeatStatus
 from tests.coordinator.services import Fleet
 from tests.gateways import FEDWARD
 
@@ -67,7 +67,7 @@ def test_lists_are_paged_newest_first(fleet):
 
 
 def test_metrics_agree_with_the_api(fleet):
-    fleet.gateways["a"].participant.report(Status(inference_us=2.5, flows=7))
+    fleet.gateways["a"].participant.report(HeartbeatStatus(inference_us=2.5, flows=7))
     fleet.until(lambda: fleet.get("gateways")[0]["status"]["flows"] == 7)
     lines = fetch(fleet, "GET", "/metrics")[1].splitlines()
     samples = dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))

@@ -14,7 +14,7 @@ from edge_sdk.incidents.wording import wording
 _HISTOGRAMS, _FEATURES = 30, 12
 
 
-class View(Struct):
+class ExplanationsQuery(Struct):
     at: float | None = None
 
 
@@ -33,7 +33,7 @@ class _Histogram(NamedTuple):
         return max(self.ranks, key=lambda name: self.ranks[name][0])
 
 
-def show(service: Service, view: View) -> dict[str, Any]:
+def show(service: Service, view: ExplanationsQuery) -> dict[str, Any]:
     every = [
         _Histogram(it.time, f"Traffic under release {it.release}", it.ranks, it.faithfulness)
         for it in service.state.latest(Observation, _HISTOGRAMS)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from coordinator.fleet.presence import Member
+from coordinator.fleet.presence import GatewayPresence
 from coordinator.service import Service
 from coordinator.web.console.paging import page_of
 
@@ -21,7 +21,7 @@ _TONES = {
 _URGENCY = {health: rank for rank, health in enumerate(_TONES)}
 
 
-class View(Struct):
+class FleetQuery(Struct):
     find: str = ""
     page: int = 1
     sort: Literal[
@@ -38,7 +38,7 @@ class View(Struct):
     ] = "health"
 
 
-class _Row(NamedTuple):
+class _GatewayRow(NamedTuple):
     name: str
     health: str
     remark: str
@@ -52,7 +52,7 @@ class _Row(NamedTuple):
     bytes_down: int
 
 
-def show(service: Service, view: View) -> dict[str, Any]:
+def show(service: Service, view: FleetQuery) -> dict[str, Any]:
     rows = [_row(name, member) for name, member in sorted(service.roster.members.items())]
     active = [row for row in rows if row.health != "revoked"]
     online = [row for row in active if row.health not in ("silent", "not yet heard")]
@@ -81,7 +81,7 @@ def show(service: Service, view: View) -> dict[str, Any]:
     }
 
 
-def _row(name: str, member: Member) -> _Row:
+def _row(name: str, member: GatewayPresence) -> _GatewayRow:
     presence, status, part = member.presence, member.presence.status, member.last_round
     if presence.revoked:
         health = "revoked"
@@ -92,7 +92,7 @@ def _row(name: str, member: Member) -> _Row:
     else:
         health = "updating" if member.is_behind else "healthy"
     left_out = f"Left out of its last round: {part.left_out}" if part and part.left_out else ""
-    return _Row(
+    return _GatewayRow(
         name,
         health,
         status.problem or left_out,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from coordinator.service import Service
-from coordinator.store.ledger import Enrolment, Entry, Policy, Revocation, RoundEntry, Weights
+from coordinator.store.ledger import Enrolment, Entry, PolicyEntry, Revocation, RoundEntry, Weights
 from coordinator.web.console.paging import PAGE_ROWS
 from edge_sdk.protocol.messages import Terms
 from edge_sdk.text import counted
@@ -18,12 +18,12 @@ _KINDS = {
 }
 
 
-class View(Struct):
+class LedgerQuery(Struct):
     show: Literal["all", "decisions", "keys"] = "all"
     before: Annotated[int, Meta(ge=1, le=1 << 62)] = 1 << 62
 
 
-class _Row(NamedTuple):
+class _LedgerRow(NamedTuple):
     number: int
     time: float
     kind: str
@@ -32,15 +32,15 @@ class _Row(NamedTuple):
     digest: str
 
 
-def show(service: Service, view: View) -> dict[str, Any]:
+def show(service: Service, view: LedgerQuery) -> dict[str, Any]:
     found = service.state.ledger(PAGE_ROWS + 1, before=view.before, kinds=_KINDS[view.show])
     return {
         "entries": [
-            _Row(
+            _LedgerRow(
                 position + 1,  # as `fedward ledger verify` counts
                 datetime.fromisoformat(entry.time).timestamp(),
                 str(entry.__struct_config__.tag),
-                entry.by if isinstance(entry, Policy) else "",
+                entry.by if isinstance(entry, PolicyEntry) else "",
                 *_in_words(entry),
             )
             for position, entry in found[:PAGE_ROWS]
@@ -65,7 +65,7 @@ def _in_words(entry: Entry) -> tuple[str, str]:
             return f"round {number} ({kind}) {outcome}", digest
         case Weights(_, number, digest):
             return f"round {number} gave new weights", digest
-        case Policy(change):
+        case PolicyEntry(change):
             return change, ""
         case Terms(rho, referrals):
             costs = f"gateways count a miss as {rho:g} false alarms"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from coordinator.render import charts
 from coordinator.service import Service
-from coordinator.store.records import Evaluation
+from coordinator.store.records import HeldOutEvaluation
 from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.errors import InputError
@@ -21,19 +21,19 @@ _Rho = Annotated[float, Meta(ge=0.01, le=1000)]
 _Budget = Annotated[int, Meta(ge=0, le=MOST_BUDGET)]
 
 
-class View(Struct):
+class PolicyQuery(Struct):
     """Those left out are the ones in force."""
 
     rho: _Rho | None = None
     budget: _Budget | None = None
 
 
-class Choice(Struct):
+class PolicyForm(Struct):
     rho: _Rho
     budget: _Budget
 
 
-class _Outcome(NamedTuple):
+class _PolicyEffect(NamedTuple):
     """For each 1,000 held-out rows."""
 
     cost: float
@@ -42,10 +42,10 @@ class _Outcome(NamedTuple):
     false_alarms: float
 
 
-def show(service: Service, view: View) -> dict[str, Any]:
+def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
     costs, live = service.rollout.controls.costs, service.state.release("live")
-    now = Choice(costs.miss / costs.false_alarm, service.cases.budget)
-    chosen = Choice(view.rho or now.rho, now.budget if view.budget is None else view.budget)
+    now = PolicyForm(costs.miss / costs.false_alarm, service.cases.budget)
+    chosen = PolicyForm(view.rho or now.rho, now.budget if view.budget is None else view.budget)
     figures, outcomes, loads = {}, None, None
     if live:
         sweep = {*np.linspace(1, max(10, 1.5 * chosen.rho), 46).tolist(), now.rho, chosen.rho}
@@ -77,7 +77,7 @@ def show(service: Service, view: View) -> dict[str, Any]:
     }
 
 
-def apply(service: Service, form: Choice, user: str) -> str:
+def apply(service: Service, form: PolicyForm, user: str) -> str:
     costs = _with(service.rollout.controls.costs, form.rho)
     if costs.miss > 1e6:
         raise InputError(f"at {_RHO} = {form.rho:g}, a miss would cost more than 1,000,000")
@@ -90,11 +90,11 @@ def _with(costs: Costs, rho: float) -> Costs:
     return replace(costs, miss=rho * costs.false_alarm)
 
 
-def _outcome(evaluation: Evaluation, costs: Costs) -> _Outcome:
+def _outcome(evaluation: HeldOutEvaluation, costs: Costs) -> _PolicyEffect:
     p = evaluation.calibration.probability(LOGITS)
     benign, attack = outputs = np.array(evaluation.outputs)
     actions, thousands = costs.decide(p), max(outputs.sum(), 1) / 1000
-    return _Outcome(
+    return _PolicyEffect(
         1000 * costs.mean(p, benign, attack),
         outputs[:, actions == REFER].sum() / thousands,
         attack[actions == PASS].sum() / thousands,

@@ -11,7 +11,7 @@ from coordinator.web.console.paging import PAGE_ROWS, page_of
 from edge_sdk.incidents.answers import QUIET_DAYS
 
 
-class View(Struct):
+class ReviewQuery(Struct):
     answered: bool = False
     page: int = 1
 
@@ -27,7 +27,7 @@ class Reply(Which):
     note: str = ""
 
 
-def show(service: Service, view: View) -> dict[str, Any]:
+def show(service: Service, view: ReviewQuery) -> dict[str, Any]:
     counts = service.cases.counts()
     page = page_of(counts.answered if view.answered else counts.waiting, view.page)
     cases = service.cases.queue(answered=view.answered, count=PAGE_ROWS, offset=page.start)

@@ -11,7 +11,7 @@ LIFETIME_S = 12 * 3600
 _MOST = 1000
 
 
-class Message(NamedTuple):
+class FlashMessage(NamedTuple):
     tone: str
     text: str
 
@@ -22,7 +22,7 @@ class Session:
 
     user: str
     ends_at: float
-    message: Message | None = None
+    message: FlashMessage | None = None
 
 
 class Sessions:

@@ -14,13 +14,13 @@ from msgspec import Struct
 from coordinator.service import Service
 from coordinator.web.console import drift, explanations, fleet, ledger, policy, review, training
 from coordinator.web.console.rendering import ASSETS, asset, page, redirect
-from coordinator.web.console.sessions import Message, Session, Sessions, is_same_origin
+from coordinator.web.console.sessions import FlashMessage, Session, Sessions, is_same_origin
 from edge_sdk.errors import FedwardError, InputError
 
 _LONGEST_NAME = 64
 
 
-class _Page(NamedTuple):
+class _PageRoute(NamedTuple):
     template: str
     query: type[Struct]
     show: Callable[[Service, Any], dict[str, Any]]
@@ -35,24 +35,26 @@ class _Action(NamedTuple):
 
 
 _PAGES = {
-    "/": _Page("fleet.html", fleet.View, fleet.show),
-    "/review": _Page("review.html", review.View, review.show),
-    "/review/case": _Page("case.html", review.Which, review.show_case),
-    "/training": _Page("training.html", Struct, training.show),
-    "/explanations": _Page("explanations.html", explanations.View, explanations.show),
-    "/drift": _Page("drift.html", Struct, drift.show),
-    "/policy": _Page("policy.html", policy.View, policy.show),
-    "/ledger": _Page("ledger.html", ledger.View, ledger.show),
+    "/": _PageRoute("fleet.html", fleet.FleetQuery, fleet.show),
+    "/review": _PageRoute("review.html", review.ReviewQuery, review.show),
+    "/review/case": _PageRoute("case.html", review.Which, review.show_case),
+    "/training": _PageRoute("training.html", Struct, training.show),
+    "/explanations": _PageRoute(
+        "explanations.html", explanations.ExplanationsQuery, explanations.show
+    ),
+    "/drift": _PageRoute("drift.html", Struct, drift.show),
+    "/policy": _PageRoute("policy.html", policy.PolicyQuery, policy.show),
+    "/ledger": _PageRoute("ledger.html", ledger.LedgerQuery, ledger.show),
 }
 _ACTIONS = {
     "/review/answer": _Action(review.Reply, review.answer, "/review"),
     "/review/undo": _Action(review.Which, review.undo, "/review"),
     "/training/start": _Action(Struct, training.start, "/training"),
-    "/training/pause": _Action(training.Switch, training.pause, "/training"),
-    "/training/approval": _Action(training.Switch, training.require_approval, "/training"),
-    "/training/approve": _Action(training.Release, training.approve, "/training"),
-    "/training/roll-back": _Action(training.Release, training.roll_back, "/training"),
-    "/policy/apply": _Action(policy.Choice, policy.apply, "/policy"),
+    "/training/pause": _Action(training.SwitchForm, training.pause, "/training"),
+    "/training/approval": _Action(training.SwitchForm, training.require_approval, "/training"),
+    "/training/approve": _Action(training.ReleaseForm, training.approve, "/training"),
+    "/training/roll-back": _Action(training.ReleaseForm, training.roll_back, "/training"),
+    "/policy/apply": _Action(policy.PolicyForm, policy.apply, "/policy"),
 }
 _STATIC = [f"/static/{name}" for name in ASSETS]
 
@@ -102,12 +104,12 @@ class Console:
         self._sessions.end(request, response := redirect("/login"))
         return response
 
-    async def _show(self, it: _Page, request: web.Request) -> web.Response:
+    async def _show(self, it: _PageRoute, request: web.Request) -> web.Response:
         if not (session := self._sessions.find(request)):
             return redirect("/login")
         return await asyncio.to_thread(self._render, it, request, session)
 
-    def _render(self, it: _Page, request: web.Request, session: Session) -> web.Response:
+    def _render(self, it: _PageRoute, request: web.Request, session: Session) -> web.Response:
         service, message = self._service, None
         if "Fedward-Refresh" not in request.headers:  # another tab must not take this one's message
             message, session.message = session.message, None
@@ -134,9 +136,9 @@ class Console:
             done = await asyncio.to_thread(
                 it.do, self._service, _parse(fields, it.form), session.user
             )
-            session.message = Message("good", done)
+            session.message = FlashMessage("good", done)
         except (FedwardError, sqlite3.Error) as error:
-            session.message = Message("bad", f"That was not done: {error}.")
+            session.message = FlashMessage("bad", f"That was not done: {error}.")
         return redirect(it.then)
 
     def _login_page(self, status: int = 200, name: str = "", problem: str = "") -> web.Response:

@@ -12,11 +12,11 @@ from coordinator.store.records import ReleaseRecord, RoundRecord
 _LISTED_ROUNDS = 10
 
 
-class Switch(Struct):
+class SwitchForm(Struct):
     on: bool
 
 
-class Release(Struct):
+class ReleaseForm(Struct):
     number: int
 
 
@@ -50,20 +50,20 @@ def start(service: Service, _: Struct, user: str) -> str:
     return "A training run was asked for. It begins once the fleet is free, and not paused."
 
 
-def pause(service: Service, form: Switch, user: str) -> str:
+def pause(service: Service, form: SwitchForm, user: str) -> str:
     service.rollout.pause(form.on, by=user)
     return "Training and releases are paused. Detection goes on." if form.on else "Resumed."
 
 
-def require_approval(service: Service, form: Switch, user: str) -> str:
+def require_approval(service: Service, form: SwitchForm, user: str) -> str:
     service.rollout.require_approval(form.on, by=user)
     return f"Releases now need {'' if form.on else 'no '}approval."
 
 
-def approve(service: Service, form: Release, user: str) -> str:
+def approve(service: Service, form: ReleaseForm, user: str) -> str:
     return f"Release {service.rollout.approve(form.number, by=user).number} is approved."
 
 
-def roll_back(service: Service, form: Release, user: str) -> str:
+def roll_back(service: Service, form: ReleaseForm, user: str) -> str:
     reissued = service.rollout.roll_back(form.number, by=user)
     return f"The model of release {form.number} is live, as release {reissued.number}."

@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 
 from bench.evaluation import baselines, decisions, learners
 from bench.evaluation.laboratory import results_of
-from bench.evaluation.runs import Run, Source, seeded
+from bench.evaluation.runs import Experiment, LabelledFiles, seeded
 from bench.evaluation.studies import USUAL, evaluate
 from bench.recipes import Recipe
 from coordinator.releases import release_gate
@@ -94,10 +94,10 @@ def test_the_other_studies(file, out, tmp_path):
     names = "label-noise", "input-noise", "personal", "new-class", "answers", "transfer"
     batch = table(1000, seed=1)
     batch["label"][batch["label"] == "exfiltration"] = "benign"
-    target = Source.of([write_table(tmp_path / "other.csv", batch)])
+    target = LabelledFiles.of([write_table(tmp_path / "other.csv", batch)])
     runs = shutil.copytree(out / "runs", tmp_path / "runs")
     with ThreadPoolExecutor(1) as executor:
-        run = Run(Source.of([file]), RECIPE)
+        run = Experiment(LabelledFiles.of([file]), RECIPE)
         studies = evaluate(run, names, executor, runs, seeds=1, target=target).studies
     assert set(studies) == {"detection", *names}
     carried = studies["transfer"].tables["figures"].rows
@@ -109,13 +109,13 @@ def test_the_other_studies(file, out, tmp_path):
 def test_a_detector_that_the_gate_would_refuse_is_said_to_be(file, tmp_path, monkeypatch):
     monkeypatch.setattr(release_gate, "MAX_ECE", -1)
     with ThreadPoolExecutor(1) as executor:
-        run = Run(Source.of([file]), Recipe(Plan(rounds=1), gateways=3))
+        run = Experiment(LabelledFiles.of([file]), Recipe(Plan(rounds=1), gateways=3))
         finding = evaluate(run, [], executor, tmp_path, seeds=1).studies["detection"]
     assert "A running fleet would not release 1 of 1: at seed 0, its " in finding.summary
 
 
 def test_runs_that_ended_outlive_a_failure(file, tmp_path, monkeypatch):
-    good = Run(Source.of([file]), RECIPE, "decision tree")
+    good = Experiment(LabelledFiles.of([file]), RECIPE, "decision tree")
     monkeypatch.setitem(learners.LEARNERS, "failing", lambda *_: wait_for_a_result(tmp_path))
     with ThreadPoolExecutor(1) as executor, pytest.raises(InputError, match="interrupted"):
         results_of([good, msgspec.structs.replace(good, learner="failing")], executor, tmp_path)
@@ -145,7 +145,7 @@ def test_workers_end_when_their_parent_is_killed():
 
 def test_a_worker_refuses_a_file_that_has_changed(tmp_path):
     path = write_table(tmp_path / "rows.csv", table(200))
-    run = Run(Source.of([path]), RECIPE, "decision tree")
+    run = Experiment(LabelledFiles.of([path]), RECIPE, "decision tree")
     write_table(path, table(200, seed=1))
     with pytest.raises(InputError, match="the data differs"):
         learners.perform(run)
@@ -160,7 +160,7 @@ def test_a_worker_refuses_a_file_that_has_changed(tmp_path):
 )
 def test_a_study_that_cannot_be_made_is_refused_before_any_run(file, tmp_path, study, message):
     with pytest.raises(InputError, match=message):
-        evaluate(Run(Source.of([file]), RECIPE), [study], None, tmp_path, seeds=1)
+        evaluate(Experiment(LabelledFiles.of([file]), RECIPE), [study], None, tmp_path, seeds=1)
 
 
 def test_the_studies_that_need_torch(file, out, tmp_path, monkeypatch):
@@ -168,7 +168,7 @@ def test_the_studies_that_need_torch(file, out, tmp_path, monkeypatch):
     monkeypatch.setattr(decisions, "_EXPLAINED", 40)
     runs = shutil.copytree(out / "runs", tmp_path / "runs")
     with ThreadPoolExecutor(1) as executor:
-        run, names = Run(Source.of([file]), RECIPE), ["networks", "cost-steps"]
+        run, names = Experiment(LabelledFiles.of([file]), RECIPE), ["networks", "cost-steps"]
         studies = evaluate(run, names, executor, runs, seeds=1, rounds=3).studies
     networks = studies["networks"].tables["figures"].rows
     assert min(networks["CNN"]["f1"].mean, networks["LSTM"]["f1"].mean) > 0.9

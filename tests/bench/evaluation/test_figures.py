@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binomtest
 from sklearn import metrics as reference
 
-from bench.dataset import Dataset, Part
+from bench.dataset import Dataset, Split
 from bench.evaluation import checks
 from bench.evaluation.canonical import as_canonical, canonical_columns
 from bench.evaluation.estimates import Judge, at_most
@@ -22,7 +22,7 @@ CLASSES = ("benign", "exfiltration", "flood")
 def dataset(training, test):
     def part(batch):
         rows = np.arange(len(batch["label"]))
-        return Part.of(TABLE, batch | {"row": rows, "file": 0 * rows}, Architecture())
+        return Split.of(TABLE, batch | {"row": rows, "file": 0 * rows}, Architecture())
 
     return Dataset(TABLE, CLASSES, part(training), part(test), "test file")
 

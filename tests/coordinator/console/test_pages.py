@@ -7,13 +7,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from bench.demo import synthetic_coordinator
-from coordinator.pki.enrolment import Office
+from coordinator.pki.enrolment import CertificateAuthority
 from coordinator.service import Service
 from coordinator.store.records import Observation, ReleaseRecord
 from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.detect.costs import Costs
 from edge_sdk.mqtt.participant import Participant
-from edge_sdk.protocol.messages import Status
+from edge_sdk.protocol.messages import HeartbeatStatus
 from tests.consoles import Client
 from tests.gateways import until
 
@@ -36,9 +36,12 @@ def test_a_new_fleets_pages_say_what_is_to_come(client):
 
 def test_gateways_in_trouble_come_first(fresh, client, tmp_path):
     fresh.rollout.pause(True)
-    authority = Office.load(tmp_path / "authority").authority
+    authority = CertificateAuthority.load(tmp_path / "authority").authority
     with ExitStack() as stack:
-        for name, status in {"a": Status(9, 1, "", 10), "b": Status(4, 2, "<b>disk", 2500)}.items():
+        for name, status in {
+            "a": HeartbeatStatus(9, 1, "", 10),
+            "b": HeartbeatStatus(4, 2, "<b>disk", 2500),
+        }.items():
             identity = authority.enrol(name)
             gateway = Participant(identity, fresh.broker, work=id, on_release=id, heartbeat_s=0.5)
             stack.enter_context(gateway).report(status)

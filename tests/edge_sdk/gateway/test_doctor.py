@@ -6,7 +6,7 @@ from bench.timings.device import WARD_BUNDLE
 from bench.ward import ward_flows, write_conn_log
 from coordinator.fleet.embedded_broker import embedded_broker
 from edge_sdk.detect import runtime
-from edge_sdk.gateway.doctor import check_up
+from edge_sdk.gateway.doctor import run_checks
 
 
 def outcomes(result):
@@ -55,7 +55,7 @@ def test_each_fault_is_named_with_its_remedy(fedward, settings):
 )
 def test_every_path_is_checked(tmp_path, lines, subject, cause):
     (tmp_path / "gateway.toml").write_text(f'state = "state"\n{lines}')
-    (fault,) = (each for each in check_up(tmp_path / "gateway.toml") if each.advice)
+    (fault,) = (each for each in run_checks(tmp_path / "gateway.toml") if each.advice)
     assert fault.subject == subject
     assert cause in fault.found
 
@@ -63,7 +63,7 @@ def test_every_path_is_checked(tmp_path, lines, subject, cause):
 def test_a_runtime_that_cannot_learn_needs_a_model(tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "CAN_BUILD", False)
     (tmp_path / "gateway.toml").write_text('state = "state"')
-    (fault,) = (each for each in check_up(tmp_path / "gateway.toml") if each.advice)
+    (fault,) = (each for each in run_checks(tmp_path / "gateway.toml") if each.advice)
     assert fault.subject == "detector"
 
 

@@ -17,7 +17,7 @@ from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway import training_process
-from edge_sdk.gateway.jobs import Result
+from edge_sdk.gateway.jobs import JobResult
 from edge_sdk.gateway.sample import unpack_runs
 from edge_sdk.trust.merkle import Frontier
 from tests.gateways import (
@@ -135,7 +135,8 @@ def test_a_runtime_that_cannot_build_a_detector_is_given_no_job_that_must(tmp_pa
         until(lambda: gateway._watch.sample.runs_taken)
         assert gateway._trainer.learn_if_due() is None
         assert (
-            training_process._from_sample(gateway._trainer._job(), Architecture(), Result()) == []
+            training_process._from_sample(gateway._trainer._job(), Architecture(), JobResult())
+            == []
         )
 
 

@@ -3,10 +3,10 @@ from contextlib import closing
 import pytest
 
 from bench.wire import WiredFleet
-from edge_sdk.gateway.database import Store
-from edge_sdk.gateway.link_budget import MONTH_S, Meter
+from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
 from edge_sdk.gateway.settings import MB, Limits
-from edge_sdk.protocol.messages import Status
+from edge_sdk.protocol.messages import HeartbeatStatus
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.service.health import Health
 from edge_sdk.trust.bundle_file import sign_release
@@ -16,17 +16,17 @@ LIMITS = Limits(link_mb_a_month=10)
 
 @pytest.fixture
 def store(tmp_path):
-    with closing(Store(tmp_path, LIMITS, Health())) as opened:
+    with closing(GatewayDatabase(tmp_path, LIMITS, Health())) as opened:
         yield opened
 
 
 def test_training_goes_first_and_a_new_month_brings_it_back(store):
-    meter, declined = Meter(LIMITS, store), []
+    meter, declined = LinkBudget(LIMITS, store), []
     for used_mb in range(11):
         meter.read(used_mb * MB, MONTH_S - 1)
         declined += [kind for kind in meter.declines if kind not in declined]
     assert declined == ["survey", "train", "moments", "evaluate", "observe", "release"]
-    restarted = Meter(LIMITS, store)
+    restarted = LinkBudget(LIMITS, store)
     restarted.read(0, MONTH_S - 1)
     assert "release" in restarted.declines
     restarted.read(0, MONTH_S)
@@ -34,13 +34,13 @@ def test_training_goes_first_and_a_new_month_brings_it_back(store):
 
 
 def test_heartbeats_slow_down_to_fit_the_link(store):
-    assert Meter(Limits(), store).heartbeat_s == 60
-    assert Meter(LIMITS, store).heartbeat_s > 1000
+    assert LinkBudget(Limits(), store).heartbeat_s == 60
+    assert LinkBudget(LIMITS, store).heartbeat_s > 1000
 
 
 def test_what_a_gateway_declines_is_not_sent_to_it():
     fleet = WiredFleet({"hub": lambda task: None})
-    fleet.members["hub"].status = Status(declines=("train", "release"))
+    fleet.members["hub"].status = HeartbeatStatus(declines=("train", "release"))
     fleet.wait(1)
     result = fleet.run(Task("train", b"", bytes(50_000)))
     assert result.bytes_down == 0
@@ -48,6 +48,6 @@ def test_what_a_gateway_declines_is_not_sent_to_it():
     fleet.post(fleet.hub.publish(sign_release(fleet.identity, 1, b"model"), None, fleet.now))
     fleet.wait(5)
     assert not fleet.releases
-    fleet.members["hub"].status = Status()
+    fleet.members["hub"].status = HeartbeatStatus()
     fleet.wait(5)
     assert fleet.releases

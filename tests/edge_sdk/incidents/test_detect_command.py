@@ -11,7 +11,7 @@ from coordinator.training.federation import Plan
 from edge_sdk import Detector, read_flows
 from edge_sdk.flows import FLOWS, read_labelled
 from edge_sdk.incidents.from_files import incidents_in
-from edge_sdk.incidents.triage import Policy, Triage
+from edge_sdk.incidents.triage import SitePolicy, Triage
 from tests.gateways import START, configure, write_model
 from tests.samples import TABLE, table, train
 
@@ -48,7 +48,7 @@ def test_a_federated_detector_acts_alike_on_every_sensors_format(shared, tmp_pat
         write(flows, log := tmp_path / "log")
         detector = Detector.from_bytes(bundle)
         actions = np.concatenate([detector.score(each).actions for each in read_flows(log, FLOWS)])
-        found = incidents_in([log], detector, Triage(Policy()))
+        found = incidents_in([log], detector, Triage(SitePolicy()))
         outcomes.append((actions.tolist(), {(i.host, i.action) for i in found}))
     assert {"benign", "intrusion"} <= set(outcomes[0][0])
     assert outcomes[0] == outcomes[1] == outcomes[2]

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from bench.sensors import port_scan, probes, spoofed_flood
 from edge_sdk import Detector, Explanation, Reason
 from edge_sdk.detect.bundle import Calibration
-from edge_sdk.detect.ensemble import Panel
+from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.incidents.devices import Device, read_leases
 from edge_sdk.incidents.rules import Rule
-from edge_sdk.incidents.triage import Policy, Triage
+from edge_sdk.incidents.triage import SitePolicy, Triage
 from tests.gateways import START, ward_model
 
 PUMP = "aa:bb:cc:00:00:01"
@@ -38,7 +38,7 @@ class Scripted:
 
 
 def reports(batch, triage=None, *, size=4096, opinions=Scripted, **policy):
-    triage, findings = triage or Triage(Policy(**policy)), []
+    triage, findings = triage or Triage(SitePolicy(**policy)), []
     for start in range(0, len(batch["ts"]), size):
         part = select(batch, slice(start, start + size))
         findings += triage.take(part, opinions(part))
@@ -56,7 +56,7 @@ def texts(*values):
 @pytest.mark.parametrize("size", [1, 7, 4096])
 @pytest.mark.parametrize("attack", [port_scan, spoofed_flood])
 def test_an_attack_is_one_incident_however_it_is_batched(attack, size):
-    panel = Panel({"model": Detector(ward_model())})
+    panel = Ensemble({"model": Detector(ward_model())})
     (incident,) = closed(attack(600, START), size=size, opinions=panel.hear)
     assert incident.action == "intrusion"
     assert incident.flows > 590
@@ -86,14 +86,14 @@ def test_it_closes_after_ten_quiet_minutes(gap, incidents, size):
 
 
 def test_it_closes_when_time_passes_with_no_flow_at_all():
-    triage, batch = Triage(Policy(), live=True), probes(5, START)
+    triage, batch = Triage(SitePolicy(), live=True), probes(5, START)
     triage.take(batch, Scripted(batch))
     assert not triage.elapse(599)
     assert [finding.incident.state for finding in triage.elapse(2)] == ["closed"]
 
 
 def test_a_file_from_an_earlier_day_keeps_its_incidents_apart():
-    triage = Triage(Policy())
+    triage = Triage(SitePolicy())
     triage.take(later := probes(1, START + 1e6), Scripted(later))
     assert len(closed(probes(3, START, gap=700), triage)) == 4
 
@@ -137,7 +137,7 @@ def test_a_flood_does_not_swallow_a_resident_that_attacks_the_same_server():
 def test_open_incidents_are_bounded_and_no_flow_is_lost():
     batch = spoofed_flood(3000, START, dst_port=np.arange(3000))
     batch["dst_ip"] = batch["src_ip"][::-1]
-    incidents = closed(batch, Triage(Policy(), most_open=16), size=500)
+    incidents = closed(batch, Triage(SitePolicy(), most_open=16), size=500)
     assert len(incidents) == 9
     assert sum(each.flows for each in incidents) == 3000
 
@@ -145,7 +145,7 @@ def test_open_incidents_are_bounded_and_no_flow_is_lost():
 def test_referrals_past_the_budget_get_the_cheaper_action_and_are_counted():
     p = np.array([0.1, 0.1, 0.1, 0.5])
     day = [probes(4, START + start, gap=700, p=p) for start in (0, 90_000)]
-    triage = Triage(Policy(referrals_a_day=2))
+    triage = Triage(SitePolicy(referrals_a_day=2))
     actions = [each.action for each in closed(in_time_order(day), triage, size=1)]
     assert actions == ["refer", "refer", "intrusion"] * 2
     assert triage.counts.referrals_over_budget == 4
@@ -165,12 +165,12 @@ def test_an_alert_with_an_unfaithful_explanation_is_referred_until_one_is_faithf
 
 def test_a_budget_of_one_explanation_does_not_keep_an_attack_a_referral():
     batch = probes(200, START, p=np.where(np.arange(200) < 150, 0.3, 0.99))
-    (incident,) = closed(batch, Triage(Policy(), explanations=1), size=1)
+    (incident,) = closed(batch, Triage(SitePolicy(), explanations=1), size=1)
     assert (incident.action, [each.p for each in incident.examples]) == ("intrusion", [0.99])
 
 
 def test_the_faithfulness_floor_is_the_bundles():
-    panel = Panel({"model": Detector(replace(ward_model(), faithfulness_floor=1.0))})
+    panel = Ensemble({"model": Detector(replace(ward_model(), faithfulness_floor=1.0))})
     assert closed(port_scan(100, START), opinions=panel.hear)[0].action == "refer"
 
 
@@ -214,7 +214,7 @@ def test_criticality_at_either_end_sets_the_cost_of_a_miss(address):
     ],
 )
 def test_the_allow_list_suppresses_and_counts(parts, covers):
-    triage = Triage(Policy(device=(Device("pump", mac=PUMP),), allow=(Rule("why", **parts),)))
+    triage = Triage(SitePolicy(device=(Device("pump", mac=PUMP),), allow=(Rule("why", **parts),)))
     assert bool(closed(probes(9, START, src_mac=PUMP), triage)) != covers
     assert triage.counts.suppressed == ({"why": 9} if covers else {})
 
@@ -225,7 +225,7 @@ def test_the_allow_list_suppresses_and_counts(parts, covers):
 def test_a_new_address_does_not_change_who_a_device_is(column, host):
     addresses = texts("10.0.0.1", "10.0.0.2")
     batch = probes(2, START, gap=300, src_ip=addresses, **({column: host} if column else {}))
-    triage = Triage(Policy())
+    triage = Triage(SitePolicy())
     if not column:
         triage.directory.leases = dict.fromkeys(addresses, PUMP)
     (incident,) = closed(batch, triage)
@@ -252,8 +252,8 @@ def test_leases_are_read(text):
 
 def test_of_two_detectors_the_higher_p_counts():
     blind = Detector(replace(ward_model(), calibration=Calibration(0, -9)))
-    alone = closed(port_scan(99, START), opinions=Panel({"own": Detector(ward_model())}).hear)
-    assert not closed(port_scan(99, START), opinions=Panel({"fleet": blind}).hear)
+    alone = closed(port_scan(99, START), opinions=Ensemble({"own": Detector(ward_model())}).hear)
+    assert not closed(port_scan(99, START), opinions=Ensemble({"fleet": blind}).hear)
     for pair in (blind, Detector(ward_model())), (Detector(ward_model()), blind):
-        panel = Panel(dict(zip(("fleet", "own"), pair, strict=True)))
+        panel = Ensemble(dict(zip(("fleet", "own"), pair, strict=True)))
         assert closed(port_scan(99, START), opinions=panel.hear) == alone

@@ -10,7 +10,7 @@ from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.queries import FIXED_POINT, MAX_CLASS_RATIO, MAX_WEIGHT, Train
 from edge_sdk.learn.site import Site
 from edge_sdk.models.compact import Compact
-from edge_sdk.privacy.budget import Budget, SiteBudget
+from edge_sdk.privacy.budget import RowBudget, SiteBudget
 from edge_sdk.protocol.tasks import Task
 from tests.fleets import CLASSES, database, federate, labelled
 from tests.samples import TABLE, table, train
@@ -57,7 +57,7 @@ def test_a_favoured_class_cannot_lift_an_update_past_the_greatest_weight():
     assert counts["weight"] == MAX_WEIGHT * FIXED_POINT
 
 
-@pytest.mark.parametrize(("name", "kind"), [("budget", Budget), ("site_budget", SiteBudget)])
+@pytest.mark.parametrize(("name", "kind"), [("budget", RowBudget), ("site_budget", SiteBudget)])
 def test_a_private_gateways_training_counts_say_nothing_of_its_rows(name, kind):
     sites = (holding(*own, **{name: kind(database(), 1)}) for own in ([], ["benign"], CLASSES))
     assert len({answer(site).counts.tobytes() for site in sites}) == 1
@@ -68,7 +68,7 @@ def test_with_epsilon_a_sites_shares_of_the_classes_do_not_move_its_start(monkey
     monkeypatch.setattr(
         site_module, "train_locally", lambda _, start, *a, **k: starts.append(start) or start
     )
-    answer(holding("benign", budget=Budget(database(), 1)))
+    answer(holding("benign", budget=RowBudget(database(), 1)))
     plain = answer(holding("benign"))
     assert [np.array_equal(start, HALVES) for start in starts] == [True, False]
     assert not plain.update.any()  # and the tilt itself is never sent

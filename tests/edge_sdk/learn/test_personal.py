@@ -71,7 +71,7 @@ def test_the_last_layer_read_from_a_graph_and_written_back_gives_the_same_output
         network = Layered(encoder_for(schema).width, stack_for(schema, 3))
         graph = export_graph(network, network.initial(np.random.default_rng(0)))
         release = Model(schema, release.classes, graph)
-    scorer, head = Scorer(release), personal._Head(release.graph)
+    scorer, head = Scorer(release), personal._OutputLayer(release.graph)
     inputs = scorer.encoder.encode(site(1)[0])
     rewritten = personal.Runtime(head.graph_with(*head.read()))
     np.testing.assert_array_equal(rewritten.run(inputs), scorer.runtime.run(inputs))

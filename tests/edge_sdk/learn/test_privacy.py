@@ -25,7 +25,7 @@ from edge_sdk.models.compact import Compact, logit_gradient
 from edge_sdk.models.export import export_graph
 from edge_sdk.models.networks import network_for
 from edge_sdk.privacy import budget as privacy
-from edge_sdk.privacy.budget import Budget
+from edge_sdk.privacy.budget import RowBudget
 from tests.fleets import CLASSES, accuracy, database, federate, labelled, site, task
 from tests.samples import TABLE, table, train
 
@@ -47,7 +47,7 @@ ROWS = np.arange(1, 5, dtype=np.uint64)
 @pytest.fixture
 def path(tmp_path):
     """A database in which the first two rows have spent half of their allowance."""
-    Budget(database(tmp_path / "state"), 1).spend(ROWS[:2], 0.5)
+    RowBudget(database(tmp_path / "state"), 1).spend(ROWS[:2], 0.5)
     return tmp_path / "state"
 
 
@@ -62,14 +62,14 @@ def noiseless(monkeypatch):
 
 
 def test_spent_rows_retire_and_new_ones_start_fresh_across_a_restart(path):
-    budget = Budget(database(path), 1)
+    budget = RowBudget(database(path), 1)
     assert budget.spend(ROWS, 0.4).all()
     assert budget.spend(ROWS, 0.01).tolist() == [False, False, True, True]
     assert budget.accountant.epsilon(budget.most_spent) == pytest.approx(1)
 
 
 def test_a_row_that_leaves_and_returns_is_not_fresh(path):
-    budget = Budget(database(path), 1)
+    budget = RowBudget(database(path), 1)
     budget.spend(ROWS[2:], 0.01)
     assert budget.spend(ROWS, 0.5).tolist() == [False, False, True, True]
 
@@ -89,36 +89,36 @@ def test_a_row_that_leaves_and_returns_is_not_fresh(path):
 )
 def test_damage_retires_every_row_held(path, damage):
     database(path).executescript(damage)
-    Budget(database(path), 1)  # and a restart before the next task does not forget it
-    budget = Budget(database(path), 1)
+    RowBudget(database(path), 1)  # and a restart before the next task does not forget it
+    budget = RowBudget(database(path), 1)
     assert not budget.spend(ROWS[:3], 0.01).any()
     assert budget.spend(ROWS, 0.01).tolist() == [False, False, False, True]
 
 
 def test_a_backup_declared_lost_gives_no_row_its_allowance_back(path):
     backup = shutil.copy(path, path.with_name("backup"))
-    assert not Budget(database(backup), 1, lost=True).spend(ROWS, 0.01).any()
+    assert not RowBudget(database(backup), 1, lost=True).spend(ROWS, 0.01).any()
 
 
 def test_a_new_epsilon_retires_the_rows_that_have_paid(path):
-    assert Budget(database(path), 2).spend(ROWS, 0.01).tolist() == [False, False, True, True]
+    assert RowBudget(database(path), 2).spend(ROWS, 0.01).tolist() == [False, False, True, True]
 
 
 def test_a_newer_record_is_refused(path):
     database(path).executescript("UPDATE privacy_pools SET version = 2")
     with pytest.raises(InputError, match="newer"):
-        Budget(database(path), 1)
+        RowBudget(database(path), 1)
 
 
 def test_only_rows_no_longer_held_are_forgotten(path, monkeypatch):
     monkeypatch.setattr(privacy, "MAX_ROWS", 1)
-    Budget(database(path), 1).spend(ROWS[:1], 0.01)
-    assert Budget(database(path), 1).spend(ROWS[:2], 0.5).tolist() == [False, True]
+    RowBudget(database(path), 1).spend(ROWS[:1], 0.01)
+    assert RowBudget(database(path), 1).spend(ROWS[:2], 0.5).tolist() == [False, True]
 
 
 def test_spending_is_stored_before_an_answer_exists(path):
     own = database(path)
-    gateway = Site(TABLE, *labelled(), budget=Budget(own, 1))
+    gateway = Site(TABLE, *labelled(), budget=RowBudget(own, 1))
     gateway.work(task(SURVEY))
     assert database(path).execute("SELECT total FROM privacy_pools").fetchone() == (0.6,)
     own.execute("PRAGMA query_only = ON")
@@ -134,7 +134,7 @@ def test_asking_again_and_again_soon_yields_noise_alone(noiseless):
 
 
 def test_another_window_or_label_does_not_make_a_row_new(noiseless):
-    (cells, labels), budget = labelled(), Budget(database(), 1)
+    (cells, labels), budget = labelled(), RowBudget(database(), 1)
     Site(TABLE, cells, labels, budget=budget).work(task(replace(SURVEY, privacy_share=0.9)))
     again = Site(TABLE, np.hstack([cells, cells[::-1]]), labels[::-1], budget=budget)
     assert not again.work(task(SURVEY)).counts[1:].any()
@@ -144,12 +144,12 @@ def test_another_window_or_label_does_not_make_a_row_new(noiseless):
 def test_one_row_changes_the_counts_by_no_more_than_the_noise_hides(question, noiseless):
     cells, labels = labelled(50)
     with_it, without = (
-        Site(TABLE, cells[first:], labels[first:], budget=Budget(database(), 1))
+        Site(TABLE, cells[first:], labels[first:], budget=RowBudget(database(), 1))
         .work(task(question, MODEL.encode()))
         .counts
         for first in (0, 1)
     )
-    hidden = noiseless() / Budget(database(), 1).accountant.multiplier(question.privacy_share)
+    hidden = noiseless() / RowBudget(database(), 1).accountant.multiplier(question.privacy_share)
     # Swapping it for another row, as in a full sample, would change twice as many.
     assert np.linalg.norm(with_it - without) * 2**0.5 == pytest.approx(hidden)
 

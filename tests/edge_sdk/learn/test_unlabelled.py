@@ -10,7 +10,7 @@ from edge_sdk.flows.batches import constant, in_time_order, select
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.thresholds import pinned_calibration
-from edge_sdk.learn.unlabelled import Labelled, cells_of, training_rows
+from edge_sdk.learn.unlabelled import TrainingRows, cells_of, training_rows
 from edge_sdk.synthetic.attacks import ATTACKS
 from edge_sdk.synthetic.benign import failed_calls
 
@@ -98,7 +98,7 @@ def test_screening_keeps_a_beacons_harmless_twins(habit):
 
 def test_a_fleets_detector_screens_out_what_only_it_knows():
     shares = calls("198.18.0.7", 443, every=2, packets=(9, 8), sizes=(1100, 3900))
-    answers = Labelled(cells_of(shares)[:200], constant("mining", 200))
+    answers = TrainingRows(cells_of(shares)[:200], constant("mining", 200))
     fleet = take_as_ordinary([EARLIER], answers)
     assert Detector(fleet).score(shares).classes[-1] == "mining"
     assert screen([shares], fleet=fleet).set_aside[0].looks_like == "mining"

@@ -5,7 +5,7 @@ import pytest
 from edge_sdk.errors import InputError
 from edge_sdk.learn import site as site_module
 from edge_sdk.learn.observation import Unobserved
-from edge_sdk.learn.queries import Observe, Question
+from edge_sdk.learn.queries import Observe, Query
 from edge_sdk.privacy.accountant import DELTA, Accountant
 from edge_sdk.trust import secure_random
 from tests.fleets import CLASSES, federate, labelled, site, task
@@ -38,7 +38,7 @@ def test_far_from_one_a_fixed_order_errs_on_the_safe_side(epsilon):
 
 def test_the_noise_of_a_whole_run_adds_up_to_the_epsilon_reported(monkeypatch):
     events, watched = [], site(epsilon=1)
-    train_locally, pack_privately = site_module.train_locally, Question.pack_privately
+    train_locally, pack_privately = site_module.train_locally, Query.pack_privately
 
     def train(*args, settings, private, **rest):
         events.append(sampled(private.multiplier, private.sampling_rate, settings.steps))
@@ -49,7 +49,7 @@ def test_the_noise_of_a_whole_run_adds_up_to_the_epsilon_reported(monkeypatch):
         return pack_privately(question, counts, multiplier)
 
     monkeypatch.setattr(site_module, "train_locally", train)
-    monkeypatch.setattr(Question, "pack_privately", pack)
+    monkeypatch.setattr(Query, "pack_privately", pack)
     federation, names, training = federate([watched.work], rounds=6)
     model, _ = federation.finish(names, federation.export(names, training))
     traffic, players = Unobserved(epsilon=1), len(model.schema.players())

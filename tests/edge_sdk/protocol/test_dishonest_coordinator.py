@@ -5,12 +5,12 @@ from hashlib import sha256
 import pytest
 from msgspec.structs import replace
 
-from coordinator.fleet.sessions import Contact, Shipment
+from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession
 from edge_sdk.protocol import shamir
 from edge_sdk.protocol.envelope import Envelope, Header, Kind, box_between, seal
 from edge_sdk.protocol.masking import seed_hash
 from edge_sdk.protocol.messages import (
-    Advert,
+    AdvertiseKeys,
     Announcement,
     CatchUp,
     Confirmations,
@@ -57,10 +57,13 @@ class Script:
             invitation = Invitation(announcement, CatchUp(since, proof), chunks_follow)
             return contact.letter(Kind.INVITATION, 1, b"", invitation)
 
-        head, shipment = self.fleet.ledger.head, Shipment(self.me, 1, encode(task(3, model)), offer)
+        head, shipment = (
+            self.fleet.ledger.head,
+            ChunkedTransfer(self.me, 1, encode(task(3, model)), offer),
+        )
         announcement = Announcement(1, 1, shipment.parcel, 1e3, head.note, 0)
         for name in to:
-            mail = shipment.send(Contact(self.me, self.fleet.identities[name].certificate))
+            mail = shipment.send(GatewaySession(self.me, self.fleet.identities[name].certificate))
             self.adverts[name] = self._tell(name, *(wire for _, wire in mail))
 
     def entries(self, members):
@@ -70,7 +73,7 @@ class Script:
         """An entry for a party whose keys the coordinator holds."""
         original = self.adverts[like]
         keys = {"share_key": b"\1" * 32, "mask_key": b"\2" * 32} | changes
-        body = encode(replace(decode(original.body, Advert), **keys))
+        body = encode(replace(decode(original.body, AdvertiseKeys), **keys))
         header = replace(original.header, sender=identity.name)
         return identity.certificate, seal(identity, header, body)
 
@@ -123,7 +126,7 @@ def test_the_script_can_finish_a_round_when_it_is_honest():
     reveals = it.unmask(it.names, it.survivors(it.names, it.names).values())
     shares = [it.read(reveals[name], Reveal).shares[0] for name in it.names[:3]]
     seed = shamir.Combiner([0, 1, 2]).combine(shares)
-    assert seed_hash(seed) == decode(it.adverts["g00"].body, Advert).seed_hash
+    assert seed_hash(seed) == decode(it.adverts["g00"].body, AdvertiseKeys).seed_hash
 
 
 def test_a_different_model_for_one_gateway():
@@ -193,7 +196,7 @@ def test_a_revocation_list_withheld_from_one_gateway():
 @pytest.mark.parametrize("top_bit", [0, 128])
 def test_an_accomplice_that_copies_a_key(top_bit):
     it = Script(3).honest_until("share")
-    key = decode(it.adverts["g01"].body, Advert).mask_key
+    key = decode(it.adverts["g01"].body, AdvertiseKeys).mask_key
     copy = it.forge(
         it.fleet.identities["g02"], "g02", mask_key=key[:31] + bytes([key[31] ^ top_bit])
     )

@@ -7,7 +7,7 @@ from nacl.public import PrivateKey
 from edge_sdk.protocol import shamir
 from edge_sdk.protocol.envelope import box_between
 from edge_sdk.protocol.masking import Vector, pair_seed
-from edge_sdk.protocol.messages import Advert, Reveal
+from edge_sdk.protocol.messages import AdvertiseKeys, Reveal
 from edge_sdk.trust.encoding import decode
 from tests.edge_sdk.protocol.fleets import contribution, task
 from tests.edge_sdk.protocol.test_dishonest_coordinator import Script
@@ -31,7 +31,7 @@ def test_the_secret_that_a_round_reveals_leaves_an_upload_masked(said_to_survive
         if seed:
             vector.mask(seed, subtract=True)
         for name in peers if key else ():
-            advert = decode(it.adverts[name].body, Advert)
+            advert = decode(it.adverts[name].body, AdvertiseKeys)
             where = advert.announcement, it.groups[name], ("g00", name)
             vector.mask(pair_seed(key, advert.mask_key, *where), subtract=True)
         return np.mean(abs(vector.read(()).update - contribution("g00").update) < 1.5)

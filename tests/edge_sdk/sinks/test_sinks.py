@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from bench.sensors import port_scan
 from edge_sdk import Detector, Notice
-from edge_sdk.detect.ensemble import Panel
+from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.flows import Flow
-from edge_sdk.incidents.triage import Policy, Triage
+from edge_sdk.incidents.triage import SitePolicy, Triage
 from edge_sdk.sinks.formats import FORMATS, Event, cef, community_id, eve, ocsf, text
 from edge_sdk.sinks.outlets import FileOutlet, Sink, SyslogOutlet
 from tests.gateways import START, Watched, configure, lines_of, until, ward_model
@@ -25,8 +25,8 @@ HOSTILE = 'a|b=c\\d\n<1>1 "e"\r\x1b[2J\u2028\0 src=6.6.6.6'
 @pytest.fixture(scope="module")
 def event():
     batch = port_scan(100, START)
-    opinions = Panel({"model": Detector(ward_model())}).hear(batch)
-    return Event(START + 0.25, "icu", Triage(Policy()).take(batch, opinions)[0].incident)
+    opinions = Ensemble({"model": Detector(ward_model())}).hear(batch)
+    return Event(START + 0.25, "icu", Triage(SitePolicy()).take(batch, opinions)[0].incident)
 
 
 @pytest.mark.parametrize(
