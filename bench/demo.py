@@ -64,7 +64,7 @@ def synthetic_coordinator(folder: Path, port: int = 0) -> Iterator[Service]:
     CertificateAuthority.create("synthetic", folder / "authority").open_epoch(
         folder / "coordinator/keys"
     )
-    settings = central.Settings(
+    settings = central.CoordinatorSettings(
         keys=folder / "coordinator/keys",
         state=folder / "coordinator/state",
         web=central.Web(port=port),
@@ -80,13 +80,15 @@ def _gateway(folder: Path, service: Service, seed: int) -> Gateway:
     (labelled := folder / "labelled").mkdir()
     write_conn_log(ward_flows(_LABELLED_FLOWS, seed), labelled / "conn.log")
     return Gateway(
-        local.Settings(
+        local.GatewaySettings(
             name=folder.name,
             state=folder / "state",
             model=folder.with_name("factory.fwb"),
             device=tuple(Device(name, address=at) for at, name in DEVICE_NAMES.items()),
             learning=local.Learning(own=False, labelled=labelled),
-            fleet=local.Fleet(str(service.broker), folder / "keys", min_rows=10, share="full"),
+            fleet=local.FleetSettings(
+                str(service.broker), folder / "keys", min_rows=10, share="full"
+            ),
             limits=local.Limits(heartbeat_s=3),
         )
     )

@@ -20,7 +20,7 @@ from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.protocol.messages import MAX_VERDICTS, CaseAnswer
 from edge_sdk.sinks.formats import Event
 
-__all__ = ["Answer", "Case", "Cases", "Counts", "Filed"]
+__all__ = ["Answer", "Case", "CaseCounts", "Cases", "Filed"]
 
 EXAMPLES = 3
 REFERRALS_A_DAY = 20

@@ -34,7 +34,7 @@ from edge_sdk.trust.encoding import decode
 from edge_sdk.trust.identity import Identity
 from edge_sdk.trust.refusal import Refusals, RefusedError, require
 
-__all__ = ["Install", "Member", "Output", "VerdictsWait", "Work"]
+__all__ = ["AnswersWaiting", "Install", "Member", "Output", "Work"]
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ Each but the last is JSON that names its format and version.
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import DecodeError, Meta, Struct, json
 from nacl.exceptions import CryptoError
@@ -23,9 +23,6 @@ from edge_sdk.errors import InputError, ProtocolError, check_format
 from edge_sdk.storage import write_atomically
 from edge_sdk.trust.encoding import Key, Name
 from edge_sdk.trust.identity import Certificate, Identity, Keys, Revocations, Role, Trust
-
-if TYPE_CHECKING:  # MQTT and TLS are megabytes that a gateway with no fleet does without
-    pass
 
 log = logging.getLogger(__name__)
 
