@@ -68,9 +68,9 @@ def command(
         import msgspec
 
         from bench import recipes
-        from bench.evaluation.laboratory import cluster_workers, local_workers
-        from bench.evaluation.page import render
-        from bench.evaluation.runs import Experiment, LabelledFiles
+        from bench.evaluation.executors import cluster_workers, local_workers
+        from bench.evaluation.experiments import Experiment, LabelledFiles
+        from bench.evaluation.html_report import render
         from bench.evaluation.studies import evaluate
         from bench.ward import ward_flows, write_conn_log
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from bench.dataset import Dataset
-from bench.evaluation.runs import Predictions
+from bench.evaluation.experiments import Predictions
 from bench.scoring import all_classes
 from edge_sdk.detect import metrics
 from edge_sdk.detect.costs import REFER, Costs

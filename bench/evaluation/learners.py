@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
+from bench.comparison import TimedDetector, compare
 from bench.dataset import Dataset, Split
-from bench.evaluation import baselines
-from bench.evaluation.runs import Experiment, ExperimentResult, Predictions
+from bench.evaluation import baseline_models
+from bench.evaluation.experiments import Experiment, ExperimentResult, Predictions
 from bench.fleet import local_fleet
 from bench.simulation import Setup, federate, run_fleet, simulate
-from bench.timings._subject import TimedDetector
-from bench.timings.explain import compare
 from coordinator.fleet.results import RoundResult
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.bundle import Model
@@ -140,7 +139,7 @@ def _explanations(data: Dataset, run: Experiment) -> ExperimentResult:
 
 
 def _baseline(data: Dataset, run: Experiment) -> ExperimentResult:
-    return ExperimentResult([baselines.predict(run.learner, data, run.recipe.plan.seed)])
+    return ExperimentResult([baseline_models.predict(run.learner, data, run.recipe.plan.seed)])
 
 
 def _one_sites_share(run: Experiment) -> Plan:
@@ -199,5 +198,5 @@ LEARNERS: dict[str, Callable[[Dataset, Experiment], ExperimentResult]] = {
     "new class": _new_class,
     "answers": _answers,
     "explanations": _explanations,
-    **dict.fromkeys((*baselines.CLASSIC, *baselines.NETWORKS), _baseline),
+    **dict.fromkeys((*baseline_models.CLASSIC, *baseline_models.NETWORKS), _baseline),
 }

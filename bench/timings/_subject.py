@@ -3,45 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import click
 
+from bench.comparison import TimedDetector
 from edge_sdk.cli import needs_extra
 from edge_sdk.features.architecture import NAMES
-
-if TYPE_CHECKING:
-    import torch
-
-    from bench.dataset import Dataset
-    from edge_sdk import Detector
-    from edge_sdk.models.compact import Floats
-    from edge_sdk.models.networks import Network
-
-
-class TimedDetector(NamedTuple):
-    data: "Dataset"
-    network: "Network"
-    weights: "Floats"
-    detector: "Detector"
-
-    def in_torch(self) -> dict[str, "torch.nn.Module"]:
-        """The float detector: as a torch user would write it, and `pruned` if that does more
-        work than fedward's graph."""
-        from bench.peers import TorchCompact
-        from bench.peers_recurrent import StockBiLSTM
-        from edge_sdk.learn.fedprox import LocalTraining
-        from edge_sdk.models.compact import Compact
-        from edge_sdk.models.recurrent import Recurrent
-
-        network, weights, scorer = self.network, self.weights, self.detector.scorer
-        if isinstance(network, Compact):
-            return {"": TorchCompact(network, weights, LocalTraining()).module}
-        assert isinstance(network, Recurrent)
-        module = network.module(weights).cpu()
-        if scorer.model.schema.architecture.name != "bilstm":
-            return {"": module}
-        return {"": StockBiLSTM(network, weights, scorer.encoder.steps), "_pruned": module}
 
 
 def subject_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,8 +8,10 @@ from typing import Any
 
 import click
 
-from bench.timings._measure import beside, has_peer, json_option, race, show
-from bench.timings._subject import TimedDetector, federated, subject_options
+from bench.comparison import TimedDetector
+from bench.stopwatch import beside, has_peer, race
+from bench.timings._measure import json_option, show
+from bench.timings._subject import federated, subject_options
 
 _ONNX_KERNELS = {"onnxruntime": False, "onnxruntime_7_bit": True}
 

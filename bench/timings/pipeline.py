@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from bench.timings._measure import has_peer, json_option, show
+from bench.stopwatch import has_peer
+from bench.timings._measure import json_option, show
 
 _PARTS = ("files", "capture", "latency", "memory")
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from bench.timings._measure import has_peer, json_option, show
+from bench.stopwatch import has_peer
+from bench.timings._measure import json_option, show
 
 if TYPE_CHECKING:
     import numpy as np

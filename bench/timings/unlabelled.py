@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from bench.timings._measure import json_option, race, show
+from bench.stopwatch import race
+from bench.timings._measure import json_option, show
 from edge_sdk.cli import needs_extra
 
 _FLEET = 3  # the fewest gateways whose sum hides each one's part

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from bench import recipes
+from bench.comparison import TimedDetector, compare
 from bench.dataset import Dataset
 from bench.peers_recurrent import onnx_quantised
 from bench.simulation import Setup, federate
-from bench.timings import explain, inference
-from bench.timings._subject import TimedDetector
+from bench.timings import inference
 from edge_sdk import Detector
 from edge_sdk.features.architecture import NAMES
 from edge_sdk.features.encoder import ONE
@@ -37,7 +37,7 @@ def test_the_release_finds_unseen_attacks(subject):
 def test_every_method_ranks_features_better_than_chance(subject):
     for peer in ("shap", "captum"):
         pytest.importorskip(peer)
-    results = explain.compare(subject, at_most=12, heats=1)
+    results = compare(subject, at_most=12, heats=1)
     areas = dict(results["insertion_auc"])
     chance = areas.pop("random")
     assert set(areas) == {"fedward", "shap", "shap_on_torch", "integrated_gradients", "deeplift"}

@@ -10,10 +10,10 @@ import msgspec
 import pytest
 from playwright.sync_api import sync_playwright
 
-from bench.evaluation import baselines, decisions, learners
-from bench.evaluation.laboratory import results_of
-from bench.evaluation.runs import Experiment, LabelledFiles, seeded
-from bench.evaluation.studies import USUAL, evaluate
+from bench.evaluation import baseline_models, learners
+from bench.evaluation.executors import results_of
+from bench.evaluation.experiments import Experiment, LabelledFiles, seeded
+from bench.evaluation.studies import USUAL, cost, evaluate
 from bench.recipes import Recipe
 from coordinator.releases import release_gate
 from coordinator.training.federation import Plan
@@ -133,7 +133,7 @@ def wait_for_a_result(folder):
 
 def test_workers_end_when_their_parent_is_killed():
     script = (
-        "import os; from bench.evaluation.laboratory import local_workers\n"
+        "import os; from bench.evaluation.executors import local_workers\n"
         "with local_workers(1) as pool: os._exit(pool.submit(abs, -7).result())"
     )
     # A worker that lived on would hold the pipes open.
@@ -164,8 +164,8 @@ def test_a_study_that_cannot_be_made_is_refused_before_any_run(file, tmp_path, s
 
 
 def test_the_studies_that_need_torch(file, out, tmp_path, monkeypatch):
-    monkeypatch.setattr(baselines, "_SCHEDULE", ((60, 0.01),))
-    monkeypatch.setattr(decisions, "_EXPLAINED", 40)
+    monkeypatch.setattr(baseline_models, "_SCHEDULE", ((60, 0.01),))
+    monkeypatch.setattr(cost, "_EXPLAINED", 40)
     runs = shutil.copytree(out / "runs", tmp_path / "runs")
     with ThreadPoolExecutor(1) as executor:
         run, names = Experiment(LabelledFiles.of([file]), RECIPE), ["networks", "cost-steps"]

@@ -8,11 +8,11 @@ from scipy.stats import binomtest
 from sklearn import metrics as reference
 
 from bench.dataset import Dataset, Split
-from bench.evaluation import checks
-from bench.evaluation.canonical import as_canonical, canonical_columns
+from bench.evaluation.column_mapping import as_canonical, canonical_columns
 from bench.evaluation.estimates import Judge, at_most
+from bench.evaluation.experiments import Predictions
 from bench.evaluation.learners import mislabelled
-from bench.evaluation.runs import Predictions
+from bench.evaluation.studies import leakage
 from edge_sdk.features.architecture import Architecture
 from tests.samples import TABLE, table
 
@@ -79,14 +79,14 @@ def test_the_bound_on_false_alarms_is_wilsons(alarms):
 
 
 def test_sound_data_gets_no_warning(data):
-    assert checks.warnings(data) == []
+    assert leakage.warnings(data) == []
 
 
 def test_a_column_that_nearly_gives_the_label_away_is_named():
     parts = table(2000, 0), table(2000, 1)
     for batch in parts:
         batch["noise"][20:] += 1000 * (batch["label"] != "benign")[20:]
-    (warning,) = checks.warnings(dataset(*parts))
+    (warning,) = leakage.warnings(dataset(*parts))
     assert "'noise' alone nearly predicts the label" in warning
 
 
@@ -94,7 +94,7 @@ def test_rows_that_repeat_across_the_split_are_counted():
     training, test = table(2000, 0), table(500, 1)
     for name, column in test.items():
         column[:100] = training[name][:100]
-    (warning,) = checks.warnings(dataset(training, test))
+    (warning,) = leakage.warnings(dataset(training, test))
     assert "100 of 500 test rows (20.0%) repeat a training row" in warning
 
 

@@ -6,24 +6,24 @@ from concurrent.futures import Executor
 from importlib.metadata import version
 from pathlib import Path
 
-from bench.evaluation import adaptation, checks, decisions, quality, robustness
 from bench.evaluation.estimates import Judge
-from bench.evaluation.findings import Evaluation, Study, StudyResult, Subject, UnsuitedError
-from bench.evaluation.laboratory import results_of
-from bench.evaluation.runs import Experiment, LabelledFiles, seeded
+from bench.evaluation.executors import results_of
+from bench.evaluation.experiments import Experiment, LabelledFiles, seeded
+from bench.evaluation.studies import adaptation, cost, detection, leakage, robustness
+from bench.evaluation.study import Evaluation, Study, StudyResult, Subject, UnsuitedError
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 
 STUDIES: dict[str, Callable[[Subject], Study]] = {
-    "detection": quality.detection,
-    "leakage": checks.leakage,
-    "baselines": quality.baselines,
-    "networks": quality.networks,
-    "alone": quality.alone,
-    "canonical": quality.canonical,
-    "cost": decisions.cost,
-    "cost-steps": decisions.cost_steps,
-    "explanations": decisions.explanations,
+    "detection": detection.detection,
+    "leakage": leakage.leakage,
+    "baselines": detection.baselines,
+    "networks": detection.networks,
+    "alone": detection.alone,
+    "canonical": detection.canonical,
+    "cost": cost.cost,
+    "cost-steps": cost.cost_steps,
+    "explanations": cost.explanations,
     "skew": robustness.skew,
     "label-noise": robustness.label_noise,
     "input-noise": robustness.input_noise,
@@ -76,7 +76,7 @@ def evaluate(
             if name in names:
                 raise InputError(f"cannot make the study {name}: {error}") from None
             skipped[name] = str(error)
-    warnings = checks.warnings(data)
+    warnings = leakage.warnings(data)
     for warning in warnings:
         logging.getLogger(__name__).warning("%s", warning)
 

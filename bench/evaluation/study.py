@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from bench.dataset import Dataset
 from bench.evaluation.estimates import Estimate, Judge
-from bench.evaluation.runs import Experiment, ExperimentResult, LabelledFiles, Predictions
+from bench.evaluation.experiments import Experiment, ExperimentResult, LabelledFiles, Predictions
 from bench.recipes import Recipe
 from bench.results import Scores
 from edge_sdk.errors import InputError

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.dataset import Dataset, Split
-from bench.evaluation.runs import Predictions
+from bench.evaluation.experiments import Predictions
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.schema import agree_schema, histograms

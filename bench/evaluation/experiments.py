@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from bench.dataset import Dataset, Split
-from bench.evaluation.canonical import as_canonical
+from bench.evaluation.column_mapping import as_canonical
 from bench.recipes import Recipe
 from bench.results import Report
 from edge_sdk.detect.bundle import Model

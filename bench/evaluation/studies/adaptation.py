@@ -7,10 +7,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from bench.evaluation import learners
-from bench.evaluation.canonical import canonical_columns
+from bench.evaluation.column_mapping import canonical_columns
 from bench.evaluation.estimates import Estimate, Judge
-from bench.evaluation.findings import Row, Study, StudyResult, Subject, Table, UnsuitedError, nth
-from bench.evaluation.runs import Predictions, seeded
+from bench.evaluation.experiments import Predictions, seeded
+from bench.evaluation.study import Row, Study, StudyResult, Subject, Table, UnsuitedError, nth
 from edge_sdk.detect.costs import PASS, Costs
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.personal import personalise, recalibrate

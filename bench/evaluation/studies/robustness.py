@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bench.evaluation.findings import Study, StudyResult, Subject, Table, nth
-from bench.evaluation.quality import BRIEF
-from bench.evaluation.runs import Experiment, ExperimentResult, Predictions
+from bench.evaluation.experiments import Experiment, ExperimentResult, Predictions
+from bench.evaluation.studies.detection import BRIEF
+from bench.evaluation.study import Study, StudyResult, Subject, Table, nth
 from edge_sdk.detect.scorer import Scorer, likeliest_attack
 from edge_sdk.features.encoder import ONE
 from edge_sdk.features.grid import Cells

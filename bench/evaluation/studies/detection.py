@@ -6,10 +6,12 @@ from statistics import fmean
 import numpy as np
 from msgspec import structs
 
-from bench.evaluation import baselines as others
-from bench.evaluation.canonical import canonical_columns
+from bench.evaluation import baseline_models as others
+from bench.evaluation.column_mapping import canonical_columns
 from bench.evaluation.estimates import Estimate, at_most, by_class
-from bench.evaluation.findings import (
+from bench.evaluation.experiments import seeded
+from bench.evaluation.learners import dealt
+from bench.evaluation.study import (
     Plot,
     Row,
     Study,
@@ -20,8 +22,6 @@ from bench.evaluation.findings import (
     need_torch,
     nth,
 )
-from bench.evaluation.learners import dealt
-from bench.evaluation.runs import seeded
 from edge_sdk.flows.layout import FLOWS
 
 BRIEF = ("f1", "fpr", "class_accuracy", "ece", "expected_cost")

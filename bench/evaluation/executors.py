@@ -16,8 +16,8 @@ from pathlib import Path
 import msgspec
 from tqdm import tqdm
 
+from bench.evaluation.experiments import Experiment, ExperimentResult
 from bench.evaluation.learners import perform
-from bench.evaluation.runs import Experiment, ExperimentResult
 from edge_sdk.cli import needs_extra
 from edge_sdk.errors import FedwardError
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from bench import recipes
 from bench.evaluation.estimates import Estimate
-from bench.evaluation.findings import Plot, Row, Study, StudyResult, Subject, Table, need_torch, nth
-from bench.evaluation.runs import ExperimentResult, Predictions
+from bench.evaluation.experiments import ExperimentResult, Predictions
+from bench.evaluation.study import Plot, Row, Study, StudyResult, Subject, Table, need_torch, nth
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.detect.metrics import entropy
 from edge_sdk.detect.scorer import Scorer

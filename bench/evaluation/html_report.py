@@ -1,7 +1,7 @@
 """An evaluation as one HTML page that loads nothing from elsewhere."""
 
 from bench.evaluation.estimates import BOOTSTRAPS
-from bench.evaluation.findings import Evaluation, Table
+from bench.evaluation.study import Evaluation, Table
 from bench.report import render_page, score_figures
 from coordinator.render import charts
 
