@@ -12,6 +12,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.flows import read_labelled
+from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import BENIGN, Batch, Layout
 from edge_sdk.learn.queries import MAX_CLASSES
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
@@ -33,9 +34,7 @@ class Split:
     def of(cls, layout: Layout, batch: Batch, architecture: Architecture) -> "Split":
         """Context is worked out here, a file at a time, before rows go separate ways."""
         files = [
-            Extractor(layout, architecture).extract(
-                {name: column[rows] for name, column in batch.items()}
-            )
+            Extractor(layout, architecture).extract(select(batch, rows))
             for rows in (batch["file"] == file for file in np.unique(batch["file"]))
         ]
         cells, numbers, texts = zip(*files, strict=True)
@@ -47,7 +46,7 @@ class Split:
     def take(self, chosen: NDArray[Any]) -> "Split":
         cells, numbers, texts = self.features
         features = Features(cells[chosen], numbers[:, chosen], [text[chosen] for text in texts])
-        batch = {name: column[chosen] for name, column in self.batch.items()}
+        batch = select(self.batch, chosen)
         return Split(features, self.labels[chosen], self.rows[chosen], batch)
 
 

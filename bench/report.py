@@ -14,6 +14,7 @@ from bench.results import Report, Scores
 from coordinator.render import charts, templates
 from edge_sdk.flows.layout import FLOWS
 from edge_sdk.incidents import wording
+from edge_sdk.text import format_number
 
 __all__ = ["render", "render_page", "score_figures"]
 
@@ -124,4 +125,4 @@ def _reading(value: float | str | None, feature: str, layout: str) -> str:
     if layout == FLOWS.name or isinstance(value, str | None) or math.isnan(value):
         return templates.reading(value, feature)
     is_port = {"port", "sport", "dport", "dsport"} & set(re.split(r"[\W_]+", feature.lower()))
-    return f"{value:.0f}" if is_port and float(value).is_integer() else wording.plain(value)
+    return f"{value:.0f}" if is_port and float(value).is_integer() else format_number(value)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec import json
 
-from edge_sdk.flows.batches import constant
+from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import Batch
 from edge_sdk.sinks.formats import utc
 
@@ -26,7 +26,7 @@ def probes(count: int, start: float, *, gap: float = 1e-3, **columns: Any) -> Ba
     fixed |= {"duration": 0.0, "label": "scan"}
     for name, value in (fixed | columns).items():
         is_text = isinstance(value, str)
-        batch[name] = constant(value, count) if is_text else np.resize(value, count)
+        batch[name] = text_column(value, count) if is_text else np.resize(value, count)
     return batch
 
 

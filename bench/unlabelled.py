@@ -19,7 +19,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows import BENIGN, FLOWS, Batch, read_flows, read_labelled
-from edge_sdk.flows.batches import constant, joined, pieces, select
+from edge_sdk.flows.batches import chunks, concatenate, select, text_column
 from edge_sdk.incidents.triage import DAY_S, SitePolicy, Triage
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.screening import screen
@@ -43,8 +43,8 @@ class Capture(NamedTuple):
         batches = list(read_flows(path, FLOWS))
         if not batches:
             raise InputError(f"{path}: has no flows")
-        flows = joined(batches)
-        labels = flows.pop("label", constant(BENIGN, len(flows["ts"])))
+        flows = concatenate(batches)
+        labels = flows.pop("label", text_column(BENIGN, len(flows["ts"])))
         capture = cls(flows, labels == BENIGN, (labels != BENIGN) & (labels != ""))
         if len(capture.learning["ts"]) < MIN_FLOWS:
             raise InputError(f"{path}: has too few benign flows to learn from")
@@ -74,11 +74,11 @@ def judge(model: Model, capture: Capture) -> Figures:
         figures["first_flagged"] = int(caught.argmax()) + 1 if caught.any() else None
 
     panel, later = Ensemble({"model": Detector(model)}), capture.later
-    for piece in pieces(capture.learning):
+    for piece in chunks(capture.learning):
         panel.hear(piece)
     # With no budget for referrals, which would hide some.
     triage = Triage(SitePolicy(referrals_a_day=len(later["ts"])))
-    for piece in pieces(later):
+    for piece in chunks(later):
         triage.take(piece, panel.hear(piece))
     return figures | {
         "later_benign_flagged": triage.counts.flagged / len(later["ts"]),
@@ -163,5 +163,5 @@ def novelty(training: Path, test: Path, *, seed: int) -> Figures:
 
 
 def _flagged(model: Model, flows: Batch) -> NDArray[np.bool_]:
-    verdicts = map(Detector(model).score, pieces(flows))
+    verdicts = map(Detector(model).score, chunks(flows))
     return np.concatenate([each.actions != BENIGN for each in verdicts])

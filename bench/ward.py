@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows.batches import in_time_order
+from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.synthetic.attacks import with_attacks
 from edge_sdk.synthetic.exchanges import Episodes, Exchange, exchanges
+from edge_sdk.text import format_utc
 
 __all__ = ["DEVICE_NAMES", "ward_flows", "write_conn_log"]
 
@@ -111,7 +112,7 @@ def ward_flows(flows: int = 40_000, seed: int = 0) -> Batch:
     seconds = 1.1 * (flows - attacks) / rate + 600  # with some to spare, cut off below
     played = in_time_order([_play(habit, seconds, rng) for habit in _HABITS])
     first = np.searchsorted(played["ts"], _OPENS)
-    ordinary = {name: column[first : first + flows - attacks] for name, column in played.items()}
+    ordinary = select(played, slice(first, first + flows - attacks))
     return with_attacks(ordinary, flows=attacks, seed=int(rng.integers(2**32)))
 
 
@@ -171,7 +172,7 @@ def write_conn_log(batch: Batch, path: Path | str) -> None:
     inferred from the port and the counts.
     """
     opened, closed = (
-        datetime.fromtimestamp(ts, timezone.utc).strftime("%Y-%m-%d-%H-%M-%S")
+        format_utc(ts, "%Y-%m-%d-%H-%M-%S")
         for ts in (batch["ts"][[0, -1]] if len(batch["ts"]) else (_OPENS, _OPENS))
     )
     rows = zip(*(batch[name].tolist() for name in _ROW_COLUMNS), strict=True)

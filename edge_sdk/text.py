@@ -1,6 +1,11 @@
 """Text for people: escaping, plurals, numbers and times."""
 
+from datetime import datetime, timezone
+
 MAX_TEXT = 300
+
+_BYTE_UNITS = {1e9: "GB", 1e6: "MB", 1e3: "kB", 1: "bytes"}
+_TIME_UNITS = {86_400: "days", 3600: "h", 60: "min", 1: "s", 1e-3: "ms", 1e-6: "µs"}
 
 
 def printable(text: str) -> str:
@@ -15,7 +20,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def quoted(value: object) -> str:
-    """Someone else's text, made short and safe for one line of a terminal."""
+    """Untrusted text, made short and safe for one line of a terminal."""
     text = str(value)
     return repr(text if len(text) <= 40 else f"{text[:40]}...")
 
@@ -28,3 +33,27 @@ def listed(values: list[str], most: int = 8) -> str:
 def one_line(text: str) -> str:
     """Text that is safe in a log and short enough for a message."""
     return "".join(c if c.isprintable() else " " for c in text[:MAX_TEXT])
+
+
+def format_number(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
+
+
+def format_bytes(count: float) -> str:
+    return _in_largest_unit(count, _BYTE_UNITS)
+
+
+def format_seconds(seconds: float) -> str:
+    return _in_largest_unit(seconds, _TIME_UNITS)
+
+
+def format_utc(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+    """A time in seconds since 1970, as a date and time in UTC."""
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime(pattern)
+
+
+def _in_largest_unit(number: float, units: dict[float, str]) -> str:
+    if not number:
+        return f"0 {units[1]}"
+    scale = next((scale for scale in units if abs(number) >= scale), min(units))
+    return f"{format_number(number / scale)} {units[scale]}"

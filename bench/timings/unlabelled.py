@@ -62,18 +62,18 @@ def _speed(seed: int) -> dict[str, Any]:
     from bench.ward import ward_flows, write_conn_log
     from edge_sdk.detect.detector import Detector
     from edge_sdk.flows import read_flows
-    from edge_sdk.flows.batches import joined, pieces, select
+    from edge_sdk.flows.batches import chunks, concatenate, select
     from edge_sdk.learn.alone import learn
 
     with TemporaryDirectory() as folder:
         log = Path(folder, "conn.log")
         write_conn_log(ward_flows(_TIMED_FLOWS, seed), log)
         start = time.perf_counter()
-        flows = joined(list(read_flows(log)))
+        flows = concatenate(list(read_flows(log)))
         model = learn([flows], seed=seed).model
         learning = time.perf_counter() - start
 
-    batches = list(pieces(flows))[:-1]
+    batches = list(chunks(flows))[:-1]
     streams = {"one": [select(flows, slice(n, n + 1)) for n in range(5000)], "many": batches}
     seconds = race(
         {

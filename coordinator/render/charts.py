@@ -9,12 +9,13 @@ Plotly reads a subset of HTML in labels, links included, so every name goes thro
 import html
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime, timezone
 from importlib.resources import files
 from itertools import cycle, product
 from typing import Any, Protocol
 
 import msgspec
+
+from edge_sdk.text import format_utc
 
 Figure = dict[str, Any]
 
@@ -94,7 +95,7 @@ def training(rounds: Mapping[int, _RoundFigures]) -> dict[str, Figure]:
 def by_time(times: Sequence[float], shares: Mapping[str, Sequence[float]]) -> Figure:
     """A line for each named series of shares, at these seconds since 1970."""
     return _figure(
-        _lines([_utc(time) for time in times], shares, ".2%"),
+        _lines([format_utc(time) for time in times], shares, ".2%"),
         x=_axis("UTC", showgrid=False, showline=True),
         y=_axis(tickformat=".2~%", rangemode="nonnegative"),
         height=250,
@@ -117,7 +118,7 @@ def choice(outcomes: Mapping[Any, float], chosen: float, *, x: str) -> Figure:
 
 def shares_over_time(times: Sequence[float], shares: Mapping[str, Sequence[float]]) -> Figure:
     """A row for each name and a column for each time, darker for a larger share."""
-    moments = [_utc(time) for time in times]
+    moments = [format_utc(time) for time in times]
     heatmap = _shading([_numbers(row) for row in shares.values()]) | {
         "hovertext": [
             [f"{_text(name)}<br>{it:.0%} at {at} UTC" for it, at in zip(row, moments, strict=True)]
@@ -326,10 +327,6 @@ def _shading(shares: list[list[float]]) -> Figure:
         "ygap": 2,
         "hoverinfo": "text",
     }
-
-
-def _utc(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S}"
 
 
 def _figure(traces: list[Figure], *, x: Figure, y: Figure, **layout: Any) -> Figure:

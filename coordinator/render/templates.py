@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 
 import jinja2
 
-from edge_sdk.incidents.wording import seconds, size, wording
+from edge_sdk.incidents.wording import wording
+from edge_sdk.text import counted, format_bytes, format_seconds
 
 
 def environment(package: str, filters: Mapping[str, Callable[..., object]]) -> jinja2.Environment:
@@ -18,7 +19,7 @@ def environment(package: str, filters: Mapping[str, Callable[..., object]]) -> j
         lstrip_blocks=True,
     )
     figures = {"count": _count, "percent": _percent, "score": _score}
-    pages.filters |= {**figures, "seconds": seconds, "size": size, **filters}
+    pages.filters |= {**figures, "seconds": format_seconds, "size": format_bytes, **filters}
     return pages
 
 
@@ -30,7 +31,7 @@ def reading(value: float | str | None, feature: str) -> str:
 
 
 def _count(number: int, noun: str = "") -> str:
-    return f"{number:,} {noun}{'s' if noun and number != 1 else ''}".strip()
+    return counted(number, noun) if noun else f"{number:,}"
 
 
 def _percent(share: float) -> str:

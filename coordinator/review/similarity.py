@@ -4,7 +4,7 @@ from math import log10
 from typing import NamedTuple
 
 from edge_sdk.incidents.events import Incident
-from edge_sdk.incidents.wording import size
+from edge_sdk.text import format_bytes
 
 NEAR = log10(5)
 """Sizes within a factor of five of those that opened a case are like them."""
@@ -37,4 +37,4 @@ def similarity_key(incident: Incident, destination: str) -> SimilarityKey:
 
 
 def _round(count: int) -> str:
-    return size(float(f"{count:.2g}"))
+    return format_bytes(float(f"{count:.2g}"))

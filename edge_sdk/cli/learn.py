@@ -1,12 +1,12 @@
 """`fedward learn`."""
 
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from edge_sdk.errors import InputError
+from edge_sdk.text import format_utc
 
 if TYPE_CHECKING:
     from edge_sdk.flows import Batch
@@ -76,7 +76,7 @@ def _address(text: str) -> str:
 
 def _read(files: tuple[str, ...]) -> "list[Batch]":
     from edge_sdk.flows import FLOWS, read_flows
-    from edge_sdk.flows.batches import joined
+    from edge_sdk.flows.batches import concatenate
 
     runs, count = [], 0
     for file in files:
@@ -87,7 +87,7 @@ def _read(files: tuple[str, ...]) -> "list[Batch]":
             if count > MAX_FLOWS:
                 raise InputError(f"{file}: learning takes {MAX_FLOWS:,} flows at most: give fewer")
         if batches:
-            runs.append(joined(batches))
+            runs.append(concatenate(batches))
     return runs
 
 
@@ -95,10 +95,7 @@ def _describe(suspect: "Suspect") -> str:
     def among(commonest: str, count: int) -> str:
         return f"{commonest} (and {count - 1:,} more)" if count > 1 else commonest
 
-    first, last = (
-        f"{datetime.fromtimestamp(ts, timezone.utc):%Y-%m-%d %H:%M}"
-        for ts in (suspect.first, suspect.last)
-    )
+    first, last = (format_utc(ts, "%Y-%m-%d %H:%M") for ts in (suspect.first, suspect.last))
     return (
         f"{suspect.host}: {suspect.looks_like}, {suspect.flows:,} flows"
         f" to {among(suspect.peer, suspect.peers)}"

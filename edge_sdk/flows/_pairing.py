@@ -3,7 +3,7 @@
 import numpy as np
 
 from edge_sdk.flows._direction import sent_by_server
-from edge_sdk.flows._records import join, take
+from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.layout import Batch
 
 _WINDOW_ROWS = 10_000
@@ -18,10 +18,10 @@ class Pairer:
         self._held: list[Batch] = []
 
     def pair(self, batch: Batch) -> Batch:
-        flows = _merged(join([*self._held, batch]))
+        flows = _merged(concatenate([*self._held, batch], fill_missing=True))
         settled = int(np.searchsorted(flows["row"], batch["row"][-1] - _WINDOW_ROWS))
-        self._held = [take(flows, slice(settled, None))]
-        return _oriented(take(flows, slice(settled)))
+        self._held = [select(flows, slice(settled, None))]
+        return _oriented(select(flows, slice(settled)))
 
     def flush(self) -> list[Batch]:
         held, self._held = self._held, []
@@ -52,7 +52,7 @@ def _merged(flows: Batch) -> Batch:
     _turn(flows, one[start[other] < start[one]])
     start[one] = np.minimum(start[one], start[other])
     flows["duration"][one] = np.round(np.maximum(end[one], end[other]) - start[one], 6)
-    return take(flows, np.delete(np.arange(len(start)), other))
+    return select(flows, np.delete(np.arange(len(start)), other))
 
 
 def _oriented(flows: Batch) -> Batch:

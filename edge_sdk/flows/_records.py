@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.flows import _values
+from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.problems import Tally
 from edge_sdk.text import quoted
@@ -107,7 +108,7 @@ class Records:
     def batch(self, columns: Batch) -> Batch:
         """The converted columns and `row`, for the records that are left."""
         columns = {**columns, "row": self._rows}
-        return columns if self.good.all() else take(columns, self.good)
+        return columns if self.good.all() else select(columns, self.good)
 
 
 def _floats(cells: list[Any]) -> Floats:
@@ -135,18 +136,3 @@ def _iso_times(cells: list[Any]) -> Floats:
         np.array(local, "datetime64[us]").astype(np.int64) / 1e6
     )
     return seconds + _values.time(f"1970-01-01 00:00{first[1]}")
-
-
-def take(batch: Batch, rows: NDArray[Any] | slice) -> Batch:
-    return {name: column[rows] for name, column in batch.items()}
-
-
-def join(batches: list[Batch]) -> Batch:
-    """One batch from several. Only text columns are optional, so a gap is filled with ""."""
-    names = dict.fromkeys(name for batch in batches for name in batch)
-    return {
-        name: np.concatenate(
-            [b[name] if name in b else np.full(len(b["row"]), "", object) for b in batches]
-        )
-        for name in names
-    }

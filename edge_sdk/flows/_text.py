@@ -15,6 +15,7 @@ from edge_sdk.flows._pairing import Pairer
 from edge_sdk.flows._records import Records
 from edge_sdk.flows._sensors import SensorColumns, match_header, match_keys, why_not_flows
 from edge_sdk.flows._tables import TableColumns, infer_layout, known_table
+from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 from edge_sdk.flows.limits import MAX_LINE_BYTES
 from edge_sdk.flows.problems import Tally
@@ -176,6 +177,6 @@ class _Format:
         if self._labeller.columns:
             columns["label"] = self._labeller(records)
         elif self._file_label:
-            columns["label"] = np.full(len(records.good), self._file_label, object)
+            columns["label"] = text_column(self._file_label, len(records.good))
         batch = records.batch(columns)
         return self.pairer.pair(batch) if self.pairer and len(batch["row"]) else batch, rows

@@ -1,4 +1,4 @@
-"""Selecting, joining and cutting batches."""
+"""Selects, concatenates and splits batches."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,30 +10,38 @@ from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import BATCH_FLOWS
 
 
-def constant(text: str, rows: int) -> NDArray[Any]:
-    """A column that repeats one text."""
+def text_column(text: str, rows: int) -> NDArray[Any]:
+    """A column that has the same text in every row."""
     return np.array([text], dtype=object).repeat(rows)
-
-
-def in_time_order(batches: Sequence[Batch]) -> Batch:
-    merged = joined(batches)
-    return select(merged, merged["ts"].argsort(kind="stable"))
-
-
-def joined(batches: Sequence[Batch]) -> Batch:
-    """One batch after another, keeping the columns that all of them have."""
-    return {
-        name: np.concatenate([batch[name] for batch in batches])
-        for name in batches[0]
-        if all(name in batch for batch in batches)
-    }
 
 
 def select(batch: Batch, rows: NDArray[Any] | slice) -> Batch:
     return {name: column[rows] for name, column in batch.items()}
 
 
-def pieces(batch: Batch) -> Iterator[Batch]:
-    """Cut a long batch up, so that its features need not all be in memory at once."""
-    for start in range(0, len(batch["ts"]), BATCH_FLOWS):
-        yield select(batch, slice(start, start + BATCH_FLOWS))
+def chunks(batch: Batch, size: int = BATCH_FLOWS) -> Iterator[Batch]:
+    """Split a long batch of flows, so that its features need not all be in memory at once."""
+    for start in range(0, len(batch["ts"]), size):
+        yield select(batch, slice(start, start + size))
+
+
+def concatenate(batches: Sequence[Batch], *, fill_missing: bool = False) -> Batch:
+    """The rows of all the batches, in order, with the columns that all of them have.
+
+    Args:
+        fill_missing: Keep the other columns too, and fill them with "". This suits the readers'
+            batches, in which only text columns are optional.
+    """
+    names = dict.fromkeys(name for batch in batches for name in batch)
+    return {
+        name: np.concatenate(
+            [b[name] if name in b else text_column("", len(b["row"])) for b in batches]
+        )
+        for name in names
+        if fill_missing or all(name in batch for batch in batches)
+    }
+
+
+def in_time_order(batches: Sequence[Batch]) -> Batch:
+    merged = concatenate(batches)
+    return select(merged, merged["ts"].argsort(kind="stable"))

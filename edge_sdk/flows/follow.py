@@ -12,8 +12,8 @@ import msgspec
 from edge_sdk.errors import InputError
 from edge_sdk.flows._log_file import LogFile, Mark
 from edge_sdk.flows._pcap import is_capture
-from edge_sdk.flows._records import join
 from edge_sdk.flows._text import TextReader
+from edge_sdk.flows.batches import concatenate
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem
 
@@ -105,7 +105,7 @@ class LogFollower:
                 self._logs.remove(log)
                 self._finish(log, log.mark())
         self._tally.report()
-        return join(batches) if batches else None
+        return concatenate(batches, fill_missing=True) if batches else None
 
     def close(self) -> None:
         for log in self._logs:

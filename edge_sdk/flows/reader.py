@@ -11,8 +11,8 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows._files import Blocks, files_in, refuse_binary, whole_lines
 from edge_sdk.flows._labels import BENIGN_WORDS, LabelChoice, tidy
 from edge_sdk.flows._pcap import is_capture, read_capture
-from edge_sdk.flows._records import join, take
 from edge_sdk.flows._text import TextReader, decode
+from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
 from edge_sdk.flows.problems import OnProblem, Problem, Tally, log_problem
 from edge_sdk.text import counted, listed
@@ -100,7 +100,7 @@ def read_labelled(
             layout = file.layout
     if layout is None or not batches:
         raise InputError("no labelled files were given")
-    rows = join(batches)
+    rows = concatenate(batches, fill_missing=True)
 
     absent = [value for value in benign if tidy(value) not in choice.seen]
     if testing and len(absent) < len(benign):
@@ -119,7 +119,7 @@ def _labelled_rows(file: "_File") -> Batch:
     batches = list(file)
     if not batches:
         raise InputError(f"{source}: has no rows")
-    batch = join(batches)
+    batch = concatenate(batches, fill_missing=True)
     if "label" not in batch:
         raise InputError(f"{source}: found no label column: name it with --label")
     labels, last = batch["label"], batch["label"][-1]
@@ -130,13 +130,13 @@ def _labelled_rows(file: "_File") -> Batch:
         and any(whole != last and whole.startswith(last) for whole in {*labels, *BENIGN_WORDS})
     ):
         file.tally.say("is cut off in its last row's label; read what comes before that row", 1)
-        batch = take(batch, slice(-1))
+        batch = select(batch, slice(-1))
     labelled = batch["label"] != ""
     if not labelled.any():
         raise InputError(f"{source}: none of its rows has a label")
     if unlabelled := int((~labelled).sum()):
         file.tally.say(f"left out {counted(unlabelled, 'row')} with no label", unlabelled)
-        return take(batch, labelled)
+        return select(batch, labelled)
     return batch
 
 

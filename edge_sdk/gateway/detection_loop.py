@@ -9,6 +9,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.habits import Habits
 from edge_sdk.flows import Batch
+from edge_sdk.flows.batches import chunks
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.inputs import FlowSource, SubmittedSource
 from edge_sdk.gateway.sample import Sample
@@ -89,8 +90,7 @@ class DetectionLoop:
         if not batch:
             return
         size, findings = self._settings.limits.batch_flows, []
-        for start in range(0, len(batch["ts"]), size):
-            part = {name: column[start : start + size] for name, column in batch.items()}
+        for part in chunks(batch, size):
             began = time.thread_time()
             opinions = self._panel.hear(part)
             each_us = 1e6 * (time.thread_time() - began) / len(opinions.p)

@@ -18,7 +18,7 @@ from edge_sdk.errors import FedwardError, ProtocolError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.flows import BENIGN, FLOWS, Batch, Layout, read_labelled
-from edge_sdk.flows.batches import constant, select
+from edge_sdk.flows.batches import select, text_column
 from edge_sdk.gateway.database import connect
 from edge_sdk.gateway.jobs import Job, JobResult
 from edge_sdk.gateway.sample import pack_cells, unpack_cells, unpack_runs
@@ -64,7 +64,7 @@ def personalise_release(job: Job, release: Model, costs: Costs, result: JobResul
     width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
     # Answers cover only flagged flows. Without ordinary ones, all traffic would look suspect.
     parts = _from_files(job, FLOWS, architecture, result) or [
-        TrainingRows(cells[passed, :width], constant(BENIGN, passed.sum()))
+        TrainingRows(cells[passed, :width], text_column(BENIGN, passed.sum()))
         for flows, cells in unpack_runs(job.runs)
         if cells.shape[1] >= width and (passed := flows["action"] == PASS).any()
     ]
@@ -112,7 +112,7 @@ def _lessons(job: Job, width: int) -> list[TrainingRows]:
     for label, packed in job.lessons:
         with suppress(ValueError):
             if (cells := unpack_cells(packed)).shape[1] >= width:
-                lessons.append(TrainingRows(cells[:, :width], constant(label, len(cells))))
+                lessons.append(TrainingRows(cells[:, :width], text_column(label, len(cells))))
     return lessons
 
 
@@ -151,7 +151,7 @@ def _from_sample(job: Job, architecture: Architecture, result: JobResult) -> lis
         # Privacy is accounted by the row, so a flow must be one row, the same in every round.
         # Replaying it among attacks would make it many. Attacks are played on made-up traffic.
         own = [
-            TrainingRows(cells[kept], constant(BENIGN, kept.sum())) for _, cells, kept in sampled
+            TrainingRows(cells[kept], text_column(BENIGN, kept.sum())) for _, cells, kept in sampled
         ]
         made_up = training_rows([_made_up_traffic(job.seed)], seed=job.seed)
         rows = _joined([*own, made_up], made_up.cells.shape[1])
@@ -168,8 +168,8 @@ def _made_up_traffic(seed: int) -> Batch:
     site = {
         "ts": np.arange(count) * 60.0,
         "src_ip": np.array([f"10.0.0.{n % 200}" for n in range(count)], object),
-        "dst_ip": constant("10.0.1.1", count),
-        "proto": constant("tcp", count),
+        "dst_ip": text_column("10.0.1.1", count),
+        "proto": text_column("tcp", count),
         "dst_port": np.full(count, 443),
     }
     return benign_flows(site, flows=10_000, seed=seed)
@@ -194,7 +194,7 @@ def _budget(
 
 
 def _joined(parts: list[TrainingRows], width: int) -> TrainingRows:
-    none = TrainingRows(np.empty((0, width), np.uint16), constant(BENIGN, 0))
+    none = TrainingRows(np.empty((0, width), np.uint16), text_column(BENIGN, 0))
     return TrainingRows(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.detect.ensemble import EnsembleScores
 from edge_sdk.features.grid import Cells
+from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.devices import MISS_FACTORS, Device, Directory, among
@@ -191,7 +192,7 @@ class Triage:
     def _decide(self, batch: Batch, noticed: NDArray[np.bool_], opinions: EnsembleScores) -> Batch:
         """The flagged flows, with each one's `action` under the costs and the rules."""
         (rows,), directory = noticed.nonzero(), self.directory
-        flows = {name: column[rows] for name, column in batch.items()}
+        flows = select(batch, rows)
         flows |= {"row": rows, "p": opinions.p[rows], "class": opinions.attacks(rows)}
         flows |= {"host": directory.sources(flows), "peer": directory.targets(flows)}
         factors = np.ones(len(rows))
@@ -221,7 +222,7 @@ class Triage:
         flows |= {"action": actions, "factor": factors, "stranger": ~known}
         flagged = actions != PASS
         self.counts.flagged += int(np.count_nonzero(flagged))
-        return flows if flagged.all() else {name: each[flagged] for name, each in flows.items()}
+        return flows if flagged.all() else select(flows, flagged)
 
     def _judge(
         self, group: FlowGroup, flows: Batch, rows: Rows, opinions: EnsembleScores

@@ -6,25 +6,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from edge_sdk.detect.detector import Reason
+from edge_sdk.text import format_bytes, format_number, format_seconds
 
 _MOST = 3
 _Unit = Callable[[float], str]
-
-
-def plain(number: float) -> str:
-    return f"{number:,.0f}" if abs(number) >= 100 else f"{number:.3g}"
-
-
-def _scaled(*steps: tuple[float, str]) -> _Unit:
-    def show(number: float) -> str:
-        worth, unit = next((step for step in steps if abs(number) >= step[0]), steps[-1])
-        return f"{plain(number / worth)} {unit}" if number else f"0 {dict(steps)[1]}"
-
-    return show
-
-
-size = _scaled((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "bytes"))
-seconds = _scaled((86_400, "days"), (3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms"), (1e-6, "µs"))
 
 
 def _port(number: float) -> str:
@@ -37,31 +22,46 @@ def _percent(number: float) -> str:
 
 # A feature's name, its heading, its phrase, and its unit.
 _FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
-    (r"duration", "Duration", "lasted {}", seconds),
-    (r"src_packets", "Packets sent", "packets sent: {}", plain),
-    (r"dst_packets", "Packets received", "packets received: {}", plain),
-    (r"src_bytes", "Bytes sent", "sent {}", size),
-    (r"dst_bytes", "Bytes received", "received {}", size),
-    (r"src_packet_bytes", "Size of packets sent", "sent {} a packet", size),
-    (r"dst_packet_bytes", "Size of packets received", "received {} a packet", size),
+    (r"duration", "Duration", "lasted {}", format_seconds),
+    (r"src_packets", "Packets sent", "packets sent: {}", format_number),
+    (r"dst_packets", "Packets received", "packets received: {}", format_number),
+    (r"src_bytes", "Bytes sent", "sent {}", format_bytes),
+    (r"dst_bytes", "Bytes received", "received {}", format_bytes),
+    (r"src_packet_bytes", "Size of packets sent", "sent {} a packet", format_bytes),
+    (r"dst_packet_bytes", "Size of packets received", "received {} a packet", format_bytes),
     (r"dst_port", "Service port", "to port {}", _port),
-    (r"proto", "Protocol", "over {}", plain),
-    (r"gap", "Time since host's last flow", "{} since the host's previous flow", seconds),
-    (r"repeats", "Repeated calls", "same peer and port on {} of the 16 flows before", plain),
-    (r"host_flows", "Flows known from host", "recent flows known from this host: {}", plain),
+    (r"proto", "Protocol", "over {}", format_number),
+    (r"gap", "Time since host's last flow", "{} since the host's previous flow", format_seconds),
+    (
+        r"repeats",
+        "Repeated calls",
+        "same peer and port on {} of the 16 flows before",
+        format_number,
+    ),
+    (
+        r"host_flows",
+        "Flows known from host",
+        "recent flows known from this host: {}",
+        format_number,
+    ),
     (
         r"(peer|service)_familiarity",
         r"Familiarity of \1",
         r"has used this \1 for {} of its time here",
         _percent,
     ),
-    (r"new_peers_(\d+)", "New peers", r"new peer on {} of the last \1 flows", plain),
-    (r"new_ports_(\d+)", "New ports", r"new port on {} of the last \1 flows", plain),
-    (r"unanswered_(\d+)", "Unanswered", r"no answer to {} of the last \1 flows", plain),
-    (r"mean_gap_(\d+)", "Mean gap", r"one flow every {} over the last \1", seconds),
-    (r"mean_src_bytes_(\d+)", "Mean sent", r"sent {} a flow over the last \1", size),
-    (r"mean_dst_bytes_(\d+)", "Mean received", r"received {} a flow over the last \1", size),
-    (r"mean_duration_(\d+)", "Mean duration", r"the last \1 flows lasted {} each", seconds),
+    (r"new_peers_(\d+)", "New peers", r"new peer on {} of the last \1 flows", format_number),
+    (r"new_ports_(\d+)", "New ports", r"new port on {} of the last \1 flows", format_number),
+    (r"unanswered_(\d+)", "Unanswered", r"no answer to {} of the last \1 flows", format_number),
+    (r"mean_gap_(\d+)", "Mean gap", r"one flow every {} over the last \1", format_seconds),
+    (r"mean_src_bytes_(\d+)", "Mean sent", r"sent {} a flow over the last \1", format_bytes),
+    (
+        r"mean_dst_bytes_(\d+)",
+        "Mean received",
+        r"received {} a flow over the last \1",
+        format_bytes,
+    ),
+    (r"mean_duration_(\d+)", "Mean duration", r"the last \1 flows lasted {} each", format_seconds),
 )
 _WORDS = {"src": "sent", "dst": "received"}
 
@@ -84,7 +84,7 @@ def wording(feature: str) -> Wording:
             return Wording(match.expand(heading) + span, match.expand(phrase), unit)
     span = window and f" over the last {window} flows"
     timed = words[-1] in ("gap", "duration", "seconds", "age")
-    unit = size if words[-1] == "bytes" else seconds if timed else plain
+    unit = format_bytes if words[-1] == "bytes" else format_seconds if timed else format_number
     return Wording(
         feature, " ".join(_WORDS.get(word, word) for word in words) + span + ": {}", unit
     )

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
-from edge_sdk.flows.batches import constant, in_time_order, joined, pieces, select
+from edge_sdk.flows.batches import chunks, concatenate, in_time_order, select, text_column
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.central import fit
 from edge_sdk.learn.unlabelled import TrainingRows, cells_of
@@ -68,7 +68,7 @@ def screen(
         return Screened([], [])
     judges = [_general_detector(), *([fleet] if fleet else [])]
     classes = np.concatenate([_accusations(run, judges) for run in runs])
-    flows = joined(runs)
+    flows = concatenate(runs)
     hosts, peers, protos, ports = (
         flows[name].tolist() for name in ("src_ip", "dst_ip", "proto", "dst_port")
     )
@@ -97,8 +97,8 @@ def _general_detector() -> Model:
     site = {
         "ts": np.repeat(hosts * 7200.0, 20) + np.tile(np.arange(20) * 360.0, len(hosts)),
         "src_ip": np.repeat([f"2001:db8::{n}" if n % 8 == 0 else str(n) for n in hosts], 20),
-        "dst_ip": constant("server", 20 * len(hosts)),
-        "proto": constant("", 20 * len(hosts)),
+        "dst_ip": text_column("server", 20 * len(hosts)),
+        "proto": text_column("", 20 * len(hosts)),
         "dst_port": np.zeros(20 * len(hosts)),
     }
     site["src_ip"] = site["src_ip"].astype(object)
@@ -112,9 +112,9 @@ def _general_detector() -> Model:
 
 def _accusations(run: Batch, judges: Sequence[Model]) -> NDArray[Any]:
     """Each flow's class where a judge is sure of an attack, else benign."""
-    classes = constant(BENIGN, len(run["ts"]))
+    classes = text_column(BENIGN, len(run["ts"]))
     for judge in judges:
-        verdicts = map(Detector(judge).score, pieces(run))
+        verdicts = map(Detector(judge).score, chunks(run))
         found = np.concatenate([np.where(v.p >= _SURE, v.classes, BENIGN) for v in verdicts])
         classes = np.where(found != BENIGN, found, classes)
     return classes

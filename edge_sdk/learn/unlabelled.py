@@ -12,7 +12,7 @@ from edge_sdk.features.context import FlowContext
 from edge_sdk.features.extract import Extractor
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.habits import WEEK, Habits
-from edge_sdk.flows.batches import constant, in_time_order, pieces, select
+from edge_sdk.flows.batches import chunks, in_time_order, select, text_column
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
 from edge_sdk.learn.rows import OTHER
 from edge_sdk.synthetic.attacks import ATTACKS, attack_flows
@@ -57,7 +57,7 @@ def training_rows(
     cells = np.vstack([cells_of(run, architecture) for run in runs])
     chosen = _favour_rare(runs, _TAKES * _OWN_FLOWS, rng)
     times = np.concatenate([run["ts"] for run in runs])
-    parts = [(times[chosen], cells[chosen], constant(BENIGN, len(chosen)))]
+    parts = [(times[chosen], cells[chosen], text_column(BENIGN, len(chosen)))]
 
     whole = in_time_order(runs)
     length = min(len(times), _TAKE_FLOWS)
@@ -86,12 +86,12 @@ def cells_of(
     if settled:
         assert isinstance(extractor.context, FlowContext)
         extractor.context.habits = _habits_of(run | {"ts": run["ts"] - WEEK})
-    return np.vstack([extractor.extract(piece).cells for piece in pieces(run)])
+    return np.vstack([extractor.extract(piece).cells for piece in chunks(run)])
 
 
 def _habits_of(run: Batch) -> Habits:
     extractor = Extractor(FLOWS)
-    for piece in pieces(run):
+    for piece in chunks(run):
         extractor.extract(piece)
     assert isinstance(extractor.context, FlowContext)
     return extractor.context.habits
@@ -111,7 +111,7 @@ def _take(
     own = select(stretch, row)
     own["ts"] = own["ts"] + copy * period
     own["src_ip"] = own["src_ip"] + np.array([f"/{n}" for n in range(copy[-1] + 1)], object)[copy]
-    own["label"] = constant(BENIGN, len(row))
+    own["label"] = text_column(BENIGN, len(row))
     own["kept"] = np.bincount(_favour_rare([own], _OWN_FLOWS, rng), minlength=len(row))
 
     seed = int(rng.integers(2**32))

@@ -5,7 +5,7 @@ None is fitted to a capture: a detector trained on such a fit would be tested on
 """
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows.batches import constant, in_time_order
+from edge_sdk.flows.batches import in_time_order, text_column
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.synthetic.episodes import SWEEP, Family, Tactic, launch
 from edge_sdk.synthetic.exchanges import Exchange
@@ -120,7 +120,7 @@ def with_attacks(ordinary: Batch, *, flows: int, seed: int = 0) -> Batch:
     The attacks become part of their hosts' context. To train on more attack flows than there are
     ordinary ones, call this several times with different seeds rather than crowd one timeline.
     """
-    benign = ordinary | {"label": constant(BENIGN, len(ordinary["ts"]))}
+    benign = ordinary | {"label": text_column(BENIGN, len(ordinary["ts"]))}
     return in_time_order([benign, attack_flows(ordinary, flows=flows, seed=seed)])
 
 

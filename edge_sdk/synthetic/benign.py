@@ -6,7 +6,7 @@ the attacks, these come from how the protocols work, and from no capture.
 
 import numpy as np
 
-from edge_sdk.flows.batches import constant
+from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.synthetic.episodes import Family, Tactic, launch
 from edge_sdk.synthetic.exchanges import Episodes, Exchange, exchanges
@@ -110,7 +110,9 @@ def benign_flows(ordinary: Batch, *, flows: int, seed: int, lookalikes: bool = F
         lookalikes: Add the harmless traffic that is hardest to tell from a beacon.
     """
     families = _ERRANDS | _LOOKALIKES if lookalikes else _ERRANDS
-    return launch(families, ordinary, flows=flows, seed=seed) | {"label": constant(BENIGN, flows)}
+    return launch(families, ordinary, flows=flows, seed=seed) | {
+        "label": text_column(BENIGN, flows)
+    }
 
 
 def failed_calls(ordinary: Batch, rng: np.random.Generator) -> Batch:
@@ -121,4 +123,4 @@ def failed_calls(ordinary: Batch, rng: np.random.Generator) -> Batch:
     calls["ts"] = calls["ts"] + rng.uniform(0, 30, len(rows))
     episodes = Episodes(np.ones(len(rows), np.int64), rng)
     failures = exchanges(_FAILED_CALL, episodes, rng, dst_port=np.zeros(len(rows)))
-    return failures | calls | {"label": constant(BENIGN, len(rows))}
+    return failures | calls | {"label": text_column(BENIGN, len(rows))}

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows.batches import constant, in_time_order
+from edge_sdk.flows.batches import in_time_order, text_column
 from edge_sdk.flows.layout import Batch
 from edge_sdk.synthetic.exchanges import Episodes, Exchange, Range, exchanges
 
@@ -76,7 +76,7 @@ def launch(
         shares = np.array_split(rng.permutation(count), len(family.tactics))
         for tactic, share in zip(family.tactics, rng.permutation(len(shares)), strict=True):
             part = _play(tactic, site, rows[shares[share]], sizes[shares[share]], blend_in, rng)
-            parts.append(part | {"label": constant(label, len(part["ts"]))})
+            parts.append(part | {"label": text_column(label, len(part["ts"]))})
     return in_time_order(parts)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.flows.batches import constant
+from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import Batch
 
 Range = tuple[float, float]
@@ -143,7 +143,7 @@ def exchanges(
     longer_header = 20 * ipv6
     return {
         "duration": duration.round(6),
-        "proto": constant(exchange.proto, episodes.flows),
+        "proto": text_column(exchange.proto, episodes.flows),
         "src_port": src_port.astype(np.int64),
         "dst_port": dst_port.astype(np.int64),
         "src_packets": src_packets.astype(np.int64),

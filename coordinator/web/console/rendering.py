@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import re
-from datetime import datetime, timezone
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
@@ -12,6 +11,7 @@ from aiohttp import web
 
 from coordinator.render import charts, templates
 from edge_sdk.incidents import wording
+from edge_sdk.text import format_number, format_seconds, format_utc
 
 ASSETS = ("icon.svg", "fedward.css", "console.css", "console.js", "charts.js", "plotly.js")
 _TYPES = {"svg": "image/svg+xml", "css": "text/css", "js": "text/javascript"}
@@ -77,7 +77,7 @@ def _map_styles() -> list[str]:
 
 def _when(seconds: float) -> str:
     try:
-        return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+        return f"{format_utc(seconds)} UTC"
     except (OverflowError, ValueError, OSError):  # a sensor's clock can say anything
         return "unknown"
 
@@ -89,12 +89,12 @@ def _capital(text: str) -> str:
 _PAGES = templates.environment(
     "coordinator.web.console",
     {
-        "ago": lambda seconds: f"{wording.seconds(round(seconds))} ago",
+        "ago": lambda seconds: f"{format_seconds(round(seconds))} ago",
         "asset": _address,
         "capital": _capital,
         "feature": lambda name: wording.wording(name).heading,
         "figure": charts.to_json,
-        "plain": wording.plain,
+        "plain": format_number,
         "reading": templates.reading,
         "sentence": lambda text: f"{_capital(text).rstrip('.')}.",
         "when": _when,

@@ -5,7 +5,7 @@ import pytest
 from edge_sdk import InputError
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.features.habits import MAX_HABITS, WEEK, Habits
-from edge_sdk.flows.batches import joined, select
+from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.layout import FLOWS
 
 DAY = 86_400
@@ -36,7 +36,7 @@ def scan(count, start):
 
 def test_peers_and_services_are_familiar_apart_and_to_each_host_apart():
     got = familiarity(
-        joined(
+        concatenate(
             [
                 calls([0], host="desk", peer="stranger", port=23),
                 calls([0, DAY]),
@@ -50,13 +50,13 @@ def test_peers_and_services_are_familiar_apart_and_to_each_host_apart():
 
 def test_familiarity_is_earned_with_time_and_not_with_use():
     times = [*np.linspace(DAY, DAY + 600, 1000), 2 * DAY, DAY + WEEK]
-    got = familiarity(joined([calls([0]), calls(times, peer="stranger")]))
+    got = familiarity(concatenate([calls([0]), calls(times, peer="stranger")]))
     assert got[-3:, 0].round().tolist() == [1, 50, 100]
 
 
 def test_a_long_scan_neither_erases_a_habit_nor_grows_the_memory():
     extractor = Extractor(FLOWS)
-    extractor.extract(joined([calls([0, DAY]), scan(3 * MAX_HABITS, DAY)]))
+    extractor.extract(concatenate([calls([0, DAY]), scan(3 * MAX_HABITS, DAY)]))
     assert familiarity(calls([2 * DAY]), extractor).tolist() == [[100, 100]]
     assert familiarity(calls([2 * DAY], peer="target 0"), extractor)[0, 0] < 1
     assert len(extractor.context.habits.encode()) < 50 * MAX_HABITS
@@ -76,7 +76,7 @@ def test_what_is_forgotten_does_not_depend_on_how_the_stream_is_cut():
 
 def test_stored_habits_come_back():
     before, after = Extractor(FLOWS), Extractor(FLOWS)
-    before.extract(joined([calls([0]), calls([DAY], peer="newer", port=22)]))
+    before.extract(concatenate([calls([0]), calls([DAY], peer="newer", port=22)]))
     after.context.habits = Habits.decode(before.context.habits.encode())
     later = calls([2 * DAY] * 3, peer=["server", "newer", "stranger"], port=[22, 443, 23])
     assert familiarity(later, after).round().tolist() == [[100, 50], [50, 100], [0, 0]]

@@ -6,7 +6,7 @@ import pytest
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk import Costs, Detector, InputError
 from edge_sdk.detect.bundle import LOGITS
-from edge_sdk.flows.batches import constant, in_time_order, select
+from edge_sdk.flows.batches import in_time_order, select, text_column
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.thresholds import pinned_calibration
@@ -28,7 +28,7 @@ def calls(peer, port, *, every=30, packets=(3, 0), sizes=(180, 0), label="beacon
     numbers |= dict(zip(("src_bytes", "dst_bytes"), sizes, strict=True))
     return {
         "ts": ts,
-        **{name: constant(text, len(ts)) for name, text in texts.items()},
+        **{name: text_column(text, len(ts)) for name, text in texts.items()},
         **{name: np.full(len(ts), number) for name, number in numbers.items()},
     }
 
@@ -98,7 +98,7 @@ def test_screening_keeps_a_beacons_harmless_twins(habit):
 
 def test_a_fleets_detector_screens_out_what_only_it_knows():
     shares = calls("198.18.0.7", 443, every=2, packets=(9, 8), sizes=(1100, 3900))
-    answers = TrainingRows(cells_of(shares)[:200], constant("mining", 200))
+    answers = TrainingRows(cells_of(shares)[:200], text_column("mining", 200))
     fleet = take_as_ordinary([EARLIER], answers)
     assert Detector(fleet).score(shares).classes[-1] == "mining"
     assert screen([shares], fleet=fleet).set_aside[0].looks_like == "mining"
