@@ -154,7 +154,7 @@ class Ordeal:
 
     def _fate(self, message: RelayedMessage, header: Header) -> list[float]:
         mishap, kind, rng = self._mishap, header.kind, self._rng
-        is_delivery = kind in (Kind.RELEASE, Kind.PARCEL) and not self._stepping
+        is_delivery = kind in (Kind.RELEASE, Kind.BLOB) and not self._stepping
         self._heard["bundle" if is_delivery else "round"].append(message)
         if kind is Kind.INVITATION and header.number > self._number:
             self._number, self._heard["bundle"] = header.number, []

@@ -16,7 +16,7 @@ from coordinator.store.registry import Registry
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.member import Install, Member, Output, Work
 from edge_sdk.protocol.member_state import StateStore, VolatileStore
-from edge_sdk.protocol.secagg_group import Outgoing
+from edge_sdk.protocol.secagg_server import Outgoing
 from edge_sdk.protocol.tasks import Task, Worker
 from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
 

@@ -26,7 +26,7 @@ from bench.ward import ward_flows
 from bench.wire import WiredFleet
 from edge_sdk import Detector
 from edge_sdk.learn.fedprox import LocalTraining
-from edge_sdk.learn.networks import network_for
+from edge_sdk.models.networks import network_for
 from edge_sdk.learn.questions import Train
 from edge_sdk.learn.site import Site
 from edge_sdk.learn.unlabelled import CLASSES, training_rows

@@ -77,7 +77,7 @@ class Poisoner:
             ours, theirs = (
                 (right[::-1], right) if self._attack == "false counts" else (right, right[::-1])
             )
-            lies = {"outputs": ours, "rival_outputs": theirs * bool(question.rival)}
+            lies = {"outputs": ours, "baseline_outputs": theirs * bool(question.baseline)}
             return Contribution(
                 question.pack(question.unpack(answer.counts.astype(np.int64)) | lies)
             )

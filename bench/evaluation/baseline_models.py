@@ -10,7 +10,7 @@ from bench.evaluation.experiments import Predictions
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.schema import agree_schema, histograms
-from edge_sdk.learn.central import train_centrally
+from edge_sdk.learn.fedprox import train_centrally
 from edge_sdk.learn.rows import Rows, label_indexes
 from edge_sdk.models import layers
 

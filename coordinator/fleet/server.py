@@ -26,11 +26,10 @@ from edge_sdk.protocol.messages import (
     Invitation,
     Need,
     ReleaseOffer,
-    Standing,
+    SyncState,
     Welcome,
 )
-from edge_sdk.protocol.secagg_group import Outgoing
-from edge_sdk.protocol.secagg_server import SecAggServer
+from edge_sdk.protocol.secagg_server import Outgoing, SecAggServer
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.encoding import decode, digest, encode
@@ -146,7 +145,7 @@ class FleetServer:
         announcement = Announcement(
             self._me.epoch,
             number,
-            shipment.parcel,
+            shipment.blob,
             float(deadline_s + len(STAGES) * stage_deadline_s),
             head.note,
             self._trust.revocations.number,
@@ -265,23 +264,23 @@ class FleetServer:
             raise RefusedError("stale", "an answer to a round that is over")
         running.up[name] += len(message.wire)
         if name in running.round.awaited:
-            size = max(running.ledger_size, contact.standing.ledger_size)
-            contact.standing = Standing(running.announcement.revocations, size)
+            size = max(running.ledger_size, contact.sync_state.ledger_size)
+            contact.sync_state = SyncState(running.announcement.revocations, size)
         return running.sent(running.round.receive(message, contact.certificate, contact.box, now))
 
     def _on_need(self, message: Envelope, contact: GatewaySession) -> list[Outgoing]:
         need = decode(decrypt(contact.box, message.body), Need)
-        running, name, parcel = self._running, contact.certificate.name, message.header.group
-        if running and name in running.round.awaited and parcel == running.shipment.parcel.sha256:
-            contact.standing = need.standing
+        running, name, blob = self._running, contact.certificate.name, message.header.group
+        if running and name in running.round.awaited and blob == running.shipment.blob.sha256:
+            contact.sync_state = need.sync_state
             running.up[name] += len(message.wire)
             return running.sent(running.shipment.send(contact, need.missing))
         if name in self._deliveries:
             shipment = self._bundles[self._deliveries[name][0]]
-            if parcel == shipment.parcel.sha256:
-                contact.standing = need.standing
+            if blob == shipment.blob.sha256:
+                contact.sync_state = need.sync_state
                 return shipment.send(contact, need.missing)
-        raise RefusedError("stale", "a request for a parcel that is no longer on offer")
+        raise RefusedError("stale", "a request for a blob that is no longer on offer")
 
     def _on_report(self, message: Envelope, contact: GatewaySession) -> list[Outgoing]:
         ticket, challenge = message.header.group[:TICKET_BYTES], message.header.group[TICKET_BYTES:]
@@ -300,7 +299,7 @@ class FleetServer:
         if heard:
             beat = decode(decrypt(contact.box, message.body), Heartbeat)
             contact.ticket = random(TICKET_BYTES)
-            contact.heartbeat, contact.heard_at, contact.standing = beat, now, beat.standing
+            contact.heartbeat, contact.heard_at, contact.sync_state = beat, now, beat.sync_state
             if beat.revocations:
                 mail += self.revoke(beat.revocations, now)
                 self._trust.check_not_revoked(contact.certificate)
@@ -308,14 +307,14 @@ class FleetServer:
             note = head.note if terms or beat.ledger_root != head.root else ""
         elif message.body:
             self.refused["stale"] += 1  # a replay, or from before a restart; either way, answer
-        size = head.size if note else contact.standing.ledger_size
+        size = head.size if note else contact.sync_state.ledger_size
         catch_up = contact.catch_up(self._ledger, size, self._trust)
         revocations = self._trust.revocations.number
         waiting = heard and self.cases and self.cases.verdicts(contact.certificate.name, count=1)
         welcome = Welcome(contact.ticket, heard, revocations, catch_up, note, bool(waiting), terms)
         mail.append(contact.letter(Kind.WELCOME, 0, ticket, welcome, introduce=not message.body))
         if heard:
-            contact.standing = Standing(revocations, size)
+            contact.sync_state = SyncState(revocations, size)
             mail += self._deliver(contact, now)
         return mail
 
@@ -350,7 +349,7 @@ class FleetServer:
             head = self._ledger.head
             body = ReleaseOffer(
                 release,
-                shipment.parcel,
+                shipment.blob,
                 entry,
                 position,
                 self._ledger.inclusion_proof(position, head.size),

@@ -11,8 +11,8 @@ from nacl.utils import random
 from coordinator.store.ledger import Ledger
 from edge_sdk.protocol.envelope import EVERYONE, Header, Kind, box_between, seal, seal_chunks
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
-from edge_sdk.protocol.messages import CatchUp, Heartbeat, Standing, wrap
-from edge_sdk.protocol.secagg_group import Outgoing
+from edge_sdk.protocol.messages import CatchUp, Heartbeat, SyncState, encrypt_blob
+from edge_sdk.protocol.secagg_server import Outgoing
 from edge_sdk.trust.encoding import WireStruct, encode
 from edge_sdk.trust.identity import Certificate, Identity, Trust
 
@@ -23,12 +23,12 @@ _MISSED_HEARTBEATS = 3
 class GatewaySession:
     """What the coordinator knows of a gateway since it started.
 
-    `standing` is a guess. A wrong one costs a round trip, as the gateway then states its own.
+    `sync_state` is a guess. A wrong one costs a round trip, as the gateway then states its own.
     """
 
     me: Identity
     certificate: Certificate
-    standing: Standing = field(default_factory=Standing)
+    sync_state: SyncState = field(default_factory=SyncState)
     ticket: bytes = field(default_factory=lambda: random(TICKET_BYTES))
     heartbeat: Heartbeat | None = None
     heard_at: float = -inf
@@ -54,8 +54,8 @@ class GatewaySession:
     def catch_up(self, ledger: Ledger, size: int, trust: Trust) -> CatchUp:
         """What it needs to accept the checkpoint of this size."""
         since, behind = (
-            self.standing.ledger_size,
-            self.standing.revocations < trust.revocations.number,
+            self.sync_state.ledger_size,
+            self.sync_state.revocations < trust.revocations.number,
         )
         return CatchUp(
             since, ledger.proof_between(since, size), trust.revocations if behind else None
@@ -77,8 +77,8 @@ class ChunkedTransfer:
         offer: Callable[[GatewaySession, bool], Outgoing],
     ) -> None:
         """`offer` writes to one gateway, and is told whether chunks will follow."""
-        self.parcel, ciphertext = wrap(content)
-        header = Header(Kind.PARCEL, me.epoch, number, self.parcel.sha256, me.name, EVERYONE)
+        self.blob, ciphertext = encrypt_blob(content)
+        header = Header(Kind.BLOB, me.epoch, number, self.blob.sha256, me.name, EVERYONE)
         self._chunks, self._offer = seal_chunks(me, header, ciphertext), offer
 
     def send(self, contact: GatewaySession, parts: Iterable[int] | None = None) -> list[Outgoing]:

@@ -15,7 +15,7 @@ from edge_sdk.detect.scorer import Scorer
 from edge_sdk.learn.queries import Counts, attacks_are_generated, mean_faithfulness
 from edge_sdk.learn.rows import Rows
 from edge_sdk.learn.site import output_counts
-from edge_sdk.models.calibration import fit_calibration
+from edge_sdk.learn.thresholds import fit_calibration
 
 MAX_ECE = 0.05
 MIN_FAITHFULNESS = 0.7
@@ -52,7 +52,7 @@ def rule(
     ]
     if not voters:
         return GateResult(["the gateways hold too few rows to judge by"], 0, 0, 0, None)
-    pairs = np.array([both_costs(group["outputs"], group["rival_outputs"]) for group in voters])
+    pairs = np.array([both_costs(group["outputs"], group["baseline_outputs"]) for group in voters])
     cost, rival_cost = pairs[(pairs[:, 0] - pairs[:, 1]).argsort()[len(pairs) // 2]].tolist()
     p = candidate.calibration.probability(LOGITS)
     ece = float(np.median([calibration_error(p, *group["outputs"]) for group in voters]))
@@ -108,6 +108,6 @@ def judge(
     def refitted(model: Model, outputs: str) -> Model:
         return replace(model, calibration=fit_calibration(*total(groups)[outputs]))
 
-    rival = current and refitted(current, "rival_outputs")
+    rival = current and refitted(current, "baseline_outputs")
     ruling = rule(refitted(candidate, "outputs"), rival, groups, costs=costs)
     return replace(ruling, objections=ruling.objections + by_trusted_rows)

@@ -17,7 +17,7 @@ from edge_sdk.errors import InputError, check_format
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.triage import DAY_S
-from edge_sdk.protocol.messages import MAX_VERDICTS, CaseAnswer
+from edge_sdk.protocol.messages import MAX_ANSWERS, CaseAnswer
 from edge_sdk.sinks.formats import Event
 
 __all__ = ["Answer", "Case", "CaseCounts", "Cases", "Filed"]
@@ -170,7 +170,7 @@ class Cases:
         if self._rows("SELECT 1 FROM shared WHERE time < ? LIMIT 1", oldest):
             self.add([])
 
-    def verdicts(self, gateway: str, *, count: int = MAX_VERDICTS) -> tuple[CaseAnswer, ...]:
+    def verdicts(self, gateway: str, *, count: int = MAX_ANSWERS) -> tuple[CaseAnswer, ...]:
         """Answers and undoings that the gateway has not yet `settled`."""
         query = "SELECT token, handle, answer, undone FROM verdicts WHERE gateway = ? LIMIT ?"
         rows = self._rows(query, gateway, count)

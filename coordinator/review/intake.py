@@ -30,8 +30,8 @@ def take_report(cases: Cases, gateway: str, report: IncidentReport, refused: Ref
         else:
             refused.add(RefusedError("malformed", f"an unsound incident from {gateway}"))
     try:
-        if report.settled:
-            cases.settled(gateway, report.settled)
+        if report.acknowledged:
+            cases.settled(gateway, report.acknowledged)
         if sound:
             cases.add(sound)
         return Receipt(cases.verdicts(gateway))

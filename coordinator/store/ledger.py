@@ -11,9 +11,8 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError, check_format
 from edge_sdk.protocol.messages import ReleaseEntry, Terms
-from edge_sdk.trust.checkpoint import Checkpoint, sign_checkpoint
 from edge_sdk.trust.identity import Certificate, Identity, Revocations
-from edge_sdk.trust.merkle import Frontier, MerkleTree
+from edge_sdk.trust.merkle import Checkpoint, Frontier, MerkleTree, sign_checkpoint
 
 FORMAT_VERSION = 1
 

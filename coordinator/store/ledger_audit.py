@@ -25,9 +25,8 @@ from edge_sdk.errors import InputError, ProtocolError, check_format
 from edge_sdk.protocol.member_state import read_state
 from edge_sdk.protocol.messages import ReleaseEntry
 from edge_sdk.service.key_files import read_text
-from edge_sdk.trust.checkpoint import open_checkpoint, origin
 from edge_sdk.trust.identity import Certificate, Trust
-from edge_sdk.trust.merkle import MerkleTree
+from edge_sdk.trust.merkle import MerkleTree, open_checkpoint, origin
 from edge_sdk.trust.refusal import require
 
 _FORMAT = "fedward ledger"
@@ -104,7 +103,7 @@ class _Auditor:
         require(signed.size == len(self.tree), f"it was signed as entry {signed.size}")
         require(signed.root == self.tree.frontier.root, "it is not the entry that was signed")
         if isinstance(entry, Revocation):
-            require(self.trust.is_news(entry.revocations), "its revocation list is an old one")
+            require(self.trust.is_newer(entry.revocations), "its revocation list is an old one")
             self.trust.adopt(entry.revocations)
         if isinstance(entry, RoundEntry | ReleaseEntry):
             number = entry.epoch, entry.number

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from coordinator.store.ledger import Enrolment, Ledger, Revocation
 from edge_sdk.errors import BundleError
-from edge_sdk.protocol.messages import MAX_PARCEL_BYTES, ReleaseEntry, Terms, TermsOffer
+from edge_sdk.protocol.messages import MAX_BLOB_BYTES, ReleaseEntry, Terms, TermsOffer
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release
 from edge_sdk.trust.encoding import decode, encode
 from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
@@ -83,7 +83,7 @@ class Registry:
 
     def revoke(self, revocations: Revocations) -> bool:
         """Adopt a list if it is later than the one held, and say whether it was."""
-        if not self.trust.is_news(revocations):
+        if not self.trust.is_newer(revocations):
             return False
         with self._ledger.transaction(Revocation(revocations)) as database:
             database.execute("DELETE FROM fleet_revocations")
@@ -138,8 +138,8 @@ class Registry:
         release = open_release(bundle, self._identity.authority)
         if release.signer != self._identity.certificate:
             raise BundleError(f"the bundle is from epoch {release.epoch}: sign its payload again")
-        if len(bundle) > MAX_PARCEL_BYTES - 64:
-            raise BundleError(f"gateways take bundles of under {MAX_PARCEL_BYTES:,} bytes")
+        if len(bundle) > MAX_BLOB_BYTES - 64:
+            raise BundleError(f"gateways take bundles of under {MAX_BLOB_BYTES:,} bytes")
         digest, last = sha256(bundle).hexdigest(), self.last_release()
         with self._ledger.transaction() as database:
             query = "SELECT 1 FROM fleet_releases WHERE sha256 = ? AND bundle IS NOT NULL"

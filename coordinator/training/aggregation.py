@@ -21,7 +21,7 @@ NOISE_FLOOR = 4  # standard deviations of privacy noise, under which a total giv
 _LARGE_ROUND = 50
 _TRIMMED_SHARE = 0.3  # at each end: 5 poisoners in 100 spoil at most a quarter of groups of 5
 # A good detector's errors are all under the floor, and it must not seem to make none.
-_UNFLOORED = ("variance", "outputs", "rival_outputs")
+_UNFLOORED = ("variance", "outputs", "baseline_outputs")
 _OUTLIER = 3  # times the median group
 _SMALL_SIZE = 3  # a median below this says little about what is usual
 

@@ -33,8 +33,7 @@ from edge_sdk.learn.queries import (
     Train,
     attacks_are_generated,
 )
-from edge_sdk.learn.thresholds import pinned_calibration
-from edge_sdk.models.calibration import fit_calibration
+from edge_sdk.learn.thresholds import fit_calibration, pinned_calibration
 from edge_sdk.models.compact import Compact, Floats
 from edge_sdk.models.export import export_graph
 from edge_sdk.models.networks import Network, network_for
@@ -252,7 +251,7 @@ class Federation:
         if isinstance(network := training.network, Compact) and not noise:
             share = min(_PENALTY_ROWS / (training.reference_rows * len(gateways)), _MOST_PENALTY)
             step = share * question.local.rate * local.steps
-            training.weights = network.simplified(training.weights, step)
+            training.weights = network.soft_thresholded(training.weights, step)
         clipped = np.median([group.clipped / len(group.members) for group in answer.groups])
         excess = max(float(clipped), 0) / len(update) / _CLIPPED_SHARE
         training.scale = float(np.clip(training.scale * np.clip(excess**0.15, 0.7, 1.5), 1e-9, 1))
@@ -318,7 +317,7 @@ class Federation:
             max_rows=20_000,
             max_explained=max_explained,
             privacy_share=_EVALUATION_SHARE,
-            rival=rival.encode() if rival else None,
+            baseline=rival.encode() if rival else None,
             **self._scoring(model),
         )
         # The candidate is not signed as a release, so no gateway can be made to install it.

@@ -12,9 +12,8 @@ from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import PrivateKeyFile, read, write
 from edge_sdk.sinks.formats import Event
-from edge_sdk.trust.checkpoint import open_checkpoint, sign_checkpoint, verifier_key
 from edge_sdk.trust.identity import Authority, Certificate, Identity, Keys
-from edge_sdk.trust.merkle import Frontier
+from edge_sdk.trust.merkle import Frontier, open_checkpoint, sign_checkpoint, verifier_key
 
 _PAGE = 64
 _EVENTS = json.Decoder(Event)

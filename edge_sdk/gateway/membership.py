@@ -16,7 +16,7 @@ from edge_sdk.gateway.sample import unpack_runs
 from edge_sdk.gateway.settings import FleetSettings, GatewaySettings
 from edge_sdk.gateway.state_folder import FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
-from edge_sdk.learn.observation import Unobserved
+from edge_sdk.learn.site import Unobserved
 from edge_sdk.mqtt.broker import Broker, with_login
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.member_state import REWRITTEN

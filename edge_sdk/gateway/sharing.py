@@ -20,7 +20,7 @@ from edge_sdk.protocol.messages import (
     CaseAnswer,
     IncidentReport,
     Receipt,
-    Shared,
+    SharedIncident,
 )
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import Sharing
@@ -77,7 +77,7 @@ class Sharer(Worker):
             self._sent, self._settled = None, []
             self._go_to(sent.end)
             self._note_aliases(sent.incidents)
-            for verdict in sent.receipt.result().verdicts:
+            for verdict in sent.receipt.result().answers:
                 self._apply(verdict)
                 self._settled.append(verdict.token)
         # The coordinator forgets a settled verdict, so it must be on the disk first.
@@ -115,13 +115,13 @@ class Sharer(Worker):
             self._health.count_loss("spool full", "the fleet missed events while it was away", gone)
         return incidents, end
 
-    def _shared(self, incident: Incident) -> Shared:
+    def _shared(self, incident: Incident) -> SharedIncident:
         pseudonyms = self._pseudonyms
         told = incident if self._level == "full" else pseudonyms.disguise(incident)
         if len(text := json.encode(told)) > MAX_INCIDENT_BYTES:
             text = json.encode(replace(told, examples=told.examples[:1], host=told.host[:256]))
         handle, destination = pseudonyms.handle(incident.id), pseudonyms.destination(incident)
-        return Shared(text[:MAX_INCIDENT_BYTES], handle, destination)
+        return SharedIncident(text[:MAX_INCIDENT_BYTES], handle, destination)
 
     def _note_aliases(self, incidents: list[Incident]) -> None:
         """So that the site can find what the fleet's analyst is asking about."""

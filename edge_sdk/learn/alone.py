@@ -12,7 +12,6 @@ from edge_sdk.detect.scorer import Scorer
 from edge_sdk.errors import InputError
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import BENIGN, Batch
-from edge_sdk.learn.central import fit
 from edge_sdk.learn.screening import Suspect, screen
 from edge_sdk.learn.thresholds import PASSED_SHARE, pinned_calibration
 from edge_sdk.learn.unlabelled import (
@@ -20,6 +19,7 @@ from edge_sdk.learn.unlabelled import (
     TrainingRows,
     cells_of,
     demand_enough,
+    fit,
     training_rows,
 )
 

@@ -140,3 +140,28 @@ def _clipped(
     for row in np.arange(len(labels))[:, None] if len(labels) > 1 else ():
         total += _clipped(network, weights, inputs[row], labels[row], row_weights[row], clip)
     return total
+
+
+def train_centrally(
+    network: Network,
+    encoder: Encoder,
+    rows: Rows,
+    classes: int,
+    schedule: Iterable[tuple[int, float]],
+    *,
+    seed: int,
+) -> Floats:
+    """From random weights, through each (steps, rate) of the schedule."""
+    rng = np.random.default_rng(seed)
+    weights = network.initial(rng)
+    for steps, rate in schedule:
+        weights = train_locally(
+            network,
+            weights,
+            encoder,
+            rows,
+            class_weights=np.ones(classes, np.float32),
+            settings=LocalTraining(steps=steps, rate=rate, mu=0),
+            rng=rng,
+        )
+    return weights

@@ -17,7 +17,7 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
 from edge_sdk.learn.site import output_counts
-from edge_sdk.models.calibration import fit_calibration
+from edge_sdk.learn.thresholds import fit_calibration
 from edge_sdk.models.compact import Floats, logit_gradient
 from edge_sdk.models.tflite_writer import UNIT, weight_scales
 

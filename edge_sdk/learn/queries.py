@@ -216,20 +216,20 @@ class Evaluate(_Scoring, frozen=True, kw_only=True, tag="evaluate"):
     by heart, and a tenth of them would drown in the noise.
     """
 
-    rival: bytes | None = None
+    baseline: bytes | None = msgspec.field(default=None, name="rival")  # its name on the wire
 
     def parts(self) -> dict[str, CountsSpec]:
         return super().parts() | {
             # Benign and attack rows, by the byte of the first output.
             "outputs": CountsSpec((2, 256), self.max_rows),
-            "rival_outputs": CountsSpec((2, 256), self.max_rows if self.rival else 0),
+            "baseline_outputs": CountsSpec((2, 256), self.max_rows if self.baseline else 0),
             "confusion": CountsSpec((len(self.classes), len(self.classes)), self.max_rows),
             # Gateways whose attack rows are real, and those whose are generated.
             "sources": CountsSpec((2,), 1),
         }
 
     def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
-        return {"outputs": private_bins.OUTPUTS, "rival_outputs": private_bins.OUTPUTS}
+        return {"outputs": private_bins.OUTPUTS, "baseline_outputs": private_bins.OUTPUTS}
 
 
 class Observe(_Scoring, frozen=True, kw_only=True, tag="observe"):
@@ -246,13 +246,13 @@ class Observe(_Scoring, frozen=True, kw_only=True, tag="observe"):
         return {"features": None, "outputs": private_bins.OUTPUTS, "actions": None}
 
 
-AnyQuestion = Survey | Train | Moments | Evaluate | Observe
+AnyQuery = Survey | Train | Moments | Evaluate | Observe
 
 
-def read_query(task: Task) -> AnyQuestion:
+def read_query(task: Task) -> AnyQuery:
     """Raises ProtocolError if the task is malformed, or past a gateway's limits."""
     try:
-        question: AnyQuestion = msgspec.msgpack.decode(task.settings, type=AnyQuestion)
+        question: AnyQuery = msgspec.msgpack.decode(task.settings, type=AnyQuery)
     except msgspec.DecodeError as error:
         raise ProtocolError(f"cannot take the task: {error}") from None
     return question

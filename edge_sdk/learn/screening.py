@@ -17,8 +17,7 @@ from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
 from edge_sdk.flows.batches import chunks, concatenate, in_time_order, select, text_column
 from edge_sdk.flows.layout import BENIGN, Batch
-from edge_sdk.learn.central import fit
-from edge_sdk.learn.unlabelled import TrainingRows, cells_of
+from edge_sdk.learn.unlabelled import TrainingRows, cells_of, fit
 from edge_sdk.synthetic.attacks import LOGINS, attack_flows
 from edge_sdk.synthetic.benign import CLOUD, benign_flows
 

@@ -6,15 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.detect.bundle import Model
 from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.context import FlowContext
+from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import Extractor
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.habits import WEEK, Habits
+from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.batches import chunks, in_time_order, select, text_column
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
-from edge_sdk.learn.rows import OTHER
+from edge_sdk.learn.fedprox import train_centrally
+from edge_sdk.learn.rows import OTHER, Rows, label_indexes
+from edge_sdk.models.export import export_graph
+from edge_sdk.models.networks import network_for
 from edge_sdk.synthetic.attacks import ATTACKS, attack_flows
 from edge_sdk.synthetic.benign import benign_flows, failed_calls
 
@@ -30,6 +36,8 @@ _ATTACK_FLOWS, _ERRAND_FLOWS = 8_000, 2_000  # in each take
 _KEEP_EVERY = 2  # generated flow: a few flows of many episodes teach more than all of a few
 _OWN_FLOWS = 2_000  # kept from each take; as many again from the traffic as it came
 _REST = 3600.0  # seconds between two copies of a short capture
+
+_SCHEDULE = ((900, 3e-3), (400, 1e-3), (200, 2e-4))  # steps, and their rate
 
 
 class TrainingRows(NamedTuple):
@@ -135,3 +143,14 @@ def _favour_rare(runs: Sequence[Batch], count: int, rng: np.random.Generator) ->
     # Evenly spaced draws, so that no row is left out by mere luck.
     marks = (np.arange(count) + rng.random()) / count * weights.sum()
     return np.asarray(weights.cumsum().searchsorted(marks)).clip(max=len(ports) - 1)
+
+
+def fit(labelled: TrainingRows, *, seed: int) -> Model:
+    """An int8 detector of canonical flows, not yet calibrated."""
+    classes = (*CLASSES, *sorted(set(labelled.labels.tolist()) - set(CLASSES)))
+    rows = Rows(labelled.cells, label_indexes(labelled.labels, classes))
+    attack = rows.labels > 0
+    schema = agree_schema(FLOWS, histograms(rows.cells[~attack]), histograms(rows.cells[attack]))
+    network = network_for(schema, len(classes))
+    weights = train_centrally(network, Encoder(schema), rows, len(classes), _SCHEDULE, seed=seed)
+    return Model(schema, classes, export_graph(network, weights))

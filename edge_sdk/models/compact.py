@@ -52,7 +52,7 @@ class Compact:
             part[..., 1:] -= part[..., 1:].mean(-1, keepdims=True)
         return weights
 
-    def simplified(self, weights: Floats, step: float) -> Floats:
+    def soft_thresholded(self, weights: Floats, step: float) -> Floats:
         """With each input's weights moved towards zero: the proximal step of an L1 penalty.
 
         Inputs are ramps, so this flattens each feature's curve wherever the rows do not insist.
@@ -62,7 +62,7 @@ class Compact:
         matrix -= matrix.clip(-step, step)
         return weights
 
-    def tilted(self, weights: Floats, usual: Floats, own: Floats) -> Floats:
+    def with_priors(self, weights: Floats, usual: Floats, own: Floats) -> Floats:
         """The same detector, moved by Bayes' rule from the `usual` shares of the classes."""
         weights = weights.copy()
         _, bias = self.layers(weights)[-1]

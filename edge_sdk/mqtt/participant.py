@@ -111,7 +111,7 @@ class Participant:
     @property
     def online(self) -> bool:
         """Whether the broker is connected and the coordinator is answering heartbeats."""
-        return bool(self._link and self._link.connected and self._member.pulse.heard)
+        return bool(self._link and self._link.connected and self._member.heartbeat_timer.heard)
 
     @property
     def problem(self) -> str:
@@ -136,7 +136,7 @@ class Participant:
     @property
     def terms(self) -> Terms | None:
         """How the fleet would have its gateways decide, if it has said."""
-        return self._member.memory.state.terms
+        return self._member.state.stored.terms
 
     def report(self, status: HeartbeatStatus) -> None:
         """Set what the next heartbeats say. It returns at once, from any thread."""
@@ -150,7 +150,7 @@ class Participant:
 
         Call it inside the `with` block. A forged list raises `ProtocolError`.
         """
-        self._loop.call(lambda: self._member.memory.adopt(revocations))
+        self._loop.call(lambda: self._member.state.adopt(revocations))
 
     def share(self, report: IncidentReport) -> Future[Receipt]:
         """Send a report, through any outage, until it is stored. Then the next may be sent."""

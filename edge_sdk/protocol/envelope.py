@@ -31,7 +31,7 @@ _PREFIX = Struct(">BH")
 class Kind(IntEnum):
     # The five stages: the coordinator's request, then the gateway's answer.
     INVITATION = 1
-    ADVERT = 2
+    ADVERTISE_KEYS = 2
     ROSTER = 3
     SHARES = 4
     SHARERS = 5
@@ -43,7 +43,7 @@ class Kind(IntEnum):
     DECLINE = 11  # instead of any answer
     # Models and bundles.
     RELEASE = 12
-    PARCEL = 13
+    BLOB = 13
     NEED = 14
     # Presence.
     ROLL_CALL = 15
@@ -59,7 +59,7 @@ class Header(WireStruct, frozen=True):
 
     Attributes:
         number: The round, or for a release its number.
-        group: From the roster on, the roster's hash. For a parcel, the parcel's hash. For a
+        group: From the roster on, the roster's hash. For a blob, the blob's hash. For a
             heartbeat and its answer, the heartbeat's ticket. For a report, the ticket and a
             challenge; for its receipt, that challenge.
         certificate: The sender's, where the recipient may not have it.

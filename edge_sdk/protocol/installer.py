@@ -10,7 +10,7 @@ from edge_sdk.errors import BundleError
 from edge_sdk.protocol.channel import Channel, Download
 from edge_sdk.protocol.envelope import Envelope
 from edge_sdk.protocol.member_state import REWRITTEN
-from edge_sdk.protocol.messages import MAX_PARCEL_BYTES, ReleaseEntry, ReleaseOffer
+from edge_sdk.protocol.messages import MAX_BLOB_BYTES, ReleaseEntry, ReleaseOffer
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release
 from edge_sdk.trust.merkle import is_included
 from edge_sdk.trust.refusal import RefusedError, require
@@ -46,18 +46,18 @@ class Installer:
         offer = self._channel.read(message, ReleaseOffer)
         release, number = offer.release, offer.release[1]
         floor = max(
-            self._channel.memory.state.release, self._offer.release if self._offer else NO_RELEASE
+            self._channel.state.stored.release, self._offer.release if self._offer else NO_RELEASE
         )
         is_new = release > self.release and release >= floor and release != self.rejected
         require(is_new, f"release {number} is not new to this gateway", "stale")
         require(release[0] == message.header.epoch, "a release of another epoch")
         if self._busy:
             return []
-        if offer.parcel.size > MAX_PARCEL_BYTES:
-            self._fail(release, f"it has over {MAX_PARCEL_BYTES:,} bytes")
+        if offer.blob.size > MAX_BLOB_BYTES:
+            self._fail(release, f"it has over {MAX_BLOB_BYTES:,} bytes")
             raise RefusedError("oversized", self.problem)
-        if not self.download or self.download.parcel != offer.parcel:
-            self._offer, self.download = offer, Download(offer.parcel)
+        if not self.download or self.download.blob != offer.blob:
+            self._offer, self.download = offer, Download(offer.blob)
         if head := self._channel.clear(offer.checkpoint, offer.revocations, offer.catch_up):
             logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
             require(logged, f"release {number} is not in the ledger")
@@ -76,7 +76,7 @@ class Installer:
             self._offer = self.download = None
             self._fail(offer.release, str(error))
             raise
-        self._channel.memory.save(release=offer.release)
+        self._channel.state.save(release=offer.release)
         self._offer, self.download, self._busy = None, None, True
         return [Install(offer.release, bundle)]
 
@@ -88,7 +88,7 @@ class Installer:
             self.release, self.problem = job.release, ""
 
     def _check(self, offer: ReleaseOffer, bundle: bytes) -> None:
-        require(not self._channel.memory.state.contradiction, REWRITTEN)
+        require(not self._channel.state.stored.contradiction, REWRITTEN)
         try:
             release = open_release(bundle, self._channel.identity.authority)
             entry = json.decode(offer.entry, type=ReleaseEntry)
@@ -96,7 +96,7 @@ class Installer:
             raise RefusedError("signature", str(error)) from error
         except (DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise RefusedError("malformed", "its ledger entry is not a release") from error
-        self._channel.memory.trust.check(release.signer, "coordinator")
+        self._channel.state.trust.check(release.signer, "coordinator")
         require(release.id == offer.release, "it is not the release that was offered")
         logged = (entry.epoch, entry.number), entry.sha256
         require(logged == (release.id, sha256(bundle).hexdigest()), "the ledger has another bundle")

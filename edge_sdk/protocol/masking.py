@@ -3,6 +3,7 @@
 counts (32 bits each) | coordinates clipped (32 bits) | update (8 to 32 bits each) | 64 zero bits
 """
 
+from math import sqrt
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,16 @@ from nacl.utils import randombytes_deterministic
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
-from edge_sdk.protocol.distributed_noise import blurred, longest
+from edge_sdk.protocol.messages import threshold
 from edge_sdk.protocol.tasks import Contribution, GroupSum, Task
 from edge_sdk.trust.encoding import digest
 from edge_sdk.trust.refusal import RefusedError
+from edge_sdk.trust.secure_random import discrete_gaussian
 
 _NARROW_GROUP = 20  # above this, 8 bits would leave each member too few levels
 _ZERO_BYTES = 8
+
+_ROOM = 8  # standard deviations. A sum that wrapped would lose accuracy, but no privacy.
 
 
 def check_contribution(task: Task, contribution: Contribution) -> None:
@@ -61,7 +65,7 @@ class Vector:
         self._type = np.dtype(f"<i{bits // 8}")
         self._levels = (2 ** (bits - 1) - 1) // members  # so that an honest sum cannot wrap
         if task.noise:
-            self._levels = longest(task.noise, members)
+            self._levels = max_norm(task.noise, members)
         self._update_at = 4 * (task.counts_size + 1)
         self.size = self._update_at + task.update_size * bits // 8 + _ZERO_BYTES
         self._bytes = bytearray(self.size)
@@ -91,7 +95,7 @@ class Vector:
             return
         size, scale = self._task.update_size, np.float32(self._task.scale)
         if self._task.noise:  # and how much was clipped is not told
-            self._update[:size] = blurred(
+            self._update[:size] = clip_and_add_noise(
                 contribution.update,
                 scale=float(scale),
                 noise=self._task.noise,
@@ -117,3 +121,19 @@ class Vector:
         step = np.float32(self._task.scale / self._levels)
         update = self._update[: self._task.update_size].astype(np.float32) * step
         return GroupSum(members, self._counts[:-1].astype(np.int64), update, int(self._counts[-1]))
+
+
+def max_norm(noise: float, members: int) -> int:
+    """The length, in steps of a 32-bit ring, that leaves room for every member and its noise."""
+    return int((2**31 - 1) / (members + _ROOM * noise * sqrt(members / threshold(members))))
+
+
+def clip_and_add_noise(
+    update: NDArray[np.float32], *, scale: float, noise: float, members: int
+) -> NDArray[np.int64]:
+    """The update, cut to the length `scale`, in steps of the ring and with its share of noise."""
+    length, exact = max_norm(noise, members), update.astype(np.float64)
+    # Rounding toward zero cannot lengthen it.
+    steps = (exact * (length / max(float(np.linalg.norm(exact)), scale))).astype(np.int64)
+    # The fewest members that can finish must carry all of the noise between them.
+    return steps + discrete_gaussian(noise * length / sqrt(threshold(members)), len(steps))

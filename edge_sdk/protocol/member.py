@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
-from edge_sdk.protocol.channel import Channel, Download
+from edge_sdk.protocol.channel import Channel, Download, Outbox
 from edge_sdk.protocol.envelope import Envelope, Header, Kind
 from edge_sdk.protocol.heartbeat import HeartbeatTimer
 from edge_sdk.protocol.installer import Install, Installer
 from edge_sdk.protocol.masking import check_contribution
 from edge_sdk.protocol.member_state import REWRITTEN, StateStore
 from edge_sdk.protocol.messages import (
+    MAX_BLOB_BYTES,
     MAX_GROUP,
-    MAX_PARCEL_BYTES,
     MAX_VECTOR_SIZE,
     Announcement,
     Decline,
@@ -25,7 +25,6 @@ from edge_sdk.protocol.messages import (
     Receipt,
     Welcome,
 )
-from edge_sdk.protocol.outbox import Outbox
 from edge_sdk.protocol.secagg_client import REQUESTS, SecAggClient
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.text import one_line
@@ -61,7 +60,7 @@ class _ActiveRound:
     announcement: Announcement
     ends_at: float
     download: Download | None = None
-    masker: SecAggClient | None = None
+    client: SecAggClient | None = None
     request: bytes = b""  # the last one answered, from the roster on
     answer: list[bytes] = field(default_factory=list)
     answered_at: float = 0.0
@@ -100,10 +99,10 @@ class Member:
             raise InputError(f"heartbeat_s must be above 0 and up to a day, not {heartbeat_s}")
         self._identity, self._min_cohort = identity, min_cohort
         self._channel = Channel(identity, store)
-        self.memory = self._channel.memory
+        self.state = self._channel.state
         self.installer = Installer(self._channel, release)
-        self.pulse = HeartbeatTimer(float(heartbeat_s))
-        self._outbox = Outbox(self._channel, self.pulse)
+        self.heartbeat_timer = HeartbeatTimer(float(heartbeat_s))
+        self._outbox = Outbox(self._channel, self.heartbeat_timer)
         self.status = HeartbeatStatus()
         self.refused = Refusals(identity.name)
         self._round: _ActiveRound | None = None
@@ -113,18 +112,18 @@ class Member:
     @property
     def problem(self) -> str:
         """What keeps this gateway from following the fleet; empty if nothing does."""
-        state, trust = self.memory.state, self.memory.trust
+        state, trust = self.state.stored, self.state.trust
         if state.contradiction:
             return REWRITTEN
         if trust.is_revoked(self._identity.certificate):
             return "this gateway's key is revoked"
         if state.coordinator and trust.is_revoked(state.coordinator):
             return "the coordinator's key is revoked"
-        return self.memory.problem or self.installer.problem
+        return self.state.problem or self.installer.problem
 
     def connected(self, now: float) -> list[Output]:
         """The link has come up, and anything sent before may be lost."""
-        self.pulse.restart(now)
+        self.heartbeat_timer.restart(now)
         return [*self.tick(now), *(self._round.answer if self._round else ())]
 
     def tick(self, now: float) -> list[Output]:
@@ -132,24 +131,26 @@ class Member:
             self._round = None
         if (news := self._news()) != self._reported:
             self._reported = news
-            self.pulse.hurry(now)
-        if not self.pulse.due(now):
+            self.heartbeat_timer.hurry(now)
+        if not self.heartbeat_timer.due(now):
             return [*self._outbox.tick(now)] if self._trusts_coordinator() else []
-        if not self.pulse.admitted:
-            return [self._channel.introduction(self.pulse.ticket)]
-        state = self.memory.state
+        if not self.heartbeat_timer.admitted:
+            return [self._channel.introduction(self.heartbeat_timer.ticket)]
+        state = self.state.stored
         problem = one_line("; ".join(filter(None, (self.problem, self.status.problem))))
         heartbeat = Heartbeat(
-            self.memory.standing,
+            self.state.sync_state,
             state.checkpoint.root,
-            self.pulse.interval_s,
+            self.heartbeat_timer.interval_s,
             replace(self.status, problem=problem),
             self.installer.release,
             self.installer.rejected,
-            state.revocations if state.revocations.number > self.pulse.revocations else None,
+            state.revocations
+            if state.revocations.number > self.heartbeat_timer.revocations
+            else None,
             state.terms_at,
         )
-        return [self._channel.write(Kind.HEARTBEAT, heartbeat, group=self.pulse.ticket)]
+        return [self._channel.write(Kind.HEARTBEAT, heartbeat, group=self.heartbeat_timer.ticket)]
 
     def receive(self, wire: bytes, now: float) -> list[Output]:
         """Take any bytes at all. What is refused is counted in `refused`."""
@@ -177,16 +178,16 @@ class Member:
         except InputError as error:
             log.warning("%s leaves a round: %s", self._identity.name, error)
             return self._decline(current, str(error), now)
-        current.masker = SecAggClient(
+        current.client = SecAggClient(
             self._identity,
-            self.memory.trust,
+            self.state.trust,
             self._channel.box,
             work.announcement,
             work.task,
             outcome,
             min_cohort=self._min_cohort,
         )
-        return current.send([current.masker.advert], now)
+        return current.send([current.client.advert], now)
 
     def installed(
         self, job: Install, now: float, *, problem: str = "", retry: bool = False
@@ -201,19 +202,19 @@ class Member:
         return self.tick(now)
 
     def _trusts_coordinator(self) -> bool:
-        known = self.memory.state.coordinator
-        return known is not None and not self.memory.trust.is_revoked(known)
+        known = self.state.stored.coordinator
+        return known is not None and not self.state.trust.is_revoked(known)
 
     def _news(self) -> object:
         """What the coordinator should hear of without waiting for the next heartbeat."""
-        ahead = self.memory.state.revocations.number > self.pulse.revocations
+        ahead = self.state.stored.revocations.number > self.heartbeat_timer.revocations
         releases = self.installer.release, self.installer.rejected
         return releases, self.problem, self.status.declines, ahead
 
     def _dispatch(self, message: Envelope, now: float) -> list[Output]:
         kind = message.header.kind
         if kind is Kind.ROLL_CALL:
-            self.pulse.restart(now)
+            self.heartbeat_timer.restart(now)
             return self.tick(now)
         if kind is Kind.WELCOME:
             return self._on_welcome(message, now)
@@ -223,27 +224,29 @@ class Member:
             return [*self.installer.on_offer(message)]
         if kind is Kind.RECEIPT:
             return [self._outbox.on_receipt(message)]
-        if kind is Kind.PARCEL:
+        if kind is Kind.BLOB:
             return self._on_chunk(message)
         require(kind in REQUESTS, f"a coordinator cannot send {kind.name}")
         return self._on_request(message, now)
 
     def _on_welcome(self, message: Envelope, now: float) -> list[Output]:
-        require(self.pulse.awaits(message.header.group), "an answer to no heartbeat", "stale")
+        require(
+            self.heartbeat_timer.awaits(message.header.group), "an answer to no heartbeat", "stale"
+        )
         welcome = self._channel.read(message, Welcome)
-        self.pulse.welcomed(welcome, now)
-        self.memory.adopt(welcome.catch_up.revocations)
-        if welcome.checkpoint and not self.memory.state.contradiction:
+        self.heartbeat_timer.welcomed(welcome, now)
+        self.state.adopt(welcome.catch_up.revocations)
+        if welcome.checkpoint and not self.state.stored.contradiction:
             head = self._channel.clear(welcome.checkpoint, welcome.revocations, welcome.catch_up)
             if head and welcome.terms:
-                self.memory.accept(welcome.terms, head)
-        return [*self.tick(now), *([AnswersWaiting()] if welcome.verdicts else [])]
+                self.state.accept(welcome.terms, head)
+        return [*self.tick(now), *([AnswersWaiting()] if welcome.answers_waiting else [])]
 
     def _on_invitation(self, message: Envelope, now: float) -> list[Output]:
         header, current = message.header, self._round
         invitation = self._channel.read(message, Invitation)
         announcement = invitation.announcement
-        is_new = header.number > self.memory.state.round
+        is_new = header.number > self.state.stored.round
         if is_new:
             current = _ActiveRound(announcement, now + announcement.lifetime_s)
             require(current.is_named_by(header), "an announcement of another round")
@@ -255,10 +258,10 @@ class Member:
             require(not current.request, "an invitation after the roster", "stale")
             return current.repeat(now)
         try:
-            self.memory.save(round=header.number)
-            small = announcement.parcel.size <= MAX_PARCEL_BYTES
-            require(small, f"a task of over {MAX_PARCEL_BYTES:,} bytes", "oversized")
-            download = current.download = current.download or Download(announcement.parcel)
+            self.state.save(round=header.number)
+            small = announcement.blob.size <= MAX_BLOB_BYTES
+            require(small, f"a task of over {MAX_BLOB_BYTES:,} bytes", "oversized")
+            download = current.download = current.download or Download(announcement.blob)
             download.cleared = download.cleared or bool(
                 self._channel.clear(
                     announcement.checkpoint, announcement.revocations, invitation.catch_up
@@ -271,7 +274,7 @@ class Member:
 
     def _on_chunk(self, message: Envelope) -> list[Output]:
         for download in (self._round.download if self._round else None, self.installer.download):
-            if download and download.parcel.sha256 == message.header.group:
+            if download and download.blob.sha256 == message.header.group:
                 download.chunks.add(message)
                 return []
         raise RefusedError("stale", "a chunk that nothing awaits")
@@ -296,21 +299,21 @@ class Member:
             return self._missed(request.header)
         if current.declined or request.wire == current.request:
             return current.repeat(now)
-        if not current.masker or request.header.kind is not current.masker.expects:
+        if not current.client or request.header.kind is not current.client.expects:
             raise RefusedError("stale", "a request for a stage that is not the next")
         current.request = request.wire
         try:
-            require(not self.memory.state.contradiction, REWRITTEN)
-            answer = current.masker.answer(request)
+            require(not self.state.stored.contradiction, REWRITTEN)
+            answer = current.client.answer(request)
         except RefusedError as error:
             return self._leave(current, error, now)
-        if current.masker.expects is None:
-            current.masker = None  # and with it, every secret of the round
+        if current.client.expects is None:
+            current.client = None  # and with it, every secret of the round
         return current.send(answer, now)
 
     def _missed(self, header: Header) -> list[Output]:
         """A round that this gateway began and has forgotten need not wait for it."""
-        require(header.number == self.memory.state.round, "a message of another round", "stale")
+        require(header.number == self.state.stored.round, "a message of another round", "stale")
         self.refused["stale"] += 1
         notice = Decline("it restarted in mid-round")
         return [self._channel.write(Kind.DECLINE, notice, number=header.number)]
@@ -320,6 +323,6 @@ class Member:
         return self._decline(current, str(error), now)
 
     def _decline(self, current: _ActiveRound, reason: str, now: float) -> list[Output]:
-        current.declined, current.download, current.masker = True, None, None
+        current.declined, current.download, current.client = True, None, None
         notice, number = Decline(one_line(reason)), current.announcement.round
         return current.send([self._channel.write(Kind.DECLINE, notice, number=number)], now)

@@ -7,11 +7,16 @@ from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError, check_format
-from edge_sdk.protocol.messages import CatchUp, Standing, Terms, TermsOffer
+from edge_sdk.protocol.messages import CatchUp, SyncState, Terms, TermsOffer
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
-from edge_sdk.trust.checkpoint import Checkpoint, open_checkpoint
 from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
-from edge_sdk.trust.merkle import EMPTY_ROOT, is_consistent, is_included
+from edge_sdk.trust.merkle import (
+    EMPTY_ROOT,
+    Checkpoint,
+    is_consistent,
+    is_included,
+    open_checkpoint,
+)
 from edge_sdk.trust.refusal import RefusedError, require
 
 log = logging.getLogger(__name__)
@@ -91,9 +96,9 @@ class MemberState:
         self._store, self._name, self.problem = store, identity.name, ""
         stored = store.load()
         fresh = StoredState(FORMAT_VERSION, identity.authority)
-        self.state = fresh if stored is None else read_state(stored)
-        if self.state.authority != identity.authority:
-            self.state = fresh  # the gateway has moved to another fleet
+        self.stored = fresh if stored is None else read_state(stored)
+        if self.stored.authority != identity.authority:
+            self.stored = fresh  # the gateway has moved to another fleet
         self.trust = Trust(identity.authority, identity.fleet)
         try:
             self._check_signatures(identity.authority)
@@ -102,27 +107,27 @@ class MemberState:
 
     def _check_signatures(self, authority: bytes) -> None:
         """A flipped bit must not pass for a ledger that the coordinator rewrote."""
-        self.trust.adopt(self.state.revocations)
-        coordinator, held = self.state.coordinator, self.state.checkpoint
+        self.trust.adopt(self.stored.revocations)
+        coordinator, held = self.stored.coordinator, self.stored.checkpoint
         if coordinator:
             require(coordinator.is_from(authority), "the coordinator's certificate has changed")
             intact = held == _EMPTY_LEDGER or held == open_checkpoint(held.note, coordinator)
             require(intact, "the checkpoint is not the one that was signed")
 
     @property
-    def standing(self) -> Standing:
-        return Standing(self.state.revocations.number, self.state.checkpoint.size)
+    def sync_state(self) -> SyncState:
+        return SyncState(self.stored.revocations.number, self.stored.checkpoint.size)
 
     def save(self, **changes: object) -> None:
-        state = replace(self.state, **changes)
-        if state == self.state:
+        state = replace(self.stored, **changes)
+        if state == self.stored:
             return
         try:
             self._store.save(json.encode(state))
         except Exception as error:
             self.problem = f"this gateway cannot save its fleet state: {error}"
             raise RefusedError("unsaved", self.problem) from error
-        self.state, self.problem = state, ""
+        self.stored, self.problem = state, ""
 
     def follow(self, coordinator: Certificate) -> None:
         """Start a later epoch, with no rounds and no ledger behind it."""
@@ -130,13 +135,13 @@ class MemberState:
         self.save(coordinator=coordinator, round=0, **no_ledger)
 
     def adopt(self, revocations: Revocations | None) -> None:
-        if revocations is not None and self.trust.is_news(revocations):
+        if revocations is not None and self.trust.is_newer(revocations):
             self.save(revocations=revocations)
             self.trust.adopt(revocations)
 
     def accept(self, offer: TermsOffer, head: Checkpoint) -> None:
         """Keep later terms, if the ledger with this witnessed checkpoint holds them."""
-        require(offer.index > self.state.terms_at, "terms that are not new", "stale")
+        require(offer.index > self.stored.terms_at, "terms that are not new", "stale")
         logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
         require(logged, "terms that are not in the ledger")
         try:
@@ -153,8 +158,8 @@ class MemberState:
         Raises:
             RefusedError: The histories differ. The gateway stays halted for this epoch.
         """
-        require(not self.state.contradiction, REWRITTEN)
-        held = self.state.checkpoint
+        require(not self.stored.contradiction, REWRITTEN)
+        held = self.stored.checkpoint
         offered = held if note and note == held.note else open_checkpoint(note, coordinator)
         needs_proof = 0 < held.size != offered.size
         if needs_proof and catch_up.since != held.size:

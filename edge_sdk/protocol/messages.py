@@ -16,7 +16,7 @@ from edge_sdk.trust.identity import Certificate, Revocations
 Stage = Literal["advertise", "share", "mask", "confirm", "unmask"]
 
 STAGES: dict[Stage, tuple[Kind, Kind]] = {
-    "advertise": (Kind.INVITATION, Kind.ADVERT),
+    "advertise": (Kind.INVITATION, Kind.ADVERTISE_KEYS),
     "share": (Kind.ROSTER, Kind.SHARES),
     "mask": (Kind.SHARERS, Kind.MASKED),
     "confirm": (Kind.SURVIVORS, Kind.CONFIRMATION),
@@ -25,9 +25,9 @@ STAGES: dict[Stage, tuple[Kind, Kind]] = {
 """In order: the coordinator's request at each stage, and the answer that it calls for."""
 
 MAX_GROUP = 100  # a roster must fit in one message
-MAX_PARCEL_BYTES = 64_000_000
+MAX_BLOB_BYTES = 64_000_000
 MAX_VECTOR_SIZE = 16_000_000
-MAX_SHARED, MAX_VERDICTS = 64, 16  # in one message
+MAX_SHARED, MAX_ANSWERS = 64, 16  # in one message
 MAX_INCIDENT_BYTES = 20_000
 RHO_RANGE = (1.0, 1000.0)
 
@@ -35,7 +35,7 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Handle = Annotated[bytes, Meta(max_length=128)]
 Proof = Annotated[tuple[Digest, ...], Meta(max_length=128)]
-Seat = Annotated[int, Meta(ge=0, lt=MAX_GROUP)]
+Index = Annotated[int, Meta(ge=0, lt=MAX_GROUP)]
 """A member's place in the roster, which is sorted by name."""
 
 
@@ -52,13 +52,13 @@ class BlobRef(WireStruct, frozen=True):
     size: Annotated[int, Meta(ge=1, le=2**53)]
 
 
-def wrap(content: bytes) -> tuple[BlobRef, bytes]:
+def encrypt_blob(content: bytes) -> tuple[BlobRef, bytes]:
     key = random(SecretBox.KEY_SIZE)
     ciphertext = bytes(SecretBox(key).encrypt(content))
     return BlobRef(key, sha256(ciphertext).digest(), len(ciphertext)), ciphertext
 
 
-class Standing(WireStruct, frozen=True):
+class SyncState(WireStruct, frozen=True):
     """How far a gateway has followed the revocation list and the ledger."""
 
     revocations: Number = 0
@@ -77,11 +77,11 @@ class CatchUp(WireStruct, frozen=True):
 
 
 class Announcement(WireStruct, frozen=True):
-    """What all invited to a round must agree on. The parcel's key and hash fix the task."""
+    """What all invited to a round must agree on. The blob's key and hash fix the task."""
 
     epoch: Number
     round: Number
-    parcel: BlobRef
+    blob: BlobRef
     lifetime_s: Annotated[float, Meta(gt=0, le=1e7)]
     checkpoint: str
     revocations: Number
@@ -122,7 +122,7 @@ class TermsOffer(WireStruct, frozen=True):
 
 class ReleaseOffer(WireStruct, frozen=True):
     release: ReleaseId
-    parcel: BlobRef
+    blob: BlobRef
     entry: bytes
     index: Number
     inclusion: Proof
@@ -133,9 +133,9 @@ class ReleaseOffer(WireStruct, frozen=True):
 
 
 class Need(WireStruct, frozen=True):
-    """Asks for an offer again: with a proof from this standing, and with these chunks."""
+    """Asks for an offer again: with a proof from this sync_state, and with these chunks."""
 
-    standing: Standing
+    sync_state: SyncState
     missing: tuple[Number, ...]
 
 
@@ -157,11 +157,11 @@ class Roster(WireStruct, frozen=True):
 class Shares(WireStruct, frozen=True):
     """Boxed pairs of shares: by recipient on the way up, by sender on the way down."""
 
-    boxes: dict[Seat, bytes]
+    boxes: dict[Index, bytes]
 
 
 class Survivors(WireStruct, frozen=True):
-    seats: frozenset[Seat]
+    seats: frozenset[Index]
 
 
 class Confirmations(WireStruct, frozen=True):
@@ -173,7 +173,7 @@ class Confirmations(WireStruct, frozen=True):
 class Reveal(WireStruct, frozen=True):
     """One share for each sharer: of its seed if it survived, else of its mask key."""
 
-    shares: dict[Seat, bytes]
+    shares: dict[Index, bytes]
 
 
 class Decline(WireStruct, frozen=True):
@@ -207,7 +207,7 @@ class Heartbeat(WireStruct, frozen=True):
     `terms_at` is the place in the ledger of the terms that it holds.
     """
 
-    standing: Standing
+    sync_state: SyncState
     ledger_root: Digest
     interval_s: Annotated[float, Meta(gt=0, le=86_400)]
     status: HeartbeatStatus
@@ -228,11 +228,11 @@ class Welcome(WireStruct, frozen=True):
     revocations: Number
     catch_up: CatchUp
     checkpoint: str = ""
-    verdicts: bool = False
+    answers_waiting: bool = False
     terms: TermsOffer | None = None
 
 
-class Shared(WireStruct, frozen=True):
+class SharedIncident(WireStruct, frozen=True):
     """An incident, as JSON, with as much in it as its site shares.
 
     Attributes:
@@ -248,8 +248,8 @@ class Shared(WireStruct, frozen=True):
 class IncidentReport(WireStruct, frozen=True):
     """`settled` are the tokens of the verdicts that the gateway has stored since its last."""
 
-    incidents: Annotated[tuple[Shared, ...], Meta(max_length=MAX_SHARED)] = ()
-    settled: Annotated[tuple[Token, ...], Meta(max_length=MAX_VERDICTS)] = ()
+    incidents: Annotated[tuple[SharedIncident, ...], Meta(max_length=MAX_SHARED)] = ()
+    acknowledged: Annotated[tuple[Token, ...], Meta(max_length=MAX_ANSWERS)] = ()
 
 
 class CaseAnswer(WireStruct, frozen=True):
@@ -264,4 +264,4 @@ class CaseAnswer(WireStruct, frozen=True):
 class Receipt(WireStruct, frozen=True):
     """A report is stored. This answers only that report, so a replayed one is not heard."""
 
-    verdicts: Annotated[tuple[CaseAnswer, ...], Meta(max_length=MAX_VERDICTS)]
+    answers: Annotated[tuple[CaseAnswer, ...], Meta(max_length=MAX_ANSWERS)]

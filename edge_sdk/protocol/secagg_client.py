@@ -65,7 +65,7 @@ class SecAggClient:
         self._boxes: dict[int, Box] = {}
         self._held: dict[int, bytes] = {}  # by sharer: a share of its seed, then of its mask key
         self._survivors: frozenset[int] = frozenset()
-        self.advert = seal(identity, self._header(Kind.ADVERT), encode(self._advert))
+        self.advert = seal(identity, self._header(Kind.ADVERTISE_KEYS), encode(self._advert))
         self.expects: Kind | None = Kind.ROSTER
 
     def answer(self, request: Envelope) -> list[bytes]:
@@ -112,7 +112,7 @@ class SecAggClient:
         keys = set()
         for certificate, wire in roster.members:
             self._trust.check(certificate, "gateway")
-            advert = decode(self._signed_by(certificate, wire, Kind.ADVERT), AdvertiseKeys)
+            advert = decode(self._signed_by(certificate, wire, Kind.ADVERTISE_KEYS), AdvertiseKeys)
             name = certificate.name
             require(advert.announcement == self._advert.announcement, f"{name} saw another task")
             up_to_date = advert.revocations <= self._trust.revocations.number
@@ -191,7 +191,7 @@ class SecAggClient:
         return envelope.body
 
     def _header(self, kind: Kind, sender: str | None = None) -> Header:
-        group = b"" if kind is Kind.ADVERT else self._group
+        group = b"" if kind is Kind.ADVERTISE_KEYS else self._group
         epoch, number = self._announcement.epoch, self._announcement.round
         return Header(kind, epoch, number, group, sender or self._identity.name, COORDINATOR)
 

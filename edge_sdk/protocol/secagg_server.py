@@ -1,20 +1,255 @@
 """The coordinator's side of one round: gather adverts, form groups, collect their sums."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
 from random import SystemRandom
+from typing import NamedTuple
 
-from nacl.public import Box
+from nacl.public import Box, PrivateKey
 
-from edge_sdk.protocol.envelope import Envelope, Kind, decrypt
-from edge_sdk.protocol.messages import AdvertiseKeys, Announcement, Decline, Stage
-from edge_sdk.protocol.secagg_group import Candidate, Outgoing, SecAggGroup
+from edge_sdk.protocol import shamir
+from edge_sdk.protocol.backoff import Backoff
+from edge_sdk.protocol.envelope import (
+    BOX_OVERHEAD,
+    EVERYONE,
+    Chunks,
+    Envelope,
+    Header,
+    Kind,
+    decrypt,
+    seal,
+)
+from edge_sdk.protocol.masking import Vector, pair_seed, seed_hash
+from edge_sdk.protocol.messages import (
+    STAGES,
+    AdvertiseKeys,
+    Announcement,
+    Confirmations,
+    Decline,
+    Reveal,
+    Roster,
+    Shares,
+    Stage,
+    Survivors,
+    threshold,
+)
+from edge_sdk.protocol.secagg_client import survivors_hash
 from edge_sdk.protocol.tasks import GroupSum, Task
 from edge_sdk.text import one_line
-from edge_sdk.trust.encoding import decode, digest
+from edge_sdk.trust.encoding import WireStruct, decode, digest, encode
 from edge_sdk.trust.identity import Certificate, Identity
 from edge_sdk.trust.refusal import RefusedError, require
 
 _WARY_GROUP = 20
+
+_BOXED_PAIR_BYTES = 2 * shamir.SHARE_BYTES + BOX_OVERHEAD - Box.NONCE_SIZE
+
+
+class Outgoing(NamedTuple):
+    """A message from the coordinator to one gateway, or to `EVERYONE`."""
+
+    to: str
+    wire: bytes
+
+
+@dataclass
+class Candidate:
+    """A gateway that has advertised, and how its round has gone since."""
+
+    certificate: Certificate
+    box: Box
+    advert: AdvertiseKeys
+    signed_advert: bytes
+    stage_seconds: dict[Stage, float] = field(default_factory=dict)
+    left_out: str = ""
+
+
+class SecAggGroup:
+    """Leads one roster through the four stages after the adverts.
+
+    It adds each masked vector to a running sum and keeps none. When `finished`, `sum` is the
+    exact sum or None, and each candidate that is not in it has a reason in `left_out`.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        number: int,
+        task: Task,
+        candidates: Sequence[Candidate],
+        *,
+        stage_deadline_s: float,
+        crowd: int,
+    ) -> None:
+        self._identity, self._number, self._deadline_s = identity, number, stage_deadline_s
+        self._members = sorted(candidates, key=lambda each: each.certificate.name)
+        self._seats = {each.certificate.name: seat for seat, each in enumerate(self._members)}
+        self._roster = Roster(
+            tuple((each.certificate, each.signed_advert) for each in self._members)
+        )
+        self._hash = sha256(encode(self._roster)).digest()
+        self._threshold = threshold(len(self._members))
+        self._vector = Vector(task, len(self._members))
+        self._crowd = crowd
+        self._stage: Stage = "share"
+        self._waiting: dict[int, bytes] = {}  # the request that each has yet to answer
+        self._answered: set[int] = set()
+        self._began, self._resend = 0.0, Backoff.within(0.0, stage_deadline_s, crowd=crowd)
+        self._shares: dict[int, dict[int, bytes]] = {}
+        self._uploads: dict[int, Chunks] = {}
+        self._survivors: frozenset[int] = frozenset()
+        self._confirmations: list[bytes] = []
+        self._reveals: dict[int, dict[int, bytes]] = {}
+        self.finished = False
+        self.sum: GroupSum | None = None
+
+    def start(self, now: float) -> list[Outgoing]:
+        everyone = range(len(self._members))
+        return self._ask("share", dict.fromkeys(everyone, self._seal("share", self._roster)), now)
+
+    def receive(self, answer: Envelope, now: float) -> list[Outgoing]:
+        """Take a member's answer, whose signature, epoch and round have been checked."""
+        header = answer.header
+        seat = self._seats[header.sender]
+        awaited = seat in self._waiting and header.kind is STAGES[self._stage][1]
+        require(awaited, "a repeated or late answer", "stale")
+        require(header.group == self._hash, "an answer for another group")
+        is_whole = _TAKE[self._stage](self, seat, answer)
+        # While answers are still arriving, the rest are more likely slow than lost.
+        self._resend = Backoff.within(now, self._deadline_s, crowd=self._crowd)
+        if not is_whole:
+            return []
+        del self._waiting[seat]
+        self._answered.add(seat)
+        self._members[seat].stage_seconds[self._stage] = now - self._began
+        return [] if self._waiting else self._advance(now)
+
+    def drop(self, name: str, reason: str, now: float) -> list[Outgoing]:
+        """Stop waiting for a member."""
+        seat = self._seats[name]
+        if self._waiting.pop(seat, None) is None:
+            return []
+        self._members[seat].left_out = reason
+        return [] if self._waiting else self._advance(now)
+
+    def tick(self, now: float) -> list[Outgoing]:
+        if self.finished:
+            return []
+        if now >= self._began + self._deadline_s:
+            return self._advance(now)
+        if not self._resend.due(now):
+            return []
+        if self._stage == "unmask" and len(self._answered) >= self._threshold:
+            return self._advance(now)  # more shares would change nothing
+        return self.requests()
+
+    def requests(self) -> list[Outgoing]:
+        """Every request that is still unanswered."""
+        return [Outgoing(self._name(seat), wire) for seat, wire in self._waiting.items()]
+
+    def _take_shares(self, seat: int, answer: Envelope) -> bool:
+        boxes = decode(answer.body, Shares).boxes
+        require(boxes.keys() == set(self._seats.values()) - {seat}, "shares for the wrong members")
+        require(all(len(box) == _BOXED_PAIR_BYTES for box in boxes.values()), "misshapen shares")
+        self._shares[seat] = boxes
+        return True
+
+    def _take_masked(self, seat: int, answer: Envelope) -> bool:
+        chunks = self._uploads.setdefault(seat, Chunks(self._vector.size + BOX_OVERHEAD))
+        chunks.add(answer)
+        if not chunks.complete:
+            return False
+        self._vector.add(decrypt(self._members[seat].box, self._uploads.pop(seat).join()))
+        return True
+
+    def _take_confirmation(self, seat: int, answer: Envelope) -> bool:
+        require(answer.body == survivors_hash(self._survivors), "a confirmation of other survivors")
+        self._confirmations.append(answer.wire)
+        return True
+
+    def _take_reveal(self, seat: int, answer: Envelope) -> bool:
+        shares = decode(decrypt(self._members[seat].box, answer.body), Reveal).shares
+        require(shares.keys() == self._shares.keys(), "shares of the wrong members")
+        self._reveals[seat] = shares
+        return True
+
+    def _advance(self, now: float) -> list[Outgoing]:
+        for seat in self._waiting:
+            self._members[seat].left_out = f"no answer at the {self._stage} stage"
+        stayed, self._waiting = sorted(self._answered), {}
+        self._uploads.clear()
+        if len(stayed) < self._threshold:
+            return self._fail(
+                f"its group had {len(stayed)} of {len(self._members)} gateways left at the"
+                f" {self._stage} stage, and needs {self._threshold}"
+            )
+        if self._stage == "share":
+            return self._ask("mask", {seat: self._shares_for(seat) for seat in stayed}, now)
+        if self._stage == "mask":
+            self._survivors = frozenset(stayed)
+            request = self._seal("confirm", Survivors(self._survivors))
+            return self._ask("confirm", dict.fromkeys(stayed, request), now)
+        if self._stage == "confirm":
+            request = self._seal("unmask", Confirmations(tuple(self._confirmations)))
+            return self._ask("unmask", dict.fromkeys(stayed, request), now)
+        try:
+            self._unmask(stayed[: self._threshold])
+        except RefusedError as error:
+            return self._fail(f"its group could not be unmasked: {error}")
+        survivors = sorted(self._survivors)
+        self.finished, self.sum = True, self._vector.read(tuple(map(self._name, survivors)))
+        for seat in survivors:
+            self._members[seat].left_out = ""  # its vector counts, even if it left afterwards
+        return []
+
+    def _unmask(self, helpers: list[int]) -> None:
+        combiner = shamir.Combiner(helpers)
+        for seat in self._shares:
+            secret = combiner.combine(self._reveals[helper][seat] for helper in helpers)
+            advert, name = self._members[seat].advert, self._name(seat)
+            if seat in self._survivors:
+                require(seed_hash(secret) == advert.seed_hash, f"bad shares of the seed of {name}")
+                self._vector.mask(secret, subtract=True)
+                continue
+            rebuilt = bytes(PrivateKey(secret).public_key) == advert.mask_key
+            require(rebuilt, f"bad shares of the mask key of {name}")
+            for peer in self._survivors:
+                peer_key, names = self._members[peer].advert.mask_key, (name, self._name(peer))
+                seed = pair_seed(secret, peer_key, advert.announcement, self._hash, names)
+                self._vector.mask(seed, subtract=peer < seat)
+        require(self._vector.ends_in_zeros, "the masks do not cancel")
+
+    def _fail(self, reason: str) -> list[Outgoing]:
+        self.finished = True
+        for member in self._members:
+            member.left_out = member.left_out or reason
+        return []
+
+    def _ask(self, stage: Stage, requests: dict[int, bytes], now: float) -> list[Outgoing]:
+        self._stage, self._waiting, self._answered = stage, requests, set()
+        self._began, self._resend = now, Backoff.within(now, self._deadline_s, crowd=self._crowd)
+        return self.requests()
+
+    def _shares_for(self, seat: int) -> bytes:
+        boxes = {peer: sent[seat] for peer, sent in self._shares.items() if peer != seat}
+        return self._seal("mask", Shares(boxes), self._name(seat))
+
+    def _seal(self, stage: Stage, body: WireStruct, to: str = EVERYONE) -> bytes:
+        kind: Kind = STAGES[stage][0]
+        me = self._identity
+        return seal(me, Header(kind, me.epoch, self._number, self._hash, me.name, to), encode(body))
+
+    def _name(self, seat: int) -> str:
+        return self._members[seat].certificate.name
+
+
+_TAKE = {
+    "share": SecAggGroup._take_shares,
+    "mask": SecAggGroup._take_masked,
+    "confirm": SecAggGroup._take_confirmation,
+    "unmask": SecAggGroup._take_reveal,
+}
 
 
 def form_groups(candidates: Sequence[Candidate], group_size: int) -> list[list[Candidate]]:
@@ -90,7 +325,7 @@ class SecAggServer:
         if header.kind is Kind.DECLINE:
             reason = decode(decrypt(box, message.body), Decline).reason
             return self.drop(name, f"declined: {one_line(reason)}", now)
-        if header.kind is not Kind.ADVERT:
+        if header.kind is not Kind.ADVERTISE_KEYS:
             if name not in self._group_of:
                 raise RefusedError("stale", "an answer from a gateway in no group")
             group = self._group_of[name]

@@ -161,7 +161,7 @@ class Trust:
     def is_revoked(self, certificate: Certificate) -> bool:
         return certificate.fingerprint in self._revoked
 
-    def is_news(self, revocations: Revocations) -> bool:
+    def is_newer(self, revocations: Revocations) -> bool:
         """Whether a list is later than the one held. A forged one raises `RefusedError`."""
         if revocations.number <= self.revocations.number:
             return False
@@ -170,7 +170,7 @@ class Trust:
         return True
 
     def adopt(self, revocations: Revocations) -> None:
-        if self.is_news(revocations):
+        if self.is_newer(revocations):
             self.revocations = revocations
             self._revoked = frozenset(revocations.fingerprints)
 

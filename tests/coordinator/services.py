@@ -15,8 +15,7 @@ from coordinator.web.client import ask
 from edge_sdk.detect.bundle import Model
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
-from edge_sdk.learn.observation import Unobserved
-from edge_sdk.learn.site import Site
+from edge_sdk.learn.site import Site, Unobserved
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.service.key_files import load_identity
 from edge_sdk.storage import FileStore

@@ -18,7 +18,7 @@ from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import Envelope, Kind
 from edge_sdk.protocol.messages import STAGES, HeartbeatStatus
-from edge_sdk.protocol.secagg_group import SecAggGroup
+from edge_sdk.protocol.secagg_server import SecAggGroup
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
@@ -97,7 +97,7 @@ def test_the_broker_sees_no_model_update_or_bundle(broker):
         (group,) = it.rounds.run(question, it.names).groups
         it.rounds.publish(sign_release(it.identity, 1, secret))
         it.rounds.wait_for_release()
-        wait_until(lambda: kinds(seen).count(Kind.PARCEL) >= 12 and Kind.REVEAL in kinds(seen))
+        wait_until(lambda: kinds(seen).count(Kind.BLOB) >= 12 and Kind.REVEAL in kinds(seen))
     assert group.update.tolist() == (3 * update).tolist()
     capture = b"".join(payload for _, payload in seen)
     plain = [

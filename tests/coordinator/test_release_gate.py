@@ -19,7 +19,7 @@ def group(candidate, rival=GOOD, *, faithfulness=90, variance=0):
     return {
         "variance": np.array(variance),
         "outputs": ours,
-        "rival_outputs": theirs,
+        "baseline_outputs": theirs,
         "faithfulness": 10 * (np.arange(100) == faithfulness),
     }
 

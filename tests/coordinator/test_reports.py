@@ -11,7 +11,7 @@ from coordinator.review.cases import Cases
 from coordinator.store.database import open_database
 from edge_sdk.gateway.pseudonyms import Pseudonyms
 from edge_sdk.protocol.envelope import Kind
-from edge_sdk.protocol.messages import IncidentReport, Shared
+from edge_sdk.protocol.messages import IncidentReport, SharedIncident
 from tests.edge_sdk.protocol.fleets import kind_of, record, wired
 
 
@@ -27,7 +27,7 @@ def fleet(tmp_path):
 
 def share(fleet, *incidents):
     texts = (each if isinstance(each, bytes) else json.encode(each) for each in incidents)
-    report = IncidentReport(tuple(Shared(text, b"", "") for text in texts))
+    report = IncidentReport(tuple(SharedIncident(text, b"", "") for text in texts))
     fleet._act("g00", fleet.members["g00"].share(report, fleet.now))
 
 
@@ -72,7 +72,7 @@ def test_a_replayed_report_is_not_heard(fleet):
 
 def test_a_revoked_coordinator_is_sent_no_incident(fleet):
     fleet.authority.revoke(fleet.identity.certificate)
-    fleet.members["g00"].memory.adopt(fleet.authority.revocations)
+    fleet.members["g00"].state.adopt(fleet.authority.revocations)
     packets = record(fleet)
     share(fleet, incident())
     fleet.wait(10)

@@ -117,7 +117,7 @@ def test_an_old_bundle_changes_nothing_even_after_a_restart():
     fleet = wired(1)
     packets = record(fleet)
     first = publish(fleet, 1)
-    old = [packet for packet in packets if kind_of(packet) in (Kind.RELEASE, Kind.PARCEL)]
+    old = [packet for packet in packets if kind_of(packet) in (Kind.RELEASE, Kind.BLOB)]
     second = publish(fleet, 2)
     fleet.start_gateway("g00")
     for packet in old:
@@ -160,7 +160,7 @@ def test_terms_reach_a_gateway_once_and_outlast_restarts():
     fleet.wait(200)
     assert (fleet.ledger.head.size, fleet.members["g00"].refused) == (size, {})
     fleet.start_gateway("g00")
-    held = fleet.members["g00"].memory.state.terms
+    held = fleet.members["g00"].state.stored.terms
     assert (held.rho, held.referrals_a_day) == (9, 4)
 
 
@@ -181,7 +181,7 @@ def test_a_gateway_refuses_terms_that_are_unlogged_older_or_would_silence_it(rea
     monkeypatch.setattr(fleet.registry, "terms_after", lambda *_: offer)
     fleet.wait(70)
     member = fleet.members["g00"]
-    assert (member.memory.state.terms.rho, set(member.refused)) == (9, {reason})
+    assert (member.state.stored.terms.rho, set(member.refused)) == (9, {reason})
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -241,7 +241,7 @@ def test_a_revoked_gateway_is_shut_out_for_good_and_a_new_key_lets_it_back():
     fleet.wait(5)
     assert sorted(fleet.releases) == names(4)[1:]
     assert fleet.hub.refused["revoked"] > 0
-    assert fleet.members["g01"].memory.state.revocations == revocations
+    assert fleet.members["g01"].state.stored.revocations == revocations
 
     join(fleet, "g00")
     fleet.wait(1)
@@ -250,7 +250,7 @@ def test_a_revoked_gateway_is_shut_out_for_good_and_a_new_key_lets_it_back():
 
 def test_a_list_brought_to_one_gateway_by_hand_reaches_the_fleet():
     fleet = wired(4)
-    fleet.members["g01"].memory.adopt(fleet.authority.revoke(fleet.identities["g00"].certificate))
+    fleet.members["g01"].state.adopt(fleet.authority.revoke(fleet.identities["g00"].certificate))
     fleet.wait(1)
     assert presence(fleet, "g00").revoked
 
@@ -258,7 +258,7 @@ def test_a_list_brought_to_one_gateway_by_hand_reaches_the_fleet():
 def test_a_revoked_coordinator_is_not_obeyed():
     fleet = wired(3)
     for member in fleet.members.values():
-        member.memory.adopt(fleet.authority.revoke(fleet.identity.certificate))
+        member.state.adopt(fleet.authority.revoke(fleet.identity.certificate))
         assert member.problem == "the coordinator's key is revoked"
     publish(fleet, 1)
     assert (fleet.run(task(3)).groups, fleet.releases) == ([], {})

@@ -86,12 +86,12 @@ def test_a_tilt_gives_a_blind_detector_the_sites_shares_and_keeps_what_rows_say(
     rng, network = np.random.default_rng(0), Compact(8, len(usual))
     usual, own, rows = np.float32(usual), np.float32(own), rng.integers(-127, 128, (9, 8), np.int8)
     even = np.float32([0.5, *[0.5 / (len(usual) - 1)] * (len(usual) - 1)])
-    blind = network.tilted(np.zeros(network.size, np.float32), even, usual)
-    moved = probabilities(network.logits(network.tilted(blind, usual, own), rows))
+    blind = network.with_priors(np.zeros(network.size, np.float32), even, usual)
+    moved = probabilities(network.logits(network.with_priors(blind, usual, own), rows))
     np.testing.assert_allclose(moved, [own] * 9, rtol=1e-5)
 
     weights = network.initial(rng)
-    shift = network.logits(network.tilted(weights, usual, own), rows) - network.logits(
+    shift = network.logits(network.with_priors(weights, usual, own), rows) - network.logits(
         weights, rows
     )
     np.testing.assert_allclose(shift, [shift[0]] * 9, atol=1e-5)
@@ -101,7 +101,7 @@ def test_a_tilt_gives_a_blind_detector_the_sites_shares_and_keeps_what_rows_say(
 def test_the_penalty_shrinks_the_first_layers_weights_alone_and_stops_at_zero():
     network = Compact(1, 2)
     weights = np.resize(np.float32([-1, -0.125, 0, 0.25, 0.75]), network.size)
-    simpler = network.simplified(weights, 0.25)
+    simpler = network.soft_thresholded(weights, 0.25)
     (matrix, _), *_ = network.layers(simpler)
     assert matrix[0, :5].tolist() == [-0.75, 0, 0, 0, 0.5]
     np.testing.assert_array_equal(simpler[matrix.size :], weights[matrix.size :])

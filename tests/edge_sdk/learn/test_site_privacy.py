@@ -7,8 +7,8 @@ from coordinator.training.federation import Federation, Plan
 from edge_sdk.errors import FleetError, ProtocolError
 from edge_sdk.privacy.accountant import DELTA, Accountant
 from edge_sdk.privacy.budget import SiteBudget
-from edge_sdk.protocol import distributed_noise
-from edge_sdk.protocol.masking import Vector
+from edge_sdk.protocol import masking
+from edge_sdk.protocol.masking import Vector, clip_and_add_noise
 from edge_sdk.protocol.messages import threshold
 from edge_sdk.protocol.tasks import Contribution, Task
 from tests.fleets import CLASSES, accuracy, database, federate, site
@@ -42,10 +42,10 @@ def test_a_full_group_at_full_length_does_not_wrap():
 
 @pytest.mark.parametrize("size", [1, 1e30])
 def test_no_update_is_longer_than_the_noise_hides(size, monkeypatch):
-    monkeypatch.setattr(distributed_noise, "discrete_gaussian", lambda *_: 0)
+    monkeypatch.setattr(masking, "discrete_gaussian", lambda *_: 0)
     update = np.random.default_rng(0).normal(0, size, SIZE).astype(np.float32)
-    length = np.linalg.norm(distributed_noise.blurred(update, scale=2, noise=9, members=20))
-    assert 0.999 < length / distributed_noise.longest(9, 20) <= 1
+    length = np.linalg.norm(clip_and_add_noise(update, scale=2, noise=9, members=20))
+    assert 0.999 < length / masking.max_norm(9, 20) <= 1
 
 
 @pytest.mark.parametrize("noise", [-1, 1e-9, float("nan")])

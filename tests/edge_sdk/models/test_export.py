@@ -4,7 +4,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Calibration
 from edge_sdk.detect.runtime import Runtime
-from edge_sdk.models.calibration import fit_calibration
+from edge_sdk.learn.thresholds import fit_calibration
 from edge_sdk.models.compact import Compact
 from edge_sdk.models.export import export_graph
 

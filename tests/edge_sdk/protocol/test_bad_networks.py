@@ -60,7 +60,7 @@ def test_seeded_schedules_of_loss_repeats_and_reordering(first):
 def test_with_30_percent_silent_from_the_announcement_every_round_finishes():
     fleet = wired(20)
     for seed in range(4):
-        silence(fleet, dict.fromkeys(Random(seed).sample(names(20), 6), Kind.ADVERT))
+        silence(fleet, dict.fromkeys(Random(seed).sample(names(20), 6), Kind.ADVERTISE_KEYS))
         (group,) = fleet.run(task(14), deadline_s=2).groups
         assert len(group.members) == 14
         assert_exact(group)
@@ -84,7 +84,7 @@ def test_a_slow_link_gets_each_chunk_of_the_model_once():
     def carry(packet):  # 64 kbit/s each way
         link = packet.sender, packet.recipient
         free_at[link] = max(fleet.now, free_at.get(link, 0)) + len(packet.wire) / 8000
-        chunks.extend([packet] if kind_of(packet) is Kind.PARCEL else [])
+        chunks.extend([packet] if kind_of(packet) is Kind.BLOB else [])
         return [(free_at[link] - fleet.now, packet.wire)]
 
     fleet.carry = carry
@@ -98,7 +98,7 @@ def test_only_a_lost_chunk_is_sent_again():
     fleet, chunks = wired(3), []
 
     def carry(packet):
-        if kind_of(packet) is Kind.PARCEL:
+        if kind_of(packet) is Kind.BLOB:
             chunks.append(packet)
             if len(chunks) == 2:
                 return []

@@ -52,7 +52,7 @@ class Script:
 
     def invite(self, to, model=b"model"):
         def offer(contact, chunks_follow):
-            since = self.fleet.members[contact.certificate.name].memory.standing.ledger_size
+            since = self.fleet.members[contact.certificate.name].state.sync_state.ledger_size
             proof = self.fleet.ledger.proof_between(since, head.size)
             invitation = Invitation(announcement, CatchUp(since, proof), chunks_follow)
             return contact.letter(Kind.INVITATION, 1, b"", invitation)
@@ -61,7 +61,7 @@ class Script:
             self.fleet.ledger.head,
             ChunkedTransfer(self.me, 1, encode(task(3, model)), offer),
         )
-        announcement = Announcement(1, 1, shipment.parcel, 1e3, head.note, 0)
+        announcement = Announcement(1, 1, shipment.blob, 1e3, head.note, 0)
         for name in to:
             mail = shipment.send(GatewaySession(self.me, self.fleet.identities[name].certificate))
             self.adverts[name] = self._tell(name, *(wire for _, wire in mail))
@@ -182,13 +182,13 @@ def test_a_real_certificate_with_the_coordinators_keys_in_its_advert():
 def test_a_revoked_peer():
     it = Script(3).honest_until("share")
     revocations = it.fleet.authority.revoke(it.fleet.identities["g02"].certificate)
-    it.fleet.members["g00"].memory.adopt(revocations)
+    it.fleet.members["g00"].state.adopt(revocations)
     it.assert_refused(it.roster(["g00"], it.entries(it.names)), "g02 is revoked")
 
 
 def test_a_revocation_list_withheld_from_one_gateway():
     it = Script(3)
-    it.fleet.members["g01"].memory.adopt(it.fleet.authority.revoke())
+    it.fleet.members["g01"].state.adopt(it.fleet.authority.revoke())
     it.honest_until("share")
     it.assert_refused(it.roster(["g00"], it.entries(it.names)), "a later revocation list")
 

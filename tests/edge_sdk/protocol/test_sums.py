@@ -33,7 +33,7 @@ def test_sum_is_exact_under_any_dropouts_that_the_threshold_allows(data):
     late = data.draw(st.integers(0, 2))
     everyone = data.draw(st.permutations(names(roster + late)))
     stages = data.draw(st.lists(st.sampled_from(ANSWERS[1:]), max_size=roster - threshold(roster)))
-    dropouts = dict(zip(everyone, [Kind.ADVERT] * late + stages, strict=False))
+    dropouts = dict(zip(everyone, [Kind.ADVERTISE_KEYS] * late + stages, strict=False))
     fleet = wired(roster + late)
     silence(fleet, dropouts)
 

@@ -17,7 +17,7 @@ from tests.edge_sdk.protocol.test_dishonest_coordinator import Script
 def test_the_secret_that_a_round_reveals_leaves_an_upload_masked(said_to_survive):
     it = Script(4).honest_until("mask")
     upload, peers = it.sharers(it.names, it.names)["g00"], it.names[1:]
-    own = it.fleet.members["g00"]._round.masker
+    own = it.fleet.members["g00"]._round.client
     secrets = {"seed": own._seed, "key": bytes(own._mask_key)}
     survivors = it.names if said_to_survive else peers
     reveals = it.unmask(peers, it.survivors(peers, survivors).values())

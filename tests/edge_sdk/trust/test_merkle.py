@@ -4,9 +4,17 @@ from hashlib import sha256
 import pytest
 
 from edge_sdk.errors import ProtocolError
-from edge_sdk.trust.checkpoint import open_checkpoint, open_note, sign_checkpoint, verifier_key
 from edge_sdk.trust.identity import Authority
-from edge_sdk.trust.merkle import Frontier, MerkleTree, is_consistent, is_included
+from edge_sdk.trust.merkle import (
+    Frontier,
+    MerkleTree,
+    is_consistent,
+    is_included,
+    open_checkpoint,
+    open_note,
+    sign_checkpoint,
+    verifier_key,
+)
 
 ENTRIES = [bytes([n]) for n in range(19)]
 TREE = MerkleTree(ENTRIES)
