@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.timings.device import WARD_BUNDLE
-from bench.ward import DEVICE_NAMES, ward_flows, write_conn_log
+from bench.ward import DEVICE_NAMES, WARD_BUNDLE, ward_flows, write_conn_log
 from coordinator import settings as central
 from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.service import Service

@@ -12,11 +12,11 @@ import msgspec
 import numpy as np
 from tqdm import tqdm
 
-from bench import scoring
-from bench.dataset import Dataset, Split
+from bench.data.dataset import Dataset, Split
 from bench.fleet import LocalFleet, local_fleet
-from bench.report import render
-from bench.results import Report, TrainingRound
+from bench.report import scoring
+from bench.report.page import render
+from bench.report.results import Report, TrainingRound
 from coordinator.releases.release_gate import rule
 from coordinator.store.records import GateResult
 from coordinator.training.aggregation import total

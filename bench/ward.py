@@ -17,11 +17,14 @@ from edge_sdk.synthetic.attacks import with_attacks
 from edge_sdk.synthetic.exchanges import Episodes, Exchange, exchanges
 from edge_sdk.text import format_utc
 
-__all__ = ["DEVICE_NAMES", "ward_flows", "write_conn_log"]
+__all__ = ["DEVICE_NAMES", "WARD_BUNDLE", "ward_flows", "write_conn_log"]
 
 _OPENS = datetime(2026, 3, 2, 6, tzinfo=timezone.utc).timestamp()
 _ATTACK_SHARE = 0.2
 _FEWEST_FLOWS = 1000
+
+WARD_BUNDLE = Path(__file__).with_name("ward.fwb")
+"""From `fedward simulate` on the synthetic ward. It is for timing, and protects no real network."""
 
 
 def _hosts(subnet: int, count: int) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import sqlite3
 import msgspec
 import numpy as np
 
-from bench.adversary.unmasked import Unmasked
+from bench.harness.unmasked_fleet import Unmasked
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.extract import Extractor

@@ -12,8 +12,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from bench.timings.device import WARD_BUNDLE
-from bench.ward import ward_flows, write_conn_log
+from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
 from edge_sdk import Detector
 from edge_sdk.detect.bundle import LOGIT_STEP
 
@@ -23,7 +22,7 @@ import sys
 import numpy as np
 from msgspec import msgpack
 from bench.ward import ward_flows
-from bench.wire import WiredFleet
+from bench.harness.simulated_fleet import WiredFleet
 from edge_sdk import Detector
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.models.networks import network_for

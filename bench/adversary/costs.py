@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from bench import scoring
 from bench.adversary.runs import probabilities, train
-from bench.adversary.unmasked import Unmasked
-from bench.dataset import Dataset
+from bench.data.dataset import Dataset
+from bench.harness.unmasked_fleet import Unmasked
+from bench.report import scoring
 from bench.simulation import Setup, federate
 from coordinator.training.federation import Plan
 from edge_sdk.detect.detector import Detector

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench import scoring
-from bench.dataset import Dataset, Split
+from bench.data.dataset import Dataset, Split
+from bench.report import scoring
 from bench.simulation import Outcome
 from edge_sdk.detect.detector import Detector
 from edge_sdk.features.grid import Cells, number_cells

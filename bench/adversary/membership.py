@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.adversary.runs import train_unmasked
-from bench.dataset import Dataset, Split
+from bench.data.dataset import Dataset, Split
 from bench.simulation import Setup, federate
 from coordinator.training.federation import Plan
 from edge_sdk.detect.bundle import LOGIT_STEP, Model

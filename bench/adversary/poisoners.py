@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from bench.dataset import Dataset, Split
+from bench.data.dataset import Dataset, Split
 from edge_sdk.features import grid
 from edge_sdk.features.extract import Column, columns_of
 from edge_sdk.features.grid import Cells

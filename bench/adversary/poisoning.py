@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from bench import scoring
 from bench.adversary.poisoners import Poisoner, tampered_firmware, with_trigger
 from bench.adversary.runs import probabilities, train
-from bench.dataset import Dataset
+from bench.data.dataset import Dataset
 from bench.fleet import local_fleet
+from bench.report import scoring
 from bench.simulation import Setup
 from coordinator.releases.release_gate import rule
 from coordinator.training.federation import Plan

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.adversary.unmasked import Unmasked
-from bench.dataset import Dataset
+from bench.data.dataset import Dataset
+from bench.harness.unmasked_fleet import Unmasked
 from bench.simulation import Setup, dealt_sites
 from coordinator.fleet.results import RoundResult
 from coordinator.training.federation import Federation, Plan, Training

@@ -49,7 +49,7 @@ def command(
         from msgspec.structs import replace
 
         from bench import recipes
-        from bench.dataset import Dataset
+        from bench.data.dataset import Dataset
         from bench.simulation import Setup, simulate
         from bench.ward import ward_flows, write_conn_log
         from edge_sdk.mqtt.broker import Broker

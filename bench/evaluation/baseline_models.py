@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.dataset import Dataset, Split
+from bench.data.dataset import Dataset, Split
 from bench.evaluation.experiments import Predictions
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import columns_of

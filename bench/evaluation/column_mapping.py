@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.dataset import Dataset, Split
+from bench.data.dataset import Dataset, Split
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 

@@ -9,9 +9,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from bench.dataset import Dataset
+from bench.data.dataset import Dataset
 from bench.evaluation.experiments import Predictions
-from bench.scoring import all_classes
+from bench.report.scoring import all_classes
 from edge_sdk.detect import metrics
 from edge_sdk.detect.costs import REFER, Costs
 from edge_sdk.learn.rows import label_indexes

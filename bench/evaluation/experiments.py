@@ -11,10 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
-from bench.dataset import Dataset, Split
+from bench.data.dataset import Dataset, Split
 from bench.evaluation.column_mapping import as_canonical
 from bench.recipes import Recipe
-from bench.results import Report
+from bench.report.results import Report
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.errors import InputError

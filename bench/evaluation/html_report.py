@@ -2,7 +2,7 @@
 
 from bench.evaluation.estimates import BOOTSTRAPS
 from bench.evaluation.study import Evaluation, Table
-from bench.report import render_page, score_figures
+from bench.report.page import render_page, score_figures
 from coordinator.render import charts
 
 _HEADINGS = {

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from bench.comparison import TimedDetector, compare
-from bench.dataset import Dataset, Split
+from bench.data.dataset import Dataset, Split
 from bench.evaluation import baseline_models
 from bench.evaluation.experiments import Experiment, ExperimentResult, Predictions
 from bench.fleet import local_fleet
+from bench.peers.comparison import TimedDetector, compare
 from bench.simulation import Setup, federate, run_fleet, simulate
 from coordinator.fleet.results import RoundResult
 from coordinator.training.federation import Federation, Plan

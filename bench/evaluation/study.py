@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from bench.dataset import Dataset
+from bench.data.dataset import Dataset
 from bench.evaluation.estimates import Estimate, Judge
 from bench.evaluation.experiments import Experiment, ExperimentResult, LabelledFiles, Predictions
 from bench.recipes import Recipe
-from bench.results import Scores
+from bench.report.results import Scores
 from edge_sdk.errors import InputError
 
 Row = Mapping[str, Estimate | float | None]

@@ -7,9 +7,9 @@ from bench.adversary import membership
 from bench.adversary.poisoners import ATTACKS, Poisoner, tampered_firmware
 from bench.adversary.poisoning import after_a_release
 from bench.adversary.runs import probabilities, train
-from bench.adversary.unmasked import Unmasked
-from bench.dataset import Dataset
-from bench.scoring import f1
+from bench.data.dataset import Dataset
+from bench.harness.unmasked_fleet import Unmasked
+from bench.report.scoring import f1
 from coordinator.training.federation import Plan
 from edge_sdk.learn.site import Site
 from tests.samples import table, write_table

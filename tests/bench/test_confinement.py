@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from bench import confinement
-from bench.confinement import Confinement
+from bench.harness import memory_limit
+from bench.harness.memory_limit import Confinement
 from edge_sdk import FedwardError
 
 HOLDS = "import sys; held = b'x' * int(sys.argv[1]) * 10**6; print(flush=True); sys.stdin.read()"
@@ -14,7 +14,7 @@ HOLDS = "import sys; held = b'x' * int(sys.argv[1]) * 10**6; print(flush=True); 
 @pytest.fixture(params=["any", "watchdog"])
 def limit(request, monkeypatch, tmp_path):
     if request.param == "watchdog":
-        monkeypatch.setattr(confinement, "_CGROUPS", tmp_path / "absent")
+        monkeypatch.setattr(memory_limit, "_CGROUPS", tmp_path / "absent")
     return Confinement(80)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bench.dataset import Dataset
+from bench.data.dataset import Dataset
 from edge_sdk.learn.rows import Rows, fingerprints, held_out
 from tests.samples import table, write_table
 

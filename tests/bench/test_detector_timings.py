@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from bench import recipes
-from bench.comparison import TimedDetector, compare
-from bench.dataset import Dataset
-from bench.peers_recurrent import onnx_quantised
+from bench.benchmarks import inference
+from bench.data.dataset import Dataset
+from bench.peers.comparison import TimedDetector, compare
+from bench.peers.recurrent import onnx_quantised
 from bench.simulation import Setup, federate
-from bench.timings import inference
 from edge_sdk import Detector
 from edge_sdk.features.architecture import NAMES
 from edge_sdk.features.encoder import ONE

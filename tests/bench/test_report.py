@@ -4,8 +4,15 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from bench.report import render
-from bench.results import ExplainedAlert, Reason, ReliabilityBin, Report, Scores, TrainingRound
+from bench.report.page import render
+from bench.report.results import (
+    ExplainedAlert,
+    Reason,
+    ReliabilityBin,
+    Report,
+    Scores,
+    TrainingRound,
+)
 from tests.consoles import chromium
 
 ALERT = ExplainedAlert(

@@ -6,7 +6,7 @@ from datetime import date, timedelta
 import pytest
 from msgspec import json
 
-from bench.history import incident
+from bench.data.history import incident
 from coordinator.review import tables
 from coordinator.review.cases import Answer, CaseCounts, Cases, Filed
 from coordinator.store.database import open_database

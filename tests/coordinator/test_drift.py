@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bench.timings.device import WARD_BUNDLE
+from bench.ward import WARD_BUNDLE
 from coordinator.training import aggregation, drift
 from edge_sdk.detect.bundle import Model
 from edge_sdk.learn import private_bins

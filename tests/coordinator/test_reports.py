@@ -6,7 +6,7 @@ import pytest
 from msgspec import json
 from msgspec.structs import replace
 
-from bench.history import incident
+from bench.data.history import incident
 from coordinator.review.cases import Cases
 from coordinator.store.database import open_database
 from edge_sdk.gateway.pseudonyms import Pseudonyms

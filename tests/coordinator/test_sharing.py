@@ -11,7 +11,7 @@ import pytest
 from msgspec import msgpack
 from nacl.exceptions import CryptoError
 
-from bench.sensors import probes
+from bench.data.sensors import probes
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.review.cases import Answer

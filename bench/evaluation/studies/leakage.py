@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from bench.dataset import Dataset
+from bench.data.dataset import Dataset
 from bench.evaluation.estimates import Estimate
 from bench.evaluation.experiments import Predictions
 from bench.evaluation.study import Row, Study, StudyResult, Subject, Table
-from bench.scoring import f1
+from bench.report.scoring import f1
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import CELLS
 from edge_sdk.features.schema import histograms

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binomtest
 from sklearn import metrics as reference
 
-from bench.dataset import Dataset, Split
+from bench.data.dataset import Dataset, Split
 from bench.evaluation.column_mapping import as_canonical, canonical_columns
 from bench.evaluation.estimates import Judge, at_most
 from bench.evaluation.experiments import Predictions

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from bench import history
+from bench.data import history
 from bench.demo import synthetic_coordinator
 from tests.consoles import Client
 

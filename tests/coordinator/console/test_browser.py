@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from bench.history import incident
+from bench.data.history import incident
 from coordinator.review.cases import Filed
 from tests.consoles import chromium
 

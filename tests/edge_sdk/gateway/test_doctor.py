@@ -2,8 +2,7 @@ import socket
 
 import pytest
 
-from bench.timings.device import WARD_BUNDLE
-from bench.ward import ward_flows, write_conn_log
+from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
 from coordinator.fleet.embedded_broker import embedded_broker
 from edge_sdk.detect import runtime
 from edge_sdk.gateway.doctor import run_checks

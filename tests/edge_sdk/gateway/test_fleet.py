@@ -9,7 +9,7 @@ import pytest
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from bench.sensors import port_scan
+from bench.data.sensors import port_scan
 from bench.ward import ward_flows, write_conn_log
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.fleet.mqtt import Rounds

@@ -7,7 +7,7 @@ from datetime import date, timedelta
 import pytest
 from msgspec.structs import replace
 
-from bench.sensors import port_scan, probes
+from bench.data.sensors import port_scan, probes
 from bench.ward import write_conn_log
 from edge_sdk import BundleError, FedwardError, Gateway, InputError
 from edge_sdk.detect import runtime

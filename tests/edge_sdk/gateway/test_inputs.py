@@ -1,4 +1,4 @@
-from bench.sensors import port_scan
+from bench.data.sensors import port_scan
 from bench.ward import write_conn_log
 from tests.gateways import START, Watched, configure, until
 

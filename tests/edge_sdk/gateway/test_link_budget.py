@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from bench.wire import WiredFleet
+from bench.harness.simulated_fleet import WiredFleet
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
 from edge_sdk.gateway.settings import MB, Limits

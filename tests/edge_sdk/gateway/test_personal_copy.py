@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.sensors import port_scan
+from bench.data.sensors import port_scan
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk import Detector
 from tests.gateways import START, Watched, configure, ordinary, until, ward_model, write_model

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.sensors import port_scan
+from bench.data.sensors import port_scan
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway.control_socket import ask
 from tests.gateways import START, configure, daemon, lines_of, query, until, write_model

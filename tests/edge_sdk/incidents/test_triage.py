@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from bench.sensors import port_scan, probes, spoofed_flood
+from bench.data.sensors import port_scan, probes, spoofed_flood
 from edge_sdk import Detector, Explanation, Reason
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.detect.ensemble import Ensemble

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.wire import WiredFleet
+from bench.harness.simulated_fleet import WiredFleet
 from edge_sdk.protocol.envelope import Envelope
 from edge_sdk.protocol.tasks import Contribution, Task
 

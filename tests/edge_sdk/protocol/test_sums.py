@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.wire import WiredFleet
+from bench.harness.simulated_fleet import WiredFleet
 from edge_sdk.protocol import shamir
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
 from edge_sdk.protocol.masking import Vector

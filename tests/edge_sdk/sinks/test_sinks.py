@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 import pytest
 from msgspec.structs import replace
 
-from bench.sensors import port_scan
+from bench.data.sensors import port_scan
 from edge_sdk import Detector, Notice
 from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.flows import Flow

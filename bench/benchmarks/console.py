@@ -1,0 +1,121 @@
+"""`fedward bench console`."""
+
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING
+
+import click
+
+from bench.benchmarks._measure import json_option, show
+from bench.benchmarks.fleet import allow_sockets
+from edge_sdk.cli import needs_extra
+from edge_sdk.errors import FleetError
+
+if TYPE_CHECKING:
+    from coordinator.service import Service
+
+_PAGES = {
+    "fleet": "/",
+    "fleet_sorted": "/?sort=latency_us",
+    "review": "/review",
+    "review_last_page": "/review?page=1000000",
+    "case": "/review/case?case=1",
+    "training": "/training",
+    "explanations": "/explanations",
+    "drift": "/drift",
+    "policy": "/policy",
+    "ledger": "/ledger",
+    "ledger_decisions": "/ledger?show=decisions",
+}
+
+
+@click.command("console")
+@click.option("--gateways", type=click.IntRange(1, 5000), default=1000)
+@click.option("--incidents", type=click.IntRange(1, 200_000), default=100_000)
+@click.option("--cases", type=click.IntRange(1), help="[default: the worst, one for each incident]")
+@click.option("--repeats", type=click.IntRange(1), default=15, help="Requests for each page.")
+@json_option
+def command(gateways: int, incidents: int, cases: int | None, repeats: int, as_json: bool) -> None:
+    """Time the console's pages, from a request to its last byte.
+
+    The gateways are connected and send heartbeats. The incidents are made up, and so are as many
+    rounds, releases and observations as a coordinator keeps.
+    """
+    with needs_extra("coordinator"):
+        from tempfile import TemporaryDirectory
+
+        from bench.data import history
+        from bench.demo import synthetic_coordinator
+        from coordinator.store.database import KEPT_OBSERVATIONS, KEPT_RELEASES, KEPT_ROUNDS
+
+    allow_sockets(gateways)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        service = stack.enter_context(synthetic_coordinator(folder))
+        service.rollout.pause(True)
+        names = [f"gateway-{n + 1}" for n in range(gateways)]
+        history.add_training(
+            service, rounds=KEPT_ROUNDS, releases=KEPT_RELEASES, observations=KEPT_OBSERVATIONS
+        )
+        service.cases.add(history.incidents(names, incidents, cases=cases or incidents))
+        _connect(stack, service, folder / "authority", names)
+        counts, pages = service.cases.counts(), _time_pages(service, repeats)
+        size = {"gateways": len(service.roster.members), "incidents": counts.incidents}
+    slowest = max(page["slowest_ms"] for page in pages.values())
+    show(size | {"cases": counts.waiting, "slowest_ms": slowest, "pages": pages}, as_json=as_json)
+
+
+def _connect(stack: ExitStack, service: "Service", authority: Path, names: list[str]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from coordinator.pki.enrolment import CertificateAuthority
+    from edge_sdk.mqtt.participant import Participant
+    from edge_sdk.service.event_loop import EventLoop
+
+    office, executor = (
+        CertificateAuthority.load(authority),
+        stack.enter_context(ThreadPoolExecutor(1)),
+    )
+    loop = stack.enter_context(EventLoop())
+    for name in names:
+        gateway = Participant(
+            office.authority.enrol(name),
+            service.broker,
+            work=lambda _: None,
+            on_release=lambda _: None,
+            release=service.rounds.last_release,
+            loop=loop,
+            executor=executor,
+        )
+        stack.enter_context(gateway)
+    deadline = time.monotonic() + 30 + len(names) / 5
+    while len(service.roster.ready()) < len(names):
+        if time.monotonic() > deadline:
+            raise FleetError(f"only {len(service.roster.ready())} gateways came online")
+        time.sleep(0.1)
+
+
+def _time_pages(service: "Service", repeats: int) -> dict[str, dict[str, float]]:
+    from http.client import HTTPConnection
+    from urllib.parse import urlencode
+
+    where, pages = service.settings.web, {}
+    with closing(HTTPConnection(where.host, where.port)) as client:
+        login = urlencode({"name": "bench", "token": service.token})
+        client.request("POST", "/login", login, {"Origin": where.url})
+        with client.getresponse() as response:
+            cookie = {"Cookie": response.headers["Set-Cookie"].partition(";")[0]}
+        for name, path in _PAGES.items():
+            times, cpu = [], time.process_time()
+            for _ in range(repeats):
+                start = time.perf_counter()
+                client.request("GET", path, headers=cookie)
+                (response := client.getresponse()).read()
+                times.append(1e3 * (time.perf_counter() - start))
+                if response.status != 200:
+                    raise FleetError(f"{path} answered with status {response.status}")
+            cpu_ms = 1e3 * (time.process_time() - cpu) / repeats  # the gateways' threads included
+            pages[name] = {"median_ms": median(times), "slowest_ms": max(times), "cpu_ms": cpu_ms}
+    return pages

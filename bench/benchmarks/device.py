@@ -1,0 +1,124 @@
+"""`fedward bench device`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bench.benchmarks._measure import json_option, show
+from bench.ward import WARD_BUNDLE
+from edge_sdk.cli.firmware import chosen_profile, profile_option
+
+if TYPE_CHECKING:
+    from edge_sdk import Detector
+    from edge_sdk.flows import Batch
+
+
+_FIRST_VERDICT = """
+import sys, time
+start = time.perf_counter()
+from edge_sdk import Detector, read_flows
+Detector.load(sys.argv[1]).score(next(iter(read_flows(sys.argv[2]))))
+print(time.perf_counter() - start)
+"""
+_GROUP = 10
+
+
+@click.command("device")
+@profile_option
+@json_option
+def command(profile: str | None, as_json: bool) -> None:
+    """Whether this device meets its profile's budget. Needs only the base install.
+
+    Times a shipped detector on synthetic flows. The exit status is 1 if a check fails.
+    """
+    import resource
+
+    from bench.ward import ward_flows
+    from edge_sdk import Detector
+
+    chosen, flows = chosen_profile(profile), ward_flows(30_000, seed=1)
+    detector = Detector.load(WARD_BUNDLE)
+    figures = {
+        "cold_start_s": _cold_start(flows),
+        **_detection(detector, flows, int(chosen.limits["batch_flows"])),
+        **_masking(detector),
+        "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+    }
+    budget = chosen.budget
+    passed = {
+        "cold_start": figures["cold_start_s"] <= budget.cold_start_s,
+        "latency": figures["latency_p99_us"] <= budget.latency_p99_us,
+        "throughput": figures["flows_a_second"] >= budget.flows_a_second,
+        "explanation": figures["explanation_ms"] <= budget.explanation_ms,
+        "masking": figures["masking_ms"] <= budget.masking_ms,
+        "memory": figures["peak_memory_mb"] <= chosen.memory_mb,
+    }
+    verdicts = {name: "pass" if good else "fail" for name, good in passed.items()}
+    show({"profile": chosen.title, **figures, "budget": verdicts}, as_json=as_json)
+    sys.exit(not all(passed.values()))
+
+
+def _slice(flows: "Batch", start: int, count: int) -> "Batch":
+    return {name: column[start : start + count] for name, column in flows.items()}
+
+
+def _cold_start(flows: "Batch") -> float:
+    """From `import edge_sdk` in a new process to the verdict on a flow from a file."""
+    import subprocess
+    from statistics import median
+    from tempfile import TemporaryDirectory
+
+    from bench.ward import write_conn_log
+
+    with TemporaryDirectory() as folder:
+        write_conn_log(_slice(flows, 0, 1), log := Path(folder, "conn.log"))
+        run = [sys.executable, "-c", _FIRST_VERDICT, str(WARD_BUNDLE), str(log)]
+        return median(float(subprocess.check_output(run)) for _ in range(3))
+
+
+def _detection(detector: "Detector", flows: "Batch", batch_flows: int) -> dict[str, float]:
+    """Features, context and novelty are included."""
+    from time import perf_counter
+
+    import numpy as np
+
+    def seconds(call: Any, *arguments: Any) -> float:
+        start = perf_counter()
+        call(*arguments)
+        return perf_counter() - start
+
+    count = len(flows["ts"])
+    singly = [seconds(detector.score, _slice(flows, row, 1)) for row in range(5000)]
+    batches = (_slice(flows, start, batch_flows) for start in range(5000, count, batch_flows))
+    together = sum(seconds(detector.score, batch) for batch in batches)
+    verdicts = detector.score(_slice(flows, 0, 5000))
+    explaining = [seconds(detector.explain, verdicts, row) for row in verdicts.flagged[:300]]
+    median, p99, worst = 1e6 * np.quantile(singly, [0.5, 0.99, 1])
+    return {
+        "latency_median_us": float(median),
+        "latency_p99_us": float(p99),
+        "latency_worst_us": float(worst),
+        "flows_a_second": (count - 5000) / together,
+        "explanation_ms": 1e3 * float(np.median(explaining)),
+    }
+
+
+def _masking(detector: "Detector") -> dict[str, float]:
+    """One gateway's part in a training round of ten, training aside."""
+    import numpy as np
+
+    from bench.benchmarks.secagg import fedward_round
+    from edge_sdk.models.networks import network_for
+
+    model = detector.scorer.model
+    size = network_for(model.schema, len(model.classes)).size
+    cost = fedward_round(
+        np.random.default_rng(0).normal(0, 0.05, (_GROUP, size)).astype(np.float32)
+    )
+    return {
+        "masking_ms": cost.gateway_cpu_ms,
+        "bytes_up_a_round": round(cost.upload_bytes_per_parameter * size),
+        "bytes_down_a_round": round(cost.download_bytes_per_parameter * size),
+    }

@@ -1,0 +1,67 @@
+"""`fedward bench fleet`."""
+
+import time
+from contextlib import suppress
+from statistics import median
+
+import click
+
+from bench.benchmarks._measure import json_option, show
+from edge_sdk.cli import needs_extra
+from edge_sdk.errors import FleetError
+
+
+@click.command("fleet")
+@click.option("--gateways", type=click.IntRange(3, 5000), default=100)
+@click.option("--parameters", type=click.IntRange(1, 10_000_000), default=25_000)
+@click.option("--rounds", type=click.IntRange(1), default=1, help="Rounds to take the median of.")
+@click.option("--broker", metavar="URL", help="mqtt://HOST:PORT  [default: the embedded broker]")
+@json_option
+def command(gateways: int, parameters: int, rounds: int, broker: str | None, as_json: bool) -> None:
+    """Time a whole round over MQTT, training aside.
+
+    Every gateway has its own keys and connection. All run in this process, one after another, so
+    the round takes far longer than it would in a real fleet.
+    """
+    with needs_extra("bench"):
+        import numpy as np
+
+        from bench.fleet import local_fleet
+        from edge_sdk.mqtt.broker import Broker
+        from edge_sdk.protocol.tasks import Contribution, Task
+
+    allow_sockets(gateways)
+    update = np.random.default_rng(0).uniform(-1, 1, parameters).astype(np.float32)
+    answer = Contribution(np.ones(1, np.int64), update)
+    task = Task("train", b"", update.astype(np.float16).tobytes(), parameters, 1.0, 1)
+    timings = []
+    with local_fleet([lambda _: answer] * gateways, Broker.parse(broker) if broker else None) as it:
+        for _ in range(rounds):
+            process, coordinator = time.process_time(), it.rounds.cpu_seconds
+            result = it.rounds.run(task, it.names, stage_deadline_s=120)
+            coordinator = it.rounds.cpu_seconds - coordinator
+            others = time.process_time() - process - coordinator
+            if sum(int(group.counts[0]) for group in result.groups) != gateways:
+                raise FleetError(f"not all were summed: {set(result.left_out.values())}")
+            timings.append(
+                {
+                    "round_seconds": result.seconds,
+                    "coordinator_cpu_seconds": coordinator,
+                    "coordinator_cpu_ms_per_gateway": 1e3 * coordinator / gateways,
+                    "gateway_cpu_ms": 1e3 * others / gateways,
+                    "bytes_up_per_gateway": result.bytes_up / gateways,
+                    "bytes_down_per_gateway": result.bytes_down / gateways,
+                }
+            )
+    size = {"gateways": gateways, "parameters": parameters, "groups": len(result.groups)}
+    show(size | {key: median(each[key] for each in timings) for key in timings[0]}, as_json=as_json)
+
+
+def allow_sockets(count: int) -> None:
+    """Many systems start a process, and so its broker, with room for only 1,024."""
+    with suppress(ImportError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count + 200:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count + 200, hard))

@@ -1,0 +1,116 @@
+"""`fedward bench inference`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bench.benchmarks._measure import json_option, show
+from bench.benchmarks._subject import federated, subject_options
+from bench.harness.stopwatch import beside, has_peer, race
+from bench.peers.comparison import TimedDetector
+
+_ONNX_KERNELS = {"onnxruntime": False, "onnxruntime_7_bit": True}
+
+
+@click.command("inference")
+@subject_options
+@json_option
+def command(files: tuple[Path, ...], test: Path | None, model: str, as_json: bool) -> None:
+    """The graph and a training step, beside ONNX Runtime and torch.
+
+    Federates a detector on the labelled files (none: the synthetic ward), then times it on
+    one thread. A pruned peer skips the work that fedward's graph skips.
+    """
+    show(compare(federated(files, test, model)), as_json=as_json)
+
+
+def compare(subject: TimedDetector, *, heats: int = 15) -> dict[str, Any]:
+    import numpy as np
+
+    peers = {name for name in ("onnxruntime", "torch") if has_peer(name)}
+    encoder, cells = subject.detector.scorer.encoder, subject.data.test.features.cells
+    results: dict[str, Any] = {"parameters": len(subject.weights), "window": encoder.steps}
+    runners = _runners(subject, peers)
+    with ExitStack() as stack:
+        if "torch" in peers:
+            import torch
+
+            stack.enter_context(torch.inference_mode())
+        for rows in (1, 256, 4096 // encoder.steps):
+            if (title := f"graph_{rows}_at_a_time") not in results:
+                inputs = encoder.encode(cells[np.arange(rows) % len(cells)])
+                entrants = {name: prepare(inputs) for name, prepare in runners.items()}
+                results[title] = beside(race(entrants, heats=heats), per=rows)
+    results["training_step"] = _training_step(subject, peers, heats)
+    return results
+
+
+def _runners(
+    subject: TimedDetector, peers: set[str]
+) -> dict[str, Callable[[Any], Callable[[], Any]]]:
+    """For each entrant, what turns int8 inputs into a call. Converting them is not timed."""
+    import numpy as np
+
+    from bench.peers.compact import onnx_int8
+    from edge_sdk.features.encoder import ONE
+    from edge_sdk.models.compact import Compact
+
+    def on_onnx(session: Any, convert: Callable[[Any], Any], inputs: Any) -> Callable[[], Any]:
+        return partial(session.run, None, {"x0": convert(inputs)})
+
+    def on_torch(module: Any, inputs: Any) -> Callable[[], Any]:
+        return partial(module, torch.tensor(inputs) / ONE)
+
+    network, scorer = subject.network, subject.detector.scorer
+    kernels = _ONNX_KERNELS if "onnxruntime" in peers else {}
+    runners: dict[str, Any] = {"fedward": partial(partial, scorer.runtime.run)}
+    if isinstance(network, Compact):
+        for name, seven_bit in kernels.items():
+            session = onnx_int8(network, subject.weights, seven_bit=seven_bit)
+            runners[name] = partial(on_onnx, session, lambda x: x.view(np.uint8) ^ 128)
+        kernels = {}
+    if "torch" in peers:
+        import torch
+
+        from bench.peers.recurrent import onnx_quantised
+
+        for form, module in subject.in_torch().items():
+            for name, seven_bit in kernels.items():
+                session = onnx_quantised(module, scorer.encoder.width, seven_bit=seven_bit)
+                runners[name + form] = partial(on_onnx, session, lambda x: x / np.float32(ONE))
+            runners["torch" + form] = partial(on_torch, module)
+    return runners
+
+
+def _training_step(subject: TimedDetector, peers: set[str], heats: int) -> dict[str, float]:
+    """The recurrent detectors' steps are torch's own, so only `compact` has a peer."""
+    import numpy as np
+
+    from bench.peers.compact import TorchCompact
+    from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
+    from edge_sdk.learn.rows import label_indexes
+    from edge_sdk.models.compact import Compact
+
+    settings, network, part = LocalTraining(), subject.network, subject.data.training
+    rows = np.random.default_rng(0).choice(len(part.labels), settings.batch_size)
+    batch = (
+        subject.detector.scorer.encoder.encode(part.features.cells[rows]),
+        label_indexes(part.labels[rows], subject.data.classes),
+        np.full(len(rows), 1 / len(rows), np.float32),
+    )
+    ours = ProximalAdam(subject.weights, settings)
+    entrants: dict[str, Any] = {
+        "fedward": lambda: ours.step(network.gradient(ours.weights, *batch))
+    }
+    if "torch" not in peers or not isinstance(network, Compact):
+        return beside(race(entrants, heats=heats))
+
+    theirs = TorchCompact(network, ours.weights, settings)
+    theirs.step(*batch)
+    gap = abs(theirs.flat(lambda p: p.grad) - network.gradient(ours.weights, *batch)).max()
+    seconds = race({**entrants, "torch": lambda: theirs.step(*batch)}, heats=heats)
+    return {**beside(seconds), "largest_gradient_difference": float(gap)}

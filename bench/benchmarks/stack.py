@@ -1,0 +1,85 @@
+"""`fedward bench stack`."""
+
+from itertools import cycle
+from pathlib import Path
+
+import click
+
+from bench.benchmarks._measure import json_option, show
+from bench.benchmarks._subject import federated, subject_options
+from bench.harness.stopwatch import beside, has_peer, race
+from bench.peers.comparison import TimedDetector
+
+_BATCH = 4096
+
+
+@click.command("stack")
+@subject_options
+@json_option
+def command(files: tuple[Path, ...], test: Path | None, model: str, as_json: bool) -> None:
+    """The whole detector, features included, beside the usual stack and LightGBM.
+
+    Federates a detector on the labelled files (none: the synthetic ward). Peers are handed
+    their features ready-made, context included, which favours them.
+    """
+    subject = federated(files, test, model)
+    results = {"in_batches": _in_batches(subject)}
+    if all(map(has_peer, ("pandas", "torch", "shap"))):
+        results["flow_to_explained_verdict"] = _explained(subject)
+    show(results, as_json=as_json)
+
+
+def _explained(subject: TimedDetector) -> dict[str, float]:
+    import numpy as np
+    import pandas
+    import torch
+
+    from bench.peers.explanations import shap_ranking
+    from edge_sdk.features.encoder import ONE
+
+    detector, features = subject.detector, subject.data.test.features
+    scorer, module = detector.scorer, subject.in_torch()[""]
+    rows = detector.judge(features).flagged[::7][:300].tolist()
+    flows = cycle([subject.data.test.take(np.array([row])).batch for row in rows])
+    records = cycle([dict(enumerate(features.cells[row].tolist())) for row in rows])
+    rank = shap_ranking(scorer, module)
+
+    def usual() -> object:
+        cells = pandas.DataFrame([next(records)]).to_numpy(np.uint16)
+        with torch.inference_mode():
+            return module(torch.from_numpy(scorer.encoder.encode(cells)) / ONE), rank(cells[0])
+
+    def ours() -> object:
+        return detector.explain(detector.score(next(flows)), 0)
+
+    return beside(race({"fedward": ours, "pandas_torch_shap": usual}, heat_s=0.1))
+
+
+def _in_batches(subject: TimedDetector) -> dict[str, float]:
+    """LightGBM keeps only as many of its 200 trees as it takes to reach fedward's F1."""
+    import lightgbm
+    import numpy as np
+
+    from bench.report.scoring import f1
+    from edge_sdk.flows import BENIGN
+
+    detector, training, test = subject.detector, subject.data.training, subject.data.test
+    ours = f1(test.labels, detector.judge(test.features).p)
+    trees = lightgbm.train(
+        {"objective": "binary", "reg_lambda": 1, "verbose": -1},
+        lightgbm.Dataset(training.features.cells.astype(np.float32), training.labels != BENIGN),
+        num_boost_round=200,
+    )
+    table = test.features.cells.astype(np.float32)
+    for count in range(5, 201, 5):
+        if (theirs := f1(test.labels, trees.predict(table, num_iteration=count))) >= ours:
+            break
+    rows = np.arange(_BATCH) % len(table)
+    batch, table = test.take(rows).batch, table[rows]
+    entrants = {
+        "fedward": lambda: detector.score(batch),
+        "lightgbm": lambda: trees.predict(table, num_iteration=count, num_threads=1),
+        "lightgbm_200_trees": lambda: trees.predict(table, num_threads=1),
+    }
+    figures = {"fedward_f1": ours, "lightgbm_f1": theirs, "lightgbm_trees": count}
+    return figures | beside(race(entrants), per=_BATCH)

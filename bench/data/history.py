@@ -1,0 +1,131 @@
+"""A made-up past for a coordinator, to time and test its console on. No figure in it is real."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from bench.ward import WARD_BUNDLE
+from coordinator.review.cases import Filed
+from coordinator.service import Service
+from coordinator.store.ledger import RoundEntry
+from coordinator.store.records import (
+    GateResult,
+    HeldOutEvaluation,
+    Observation,
+    Ranks,
+    ReleaseRecord,
+    ReleaseState,
+    RoundRecord,
+)
+from coordinator.training.drift import Drift
+from edge_sdk.detect.bundle import LOGITS, Model
+from edge_sdk.detect.detector import Reason
+from edge_sdk.flows.flow import Flow
+from edge_sdk.incidents.events import Example, Incident
+from edge_sdk.incidents.triage import DAY_S
+from edge_sdk.incidents.wording import sentence
+from edge_sdk.trust.bundle_file import open_release
+
+START = 1.78e9
+_ROUNDS_A_RUN = 80
+
+
+def add_training(service: Service, *, rounds: int, releases: int, observations: int) -> None:
+    """The last release is live. Each has the same model: the one that ships for the ward."""
+    payload = open_release(WARD_BUNDLE.read_bytes()).payload
+    model, rng = Model.decode(payload), np.random.default_rng(0)
+    features, epoch, now = list(model.schema.players()), service.identity.epoch, time.time()
+
+    def ranks() -> Ranks:
+        return {name: rng.integers(40, size=5).tolist() for name in features}
+
+    outputs = [
+        (1000 * np.exp(-((LOGITS - mean) ** 2) / 18)).astype(int).tolist() for mean in (-6, 6)
+    ]
+    entries = [RoundEntry(epoch, n + 1, "train", "0" * 64, (), "0" * 64) for n in range(rounds)]
+    with service.rollout.lock, service.state.change(*entries) as changes:
+        for n in range(rounds):
+            run, step = divmod(n, _ROUNDS_A_RUN)
+            record = RoundRecord(id=n + 1, time=now, kind="train", epoch=epoch, invited=10)
+            record.state, record.run, record.step, record.participants = "finished", run, step, 10
+            record.loss, record.f1 = 1 / (step + 1), step / (step + 1)
+            changes.round(record)
+        for number in range(1, releases + 1):
+            state: ReleaseState = "live" if number == releases else "retired"
+            release = ReleaseRecord(
+                number=number,
+                epoch=epoch,
+                time=now - (releases - number) * 7 * DAY_S,
+                state=state,
+                origin="made up",
+                model_of=number,
+                ruling=GateResult([], 0.02, 0.03, 0.01, 0.9),
+                evaluation=HeldOutEvaluation(
+                    model.classes, model.calibration, outputs, [], ranks()
+                ),
+            )
+            changes.release(release, payload)
+        for n in range(observations):
+            shifts = {name: rng.uniform(0, 0.1) for name in features}
+            changes.observation(
+                Observation(
+                    id=n + 1,
+                    time=now - (observations - n) * DAY_S,
+                    release=releases,
+                    rows=1000,
+                    actions={"benign": 970, "intrusion": 20, "refer": 10},
+                    faithfulness=0.9,
+                    ranks=ranks(),
+                    drift=Drift(shifts, 0.01, 0.02, 0.01, 0.01, []) if n else None,
+                )
+            )
+
+
+def incident(
+    number: int = 1,
+    *,
+    peer: str = "93.184.216.34",
+    port: int = 443,
+    sent: int = 4000,
+    received: int = 9_000_000,
+    start: float = START,
+    p: float = 0.4,
+    **changes: Any,
+) -> Incident:
+    """A referral of one large download. `changes` replace its fields."""
+    flow = Flow(start, 20.0, "tcp", "192.168.7.23", 50123, peer, port, 90, 6000, sent, received)
+    top = [Reason("dst_bytes", float(received), 900.0, 2.5)]
+    made = Incident(
+        id=f"{number:012x}",
+        state="opened",
+        action="refer",
+        class_="exfiltration",
+        classes={"exfiltration": 1},
+        severity="low",
+        host=flow.src_ip,
+        sources=[flow.src_ip],
+        peers=[peer],
+        ports=[port],
+        first=start,
+        last=start + 20,
+        flows=1,
+        p=p,
+        cost=4.0,
+        novel=False,
+        reason=sentence(top),
+        examples=[Example(flow, p, top, 0.9)],
+    )
+    return replace(made, **changes)
+
+
+def incidents(gateways: Sequence[str], count: int, *, cases: int) -> Iterator[Filed]:
+    """Referrals, which fall into so many cases."""
+    now = time.time()
+    for n in range(count):
+        network, port = divmod(n % cases, 60_000)
+        peer, p = f"198.51.100.{network + 1}", 0.05 + 0.7 * (n % 97) / 97
+        made = incident(n, peer=peer, port=port + 1, start=now, p=p, cost=5 * p, state="closed")
+        yield Filed(gateways[n % len(gateways)], made, destination=peer)

@@ -1,0 +1,1 @@
+"""The same work in other libraries, to check and time fedward against."""

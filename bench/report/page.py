@@ -1,0 +1,128 @@
+"""A simulation's report as one HTML page that loads nothing from elsewhere."""
+
+import base64
+import hashlib
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from bench.report.results import Report, Scores
+from coordinator.render import charts, templates
+from edge_sdk.flows.layout import FLOWS
+from edge_sdk.incidents import wording
+from edge_sdk.text import format_number
+
+__all__ = ["render", "render_page", "score_figures"]
+
+_MOST_CLASSES = 25
+
+
+class _Class(NamedTuple):
+    name: str
+    rows: int
+    correct: int
+    called_benign: int
+
+
+def render(report: Report) -> str:
+    """The page, to be saved as UTF-8. Names from the user's files stay text, in charts too."""
+    test = report.test
+    classes = [
+        _Class(name, sum(row), row[index], row[0])
+        for index, (name, row) in enumerate(zip(test.classes, test.confusion, strict=True))
+    ]
+    participants = sum(round_.participants for round_ in report.rounds)
+    return render_page(
+        "report.html",
+        _figures(report),
+        {
+            "plain": partial(_plain_name, layout=report.layout),
+            "reading": partial(_reading, layout=report.layout),
+        },
+        report=report,
+        classes=classes,
+        benign=classes[0].rows,
+        attacks=sum(class_.rows for class_ in classes[1:]),
+        upload=sum(round_.bytes_up for round_ in report.rounds) / (participants or 1),
+    )
+
+
+def render_page(
+    template: str,
+    figures: Mapping[str, charts.Figure],
+    filters: Mapping[str, Callable[..., object]],
+    **values: object,
+) -> str:
+    """Any template that extends page.html, with the charts that its macros draw by name."""
+    pages = templates.environment("bench", {"digest": _digest, **filters})
+    return pages.get_template(template).render(
+        figures={name: charts.to_json(figure) for name, figure in figures.items()},
+        room_for_counts=charts.ROOM_FOR_COUNTS,
+        stylesheet=charts.stylesheet(),
+        scripts=charts.scripts(),
+        **values,
+    )
+
+
+def score_figures(test: Scores) -> dict[str, charts.Figure]:
+    """The charts of one detector on the test rows."""
+    bins = [bin_ for bin_ in test.reliability if bin_.rows]
+    figures = {
+        "confusion": charts.confusion(*_largest_classes(test)),
+        "reliability": charts.reliability(
+            [b.mean_p for b in bins], [b.attack_share for b in bins], [b.rows for b in bins]
+        ),
+    }
+    if test.auc is not None:
+        figures["roc"] = charts.roc(test.roc, (test.fpr, test.recall))
+    return figures
+
+
+def _figures(report: Report) -> dict[str, charts.Figure]:
+    """Every chart that the run has something to show in."""
+    figures, rounds = score_figures(report.test), report.rounds
+    if any(map(any, report.ranks.values())):
+        figures["ranks"] = charts.rank_histogram(
+            {_plain_name(name, report.layout): counts for name, counts in report.ranks.items()}
+        )
+    if rounds:
+        seconds = {"Time": [r.seconds for r in rounds]}
+        figures["seconds"] = charts.by_round([r.number for r in rounds], seconds, unit=" s")
+    return figures | charts.training({r.number: r for r in rounds})
+
+
+def _largest_classes(test: Scores) -> tuple[list[str], list[list[int]]]:
+    """The confusion matrix, with the rarest attacks merged where there are too many to draw."""
+    if len(test.classes) <= _MOST_CLASSES:
+        return test.classes, test.confusion
+    counts = np.array(test.confusion)
+    by_size = 1 + np.argsort(-counts[1:].sum(axis=1), kind="stable")
+    kept = [0, *sorted(by_size[: _MOST_CLASSES - 2])]
+    place = np.full(len(counts), len(kept))
+    place[kept] = range(len(kept))
+    merged = np.zeros((_MOST_CLASSES, _MOST_CLASSES), dtype=np.int64)
+    np.add.at(merged, np.ix_(place, place), counts)
+    names = [test.classes[index] for index in kept]
+    return [*names, f"{len(counts) - len(kept)} rarer classes"], merged.tolist()
+
+
+def _digest(script: str) -> str:
+    """What a Content-Security-Policy knows an inline script by."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
+def _plain_name(feature: str, layout: str) -> str:
+    """A table's columns keep the names that their owner knows them by."""
+    return wording.wording(feature).heading if layout == FLOWS.name else feature
+
+
+def _reading(value: float | str | None, feature: str, layout: str) -> str:
+    """A feature's value as a person would say it. Only canonical flows have known units."""
+    if layout == FLOWS.name or isinstance(value, str | None) or math.isnan(value):
+        return templates.reading(value, feature)
+    is_port = {"port", "sport", "dport", "dsport"} & set(re.split(r"[\W_]+", feature.lower()))
+    return f"{value:.0f}" if is_port and float(value).is_integer() else format_number(value)
