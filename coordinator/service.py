@@ -21,9 +21,7 @@ from coordinator.scheduling.scheduler import Scheduler
 from coordinator.settings import CoordinatorSettings, read_token
 from coordinator.store.database import CoordinatorDatabase, open_database
 from edge_sdk.errors import FedwardError
-from edge_sdk.gateway.membership import broker_of
-from edge_sdk.gateway.settings import FleetSettings
-from edge_sdk.mqtt.broker import Broker
+from edge_sdk.mqtt.broker import Broker, broker_of
 from edge_sdk.service.key_files import load_identity, load_revocations
 from edge_sdk.storage import lock_folder, write_atomically
 from edge_sdk.text import printable
@@ -120,8 +118,8 @@ class Service:
     def _open_broker(self) -> Broker:
         it = self.settings.broker
         if it.url:
-            fleet = FleetSettings(it.url, self.settings.keys, it.ca_file, it.cert_file, it.key_file)
-            return broker_of(fleet, self.identity)
+            files = {"ca_file": it.ca_file, "cert_file": it.cert_file, "key_file": it.key_file}
+            return broker_of(it.url, self.settings.keys, self.identity, **files)
         # A daemon blocks SIGTERM, and a child that inherited that would ignore being stopped.
         blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
         try:

@@ -1,8 +1,13 @@
-"""The errors that fedward raises on purpose. Each message is one line that names the cause."""
+"""fedward's errors, and the format checks that raise them. A message is one line with the cause."""
+
+from collections.abc import Callable
+from typing import Any, TypedDict, TypeVar
+
+T = TypeVar("T")
 
 
 class FedwardError(Exception):
-    """The base of them all; the command line prints these without a traceback."""
+    """The base class. The command line prints these without a traceback."""
 
 
 class InputError(FedwardError):
@@ -22,15 +27,33 @@ class FleetError(FedwardError):
 
 
 def describe_error(error: Exception) -> str:
-    """Its message; the system's own errors as "FILE: cause", like ours."""
+    """The error's message. An `OSError` is given as "FILE: cause", like fedward's own."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error)
 
 
-def check_format(what: str, version: int, known: int) -> None:
-    """Raises `InputError` for something stored in a format that this release does not read."""
+def check_format(
+    what: str, version: int, known: int, error: type[FedwardError] = InputError
+) -> None:
+    """Raise `error` for something stored in a format that this release does not read."""
     if version != known:
-        raise InputError(
+        raise error(
             f"{what} has format {version} and this fedward reads format {known}: upgrade fedward"
         )
+
+
+class _Versioned(TypedDict):
+    version: int
+
+
+def decode_versioned(
+    decode: Callable[..., Any], data: bytes | str, shape: type[T], what: str, known: int
+) -> T:
+    """Decode with one of msgspec's functions, whose errors the caller handles.
+
+    The `version` field is checked first, so that a newer format is not mistaken for damage.
+    """
+    check_format(what, decode(data, type=_Versioned)["version"], known)
+    value: T = decode(data, type=shape)
+    return value

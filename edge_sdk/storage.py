@@ -1,27 +1,31 @@
-"""Files on disk: atomic writes, the folder lock, SQLite and format versions."""
+"""Files on disk: atomic writes, the folder lock, and opening SQLite."""
 
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import mkstemp
+from typing import TYPE_CHECKING, Literal
 
-from edge_sdk.errors import InputError
+from edge_sdk.errors import InputError, check_format
+
+if TYPE_CHECKING:
+    import sqlite3
 
 
 def write_atomically(path: Path, content: bytes, *, mode: int = 0o600) -> None:
     """After a crash or a power cut, the file holds either its old content or its new."""
-    descriptor, draft = mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    descriptor, temporary = mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
             file.flush()
-            Path(draft).chmod(mode)
+            Path(temporary).chmod(mode)
             os.fsync(descriptor)
-        Path(draft).replace(path)
+        Path(temporary).replace(path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
     if os.name == "posix":  # the rename is durable only once the folder is
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -31,7 +35,7 @@ def write_atomically(path: Path, content: bytes, *, mode: int = 0o600) -> None:
 
 
 class FileStore:
-    """A `Store` for `Participant`, in one file whose folder exists."""
+    """A `StateStore` for `Participant`, in one file whose folder exists."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -61,3 +65,49 @@ def lock_folder(folder: Path, daemon: str = "gateway") -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def open_sqlite(
+    path: Path,
+    *,
+    journal: Literal["WAL", "TRUNCATE"] | None,
+    schema: str = "",
+    version: int = 0,
+    pragmas: str = "",
+    timeout_s: float = 5,
+) -> "sqlite3.Connection":
+    """A connection for any thread, whose commits survive a power cut.
+
+    Args:
+        journal: The journal mode, or None to open an existing file read-only.
+        schema: The statements that create a new file's tables. With a schema, an existing
+            file's integrity and format `version` are checked before anything is written.
+        pragmas: Further settings, applied first.
+
+    Raises:
+        InputError: The file is from a newer fedward.
+        OSError, sqlite3.OperationalError: The file cannot be opened or written.
+        sqlite3.DatabaseError: The file is damaged, if the error has exactly this type.
+    """
+    import sqlite3  # only the daemons need it
+
+    if journal and not path.exists():
+        path.touch(0o600)  # it holds incidents, and SQLite would let every user read it
+    uri = f"{path.resolve().as_uri()}?mode={'rw' if journal else 'ro'}"
+    database = sqlite3.connect(uri, timeout=timeout_s, check_same_thread=False, uri=True)
+    try:
+        database.executescript(pragmas)
+        stored = version
+        if schema:
+            (stored,) = database.execute("PRAGMA user_version").fetchone()
+            if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                raise sqlite3.DatabaseError("the file is damaged")
+            check_format(f"{path}:", stored or version, version)
+        if journal:
+            database.executescript(f"PRAGMA journal_mode = {journal}; PRAGMA synchronous = FULL")
+        if schema and not stored:
+            database.executescript(f"BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT")
+    except BaseException:
+        with closing(database):
+            raise
+    return database

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.errors import InputError, check_format
+from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.features.arithmetic import Arithmetic, Column
 from edge_sdk.features.history import BLOCK
 
@@ -26,11 +26,8 @@ _VERSION = 1
 Key = str | tuple[str | float, ...]  # a host; a host and a peer; a host, a protocol and a port
 
 
-class _Versioned(msgspec.Struct):
+class _Stored(msgspec.Struct):
     version: int
-
-
-class _Stored(_Versioned):
     keys: list[Key]
     times: list[tuple[float, float]]
 
@@ -80,9 +77,9 @@ class Habits:
     def decode(cls, data: bytes) -> "Habits":
         """Raises InputError if the data is damaged, or from a newer fedward."""
         try:
-            version = msgspec.msgpack.decode(data, type=_Versioned).version
-            check_format("the store of habits", version, _VERSION)
-            stored = msgspec.msgpack.decode(data, type=_Stored)
+            stored = decode_versioned(
+                msgspec.msgpack.decode, data, _Stored, "the store of habits", _VERSION
+            )
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(f"the stored habits are damaged: {error}") from None
         if not len(stored.keys) == len(stored.times) <= MAX_HABITS:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from edge_sdk.errors import InputError
+from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.flows._log_file import LogFile, Mark
 from edge_sdk.flows._pcap import is_capture
 from edge_sdk.flows._text import TextReader
@@ -219,10 +219,8 @@ class LogFollower:
 
 
 def _load(position: bytes, source: str) -> _Position:
+    what = f"{source}: the stored position"
     try:
-        version = msgspec.msgpack.decode(position, type=dict[str, object]).get("version")
-        if version == _VERSION:
-            return msgspec.msgpack.decode(position, type=_Position)
+        return decode_versioned(msgspec.msgpack.decode, position, _Position, what, _VERSION)
     except msgspec.DecodeError as error:
-        raise InputError(f"{source}: the stored position is damaged: {error}") from None
-    raise InputError(f"{source}: the stored position has version {version!r}; upgrade fedward")
+        raise InputError(f"{what} is damaged: {error}") from None

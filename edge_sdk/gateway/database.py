@@ -3,48 +3,45 @@
 import sqlite3
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from edge_sdk.errors import check_format
 from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.gateway.state_folder import DATABASE
 from edge_sdk.service.health import Health
+from edge_sdk.storage import open_sqlite
 
 FORMAT_VERSION = 1
 
 Table = Literal["state", "record", "incidents", "answers", "sample"]
 Row = tuple[Any, ...]
 
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE state (key TEXT PRIMARY KEY, value);
-CREATE TABLE record (key INTEGER PRIMARY KEY, time REAL, entry BLOB, peaks_before BLOB);
-CREATE TABLE incidents (key TEXT PRIMARY KEY, time REAL, incident BLOB, cells BLOB);
-CREATE TABLE answers (key TEXT PRIMARY KEY, time REAL, answer BLOB, incident BLOB, cells BLOB);
-CREATE TABLE sample (key INTEGER PRIMARY KEY, time REAL, flows INTEGER, run BLOB);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
+_COLUMNS: dict[Table, str] = {
+    "state": "key TEXT PRIMARY KEY, value",
+    "record": "key INTEGER PRIMARY KEY, time REAL, entry BLOB, peaks_before BLOB",
+    "incidents": "key TEXT PRIMARY KEY, time REAL, incident BLOB, cells BLOB",
+    "answers": "key TEXT PRIMARY KEY, time REAL, answer BLOB, incident BLOB, cells BLOB",
+    "sample": "key INTEGER PRIMARY KEY, time REAL, flows INTEGER, run BLOB",
+}
+_SCHEMA = ";".join(f"CREATE TABLE {table} ({columns})" for table, columns in _COLUMNS.items())
+_PRAGMAS = "PRAGMA secure_delete = FAST; PRAGMA cache_size = -512; PRAGMA temp_store = MEMORY"
 _MAX_UNSAVED = 4096
 _MAX_ANSWERS = 2000
 _PAGE_BYTES = 4096
 _CLOCK_UNSET = 1.6e9  # a device that stamps earlier times does not know the date
 
 
-def connect(path: Path) -> sqlite3.Connection:
-    db = sqlite3.connect(path, timeout=30, check_same_thread=False)
-    try:
-        # Not a write-ahead log: on a full disk, that cannot even be opened for reading.
-        db.executescript(
-            "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL;"
-            "PRAGMA secure_delete = FAST; PRAGMA cache_size = -512; PRAGMA temp_store = MEMORY"
-        )
-    except sqlite3.Error:
-        with closing(db):
-            raise
-    return db
+def connect(path: Path, schema: str = "") -> sqlite3.Connection:
+    # Not a write-ahead log: on a full disk, that cannot even be opened for reading.
+    return open_sqlite(
+        path,
+        journal="TRUNCATE",
+        schema=schema,
+        version=FORMAT_VERSION,
+        pragmas=_PRAGMAS,
+        timeout_s=30,
+    )
 
 
 class GatewayDatabase:
@@ -152,24 +149,21 @@ class GatewayDatabase:
             return self._db
         if self._shunned:
             raise OSError("it could not be read at the start")
-        self._path.touch(0o600)
-        db = connect(self._path)
-        try:
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-                raise sqlite3.DatabaseError("it fails SQLite's check")
-            check_format(f"{self._path}:", version or FORMAT_VERSION, FORMAT_VERSION)
-            if not version:
-                db.executescript(_SCHEMA)
-        except BaseException:
-            with closing(db):
-                raise
-        self._db = db
-        return db
+        self._db = connect(self._path, _SCHEMA)
+        return self._db
+
+    def _lacks_columns(self) -> bool:
+        """False if that cannot be read, since a failing disk must not be taken for damage."""
+        with suppress(sqlite3.Error):
+            for table, columns in _COLUMNS.items() if self._db else ():
+                found = {row[1] for row in self._connect().execute(f"PRAGMA table_info({table})")}
+                if any(column.split()[0] not in found for column in columns.split(",")):
+                    return True
+        return False
 
     def _failed(self, error: Exception) -> None:
         # SQLite reports corruption with the base class, and a refusing disk with a subclass.
-        if type(error) is not sqlite3.DatabaseError and "no such" not in str(error):
+        if type(error) is not sqlite3.DatabaseError and not self._lacks_columns():
             message = f"{self._path} cannot be written, so a restart would lose the latest events"
             self._health.raise_alarm("disk", f"{message}: {error}")
             return

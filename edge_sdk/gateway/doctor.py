@@ -13,6 +13,7 @@ from edge_sdk.errors import FedwardError, FleetError, InputError, describe_error
 from edge_sdk.flows import FLOWS, LiveCapture, LogFollower, read_flows
 from edge_sdk.gateway.control_socket import ask
 from edge_sdk.gateway.settings import MB, GatewaySettings, load_settings
+from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.connection import Connection, down_topic
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity, read_text
@@ -125,7 +126,7 @@ def _output(settings: GatewaySettings) -> str:
 
 
 def _broker(settings: GatewaySettings) -> str:
-    if not settings.fleet:
+    if not (fleet := settings.fleet):
         return "none is needed without a fleet"
     try:
         standing = ask(settings.socket_path, "status")["fleet"]
@@ -134,10 +135,9 @@ def _broker(settings: GatewaySettings) -> str:
     # A second connection under the gateway's name would cut off a running one.
     if standing == "online":
         return "the running gateway is online"
-    from edge_sdk.gateway.membership import broker_of  # it needs a working runtime
-
-    identity = load_identity(settings.fleet.keys, "gateway")
-    broker, connected = broker_of(settings.fleet, identity), threading.Event()
+    identity = load_identity(fleet.keys, "gateway")
+    broker = broker_of(fleet.broker, fleet.keys, identity, **fleet.tls_files)
+    connected = threading.Event()
     with EventLoop() as loop:
         link = Connection(
             loop,

@@ -13,11 +13,11 @@ from edge_sdk.gateway.link_budget import LinkBudget
 from edge_sdk.gateway.model_store import PINNED, ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.sample import unpack_runs
-from edge_sdk.gateway.settings import FleetSettings, GatewaySettings
+from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.gateway.state_folder import FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.learn.site import Unobserved
-from edge_sdk.mqtt.broker import Broker, with_login
+from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.member_state import REWRITTEN
 from edge_sdk.protocol.messages import HeartbeatStatus, Terms
@@ -34,14 +34,6 @@ if TYPE_CHECKING:
 _GRACE_S = 60  # offline, before that is worth a notice
 _UNANSWERED = "the coordinator does not answer: it is down, or this gateway's key is revoked"
 _TRIAL_RUNS = 2
-
-
-def broker_of(fleet: FleetSettings, identity: Identity) -> Broker:
-    """Raises `InputError` if the address or the TLS files cannot be used."""
-    files = {name: getattr(fleet, name) for name in ("ca_file", "cert_file", "key_file")}
-    broker = with_login(Broker.parse(fleet.broker, **files), fleet.keys, identity)
-    broker.tls()
-    return broker
 
 
 class Membership:
@@ -64,7 +56,7 @@ class Membership:
         self._limits, self._store, self._shelf = settings.limits, store, shelf
         self._watch, self._trainer, self._health = watch, trainer, health
         self._meter = LinkBudget(settings.limits, store)
-        broker = broker_of(fleet, identity)
+        broker = broker_of(fleet.broker, fleet.keys, identity, **fleet.tls_files)
         self.servers = [(address.host, address.port) for address in broker.addresses]
         self._unobserved = Unobserved(min_rows=fleet.min_rows, epsilon=fleet.epsilon)
         watch.observe = self._unobserved.add

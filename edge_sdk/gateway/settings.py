@@ -86,6 +86,10 @@ class FleetSettings(Struct, frozen=True, forbid_unknown_fields=True):
     site_epsilon: _Amount | None = None
     share: Sharing | None = None
 
+    @property
+    def tls_files(self) -> dict[str, Path | None]:
+        return {"ca_file": self.ca_file, "cert_file": self.cert_file, "key_file": self.key_file}
+
 
 class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The whole file. docs/gateway.md explains each key.

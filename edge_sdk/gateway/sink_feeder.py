@@ -2,11 +2,10 @@
 
 from edge_sdk.gateway.audit_log import AuditLog
 from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.protocol.backoff import retry_wait_s
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Worker
 from edge_sdk.sinks.outlets import Outlet
-
-_RETRY_S = (0.25, 30.0)  # first and longest
 
 
 class SinkFeeder(Worker):
@@ -19,7 +18,7 @@ class SinkFeeder(Worker):
         self.name = name
         self._outlet, self._record, self._store = outlet, record, store
         self._next = min(store.value(f"sink {name}", record.size), record.size)
-        self._retry_s = _RETRY_S[0]
+        self._failures = 0
         store.put("state", f"sink {name}", self._next)
 
     def __exit__(self, *_: object) -> None:
@@ -40,10 +39,10 @@ class SinkFeeder(Worker):
                 self._health.raise_alarm("sink down", f"{self.name} is down: {cause}", of=self.name)
                 if gone and not self._store.get("record", self._next):
                     self._skip(end - len(events), gone)
-                self._retry_s = min(2 * self._retry_s, _RETRY_S[1])
-                return self._retry_s
+                self._failures += 1
+                return retry_wait_s(self._failures - 1, first_s=0.5, longest_s=30)
             self._skip(end, gone)
-            self._retry_s = _RETRY_S[0]
+            self._failures = 0
             self._health.clear_alarm("sink down", of=self.name)
         return None
 

@@ -98,15 +98,21 @@ def broker_password(keys: Keys) -> str:
     return sha256(b"fedward broker password\0" + keys.secret).hexdigest()
 
 
-def with_login(broker: "Broker", folder: Path, identity: Identity) -> "Broker":
-    """Add what a broker from `fedward fleet mosquitto` needs, if its CA is in the key folder.
+def broker_of(urls: str, keys: Path, identity: Identity, **tls_files: Path | None) -> Broker:
+    """A daemon's configured broker. `tls_files` are `Broker`'s attributes of those names.
 
-    A daemon passes its configured broker through this. Settings of its own are kept, and the
-    password is never added where it would travel without TLS.
+    If the key folder holds the CA from `fedward fleet mosquitto`, the CA and the login are added
+    where none are configured. The password is never added where it would travel without TLS.
+
+    Raises:
+        InputError: The address or the TLS files cannot be used.
     """
-    if not (folder / BROKER_CA).exists() or not all(each.is_tls for each in broker.addresses):
-        return broker
-    broker = replace(broker, ca_file=broker.ca_file or folder / BROKER_CA)
-    if broker.username:
-        return broker
-    return replace(broker, username=identity.name, password=broker_password(identity.keys))
+    broker = Broker.parse(urls, **tls_files)
+    if (keys / BROKER_CA).exists() and all(each.is_tls for each in broker.addresses):
+        broker = replace(broker, ca_file=broker.ca_file or keys / BROKER_CA)
+        if not broker.username:
+            broker = replace(
+                broker, username=identity.name, password=broker_password(identity.keys)
+            )
+    broker.tls()
+    return broker

@@ -14,6 +14,7 @@ from paho.mqtt.client import Client, MQTTv311
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
 from edge_sdk.mqtt.broker import Broker
+from edge_sdk.protocol.backoff import retry_wait_s
 from edge_sdk.service.event_loop import EventLoop, guarded
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,6 @@ _HANG_UP_BYTES = 4_000_000
 _KEEPALIVE_S = (30, 600)  # least, and most that a carrier's NAT can be trusted to wait
 _CONNECT_S = 5.0
 _UNANSWERED_S = 180.0
-_RETRY_S = (0.1, 15.0)  # first and longest
 _IN_FLIGHT = 200
 # What a metered link is charged beyond the payloads, on the high side: the headers of a message
 # or ping and of its answer; those of each further packet; a connection's handshakes.
@@ -86,7 +86,7 @@ class Connection:
         self._unacknowledged: dict[int, tuple[str, bytes]] = {}
         self._in_flight: set[tuple[str, bytes]] = set()
         self._node = random.randrange(len(broker.addresses))  # spreads a fleet over a cluster
-        self._retry_s, self._next_attempt, self._next_upkeep = _RETRY_S[0], 0.0, 0.0
+        self._retries, self._next_attempt, self._next_upkeep = 0, 0.0, 0.0
         self._unanswered_since = inf
         self.connected, self.problem = False, ""
 
@@ -187,7 +187,7 @@ class Connection:
         for payload in arrived:
             self._unanswered_since = inf
             if payload is None:
-                self.connected, self.problem, self._retry_s = True, "", _RETRY_S[0]
+                self.connected, self.problem, self._retries = True, "", 0
                 guarded(self._on_connect)
             else:
                 self.bytes += charge(payload)
@@ -245,8 +245,9 @@ class Connection:
         self._client, self.connected, self.problem = None, False, problem
         self._unacknowledged.clear()
         self._in_flight.clear()
-        self._next_attempt = time.monotonic() + self._retry_s * random.uniform(0.5, 1)
-        self._retry_s = min(2 * self._retry_s, _RETRY_S[1])
+        wait_s = retry_wait_s(self._retries, first_s=0.1, longest_s=15)
+        self._next_attempt = time.monotonic() + wait_s * random.uniform(0.5, 1)
+        self._retries += 1
 
 
 def _switch_on(stream: Any, option: int) -> None:

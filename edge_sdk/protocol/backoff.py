@@ -1,11 +1,16 @@
-"""When to say something again. Times are seconds on any clock that never goes back."""
+"""Exponential back-off. Times are seconds on any clock that never goes back."""
+
+
+def retry_wait_s(retries: int, *, first_s: float, longest_s: float) -> float:
+    """The wait before the next retry: `first_s`, doubled for each earlier retry."""
+    return min(first_s * (1 << min(retries, 30)), longest_s)
 
 
 class Backoff:
     """Comes due after `first_s`, then after ever longer waits, up to `longest_s`."""
 
     def __init__(self, now: float, *, first_s: float, longest_s: float) -> None:
-        self._wait, self._longest = first_s, longest_s
+        self._first_s, self._longest_s, self._retries = first_s, longest_s, 0
         self._next = now + first_s
 
     @classmethod
@@ -21,6 +26,7 @@ class Backoff:
         """True once for each wait that has run out."""
         if now < self._next:
             return False
-        self._wait = min(2 * self._wait, self._longest)
-        self._next = now + self._wait
+        self._retries += 1
+        wait_s = retry_wait_s(self._retries, first_s=self._first_s, longest_s=self._longest_s)
+        self._next = now + wait_s
         return True

@@ -4,6 +4,7 @@ from math import inf
 
 from nacl.utils import random
 
+from edge_sdk.protocol.backoff import retry_wait_s
 from edge_sdk.protocol.messages import Welcome
 
 TICKET_BYTES = 16
@@ -50,7 +51,9 @@ class HeartbeatTimer:
             return False
         if self.admitted and self._tries >= _TRIES_ON_A_TICKET:
             self.ticket, self.admitted, self.heard = random(TICKET_BYTES), False, False
-        self._next = now + min(self.interval_s, _FIRST_RETRY_S * 2 ** min(self._tries, 16))
+        self._next = now + retry_wait_s(
+            self._tries, first_s=_FIRST_RETRY_S, longest_s=self.interval_s
+        )
         self._sent_at, self._tries = now, self._tries + 1
         return True
 

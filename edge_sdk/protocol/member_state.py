@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
-from edge_sdk.errors import InputError, check_format
+from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.protocol.messages import CatchUp, SyncState, Terms, TermsOffer
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
@@ -49,10 +49,6 @@ class VolatileStore:
         self._value = value
 
 
-class _Version(Struct):
-    version: int
-
-
 class StoredState(Struct, frozen=True):
     """The stored value, as JSON.
 
@@ -79,9 +75,8 @@ class StoredState(Struct, frozen=True):
 def read_state(stored: bytes) -> StoredState:
     """Parse what a `StateStore` holds, or raise `InputError`."""
     try:
-        version = json.decode(stored, type=_Version).version
-        check_format("the gateway's fleet state", version, FORMAT_VERSION)
-        return json.decode(stored, type=StoredState)
+        what = "the gateway's fleet state"
+        return decode_versioned(json.decode, stored, StoredState, what, FORMAT_VERSION)
     except (DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"the gateway's fleet state is damaged: {error}") from error
 

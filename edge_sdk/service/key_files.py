@@ -19,7 +19,7 @@ from msgspec import DecodeError, Meta, Struct, json
 from nacl.exceptions import CryptoError
 from nacl.public import SealedBox
 
-from edge_sdk.errors import InputError, ProtocolError, check_format
+from edge_sdk.errors import InputError, ProtocolError, decode_versioned
 from edge_sdk.storage import write_atomically
 from edge_sdk.trust.encoding import Key, Name
 from edge_sdk.trust.identity import Certificate, Identity, Keys, Revocations, Role, Trust
@@ -67,7 +67,6 @@ class AuthorityKeyFile(KeyFile, frozen=True, tag="fedward authority's public key
 
 class _KeyFileHeader(Struct):
     format: str
-    version: int
 
 
 File = TypeVar("File", bound=KeyFile)
@@ -96,11 +95,9 @@ def read(path: Path, shape: type[File]) -> File:
     """Raises `InputError` for a file that is absent, damaged, too new or of another kind."""
     text, expected = read_text(path), shape.__struct_config__.tag
     try:
-        heading = json.decode(text, type=_KeyFileHeader)
-        if heading.format != expected:
-            raise InputError(f"{path}: this is a {heading.format!r} file, not a {expected!r} file")
-        check_format(f"{path}:", heading.version, FORMAT_VERSION)
-        return json.decode(text, type=shape)
+        if (found := json.decode(text, type=_KeyFileHeader).format) != expected:
+            raise InputError(f"{path}: this is a {found!r} file, not a {expected!r} file")
+        return decode_versioned(json.decode, text, shape, f"{path}:", FORMAT_VERSION)
     except (DecodeError, RecursionError) as error:
         raise InputError(f"{path}: not an intact {expected} file: {error}") from error
 

@@ -9,7 +9,7 @@ epoch, and the release number. The signature covers every byte before it.
 from dataclasses import dataclass
 from struct import Struct
 
-from edge_sdk.errors import BundleError
+from edge_sdk.errors import BundleError, check_format
 from edge_sdk.trust.encoding import Number, WireStruct, decode, encode
 from edge_sdk.trust.identity import Certificate, Identity, Role, is_signed
 from edge_sdk.trust.refusal import RefusedError
@@ -71,11 +71,7 @@ def open_release(
     if len(data) < _PREFIX.size + 64 or not data.startswith(_MAGIC):
         raise BundleError("not a fedward bundle")
     _, version, length = _PREFIX.unpack_from(data)
-    if version != FORMAT_VERSION:
-        raise BundleError(
-            f"the bundle has format {version} and this fedward reads format {FORMAT_VERSION}:"
-            " upgrade fedward"
-        )
+    check_format("the bundle", version, FORMAT_VERSION, BundleError)
     signed, signature, start = data[:-64], data[-64:], _PREFIX.size + length
     try:
         heading = decode(signed[_PREFIX.size : start], _BundleHeader)

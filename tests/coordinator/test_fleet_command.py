@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from coordinator.cli.fleet import command
 from coordinator.fleet.mqtt import Rounds
 from edge_sdk.errors import InputError
-from edge_sdk.mqtt.broker import Broker, with_login
+from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.connection import Connection
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.service import key_files
@@ -181,7 +181,7 @@ def secured(require):
 
 def party(name, url):
     identity = load_identity(KEYS / name, name if name == "coordinator" else "gateway")
-    return identity, with_login(Broker.parse(url), KEYS / name, identity)
+    return identity, broker_of(url, KEYS / name, identity)
 
 
 @pytest.mark.parametrize("scheme", ["mqtts", "wss"])
