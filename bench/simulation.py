@@ -17,7 +17,7 @@ from bench.fleet import LocalFleet, local_fleet
 from bench.report import scoring
 from bench.report.page import render
 from bench.report.results import Report, TrainingRound
-from coordinator.releases.release_gate import rule
+from coordinator.releases.release_gate import check_release
 from coordinator.store.records import GateResult
 from coordinator.training.aggregation import total
 from coordinator.training.federation import Federation, Plan, Progress, Training
@@ -88,19 +88,21 @@ def federate(data: Dataset, plan: Plan, setup: Setup = Setup()) -> Outcome:
 def run_fleet(fleet: LocalFleet, data: Dataset, plan: Plan) -> Outcome:
     """Survey, train, calibrate and release. The gate's ruling is reported, not obeyed."""
     federation = Federation(fleet.rounds.run, plan)
+    rounds: list[TrainingRound] = []
     # A log is not redrawn, so it gets few lines.
     interval = 0.2 if sys.stderr.isatty() else 10
     with tqdm(total=plan.rounds, desc="training", unit="round", mininterval=interval) as bar:
-        training = federation.survey(fleet.names, data.layout, data.classes)
-        rounds = []
-        for number in range(1, plan.rounds + 1):
-            progress = federation.train(fleet.names, training)
-            rounds.append(_summary(number, progress))
+
+        def on_round(progress: Progress) -> None:
+            rounds.append(_summary(len(rounds) + 1, progress))
             if progress.loss is not None:
                 bar.set_postfix(loss=f"{progress.loss:.4f}", refresh=False)
             bar.update()
-    model, groups = federation.finish(fleet.names, federation.export(fleet.names, training))
-    ruling = rule(model, None, groups, costs=Costs())
+
+        training, model, groups = federation.train_model(
+            fleet.names, data.layout, data.classes, on_round=on_round
+        )
+    ruling = check_release(model, None, groups, costs=Costs())
     fleet.rounds.publish(sign_release(fleet.identity, 1, model.encode()))
     if waiting := fleet.rounds.wait_for_release(fleet.names):
         raise FleetError(f"the release did not reach {waiting[0]}")

@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.fleet.mqtt import Rounds
 from coordinator.fleet.presence import PresenceTable
+from coordinator.releases.policy import FleetPolicy
 from coordinator.releases.rollout import Rollout
 from coordinator.review.cases import Cases
 from coordinator.review.forwarding import CaseForwarder
@@ -30,6 +32,16 @@ log = logging.getLogger(__name__)
 
 _LONGEST_WAIT_S = 3600
 _BROKER_GRACE_S = 3  # without the embedded broker, before it is started again
+_STALLED_S = 60
+
+_Part = Literal[
+    "keys", "releases", "review queue", "embedded broker", "rounds", "upkeep", "scheduler"
+]
+
+
+class _Problem(NamedTuple):
+    text: str
+    in_storage: bool
 
 
 class Service:
@@ -46,7 +58,7 @@ class Service:
     def __init__(self, settings: CoordinatorSettings) -> None:
         self.settings = settings
         self.identity = load_identity(settings.keys, "coordinator")
-        self._problems: dict[str, str] = {}
+        self._problems: dict[_Part, _Problem] = {}
         self._stopping = threading.Event()
         self._embedded = ExitStack()
         self._tick_s = min(settings.schedule.retry_s / 5, 1)
@@ -60,26 +72,28 @@ class Service:
             stack.enter_context(lock_folder(settings.state, "coordinator"))
             stack.enter_context(self._embedded)
             self.token = _token(settings.token_file)
-            database = stack.enter_context(open_database(settings.database))
+            connection = stack.enter_context(open_database(settings.database))
             self.broker = self._open_broker()
-            self.rounds = Rounds(identity, self.broker, database=database)
-            self.state = stack.enter_context(
+            self.rounds = Rounds(identity, self.broker, database=connection)
+            self.database = stack.enter_context(
                 closing(CoordinatorDatabase(self.rounds.ledger, settings.database))
             )
-            self.cases = stack.enter_context(closing(Cases(self.rounds.ledger, settings.database)))
+            self.policy = FleetPolicy(settings, self.database)
+            cases = Cases(self.rounds.ledger, settings.database, lambda: self.policy.budget)
+            self.cases = stack.enter_context(closing(cases))
             self.rounds.file_in(self.cases)
             self._forwarders = [
                 stack.enter_context(CaseForwarder(self.cases, s)) for s in settings.sinks
             ]
-            self.roster = PresenceTable(time.monotonic())
-            self.rollout = Rollout(settings, identity, self.rounds, self.state, self.roster)
-            if (budget := self.rollout.controls.budget) is not None:
-                self.cases.budget = budget
-            self.journal = RoundLog(
-                self.rounds, identity.epoch, settings.schedule, self.state, self.roster
+            self.presence = PresenceTable(time.monotonic())
+            self.rollout = Rollout(
+                settings, identity, self.rounds, self.database, self.presence, self.policy
+            )
+            self.round_log = RoundLog(
+                self.rounds, identity.epoch, settings.schedule, self.database, self.presence
             )
             self.scheduler = Scheduler(
-                settings, self.state, self.roster, self.journal, self.rollout
+                settings, self.database, self.presence, self.round_log, self.rollout, self.policy
             )
             # Only leaving `rounds` ends a round in progress, so the threads are joined after that.
             threads = stack.enter_context(ExitStack())
@@ -96,11 +110,25 @@ class Service:
 
     @property
     def problems(self) -> dict[str, str]:
-        """What is failing now, by the part that fails. Each is tried again by itself."""
-        broker = self.rounds.problem
-        sinks = "; ".join(problem for each in self._forwarders for problem in each.problems)
-        problems = self._problems | ({"sinks": printable(sinks)} if sinks else {})
-        return problems | ({"broker": printable(broker)} if broker else {})
+        """What is failing now, by the part that fails. Each part retries by itself."""
+        problems: dict[str, str] = {part: it.text for part, it in self._problems.copy().items()}
+        if sinks := "; ".join(problem for each in self._forwarders for problem in each.problems):
+            problems["sinks"] = printable(sinks)
+        if broker := self.rounds.problem:
+            problems["broker"] = printable(broker)
+        return problems
+
+    @property
+    def healthy(self) -> bool:
+        """Failed rounds do not count against the coordinator, unless its database is the cause."""
+        rounds = self._problems.get("rounds")
+        failing = self.problems.keys() - {"rounds"} or (rounds and rounds.in_storage)
+        return self.stalled_s < _STALLED_S and not failing
+
+    @property
+    def resting(self) -> bool:
+        """Whether the fleet could work, and no work is due."""
+        return self.scheduler.resting and not self.rounds.problem
 
     @property
     def activity(self) -> str:
@@ -133,7 +161,7 @@ class Service:
         with self._attempt("keys"):
             self.rounds.revoke(load_revocations(self.settings.keys))
         with self._attempt("releases"):
-            self.roster.update(self.rounds.gateways(), now)
+            self.presence.update(self.rounds.gateways(), now)
             self.rollout.tick(elapsed)
         with self._attempt("review queue"):
             self.cases.expire()
@@ -149,14 +177,15 @@ class Service:
 
     def _work(self) -> bool:
         # A wait grows with each failure, but a newcomer or the operator may be the cure.
-        circumstances = self.roster.arrived_at, self.rollout.controls
+        circumstances = self.presence.arrived_at, self.policy.controls
         if circumstances != self._circumstances:
             self._circumstances, self._retry_at = circumstances, 0
         if self.rounds.problem or time.monotonic() < self._retry_at:
             return False
         with self._attempt("rounds"):
             worked = self.scheduler.step()
-            self._failures *= not worked
+            if worked:
+                self._failures = 0
             return worked
         wait_s = self.settings.schedule.retry_s * 2 ** min(self._failures, 30)
         self._failures += 1
@@ -164,22 +193,25 @@ class Service:
         return False
 
     @contextmanager
-    def _attempt(self, part: str) -> Iterator[None]:
+    def _attempt(self, part: _Part) -> Iterator[None]:
         """An error in the block becomes the part's problem, until a block ends without one."""
         try:
             yield
         except Exception as error:
-            foreseen = isinstance(error, FedwardError | sqlite3.Error | OSError)
-            place = f"{self.settings.database}: " if isinstance(error, sqlite3.Error) else ""
-            problem = printable(f"{place}{error}" if foreseen else repr(error))
+            expected = isinstance(error, FedwardError | sqlite3.Error | OSError)
+            in_storage = isinstance(error, sqlite3.Error)
+            place = f"{self.settings.database}: " if in_storage else ""
+            problem = _Problem(
+                printable(f"{place}{error}" if expected else repr(error)), in_storage
+            )
             if problem != self._problems.get(part) and not self._stopping.is_set():
-                log.warning("%s", problem, exc_info=not foreseen)
+                log.warning("%s", problem.text, exc_info=not expected)
             self._problems[part] = problem
         else:
             self._problems.pop(part, None)
 
     @contextmanager
-    def _repeating(self, name: str, step: Callable[[], bool]) -> Iterator[None]:
+    def _repeating(self, name: _Part, step: Callable[[], bool]) -> Iterator[None]:
         """A thread that calls `step`, and pauses whenever that had nothing to do."""
 
         def repeat() -> None:

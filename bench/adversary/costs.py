@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from bench.adversary.runs import probabilities, train
+from bench.adversary.runs import probabilities
 from bench.data.dataset import Dataset
 from bench.harness.unmasked_fleet import Unmasked
 from bench.report import scoring
 from bench.simulation import Setup, federate
-from coordinator.training.federation import Plan
+from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.detector import Detector
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.site import Site
@@ -53,7 +53,9 @@ def site_level(data: Dataset, plan: Plan, gateways: int) -> dict[str, Any]:
             for part in data.deal(gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
         ]
         fleet = Unmasked([site.work for site in sites])
-        model = train(fleet.run, fleet.names, data, plan).model
+        model = (
+            Federation(fleet.run, plan).train_model(fleet.names, data.layout, data.classes).model
+        )
         budgets = [site.site_budget for site in sites if site.site_budget]
         epsilon = max((each.accountant.epsilon(each.spent) for each in budgets), default=None)
     p, attack = probabilities(model, data.test.features.cells), data.test.labels != BENIGN

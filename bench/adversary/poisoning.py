@@ -7,13 +7,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from bench.adversary.poisoners import Poisoner, tampered_firmware, with_trigger
-from bench.adversary.runs import probabilities, train
+from bench.adversary.runs import probabilities
 from bench.data.dataset import Dataset
 from bench.fleet import local_fleet
 from bench.report import scoring
 from bench.simulation import Setup
-from coordinator.releases.release_gate import rule
-from coordinator.training.federation import Plan
+from coordinator.releases.release_gate import check_release
+from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import FleetError
@@ -86,10 +86,12 @@ def _candidate(
     ]
     with tampered_firmware(), local_fleet(workers) as fleet:
         try:
-            run = train(fleet.rounds.run, fleet.names, data, plan, rival=current)
+            run = Federation(fleet.rounds.run, plan).train_model(
+                fleet.names, data.layout, data.classes, current=current
+            )
         except FleetError as error:
             return None, [str(error)]
-    return run.model, rule(run.model, current, run.groups, costs=Costs()).objections
+    return run.model, check_release(run.model, current, run.groups, costs=Costs()).objections
 
 
 def _f1(data: Dataset, model: Model) -> float:

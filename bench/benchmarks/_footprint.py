@@ -71,10 +71,8 @@ def while_training(
         )
 
         def train() -> None:
-            federation, names = Federation(fleet.rounds.run, Plan()), [*fleet.names, "timed"]
-            training = federation.survey(names, FLOWS, CLASSES)
-            for _ in range(rounds):
-                federation.train(names, training)
+            federation = Federation(fleet.rounds.run, Plan(rounds=rounds))
+            federation.train_weights([*fleet.names, "timed"], FLOWS, CLASSES)
 
         with (
             Confinement(memory_mb) as limit,

@@ -122,11 +122,7 @@ def pooled(captures: Mapping[str, Capture], *, seed: int) -> Model:
     rows = [training_rows(screen([each.learning]).runs, seed=seed) for each in captures.values()]
     plan = Plan(seed=seed)
     with local_fleet([Site(FLOWS, *each, generated=True).work for each in rows]) as fleet:
-        federation = Federation(fleet.rounds.run, plan)
-        training = federation.survey(fleet.names, FLOWS, CLASSES)
-        for _ in range(plan.rounds):
-            federation.train(fleet.names, training)
-        return federation.finish(fleet.names, federation.export(fleet.names, training))[0]
+        return Federation(fleet.rounds.run, plan).train_model(fleet.names, FLOWS, CLASSES).model
 
 
 def novelty(training: Path, test: Path, *, seed: int) -> Figures:

@@ -54,7 +54,7 @@ def command(gateways: int, incidents: int, cases: int | None, repeats: int, as_j
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         service = stack.enter_context(synthetic_coordinator(folder))
-        service.rollout.pause(True)
+        service.policy.pause(True)
         names = [f"gateway-{n + 1}" for n in range(gateways)]
         history.add_training(
             service, rounds=KEPT_ROUNDS, releases=KEPT_RELEASES, observations=KEPT_OBSERVATIONS
@@ -62,7 +62,7 @@ def command(gateways: int, incidents: int, cases: int | None, repeats: int, as_j
         service.cases.add(history.incidents(names, incidents, cases=cases or incidents))
         _connect(stack, service, folder / "authority", names)
         counts, pages = service.cases.counts(), _time_pages(service, repeats)
-        size = {"gateways": len(service.roster.members), "incidents": counts.incidents}
+        size = {"gateways": len(service.presence.members), "incidents": counts.incidents}
     slowest = max(page["slowest_ms"] for page in pages.values())
     show(size | {"cases": counts.waiting, "slowest_ms": slowest, "pages": pages}, as_json=as_json)
 
@@ -91,9 +91,9 @@ def _connect(stack: ExitStack, service: "Service", authority: Path, names: list[
         )
         stack.enter_context(gateway)
     deadline = time.monotonic() + 30 + len(names) / 5
-    while len(service.roster.ready()) < len(names):
+    while len(service.presence.ready()) < len(names):
         if time.monotonic() > deadline:
-            raise FleetError(f"only {len(service.roster.ready())} gateways came online")
+            raise FleetError(f"only {len(service.presence.ready())} gateways came online")
         time.sleep(0.1)
 
 

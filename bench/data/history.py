@@ -46,7 +46,7 @@ def add_training(service: Service, *, rounds: int, releases: int, observations: 
         (1000 * np.exp(-((LOGITS - mean) ** 2) / 18)).astype(int).tolist() for mean in (-6, 6)
     ]
     entries = [RoundEntry(epoch, n + 1, "train", "0" * 64, (), "0" * 64) for n in range(rounds)]
-    with service.rollout.lock, service.state.change(*entries) as changes:
+    with service.rollout.lock, service.database.change(*entries) as changes:
         for n in range(rounds):
             run, step = divmod(n, _ROUNDS_A_RUN)
             record = RoundRecord(id=n + 1, time=now, kind="train", epoch=epoch, invited=10)

@@ -15,8 +15,8 @@ from bench.evaluation.experiments import Experiment, ExperimentResult, Predictio
 from bench.fleet import local_fleet
 from bench.peers.comparison import TimedDetector, compare
 from bench.simulation import Setup, federate, run_fleet, simulate
-from coordinator.fleet.results import RoundResult
 from coordinator.training.federation import Federation, Plan
+from coordinator.training.round_result import RoundResult
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import REFER, Costs
 from edge_sdk.detect.detector import Detector
@@ -172,9 +172,7 @@ def _train_in_one_place(data: Dataset, part: Split, plan: Plan) -> Model:
         return RoundResult(0, groups, seconds=0, gateways={}, left_out={})
 
     federation = Federation(ask, structs.replace(plan, local=structs.replace(plan.local, mu=0)))
-    training = federation.survey(names, data.layout, data.classes)
-    for _ in range(plan.rounds):
-        federation.train(names, training)
+    training = federation.train_weights(names, data.layout, data.classes)
     graph = export_graph(training.network, training.weights)
     return federation.finish(names, Model(training.schema, training.classes, graph))[0]
 

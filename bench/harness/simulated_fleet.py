@@ -9,10 +9,10 @@ from itertools import count
 from time import process_time
 from typing import Any, NamedTuple
 
-from coordinator.fleet.results import RoundResult
 from coordinator.fleet.server import FleetServer
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
+from coordinator.training.round_result import RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.member import Install, Member, Output, Work
 from edge_sdk.protocol.member_state import StateStore, VolatileStore

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coordinator.fleet.results import RoundResult
+from coordinator.training.round_result import RoundResult
 from edge_sdk.protocol.masking import Vector
 from edge_sdk.protocol.tasks import Task, Worker
 

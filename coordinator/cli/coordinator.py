@@ -129,7 +129,7 @@ def _wait_for_release(settings: Path) -> None:
                 raise
         else:
             about_to_ship = now["releases"]["waiting"] and not now["approval"]
-            idle = now["activity"].startswith("resting") and not about_to_ship
+            idle = now["resting"] and not about_to_ship
             if (now["releases"]["live"] or idle) and not now["behind"]:
                 return
             if (doing := now["problems"].get("rounds") or now["activity"]) != said:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 
-from coordinator.fleet.results import GatewayCost, Presence, RoundResult
 from coordinator.fleet.server import FleetServer
+from coordinator.fleet.sessions import Presence
 from coordinator.review.cases import Cases
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
+from coordinator.training.round_result import RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
@@ -22,8 +23,6 @@ from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.identity import Certificate, Identity, Revocations
 from edge_sdk.trust.refusal import Reason
-
-__all__ = ["GatewayCost", "Presence", "RoundResult", "Rounds"]
 
 _POLL_S = 0.01
 

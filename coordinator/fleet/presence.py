@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import inf
 
-from coordinator.fleet.results import Presence
+from coordinator.fleet.sessions import Presence
 from coordinator.store.records import Exposure, Participation
 from edge_sdk.trust.bundle_file import ReleaseId
 

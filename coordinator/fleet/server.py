@@ -7,12 +7,12 @@ from hashlib import sha256
 
 from nacl.utils import random
 
-from coordinator.fleet.results import GatewayCost, Presence, RoundResult
-from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession
+from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession, Presence
 from coordinator.review.cases import Cases
 from coordinator.review.intake import take_report
 from coordinator.store.ledger import Ledger, RoundEntry
 from coordinator.store.registry import Registry
+from coordinator.training.round_result import GatewayCost, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.backoff import Backoff
 from edge_sdk.protocol.envelope import EVERYONE, Envelope, Header, Kind, decrypt, seal

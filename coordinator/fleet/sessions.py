@@ -11,8 +11,15 @@ from nacl.utils import random
 from coordinator.store.ledger import Ledger
 from edge_sdk.protocol.envelope import EVERYONE, Header, Kind, box_between, seal, seal_chunks
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
-from edge_sdk.protocol.messages import CatchUp, Heartbeat, SyncState, encrypt_blob
+from edge_sdk.protocol.messages import (
+    CatchUp,
+    Heartbeat,
+    HeartbeatStatus,
+    SyncState,
+    encrypt_blob,
+)
 from edge_sdk.protocol.secagg_server import Outgoing
+from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import WireStruct, encode
 from edge_sdk.trust.identity import Certificate, Identity, Trust
 
@@ -92,3 +99,24 @@ class ChunkedTransfer:
 
     def remind(self, contact: GatewaySession) -> Outgoing:
         return self._offer(contact, False)
+
+
+@dataclass(frozen=True)
+class Presence:
+    """An enrolled gateway, as of its last heartbeat since the coordinator started.
+
+    Attributes:
+        meant: The release that it should hold.
+        online: It has not missed three heartbeats in a row.
+        silent_s: Seconds since that heartbeat; None if there has been none.
+        release: The release that it holds.
+        rejected: The last release that it would not take. `status.problem` says why.
+    """
+
+    meant: ReleaseId
+    revoked: bool
+    online: bool = False
+    silent_s: float | None = None
+    release: ReleaseId = NO_RELEASE
+    rejected: ReleaseId = NO_RELEASE
+    status: HeartbeatStatus = field(default_factory=HeartbeatStatus)

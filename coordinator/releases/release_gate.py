@@ -23,7 +23,7 @@ _OF_BLIND_COST = 0.99
 _LEAST_SIGNAL = 20  # rows for each unit of noise on a count; noise alone makes about 8
 
 
-def rule(
+def check_release(
     candidate: Model,
     current: Model | None,
     groups: Sequence[Counts],
@@ -31,19 +31,12 @@ def rule(
     costs: Costs,
     trusted: Rows | None = None,
 ) -> GateResult:
-    """Judge what `Federation.finish` returned, with `current` as its rival.
+    """Compare a candidate with the `current` release, on what `Federation.finish` returned.
 
     Medians across groups outvote false counts. The operator's `trusted` rows, which no gateway
-    can touch, must agree as well.
+    can alter, must agree as well. They test each model exactly as it would ship.
     """
-
-    def both_costs(ours: NDArray[np.int64], theirs: NDArray[np.int64]) -> tuple[float, float]:
-        if current:
-            return _cost(candidate, ours, costs), _cost(current, theirs, costs)
-        benign, attack = ours.sum(1, keepdims=True)
-        return _cost(candidate, ours, costs), costs.mean(attack / ours.sum(), benign, attack)
-
-    # Privacy noise swamps small groups, so then they are taken together.
+    # Privacy noise swamps small groups, so noisy groups are added together.
     noisy = any(group["variance"] for group in groups)
     voters = [
         group
@@ -52,9 +45,17 @@ def rule(
     ]
     if not voters:
         return GateResult(["the gateways hold too few rows to judge by"], 0, 0, 0, None)
-    pairs = np.array([both_costs(group["outputs"], group["baseline_outputs"]) for group in voters])
-    cost, rival_cost = pairs[(pairs[:, 0] - pairs[:, 1]).argsort()[len(pairs) // 2]].tolist()
-    p = candidate.calibration.probability(LOGITS)
+
+    new, old = candidate, current
+    if attacks_are_generated(groups):
+        # Generated attacks are far commoner than real ones, so a model would win by raising more
+        # alerts. Calibrating both models to these rows compares only how well they separate them.
+        counts = total(groups)
+        new = replace(new, calibration=fit_calibration(*counts["outputs"]))
+        old = old and replace(old, calibration=fit_calibration(*counts["rival_outputs"]))
+    pairs = np.array([_costs(new, old, it["outputs"], it["rival_outputs"], costs) for it in voters])
+    cost, reference = pairs[(pairs[:, 0] - pairs[:, 1]).argsort()[len(pairs) // 2]].tolist()
+    p = new.calibration.probability(LOGITS)
     ece = float(np.median([calibration_error(p, *group["outputs"]) for group in voters]))
     means = [mean for group in voters if (mean := mean_faithfulness(group)) is not None]
     faithfulness = float(np.median(means)) if means else None
@@ -62,52 +63,33 @@ def rule(
     # A first release that only ties with blind action, by referring every row, detects nothing.
     allowed = 1 if current else _OF_BLIND_COST
     objections = []
-    if cost > allowed * rival_cost:
-        objections.append(f"its expected cost is {cost:.4f}, against {rival_cost:.4f}")
+    if cost > allowed * reference:
+        objections.append(f"its expected cost is {cost:.4f}, against {reference:.4f}")
     if ece > MAX_ECE:
         objections.append(f"its calibration error is {ece:.3f}, over {MAX_ECE}")
     if faithfulness is not None and faithfulness < MIN_FAITHFULNESS:
         objections.append(f"its faithfulness is {faithfulness:.2f}, under {MIN_FAITHFULNESS}")
     if trusted:
-        ours, theirs = both_costs(
-            *(_outputs(m, trusted) for m in (candidate, current or candidate))
+        new_outputs, old_outputs = (
+            output_counts(trusted, Scorer(model).outputs(trusted.cells))
+            for model in (candidate, current or candidate)
         )
+        ours, theirs = _costs(candidate, current, new_outputs, old_outputs, costs)
         if ours > allowed * theirs:
             objections.append(f"its cost on the trusted rows is {ours:.4f}, against {theirs:.4f}")
-    return GateResult(objections, cost, rival_cost, ece, faithfulness)
+    return GateResult(objections, cost, reference, ece, faithfulness)
 
 
-def _cost(model: Model, outputs: NDArray[np.int64], costs: Costs) -> float:
-    return costs.mean(model.calibration.probability(LOGITS), *outputs)
-
-
-def _outputs(model: Model, rows: Rows) -> NDArray[np.int64]:
-    return output_counts(rows, Scorer(model).outputs(rows.cells))
-
-
-def judge(
-    candidate: Model,
-    current: Model | None,
-    groups: Sequence[Counts],
-    *,
+def _costs(
+    new: Model,
+    old: Model | None,
+    new_outputs: NDArray[np.int64],
+    old_outputs: NDArray[np.int64],
     costs: Costs,
-    trusted: Rows | None,
-) -> GateResult:
-    """As `rule`, except where the attacks are generated.
-
-    Those are far commoner than real ones, so a `p` that suits real traffic looks wrong on them,
-    and a model would win by raising more alerts. Each model is then judged with the `p` that fits
-    those rows, which leaves how well it tells them apart. Trusted rows judge what would ship.
-    """
-    as_shipped = rule(candidate, current, groups, costs=costs, trusted=trusted)
-    if not attacks_are_generated(groups):
-        return as_shipped
-    by_the_fleet = rule(candidate, current, groups, costs=costs).objections
-    by_trusted_rows = [each for each in as_shipped.objections if each not in by_the_fleet]
-
-    def refitted(model: Model, outputs: str) -> Model:
-        return replace(model, calibration=fit_calibration(*total(groups)[outputs]))
-
-    rival = current and refitted(current, "baseline_outputs")
-    ruling = rule(refitted(candidate, "outputs"), rival, groups, costs=costs)
-    return replace(ruling, objections=ruling.objections + by_trusted_rows)
+) -> tuple[float, float]:
+    """Both models' expected cost per row. With no old model, the best blind action stands in."""
+    cost = costs.mean(new.calibration.probability(LOGITS), *new_outputs)
+    if old:
+        return cost, costs.mean(old.calibration.probability(LOGITS), *old_outputs)
+    benign, attack = new_outputs.sum(1, keepdims=True)
+    return cost, costs.mean(attack / new_outputs.sum(), benign, attack)

@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,6 @@ from edge_sdk.sinks.formats import Event
 __all__ = ["Answer", "Case", "CaseCounts", "Cases", "Filed"]
 
 EXAMPLES = 3
-REFERRALS_A_DAY = 20
 _PAGE = 64
 _COLUMNS = "id, class, summary, gateways, incidents, intrusions, flows, first, last, cost"
 _INCIDENT = json.Decoder(Incident)
@@ -69,16 +68,14 @@ class Cases:
 
     Args:
         path: The file that the ledger is in.
-
-    Attributes:
-        budget: How many cases of referrals the whole fleet may put to its analysts a day.
+        budget: Returns how many cases of referrals may be put to analysts per day.
 
     Raises:
         InputError: The tables are from a newer fedward.
     """
 
-    def __init__(self, ledger: Ledger, path: Path, *, budget: int = REFERRALS_A_DAY) -> None:
-        self.budget = budget
+    def __init__(self, ledger: Ledger, path: Path, budget: Callable[[], int]) -> None:
+        self._budget = budget
         self._ledger, self._lock = ledger, threading.RLock()
         self._to_call: set[str] = set()
         with ledger.transaction() as database:
@@ -243,7 +240,7 @@ class Cases:
             "SELECT id, NOT answered FROM cases WHERE intrusions = 0 AND day = ?"
             " ORDER BY cost DESC, id DESC LIMIT ?"
         )
-        return dict(self._rows(query, day, self.budget))
+        return dict(self._rows(query, day, self._budget()))
 
     @contextmanager
     def _snapshot(self) -> Iterator[None]:

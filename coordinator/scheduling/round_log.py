@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from coordinator.fleet.mqtt import RoundResult, Rounds
+from coordinator.fleet.mqtt import Rounds
 from coordinator.fleet.presence import PresenceTable
 from coordinator.settings import Schedule
 from coordinator.store.database import CoordinatorDatabase
 from coordinator.store.records import Participation, RoundRecord
+from coordinator.training.round_result import RoundResult
 from edge_sdk.protocol.tasks import Task
 
 
@@ -28,18 +29,18 @@ class RoundLog:
         rounds: Rounds,
         epoch: int,
         schedule: Schedule,
-        state: CoordinatorDatabase,
-        roster: PresenceTable,
+        database: CoordinatorDatabase,
+        presence: PresenceTable,
     ) -> None:
         self._rounds, self._epoch, self._schedule = rounds, epoch, schedule
-        self._state, self._roster = state, roster
+        self._database, self._presence = database, presence
         self.run: int | None = None
         self.last: RoundRecord | None = None
         self.parts: dict[str, Participation] = {}
         self.latest: dict[str, RoundRecord] = {}
         self.totals: Counter[tuple[str, str]] = Counter()
         self._unsaved: RoundRecord | None = None
-        for record in state.latest(RoundRecord):
+        for record in database.latest(RoundRecord):
             if record.state == "running":
                 record.state, record.problem = "failed", "the coordinator stopped in mid-round"
                 self._save(record)
@@ -51,14 +52,14 @@ class RoundLog:
         if self._unsaved:
             self._save(self._unsaved)
         record = RoundRecord(
-            id=self._state.next_id(RoundRecord),
+            id=self._database.next_id(RoundRecord),
             time=time.time(),
             kind=task.kind,
             epoch=self._epoch,
             run=self.run,
             invited=len(invited),
         )
-        with self._state.change() as changes:
+        with self._database.change() as changes:
             changes.round(record)
         self.last, self.parts = record, {}
         result = self._rounds.run(
@@ -69,7 +70,7 @@ class RoundLog:
             **options,
         )
         self.parts = _summarise(result, record)
-        self._roster.took_part(self.parts, time.monotonic())
+        self._presence.took_part(self.parts, time.monotonic())
         self.latest = self.latest | {record.kind: record}
         self.totals = self.totals + Counter([(record.kind, record.state)])
         self._save(record, self.parts)
@@ -85,7 +86,7 @@ class RoundLog:
 
     def _save(self, record: RoundRecord, parts: dict[str, Participation] | None = None) -> None:
         self._unsaved = record  # on a full disk, the reason is stored once there is room
-        with self._state.change() as changes:
+        with self._database.change() as changes:
             changes.round(record, parts)
         self._unsaved = None
 

@@ -11,9 +11,10 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from coordinator.fleet.presence import PresenceTable
-from coordinator.releases.release_gate import judge
+from coordinator.releases.policy import FleetPolicy
+from coordinator.releases.release_gate import check_release
 from coordinator.releases.rollout import Rollout
-from coordinator.scheduling import triggers as planning
+from coordinator.scheduling import triggers
 from coordinator.scheduling.round_log import RoundLog
 from coordinator.settings import CoordinatorSettings
 from coordinator.store.database import Changes, CoordinatorDatabase
@@ -48,6 +49,7 @@ class Scheduler:
 
     Attributes:
         activity: What the fleet is doing, or why it is not, in one line.
+        resting: Whether the last step found that no work was due.
 
     Raises:
         InputError: The trusted file cannot be used.
@@ -56,20 +58,26 @@ class Scheduler:
     def __init__(
         self,
         settings: CoordinatorSettings,
-        state: CoordinatorDatabase,
-        roster: PresenceTable,
-        journal: RoundLog,
+        database: CoordinatorDatabase,
+        presence: PresenceTable,
+        round_log: RoundLog,
         rollout: Rollout,
+        policy: FleetPolicy,
     ) -> None:
         self._settings, self._schedule = settings, settings.schedule
-        self._state, self._roster, self._journal, self._rollout = state, roster, journal, rollout
-        self._trusted = _trusted_rows(settings)
+        self._database, self._presence, self._round_log, self._rollout = (
+            database,
+            presence,
+            round_log,
+            rollout,
+        )
+        self._policy, self._trusted = policy, _trusted_rows(settings)
         self._federation: tuple[int, Federation] | None = None
-        self.activity = "starting"
+        self.activity, self.resting = "starting", False
 
     @property
-    def agenda(self) -> ScheduleState:
-        return self._state.get(ScheduleState) or ScheduleState()
+    def state(self) -> ScheduleState:
+        return self._database.get(ScheduleState) or ScheduleState()
 
     def step(self) -> bool:
         """Do the next thing that is due, and say whether there was one.
@@ -78,63 +86,64 @@ class Scheduler:
             FedwardError: The fleet could not do it. Try again later.
             sqlite3.Error: It could not be stored.
         """
-        ready = self._roster.ready()
+        ready = self._presence.ready()
         if obstacle := self._obstacle(ready):
-            self.activity = obstacle
+            self.activity, self.resting = obstacle, False
             return False
-        agenda, live = self.agenda, self._state.release("live")
-        run = self._state.get(TrainingRun) or self._begin(agenda, ready, live)
-        self._journal.forget(run.number if run else None)
+        state, live = self.state, self._database.release("live")
+        run = self._database.get(TrainingRun) or self._begin(state, ready, live)
+        self._round_log.forget(run.number if run else None)
+        self.resting = run is None
         try:
             if run:
                 self._advance(run, ready, live)
                 return True
-            self.activity = f"resting: {agenda.outcome}"
-            return live is not None and self._observe(agenda, ready, live)
+            self.activity = f"resting: {state.outcome}"
+            return live is not None and self._observe(state, ready, live)
         except Exception as error:
-            self._journal.fail(str(error) or type(error).__name__)
+            self._round_log.fail(str(error) or type(error).__name__)
             if run and isinstance(error, FedwardError):
                 self._note_failure(run, str(error))
             raise
 
     def _obstacle(self, ready: list[str]) -> str:
-        if self._rollout.controls.paused:
+        if self._policy.controls.paused:
             return "paused"
-        if on_trial := self._state.release("canary"):
+        if on_trial := self._database.release("canary"):
             return f"release {on_trial.number} is on trial"
         if len(ready) < self._schedule.min_gateways:
             return f"waiting for gateways: {len(ready)} of {self._schedule.min_gateways} are ready"
-        if time.monotonic() - self._roster.arrived_at < self._schedule.retry_s:
+        if time.monotonic() - self._presence.arrived_at < self._schedule.retry_s:
             # Only between runs: gateways that start together should all be in the survey.
-            return "" if self._state.get(TrainingRun) else "waiting for more gateways to arrive"
+            return "" if self._database.get(TrainingRun) else "waiting for more gateways to arrive"
         return ""
 
     def _begin(
-        self, agenda: ScheduleState, ready: list[str], live: ReleaseRecord | None
+        self, state: ScheduleState, ready: list[str], live: ReleaseRecord | None
     ) -> TrainingRun | None:
-        controls, flows, now = self._rollout.controls, self._roster.flows(ready), time.time()
-        has_model = bool(live or self._state.release("waiting"))
-        labels = self._roster.labels(ready)
-        run = planning.next_run(
-            agenda, controls, flows, labels, self._schedule, has_model=has_model, now=now
+        controls, flows, now = self._policy.controls, self._presence.flows(ready), time.time()
+        has_model = bool(live or self._database.release("waiting"))
+        labels = self._presence.labels(ready)
+        run = triggers.next_run(
+            state, controls, flows, labels, self._schedule, has_model=has_model, now=now
         )
         if run:
-            agenda.runs, agenda.trainings_asked = run.number, controls.trainings_asked
-            if agenda.drift:
-                agenda.answered, agenda.drift = [*{*agenda.answered, *agenda.drift.moved}], None
+            state.runs, state.trainings_asked = run.number, controls.trainings_asked
+            if state.drift:
+                state.answered, state.drift = [*{*state.answered, *state.drift.moved}], None
             if not run.recalibrates:
-                agenda.trained_at = now
-                agenda.trained |= flows
-                agenda.labels |= labels
-            with self._state.change() as changes:
+                state.trained_at = now
+                state.trained |= flows
+                state.labels |= labels
+            with self._database.change() as changes:
                 changes.set(run)
-                changes.set(agenda)
+                changes.set(state)
             log.info("run %d begins: %s", run.number, run.reason)
-        elif labels.keys() - agenda.labels.keys():
+        elif labels.keys() - state.labels.keys():
             # Too few newcomers for a run. A later change of their labels is still news.
-            agenda.labels = labels | agenda.labels
-            with self._state.change() as changes:
-                changes.set(agenda)
+            state.labels = labels | state.labels
+            with self._database.change() as changes:
+                changes.set(state)
         return run
 
     def _advance(self, run: TrainingRun, ready: list[str], live: ReleaseRecord | None) -> None:
@@ -159,24 +168,24 @@ class Scheduler:
         able = [name for name in ready if run.strikes.get(name, 0) < _MAX_STRIKES]
         enough = len(able) >= self._schedule.min_gateways
         progress = federation.train(able if enough else ready, training)
-        record = self._journal.last
+        record = self._round_log.last
         assert record is not None
         record.step, record.loss, record.f1 = training.rounds, progress.loss, progress.f1
         digest = sha256(training.weights.astype("<f2").tobytes()).hexdigest()
         entry = Weights(record.epoch, progress.answer.result.number, digest)
-        with self._state.change(entry) as changes:
+        with self._database.change(entry) as changes:
             changes.round(record)
             changes.set(self._after_round(run, training))
 
     def _save(self, run: TrainingRun, training: Training) -> None:
-        with self._state.change() as changes:
+        with self._database.change() as changes:
             changes.set(self._after_round(run, training))
 
     def _after_round(
         self, run: TrainingRun, training: Training | None, *, stuck: int = 0
     ) -> TrainingRun:
         strikes = dict(run.strikes)
-        for name, part in self._journal.parts.items():
+        for name, part in self._round_log.parts.items():
             if not part.left_out:
                 strikes.pop(name, None)
             elif not part.stage_seconds:  # it never got as far as an answer
@@ -186,7 +195,7 @@ class Scheduler:
     def _note_failure(self, run: TrainingRun, why: str) -> None:
         run = self._after_round(run, run.training, stuck=run.stuck + 1)
         run.failures += 1
-        with self._state.change() as changes:
+        with self._database.change() as changes:
             # Until its survey, a fleet's first run has nothing to lose by going on trying.
             if run.stuck >= _MAX_STUCK and (run.training or run.number > 1):
                 self._end(changes, f"run {run.number} was given up: {why}")
@@ -201,16 +210,16 @@ class Scheduler:
         model: Model,
         live: ReleaseRecord | None,
     ) -> None:
-        rival = self._model(live) if live else None
-        model, groups = federation.finish(ready, model, rival)
-        costs = self._rollout.controls.costs
-        ruling = judge(model, rival, groups, costs=costs, trusted=self._trusted)
-        counts, last = total(groups), self._journal.last
+        current = self._model(live) if live else None
+        model, groups = federation.finish(ready, model, current)
+        costs = self._policy.controls.costs
+        ruling = check_release(model, current, groups, costs=costs, trusted=self._trusted)
+        counts, last = total(groups), self._round_log.last
         assert last is not None
         with self._rollout.lock:
-            if self._state.release("live") != live or self._state.release("canary"):
-                return  # the operator has changed its rival meanwhile, so it is judged again
-            number = self._state.next_id(ReleaseRecord)
+            if self._database.release("live") != live or self._database.release("canary"):
+                return  # the operator has changed its current meanwhile, so it is judged again
+            number = self._database.next_id(ReleaseRecord)
             candidate = ReleaseRecord(
                 number=number,
                 epoch=last.epoch,
@@ -230,41 +239,41 @@ class Scheduler:
                 ),
             )
             verdict = f"was refused: {candidate.note}" if ruling.objections else "passed the gate"
-            with self._state.change() as changes:
+            with self._database.change() as changes:
                 self._rollout.offer(changes, candidate, model.encode())
                 self._end(changes, f"release {number} {verdict}")
 
     def _end(self, changes: Changes, outcome: str) -> None:
-        agenda, now = self.agenda, time.time()
+        state, now = self.state, time.time()
         # The first baseline should cover a whole period, like the observations held against it.
-        observed_at = agenda.observed_at or now
-        changes.set(replace(agenda, ended_at=now, observed_at=observed_at, outcome=outcome))
+        observed_at = state.observed_at or now
+        changes.set(replace(state, ended_at=now, observed_at=observed_at, outcome=outcome))
         changes.unset(TrainingRun)
         log.info("%s", outcome)
 
-    def _observe(self, agenda: ScheduleState, ready: list[str], live: ReleaseRecord) -> bool:
-        members, now = self._roster.members, time.time()
+    def _observe(self, state: ScheduleState, ready: list[str], live: ReleaseRecord) -> bool:
+        members, now = self._presence.members, time.time()
         release = live.epoch, live.number
-        flows = self._roster.flows(n for n in ready if members[n].presence.release == release)
-        if not (invited := planning.observers(agenda, flows, self._schedule, now)):
+        flows = self._presence.flows(n for n in ready if members[n].presence.release == release)
+        if not (invited := triggers.observers(state, flows, self._schedule, now)):
             return False
-        self.activity = "observing"
+        self.activity, self.resting = "observing", False
         # Stored first: gateways give up their sample to answer, so a failure is not tried again.
-        agenda.observed_at = now
-        agenda.observed |= flows
-        with self._state.change() as changes:
-            changes.set(agenda)
-        model, number = self._model(live), self._state.next_id(Observation)
+        state.observed_at = now
+        state.observed |= flows
+        with self._database.change() as changes:
+            changes.set(state)
+        model, number = self._model(live), self._database.next_id(Observation)
         counts = self._federation_for(-number, 0).observe(invited, model)
-        baseline = self._state.baseline(live)
+        baseline = self._database.baseline(live)
         found = drift.measure(model, baseline, counts) if baseline else None
         if not found:
-            agenda.answered = []
-        agenda.drift = found if found and set(found.moved) - set(agenda.answered) else None
-        with self._state.change() as changes:
+            state.answered = []
+        state.drift = found if found and set(found.moved) - set(state.answered) else None
+        with self._database.change() as changes:
             if not baseline and counts["actions"].any():
                 changes.baseline(live, counts)
-            changes.set(agenda)
+            changes.set(state)
             changes.observation(
                 Observation(
                     id=number,
@@ -277,8 +286,8 @@ class Scheduler:
                     drift=found,
                 )
             )
-        if agenda.drift:
-            log.warning("%s", agenda.drift)
+        if state.drift:
+            log.warning("%s", state.drift)
         return True
 
     def _federation_for(self, job: int, failures: int) -> Federation:
@@ -286,11 +295,11 @@ class Scheduler:
         plan = self._settings.training
         seed = (plan.seed + 1000 * (job - 1) + failures) % 2**32
         if not self._federation or self._federation[0] != seed:
-            self._federation = seed, Federation(self._journal, replace(plan, seed=seed))
+            self._federation = seed, Federation(self._round_log, replace(plan, seed=seed))
         return self._federation[1]
 
     def _model(self, release: ReleaseRecord) -> Model:
-        return Model.decode(self._state.model(release) or b"")
+        return Model.decode(self._database.model(release) or b"")
 
 
 def _ranks(model: Model, counts: Counts) -> Ranks:

@@ -10,7 +10,7 @@ _NEWCOMER_SHARE = 0.1
 
 
 def next_run(
-    agenda: ScheduleState,
+    state: ScheduleState,
     controls: Controls,
     flows: Mapping[str, int],
     labels: Mapping[str, int],
@@ -20,35 +20,35 @@ def next_run(
     now: float,
 ) -> TrainingRun | None:
     """The run to begin now, given the count of `flows` and mark of `labels` of each at hand."""
-    number = agenda.runs + 1
-    if controls.trainings_asked > agenda.trainings_asked:
+    number = state.runs + 1
+    if controls.trainings_asked > state.trainings_asked:
         return TrainingRun(number, "the operator asked for it")
-    if not agenda.runs:
+    if not state.runs:
         return TrainingRun(number, "the fleet has no release")
-    if _since(agenda.ended_at, now) < schedule.rest_hours * _HOUR:
+    if _since(state.ended_at, now) < schedule.rest_hours * _HOUR:
         return None
     if not has_model:
         return TrainingRun(number, "the fleet has no release")
-    if agenda.drift and agenda.drift.needs_training:
-        return TrainingRun(number, str(agenda.drift))
-    newcomers = flows.keys() - agenda.trained.keys()
+    if state.drift and state.drift.needs_training:
+        return TrainingRun(number, str(state.drift))
+    newcomers = flows.keys() - state.trained.keys()
     if len(newcomers) >= _NEWCOMER_SHARE * len(flows):
         return TrainingRun(number, f"new gateways: {len(newcomers):,}")
-    if taught := [name for name, mark in labels.items() if agenda.labels.get(name, mark) != mark]:
+    if taught := [name for name, mark in labels.items() if state.labels.get(name, mark) != mark]:
         return TrainingRun(number, f"gateways with new labels: {len(taught):,}")
-    is_old = _since(agenda.trained_at, now) >= schedule.refresh_days * _DAY
-    if is_old and (newcomers or _busy(flows, agenda.trained)):
+    is_old = _since(state.trained_at, now) >= schedule.refresh_days * _DAY
+    if is_old and (newcomers or _busy(flows, state.trained)):
         return TrainingRun(number, "the gateways have new traffic")
-    return TrainingRun(number, str(agenda.drift), recalibrates=True) if agenda.drift else None
+    return TrainingRun(number, str(state.drift), recalibrates=True) if state.drift else None
 
 
 def observers(
-    agenda: ScheduleState, flows: Mapping[str, int], schedule: Schedule, now: float
+    state: ScheduleState, flows: Mapping[str, int], schedule: Schedule, now: float
 ) -> list[str]:
     """Whom to ask about their traffic now. A gateway with none is not sent the model in vain."""
-    if _since(agenda.observed_at, now) < schedule.observe_hours * _HOUR:
+    if _since(state.observed_at, now) < schedule.observe_hours * _HOUR:
         return []
-    busy = _busy(flows, agenda.observed)
+    busy = _busy(flows, state.observed)
     return busy if len(busy) >= schedule.min_gateways else []
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
-from coordinator.fleet.mqtt import RoundResult
 from coordinator.training import aggregation
+from coordinator.training.round_result import RoundResult
 from edge_sdk.detect import novelty
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.metrics import rates
@@ -129,6 +129,14 @@ class Progress(NamedTuple):
     f1: float | None
 
 
+class TrainedModel(NamedTuple):
+    """A whole run's result. `groups` holds the evaluation's counts, for the release gate."""
+
+    training: Training
+    model: Model
+    groups: list[Counts]
+
+
 def _for_privacy(local: LocalTraining) -> LocalTraining:
     """Noise shortens each of Adam's steps, and grows with their number: take few, long ones."""
     return replace(
@@ -142,9 +150,9 @@ def _for_privacy(local: LocalTraining) -> LocalTraining:
 
 
 class Federation:
-    """Each method is one or two masked rounds among the gateways that it is given.
+    """Runs masked rounds among the gateways that each method is given.
 
-    Each raises FleetError if no group finishes, and then changes nothing.
+    A step raises FleetError if no group finishes, and then changes nothing.
 
     Args:
         run: `Rounds.run`, or something that calls it with other deadlines or keeps its results.
@@ -153,6 +161,33 @@ class Federation:
     def __init__(self, run: Callable[..., RoundResult], plan: Plan) -> None:
         self._run, self._plan = run, plan
         self._rng = np.random.default_rng(plan.seed)
+
+    def train_model(
+        self,
+        gateways: Sequence[str],
+        layout: Layout,
+        classes: tuple[str, ...],
+        *,
+        current: Model | None = None,
+        on_round: Callable[[Progress], object] = lambda _: None,
+    ) -> TrainedModel:
+        """Every step of a run, in order. The daemon takes them singly, and stores each result."""
+        training = self.train_weights(gateways, layout, classes, on_round)
+        model, groups = self.finish(gateways, self.export(gateways, training), current)
+        return TrainedModel(training, model, groups)
+
+    def train_weights(
+        self,
+        gateways: Sequence[str],
+        layout: Layout,
+        classes: tuple[str, ...],
+        on_round: Callable[[Progress], object] = lambda _: None,
+    ) -> Training:
+        """The survey, and then all the plan's training rounds."""
+        training = self.survey(gateways, layout, classes)
+        for _ in range(self._plan.rounds):
+            on_round(self.train(gateways, training))
+        return training
 
     def survey(self, gateways: Sequence[str], layout: Layout, classes: tuple[str, ...]) -> Training:
         """Agree a schema and class weights, and start from random weights."""

@@ -19,7 +19,6 @@ routes = web.RouteTableDef()
 A = TypeVar("A", bound=Struct)
 View = Callable[[Service, A], object]
 
-_STALLED_S = 60
 _Number = Annotated[int, Meta(ge=0, le=1 << 62)]
 
 
@@ -70,16 +69,13 @@ def _route(method: str, path: str, shape: type[A]) -> Callable[[View[A]], View[A
 
 @routes.get("/health")
 async def health(request: web.Request) -> web.Response:
-    """Anyone may ask, so it names no cause. Failed rounds are the fleet's trouble, not its own."""
-    service = request.app[SERVICE]
-    problems = service.problems
-    cannot_store = str(service.settings.database) in problems.pop("rounds", "")
-    healthy = service.stalled_s < _STALLED_S and not problems and not cannot_store
+    """It needs no token, so it names no cause."""
+    healthy = request.app[SERVICE].healthy
     return reply({"healthy": healthy}, 200 if healthy else 503)
 
 
 def status(service: Service) -> dict[str, Any]:
-    state, members, controls = service.state, service.roster.members, service.rollout.controls
+    state, members, controls = service.database, service.presence.members, service.policy.controls
     # In the order that a release passes through them, so that none is missed as it moves.
     in_use = {name: state.release(name) for name in ("waiting", "canary", "live")}
     live = (record.epoch, record.number) if (record := in_use["live"]) else NO_RELEASE
@@ -94,6 +90,7 @@ def status(service: Service) -> dict[str, Any]:
         "fleet": service.identity.fleet,
         "epoch": service.identity.epoch,
         "activity": service.activity,
+        "resting": service.resting,
         "problems": problems,
         "paused": controls.paused,
         "approval": controls.approval,
@@ -121,66 +118,66 @@ def _gateways(service: Service, _: Nothing) -> list[dict[str, Any]]:
         | vars(it.presence)
         | {"status": msgspec.structs.asdict(it.presence.status)}
         | {"bytes_up": it.bytes_up, "bytes_down": it.bytes_down, "last_round": it.last_round}
-        for name, it in sorted(service.roster.members.items())
+        for name, it in sorted(service.presence.members.items())
     ]
 
 
 @_route("GET", "/api/rounds", PageQuery)
 def _rounds(service: Service, page: PageQuery) -> object:
-    return service.state.latest(RoundRecord, page.limit, before=page.before)
+    return service.database.latest(RoundRecord, page.limit, before=page.before)
 
 
 @_route("GET", "/api/rounds/{number}", One)
 def _round(service: Service, one: One) -> object:
-    if not (record := service.state.find(RoundRecord, one.number)):
+    if not (record := service.database.find(RoundRecord, one.number)):
         raise web.HTTPNotFound(text=f"there is no record of round {one.number}")
-    return msgspec.structs.asdict(record) | {"gateways": service.state.parts(one.number)}
+    return msgspec.structs.asdict(record) | {"gateways": service.database.parts(one.number)}
 
 
 @_route("GET", "/api/releases", PageQuery)
 def _releases(service: Service, page: PageQuery) -> object:
-    return list(map(_brief, service.state.latest(ReleaseRecord, page.limit, before=page.before)))
+    return list(map(_brief, service.database.latest(ReleaseRecord, page.limit, before=page.before)))
 
 
 @_route("GET", "/api/releases/{number}", One)
 def _release(service: Service, one: One) -> object:
-    if not (record := service.state.find(ReleaseRecord, one.number)):
+    if not (record := service.database.find(ReleaseRecord, one.number)):
         raise web.HTTPNotFound(text=f"there is no record of release {one.number}")
     return record
 
 
 @_route("GET", "/api/observations", PageQuery)
 def _observations(service: Service, page: PageQuery) -> object:
-    return service.state.latest(Observation, page.limit, before=page.before)
+    return service.database.latest(Observation, page.limit, before=page.before)
 
 
 @_route("GET", "/api/ledger", PageQuery)
 def _ledger(service: Service, page: PageQuery) -> object:
-    entries = service.state.ledger(page.limit, before=page.before)
+    entries = service.database.ledger(page.limit, before=page.before)
     return [{"position": position, "entry": entry} for position, entry in entries]
 
 
 @_route("POST", "/api/pause", Nothing)
 def _pause(service: Service, _: Nothing) -> object:
-    service.rollout.pause(True)
+    service.policy.pause(True)
     return status(service)
 
 
 @_route("POST", "/api/resume", Nothing)
 def _resume(service: Service, _: Nothing) -> object:
-    service.rollout.pause(False)
+    service.policy.pause(False)
     return status(service)
 
 
 @_route("POST", "/api/train", Nothing)
 def _train(service: Service, _: Nothing) -> object:
-    service.rollout.ask_for_training()
+    service.policy.ask_for_training()
     return status(service)
 
 
 @_route("POST", "/api/approval", SwitchBody)
 def _approval(service: Service, switch: SwitchBody) -> object:
-    service.rollout.require_approval(switch.required)
+    service.policy.require_approval(switch.required)
     return status(service)
 
 

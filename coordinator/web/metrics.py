@@ -53,7 +53,7 @@ def _fleet(service: Service) -> Iterator[str]:
     yield _family("release", "The release in each state, or 0.", releases, "state")
     refused = {(reason,): count for reason, count in now["refused"].items()}
     yield _family("refused_messages_total", "Messages that were dropped.", refused, "reason")
-    for observation in service.state.latest(Observation):
+    for observation in service.database.latest(Observation):
         if drift := observation.drift:
             shifts = drift.features | {"scores": drift.scores, "faithfulness": drift.faithfulness}
             samples = {(name,): shift for name, shift in shifts.items()}
@@ -63,8 +63,8 @@ def _fleet(service: Service) -> Iterator[str]:
 
 
 def _rounds(service: Service) -> Iterator[str]:
-    latest = service.journal.latest.items()
-    totals = {(kind, state): count for (kind, state), count in service.journal.totals.items()}
+    latest = service.round_log.latest.items()
+    totals = {(kind, state): count for (kind, state), count in service.round_log.totals.items()}
     yield _family("rounds_total", "Rounds that have ended.", totals, "kind", "state")
     for name, meaning in {
         "seconds": "The length of the last round.",
@@ -80,7 +80,7 @@ def _rounds(service: Service) -> Iterator[str]:
 
 
 def _gateways(service: Service) -> Iterator[str]:
-    members = {name: it for name, it in service.roster.members.items() if not it.presence.revoked}
+    members = {name: it for name, it in service.presence.members.items() if not it.presence.revoked}
     for name, meaning, read in _OF_A_GATEWAY:
         samples = {(gateway,): read(it) for gateway, it in members.items()}
         yield _family(f"gateway_{name}", meaning, samples, "gateway")

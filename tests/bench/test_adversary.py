@@ -6,11 +6,11 @@ import pytest
 from bench.adversary import membership
 from bench.adversary.poisoners import ATTACKS, Poisoner, tampered_firmware
 from bench.adversary.poisoning import after_a_release
-from bench.adversary.runs import probabilities, train
+from bench.adversary.runs import probabilities
 from bench.data.dataset import Dataset
 from bench.harness.unmasked_fleet import Unmasked
 from bench.report.scoring import f1
-from coordinator.training.federation import Plan
+from coordinator.training.federation import Federation, Plan
 from edge_sdk.learn.site import Site
 from tests.samples import table, write_table
 
@@ -48,7 +48,9 @@ def poisoned_f1(data, attack):
         + [Site(data.layout, p.features.cells, p.labels).work for p in parts[2:]]
     )
     with tampered_firmware():
-        run = train(fleet.run, fleet.names, data, Plan(rounds=2, per_round=50))
+        run = Federation(fleet.run, Plan(rounds=2, per_round=50)).train_model(
+            fleet.names, data.layout, data.classes
+        )
     return f1(data.test.labels, probabilities(run.model, data.test.features.cells))
 
 

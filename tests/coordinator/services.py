@@ -86,7 +86,7 @@ class Fleet(ExitStack):
             gateway = self.gateways[name] = Stand(self, name, **options)
             gateway.answer = answer or gateway.answer
             self.enter_context(gateway.running).enter_context(gateway.participant)
-        self.until(lambda: set(names) <= set(self.service.roster.ready()))
+        self.until(lambda: set(names) <= set(self.service.presence.ready()))
         return self
 
     def get(self, path):
@@ -107,7 +107,7 @@ class Fleet(ExitStack):
 
     def offer(self):
         """A candidate that has passed the gate, with other bytes than any before."""
-        state, rollout = self.service.state, self.service.rollout
+        state, rollout = self.service.database, self.service.rollout
         live, number = state.release("live"), state.next_id(ReleaseRecord)
         model = Model.decode(state.model(live))
         model = replace(model, faithfulness_floor=number / 1000)

@@ -1,5 +1,5 @@
 from coordinator.fleet.presence import GatewayPresence
-from coordinator.fleet.results import Presence
+from coordinator.fleet.sessions import Presence
 from coordinator.releases import canary
 from coordinator.settings import Releasing
 from edge_sdk.protocol.messages import HeartbeatStatus

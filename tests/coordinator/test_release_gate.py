@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from coordinator.releases.release_gate import rule
+from coordinator.releases.release_gate import check_release
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.scorer import Scorer
@@ -18,6 +18,7 @@ def group(candidate, rival=GOOD, *, faithfulness=90, variance=0):
     ours, theirs = (output_counts(ROWS, Scorer(m).outputs(ROWS.cells)) for m in (candidate, rival))
     return {
         "variance": np.array(variance),
+        "sources": np.array([1, 0]),
         "outputs": ours,
         "baseline_outputs": theirs,
         "faithfulness": 10 * (np.arange(100) == faithfulness),
@@ -25,7 +26,7 @@ def group(candidate, rival=GOOD, *, faithfulness=90, variance=0):
 
 
 def objections(candidate, current, groups, **options):
-    return " ".join(rule(candidate, current, groups, costs=Costs(), **options).objections)
+    return " ".join(check_release(candidate, current, groups, costs=Costs(), **options).objections)
 
 
 def test_a_better_candidate_ships_and_a_worse_one_does_not():

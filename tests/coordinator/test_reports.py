@@ -20,7 +20,7 @@ def fleet(tmp_path):
     fleet, path = wired(2), tmp_path / "coordinator.db"
     with closing(fleet.database), open_database(path) as fleet.database:
         fleet.start_coordinator(fleet.authority.enrol("coordinator", "coordinator"))
-        with closing(Cases(fleet.ledger, path)) as fleet.hub.cases:
+        with closing(Cases(fleet.ledger, path, lambda: 20)) as fleet.hub.cases:
             fleet.wait(5)
             yield fleet
 

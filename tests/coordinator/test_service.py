@@ -63,12 +63,12 @@ def test_after_a_release_it_rests_through_a_restart_and_leaves_no_thread(fleet):
 
     a = fleet.gateways["a"].participant
     a.report(HeartbeatStatus(labels=7))
-    fleet.until(lambda: fleet.service.scheduler.agenda.labels)
+    fleet.until(lambda: fleet.service.scheduler.state.labels)
     a.report(HeartbeatStatus(labels=8))
     fleet.until(lambda: len(fleet.get("releases")) == 3)
     assert fleet.get("releases/3")["origin"] == "trained: gateways with new labels: 1"
 
-    fleet.service.rollout.set_policy(Costs(miss=1, false_alarm=2), 7)
+    fleet.service.policy.set_costs_and_budget(Costs(miss=1, false_alarm=2), 7)
     terms = fleet.until(lambda: a.terms)
     assert (terms.rho, terms.referrals_a_day) == (1, 7)
     fleet.close()
@@ -186,7 +186,7 @@ def test_drift_names_the_feature_that_moved_and_starts_training(fleet):
             gateway.participant.report(HeartbeatStatus(flows=number))
         fleet.until(lambda: {it["status"]["flows"] for it in fleet.get("gateways")} == {number})
         fleet.post("resume")
-        return fleet.until(lambda: fleet.service.state.find(Observation, number))
+        return fleet.until(lambda: fleet.service.database.find(Observation, number))
 
     def longer(cells):
         column = [each.name for each in columns_of(FLOWS)].index("duration")
@@ -202,9 +202,9 @@ def test_drift_names_the_feature_that_moved_and_starts_training(fleet):
 
 def test_drift_in_the_scores_alone_recalibrates_without_training(fleet):
     fleet.start(schedule="rest_hours = 1e-6").join().all_run(1)
-    agenda = fleet.service.scheduler.agenda
+    agenda = fleet.service.scheduler.state
     agenda.drift = Drift({}, 0.1, 0, 0, 0, ["the scores"])
-    with fleet.service.state.change() as changes:
+    with fleet.service.database.change() as changes:
         changes.set(agenda)
     fleet.all_run(2)
     assert fleet.get("releases/2")["origin"] == "recalibrated: drift in the scores"

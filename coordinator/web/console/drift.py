@@ -13,7 +13,7 @@ _OBSERVATIONS = 90
 
 
 def show(service: Service, _: Struct) -> dict[str, Any]:
-    observed = [it for it in service.state.latest(Observation, _OBSERVATIONS)[::-1] if it.rows]
+    observed = [it for it in service.database.latest(Observation, _OBSERVATIONS)[::-1] if it.rows]
     measured = [it for it in observed if it.drift]
     found = [it.drift for it in measured if it.drift]
     shifts = {

@@ -36,7 +36,7 @@ class _Histogram(NamedTuple):
 def show(service: Service, view: ExplanationsQuery) -> dict[str, Any]:
     every = [
         _Histogram(it.time, f"Traffic under release {it.release}", it.ranks, it.faithfulness)
-        for it in service.state.latest(Observation, _HISTOGRAMS)
+        for it in service.database.latest(Observation, _HISTOGRAMS)
     ] + [
         _Histogram(
             it.time,
@@ -44,7 +44,7 @@ def show(service: Service, view: ExplanationsQuery) -> dict[str, Any]:
             it.evaluation.ranks,
             it.ruling.faithfulness,
         )
-        for it in service.state.latest(ReleaseRecord, _HISTOGRAMS)
+        for it in service.database.latest(ReleaseRecord, _HISTOGRAMS)
         if it.number == it.model_of and it.state in ("live", "retired")
     ]
     latest = sorted((it for it in every if it.alerts), key=lambda it: -it.time)[:_HISTOGRAMS]

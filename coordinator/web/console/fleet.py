@@ -53,11 +53,11 @@ class _GatewayRow(NamedTuple):
 
 
 def show(service: Service, view: FleetQuery) -> dict[str, Any]:
-    rows = [_row(name, member) for name, member in sorted(service.roster.members.items())]
+    rows = [_row(name, member) for name, member in sorted(service.presence.members.items())]
     active = [row for row in rows if row.health != "revoked"]
     online = [row for row in active if row.health not in ("silent", "not yet heard")]
     latencies = [row.latency_us for row in online if row.latency_us]
-    live, wanted = service.state.release("live"), view.find.strip().lower()
+    live, wanted = service.database.release("live"), view.find.strip().lower()
     found = [row for row in rows if wanted in f"{row.name} {row.health} {row.remark}".lower()]
     if view.sort == "health":
         found.sort(key=lambda row: _URGENCY[row.health])

@@ -33,7 +33,7 @@ class _LedgerRow(NamedTuple):
 
 
 def show(service: Service, view: LedgerQuery) -> dict[str, Any]:
-    found = service.state.ledger(PAGE_ROWS + 1, before=view.before, kinds=_KINDS[view.show])
+    found = service.database.ledger(PAGE_ROWS + 1, before=view.before, kinds=_KINDS[view.show])
     return {
         "entries": [
             _LedgerRow(

@@ -43,8 +43,8 @@ class _PolicyEffect(NamedTuple):
 
 
 def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
-    costs, live = service.rollout.controls.costs, service.state.release("live")
-    now = PolicyForm(costs.miss / costs.false_alarm, service.cases.budget)
+    costs, live = service.policy.controls.costs, service.database.release("live")
+    now = PolicyForm(costs.miss / costs.false_alarm, service.policy.budget)
     chosen = PolicyForm(view.rho or now.rho, now.budget if view.budget is None else view.budget)
     figures, outcomes, loads = {}, None, None
     if live:
@@ -78,11 +78,10 @@ def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
 
 
 def apply(service: Service, form: PolicyForm, user: str) -> str:
-    costs = _with(service.rollout.controls.costs, form.rho)
+    costs = _with(service.policy.controls.costs, form.rho)
     if costs.miss > 1e6:
         raise InputError(f"at {_RHO} = {form.rho:g}, a miss would cost more than 1,000,000")
-    service.rollout.set_policy(costs, form.budget, by=user)
-    service.cases.budget = form.budget
+    service.policy.set_costs_and_budget(costs, form.budget, by=user)
     return f"In force: {_RHO} = {form.rho:g}, and a budget of {form.budget:,} a day."
 
 

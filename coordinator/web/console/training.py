@@ -21,7 +21,7 @@ class ReleaseForm(Struct):
 
 
 def show(service: Service, _: Struct) -> dict[str, Any]:
-    state = service.state
+    state = service.database
     rounds = state.latest(RoundRecord, KEPT_ROUNDS)
     steps = [it for it in reversed(rounds) if it.step is not None and it.state == "finished"]
     run = steps[-1].run if steps else None
@@ -30,7 +30,7 @@ def show(service: Service, _: Struct) -> dict[str, Any]:
     releases = list({it.number: it for it in listed}.values())
     return {
         "activity": service.activity,
-        "controls": service.rollout.controls,
+        "controls": service.policy.controls,
         "run": run,
         "figures": charts.training({it.step or 0: it for it in steps if it.run == run}),
         "releases": releases,
@@ -46,17 +46,17 @@ def show(service: Service, _: Struct) -> dict[str, Any]:
 
 
 def start(service: Service, _: Struct, user: str) -> str:
-    service.rollout.ask_for_training(by=user)
+    service.policy.ask_for_training(by=user)
     return "A training run was asked for. It begins once the fleet is free, and not paused."
 
 
 def pause(service: Service, form: SwitchForm, user: str) -> str:
-    service.rollout.pause(form.on, by=user)
+    service.policy.pause(form.on, by=user)
     return "Training and releases are paused. Detection goes on." if form.on else "Resumed."
 
 
 def require_approval(service: Service, form: SwitchForm, user: str) -> str:
-    service.rollout.require_approval(form.on, by=user)
+    service.policy.require_approval(form.on, by=user)
     return f"Releases now need {'' if form.on else 'no '}approval."
 
 

@@ -104,10 +104,10 @@ def test_pages_follow_the_fleet_and_the_policy_form(page, service):
     page.wait_for_selector("#effect :text('a miss as 9 false alarms')")
     page.wait_for_selector("#costs .point")
     assert page.locator("#costs .chart").first.evaluate("it => it.data[1].x") == [9]
-    assert service.rollout.controls.costs.miss == 5
+    assert service.policy.controls.costs.miss == 5
     tab_to(page, page.get_by_role("button", name="Apply"))
     enter(page)
-    assert service.rollout.controls.costs.miss == 9
+    assert service.policy.controls.costs.miss == 9
 
 
 def test_a_page_on_another_port_cannot_use_the_login(page, service):
@@ -131,4 +131,4 @@ def test_a_page_on_another_port_cannot_use_the_login(page, service):
             other.close()
         finally:
             server.shutdown()
-    assert not service.rollout.controls.paused
+    assert not service.policy.controls.paused

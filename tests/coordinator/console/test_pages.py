@@ -35,7 +35,7 @@ def test_a_new_fleets_pages_say_what_is_to_come(client):
 
 
 def test_gateways_in_trouble_come_first(fresh, client, tmp_path):
-    fresh.rollout.pause(True)
+    fresh.policy.pause(True)
     authority = CertificateAuthority.load(tmp_path / "authority").authority
     with ExitStack() as stack:
         for name, status in {
@@ -54,15 +54,15 @@ def test_gateways_in_trouble_come_first(fresh, client, tmp_path):
 
 def test_releases_are_approved_and_rolled_back_under_the_users_name(service, client):
     client.act("/training/approval", on=True)
-    with service.state.change() as changes:
-        live = service.state.release("live")
+    with service.database.change() as changes:
+        live = service.database.release("live")
         candidate = replace(live, number=3, model_of=3, state="waiting")
-        changes.release(candidate, service.state.model(live))
+        changes.release(candidate, service.database.model(live))
     assert "Roll back to 2" not in client.words("/training")
     assert "release 2 is not waiting" in client.act("/training/approve", number=2)
     assert "Roll back to 2" in client.act("/training/approve", number=3)
     assert "is live, as release 4" in client.act("/training/roll-back", number=1)
-    assert service.state.release("live").model_of == 1
+    assert service.database.release("live").model_of == 1
 
     decisions = client.words("/ledger?show=decisions")
     assert re.search("to release 1. Night shift .* 3 was approved. Night shift", decisions)
@@ -83,30 +83,30 @@ def test_the_rank_histogram_is_one_observations_or_the_sum_of_all(service, clien
         figure = json.loads(html.unescape(drawn))
         return figure["layout"]["yaxis"]["ticktext"][0], figure["data"][0]["x"][0]
 
-    (last,) = service.state.latest(Observation)
-    with service.state.change() as changes:
+    (last,) = service.database.latest(Observation)
+    with service.database.change() as changes:
         changes.observation(replace(last, ranks={"dst_port": [9000, 0, 0, 0, 0]}))
-    earlier = [it.ranks for it in service.state.latest(Observation, 3, before=last.id)]
-    earlier += [it.evaluation.ranks for it in service.state.latest(ReleaseRecord, 2)]
+    earlier = [it.ranks for it in service.database.latest(Observation, 3, before=last.id)]
+    earlier += [it.evaluation.ranks for it in service.database.latest(ReleaseRecord, 2)]
     assert first_reasons(f"/explanations?at={last.time}") == ("Service port", 9000)
     total = 9000 + sum(ranks["dst_port"][0] for ranks in earlier)
     assert first_reasons("/explanations") == ("Service port", total)
 
 
 def test_drift_names_the_feature_that_moved(service, client):
-    (last,) = service.state.latest(Observation)
+    (last,) = service.database.latest(Observation)
     assert "Finding Steady" in client.words("/drift")
     moved = replace(last.drift, features=last.drift.features | {"gap": 0.5}, moved=["gap"])
-    with service.state.change() as changes:
+    with service.database.change() as changes:
         changes.observation(replace(last, id=last.id + 1, drift=moved))
     assert "It calls for training" in (text := client.words("/drift"))
     assert "Shift Time since host's last flow moved 50.0%" in text
 
 
 def test_a_policy_is_previewed_from_the_fleets_own_counts(service, client):
-    benign, attack = np.array(service.state.release("live").evaluation.outputs)
+    benign, attack = np.array(service.database.release("live").evaluation.outputs)
     rows = (benign + attack).sum()
-    calibration = service.state.release("live").evaluation.calibration
+    calibration = service.database.release("live").evaluation.calibration
     p = calibration.probability(LOGITS)
     referred = 1000 * (benign + attack)[(p > 0.25 / 2) & (p < 0.75)].sum() / rows
     outside = sum(case.cost for case in service.cases.queue()[4:])
@@ -114,7 +114,7 @@ def test_a_policy_is_previewed_from_the_fleets_own_counts(service, client):
     assert f"Referrals {referred:.3g} In 1,000 rows; now" in text
     assert "4 would be inside it" in text
     assert f"would cost {outside:.2f} a day" in text
-    assert service.cases.budget == 20
+    assert service.policy.budget == 20
 
     assert "not done" in client.act("/policy/apply", rho=0, budget=4)
     client.act("/policy/apply", rho=2, budget=4)
@@ -126,6 +126,6 @@ def test_an_applied_policy_lasts_until_the_settings_file_changes(tmp_path):
         (client := Client(service.settings.web.url)).log_in(service.token)
         client.act("/policy/apply", rho=8, budget=0)
     with Service(service.settings) as again:
-        assert (again.rollout.controls.costs, again.cases.budget) == (Costs(miss=8), 0)
+        assert (again.policy.controls.costs, again.policy.budget) == (Costs(miss=8), 0)
     with Service(replace(service.settings, costs=Costs(miss=3))) as edited:
-        assert edited.rollout.controls.costs == Costs(miss=3)
+        assert edited.policy.controls.costs == Costs(miss=3)

@@ -8,7 +8,7 @@ from ai_edge_litert import schema_py_generated as tflite
 from flatbuffers import Builder
 from msgspec.structs import replace
 
-from coordinator.releases.release_gate import rule
+from coordinator.releases.release_gate import check_release
 from coordinator.training.aggregation import total
 from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.scorer import Scorer
@@ -284,6 +284,6 @@ def test_a_private_fleet_learns_and_may_release_and_then_has_no_rows_left():
     model, groups = federation.finish(names, federation.export(names, training))
     assert accuracy(model) > 0.97
     assert total(groups)["outputs"].sum() == pytest.approx(15_000, rel=0.1)
-    assert rule(model, None, groups, costs=Costs()).objections == []
+    assert check_release(model, None, groups, costs=Costs()).objections == []
     with pytest.raises(FleetError, match="rows for their privacy noise"):
         federation.survey(names, TABLE, CLASSES)

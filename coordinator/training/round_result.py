@@ -1,10 +1,9 @@
 """What the coordinator can tell about a round, and about a gateway."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from edge_sdk.protocol.messages import HeartbeatStatus, Stage
+from edge_sdk.protocol.messages import Stage
 from edge_sdk.protocol.tasks import GroupSum
-from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 
 
 @dataclass(frozen=True)
@@ -47,24 +46,3 @@ class RoundResult:
     @property
     def bytes_down(self) -> int:
         return sum(cost.bytes_down for cost in self.gateways.values())
-
-
-@dataclass(frozen=True)
-class Presence:
-    """An enrolled gateway, as of its last heartbeat since the coordinator started.
-
-    Attributes:
-        meant: The release that it should hold.
-        online: It has not missed three heartbeats in a row.
-        silent_s: Seconds since that heartbeat; None if there has been none.
-        release: The release that it holds.
-        rejected: The last release that it would not take. `status.problem` says why.
-    """
-
-    meant: ReleaseId
-    revoked: bool
-    online: bool = False
-    silent_s: float | None = None
-    release: ReleaseId = NO_RELEASE
-    rejected: ReleaseId = NO_RELEASE
-    status: HeartbeatStatus = field(default_factory=HeartbeatStatus)
