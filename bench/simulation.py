@@ -133,7 +133,7 @@ def simulate(
         layout=data.layout.name,
         model=plan.architecture.name,
         parameters=len(outcome.training.weights),
-        features=len(detector.scorer.players),
+        features=len(detector.scorer.features),
         gateways=setup.gateways,
         seed=plan.seed,
         training_rows=len(data.training.labels),
@@ -143,7 +143,9 @@ def simulate(
         test=scoring.scores(verdicts, data.test.labels, data.classes, float_f1=float_f1),
         rounds=outcome.rounds,
         faithfulness=mean_faithfulness(outcome.evaluation),
-        ranks=dict(zip(detector.scorer.players, outcome.evaluation["ranks"].tolist(), strict=True)),
+        ranks=dict(
+            zip(detector.scorer.features, outcome.evaluation["ranks"].tolist(), strict=True)
+        ),
         alerts=scoring.explained_alerts(detector, verdicts, data.test),
         objections=outcome.ruling.objections,
         epsilon=outcome.epsilon,

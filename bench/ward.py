@@ -14,7 +14,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.synthetic.attacks import with_attacks
-from edge_sdk.synthetic.exchanges import Episodes, Exchange, exchanges
+from edge_sdk.synthetic.episodes import Episodes, Exchange, exchanges
 from edge_sdk.text import format_utc
 
 __all__ = ["DEVICE_NAMES", "WARD_BUNDLE", "ward_flows", "write_conn_log"]

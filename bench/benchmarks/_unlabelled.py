@@ -75,11 +75,11 @@ def judge(model: Model, capture: Capture) -> Figures:
 
     panel, later = Ensemble({"model": Detector(model)}), capture.later
     for piece in chunks(capture.learning):
-        panel.hear(piece)
+        panel.score(piece)
     # With no budget for referrals, which would hide some.
     triage = Triage(SitePolicy(referrals_a_day=len(later["ts"])))
     for piece in chunks(later):
-        triage.take(piece, panel.hear(piece))
+        triage.take(piece, panel.score(piece))
     return figures | {
         "later_benign_flagged": triage.counts.flagged / len(later["ts"]),
         "false_incidents": triage.counts.incidents,

@@ -37,7 +37,7 @@ def add_training(service: Service, *, rounds: int, releases: int, observations: 
     """The last release is live. Each has the same model: the one that ships for the ward."""
     payload = open_release(WARD_BUNDLE.read_bytes()).payload
     model, rng = Model.decode(payload), np.random.default_rng(0)
-    features, epoch, now = list(model.schema.players()), service.identity.epoch, time.time()
+    features, epoch, now = list(model.schema.features()), service.identity.epoch, time.time()
 
     def ranks() -> Ranks:
         return {name: rng.integers(40, size=5).tolist() for name in features}

@@ -66,14 +66,14 @@ def compare(subject: TimedDetector, *, at_most: int = _ROWS, heats: int = 15) ->
     rankings = {
         "fedward": lambda row: scorer.attribute(row).order,
         **peers,
-        "random": lambda row: rng.permutation(len(scorer.players)),
+        "random": lambda row: rng.permutation(len(scorer.features)),
     }
     curves = {
         name: np.mean([scorer.insertion(row, rank(row)) for row in cells[rows]], 0)
         for name, rank in rankings.items()
     }
     return {
-        "features": len(scorer.players),
+        "features": len(scorer.features),
         "window": scorer.encoder.steps,
         "rows": len(rows),
         "one_explanation": beside(race(entrants, heats=heats, heat_s=0.1)),

@@ -28,10 +28,10 @@ def shap_ranking(scorer: Scorer, module: "torch.nn.Module | None" = None) -> Ran
     """
     import shap
 
-    words = np.zeros(len(scorer.word_players), np.uint64)
+    words = np.zeros(len(scorer.word_features), np.uint64)
 
     def log_odds(shown: NDArray[np.float64]) -> NDArray[Any]:
-        inputs = np.multiply((shown > 0)[:, scorer.word_players], words, order="C").view(np.int8)
+        inputs = np.multiply((shown > 0)[:, scorer.word_features], words, order="C").view(np.int8)
         if module is None:
             return LOGIT_STEP * scorer.runtime.run(inputs)[:, 0]
         import torch
@@ -39,11 +39,11 @@ def shap_ranking(scorer: Scorer, module: "torch.nn.Module | None" = None) -> Ran
         with torch.inference_mode():
             return np.asarray(module(torch.from_numpy(inputs) / ONE)[:, 0])
 
-    explainer = shap.KernelExplainer(log_odds, np.zeros((1, len(scorer.players))))
+    explainer = shap.KernelExplainer(log_odds, np.zeros((1, len(scorer.features))))
 
     def rank(row: Cells) -> NDArray[np.intp]:
         words[:] = scorer.encoder.encode(row[None]).view(np.uint64)
-        moved = 1.0 * (np.bincount(scorer.word_players, words != 0) > 0)
+        moved = 1.0 * (np.bincount(scorer.word_features, words != 0) > 0)
         # Without l1_reg, which would slow shap and leave all but ten features unranked.
         values = explainer.shap_values(moved, nsamples=COALITIONS, l1_reg=False, silent=True)
         return np.lexsort((moved == 0, -abs(values)))
@@ -69,8 +69,8 @@ def captum_rankings(scorer: Scorer, module: "torch.nn.Module") -> dict[str, Rank
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Setting forward, backward hooks")
             values = method.attribute(inputs, target=0).detach().numpy()
-        by_word = values.reshape(len(scorer.word_players), -1).sum(1)
-        return np.argsort(-abs(np.bincount(scorer.word_players, by_word)), kind="stable")
+        by_word = values.reshape(len(scorer.word_features), -1).sum(1)
+        return np.argsort(-abs(np.bincount(scorer.word_features, by_word)), kind="stable")
 
     return {
         "integrated_gradients": partial(rank, IntegratedGradients(module)),

@@ -303,7 +303,7 @@ class Scheduler:
 
 
 def _ranks(model: Model, counts: Counts) -> Ranks:
-    return dict(zip(model.schema.players(), counts["ranks"].tolist(), strict=True))
+    return dict(zip(model.schema.features(), counts["ranks"].tolist(), strict=True))
 
 
 def _trusted_rows(settings: CoordinatorSettings) -> Rows | None:

@@ -53,7 +53,7 @@ def measure(model: Model, baseline: Counts, latest: Counts) -> Drift:
         alike = np.minimum((counts / rows)[::-1] * rows, NOISE_FLOOR * np.sqrt(noise))
         return _total_variation(np.where(counts, counts, alike), noise)
 
-    pairs = zip(model.schema.players(), baseline["features"], latest["features"], strict=True)
+    pairs = zip(model.schema.features(), baseline["features"], latest["features"], strict=True)
     features = {name: shift(before, after) for name, before, after in pairs}
     noisy_bins = np.bincount(tenths[np.unique(private_bins.OUTPUTS)], minlength=10)
     outputs = np.array([np.bincount(tenths, each["outputs"], 10) for each in both], float)

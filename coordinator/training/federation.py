@@ -364,7 +364,7 @@ class Federation:
         return {
             "layout": model.schema.layout,
             "classes": model.classes,
-            "players": len(model.schema.players()),
+            "players": len(model.schema.features()),
             "seed": self._seed(),
         }
 

@@ -1,1 +1,1 @@
-"""Scoring with a released bundle: runtime, decision and explanation."""
+"""Scores rows with a released bundle: runtime, decision and explanation."""

@@ -1,4 +1,4 @@
-"""What a bundle holds: all that scoring needs, and no flow.
+"""Defines a bundle's contents: all that scoring needs, and no flow data.
 
 `edge_sdk.trust.bundle_file` wraps an encoded `Model` in the signed, versioned `.fwb` file.
 """
@@ -12,7 +12,7 @@ from edge_sdk.errors import BundleError
 from edge_sdk.features.schema import Schema
 
 LOGIT_STEP = 0.15
-"""What one step of an int8 output is worth. Log-odds so reach 19 either way."""
+"""The log-odds of one step of an int8 output, which gives a range of about -19 to 19."""
 
 LOGITS = LOGIT_STEP * np.arange(256).astype(np.int8)
 """The log-odds of each output, indexed by its byte."""
@@ -35,7 +35,7 @@ class Model(msgspec.Struct, frozen=True):
         classes: Benign, then the attacks. The graph has an output for each: the log-odds of an
             attack in the first place, and then a score for each class of attack.
         graph: A full-int8 .tflite file.
-        faithfulness_floor: Few explanations of the fleet's held-out alerts were less faithful.
+        faithfulness_floor: A low quantile of faithfulness on the fleet's held-out alerts.
         novelty: With it, a row far from all benign traffic is referred, whatever its `p`.
     """
 

@@ -1,4 +1,4 @@
-"""The cost rule: from a probability to the action that is cheapest on average."""
+"""Turns a probability into the action with the lowest expected cost."""
 
 from typing import Annotated, Any
 
@@ -26,6 +26,6 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
         return actions
 
     def mean(self, p: NDArray[np.float64], benign: NDArray[Any], attack: NDArray[Any]) -> float:
-        """The cost a row, where each `p` was given to so many benign and attack rows."""
+        """The cost per row, given how many benign and attack rows got each `p`."""
         paid = [attack * self.miss, benign * self.false_alarm, (benign + attack) * self.referral]
         return float(np.choose(self.decide(p), paid).sum() / max((benign + attack).sum(), 1))

@@ -54,7 +54,7 @@ class Verdicts:
 
 
 class Reason(Struct, frozen=True):
-    """One feature's part in a verdict. `value` and `usual` are in the flow's own units."""
+    """One feature's contribution to a verdict. `value` and `usual` are in the flow's own units."""
 
     feature: str
     value: float | str | None
@@ -76,15 +76,15 @@ class Detector:
 
     def __init__(self, model: Model, costs: Costs | None = None) -> None:
         self.layout = model.schema.layout
-        self.costs = costs or Costs()
+        self._costs = costs or Costs()
         self.scorer = Scorer(model)
         self._lock = threading.Lock()
-        # All looked up by the first output.
+        # Classes and actions are looked up by the graph's first output.
         every_output = np.arange(256).astype(np.int8)[:, None].repeat(2, 1)
         benign, *attacks = model.classes
         self._classes = np.array([benign] * len(attacks) + attacks, object)
         self._class_starts = len(attacks) * (self.scorer.classify(every_output) > 0)
-        usual = self.costs.decide(self.scorer.probabilities)
+        usual = self._costs.decide(self.scorer.probabilities)
         self._actions, self._actions_if_novel = np.array(ACTIONS, object)[
             [usual, np.where(usual == PASS, REFER, usual)]
         ]
@@ -92,7 +92,12 @@ class Detector:
         self._novel_above = np.array(
             model.novelty.threshold if model.novelty else np.inf, np.float32
         )
-        self._players = list(self.scorer.players.items())
+        self._features = list(self.scorer.features.items())
+
+    @property
+    def costs(self) -> Costs:
+        """The costs that decide actions. To change them, load another detector."""
+        return self._costs
 
     @classmethod
     def load(
@@ -123,7 +128,7 @@ class Detector:
 
     @cached_property
     def _extractor(self) -> Extractor:
-        # Megabytes, which a gateway's detectors never need: they share one.
+        # Built on demand: it takes megabytes, and a gateway's detectors share an ensemble's.
         return Extractor(self.layout, self.scorer.model.schema.architecture)
 
     def habits(self) -> bytes:
@@ -136,7 +141,7 @@ class Detector:
             return context.habits.encode() if isinstance(context, FlowContext) else b""
 
     def restore_habits(self, stored: bytes) -> None:
-        """Take up what `habits` returned, from this detector or any other.
+        """Load what `habits` returned, from this detector or any other.
 
         Raises:
             InputError: It is damaged or too new. The detector is left as it was.
@@ -175,8 +180,8 @@ class Detector:
         """The five features that moved one row's `p` most, from a usual benign row's."""
         contributions, order, faithfulness = self.scorer.attribute(verdicts.features.cells[row])
         top = []
-        for player in order[:TOP].tolist():
-            name, encoding = self._players[player]
+        for index in order[:TOP].tolist():
+            name, encoding = self._features[index]
             value = verdicts.features.value(row, encoding.column)
-            top.append(Reason(name, value, encoding.usual, round(float(contributions[player]), 3)))
+            top.append(Reason(name, value, encoding.usual, round(float(contributions[index]), 3)))
         return Explanation(top, round(faithfulness, 4))

@@ -1,4 +1,4 @@
-"""A gateway's detectors on one stream of flows: the fleet's and its own. The higher `p` counts."""
+"""Runs a gateway's detectors, the fleet's and its own, on one stream. The higher `p` counts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,39 +25,39 @@ def check_reads_flows(detector: Detector) -> Detector:
 
 
 class EnsembleScores:
-    """What the detectors make of one batch. With no detector, `p` is 0."""
+    """The detectors' combined scores for one batch. With no detector, `p` is 0."""
 
     def __init__(self, detectors: Sequence[Detector], features: Features) -> None:
         self.cells = features.cells
-        self._judged = [(detector, detector.judge(features)) for detector in detectors]
+        self._verdicts = [(detector, detector.judge(features)) for detector in detectors]
         self.p: NDArray[np.float64] = np.zeros(len(self.cells))
         self.novel = np.zeros(len(self.cells), bool)
-        for _, verdicts in self._judged:
+        for _, verdicts in self._verdicts:
             self.p = np.maximum(self.p, verdicts.p)
             self.novel |= verdicts.novel
 
     def attacks(self, rows: NDArray[np.intp]) -> NDArray[Any]:
         """The likeliest class of attack for these rows, however unlikely an attack is."""
         names = np.empty(len(rows), object)
-        for detector, verdicts in reversed(self._judged):
-            surest = verdicts.p[rows] == self.p[rows]
+        for detector, verdicts in reversed(self._verdicts):
+            highest = verdicts.p[rows] == self.p[rows]
             classes = np.array(detector.scorer.model.classes, object)
-            names[surest] = classes[likeliest_attack(verdicts.outputs[rows[surest]])]
+            names[highest] = classes[likeliest_attack(verdicts.outputs[rows[highest]])]
         return names
 
     def explain(self, row: int) -> tuple[Explanation, bool]:
-        """The surer detector's explanation, and whether it clears the floor of faithfulness."""
-        detector, verdicts = max(self._judged, key=lambda judged: judged[1].p[row])
+        """The explanation by the detector with the higher `p`, and whether it is faithful."""
+        detector, verdicts = max(self._verdicts, key=lambda pair: pair[1].p[row])
         explanation = detector.explain(verdicts, row)
         return explanation, explanation.faithfulness >= detector.scorer.model.faithfulness_floor
 
 
 class Ensemble:
-    """Extracts features once for all detectors. Call `hear` from one thread.
+    """Extracts features once for all detectors. Call `score` from one thread.
 
     Attributes:
         detectors: Any thread may replace it; the next batch goes to the new ones. All but the
-            first must be `compact`, whose cells every architecture's begin with.
+            first must be `compact`, whose cells are a prefix of every other architecture's.
     """
 
     def __init__(self, detectors: Mapping[str, Detector]) -> None:
@@ -70,7 +70,7 @@ class Ensemble:
         assert isinstance(self._extractor.context, FlowContext)
         return self._extractor.context
 
-    def hear(self, batch: Batch) -> EnsembleScores:
+    def score(self, batch: Batch) -> EnsembleScores:
         detectors = list(self.detectors.values())
         if detectors and detectors[0].scorer.model.schema.architecture != self._architecture:
             self._architecture = detectors[0].scorer.model.schema.architecture

@@ -1,6 +1,6 @@
-"""Detection quality from counts, which is all that a coordinator has.
+"""Measures detection quality from counts, which are all that a coordinator has.
 
-Where a function takes `p`, `benign` and `attack`, so many benign and attack rows got each `p`.
+`benign` and `attack` count the benign and attack rows that got each `p`.
 """
 
 from typing import Any, NamedTuple
@@ -61,7 +61,7 @@ def calibration_error(p: NDArray[np.float64], benign: NDArray[Any], attack: NDAr
 
 
 def entropy(p: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Of attack against benign, in bits: 0 is certain, and 1 a coin's toss."""
+    """Of attack against benign, in bits: 0 when `p` is 0 or 1, and 1 when it is .5."""
     sides = np.array([p, 1 - p])
     bits: NDArray[np.float64] = -(sides * np.log2(sides.clip(1e-300))).sum(0)
     return bits

@@ -24,11 +24,11 @@ _BLOCK = 1024  # rows whose ranks stay in the processor's cache
 ROW_BOUND = _TOP**2
 """The most that one row adds to any one of the `moments`."""
 MAX_ROWS = 25_000
-"""Twenty gateways with so many rows each stay below 2**31 in every count."""
+"""Twenty gateways with this many rows each stay below 2**31 in every count."""
 
-# Added to each variance: a value that never moved is taken to waver by two steps.
+# Added to each variance: a value that never moved is taken to vary by two steps.
 _RIDGE = 4.0
-# Benign distances have a long tail. A row is novel at so many times their mean, which was
+# Benign distances have a long tail. A row is novel at this many times their mean, which was
 # chosen on the public tables' training rows.
 _TAIL = 10
 

@@ -24,39 +24,39 @@ else:
 CAN_BUILD = NAME == "ai-edge-litert"
 """tflite-runtime runs graphs, but lacks the schema with which they are written."""
 
-_GREETING = b"INFO: Created TensorFlow Lite XNNPACK delegate for CPU.\n"
-_greeted = threading.Lock()  # taken once, and never given back
+_BANNER = b"INFO: Created TensorFlow Lite XNNPACK delegate for CPU.\n"
+_banner_seen = threading.Lock()  # acquired once and never released
 
 
 @contextmanager
-def _without_greeting() -> Iterator[None]:
-    """LiteRT greets standard error once a process, from C, and has no setting to stop it.
+def _without_banner() -> Iterator[None]:
+    """LiteRT prints a banner to standard error once per process, from C, with no opt-out.
 
     Whatever else the host writes there in that millisecond is passed on.
     """
-    if sys.__stderr__ is None or not _greeted.acquire(blocking=False):
+    if sys.__stderr__ is None or not _banner_seen.acquire(blocking=False):
         yield
         return
-    (caught, catcher), original = os.pipe(), os.dup(2)
-    os.set_blocking(caught, False)
-    os.dup2(catcher, 2)
+    (reader, writer), original = os.pipe(), os.dup(2)
+    os.set_blocking(reader, False)
+    os.dup2(writer, 2)
     try:
         yield
     finally:
         os.dup2(original, 2)
-        with os.fdopen(caught, "rb") as pipe:
-            if rest := (pipe.read() or b"").replace(_GREETING, b""):
+        with os.fdopen(reader, "rb") as pipe:
+            if rest := (pipe.read() or b"").replace(_BANNER, b""):
                 os.write(2, rest)
-        os.close(catcher)
+        os.close(writer)
         os.close(original)
 
 
 class Runtime:
-    """One graph on one thread. Any thread may call it; calls take turns."""
+    """One graph on one thread. Any thread may call it; calls are serialised."""
 
     def __init__(self, graph: bytes) -> None:
         try:
-            with _without_greeting():
+            with _without_banner():
                 self._interpreter = Interpreter(model_content=graph, num_threads=1)
                 self._interpreter.allocate_tensors()
         except (RuntimeError, ValueError) as error:
@@ -88,7 +88,7 @@ class Runtime:
             return np.asarray(self._interpreter.get_tensor(tensor))
 
     def scales(self) -> dict[int, NDArray[np.float32]]:
-        """What one step is worth in each tensor, or in each of its channels."""
+        """The quantisation scale of each tensor, or of each of its channels."""
         with self._lock:
             tensors = self._interpreter.get_tensor_details()
         return {each["index"]: each["quantization_parameters"]["scales"] for each in tensors}

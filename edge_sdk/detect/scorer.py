@@ -1,4 +1,4 @@
-"""A model at work on cells: outputs, attributions and their faithfulness."""
+"""Runs a model on cells, for outputs, attributions and their faithfulness."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Model
-from edge_sdk.detect.explain import COALITIONS, Game, Games, design_for, games_on
+from edge_sdk.detect.explain import COALITIONS, MaskedGraph, ValueFunction, design_for
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.errors import BundleError
 from edge_sdk.features.encoder import encoder_for
@@ -19,17 +19,17 @@ _BLOCK = 512  # rows whose inputs stay in the processor's cache between encoding
 
 
 class Attribution(NamedTuple):
-    contributions: NDArray[np.float64]  # for each player, to the calibrated log-odds
-    order: NDArray[np.intp]  # the players, by falling absolute contribution
+    contributions: NDArray[np.float64]  # for each feature, to the calibrated log-odds
+    order: NDArray[np.intp]  # the features, by falling absolute contribution
     faithfulness: float
 
 
 class Scorer:
-    """Keeps nothing from one call to the next.
+    """Holds no state between calls.
 
     Attributes:
-        players: The features that a person can read, each with its first encoding.
-        word_players: For each word of inputs, its player. A player spans a whole window.
+        features: The features that a person can read, each with its first encoding.
+        word_features: For each word of inputs, its feature. A feature spans a whole window.
         probabilities: Calibrated `p` for each value of the first output, indexed by its byte.
     """
 
@@ -41,10 +41,13 @@ class Scorer:
             raise BundleError("the bundle's graph was made for another schema")
         self.probabilities = model.calibration.probability(LOGITS)
         self._log_odds_step = LOGIT_STEP * model.calibration.slope
-        self.players = model.schema.players()
-        columns, index = columns_of(model.schema.layout), {n: i for i, n in enumerate(self.players)}
-        self.word_players = np.array([index[columns[c].name] for c in self.encoder.word_columns])
-        self._owned = np.arange(len(index))[:, None] == self.word_players
+        self.features = model.schema.features()
+        columns, index = (
+            columns_of(model.schema.layout),
+            {n: i for i, n in enumerate(self.features)},
+        )
+        self.word_features = np.array([index[columns[c].name] for c in self.encoder.word_columns])
+        self._owned = np.arange(len(index))[:, None] == self.word_features
 
     def outputs(self, cells: Cells) -> NDArray[np.int8]:
         """(rows, classes), as `Model.classes` describes."""
@@ -62,40 +65,40 @@ class Scorer:
 
     def attribute(self, row: Cells) -> Attribution:
         """KernelSHAP for one row against the baseline."""
-        moved, play = self._game(row)
-        members, solver = design_for(int(np.count_nonzero(moved)))
-        contributions = np.zeros(len(moved))
-        contributions[moved] = solver.dot(play(members)) * self._log_odds_step
+        differs, value_of = self._value_function(row)
+        members, solver = design_for(int(np.count_nonzero(differs)))
+        contributions = np.zeros(len(differs))
+        contributions[differs] = solver.dot(value_of(members)) * self._log_odds_step
         # Rounded, so that noise in the last bits does not order features that tie.
-        order = np.lexsort((~moved, -np.rint(abs(contributions) * 1e9)))
-        curve = self._curve(moved, play, order)
+        order = np.lexsort((~differs, -np.rint(abs(contributions) * 1e9)))
+        curve = self._curve(differs, value_of, order)
         return Attribution(contributions, order, float(curve.sum()) / len(curve))
 
     def insertion(self, row: Cells, order: NDArray[np.intp]) -> NDArray[np.float64]:
-        """The probability of the row's verdict, from the baseline on, as each player returns.
+        """The probability of the row's verdict, from the baseline on, as each feature is inserted.
 
         Its mean is the insertion AUC, which measures how faithful the order is.
         """
-        return self._curve(*self._game(row), order)
+        return self._curve(*self._value_function(row), order)
 
     @cached_property
-    def _games(self) -> Games:
-        return games_on(self.runtime, max(COALITIONS, len(self.players) + 1))
+    def _masked_graph(self) -> MaskedGraph:
+        return MaskedGraph(self.runtime, max(COALITIONS, len(self.features) + 1))
 
-    def _game(self, row: Cells) -> tuple[NDArray[np.bool_], Game]:
-        """The players that differ from the baseline, and their game. The rest change nothing."""
+    def _value_function(self, row: Cells) -> tuple[NDArray[np.bool_], ValueFunction]:
+        """The features that differ from the baseline, and their value function."""
         words = self.encoder.encode(row[None]).ravel().view(np.uint64)
-        moved = self._owned.dot(words != 0)
-        if not np.count_nonzero(moved):
-            moved[0] = True  # a game needs a player, if only an idle one
-        return moved, self._games(words, self._owned.compress(moved, 0))
+        differs = self._owned.dot(words != 0)
+        if not np.count_nonzero(differs):
+            differs[0] = True  # the design needs at least one feature
+        return differs, self._masked_graph.value_function(words, self._owned.compress(differs, 0))
 
     def _curve(
-        self, moved: NDArray[np.bool_], play: Game, order: NDArray[np.intp]
+        self, differs: NDArray[np.bool_], value_of: ValueFunction, order: NDArray[np.intp]
     ) -> NDArray[np.float64]:
-        turns, steps = order.argsort()[moved], np.arange(len(order) + 1)
-        # The curve is flat once the last player that moved is back.
-        outputs = play(turns < steps[: max(turns.tolist()) + 2, None])
+        ranks, steps = order.argsort()[differs], np.arange(len(order) + 1)
+        # The curve is flat once the last feature that differs has been inserted.
+        outputs = value_of(ranks < steps[: max(ranks.tolist()) + 2, None])
         p = self.probabilities.take(outputs).take(steps, mode="clip")
         return p if p[-1] >= 0.5 else 1 - p
 

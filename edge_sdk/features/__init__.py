@@ -1,1 +1,1 @@
-"""Batches to the detector's inputs: context, grid and schema."""
+"""Turns batches into the detector's inputs: context, grid and schema."""

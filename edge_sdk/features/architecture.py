@@ -1,4 +1,4 @@
-"""Which detector a fleet trains, and so which inputs it needs."""
+"""Names the kind of detector that a fleet trains, with its settings."""
 
 from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
@@ -15,7 +15,7 @@ class Architecture(Struct, frozen=True, forbid_unknown_fields=True):
     """A detector and its settings. The bounds are a gateway's limits.
 
     Attributes:
-        features: Keep only so many, by mutual information with the label. None keeps all.
+        features: Keep only this many, by mutual information with the label. None keeps all.
         window: The most rows that `bilstm` and `cnn-rnn` read: one, and its host's before it.
         seconds: Leave out of a window the flows that began further than this from its newest.
         pool: How many steps the max-pooling of `cnn-lstm` and `cnn-rnn` merges.
@@ -30,5 +30,5 @@ class Architecture(Struct, frozen=True, forbid_unknown_fields=True):
     dropout: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
 
     def steps(self, layout: "Layout") -> int:
-        """Rows in a window. A file that may be sorted by label would give its answers away."""
+        """Rows in a window. It is 1 for unordered files, whose sorting could leak labels."""
         return self.window if layout.ordered and self.name in ("bilstm", "cnn-rnn") else 1

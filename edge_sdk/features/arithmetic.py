@@ -1,7 +1,7 @@
-"""One formula, run on arrays for many rows and on plain floats for a lone one.
+"""Runs one formula on arrays for many rows, or on plain floats for a single row.
 
-A call to numpy costs as much as thirty sums of floats, however few its rows. Operators work on
-both, so only the steps below need two spellings.
+A call to numpy costs as much as thirty float additions, however few its rows. Operators work on
+both, so only the steps below need two implementations.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,17 +14,17 @@ from numpy.typing import DTypeLike, NDArray
 from edge_sdk.features.repeats import FEW, without_repeats
 
 Column = Any
-"""A number for each row: an array, or the lone row's float."""
+"""A number for each row: an array, or a single row's float."""
 
 
 class Arithmetic(NamedTuple):
-    """Windows are (1 + depth, rows, width), as a `Trail` gives them.
+    """Windows are (1 + depth, rows, width), as `HistoryColumns` gives them.
 
     Attributes:
         column: From a whole number for each of the names that `arithmetic_for` returned.
         get, put: Some rows of an array whose last axis is the rows: a column, or several.
-        table: What a `Trail` takes as rows. A constant fills its column.
-        recall: Of windows: the first column a row earlier, and for each other column how many
+        table: What `HistoryColumns` takes as rows. A constant fills its column.
+        compare: Of windows: the first column a row earlier, and for each other column how many
             earlier rows match the newest.
         totals: Of windows: each column's sum over the newest rows, for each of some spans.
         at_least, at_most: They take the bound first, and give the bound for NaN.
@@ -34,7 +34,7 @@ class Arithmetic(NamedTuple):
     get: Callable[[NDArray[np.float64], slice], Any]
     put: Callable[[NDArray[np.float64], slice, Sequence[Column]], None]
     table: Callable[[Sequence[Column], DTypeLike], Any]
-    recall: Callable[[NDArray[np.float64]], Sequence[Column]]
+    compare: Callable[[NDArray[np.float64]], Sequence[Column]]
     totals: Callable[[NDArray[np.float32], Sequence[int]], Sequence[Sequence[Column]]]
     take: Callable[[NDArray[np.float64], Column], Column]
     at_least: Callable[[float, Column], Column]
@@ -48,12 +48,12 @@ def _table(columns: Sequence[Column], dtype: DTypeLike) -> NDArray[Any]:
     return table
 
 
-def _recall_many(windows: NDArray[np.float64]) -> Sequence[Column]:
+def _compare_many(windows: NDArray[np.float64]) -> Sequence[Column]:
     matches = np.add.reduce((windows[1:] == windows[0]).view(np.uint8), 0, np.uint8)
     return windows[1, :, 0], *matches.T[1:]
 
 
-def _recall_one(windows: NDArray[np.float64]) -> Sequence[Column]:
+def _compare_one(windows: NDArray[np.float64]) -> Sequence[Column]:
     first, *others = windows.T[:, 0].tolist()
     newest = map(list.pop, others, repeat(0))
     return first[1], *map(list.count, others, newest)
@@ -73,7 +73,7 @@ _ON_ARRAYS = Arithmetic(
     get=lambda array, rows: array[..., rows],
     put=lambda array, rows, columns: array.__setitem__((..., rows), columns),
     table=_table,
-    recall=_recall_many,
+    compare=_compare_many,
     totals=_totals_many,
     take=np.ndarray.__getitem__,  # `take` refuses 64-bit indexes on a 32-bit processor
     at_least=np.fmax,
@@ -84,7 +84,7 @@ _ON_FLOATS = Arithmetic(
     get=lambda array, rows: array[..., rows.start].tolist(),
     put=lambda array, rows, columns: array.__setitem__((..., rows.start), columns),
     table=lambda columns, _: columns,
-    recall=_recall_one,
+    compare=_compare_one,
     totals=_totals_one,
     take=np.ndarray.item,
     at_least=lambda bound, value: value if value > bound else bound,
@@ -93,7 +93,7 @@ _ON_FLOATS = Arithmetic(
 
 
 def arithmetic_for(rows: slice, *names: NDArray[Any]) -> tuple[Arithmetic, list[list[Any]]]:
-    """The arithmetic for these rows, and their names as lists, less most repeated rows."""
+    """The arithmetic for these rows, and their names as lists, without most repeated rows."""
     count = rows.stop - rows.start
     if count <= FEW:
         return _ON_ARRAYS if count > 1 else _ON_FLOATS, [name[rows].tolist() for name in names]

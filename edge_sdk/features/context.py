@@ -1,12 +1,14 @@
-"""Numbers derived from a row and its host's preceding rows. Nothing looks ahead."""
+"""Derives a row's context from its host's preceding rows. No later row is ever used."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.arithmetic import arithmetic_for
+from edge_sdk.features.grid import ABSENT, Cells
 from edge_sdk.features.habits import Habits
 from edge_sdk.features.history import History
-from edge_sdk.flows.layout import Batch, Layout
+from edge_sdk.flows.layout import FLOWS, Batch, Layout
 
 SHORT, LONG = 4, 16
 
@@ -16,10 +18,10 @@ _PEER_BITS = 2**37 - 1  # of a peer's hash, which with a port still fit a float 
 
 
 class FlowContext:
-    """What a host has been doing lately. Each window ends with the flow itself.
+    """A host's recent activity. Each window ends with the flow itself.
 
-    A peer or port is new if the host's 16 flows before had no such. `repeats` counts those
-    of the 16 that went to this peer and port, and `gap` is the time since the last of them all.
+    A peer or port is new if the host's 16 flows before did not use it. `repeats` counts those
+    of the 16 that went to this peer and port, and `gap` is the time since the host's last flow.
     """
 
     columns = ("ts", "src_ip", "dst_ip", "proto")
@@ -38,8 +40,10 @@ class FlowContext:
     def __init__(self) -> None:
         self.habits = Habits()
         self._history = History(LONG)
-        self._contacts = self._history.trail(4, np.float64, absent=np.nan)
-        self._conduct = self._history.trail(1 + len(_COUNTED + _AVERAGED), np.float32, absent=0)
+        self._contacts = self._history.add_columns(4, np.float64, absent=np.nan)
+        self._activity = self._history.add_columns(
+            1 + len(_COUNTED + _AVERAGED), np.float32, absent=0
+        )
 
     def derive(self, batch: Batch, numbers: NDArray[np.float64], out: NDArray[np.float64]) -> None:
         """Fill `out`, a row for each name. `numbers` has a row for each of the layout's."""
@@ -55,13 +59,13 @@ class FlowContext:
             peer = on.column(map(hash, peers)) & _PEER_BITS
 
             contacts = on.table((ts, peer, port, peer * 65536 + port), np.float64)
-            last, same_peer, same_port, repeats = on.recall(self._contacts.advance(run, contacts))
+            last, same_peer, same_port, repeats = on.compare(self._contacts.advance(run, contacts))
             # Sensors log a flow when it ends, so start times can step backwards.
             gap = abs(ts - last)
 
             counted = (same_peer == 0, same_port == 0, received == 0)
             averaged = (on.at_least(0, gap), src_bytes, dst_bytes, duration)
-            recent = self._conduct.advance(run, on.table((1, *counted, *averaged), np.float32))
+            recent = self._activity.advance(run, on.table((1, *counted, *averaged), np.float32))
             (few, *short), (many, *long) = on.totals(recent, (SHORT, LONG))
             habits = hosts, zip(hosts, peers), zip(hosts, protos, ports)  # noqa: B905
             derived = (
@@ -83,8 +87,8 @@ class TableContext:
     """Short means of a table's `context` columns, as a percentage of the host's usual level.
 
     A level that drifts, or differs between sites, cancels; a sudden shift stands out. Delays
-    only ever add, and by any amount, so the usual level is the lower quartile, and each row
-    counts as within a tenth of it.
+    are positive and unbounded, so the usual level is the lower quartile, and each row is clipped
+    to within 10% of it.
     """
 
     _SPANS = (5, 17)
@@ -94,7 +98,7 @@ class TableContext:
         self._host = layout.host
         self._sources = [layout.numbers.index(name) for name in layout.context]
         self._history = History(self._DEPTH)
-        self._trail = self._history.trail(len(self._sources), np.float32, absent=np.nan)
+        self._recent = self._history.add_columns(len(self._sources), np.float32, absent=np.nan)
         self.columns = (layout.host,) if layout.host else ()
 
     @classmethod
@@ -107,7 +111,7 @@ class TableContext:
         """Fill `out`, a row for each name. `numbers` has a row for each of the layout's."""
         hosts = batch[self._host].tolist() if self._host else [None] * numbers.shape[1]
         for run in self._history.place(hosts):
-            windows = self._trail.advance(run, numbers[self._sources, run.rows].T)
+            windows = self._recent.advance(run, numbers[self._sources, run.rows].T)
             with np.errstate(all="ignore"):
                 recent = windows[: max(self._SPANS)] / _lower_quartile(windows).T
                 sums = np.nancumsum((100 * recent).clip(90, 110), 0)
@@ -121,3 +125,34 @@ def _lower_quartile(windows: NDArray[np.float32]) -> NDArray[np.float32]:
     ordered.sort()
     place = np.maximum((~np.isnan(ordered)).sum(-1, keepdims=True) - 1, 0) // 4
     return np.take_along_axis(ordered, place, -1)[..., 0]
+
+
+class Windows:
+    """Extends each row's cells with those of its host's earlier rows, for recurrent detectors.
+
+    Attributes:
+        columns: The batch columns that it reads.
+    """
+
+    def __init__(self, layout: Layout, architecture: Architecture, width: int) -> None:
+        self._host, self._steps = layout.host, architecture.steps(layout)
+        # Only flows carry times.
+        self._seconds = architecture.seconds if layout == FLOWS else None
+        self._history = History(self._steps - 1)
+        self._cells = self._history.add_columns(width, np.uint16, absent=ABSENT)
+        self._times = (
+            self._history.add_columns(1, np.float64, absent=np.nan) if self._seconds else None
+        )
+        self.columns = (layout.host,) if layout.host else ()
+
+    def extend(self, batch: Batch, cells: Cells) -> Cells:
+        """Each row's own cells, then those of its host's earlier rows, the latest first."""
+        rows, width = cells.shape
+        windows = np.empty((rows, self._steps, width), np.uint16)
+        for run in self._history.place(batch[self._host].tolist() if self._host else [None] * rows):
+            recent = self._cells.advance(run, cells[run.rows])
+            if self._times and self._seconds:
+                times = self._times.advance(run, np.asarray(batch["ts"])[run.rows, None])[..., 0]
+                recent[1:][~(abs(times[1:] - times[0]) <= self._seconds)] = ABSENT
+            windows[run.rows] = recent.swapaxes(0, 1)
+        return windows.reshape(rows, self._steps * width)

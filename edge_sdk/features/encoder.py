@@ -1,4 +1,4 @@
-"""From cells to the graph's int8 inputs, as a schema fixes them."""
+"""Encodes cells as the graph's int8 inputs, according to a schema."""
 
 from functools import lru_cache
 
@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.features.extract import columns_of
-from edge_sdk.features.grid import CELLS, Cells
+from edge_sdk.features.grid import ABSENT, CELLS, Cells
 from edge_sdk.features.schema import Encoding, Schema
-from edge_sdk.features.windows import ABSENT
 
 ONE = 127
 """The int8 value of an input that is fully on."""
@@ -17,14 +16,14 @@ _WORD = 8  # inputs move eight at a time, as one uint64
 
 
 class Encoder:
-    """Cells to the graph's int8 inputs, by one look-up in a table of ready-made words.
+    """Cells to the graph's int8 inputs, by one look-up in a table of precomputed words.
 
-    Inputs are measured from the baseline, whose own are therefore all zero: hiding a feature
-    from the detector is clearing its words. So are those of a window's absent rows.
+    Inputs are measured from the baseline, so clearing a feature's words hides it from the
+    detector. The inputs of a window's absent rows are zero too.
 
     Attributes:
         steps: Rows in a window. Their inputs lie side by side, the oldest first.
-        width: Inputs a window.
+        width: Inputs per window.
         widths: Inputs for each encoding of one row.
         word_columns: For each word of eight inputs, the layout's column that it encodes.
     """

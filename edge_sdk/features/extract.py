@@ -1,4 +1,4 @@
-"""A batch to its features: the layout's columns and their context, as cells of the grid."""
+"""Extracts a batch's features: the layout's columns and their context, as grid cells."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
-from edge_sdk.features.context import FlowContext, TableContext
+from edge_sdk.features.context import FlowContext, TableContext, Windows
 from edge_sdk.features.grid import Cells, number_cells, port_cells, text_cells
-from edge_sdk.features.windows import Windows
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 
 
@@ -33,7 +32,7 @@ class Features(NamedTuple):
 
 
 def readable(number: float) -> float | None:
-    """A number as JSON can hold it: whole ones whole, the rest without rounding noise."""
+    """A number as JSON can hold it: an int if it is whole, else to seven digits."""
     if number.is_integer():
         return int(number)
     return float(f"{number:.7g}") if np.isfinite(number) else None

@@ -1,7 +1,7 @@
-"""The fixed grid on which every value lands, the same at every site.
+"""Quantises every value onto a fixed grid that is the same at every site.
 
 A value's **cell** is all that a detector sees of it. Because the grid needs no agreement,
-histograms over cells add up across a fleet, and stored rows outlive any one schema.
+histograms over cells add up across a fleet, and stored rows work with any schema.
 """
 
 from functools import lru_cache
@@ -17,6 +17,9 @@ Cells = NDArray[np.uint16]
 
 CELLS = 2048
 MISSING = 0
+
+ABSENT = CELLS
+"""Fills the places in a window for which there is no row. It lies just off the grid."""
 
 
 def _octaves(first: int, last: int, *, steps: int) -> NDArray[np.float64]:
@@ -78,7 +81,7 @@ def port_cells(ports: NDArray[np.float64]) -> Cells:
 
 
 def text_cells(texts: NDArray[Any]) -> Cells:
-    """Hash buckets, blind to letter case."""
+    """Hash buckets, ignoring letter case."""
     if len(texts) <= FEW:
         return _hashed(texts)
     kept, places = without_repeats(texts)

@@ -19,7 +19,7 @@ MAX_HABITS = 12_288
 WEEK = 7 * 86_400.0
 """Seconds after which anything is wholly familiar."""
 
-# Added to both ages, so that what a host does in its first seconds is not news.
+# Added to both ages, so that what a host does in its first seconds does not count as new.
 _SETTLING = 60.0
 _VERSION = 1
 
@@ -35,8 +35,8 @@ class _Stored(msgspec.Struct):
 class Habits:
     """For how much of the time that a host has been watched it has known a peer or a service.
 
-    Familiarity is earned with time, not with use: a beacon's thousandth call within the hour
-    is nearly as strange as its first.
+    Familiarity grows with time, not with use: a beacon's thousandth call within the hour
+    is nearly as unfamiliar as its first.
     """
 
     def __init__(self) -> None:
@@ -55,13 +55,13 @@ class Habits:
             known = len(self._slots)
             slots = on.column(map(self._slots.__getitem__, kind))
             if len(self._slots) > known:
-                self._welcome(np.atleast_1d(slots), np.atleast_1d(ts))
+                self._record_first_use(np.atleast_1d(slots), np.atleast_1d(ts))
             self._last[slots] = ts
             # Sensors log a flow when it ends, so start times can step backwards.
             ages.append(on.at_most(WEEK, abs(ts - on.take(self._first, slots)) + _SETTLING))
         return [on.at_most(100, 100 * age / ages[0]) for age in ages[1:]]
 
-    def _welcome(self, slots: NDArray[np.int64], ts: NDArray[np.float64]) -> None:
+    def _record_first_use(self, slots: NDArray[np.int64], ts: NDArray[np.float64]) -> None:
         # Backwards, because of several writes to one slot the last one stands.
         new = np.isnan(self._first[slots]).nonzero()[0][::-1]
         self._first[slots[new]] = ts[new]

@@ -1,4 +1,4 @@
-"""Each host's latest rows, in bounded memory, the same however a stream is cut into batches."""
+"""Keeps each host's latest rows in bounded memory, independently of batch sizes."""
 
 from array import array
 from collections import defaultdict
@@ -10,18 +10,18 @@ from numpy.typing import DTypeLike, NDArray
 
 MAX_HOSTS = 4096
 
-# Hosts are forgotten only at multiples of this many rows, counted from the start of the stream.
+# Hosts are evicted only at multiples of this many rows, counted from the start of the stream.
 # That is what makes the result independent of batch sizes.
 BLOCK = 1024
-# Blocks of grace that a host earns with each row, so that a flood of spoofed sources, seen
-# once each, does not push out the devices that live here.
-_GRACE = 256
+# Each row delays its host's eviction by this many blocks, so that a flood of spoofed sources,
+# seen once each, does not evict the site's devices.
+_BLOCKS_PER_ROW = 256
 
 _Indexes = NDArray[np.integer[Any]] | int
 
 
 class Placement(NamedTuple):
-    """Where a run of rows and their predecessors lie in a `Trail`."""
+    """Where a run of rows and their predecessors lie in `HistoryColumns`."""
 
     rows: slice  # of the batch
     sources: NDArray[np.intp]  # (1 + depth, rows): each row, then its host's earlier ones
@@ -29,19 +29,19 @@ class Placement(NamedTuple):
     slots: NDArray[np.intp]  # those hosts' slots
 
 
-class Lone(NamedTuple):
+class SingleRow(NamedTuple):
     """A run of one row, as firmware submits them. It needs no sorting, so it costs far less."""
 
     rows: slice
     slot: int
 
 
-class Trail:
+class HistoryColumns:
     """Some columns of the rows that a `History` remembers."""
 
     def __init__(self, depth: int, width: int, dtype: DTypeLike, *, absent: float) -> None:
         self._absent = absent
-        # Hosts' rows, newest first, then room for the run in hand. Unused pages cost nothing.
+        # Hosts' rows, newest first, then room for the current run. Unused pages cost nothing.
         self._store = np.empty((MAX_HOSTS * depth + BLOCK, width), dtype)
         self._by_host = self._store[:-BLOCK].reshape(MAX_HOSTS, depth, width)
         # Reused, because fresh pages from the system cost more than filling them does.
@@ -49,20 +49,20 @@ class Trail:
         # With each row as one item, numpy moves rows several times as fast.
         self._items = self._store.view(f"V{self._store.strides[0]}")[:, 0]
         self._items_by_host = self._items[:-BLOCK].reshape(MAX_HOSTS, depth)
-        self._lone = self._windows[: 1 + depth, None]
-        self._lone_parts = self._lone[0], self._lone[1:, 0], self._lone[:-1, 0]
+        self._single = self._windows[: 1 + depth, None]
+        self._single_parts = self._single[0], self._single[1:, 0], self._single[:-1, 0]
 
-    def advance(self, placement: Placement | Lone, rows: NDArray[Any]) -> NDArray[Any]:
+    def advance(self, placement: Placement | SingleRow, rows: NDArray[Any]) -> NDArray[Any]:
         """Remember the rows. Returns (1 + depth, rows, width): each, then those before it.
 
         The next call overwrites the result.
         """
-        if isinstance(placement, Lone):
-            newest, earlier, kept = self._lone_parts
+        if isinstance(placement, SingleRow):
+            newest, earlier, kept = self._single_parts
             stored = self._by_host[placement.slot]
             newest[...], earlier[...] = rows, stored
             stored[...] = kept
-            return self._lone
+            return self._single
         sources = placement.sources
         windows = self._windows[: sources.size].reshape(*sources.shape, -1)
         items = windows.view(self._items.dtype)[..., 0]
@@ -82,33 +82,33 @@ class History:
     def __init__(self, depth: int) -> None:
         self._depth = depth
         self._lags = np.arange(depth + 1)[:, None]
-        self._trails: list[Trail] = []
+        self._column_sets: list[HistoryColumns] = []
         self._free = array("H", reversed(range(MAX_HOSTS)))
         self._slots: defaultdict[object, int] = defaultdict(self._free.pop)
         self._rows_by_slot = np.zeros(MAX_HOSTS, np.int64)
         self._last_block = np.zeros(MAX_HOSTS, np.int64)
         self._rows = 0
-        self.opens_block = True  # of the run in hand
+        self.opens_block = True  # of the current run
 
-    def trail(self, width: int, dtype: DTypeLike, *, absent: float) -> Trail:
+    def add_columns(self, width: int, dtype: DTypeLike, *, absent: float) -> HistoryColumns:
         """A new set of columns to remember. `absent` stands for rows before a host's first."""
-        self._trails.append(Trail(self._depth, width, dtype, absent=absent))
-        return self._trails[-1]
+        self._column_sets.append(HistoryColumns(self._depth, width, dtype, absent=absent))
+        return self._column_sets[-1]
 
     def place(
         self, hosts: Sequence[object], has_room: Callable[[int], bool] = lambda rows: True
-    ) -> Iterator[Placement | Lone]:
-        """Cut a batch into runs. Advance every trail over one run before taking the next.
+    ) -> Iterator[Placement | SingleRow]:
+        """Cut a batch into runs. Advance every set of columns over one run before taking the next.
 
-        A run goes on past the end of a block if nothing can need forgetting there.
+        A run goes on past the end of a block if no eviction can be due there.
 
         Args:
-            has_room: Whether the caller would forget nothing after so many more rows.
+            has_room: Whether the caller would evict nothing after this many more rows.
         """
         start = 0
         while start < len(hosts):
             if self.opens_block and len(self._free) < BLOCK:
-                self._forget_some()
+                self._evict_half()
             count, left = min(len(hosts) - start, BLOCK), BLOCK - self._rows % BLOCK
             if count > left and not (len(self._free) - left >= BLOCK and has_room(left)):
                 count = left
@@ -118,18 +118,18 @@ class History:
             self.opens_block = self._rows % BLOCK == 0
             start += count
 
-    def _place_one(self, hosts: Sequence[object], rows: slice) -> Lone:
+    def _place_one(self, hosts: Sequence[object], rows: slice) -> SingleRow:
         slot = self._slots[hosts[rows.start]]
         if not self._rows_by_slot[slot]:
-            self._welcome(slot)
+            self._clear(slot)
         self._count(slot, 1, 0)
-        return Lone(rows, slot)
+        return SingleRow(rows, slot)
 
     def _place_run(self, hosts: Sequence[object], rows: slice) -> Placement:
         known = len(self._slots)
         slots = np.fromiter(map(self._slots.__getitem__, hosts[rows]), np.intp)
         if len(self._slots) > known:
-            self._welcome(slots[self._rows_by_slot[slots] == 0])
+            self._clear(slots[self._rows_by_slot[slots] == 0])
 
         # Sorted by host, a row's predecessors lie just before it, and beyond those in its slot.
         order = slots.astype(np.uint16).argsort(kind="stable")  # a radix sort, at 16 bits
@@ -150,18 +150,20 @@ class History:
         self._count(active, rank[newest] + 1, newest.astype(np.int64, copy=False))
         return Placement(rows, sources, newest, active)
 
-    def _welcome(self, slots: NDArray[np.intp] | int) -> None:
-        for trail in self._trails:
-            trail.clear(slots)
+    def _clear(self, slots: NDArray[np.intp] | int) -> None:
+        for columns in self._column_sets:
+            columns.clear(slots)
 
     def _count(self, slots: _Indexes, rows: _Indexes, newest: _Indexes) -> None:
         self._rows_by_slot[slots] += rows
         self._last_block[slots] = (self._rows + newest) // BLOCK
 
-    def _forget_some(self) -> None:
+    def _evict_half(self) -> None:
         hosts = list(self._slots)
         slots = np.fromiter(self._slots.values(), np.intp)
-        worth = self._last_block[slots] + _GRACE * np.minimum(self._rows_by_slot[slots], 16)
-        least = worth.argsort(kind="stable")[: MAX_HOSTS // 2]
+        priority = self._last_block[slots] + _BLOCKS_PER_ROW * np.minimum(
+            self._rows_by_slot[slots], 16
+        )
+        least = priority.argsort(kind="stable")[: MAX_HOSTS // 2]
         self._rows_by_slot[slots[least]] = 0
         self._free.extend(map(self._slots.pop, map(hosts.__getitem__, least.tolist())))

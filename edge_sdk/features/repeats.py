@@ -1,4 +1,4 @@
-"""Finds a batch's repeated rows, so that what is slow is done once for each.
+"""Finds a batch's repeated rows, so that slow steps run once per distinct row.
 
 Traffic repeats itself: a thousand flows name a few dozen hosts, and a handful of protocols.
 """
@@ -28,17 +28,17 @@ def without_repeats(*columns: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[n
         mixed *= _SPREAD
     bits = count.bit_length() + 1
     mixed >>= np.uint64(64 - bits)
-    seats = mixed.view(np.int64).astype(np.intp, copy=False)
+    buckets = mixed.view(np.int64).astype(np.intp, copy=False)
 
-    # One row wins each seat. It stands for those of the others there that really equal it.
-    rows, winners = np.arange(count), np.empty(1 << bits, np.intp)
-    winners[seats] = rows
-    twins = winners.take(seats)
+    # Each hash bucket keeps one row, which represents the bucket's rows that equal it.
+    rows, table = np.arange(count), np.empty(1 << bits, np.intp)
+    table[buckets] = rows
+    equal_to = table.take(buckets)
     for key in keys:
-        np.copyto(twins, rows, where=key.take(twins) != key)
-    (kept,) = (twins == rows).nonzero()
+        np.copyto(equal_to, rows, where=key.take(equal_to) != key)
+    (kept,) = (equal_to == rows).nonzero()
     rows[kept] = np.arange(len(kept))
-    return kept, rows.take(twins)
+    return kept, rows.take(equal_to)
 
 
 def _addresses(texts: NDArray[Any]) -> NDArray[np.uintp]:

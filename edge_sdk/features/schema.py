@@ -1,4 +1,6 @@
-"""The schema that a fleet agrees from summed histograms: each column's bins and categories."""
+"""Chooses each column's bins and categories from a fleet's summed histograms."""
+
+from collections.abc import Mapping
 
 import numpy as np
 from msgspec import Struct
@@ -9,7 +11,6 @@ from edge_sdk.features import grid
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Column, columns_of, readable
 from edge_sdk.features.grid import CELLS, MISSING, Cells
-from edge_sdk.features.ranking import Shares, mutual_information, rank
 from edge_sdk.flows.layout import Layout
 
 BINS = 16
@@ -17,6 +18,10 @@ MAX_CATEGORIES = 31
 
 # Sums carry no names, so a usual text can be shown only if it can be guessed.
 _GUESSES = {grid.text_cell(text): text for text in ("", "tcp", "udp", "icmp")}
+
+Shares = NDArray[np.float64]
+"""(2, bins): how benign rows and attack rows spread over a feature's bins. Each sums to 1."""
+_DUPLICATE_DISTANCE = 0.01
 
 
 class Encoding(Struct, frozen=True, array_like=True):
@@ -26,7 +31,7 @@ class Encoding(Struct, frozen=True, array_like=True):
     edges: tuple[int, ...]
     flags: tuple[int, ...]  # cells with an input of their own
     baseline: int  # the cell of the benign median, or of the commonest benign category
-    usual: float | str | None  # that cell, for people
+    usual: float | str | None  # that cell's value, for display
 
 
 class Schema(Struct, frozen=True):
@@ -34,13 +39,13 @@ class Schema(Struct, frozen=True):
     encodings: tuple[Encoding, ...]
     architecture: Architecture
 
-    def players(self) -> dict[str, Encoding]:
+    def features(self) -> dict[str, Encoding]:
         """The features by the names that a person reads, each with its first encoding."""
         columns = columns_of(self.layout)
-        players: dict[str, Encoding] = {}
+        features: dict[str, Encoding] = {}
         for encoding in self.encodings:
-            players.setdefault(columns[encoding.column].name, encoding)
-        return players
+            features.setdefault(columns[encoding.column].name, encoding)
+        return features
 
 
 def histograms(cells: Cells) -> NDArray[np.int64]:
@@ -56,7 +61,7 @@ def agree_schema(
 ) -> Schema:
     """Choose encodings from the fleet's summed `histograms`. Constant columns are left out."""
     columns = columns_of(layout)
-    # Each side gets an equal say, however rare it is.
+    # Benign and attack rows have equal weight, however rare either is.
     sides = np.array([side / side.sum(1, keepdims=True).clip(1) for side in (benign, attack)])
     mass = sides.sum(0)
     usual_ports = {
@@ -104,7 +109,7 @@ def _most_informative(
         name: max((_binned(e, sides[:, e.column]) for e in own), key=mutual_information)
         for name, own in by_name.items()
     }
-    return [encoding for name in rank(shares)[:count][::-1] for encoding in by_name[name]]
+    return [encoding for name in _rank(shares)[:count][::-1] for encoding in by_name[name]]
 
 
 def _binned(encoding: Encoding, sides: NDArray[np.float64]) -> Shares:
@@ -125,7 +130,31 @@ def _bin_edges(shares: NDArray[np.float64]) -> tuple[int, ...]:
     occupied = occupied[occupied != MISSING]
     if len(occupied) <= BINS + 1:
         return tuple(occupied.tolist())
-    # Flows pile up on a few values. The root keeps such a pile from taking most of the bins.
+    # Many flows share a few values. The square root keeps those from taking most of the bins.
     cumulative = np.sqrt(shares[occupied]).cumsum()
     levels = np.linspace(cumulative[0], cumulative[-1], BINS + 1)
     return tuple(np.unique(occupied[cumulative.searchsorted(levels)]).tolist())
+
+
+def mutual_information(shares: Shares) -> float:
+    """In bits, from 0 to 1, with benign and attack rows taken as equally common."""
+    ratios = np.divide(shares, shares.mean(0), out=np.ones_like(shares), where=shares > 0)
+    return float((shares * np.log2(ratios)).sum() / 2)
+
+
+def _rank(features: Mapping[str, Shares]) -> list[str]:
+    """The names, most informative first, with each duplicate of a better feature moved to the end.
+
+    Histograms of single columns hold no correlations. What they do show is two features that
+    spread alike over their bins on both sides, as a copy or a rescaling of a column does.
+    """
+    kept: list[str] = []
+    duplicates: list[str] = []
+    for name in sorted(features, key=lambda name: -mutual_information(features[name])):
+        is_duplicate = any(_alike(features[name], features[better]) for better in kept)
+        (duplicates if is_duplicate else kept).append(name)
+    return kept + duplicates
+
+
+def _alike(one: Shares, other: Shares) -> bool:
+    return one.shape == other.shape and abs(one - other).sum(1).max() / 2 < _DUPLICATE_DISTANCE

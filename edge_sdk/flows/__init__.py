@@ -1,4 +1,4 @@
-"""Files and sensors to columnar batches."""
+"""Reads files, logs and network interfaces into columnar batches."""
 
 from edge_sdk.flows.capture import LiveCapture
 from edge_sdk.flows.flow import Flow, parse_flow, stack_flows, to_batch

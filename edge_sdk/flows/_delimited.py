@@ -1,4 +1,4 @@
-"""Delimited text: finds the separator and the header, then parses blocks of rows."""
+"""Parses delimited text: finds the separator and the header, then splits blocks of rows."""
 
 import csv
 import re
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._formats import TABLES
 from edge_sdk.flows._records import Records, Wanted
+from edge_sdk.flows._tables import TABLES
 from edge_sdk.flows._values import key
 from edge_sdk.flows.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
 from edge_sdk.flows.problems import Tally
@@ -17,7 +17,7 @@ from edge_sdk.text import counted
 
 _SEPARATORS = ";\t|,"  # In a tie the commas are decimal commas.
 _IOT23_GAP = "   "  # IoT-23 appends its label columns with this in place of the separator.
-_MAX_LINES_A_ROW = 20
+_MAX_LINES_PER_ROW = 20
 _DECIMAL_COMMA = re.compile(r'(?m)(^|;)[" ]*-?[\d.]+,\d+[" ]*(;|$)')
 _DECIMAL_POINT = re.compile(r'(?m)(^|;)[" ]*-?(0\.\d+|\d+\.(\d\d?|\d{4,}))[" ]*(;|$)')
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
@@ -36,8 +36,8 @@ class Delimited:
         self.names = _unique(self._header)
         self._places = {name: place for place, name in enumerate(self.names)}
         # Comments, blank rows and a repeated header can all have a row's width.
-        blank, again = rf"[ {re.escape(separator)}]*\n", re.escape(separator.join(header[:2]))
-        self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{again})")
+        blank, repeated = rf"[ {re.escape(separator)}]*\n", re.escape(separator.join(header[:2]))
+        self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{repeated})")
         self._trailer_lines = 0
         self._decimal_comma = False
 
@@ -80,7 +80,7 @@ class Delimited:
     def _regular_cells(self, text: str, count: int) -> list[str] | None:
         """All cells from one split, with a line feed after each row's, if every line is a row."""
         if self._quotes and '"' in text:
-            if not _quotes_are_idle(text, self.separator):
+            if not _quotes_are_redundant(text, self.separator):
                 return None
             text = text.replace('"', "")
         if self._irregular.search(f"\n{text}"):
@@ -114,7 +114,7 @@ class Delimited:
 
     def _continued(self, lines: list[str], start: int) -> tuple[list[str], int] | None:
         """The row whose quoted cell holds line breaks, if the next lines make exactly one."""
-        for end in range(start + 1, min(start + _MAX_LINES_A_ROW, len(lines))):
+        for end in range(start + 1, min(start + _MAX_LINES_PER_ROW, len(lines))):
             if lines[end].count('"') % 2:
                 cells = _split("\n".join(lines[start : end + 1]), self.separator)
                 whole_alone = lines[start].count(self.separator) >= len(self.names) - 1 and (
@@ -127,14 +127,14 @@ class Delimited:
 
 
 def find_header(text: str, source: str) -> tuple[Delimited, int] | None:
-    """The parser for a file that starts so, and how many lines precede its rows.
+    """The parser for a file that starts with `text`, and how many lines precede its rows.
 
     Returns None while there are only comments and blank lines.
     """
     lines = text.split("\n", MAX_PREAMBLE_LINES)[:-1]
     for number, line in enumerate(lines):
         if fields := re.match(rf'"?#fields"?([{_SEPARATORS}])', line, re.IGNORECASE):
-            header = _checked(_split(line, fields[1])[1:], source)
+            header = _checked_header(_split(line, fields[1])[1:], source)
             return Delimited(header, fields[1], quotes=fields[1] != "\t" or '"' in line), number + 1
     filled = [line for line in lines if line.strip(_SEPARATORS + " ") and line[0] != "#"]
     if not filled and len(lines) < MAX_PREAMBLE_LINES:
@@ -156,7 +156,7 @@ def find_header(text: str, source: str) -> tuple[Delimited, int] | None:
     ]
     for number, count in enumerate(named):
         if count >= max(2, max(named) - 1) and count > width // 2:
-            return Delimited(_checked(rows[number], source), separator), number + 1
+            return Delimited(_checked_header(rows[number], source), separator), number + 1
     for table in TABLES.values():
         if width in table.headerless:
             return Delimited(list(table.header[:width]), separator), first_data
@@ -175,8 +175,8 @@ def _split(line: str, separator: str) -> list[str]:
     return line.split(separator)
 
 
-def _quotes_are_idle(text: str, separator: str) -> bool:
-    """Whether they only wrap whole cells that need none, as many programs write them."""
+def _quotes_are_redundant(text: str, separator: str) -> bool:
+    """Whether quotes only wrap whole cells that need none, as many programs write them."""
     flat = separator + text.replace("\n", separator)
     inside = flat.split('"')[1::2]
     opening, closing = flat.count(f'{separator}"'), flat.count(f'"{separator}')
@@ -196,7 +196,7 @@ def _is_data(cells: list[str]) -> bool:
     return numbers > len(cells) / 4
 
 
-def _checked(header: list[str], source: str) -> list[str]:
+def _checked_header(header: list[str], source: str) -> list[str]:
     while header and not header[-1].strip():
         header.pop()
     if not 2 <= len(header) <= MAX_COLUMNS:

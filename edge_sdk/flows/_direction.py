@@ -1,6 +1,11 @@
-"""Zeek's conventions for ports and direction, which canonical flows follow for every sensor."""
+"""Decides which end opened a flow, as Zeek does, and pairs NetFlow's one-way records."""
 
-# The ports of the protocols that Zeek analyses by default, which it takes for a server's.
+import numpy as np
+
+from edge_sdk.flows.batches import concatenate, select
+from edge_sdk.flows.layout import Batch
+
+# The ports of the protocols that Zeek analyses by default, which it treats as server ports.
 SERVER_PORTS = {
     "tcp": frozenset({
         21, 22, 25, 53, 80, 81, 88, 135, 139, 389, 443, 445, 502, 563, 585, 587, 614, 631, 636,
@@ -24,8 +29,70 @@ ICMP_COUNTERPARTS = {
     for one, other in (pair, pair[::-1])
 }
 
+_WINDOW_ROWS = 10_000
+"""How far apart in the file a record and its reply may be."""
+_MAX_GAP_S = 60
+
 
 def sent_by_server(proto: str, src_port: int, dst_port: int) -> bool:
-    """Whether the ports alone say that the first packet seen was a reply."""
+    """Whether the ports alone show that the first packet seen was a reply."""
     servers = SERVER_PORTS.get(proto, ())
     return src_port in servers and dst_port not in servers
+
+
+class Pairer:
+    """Joins one-way records. It holds back the newest, whose replies may be in the next block."""
+
+    def __init__(self) -> None:
+        self._held: list[Batch] = []
+
+    def pair(self, batch: Batch) -> Batch:
+        flows = _pair_replies(concatenate([*self._held, batch], fill_missing=True))
+        settled = int(np.searchsorted(flows["row"], batch["row"][-1] - _WINDOW_ROWS))
+        self._held = [select(flows, slice(settled, None))]
+        return _orient(select(flows, slice(settled)))
+
+    def flush(self) -> list[Batch]:
+        held, self._held = self._held, []
+        return [_orient(batch) for batch in held]
+
+
+def _pair_replies(flows: Batch) -> Batch:
+    start, end = flows["ts"], flows["ts"] + flows["duration"]
+    waiting: dict[tuple[object, ...], int] = {}
+    pairs = []
+    names = "row", "proto", "src_ip", "src_port", "dst_ip", "dst_port", "dst_packets"
+    records = zip(*(flows[name].tolist() for name in names), strict=True)
+    for at, (row, proto, src, sport, dst, dport, replies) in enumerate(records):
+        if replies:
+            continue
+        first = waiting.pop((proto, dst, dport, src, sport), None)
+        if (
+            first is not None
+            and row - flows["row"][first] <= _WINDOW_ROWS
+            and max(start[at] - end[first], start[first] - end[at]) <= _MAX_GAP_S
+        ):
+            pairs.append((first, at))
+        else:
+            waiting[proto, src, sport, dst, dport] = at
+    one, other = np.array(pairs, np.intp).reshape(-1, 2).T
+    for unit in "packets", "bytes":
+        flows[f"dst_{unit}"][one] = flows[f"src_{unit}"][other]
+    _reverse(flows, one[start[other] < start[one]])
+    start[one] = np.minimum(start[one], start[other])
+    flows["duration"][one] = np.round(np.maximum(end[one], end[other]) - start[one], 6)
+    return select(flows, np.delete(np.arange(len(start)), other))
+
+
+def _orient(flows: Batch) -> Batch:
+    """Times are often whole seconds, so an answered flow's direction is taken from its ports."""
+    ports = flows["proto"], flows["src_port"].tolist(), flows["dst_port"].tolist()
+    from_server = np.fromiter(map(sent_by_server, *ports), bool, len(flows["row"]))
+    _reverse(flows, np.flatnonzero(from_server & (flows["dst_packets"] > 0)))
+    return flows
+
+
+def _reverse(flows: Batch, rows: np.typing.NDArray[np.intp]) -> None:
+    for name in "ip", "port", "packets", "bytes":
+        src, dst = flows[f"src_{name}"], flows[f"dst_{name}"]
+        src[rows], dst[rows] = dst[rows], src[rows]

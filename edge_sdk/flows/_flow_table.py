@@ -1,4 +1,4 @@
-"""Packets to flows, in bounded memory, with Zeek's time-outs and rules of direction."""
+"""Assembles packets into flows in bounded memory, with Zeek's time-outs and directions."""
 
 import math
 import socket
@@ -32,7 +32,7 @@ _PROTOCOL_BYTES = [bytes([number]) for number in range(256)]
 _OPEN, _ANSWER, _PROOF_OF_ROLE, _SRC_FIN, _DST_FIN, _NOTHING = range(6)
 
 
-class _Open:
+class _OpenFlow:
     """A flow in progress. Its counts cover the time since it was last reported."""
 
     __slots__ = (
@@ -52,7 +52,7 @@ class _Open:
             if 53 in (src_port, dst_port):
                 self.idle_s = _DNS_IDLE_S
             if sent_by_server("udp", src_port, dst_port) and dst[:-2] != _BROADCAST:
-                self.turn()
+                self.reverse()
         elif proto == _TCP:
             if flags & (_SYN | _ACK) == _SYN:
                 self.awaits, self.idle_s, self.report_at = _ANSWER, _TCP_ENDED_S, now + _TCP_ENDED_S
@@ -61,13 +61,13 @@ class _Open:
             elif sent_by_server("tcp", src_port, dst_port) or (
                 src_port in SERVER_PORTS["tcp"] and src_port < dst_port
             ):
-                self.turn()
+                self.reverse()
 
     def is_established(self) -> bool:
         reported = self.report_at == math.inf
         return self.awaits == _OPEN and (reported or bool(self.src_packets and self.dst_packets))
 
-    def turn(self) -> None:
+    def reverse(self) -> None:
         self.src, self.dst = self.dst, self.src
         self.src_packets, self.dst_packets = self.dst_packets, self.src_packets
         self.src_bytes, self.dst_bytes = self.dst_bytes, self.src_bytes
@@ -80,7 +80,7 @@ class _Open:
             if not from_src or not flags & _SYN:
                 # A lone SYN-ACK may be a scan; one that an ACK follows came from a server.
                 if self.awaits == _PROOF_OF_ROLE and flags & (_SYN | _ACK) == _ACK:
-                    self.turn()
+                    self.reverse()
                 self.awaits, self.idle_s = _OPEN, _TCP_IDLE_S
                 self.report_at = self.start + _REPORT_EVERY_S
         elif flags & _FIN:
@@ -111,17 +111,17 @@ class _Open:
 
 
 class FlowTable:
-    """Takes frames and the time; gives flows when they end, and every minute until then."""
+    """Takes frames and the time. A flow is reported when it ends, and every minute until then."""
 
     def __init__(self, tally: Tally) -> None:
         self.packets = 0
         self._tally = tally
         self._parser = PacketParser()
-        self._open: dict[bytes, _Open] = {}
+        self._open: dict[bytes, _OpenFlow] = {}
         self._ready: list[Flow] = []
         self._swept = -math.inf
         self._rows = 0
-        self._crowded_out = 0
+        self._evicted = 0
 
     def add(self, frames: Iterable[Frame]) -> None:
         parse, flows = self._parser.parse, self._open
@@ -141,7 +141,7 @@ class FlowTable:
             flow = flows.get(key)
             if flow is None or (flow.awaits == _NOTHING and flags & (_SYN | _ACK) == _SYN):
                 macs = frame[:12] if link_type == ETHERNET else b""
-                flow = self._begin(key, _Open(now, proto, src, dst, flags, macs))
+                flow = self._begin(key, _OpenFlow(now, proto, src, dst, flags, macs))
             elif flow.report_at == math.inf:
                 flow.start, flow.report_at = now, now + _REPORT_EVERY_S
             if from_src := src == flow.src:
@@ -158,7 +158,7 @@ class FlowTable:
                     flow.follow_tcp(flags, from_src=from_src)
 
     def advance(self, now: float) -> None:
-        """Let time pass. Flows are looked over once a second."""
+        """Advance the clock. Time-outs are checked once per second."""
         if now <= self._swept - _IDLE_S:  # The clock was set back, or two captures were joined.
             self.end_all()
         elif now < self._swept + 1:
@@ -185,15 +185,15 @@ class FlowTable:
         self._rows += len(flows)
         return stack_flows(flows, range(self._rows - len(flows), self._rows)) if flows else None
 
-    def report_crowding(self) -> None:
-        if count := self._crowded_out:
-            self._crowded_out = 0
-            self._tally.say(
+    def report_evictions(self) -> None:
+        if count := self._evicted:
+            self._evicted = 0
+            self._tally.warn(
                 f"more than {MAX_OPEN_FLOWS:,} flows were open at once, "
                 f"so {counted(count, 'flow')} ended early; no packet was lost"
             )
 
-    def _begin(self, key: bytes, flow: _Open) -> _Open:
+    def _begin(self, key: bytes, flow: _OpenFlow) -> _OpenFlow:
         if key in self._open:
             self._end(key)
         elif len(self._open) >= MAX_OPEN_FLOWS:
@@ -201,7 +201,7 @@ class FlowTable:
             oldest = sorted(self._open, key=lambda key: self._open[key].is_established())
             for old in islice(oldest, MAX_OPEN_FLOWS // 8):
                 self._end(old)
-                self._crowded_out += 1
+                self._evicted += 1
         self._open[key] = flow
         return flow
 

@@ -1,4 +1,4 @@
-"""JSON lines: decodes only the wanted keys, straight into structs."""
+"""Parses JSON lines, decoding only the wanted keys."""
 
 from contextlib import suppress
 from operator import attrgetter
@@ -52,13 +52,13 @@ class JsonLines:
 
 
 def find_keys(text: str) -> JsonLines | None:
-    """The parser for a file that starts so, if it holds JSON objects, one a line."""
+    """The parser for a file that starts with `text`, if it holds one JSON object per line."""
     lines = [line for line in text.split("\n", MAX_PREAMBLE_LINES)[:-1] if line.strip()]
     objects = []
     for line in lines:
         with suppress(*_NOT_JSON):
             objects.append(msgspec.json.decode(line, type=dict[str, msgspec.Raw]))
-    # One stray line of JSON does not make a table JSON, nor a title stop JSON from being it.
+    # A table may have a stray line of JSON, and a JSON file may have a title.
     if not objects or len(objects) < len(lines) / 4:
         return None
     return JsonLines(list(dict.fromkeys(name for record in objects for name in record)))

@@ -1,4 +1,4 @@
-"""Finds a file's label columns and turns them into `BENIGN` or a tidy class name."""
+"""Finds a file's label columns and maps their values to `BENIGN` or a class name."""
 
 import re
 import unicodedata
@@ -33,7 +33,7 @@ _ATTACK_VALUES = frozenset({"1", "true", "yes"})
 _UNLABELLED = frozenset({"", "unknown", "unlabeled", "unlabelled", "needmanuallabel", "cic"})
 
 
-def tidy(cell: str) -> str:
+def normalise_label(cell: str) -> str:
     """A label in lower case, single-spaced, and safe to show in a terminal."""
     words = unicodedata.normalize("NFKC", text(cell)[:MAX_NAME_CHARS]).lower().split()
     return "".join(filter(str.isprintable, " ".join(words))).removesuffix(".")
@@ -41,7 +41,7 @@ def tidy(cell: str) -> str:
 
 @dataclass
 class LabelChoice:
-    """What the user said about labels, and which of their benign values have turned up."""
+    """The user's label column and benign values, and which of those values have been seen."""
 
     column: str | None = None
     benign: Sequence[str] = ()
@@ -62,7 +62,7 @@ class Labeller:
         sample: Mapping[str, NDArray[Any]] | None = None,
     ) -> None:
         self._choice = choice
-        self._benign = {tidy(value) for value in choice.benign} or _BENIGN_VALUES
+        self._benign = {normalise_label(value) for value in choice.benign} or _BENIGN_VALUES
         self._aliases = aliases
         by_key = {key(name): name for name in names}
         self.columns = [by_key[key(name)] for name in known if key(name) in by_key]
@@ -73,7 +73,7 @@ class Labeller:
                     f"{source}: has no label column {quoted(choice.column)}; "
                     f"its last columns are {listed(list(by_key.values())[-8:])}"
                 )
-            # A known class column can be blank on benign rows, so it keeps its partner.
+            # A known class column can be blank on benign rows, so the verdict column is kept too.
             if chosen not in self.columns[1:]:
                 self.columns = [chosen]
         elif not self.columns:
@@ -91,7 +91,7 @@ class Labeller:
         return labels
 
     def _name(self, cell: str) -> str:
-        name = tidy(cell)
+        name = normalise_label(cell)
         if name in self._benign:
             self._choice.seen.add(name)
             return BENIGN
@@ -112,6 +112,7 @@ def _obvious_columns(by_key: Mapping[str, str], sample: Mapping[str, NDArray[Any
     classes += [
         by_key[name]
         for name in _MAYBE_COLUMNS
-        if name in by_key and BENIGN_WORDS & set(map(tidy, set(sample.get(by_key[name], ()))))
+        if name in by_key
+        and BENIGN_WORDS & set(map(normalise_label, set(sample.get(by_key[name], ()))))
     ]
     return list(dict.fromkeys(verdicts[:1] + classes))[: 2 if verdicts else 1]

@@ -1,4 +1,4 @@
-"""One frame's link, IP and transport headers. No payload is ever looked at."""
+"""Parses one frame's link, IP and transport headers. It never reads a payload."""
 
 import struct
 from collections.abc import Callable

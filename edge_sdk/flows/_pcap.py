@@ -1,4 +1,4 @@
-"""The pcap and pcapng containers."""
+"""Reads the pcap and pcapng file formats."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ _INTERFACE, _OBSOLETE_PACKET, _SIMPLE_PACKET, _PACKET = 1, 2, 3, 6
 _RESOLUTION_OPTION, _OFFSET_OPTION = 9, 14
 
 
-class _BrokenError(Exception):
+class _DamagedCaptureError(Exception):
     """A length is wrong, so nothing after it can be found."""
 
 
@@ -44,14 +44,14 @@ def read_capture(blocks: Iterable[bytes], tally: Tally) -> Iterator[Batch]:
             while batch := table.take(BATCH_FLOWS):
                 yield batch
         if rest:
-            tally.say(f"is cut off after packet {table.packets:,}; read what comes before that")
-    except (_BrokenError, struct.error) as error:
-        cause = error if isinstance(error, _BrokenError) else "a block is too short"
-        tally.say(f"is damaged after packet {table.packets:,} ({cause}); read what comes before")
+            tally.warn(f"is cut off after packet {table.packets:,}; read what comes before that")
+    except (_DamagedCaptureError, struct.error) as error:
+        cause = error if isinstance(error, _DamagedCaptureError) else "a block is too short"
+        tally.warn(f"is damaged after packet {table.packets:,} ({cause}); read what comes before")
     table.end_all()
     while batch := table.take(BATCH_FLOWS):
         yield batch
-    table.report_crowding()
+    table.report_evictions()
     if isinstance(container, _Pcapng):
         container.report_unread(table.packets)
 
@@ -63,8 +63,10 @@ def _unsupported(link_type: int) -> str:
     )
 
 
-def _too_long(length: int) -> _BrokenError:
-    return _BrokenError(f"a record claims {length:,} bytes; the limit is {MAX_PACKET_BYTES:,}")
+def _too_long(length: int) -> _DamagedCaptureError:
+    return _DamagedCaptureError(
+        f"a record claims {length:,} bytes; the limit is {MAX_PACKET_BYTES:,}"
+    )
 
 
 class _Pcap:
@@ -100,7 +102,7 @@ class _Pcap:
 
 class _PcapngInterface(NamedTuple):
     link_type: int
-    ticks_a_second: int
+    ticks_per_second: int
     offset_s: int
 
 
@@ -124,7 +126,7 @@ class _Pcapng:
             if length > MAX_PACKET_BYTES:
                 raise _too_long(length)
             if length < 12 or length % 4:
-                raise _BrokenError(f"a block claims {length} bytes")
+                raise _DamagedCaptureError(f"a block claims {length} bytes")
             if at + length > size:
                 break
             if kind == _INTERFACE:
@@ -141,7 +143,7 @@ class _Pcapng:
             cause = _unsupported(self._unread_link)
             if not packets_read:
                 raise InputError(f"{self._tally.source}: {cause}")
-            self._tally.say(f"skipped {counted(self._unread, 'packet')}: {cause}", self._unread)
+            self._tally.warn(f"skipped {counted(self._unread, 'packet')}: {cause}", self._unread)
 
     def _frame(self, kind: int, body: bytes) -> Frame | None:
         if kind == _SIMPLE_PACKET:  # It has no time of its own.
@@ -152,25 +154,25 @@ class _Pcapng:
             number, high, low, length, wire_bytes = struct.unpack_from(fields, body)
             ticks, frame = high << 32 | low, body[20 : 20 + length]
         if number >= len(self._interfaces):
-            raise _BrokenError(f"a packet names interface {number}, which is not described")
-        link_type, ticks_a_second, offset_s = self._interfaces[number]
+            raise _DamagedCaptureError(f"a packet names interface {number}, which is not described")
+        link_type, ticks_per_second, offset_s = self._interfaces[number]
         if link_type not in LINKS:
             self._unread, self._unread_link = self._unread + 1, link_type
             return None
-        if ticks is not None and 0 <= (now := ticks / ticks_a_second + offset_s) <= MAX_SECONDS:
+        if ticks is not None and 0 <= (now := ticks / ticks_per_second + offset_s) <= MAX_SECONDS:
             self._now = now
         return self._now, link_type, frame, wire_bytes
 
     def _add_interface(self, body: bytes) -> None:
         if len(self._interfaces) == MAX_INTERFACES:
-            raise _BrokenError(f"it describes more than {MAX_INTERFACES:,} interfaces")
+            raise _DamagedCaptureError(f"it describes more than {MAX_INTERFACES:,} interfaces")
         (link_type,) = struct.unpack_from(self._order + "H", body)
-        at, ticks_a_second, offset_s = 8, 10**6, 0
+        at, ticks_per_second, offset_s = 8, 10**6, 0
         while at + 4 < len(body):
             option, length = struct.unpack_from(self._order + "HH", body, at)
             if option == _RESOLUTION_OPTION:
-                ticks_a_second = (2 if body[at + 4] & 0x80 else 10) ** (body[at + 4] & 0x7F)
+                ticks_per_second = (2 if body[at + 4] & 0x80 else 10) ** (body[at + 4] & 0x7F)
             elif option == _OFFSET_OPTION:
                 (offset_s,) = struct.unpack_from(self._order + "q", body, at + 4)
             at += 4 + (length + 3) // 4 * 4
-        self._interfaces.append(_PcapngInterface(link_type, ticks_a_second, offset_s))
+        self._interfaces.append(_PcapngInterface(link_type, ticks_per_second, offset_s))

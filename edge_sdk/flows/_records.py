@@ -1,4 +1,4 @@
-"""A block of parsed records, whose columns are converted a column at a time."""
+"""Converts a block of parsed records to arrays, one column at a time."""
 
 import math
 import re
@@ -29,7 +29,7 @@ _DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 
 
 class Records:
-    """Conversions return a value for every record, and strike out those that have none.
+    """Conversions return a value for every record, and clear `good` for the invalid ones.
 
     A cell is text or, from JSON, a number or None.
     """
@@ -53,7 +53,7 @@ class Records:
         self._decimal_comma = decimal_comma
 
     def skip(self, unwanted: NDArray[np.bool_]) -> None:
-        """Leave out records that are sound, but not flows."""
+        """Leave out records that are valid, but are not flows."""
         self.good &= ~unwanted
 
     def reject(self, damaged: NDArray[np.bool_], column: str, cause: str) -> None:
@@ -69,16 +69,16 @@ class Records:
     ) -> NDArray[Any]:
         """Apply `parse` once to each distinct cell."""
         cells = self.columns[column]
-        values, faults = {}, {}
+        values, errors = {}, {}
         for cell in set(cells):
             try:
                 values[cell] = parse("" if cell is None else str(cell))
             except ValueError as error:
                 values[cell] = "" if dtype is object else math.nan
-                faults[cell] = str(error)
-        if faults:
-            damaged = np.fromiter(map(faults.__contains__, cells), bool, len(cells))
-            cause = faults.get(cells[np.argmax(damaged & self.good)], "")
+                errors[cell] = str(error)
+        if errors:
+            damaged = np.fromiter(map(errors.__contains__, cells), bool, len(cells))
+            cause = errors.get(cells[np.argmax(damaged & self.good)], "")
             self.reject(damaged, column, cause)
         return np.fromiter(map(values.__getitem__, cells), dtype, len(cells))
 

@@ -1,15 +1,16 @@
-"""A sensor's records to canonical flows, by its entry in sensors.toml."""
+"""Converts a sensor's records to canonical flows, by its entry in sensors.toml."""
 
 import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.flows import _values
 from edge_sdk.flows._direction import ICMP_COUNTERPARTS
-from edge_sdk.flows._formats import SENSORS, Sensor
 from edge_sdk.flows._records import Floats, Records
 from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import FLOWS, Batch
@@ -18,9 +19,48 @@ from edge_sdk.text import listed, quoted
 
 _TEXT_FIELDS = {"event", "proto", "ip_proto", "src_ip", "dst_ip", "src_mac", "device"}
 _ETHERNET_BYTES = 14
-_ROWS_TO_JUDGE_LINK = 1_000
+_ROWS_TO_INFER_LINK = 1_000
 _SPREADSHEET_DAYS = 36_526, 73_051  # from 2000 to 2100
 _COUNTERPART = np.array([ICMP_COUNTERPARTS.get(kind, -1) for kind in range(256)])
+
+
+class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How one sensor's records become canonical flows.
+
+    Attributes:
+        columns: For each canonical or auxiliary field, its names in this sensor's files.
+        optional: The same, for fields that a file may lack.
+        json_keys: Top-level keys that mark its JSON form, if it has one.
+        only: For an auxiliary field, the value that marks a flow among other records.
+        not_ip: Protocols of records that are not IP flows.
+        ticks: How many units of `ts` or `duration` make a second, where that is not one.
+        dates: Whether its CSV usually has dates, which a spreadsheet may save as numbers of days.
+        day_first: Whether 01/02/2024 is in February.
+        layer: What its byte counts include.
+        icmp: Where ICMP's type and code are, if not where Zeek has them.
+        one_way: Whether each direction has its own record.
+        table_to_train: Whether to train on a labelled file's own columns, which hold more.
+        aliases: For each class, a pattern of its other names. The class "" means unlabelled.
+    """
+
+    columns: dict[str, tuple[str, ...]]
+    optional: dict[str, tuple[str, ...]] = {}
+    json_keys: tuple[str, ...] = ()
+    only: dict[str, str] = {}
+    not_ip: tuple[str, ...] = ()
+    ticks: dict[str, int] = {}
+    dates: bool = False
+    day_first: bool = False
+    layer: Literal["ip", "frame", "payload"] = "ip"
+    icmp: Literal["fields", "src_port", "dst_port"] | None = None
+    one_way: bool = False
+    table_to_train: bool = False
+    aliases: dict[str, str] = {}
+
+
+SENSORS = msgspec.toml.decode(
+    Path(__file__).with_name("sensors.toml").read_bytes(), type=dict[str, Sensor]
+)
 
 
 def match_header(names: list[str]) -> tuple[Sensor, dict[str, str]] | None:
@@ -33,7 +73,7 @@ def match_header(names: list[str]) -> tuple[Sensor, dict[str, str]] | None:
 
 
 def match_keys(names: list[str]) -> tuple[Sensor, dict[str, str]] | None:
-    """The same for JSON, where any record may omit a key that later ones have."""
+    """As `match_header`, for JSON, where any record may omit a key that later ones have."""
     for sensor in SENSORS.values():
         if sensor.json_keys and set(names).issuperset(sensor.json_keys):
             fields = sensor.columns | sensor.optional
@@ -75,15 +115,15 @@ class SensorColumns:
         sensor: Sensor,
         columns: dict[str, str],
         link_bytes: int | None,
-        say: Callable[[str], object],
+        warn: Callable[[str], object],
     ) -> None:
         self.wanted = {column: field not in _TEXT_FIELDS for field, column in columns.items()}
         self._sensor = sensor
         self._columns = columns
         self._link_bytes = link_bytes
         self._rows_seen = 0
-        self._met_days = False
-        self._say = say
+        self._warned_of_days = False
+        self._warn = warn
 
     def __call__(self, records: Records) -> Batch:
         sensor, columns = self._sensor, self._columns
@@ -142,13 +182,13 @@ class SensorColumns:
         days = (ts >= _SPREADSHEET_DAYS[0]) & (ts < _SPREADSHEET_DAYS[1]) & records.good
         if not days.any():
             return
-        if not self._met_days:
-            self._met_days, column = True, self._columns["ts"]
+        if not self._warned_of_days:
+            self._warned_of_days, column = True, self._columns["ts"]
             reading = "a spreadsheet's date"
             if not self._sensor.dates:
                 reading = f"seconds: if it is {reading}, save it as 2024-01-31 23:59:59"
             cell = records.columns[column][days.argmax()]
-            self._say(f"{quoted(column)}: a time such as {quoted(cell)} is read as {reading}")
+            self._warn(f"{quoted(column)}: a time such as {quoted(cell)} is read as {reading}")
         if self._sensor.dates:
             ts[days] = list(map(_values.spreadsheet_time, ts[days].tolist()))
 
@@ -189,8 +229,8 @@ class SensorColumns:
         flows["dst_port"][icmp] = np.where(counterpart < 0, code, counterpart)[icmp]
 
     def _remove_link_headers(self, flows: Batch, good: NDArray[np.bool_]) -> None:
-        """Files do not say what link they were taken on: Ethernet, unless packets are too small."""
-        if self._link_bytes is None and self._rows_seen < _ROWS_TO_JUDGE_LINK:
+        """Files do not state their link type. Assume Ethernet, unless packets are too small."""
+        if self._link_bytes is None and self._rows_seen < _ROWS_TO_INFER_LINK:
             least = _ip_header_bytes(flows) + np.where(flows["proto"] == "tcp", 20, 8)
             too_small = np.zeros_like(good)
             for side in "src", "dst":
@@ -199,7 +239,7 @@ class SensorColumns:
             self._rows_seen += int(good.sum())
             if (too_small & good).sum() > good.sum() / 200:
                 self._link_bytes = 0
-                self._say("its packets are too small for Ethernet, so its bytes count as IP bytes")
+                self._warn("its packets are too small for Ethernet, so its bytes count as IP bytes")
         link = _ETHERNET_BYTES if self._link_bytes is None else self._link_bytes
         for side in "src", "dst":
             flows[f"{side}_bytes"] = np.maximum(
@@ -210,7 +250,7 @@ class SensorColumns:
         ip, tcp = _ip_header_bytes(flows), flows["proto"] == "tcp"
         for side in "src", "dst":
             packets = flows[f"{side}_packets"]
-            # The stated header lengths can overflow, so hold them to what TCP allows.
+            # The stated header lengths can overflow, so clamp them to what TCP allows.
             stated = records.numbers(self._columns[f"{side}_headers"], whole=True)
             headers = np.fmin(np.fmax(stated, 20 * packets), 60 * packets).astype(np.int64)
             flows[f"{side}_bytes"] += ip * packets + np.where(tcp, headers, 8 * packets)

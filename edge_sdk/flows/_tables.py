@@ -1,16 +1,17 @@
-"""Tables keep their own columns: which are features, of what kind, and under what names."""
+"""Chooses which of a table's columns are features, and converts them."""
 
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows import _values
-from edge_sdk.flows._formats import TABLES, KnownTable
-from edge_sdk.flows._labels import BENIGN_WORDS, tidy
+from edge_sdk.flows._labels import BENIGN_WORDS, normalise_label
 from edge_sdk.flows._records import Records
 from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import BENIGN, Batch, Layout
@@ -37,10 +38,43 @@ _IDENTIFYING_VALUE = re.compile(
     r"|(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?|.*\b\d\d?:\d\d:\d\d\b.*",
     re.IGNORECASE,
 )
-_MOST = 0.8
+_KIND_SHARE = 0.8
 """The share of a column's filled cells that decides its kind; the rest count as damage."""
 _ENOUGH_ROWS = 50
-"""With fewer, a column can look like an id or mirror the label by chance."""
+"""With fewer, a column can look like an id or leak the label by chance."""
+
+
+class KnownTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What is known of a public data set. Its remaining numeric columns are features.
+
+    Attributes:
+        marks: Columns that, together, only this set has.
+        header: All columns in order, for copies without a header.
+        headerless: The widths that such copies have.
+        labels: The column that says benign or not, then any that names the class.
+        label_in_name: A pattern whose group is the label, for a set with one file per class.
+        aliases: As for a sensor.
+        leave_out: Columns that identify a row or give its label away.
+        categories, ports, ordered, host, context: As in `Layout`.
+    """
+
+    marks: tuple[str, ...] = ()
+    header: tuple[str, ...] = ()
+    headerless: tuple[int, ...] = ()
+    labels: tuple[str, ...] = ()
+    label_in_name: str | None = None
+    aliases: dict[str, str] = {}
+    leave_out: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    ports: tuple[str, ...] = ()
+    ordered: bool = False
+    host: str | None = None
+    context: tuple[str, ...] = ()
+
+
+TABLES = msgspec.toml.decode(
+    Path(__file__).with_name("tables.toml").read_bytes(), type=dict[str, KnownTable]
+)
 
 
 def known_table(names: Iterable[str]) -> tuple[str, KnownTable]:
@@ -56,7 +90,7 @@ def infer_layout(
     sample: Batch,
     label_columns: list[str],
     labels: NDArray[Any] | None,
-    say: Callable[[str], object],
+    warn: Callable[[str], object],
 ) -> Layout:
     """Choose a table's features from a sample of its rows, as text, and their labels."""
     name, table = known_table(sample)
@@ -72,11 +106,11 @@ def infer_layout(
     if not kinds.keys() & {"number", "category", "port"}:
         raise InputError(f"{source}: has no column to learn from, besides labels and identifiers")
     if "identifier" in kinds:
-        say(
+        warn(
             f"left out columns that identify a host, row or time: {listed(kinds['identifier'], 20)}"
         )
     if "leak" in kinds:
-        say(f"left out columns that give the label away: {listed(kinds['leak'], 20)}")
+        warn(f"left out columns that give the label away: {listed(kinds['leak'], 20)}")
 
     numbers = {key(column): column for column in kinds.get("number", ())}
     return Layout(
@@ -99,7 +133,7 @@ def _kind(column: str, cells: NDArray[Any], labels: NDArray[Any] | None, *, know
     filled = cells[cells != ""].tolist()
     distinct = set(filled)
     numbers = {cell: value for cell in distinct if (value := _number(cell)) is not None}
-    numeric = sum(map(numbers.__contains__, filled)) >= _MOST * len(filled)
+    numeric = sum(map(numbers.__contains__, filled)) >= _KIND_SHARE * len(filled)
     if known:
         return "number" if numeric else ""
     if _PORT_NAME.fullmatch(words):
@@ -112,9 +146,9 @@ def _kind(column: str, cells: NDArray[Any], labels: NDArray[Any] | None, *, know
             return "identifier"
     else:
         shaped = sum(bool(_IDENTIFYING_VALUE.fullmatch(cell[:100])) for cell in distinct)
-        if shaped >= _MOST * len(distinct) or len(distinct) == len(cells) >= _ENOUGH_ROWS:
+        if shaped >= _KIND_SHARE * len(distinct) or len(distinct) == len(cells) >= _ENOUGH_ROWS:
             return "identifier"
-    if labels is not None and _mirrors(cells, labels, numeric=numeric):
+    if labels is not None and _leaks_label(cells, labels, numeric=numeric):
         return "leak"
     return "number" if numeric and filled else "category"
 
@@ -136,14 +170,14 @@ def _is_counter_or_clock(values: NDArray[np.float64], words: str) -> bool:
     return bool((np.diff(values) > 0).all() and (values % 1 == 0).all())
 
 
-def _mirrors(cells: NDArray[Any], labels: NDArray[Any], *, numeric: bool) -> bool:
+def _leaks_label(cells: NDArray[Any], labels: NDArray[Any], *, numeric: bool) -> bool:
     """Whether benign rows share one value that no attack has, as in a second label column."""
     benign, attacks = set(cells[labels == BENIGN]), set(cells[(labels != BENIGN) & (labels != "")])
     if len(benign) != 1 or not attacks or benign & attacks:
         return False
     if len(cells) < _ENOUGH_ROWS:
-        return tidy(*benign) in BENIGN_WORDS
-    # A quantity may separate the classes honestly; a code is a small whole number.
+        return normalise_label(*benign) in BENIGN_WORDS
+    # A real quantity may separate the classes too, so only small integers count as codes.
     return not numeric or all(re.fullmatch(r"-?\d\d?|", cell) for cell in benign | attacks)
 
 
@@ -173,6 +207,6 @@ class TableColumns:
         ):
             for name in names:
                 batch[name] = values = records.numbers(self._columns[name], parse)
-                # CICFlowMeter's rate over no time is as unknown as a missing one.
+                # CICFlowMeter's rate is infinite for a flow of zero duration.
                 values[np.isinf(values)] = np.nan
         return batch

@@ -1,4 +1,4 @@
-"""One cell's text to its value. A function raises ValueError with the end of a sentence."""
+"""Parses one cell's text. A ValueError's message is worded to follow the quoted cell."""
 
 import math
 import re
@@ -37,7 +37,7 @@ _DATE = re.compile(
 
 
 def key(name: str) -> str:
-    """What is left of a column's name without its case and spacing."""
+    """A column's name without its case and spacing, for matching."""
     return re.sub(r"[\s_.\-\ufeff]+", "", name.casefold())
 
 
@@ -67,7 +67,7 @@ def mac(cell: str) -> str:
 
 
 def number(cell: str, separator: str = ",") -> float:
-    """A number as programs and spreadsheets write it; the file's separator settles `1,234`."""
+    """A number as programs and spreadsheets write it; the file's separator decides `1,234`."""
     with suppress(ValueError):
         return float(cell)
     cell = cell.strip().replace("\u2212", "-")  # the typographer's minus
@@ -109,7 +109,7 @@ def protocol(cell: str) -> str:
 
 
 def address(cell: str) -> str:
-    """The one usual spelling of an IP address, so that a host has one name in every format."""
+    """The canonical spelling of an IP address, so that a host has one name in every format."""
     family = socket.AF_INET6 if ":" in cell else socket.AF_INET
     cell = cell.strip()
     try:

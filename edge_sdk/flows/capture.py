@@ -1,10 +1,10 @@
-"""Flows from a live Linux interface, through AF_PACKET."""
+"""Captures flows from a live Linux interface, through AF_PACKET."""
 
 import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._flow_table import FlowTable, Frame
@@ -27,11 +27,11 @@ _LINK_TYPES = {
 }
 _TIMESPEC = struct.Struct("@ll")
 
-_PACKETS_A_POLL = 4_096
+_PACKETS_PER_POLL = 4_096
 
 
-class LiveCapture:
-    """Everything that an interface hears, as flows. Nothing blocks; use it from one thread.
+class LiveCapture(AbstractContextManager["LiveCapture"]):
+    """All of an interface's traffic, as flows. No call blocks. Use it from one thread.
 
     It only listens, in promiscuous mode, and copies only headers. Call `poll` at least once a
     second, and sooner when `fileno()` is readable.
@@ -92,8 +92,8 @@ class LiveCapture:
         statistics = self._socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8)
         if dropped := struct.unpack("II", statistics)[1]:
             self.dropped += dropped
-            self._tally.say(f"the kernel dropped {counted(dropped, 'packet')}", dropped)
-        self._table.report_crowding()
+            self._tally.warn(f"the kernel dropped {counted(dropped, 'packet')}", dropped)
+        self._table.report_evictions()
         self._tally.report()
         return self._table.take(BATCH_FLOWS)
 
@@ -105,9 +105,6 @@ class LiveCapture:
 
     def close(self) -> None:
         self._socket.close()
-
-    def __enter__(self) -> "LiveCapture":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -140,18 +137,18 @@ class LiveCapture:
         receive, buffers, room = self._socket.recvmsg_into, [buffer], socket.CMSG_SPACE(16)
         link_type = _LINK_TYPES.get(self._hardware, RAW_IP)
         self._drained = False
-        for _ in range(_PACKETS_A_POLL):
+        for _ in range(_PACKETS_PER_POLL):
             try:
-                wire_bytes, notes, _, sender = receive(buffers, room, socket.MSG_TRUNC)
+                wire_bytes, ancillary, _, sender = receive(buffers, room, socket.MSG_TRUNC)
             except OSError as error:
                 if not isinstance(error, BlockingIOError):
                     self._down = True
-                    self._tally.say(f"is not being captured: {error.strerror}")
+                    self._tally.warn(f"is not being captured: {error.strerror}")
                 self._drained = True
                 return
             # Loopback shows each packet twice, going out and coming in.
             if self._hardware != _ARPHRD_LOOPBACK or sender[2] != socket.PACKET_OUTGOING:
-                seconds, nanoseconds = _TIMESPEC.unpack(notes[0][2])
+                seconds, nanoseconds = _TIMESPEC.unpack(ancillary[0][2])
                 yield (
                     seconds + nanoseconds * 1e-9,
                     link_type,

@@ -1,4 +1,4 @@
-"""Single canonical flows, as firmware submits them and `fedward flows` prints them."""
+"""Validates single flows, and converts them to and from batches."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
@@ -65,7 +65,7 @@ _DTYPES = [
 
 
 def parse_flow(flow: FlowLike) -> Flow:
-    """Check a flow, a dict or a JSON line, and return a copy in the usual spellings.
+    """Check a flow, a dict or a JSON line, and return a copy in canonical spellings.
 
     Keys that a flow does not have, such as `label`, are ignored.
 
@@ -109,7 +109,7 @@ def stack_flows(flows: Sequence[Flow], rows: Iterable[int] | None = None) -> Bat
 
 
 def to_batch(flows: Iterable[FlowLike], *, on_problem: OnProblem = log_problem) -> Batch:
-    """A batch of the sound ones among `flows`, whose `row` is their place there, from 0."""
+    """A batch of the valid `flows`, in which `row` is each one's index, from 0."""
     tally = Tally("submitted flows", on_problem, record="flow", place="row")
     checked = {}
     for row, flow in enumerate(flows):
@@ -122,7 +122,7 @@ def to_batch(flows: Iterable[FlowLike], *, on_problem: OnProblem = log_problem) 
 
 
 def json_lines(batch: Batch) -> bytes:
-    """A batch of canonical flows as `parse_flow` and `read_flows` take them, one a line."""
+    """A batch of canonical flows as `parse_flow` and `read_flows` take them, one per line."""
     columns = [
         batch[name].tolist() if name in batch else repeat("")
         for name in _LabelledFlow.__struct_fields__

@@ -1,27 +1,45 @@
 """Follows a live log through rotation, truncation and restarts."""
 
+import gzip
+import hashlib
 import os
 import time
+import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from glob import escape
 from pathlib import Path
 
 import msgspec
 
 from edge_sdk.errors import InputError, decode_versioned
-from edge_sdk.flows._log_file import LogFile, Mark
 from edge_sdk.flows._pcap import is_capture
-from edge_sdk.flows._text import TextReader
+from edge_sdk.flows._text_reader import TextReader, decode
 from edge_sdk.flows.batches import concatenate
 from edge_sdk.flows.layout import FLOWS, Batch
+from edge_sdk.flows.limits import FOLLOWED_BYTES, MAX_LINE_BYTES
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem
 
 _VERSION = 1
-_BLOCKS_A_POLL = 8
+_BLOCKS_PER_POLL = 8
 _FINISHED_KEPT = 16
 _GRACE_S = 5
-"""How long a rotated file must be still, once a newer one has lines, to count as finished."""
+"""How long a rotated file must be idle, once a newer one has lines, to count as finished."""
+
+_HEAD_BYTES = 4096
+
+
+class Mark(msgspec.Struct, frozen=True, array_like=True):
+    """How far one file has been read. Its first bytes identify it, even renamed or gzipped."""
+
+    offset: int = 0
+    head: bytes = b""
+    line: int = 1
+    row: int = 0
+    header: str = ""
+
+    def matches(self, start: bytes) -> bool:
+        return self.head == _digest(start[: self.offset])
 
 
 class _Position(msgspec.Struct, frozen=True):
@@ -31,12 +49,116 @@ class _Position(msgspec.Struct, frozen=True):
     finished: tuple[Mark, ...] = ()
 
 
-class LogFollower:
-    """A sensor's log as it grows. Nothing blocks; use it from one thread.
+class _LogFile:
+    """One generation of a followed log: the live file, a renamed one, a copy or its gzip."""
+
+    def __init__(self, path: Path, text: TextReader, tally: Tally, now: float) -> None:
+        self.text = text
+        self.offset = 0
+        self.idle_since = now
+        self._tally = tally
+        self._raw = path.open("rb", buffering=0)
+        self._gzip = gzip.GzipFile(fileobj=self._raw) if path.suffix == ".gz" else None
+        self._decompressed = b""
+        self._head = b""
+        self._in_long_line = False
+        self._header = ""
+
+    @property
+    def backlog_bytes(self) -> int:
+        return max(self.stat().st_size - self.offset, 0)
+
+    def stat(self) -> os.stat_result:
+        return os.fstat(self._raw.fileno())
+
+    def start(self) -> bytes:
+        if not self._gzip:
+            return os.pread(self._raw.fileno(), _HEAD_BYTES, 0)
+        with suppress(zlib.error):
+            packed = os.pread(self._raw.fileno(), 4 * _HEAD_BYTES, 0)
+            return zlib.decompressobj(wbits=31).decompress(packed, _HEAD_BYTES)
+        return b""
+
+    def contains(self, mark: Mark) -> bool:
+        """Whether this file has the bytes that were read up to `mark`."""
+        long_enough = self._gzip is not None or self.stat().st_size >= mark.offset
+        return long_enough and mark.matches(self.start())
+
+    def mark(self) -> Mark:
+        text = self.text
+        return Mark(
+            self.offset, _digest(self._head), text.line, text.row, text.header or self._header
+        )
+
+    def mark_of_start(self) -> Mark:
+        start = self.start()
+        return Mark(len(start), _digest(start), row=len(start.splitlines()[1:]))
+
+    def resume(self, mark: Mark) -> None:
+        self.offset, self._head = mark.offset, self.start()[: mark.offset]
+        self._header = mark.header
+        self.text.line, self.text.row = mark.line, mark.row
+
+    def advance(self, batches: list[Batch], *, last: bool = False) -> bool:
+        """Add the next block's flows; False if it had no whole line. `last` ends a partial one."""
+        block = self._read(FOLLOWED_BYTES)
+        if len(block) == FOLLOWED_BYTES and b"\n" not in block:
+            block = self._read(MAX_LINE_BYTES)
+        end = len(block) if last else block.rfind(b"\n") + 1
+        lines = block[:end]
+        if not end and len(block) >= MAX_LINE_BYTES:
+            # NULs are the hole that a writer leaves when its file is truncated under it.
+            if not self._in_long_line and block.strip(b"\0"):
+                self._tally.damaged(self.text.line, f"is longer than {MAX_LINE_BYTES:,} bytes")
+                self._in_long_line = True
+            end = len(block)
+        elif end and self._in_long_line:
+            lines, self._in_long_line = lines.partition(b"\n")[2], False
+            self.text.line += 1
+            self.text.row += 1
+        if self.offset < _HEAD_BYTES:
+            self._head += block[: min(end, _HEAD_BYTES - self.offset)]
+        self.offset += end
+        self._decompressed = self._decompressed[end:]
+        if lines := lines.lstrip(b"\0"):
+            try:
+                batches += self._convert(decode(lines))
+            except InputError as error:
+                cause = str(error).removeprefix(f"{self._tally.source}: ")
+                self._tally.warn(cause, lines.count(b"\n"))
+            batches += self.text.flush()
+        return bool(end)
+
+    def _convert(self, lines: str) -> list[Batch]:
+        try:
+            return list(self.text.feed(lines))
+        except InputError:
+            if self.text.recognised or not self._header:
+                raise
+        # These lines are far below their header, or their writer's file was truncated under it.
+        self.text.line -= 1
+        return list(self.text.feed(self._header + lines))
+
+    def _read(self, size: int) -> bytes:
+        if not self._gzip:
+            return os.pread(self._raw.fileno(), size, self.offset)
+        # An archive can be seen while it is still being written.
+        with suppress(EOFError, zlib.error, gzip.BadGzipFile):
+            self._gzip.seek(self.offset + len(self._decompressed))
+            while piece := self._gzip.read1(max(size - len(self._decompressed), 0)):
+                self._decompressed += piece
+        return self._decompressed[:size]
+
+    def close(self) -> None:
+        self._raw.close()
+
+
+class LogFollower(AbstractContextManager["LogFollower"]):
+    """Reads a sensor's log as it grows. No call blocks. Use it from one thread.
 
     A new follower starts at the top of the file, which need not exist yet. Store `position`
-    together with what you made of each batch, and a follower that is given it goes on from
-    there, first through whatever was rotated in the meantime.
+    together with the results of each batch. A follower that is given a position resumes there,
+    and first reads any files that were rotated in the meantime.
 
     Raises:
         InputError: The path is not a regular file, or the position is damaged or too new.
@@ -60,13 +182,13 @@ class LogFollower:
         self._tally = Tally(str(path), on_problem)
         self._link_bytes = link_bytes
         self._clock = clock
-        self._logs: list[LogFile] = []
+        self._logs: list[_LogFile] = []
         self._unreadable = False
         stored = _load(position, str(path)) if position else _Position(_VERSION, time.time_ns())
         self._modified_ns = stored.modified_ns
         self._finished = list(stored.finished)
         self._header = stored.reading[-1].header if stored.reading else ""
-        self._unfound = [mark for mark in stored.reading if mark.offset]
+        self._missing = [mark for mark in stored.reading if mark.offset]
         if not position:
             # File times are coarse, and compressing an old generation can make it look new.
             for path in self._rotated(since_ns=0)[-_FINISHED_KEPT // 2 :]:
@@ -77,8 +199,8 @@ class LogFollower:
 
     @property
     def position(self) -> bytes:
-        """Just past everything that `poll` has returned; a kilobyte or so."""
-        reading = (*self._unfound, *(log.mark() for log in self._logs))
+        """The place just after the flows that `poll` has returned, in about a kilobyte."""
+        reading = (*self._missing, *(log.mark() for log in self._logs))
         position = _Position(_VERSION, self._modified_ns, reading, tuple(self._finished))
         return msgspec.msgpack.encode(position)
 
@@ -88,19 +210,19 @@ class LogFollower:
 
     def poll(self) -> Batch | None:
         """The next canonical flows, a few thousand at most, or None if there are none yet."""
-        self._look_around()
+        self._check_rotation()
         batches: list[Batch] = []
         for log in list(self._logs):
-            for _ in range(_BLOCKS_A_POLL):
+            for _ in range(_BLOCKS_PER_POLL):
                 if batches or not log.advance(batches):
                     break
-                log.still_since = self._clock()
+                log.idle_since = self._clock()
             else:
                 break
             if batches:
                 break
             superseded = log is not self._logs[-1] and self._logs[-1].offset
-            if superseded and self._clock() - log.still_since >= _GRACE_S:
+            if superseded and self._clock() - log.idle_since >= _GRACE_S:
                 log.advance(batches, last=True)
                 self._logs.remove(log)
                 self._finish(log, log.mark())
@@ -111,57 +233,56 @@ class LogFollower:
         for log in self._logs:
             log.close()
 
-    def __enter__(self) -> "LogFollower":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _look_around(self) -> None:
-        """Notice truncation and rotation, and find where unread lines have gone."""
+    def _check_rotation(self) -> None:
+        """Detect truncation and rotation, and find the files that hold unread lines."""
         if self._logs:
             self._header = self._logs[-1].mark().header
-        for log in [log for log in self._logs if not log.holds(log.mark())]:
-            self._lose(log)
+        for log in [log for log in self._logs if not log.contains(log.mark())]:
+            self._mark_missing(log)
         live = self._open_live()
         # A file that had no rows yet shows no sign of having been copied and truncated since.
         first_rows = any(not log.text.row and log.backlog_bytes for log in self._logs[-1:])
-        if not (live or first_rows or self._unfound):
+        if not (live or first_rows or self._missing):
             return
         if live:
             for log in list(self._logs):
                 # A longer copy can take a file's name, as under rsync.
-                if not log.stat().st_nlink and log.text.row and live.holds(log.mark()):
-                    self._lose(log)
-            live.resume(self._claim(live) or Mark(header=self._header))
+                if not log.stat().st_nlink and log.text.row and live.contains(log.mark()):
+                    self._mark_missing(log)
+            live.resume(self._recover_mark(live) or Mark(header=self._header))
             self._logs.append(live)
         for path in self._rotated(since_ns=self._modified_ns):
             with suppress(OSError):
-                self._adopt(self._open(path), place=len(self._logs) - bool(live or first_rows))
+                self._add_rotated(
+                    self._open(path), place=len(self._logs) - bool(live or first_rows)
+                )
         if live:
             # Every generation that has changed since then is now open or finished.
             self._modified_ns = min(log.stat().st_mtime_ns for log in self._logs)
-        if self._unfound:
-            self._unfound.clear()
-            self._tally.say(
+        if self._missing:
+            self._missing.clear()
+            self._tally.warn(
                 "was truncated or replaced, and no copy of it was found: "
                 "any lines that had not been read are lost"
             )
 
-    def _lose(self, log: LogFile) -> None:
-        self._unfound.append(log.mark())
+    def _mark_missing(self, log: _LogFile) -> None:
+        self._missing.append(log.mark())
         self._logs.remove(log)
         log.close()
 
-    def _claim(self, log: LogFile) -> Mark | None:
-        """The place to go on from, if this is a file that was lost."""
-        for mark in self._unfound:
-            if log.holds(mark):
-                self._unfound.remove(mark)
+    def _recover_mark(self, log: _LogFile) -> Mark | None:
+        """The place to resume at, if this is one of the missing files."""
+        for mark in self._missing:
+            if log.contains(mark):
+                self._missing.remove(mark)
                 return mark
         return None
 
-    def _open_live(self) -> LogFile | None:
+    def _open_live(self) -> _LogFile | None:
         """The file at the path, if it is a new one."""
         try:
             status = self._path.stat()
@@ -171,7 +292,7 @@ class LogFollower:
         except OSError as error:
             # Zeek creates the next file only when it has a line for it.
             if not isinstance(error, FileNotFoundError) and not self._unreadable:
-                self._tally.say(f"cannot be read: {error.strerror}")
+                self._tally.warn(f"cannot be read: {error.strerror}")
                 self._unreadable = True
             return None
         self._unreadable = False
@@ -193,11 +314,11 @@ class LogFollower:
                     found.append((status.st_mtime_ns, path))
         return [path for _, path in sorted(found)]
 
-    def _adopt(self, log: LogFile, *, place: int) -> None:
-        """Read a rotated file, unless it holds nothing new, like the gzip of one already seen."""
+    def _add_rotated(self, log: _LogFile, *, place: int) -> None:
+        """Read a rotated file, unless it has nothing new, like the gzip of one already seen."""
         start = log.start()
-        finished = any(mark.fits(start) for mark in self._finished)
-        mark = None if finished else self._claim(log)
+        finished = any(mark.matches(start) for mark in self._finished)
+        mark = None if finished else self._recover_mark(log)
         if finished or (not mark and any(other.start().startswith(start) for other in self._logs)):
             log.close()
         else:
@@ -207,11 +328,11 @@ class LogFollower:
     def _is_open(self, status: os.stat_result) -> bool:
         return any(os.path.samestat(status, log.stat()) for log in self._logs)
 
-    def _open(self, path: Path) -> LogFile:
+    def _open(self, path: Path) -> _LogFile:
         text = TextReader(self._tally, FLOWS, link_bytes=self._link_bytes)
-        return LogFile(path, text, self._tally, self._clock())
+        return _LogFile(path, text, self._tally, self._clock())
 
-    def _finish(self, log: LogFile, mark: Mark) -> None:
+    def _finish(self, log: _LogFile, mark: Mark) -> None:
         # Without a row, its first bytes are a header that other files share.
         if mark.row:
             self._finished = [*self._finished, Mark(mark.offset, mark.head)][-_FINISHED_KEPT:]
@@ -224,3 +345,7 @@ def _load(position: bytes, source: str) -> _Position:
         return decode_versioned(msgspec.msgpack.decode, position, _Position, what, _VERSION)
     except msgspec.DecodeError as error:
         raise InputError(f"{what} is damaged: {error}") from None
+
+
+def _digest(start: bytes) -> bytes:
+    return hashlib.blake2b(start, digest_size=16).digest()

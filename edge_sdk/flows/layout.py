@@ -1,4 +1,4 @@
-"""What a batch is, and how a detector says which of a file's columns it reads."""
+"""Defines a batch, and the layout that says which of a file's columns a detector reads."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ Batch = dict[str, NDArray[Any]]
 """Named columns of one length. Text is an object array of `str`; a missing number is NaN."""
 
 BENIGN = "benign"
-"""The `label` of a harmless row. Any other non-empty label names a class of attack."""
+"""The `label` of a benign row. Any other non-empty label names a class of attack."""
 
 
 class Layout(msgspec.Struct, frozen=True):

@@ -1,10 +1,10 @@
-"""How much input the readers take. docs/input.md says what happens past each limit."""
+"""Limits on input. The manual says what happens past each one."""
 
 BLOCK_BYTES = 1 << 19
-"""Read at a time, which bounds a batch."""
+"""Bytes per read, which bounds the size of a batch."""
 
 FOLLOWED_BYTES = 1 << 16
-"""The same for a live log. Parsing takes some fifteen times as much, and a daemon has little."""
+"""The same for a live log. Parsing needs about fifteen times as much memory."""
 
 MAX_LINE_BYTES = 1 << 20
 MAX_COLUMNS = 2_000

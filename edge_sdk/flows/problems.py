@@ -1,4 +1,4 @@
-"""What a reader says about input that it could use only in part."""
+"""Reports input that a reader could use only in part."""
 
 import logging
 from collections.abc import Callable
@@ -9,12 +9,12 @@ from edge_sdk.text import counted
 
 
 class Problem(msgspec.Struct, frozen=True):
-    """Something that a person should hear about; `str()` gives the line to show.
+    """A warning about input. `str()` gives the line to show.
 
     Attributes:
         source: The file or interface.
         message: The place and the cause.
-        lost: How many rows or packets it cost, where that is known.
+        lost: How many rows or packets were lost, where that is known.
     """
 
     source: str
@@ -54,7 +54,7 @@ class Tally:
             self._first = (place, cause)
         self.count += count
 
-    def say(self, message: str, lost: int = 0) -> None:
+    def warn(self, message: str, lost: int = 0) -> None:
         self._on_problem(Problem(self.source, message, lost))
 
     def report(self) -> None:
@@ -63,4 +63,4 @@ class Tally:
         if count:
             where = "at" if count == 1 else "the first at"
             damaged = counted(count, f"damaged {self._record}")
-            self.say(f"skipped {damaged}, {where} {self.first}", count)
+            self.warn(f"skipped {damaged}, {where} {self.first}", count)

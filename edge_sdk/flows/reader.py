@@ -1,23 +1,39 @@
 """Reads files, folders and standard input, whatever their format."""
 
+import gzip
+import io
 import os
+import re
+import sys
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
+from select import select as wait_for_io
+from typing import cast
 
 import numpy as np
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._files import Blocks, files_in, refuse_binary, whole_lines
-from edge_sdk.flows._labels import BENIGN_WORDS, LabelChoice, tidy
+from edge_sdk.flows._labels import BENIGN_WORDS, LabelChoice, normalise_label
 from edge_sdk.flows._pcap import is_capture, read_capture
-from edge_sdk.flows._text import TextReader, decode
+from edge_sdk.flows._text_reader import TextReader, decode
 from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
+from edge_sdk.flows.limits import BLOCK_BYTES, MAX_LINE_BYTES
 from edge_sdk.flows.problems import OnProblem, Problem, Tally, log_problem
 from edge_sdk.text import counted, listed
 
 Source = str | os.PathLike[str]
+
+_PIPE_WAIT_S = 0.2
+_UNSUPPORTED = {
+    (b"\x0c\xa5", b"\xa5\x0c"): "is a binary nfdump file: convert it with nfdump -r FILE -o csv",
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or a zip file: save or unpack it as CSV",
+    (b"\xfd7zXZ", b"BZh91AY", b"\x28\xb5\x2f\xfd"): "is compressed, but not by gzip: unpack it",
+    (b"PAR1",): "is a Parquet file: save it as CSV",
+}
 
 
 def read_flows(
@@ -34,7 +50,7 @@ def read_flows(
     Args:
         layout: The columns that a detector needs. Without it, a sensor's file gives canonical
             flows and a table gives its own columns.
-        on_problem: Hears of damaged rows, once a file, and of a file that is cut off.
+        on_problem: Called once per file for its damaged rows, and if a file is cut off.
         link_bytes: The link header's size, for sensors that count it. By default it is
             Ethernet's 14, or 0 if the file's packets are too small for that.
 
@@ -45,8 +61,8 @@ def read_flows(
         yield from _File(source, layout, on_problem, link_bytes=link_bytes)
         return
     # Sensors keep other logs beside their flow logs.
-    passed_over, any_read = [], False
-    for path in files_in(Path(source)):
+    skipped, any_read = [], False
+    for path in _files_in(Path(source)):
         started = False
         try:
             for batch in _File(path, layout or FLOWS, on_problem, link_bytes=link_bytes):
@@ -56,12 +72,12 @@ def read_flows(
         except InputError as error:
             if started:
                 raise
-            passed_over.append(error)
+            skipped.append(error)
     if not any_read:
-        example = f" ({passed_over[0]})" if passed_over else ""
+        example = f" ({skipped[0]})" if skipped else ""
         raise InputError(f"{source}: holds no flow logs{example}")
-    if passed_over:
-        message = f"passed over {counted(len(passed_over), 'file')}, such as {passed_over[0]}"
+    if skipped:
+        message = f"passed over {counted(len(skipped), 'file')}, such as {skipped[0]}"
         on_problem(Problem(str(source), message))
 
 
@@ -77,7 +93,7 @@ def read_labelled(
 
     Args:
         label: The label column, where it is not obvious.
-        benign: Its harmless values, where they are not obvious.
+        benign: Its benign values, where they are not obvious.
         layout: The training files' layout, when these are the test files.
 
     Raises:
@@ -87,22 +103,22 @@ def read_labelled(
     batches = []
     sources: list[str] = []
     for index, source in enumerate(paths):
-        for path in files_in(Path(source)) if Path(source).is_dir() else [source]:
+        for path in _files_in(Path(source)) if Path(source).is_dir() else [source]:
             file = _File(path, layout, on_problem, training=choice)
             try:
                 batch = _labelled_rows(file)
             except InputError as error:
-                if testing or not sources or file.layout_fits:
+                if testing or not sources or file.text.recognised:
                     raise
                 raise InputError(f"{error} (all files must be like {sources[0]})") from error
             batches.append({**batch, "file": np.full(len(batch["row"]), index, np.int64)})
             sources.append(str(path))
-            layout = file.layout
+            layout = file.text.layout
     if layout is None or not batches:
         raise InputError("no labelled files were given")
     rows = concatenate(batches, fill_missing=True)
 
-    absent = [value for value in benign if tidy(value) not in choice.seen]
+    absent = [value for value in benign if normalise_label(value) not in choice.seen]
     if testing and len(absent) < len(benign):
         absent = []
     if absent or not (testing or BENIGN in rows["label"]):
@@ -129,19 +145,23 @@ def _labelled_rows(file: "_File") -> Batch:
         and last not in labels[:-1]
         and any(whole != last and whole.startswith(last) for whole in {*labels, *BENIGN_WORDS})
     ):
-        file.tally.say("is cut off in its last row's label; read what comes before that row", 1)
+        file.tally.warn("is cut off in its last row's label; read what comes before that row", 1)
         batch = select(batch, slice(-1))
     labelled = batch["label"] != ""
     if not labelled.any():
         raise InputError(f"{source}: none of its rows has a label")
     if unlabelled := int((~labelled).sum()):
-        file.tally.say(f"left out {counted(unlabelled, 'row')} with no label", unlabelled)
+        file.tally.warn(f"left out {counted(unlabelled, 'row')} with no label", unlabelled)
         return select(batch, labelled)
     return batch
 
 
 class _File:
-    """One file's batches. Its `layout` is known once the first has come."""
+    """One file's batches.
+
+    Attributes:
+        text: Its text reader, whose `layout` is known once the first batch has been read.
+    """
 
     def __init__(
         self,
@@ -153,64 +173,130 @@ class _File:
         link_bytes: int | None = None,
     ) -> None:
         self.tally = Tally("standard input" if path == "-" else str(path), on_problem)
-        self._blocks = Blocks(str(path), self.tally)
-        self._text = TextReader(self.tally, layout, training=training, link_bytes=link_bytes)
-        self._on_problem = on_problem
+        self.text = TextReader(self.tally, layout, training=training, link_bytes=link_bytes)
         self.ends_mid_line = False
-        self._whole = training is not None
-
-    @property
-    def layout(self) -> Layout | None:
-        return self._text.layout
-
-    @property
-    def layout_fits(self) -> bool:
-        return self._text.recognised
+        self._path = str(path)
+        self._on_problem = on_problem
+        self._training = training is not None
+        self._gzip_ends_early = False
 
     def __iter__(self) -> Iterator[Batch]:
-        blocks = iter(self._blocks)
+        blocks = self._blocks()
         first = next(blocks, b"")
-        refuse_binary(first, self.tally.source)
-        blocks = chain([first], blocks)
-        if is_capture(first):
-            yield from self._read_capture(blocks)
-            return
-        any_rows = False
-        for batch in self._read_text(blocks):
-            any_rows = True
-            yield batch
-        if self.tally.count and not any_rows:
-            raise InputError(f"{self.tally.source}: has no usable row; {self.tally.first}")
-        self.tally.report()
+        for magics, advice in _UNSUPPORTED.items():
+            if first.startswith(magics):
+                raise InputError(f"{self.tally.source}: {advice}")
+        read = self._read_capture if is_capture(first) else self._read_text
+        yield from read(chain([first], blocks))
+
+    def _blocks(self) -> Iterator[bytes]:
+        """The file's bytes, decompressed if they are gzip."""
+        with ExitStack() as stack:
+            try:
+                raw = (
+                    sys.stdin.buffer
+                    if self._path == "-"
+                    else stack.enter_context(Path(self._path).open("rb"))
+                )
+            except OSError as error:
+                raise InputError(f"{self._path}: {error.strerror}") from error
+            file: io.BufferedReader | gzip.GzipFile = cast(io.BufferedReader, raw)
+            live = not raw.seekable()
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file, live = stack.enter_context(gzip.GzipFile(fileobj=raw)), False
+            block = bytearray()
+            try:
+                while piece := file.read1(BLOCK_BYTES - len(block)):
+                    block += piece
+                    # A pipe from a live sensor may not fill a block for hours.
+                    paused = live and not wait_for_io([file], [], [], _PIPE_WAIT_S)[0]
+                    if paused or len(block) == BLOCK_BYTES:
+                        yield bytes(block)
+                        block.clear()
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                self._gzip_ends_early = True
+                what = "cut off" if isinstance(error, EOFError) else "damaged"
+                self.tally.warn(f"the gzip file is {what}; read what comes before that")
+            if block:
+                yield bytes(block)
 
     def _read_capture(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
         source = self.tally.source
-        if self._whole:
+        if self._training:
             raise InputError(f"{source}: is a capture, which has no labels")
-        if self.layout and self.layout.name != FLOWS.name:
+        if (layout := self.text.layout) and layout.name != FLOWS.name:
             raise InputError(
-                f"{source}: is a capture, but the detector reads a table ({self.layout.name})"
+                f"{source}: is a capture, but the detector reads a table ({layout.name})"
             )
         packets = Tally(source, self._on_problem, record="packet", place="packet")
         yield from read_capture(blocks, packets)
         packets.report()
 
     def _read_text(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
+        any_rows = False
+        for batch in self._parse_text(blocks):
+            any_rows = True
+            yield batch
+        if self.tally.count and not any_rows:
+            raise InputError(f"{self.tally.source}: has no usable row; {self.tally.first}")
+        self.tally.report()
+
+    def _parse_text(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
         texts: Iterable[tuple[str, bool]] = (
             (decode(lines), lines.endswith((b"\n", b"\r")))
-            for lines in whole_lines(blocks, self.tally.source)
+            for lines in _whole_lines(blocks, self.tally.source)
         )
         later = None
-        if self._whole:
+        if self._training:
             texts = list(texts)
             later = [text for text, _ in texts[1:]]
         for text, ended in texts:
-            if not ended and self._blocks.cut_off:
+            if not ended and self._gzip_ends_early:
                 break
             damaged, self.ends_mid_line = self.tally.count, not ended
-            yield from self._text.feed(text, later=later)
+            yield from self.text.feed(text, later=later)
             if not ended and self.tally.count > damaged:
-                self.tally.say("is cut off in its last row; read what comes before that")
-        yield from self._text.flush()
-        if not self._text.recognised:
+                self.tally.warn("is cut off in its last row; read what comes before that")
+        yield from self.text.flush()
+        if not self.text.recognised:
             raise InputError(f"{self.tally.source}: is empty")
+
+
+def _whole_lines(blocks: Iterable[bytes], source: str) -> Iterator[bytes]:
+    """Blocks that end at a line break, and then the last line if it has no line break."""
+    rest = b""
+    for block in blocks:
+        end = block.rfind(b"\n") + 1 or block.rfind(b"\r") + 1
+        if len(rest) + (block.find(b"\n") + 1 if end else len(block)) > MAX_LINE_BYTES:
+            raise InputError(
+                f"{source}: has a line longer than the limit, {MAX_LINE_BYTES:,} bytes"
+            )
+        if end:
+            yield rest + block[:end]
+            rest = b""
+        rest += block[end:]
+    if rest:
+        yield rest
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """A folder's files, oldest first judging by their names."""
+    paths = [
+        path
+        for path in folder.rglob("*")
+        if path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        # Zeek's interim records of open connections, which conn.log counts again at their end.
+        and not path.name.startswith("open_conn")
+    ]
+    return sorted(paths, key=_age)
+
+
+def _age(path: Path) -> tuple[object, ...]:
+    stem, generation = path.name.removesuffix(".gz"), 0
+    # logrotate counts up with age (eve.json.2), and the live file has no number or date at all.
+    if numbered := re.fullmatch(r"(.*[a-z])\.([0-9]{1,3})", stem):
+        stem, generation = numbered[1], int(numbered[2])
+    place = str(path.parent / stem)
+    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(20), place)
+    return not re.search(r"\d", stem), padded, -generation

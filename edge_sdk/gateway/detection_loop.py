@@ -92,7 +92,7 @@ class DetectionLoop:
         size, findings = self._settings.limits.batch_flows, []
         for part in chunks(batch, size):
             began = time.thread_time()
-            opinions = self._panel.hear(part)
+            opinions = self._panel.score(part)
             each_us = 1e6 * (time.thread_time() - began) / len(opinions.p)
             self.inference_us += (each_us - self.inference_us) * (0.1 if self.inference_us else 1)
             findings += self.triage.take(part, opinions)

@@ -1,1 +1,1 @@
-"""From scored flows to incidents: their types, triage, grouping, rules and wording."""
+"""Turns scored flows into incidents: their types, triage, grouping, rules and wording."""

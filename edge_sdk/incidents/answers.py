@@ -10,16 +10,16 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
 
 QUIET_DAYS = 30
-"""For how long an answer of attack or benign settles its repeats. By then it has been learned."""
+"""Days for which an attack or benign answer covers repeats. By then it has been trained on."""
 _Line = Annotated[str, Meta(max_length=256)]
 
 
 class Answer(Struct, frozen=True, forbid_unknown_fields=True):
-    """An analyst's word on an incident. `allow` says nothing of harm, so it teaches nothing.
+    """An analyst's answer. `allow` does not say whether it is harmful, so it is not trained on.
 
     Attributes:
         class_: For an attack; by default, the incident's own.
-        until: The last day on which it settles repeats.
+        until: The last day on which it applies to repeats.
     """
 
     verdict: Literal["attack", "benign", "allow"]
@@ -32,7 +32,7 @@ class Answer(Struct, frozen=True, forbid_unknown_fields=True):
         return f"{self.verdict} {self.class_}".strip() + f" until {self.until}"
 
     def completed(self, suspected: str) -> "Answer":
-        """With its class and last day filled in. Raises `InputError` if it makes no sense."""
+        """A copy with its class and last day filled in. Raises `InputError` if it is invalid."""
         if self.verdict == "allow" and not self.until:
             raise InputError("to allow an incident, say until which day")
         if self.until and self.until < date.today():

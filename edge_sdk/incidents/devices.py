@@ -1,4 +1,4 @@
-"""Who a flow is from, whatever address it has today, and how much that device matters."""
+"""Identifies a flow's devices across changes of address, and gives their criticality."""
 
 import re
 import socket
@@ -19,16 +19,16 @@ Network = IPv4Network | IPv6Network
 Text = Annotated[str, Meta(min_length=1, max_length=256)]
 
 MISS_FACTORS = {"low": 0.4, "normal": 1.0, "high": 3.0, "critical": 10.0}
-"""What a device's criticality multiplies the cost of a miss by."""
+"""The factor on the cost of a miss, for each criticality."""
 
 _MAC = re.compile(r"[0-9a-f]{2}([-:][0-9a-f]{2}){5}|[0-9a-f]{4}(\.[0-9a-f]{4}){2}", re.IGNORECASE)
-_ADDRESSES_OF_A_DEVICE = 2  # an old lease and a new one; a MAC with more is a router's
+_MAX_DEVICE_ADDRESSES = 2  # an old lease and a new one; a MAC with more is a router's
 _MAX_PAIRS = 8192
-_PAIRS_A_BATCH = 256
+_PAIRS_PER_BATCH = 256
 
 
 class Device(Struct, frozen=True, forbid_unknown_fields=True):
-    """A device that the settings name. `address` may be a whole network of like devices."""
+    """A device that the settings name. `address` may be a whole network of similar devices."""
 
     name: Text
     id: str = ""
@@ -54,12 +54,12 @@ def as_network(text: str) -> Network | None:
 
 
 @lru_cache(maxsize=4096)
-def spelling(who: str) -> str:
+def spelling(text: str) -> str:
     """An address or a MAC as flows spell it. Any other text stays as it is."""
-    if _MAC.fullmatch(who):
-        return bytes.fromhex(re.sub("[-:.]", "", who)).hex(":")
-    network = as_network(who)
-    return str(network.network_address) if network and network.num_addresses == 1 else who
+    if _MAC.fullmatch(text):
+        return bytes.fromhex(re.sub("[-:.]", "", text)).hex(":")
+    network = as_network(text)
+    return str(network.network_address) if network and network.num_addresses == 1 else text
 
 
 @lru_cache(maxsize=8192)
@@ -88,7 +88,7 @@ def read_leases(text: str) -> dict[str, str]:
 
 
 class Directory:
-    """Names hosts.
+    """Maps addresses, MACs and ids to host names.
 
     Attributes:
         leases: Address to MAC. Any thread may replace it.
@@ -114,35 +114,37 @@ class Directory:
         self._last_seen_at: dict[str, str] = {}
 
     def observe(self, batch: Batch) -> None:
-        """Learn which MACs are routers', and so say nothing of who sent a flow."""
+        """Learn which MACs belong to routers, and so do not identify a flow's sender."""
         if "src_mac" not in batch:
             return
         if len(self._pairs) > _MAX_PAIRS:
             self._pairs, self._addresses, self._last_seen_at = set(), {}, {}
-            self._routers = set(islice(self._routers, _PAIRS_A_BATCH))
+            self._routers = set(islice(self._routers, _PAIRS_PER_BATCH))
         rows = ~among(batch["src_mac"], self._routers) & (batch["src_mac"] != "")
         pairs = zip(batch["src_mac"][rows].tolist(), batch["src_ip"][rows].tolist(), strict=True)
-        for mac, address in islice(set(pairs) - self._pairs, _PAIRS_A_BATCH):
+        for mac, address in islice(set(pairs) - self._pairs, _PAIRS_PER_BATCH):
             self._pairs.add((mac, address))
             if mac in self.names:
                 self._last_seen_at[address] = self.names[mac]
             elif "." in address and address != "0.0.0.0":  # a device has many IPv6 addresses
                 self._addresses[mac] = self._addresses.get(mac, 0) + 1
-                if self._addresses[mac] > _ADDRESSES_OF_A_DEVICE:
+                if self._addresses[mac] > _MAX_DEVICE_ADDRESSES:
                     self._routers.add(mac)
 
     def sources(self, flows: Batch) -> Texts:
         """Each source's name in the settings, else its id, its MAC, or its address."""
-        better = []
+        identifiers = []
         if "src_mac" in flows:
-            better.append(np.where(among(flows["src_mac"], self._routers), "", flows["src_mac"]))
+            identifiers.append(
+                np.where(among(flows["src_mac"], self._routers), "", flows["src_mac"])
+            )
         if "device" in flows:
-            better.append(flows["device"])
-        return self._identify(flows["src_ip"], better)
+            identifiers.append(flows["device"])
+        return self._identify(flows["src_ip"], identifiers)
 
     def targets(self, flows: Batch) -> Texts:
         targets = self._identify(flows["dst_ip"], [])
-        return _looked_up(self._last_seen_at, targets, targets)
+        return _look_up(self._last_seen_at, targets, targets)
 
     def miss_factors(self, hosts: Texts, addresses: Texts) -> NDArray[np.float64]:
         """For each host that the settings describe, its factor; NaN for the others."""
@@ -151,16 +153,16 @@ class Directory:
             factors[within(addresses, network)] = factor
         return np.fromiter(map(self.factors.get, hosts.tolist(), factors.tolist()), np.float64)
 
-    def _identify(self, addresses: Texts, better: list[Texts]) -> Texts:
+    def _identify(self, addresses: Texts, identifiers: list[Texts]) -> Texts:
         if self.leases:
-            better = [_looked_up(self.leases, addresses, repeat("")), *better]
+            identifiers = [_look_up(self.leases, addresses, repeat("")), *identifiers]
         hosts = addresses
-        for column in better:
+        for column in identifiers:
             hosts = np.where(column != "", column, hosts)
-        for column in (addresses, *better) if self.names else ():
-            hosts = _looked_up(self.names, column, hosts)
+        for column in (addresses, *identifiers) if self.names else ():
+            hosts = _look_up(self.names, column, hosts)
         return hosts
 
 
-def _looked_up(table: Mapping[str, str], keys: Texts, otherwise: Iterable[str]) -> Texts:
+def _look_up(table: Mapping[str, str], keys: Texts, otherwise: Iterable[str]) -> Texts:
     return np.fromiter(map(table.get, keys.tolist(), otherwise), object, len(keys))

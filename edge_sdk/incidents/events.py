@@ -1,4 +1,4 @@
-"""What people see of detection: incidents, and what a gateway says about itself."""
+"""Defines the events that people see: incidents, and a gateway's notices about itself."""
 
 from typing import Literal
 
@@ -23,18 +23,18 @@ class Example(Struct, frozen=True):
 class Incident(Struct, frozen=True, kw_only=True, tag="incident"):
     """Flagged flows that belong together, as they stood at one moment.
 
-    It is reported when it opens, now and then as it grows, and when it closes, under one `id`.
+    It is reported when it opens, periodically as it grows, and when it closes, under one `id`.
 
     Attributes:
         action: `intrusion`, or `refer` if an analyst should decide.
         class_: The commonest of `classes`, which counts its flows by their likeliest attack.
-        host: The source's name in the settings, else its id, MAC or address. Empty for a crowd
-            of sources, which are probably spoofed.
+        host: The source's name in the settings, else its id, MAC or address. Empty for many
+            sources, which are probably spoofed.
         sources: The first few source addresses; `peers` and `ports` are those of the other end.
         first: When its first flow began, in seconds since 1970.
         last: When its latest flow ended.
         p: The highest probability of an attack among its flows.
-        cost: What ignoring it is expected to cost: `p` times the cost of a miss on this device.
+        cost: The expected cost of ignoring it: `p` times the cost of a miss on this device.
         novel: Some of its flows are unlike all that the detector was trained on.
         reason: Why it was flagged, in a sentence.
     """
@@ -69,10 +69,10 @@ class Incident(Struct, frozen=True, kw_only=True, tag="incident"):
 
 
 class Notice(Struct, frozen=True, tag="notice"):
-    """Something about the gateway itself. A blind gateway must not look like a quiet one.
+    """An event about the gateway itself, so that a failure is not mistaken for quiet traffic.
 
     Attributes:
-        kind: docs/incidents.md lists them.
+        kind: The manual lists the kinds.
         count: How many flows, packets or events were lost, where some were.
     """
 

@@ -12,10 +12,10 @@ from edge_sdk.incidents.triage import IncidentWithRows, Triage
 
 def incidents_in(files: Iterable[Source], detector: Detector, triage: Triage) -> Iterator[Incident]:
     """Each incident once, as it closes. The files are one stream, in the order given."""
-    panel = Ensemble({"model": detector})
+    ensemble = Ensemble({"model": detector})
     for file in files:
         for batch in read_flows(file, FLOWS):
-            yield from _closed(triage.take(batch, panel.hear(batch)))
+            yield from _closed(triage.take(batch, ensemble.score(batch)))
     yield from _closed(triage.close_all())
 
 

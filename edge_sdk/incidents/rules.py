@@ -1,4 +1,4 @@
-"""Standing decisions about flagged flows: the allow-list, and analysts' answers."""
+"""Matches flagged flows against rules, which come from the allow-list and analysts' answers."""
 
 import re
 from datetime import date
@@ -13,7 +13,7 @@ from edge_sdk.incidents.devices import Directory, Text, Texts, as_network, spell
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True):
-    """Covers the flagged flows that match all of its parts.
+    """Covers the flagged flows that match all of its fields.
 
     Attributes:
         host: The source: an address, a network, a MAC, an id or a device's name.
@@ -31,9 +31,9 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if not (self.host or self.peer or self.class_ or self.port is not None):
             raise ValueError("it would cover every flow: give a host, a peer, a port or a class")
-        for who in self.host, self.peer:
-            if re.fullmatch(r"\d+(\.[\d*]+){2,}[-/\d.]*", who) and not as_network(who):
-                raise ValueError(f"{who!r} is not an IP address or network")
+        for name in self.host, self.peer:
+            if re.fullmatch(r"\d+(\.[\d*]+){2,}[-/\d.]*", name) and not as_network(name):
+                raise ValueError(f"{name!r} is not an IP address or network")
 
     def covers(self, flows: Batch, directory: Directory, today: date) -> NDArray[np.bool_]:
         """`flows` also has the columns `host`, `peer` and `class`."""
@@ -43,17 +43,19 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
         if self.class_:
             covered &= flows["class"] == self.class_
         if self.host and covered.any():
-            covered &= _is(self.host, flows["host"], flows["src_ip"], directory)
+            covered &= _matches_host(self.host, flows["host"], flows["src_ip"], directory)
         if self.peer and covered.any():
-            covered &= _is(self.peer, flows["peer"], flows["dst_ip"], directory)
+            covered &= _matches_host(self.peer, flows["peer"], flows["dst_ip"], directory)
         return covered
 
 
-def _is(who: str, hosts: Texts, addresses: Texts, directory: Directory) -> NDArray[np.bool_]:
-    if (network := as_network(who)) and network.num_addresses > 1:
+def _matches_host(
+    name: str, hosts: Texts, addresses: Texts, directory: Directory
+) -> NDArray[np.bool_]:
+    if (network := as_network(name)) and network.num_addresses > 1:
         return within(addresses, network)
-    who = spelling(who)
-    matches: NDArray[np.bool_] = addresses == who if network else hosts == who
-    if who in directory.names:
-        matches |= hosts == directory.names[who]
+    name = spelling(name)
+    matches: NDArray[np.bool_] = addresses == name if network else hosts == name
+    if name in directory.names:
+        matches |= hosts == directory.names[name]
     return matches

@@ -219,7 +219,7 @@ class Triage:
         known = among(flows["src_ip"], self._residents)
         if directory.factors:
             known |= among(flows["host"], directory.factors)
-        flows |= {"action": actions, "factor": factors, "stranger": ~known}
+        flows |= {"action": actions, "factor": factors, "unknown_source": ~known}
         flagged = actions != PASS
         self.counts.flagged += int(np.count_nonzero(flagged))
         return flows if flagged.all() else select(flows, flagged)

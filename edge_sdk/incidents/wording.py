@@ -1,4 +1,4 @@
-"""An explanation in words, with units: "new port on 15 of the last 16 flows; usually 0"."""
+"""Puts an explanation into words: "new port on 15 of the last 16 flows; usually 0"."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from edge_sdk.detect.detector import Reason
 from edge_sdk.text import format_bytes, format_number, format_seconds
 
-_MOST = 3
+_MAX_REASONS = 3
 _Unit = Callable[[float], str]
 
 
@@ -27,8 +27,8 @@ _FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
     (r"dst_packets", "Packets received", "packets received: {}", format_number),
     (r"src_bytes", "Bytes sent", "sent {}", format_bytes),
     (r"dst_bytes", "Bytes received", "received {}", format_bytes),
-    (r"src_packet_bytes", "Size of packets sent", "sent {} a packet", format_bytes),
-    (r"dst_packet_bytes", "Size of packets received", "received {} a packet", format_bytes),
+    (r"src_packet_bytes", "Size of packets sent", "sent {} per packet", format_bytes),
+    (r"dst_packet_bytes", "Size of packets received", "received {} per packet", format_bytes),
     (r"dst_port", "Service port", "to port {}", _port),
     (r"proto", "Protocol", "over {}", format_number),
     (r"gap", "Time since host's last flow", "{} since the host's previous flow", format_seconds),
@@ -54,11 +54,11 @@ _FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
     (r"new_ports_(\d+)", "New ports", r"new port on {} of the last \1 flows", format_number),
     (r"unanswered_(\d+)", "Unanswered", r"no answer to {} of the last \1 flows", format_number),
     (r"mean_gap_(\d+)", "Mean gap", r"one flow every {} over the last \1", format_seconds),
-    (r"mean_src_bytes_(\d+)", "Mean sent", r"sent {} a flow over the last \1", format_bytes),
+    (r"mean_src_bytes_(\d+)", "Mean sent", r"sent {} per flow over the last \1", format_bytes),
     (
         r"mean_dst_bytes_(\d+)",
         "Mean received",
-        r"received {} a flow over the last \1",
+        r"received {} per flow over the last \1",
         format_bytes,
     ),
     (r"mean_duration_(\d+)", "Mean duration", r"the last \1 flows lasted {} each", format_seconds),
@@ -67,7 +67,7 @@ _WORDS = {"src": "sent", "dst": "received"}
 
 
 class Wording(NamedTuple):
-    """How people are told of a flow's feature: in a table or chart, and in a sentence."""
+    """How a feature is shown: as a heading in a table or chart, and in a sentence."""
 
     heading: str
     phrase: str
@@ -98,13 +98,15 @@ def in_words(reason: Reason) -> str:
     )
     if value is None and reason.feature == "gap":
         return "the host's first flow"
-    said = phrase.format("unknown" if value is None else value)
-    return f"{said}; usually {usual}" if usual else said
+    text = phrase.format("unknown" if value is None else value)
+    return f"{text}; usually {usual}" if usual else text
 
 
 def sentence(top: Sequence[Reason], novel: bool = False) -> str:
-    """The few features that spoke most for an attack."""
-    parts = [in_words(each) for each in [each for each in top if each.contribution > 0][:_MOST]]
+    """The features that raised the probability of an attack most, as sentences."""
+    parts = [
+        in_words(each) for each in [each for each in top if each.contribution > 0][:_MAX_REASONS]
+    ]
     if novel:
         parts.insert(0, "unlike any traffic that the detector was trained on")
     parts = parts or ["no single feature stands out"]

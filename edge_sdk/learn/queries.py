@@ -198,7 +198,7 @@ class _Scoring(Query, frozen=True, kw_only=True):
     def candidate(self, model: bytes) -> Scorer:
         """As `scorer`, for the model whose classes and features the counts are laid out by."""
         scorer = self.scorer(model)
-        if (scorer.model.classes, len(scorer.players)) != (self.classes, self.players):
+        if (scorer.model.classes, len(scorer.features)) != (self.classes, self.players):
             raise ProtocolError("the task's model has other classes or features than it says")
         return scorer
 

@@ -299,7 +299,7 @@ class Unobserved:
         outputs = outputs_one_by_one(scorer, cells) if self._multiplier else scorer.outputs(cells)
         actions = Costs().decide(scorer.probabilities[outputs[:, 0]])
         counts = {
-            "features": [_binned(cells, encoding) for encoding in scorer.players.values()],
+            "features": [_binned(cells, encoding) for encoding in scorer.features.values()],
             "outputs": np.bincount(outputs[:, 0].view(np.uint8), minlength=256),
             "actions": np.bincount(actions, minlength=len(ACTIONS)),
         }
@@ -312,7 +312,7 @@ class Unobserved:
 def explained(scorer: Scorer, alerts: Cells) -> Counts:
     """Histograms of the alerts' faithfulness, and of the ranks that each feature held."""
     attributions = [scorer.attribute(row) for row in alerts]
-    ranks = np.zeros((len(scorer.players), TOP), np.int64)
+    ranks = np.zeros((len(scorer.features), TOP), np.int64)
     for attribution in attributions:
         top = attribution.order[:TOP]
         ranks[top, np.arange(len(top))] += 1

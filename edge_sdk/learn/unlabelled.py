@@ -22,7 +22,7 @@ from edge_sdk.learn.rows import OTHER, Rows, label_indexes
 from edge_sdk.models.export import export_graph
 from edge_sdk.models.networks import network_for
 from edge_sdk.synthetic.attacks import ATTACKS, attack_flows
-from edge_sdk.synthetic.benign import benign_flows, failed_calls
+from edge_sdk.synthetic.benign import benign_flows, failed_connections
 
 CLASSES = (BENIGN, *ATTACKS, OTHER)
 """A fleet's classes, unless it chooses its own."""
@@ -126,7 +126,7 @@ def _take(
     generated = (
         attack_flows(own, flows=_ATTACK_FLOWS, seed=seed),
         benign_flows(own, flows=_ERRAND_FLOWS, seed=seed + 1),
-        failed_calls(own, rng),
+        failed_connections(own, rng),
     )
     thinned = (g | {"kept": rng.integers(_KEEP_EVERY, size=len(g["ts"])) == 0} for g in generated)
     played = in_time_order([own, *thinned])

@@ -1,1 +1,1 @@
-"""Generated traffic: attacks and benign flows to train on where there are no labels."""
+"""Generates attacks and benign flows, to train on where there are no labels."""

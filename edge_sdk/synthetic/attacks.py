@@ -1,17 +1,13 @@
-"""Generated attacks, launched from a site's own hosts, for training where nobody has labels.
+"""Generates attacks from a site's own hosts, for training where nobody has labels.
 
 The tactics describe how each kind of attack looks in flow records in general, with wide ranges.
-None is fitted to a capture: a detector trained on such a fit would be tested on its own answers.
+None is fitted to a capture: a detector trained on such a fit would be tested on its training data.
 """
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows.batches import in_time_order, text_column
 from edge_sdk.flows.layout import BENIGN, Batch
-from edge_sdk.synthetic.episodes import SWEEP, Family, Tactic, launch
-from edge_sdk.synthetic.exchanges import Exchange
-
-__all__ = ["ATTACKS", "LOGINS", "attack_flows", "with_attacks"]
-
+from edge_sdk.synthetic.episodes import SWEEP, Exchange, Family, Tactic, generate_episodes
 
 LOGINS = (21, 22, 22, 23, 23, 445, 1433, 1883, 2323, 3306, 3389, 5432, 5900)
 _WEB = (80, 80, 443, 443, 8000, 8080, 8443)
@@ -135,4 +131,6 @@ def attack_flows(ordinary: Batch, *, flows: int, seed: int = 0) -> Batch:
     """
     if flows < len(ATTACKS):
         raise InputError(f"expected at least {len(ATTACKS)} attack flows, got {flows}")
-    return launch(_FAMILIES, ordinary, flows=flows, seed=seed, blend_in=_FAMILIAR_PORT_SHARE)
+    return generate_episodes(
+        _FAMILIES, ordinary, flows=flows, seed=seed, own_port_share=_FAMILIAR_PORT_SHARE
+    )

@@ -23,7 +23,7 @@ def observe(rng, sigma, bins=range(5)):
 
     counts = {
         "variance": np.array(sigma**2),
-        "features": np.array([histogram(DRIFT_BINS, bins, ...) for _ in MODEL.schema.players()]),
+        "features": np.array([histogram(DRIFT_BINS, bins, ...) for _ in MODEL.schema.features()]),
         "outputs": histogram(256, OUTPUTS[:2], OUTPUTS),
         "actions": histogram(3, [0], ...),
         "faithfulness": np.zeros(FAITHFULNESS_BINS),

@@ -49,6 +49,15 @@ def test_the_cheapest_action_is_taken(costs, expected):
     assert [ACTIONS[action] for action in actions] == list(expected.values())
 
 
+def test_costs_are_set_at_load_and_cannot_be_assigned(model):
+    costs = Costs(referral=1e-6, miss=1e6, false_alarm=1e6)
+    detector = Detector(model, costs)
+    with pytest.raises(AttributeError):
+        detector.costs = Costs()
+    assert detector.costs == costs
+    assert set(detector.score(table()).actions) == {"refer"}
+
+
 def test_an_explanation_names_the_cause_in_the_rows_own_units(model):
     detector, batch = Detector(model), table(seed=2)
     row = list(batch["label"]).index("exfiltration")
@@ -68,7 +77,7 @@ def test_attributions_are_the_exact_shapley_values_on_few_features(model):
     scorer, cells = detector.scorer, detector.score(batch).features.cells
     columns = {"size": [0], "rate": [1], "noise": [2], "port": [3, 4], "kind": [5]}
     for row in cells:
-        exact = dict.fromkeys(scorer.players, 0.0)
+        exact = dict.fromkeys(scorer.features, 0.0)
         for order in permutations(columns):
             path = np.tile(
                 np.array([e.baseline for e in model.schema.encodings], np.uint16), (6, 1)
@@ -81,15 +90,15 @@ def test_attributions_are_the_exact_shapley_values_on_few_features(model):
         assert scorer.attribute(row).contributions == pytest.approx(list(exact.values()), abs=1e-6)
 
 
-@pytest.mark.parametrize("players", [1, 2, 9, 30, 80, 200])
-def test_sampled_values_add_up_and_are_exact_for_pairwise_games(players):
-    members, solver = design_for(players)
+@pytest.mark.parametrize("features", [1, 2, 9, 30, 80, 200])
+def test_sampled_values_add_up_and_are_exact_for_pairwise_interactions(features):
+    members, solver = design_for(features)
     assert len(members) <= COALITIONS
     rng = np.random.default_rng(0)
     wild = rng.normal(size=len(members))
     assert (solver @ wild).sum() == pytest.approx(wild[1] - wild[0])
-    if players < COALITIONS // 2:
-        pairs = rng.normal(size=(players, players))
+    if features < COALITIONS // 2:
+        pairs = rng.normal(size=(features, features))
         values = np.einsum("ci,ij,cj->c", members, pairs, members)
         assert solver @ values == pytest.approx((pairs.sum(0) + pairs.sum(1)) / 2)
 

@@ -23,7 +23,7 @@ def test_calibration_error_weighs_bins_by_their_rows():
 
 
 def test_uncertainty_error_sets_entropy_against_mistakes():
-    # Half the rows are a coin's toss and half of those wrong; the rest are certain and right.
+    # Half the rows have p = .5, and half of those are wrong; the rest are certain and right.
     p, benign, attack = np.array([0.0, 0.5]), np.array([10, 5]), np.array([0, 5])
     assert metrics.entropy(p).tolist() == [0, 1]
     assert metrics.uncertainty_error(p, benign, attack) == pytest.approx(0.5 * (1 - 0.5))

@@ -63,7 +63,7 @@ def test_a_rows_distance_does_not_depend_on_its_batch(model, benign, kinds):
     assert distance(rows) == pytest.approx(alone, rel=1e-3, abs=1e-3)
 
 
-def test_a_novel_row_is_referred_and_never_convicted(model):
+def test_a_novel_row_is_referred_and_never_an_intrusion(model):
     batch = table(seed=1)
     batch["kind"][:200] = "sctp"
     plain, verdicts = (Detector(m).score(batch) for m in (replace(model, novelty=None), model))

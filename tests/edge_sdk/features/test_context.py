@@ -98,7 +98,7 @@ def test_a_bad_batch_is_refused_by_cause(change, cause):
 
 
 @pytest.mark.parametrize("layout", [FLOWS, VITALS], ids=["flows", "table"])
-def test_lone_flows_get_exactly_the_features_of_a_batch(layout):
+def test_single_flows_get_exactly_the_features_of_a_batch(layout):
     rng = np.random.default_rng(3)
     batch = flows(rng.integers(5, size=400))
     batch["ts"] += rng.normal(0, 50, 400)

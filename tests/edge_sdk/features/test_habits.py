@@ -34,13 +34,13 @@ def scan(count, start):
     return calls(start + np.arange(count) // 7, peer=[f"target {n}" for n in range(count)])
 
 
-def test_peers_and_services_are_familiar_apart_and_to_each_host_apart():
+def test_peers_and_services_are_tracked_separately_for_each_host():
     got = familiarity(
         concatenate(
             [
-                calls([0], host="desk", peer="stranger", port=23),
+                calls([0], host="desk", peer="unknown", port=23),
                 calls([0, DAY]),
-                calls([DAY], peer="stranger"),
+                calls([DAY], peer="unknown"),
                 calls([DAY], port=23),
             ]
         )
@@ -48,9 +48,9 @@ def test_peers_and_services_are_familiar_apart_and_to_each_host_apart():
     assert got[2:].round().tolist() == [[100, 100], [0, 100], [100, 0]]
 
 
-def test_familiarity_is_earned_with_time_and_not_with_use():
+def test_familiarity_grows_with_time_and_not_with_use():
     times = [*np.linspace(DAY, DAY + 600, 1000), 2 * DAY, DAY + WEEK]
-    got = familiarity(concatenate([calls([0]), calls(times, peer="stranger")]))
+    got = familiarity(concatenate([calls([0]), calls(times, peer="unknown")]))
     assert got[-3:, 0].round().tolist() == [1, 50, 100]
 
 
@@ -74,11 +74,11 @@ def test_what_is_forgotten_does_not_depend_on_how_the_stream_is_cut():
     np.testing.assert_array_equal(np.vstack(pieces), familiarity(batch))
 
 
-def test_stored_habits_come_back():
+def test_stored_habits_are_restored():
     before, after = Extractor(FLOWS), Extractor(FLOWS)
     before.extract(concatenate([calls([0]), calls([DAY], peer="newer", port=22)]))
     after.context.habits = Habits.decode(before.context.habits.encode())
-    later = calls([2 * DAY] * 3, peer=["server", "newer", "stranger"], port=[22, 443, 23])
+    later = calls([2 * DAY] * 3, peer=["server", "newer", "unknown"], port=[22, 443, 23])
     assert familiarity(later, after).round().tolist() == [[100, 50], [50, 100], [0, 0]]
 
 

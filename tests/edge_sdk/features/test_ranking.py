@@ -4,7 +4,7 @@ import pytest
 from sklearn.metrics import mutual_info_score
 
 from edge_sdk.features.architecture import Architecture
-from edge_sdk.features.ranking import mutual_information
+from edge_sdk.features.schema import mutual_information
 from tests.recurrent_samples import surveyed
 from tests.samples import TABLE, table
 
@@ -17,13 +17,13 @@ def test_mutual_information_agrees_with_scikit_learn():
 
 def test_the_most_informative_features_are_kept_and_a_port_counts_once():
     schema, _ = surveyed(TABLE, table(), Architecture(features=3))
-    assert set(schema.players()) == {"size", "rate", "port"}
+    assert set(schema.features()) == {"size", "rate", "port"}
     assert len(schema.encodings) == 4
 
 
-def test_a_copy_of_a_better_feature_gives_way_to_a_weaker_one():
+def test_a_copy_of_a_better_feature_ranks_below_a_weaker_one():
     batch = table()
     layout = msgspec.structs.replace(TABLE, numbers=("size", "doubled", "noise"), ports=())
     schema, _ = surveyed(layout, batch | {"doubled": 2 * batch["size"]}, Architecture(features=2))
-    assert len({"size", "doubled"} & set(schema.players())) == 1
-    assert len(schema.players()) == 2
+    assert len({"size", "doubled"} & set(schema.features())) == 1
+    assert len(schema.features()) == 2

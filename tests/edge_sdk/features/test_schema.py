@@ -15,7 +15,7 @@ def schema_of(batch):
 
 def test_usual_values_are_the_benign_median_or_commonest():
     batch = table()
-    usual = {name: encoding.usual for name, encoding in schema_of(batch)[0].players().items()}
+    usual = {name: encoding.usual for name, encoding in schema_of(batch)[0].features().items()}
     benign_sizes = batch["size"][batch["label"] == "benign"]
     assert usual["size"] == pytest.approx(np.median(benign_sizes), rel=0.02)
     assert (usual["port"], usual["kind"]) == (2575, "tcp")
@@ -33,7 +33,7 @@ def test_a_number_fills_its_bins_in_order_and_the_baseline_is_zero():
 
 def test_constant_columns_are_left_out():
     batch = table() | {"noise": np.ones(2000)}
-    assert "noise" not in schema_of(batch)[0].players()
+    assert "noise" not in schema_of(batch)[0].features()
     constant = {name: column[[0] * 2000] for name, column in batch.items()}
     with pytest.raises(InputError, match="no column varies"):
         schema_of(constant | {"label": batch["label"]})

@@ -4,9 +4,10 @@ import pytest
 
 from edge_sdk import InputError
 from edge_sdk.features.architecture import Architecture
+from edge_sdk.features.context import Windows
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import Extractor, columns_of
-from edge_sdk.features.windows import ABSENT, Windows
+from edge_sdk.features.grid import ABSENT
 from edge_sdk.flows.layout import FLOWS
 from tests.recurrent_samples import STREAM, stream, surveyed
 from tests.samples import TABLE, table

@@ -1,4 +1,4 @@
-"""Whatever a file holds, a reader gives sound flows or one clear line."""
+"""Whatever a file holds, a reader gives valid flows or one clear line."""
 
 import json
 import warnings
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows import read_flows
-from edge_sdk.flows._text import TextReader
+from edge_sdk.flows._text_reader import TextReader
 from edge_sdk.flows.problems import Tally
 from tests.edge_sdk.flows import samples
 from tests.edge_sdk.flows.samples import ZEEK_HEADER, ethernet, pcap, pcapng, rows_of, zeek_rows

@@ -51,7 +51,7 @@ def test_mac_and_device_are_optional():
     ],
     ids=lambda value: repr(value)[:20],
 )
-def test_a_bad_flow_is_named_and_costs_only_itself(flow, cause):
+def test_a_bad_flow_is_reported_and_is_the_only_one_lost(flow, cause):
     with pytest.raises(InputError, match=cause):
         parse_flow(flow)
     problems = []

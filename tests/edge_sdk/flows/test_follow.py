@@ -168,7 +168,7 @@ def test_json_is_followed_across_a_restart(sensor, shared):
     assert (len(sensor.seen), sensor.problems) == (3512, [])
 
 
-def test_an_endless_line_and_a_damaged_one_cost_only_themselves(sensor):
+def test_an_endless_line_and_a_damaged_one_are_the_only_ones_lost(sensor):
     sensor.write(1)
     sensor.append("x" * 3 * MAX_LINE_BYTES + "\nbroken\n")
     sensor.write(1)
@@ -197,7 +197,7 @@ def drained(follower):
 
 
 @pytest.mark.parametrize("name", ["conn.log", "flows"])
-def test_neither_an_empty_rotation_nor_a_neighbour_changes_what_is_read(tmp_path, name):
+def test_neither_an_empty_rotation_nor_another_log_changes_what_is_read(tmp_path, name):
     log = tmp_path / name
     (tmp_path / f"{name}.2").touch()
     log.write_text(ZEEK_HEADER + zeek_rows(range(3)))

@@ -243,7 +243,7 @@ def test_joined_logs_may_change_their_columns(saved):
         (zeek_rows([2000]), '{"stray": "json"}\n', "has 1 field "),
     ],
 )
-def test_a_damaged_row_costs_only_itself(saved, old, new, cause):
+def test_a_damaged_row_is_the_only_one_lost(saved, old, new, cause):
     rows, (problem,) = read(saved(LOG.replace(old, new)))
     assert pick(rows, "row src_bytes") == [(0, 100), (2, 300)]
     assert problem.lost == 1
@@ -284,14 +284,14 @@ def test_a_long_file_streams_in_bounded_batches(saved):
         ("\n# nothing\n", "is empty"),
         (LOG.encode("utf-16"), "UTF-8"),
         (b"PK\x03\x04", "workbook"),
-        (json.dumps([json.loads(eve())], indent=1), "one whole object a line"),
+        (json.dumps([json.loads(eve())], indent=1), "one whole object per line"),
         (zeek_rows(range(5)), "found no header"),
         (LOG + "x" * (MAX_LINE_BYTES + 1), "line longer than the limit"),
         (",".join(f"c{n}" for n in range(MAX_COLUMNS + 1)), "may have 2 to 2,000"),
     ],
     ids=lambda value: repr(value)[:20],
 )
-def test_unusable_files_get_one_line(saved, content, cause):
+def test_unusable_files_get_a_one_line_error(saved, content, cause):
     with pytest.raises(InputError, match=cause) as refusal:
         read(saved(content))
     assert "\n" not in str(refusal.value)

@@ -36,7 +36,7 @@ def features(layout):
 
 
 @pytest.mark.parametrize("name", SETS)
-def test_public_sets_are_read_as_they_lie(shared, name):
+def test_public_sets_are_read_without_flags(shared, name):
     layout_name, count, classes = SETS[name]
     problems = []
     layout, rows = read_labelled([shared / "data" / name], on_problem=problems.append)
@@ -77,14 +77,14 @@ def test_a_headerless_file_is_scored_without_its_labels(shared, saved, name, wid
         assert [row[column] for row in rows] == labelled[column][:50].tolist()
 
 
-def test_a_set_with_one_file_a_class_is_labelled_by_name(shared, saved):
+def test_a_set_with_one_file_per_class_is_labelled_by_name(shared, saved):
     attack = shared / "data/ciciomt2024/ARP_Spoofing_test.pcap.csv.gz"
     layout, rows = read_labelled([saved(attack.read_bytes(), "Benign_test.pcap.csv.gz"), attack])
     assert Counter(rows["label"]) == {BENIGN: 1744, "arp_spoofing": 1744}
     assert "IAT" not in layout.numbers
 
 
-def test_unverified_argus_background_is_left_out_aloud(shared):
+def test_unverified_argus_background_is_left_out_with_a_warning(shared):
     problems = []
     path = shared / "sensors/argus/labelled-test5.tabs.binetflow"
     _, rows = read_labelled([path], layout=FLOWS, on_problem=problems.append)
@@ -168,7 +168,7 @@ def test_a_label_that_is_cut_off_is_not_a_new_class(saved):
     assert len(read_labelled([saved(own_table()[:-1])])[1]["row"]) == 60
 
 
-def test_a_word_in_a_column_of_numbers_costs_its_row(saved):
+def test_a_word_in_a_column_of_numbers_loses_only_its_row(saved):
     rows, (problem,) = read(saved(own_table().replace(",37,", ",#DIV/0!,")), OWN)
     assert pick(rows[:2], "row") == [(0,), (2,)]
     assert "line 3: 'Bytes': '#DIV/0!' is not a number" in str(problem)
@@ -193,7 +193,7 @@ def test_a_word_in_a_column_of_numbers_costs_its_row(saved):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_unusable_training_files_get_one_line(saved, texts, options, cause):
+def test_unusable_training_files_get_a_one_line_error(saved, texts, options, cause):
     paths = [saved(text, f"{number}.csv") for number, text in enumerate(texts)]
     with pytest.raises(InputError, match=cause) as refusal:
         read_labelled(paths, **options)

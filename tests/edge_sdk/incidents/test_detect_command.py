@@ -16,7 +16,7 @@ from tests.gateways import START, configure, write_model
 from tests.samples import TABLE, table, train
 
 
-def test_detect_prints_one_eve_line_an_incident(fedward, tmp_path):
+def test_detect_prints_one_eve_line_per_incident(fedward, tmp_path):
     write_conn_log(port_scan(300, START), tmp_path / "conn.log")
     result = fedward("detect", tmp_path / "conn.log", "--model", write_model(tmp_path / "m.fwb"))
     (line,) = map(json.loads, result.stdout.splitlines())

@@ -57,7 +57,7 @@ def texts(*values):
 @pytest.mark.parametrize("attack", [port_scan, spoofed_flood])
 def test_an_attack_is_one_incident_however_it_is_batched(attack, size):
     panel = Ensemble({"model": Detector(ward_model())})
-    (incident,) = closed(attack(600, START), size=size, opinions=panel.hear)
+    (incident,) = closed(attack(600, START), size=size, opinions=panel.score)
     assert incident.action == "intrusion"
     assert incident.flows > 590
     assert incident.host == ("10.20.9.9" if attack is port_scan else "")
@@ -171,7 +171,7 @@ def test_a_budget_of_one_explanation_does_not_keep_an_attack_a_referral():
 
 def test_the_faithfulness_floor_is_the_bundles():
     panel = Ensemble({"model": Detector(replace(ward_model(), faithfulness_floor=1.0))})
-    assert closed(port_scan(100, START), opinions=panel.hear)[0].action == "refer"
+    assert closed(port_scan(100, START), opinions=panel.score)[0].action == "refer"
 
 
 def test_a_novel_flow_is_referred_and_never_convicted():
@@ -252,8 +252,8 @@ def test_leases_are_read(text):
 
 def test_of_two_detectors_the_higher_p_counts():
     blind = Detector(replace(ward_model(), calibration=Calibration(0, -9)))
-    alone = closed(port_scan(99, START), opinions=Ensemble({"own": Detector(ward_model())}).hear)
-    assert not closed(port_scan(99, START), opinions=Ensemble({"fleet": blind}).hear)
+    alone = closed(port_scan(99, START), opinions=Ensemble({"own": Detector(ward_model())}).score)
+    assert not closed(port_scan(99, START), opinions=Ensemble({"fleet": blind}).score)
     for pair in (blind, Detector(ward_model())), (Detector(ward_model()), blind):
         panel = Ensemble(dict(zip(("fleet", "own"), pair, strict=True)))
-        assert closed(port_scan(99, START), opinions=panel.hear) == alone
+        assert closed(port_scan(99, START), opinions=panel.score) == alone

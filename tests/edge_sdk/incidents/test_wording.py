@@ -28,6 +28,6 @@ def test_no_feature_of_a_flow_is_shown_by_its_code_name():
         assert "_" not in in_words(Reason(name, 1, 2, 1))
 
 
-def test_only_what_spoke_for_an_attack_is_a_reason():
+def test_only_positive_contributions_are_reasons():
     top = [Reason("duration", 2, 1, -4), Reason("src_packets", 9, 1, 0.5)]
     assert sentence(top) == "Packets sent: 9; usually 1."

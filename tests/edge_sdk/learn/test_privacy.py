@@ -30,7 +30,7 @@ from tests.samples import TABLE, table, train
 
 MODEL, NETWORK, WEIGHTS = train(TABLE, table(), steps=50)
 ASKED = {"layout": TABLE, "classes": CLASSES, "max_rows": 5000, "seed": 0}
-SCORED = ASKED | {"players": len(MODEL.schema.players()), "max_explained": 8}
+SCORED = ASKED | {"players": len(MODEL.schema.features()), "max_explained": 8}
 SURVEY, EVALUATE = Survey(**ASKED), Evaluate(**SCORED, baseline=MODEL.encode())
 TRAIN = Train(
     **ASKED,

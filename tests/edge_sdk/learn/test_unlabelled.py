@@ -12,7 +12,7 @@ from edge_sdk.learn.screening import screen
 from edge_sdk.learn.thresholds import pinned_calibration
 from edge_sdk.learn.unlabelled import TrainingRows, cells_of, training_rows
 from edge_sdk.synthetic.attacks import ATTACKS
-from edge_sdk.synthetic.benign import failed_calls
+from edge_sdk.synthetic.benign import failed_connections
 
 PUMP, INVENTORY = "10.20.1.12", "10.20.0.16"
 WARD = ward_flows(12_000)
@@ -56,7 +56,7 @@ def test_failed_calls_are_a_few_of_the_sites_own_left_unanswered():
     def callers(batch):
         return set(zip(batch["src_ip"], batch["dst_ip"], batch["dst_port"], strict=True))
 
-    failed = failed_calls(ORDINARY, np.random.default_rng(0))
+    failed = failed_connections(ORDINARY, np.random.default_rng(0))
     assert 10 < len(failed["ts"]) < len(ORDINARY["ts"]) / 100
     assert callers(failed) <= callers(select(ORDINARY, ORDINARY["dst_packets"] > 2))
     assert (set(failed["dst_packets"]), set(failed["label"])) == ({0, 1}, {"benign"})

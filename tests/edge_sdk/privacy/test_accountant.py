@@ -52,7 +52,7 @@ def test_the_noise_of_a_whole_run_adds_up_to_the_epsilon_reported(monkeypatch):
     monkeypatch.setattr(Query, "pack_privately", pack)
     federation, names, training = federate([watched.work], rounds=6)
     model, _ = federation.finish(names, federation.export(names, training))
-    traffic, players = Unobserved(epsilon=1), len(model.schema.players())
+    traffic, players = Unobserved(epsilon=1), len(model.schema.features())
     traffic.add(labelled()[0])
     question = Observe(
         layout=TABLE, classes=CLASSES, max_rows=99, seed=0, players=players, max_explained=8

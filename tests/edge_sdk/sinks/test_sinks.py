@@ -25,7 +25,7 @@ HOSTILE = 'a|b=c\\d\n<1>1 "e"\r\x1b[2J\u2028\0 src=6.6.6.6'
 @pytest.fixture(scope="module")
 def event():
     batch = port_scan(100, START)
-    opinions = Ensemble({"model": Detector(ward_model())}).hear(batch)
+    opinions = Ensemble({"model": Detector(ward_model())}).score(batch)
     return Event(START + 0.25, "icu", Triage(SitePolicy()).take(batch, opinions)[0].incident)
 
 

@@ -1,4 +1,4 @@
-"""One text file's lines to batches. Does no I/O, so files, pipes and live logs share it."""
+"""Converts a text file's lines to batches. It does no I/O, so files and live logs share it."""
 
 import re
 from collections.abc import Iterator
@@ -8,13 +8,12 @@ import numpy as np
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._delimited import Delimited, find_header
-from edge_sdk.flows._formats import TABLES
+from edge_sdk.flows._direction import Pairer
 from edge_sdk.flows._jsonlines import JsonLines, find_keys
 from edge_sdk.flows._labels import LabelChoice, Labeller
-from edge_sdk.flows._pairing import Pairer
 from edge_sdk.flows._records import Records
 from edge_sdk.flows._sensors import SensorColumns, match_header, match_keys, why_not_flows
-from edge_sdk.flows._tables import TableColumns, infer_layout, known_table
+from edge_sdk.flows._tables import TABLES, TableColumns, infer_layout, known_table
 from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 from edge_sdk.flows.limits import MAX_LINE_BYTES
@@ -87,7 +86,7 @@ class TextReader:
         header_lines = 0
         if parser is None:
             if re.match(r'\s*(\[\s*)?\{\s*"', text):
-                raise InputError(f"{source}: JSON needs one whole object a line: try jq -c")
+                raise InputError(f"{source}: JSON needs one whole object per line: try jq -c")
             found = find_header(text, source)
             if found is None:
                 self._preamble = text[:MAX_LINE_BYTES]
@@ -105,7 +104,7 @@ class TextReader:
 
 
 class _Format:
-    """The parser, the columns and the labels that one header calls for."""
+    """The parser, the columns and the labels that go with one header."""
 
     def __init__(
         self,
@@ -131,7 +130,7 @@ class _Format:
         if as_flows:
             if sensor is None:
                 raise InputError(f"{source}: {why_not_flows(names)}")
-            self.columns = SensorColumns(sensor, fields, link_bytes, tally.say)
+            self.columns = SensorColumns(sensor, fields, link_bytes, tally.warn)
             self._labeller = Labeller(source, names, choice, aliases=sensor.aliases)
             self.pairer = Pairer() if sensor.one_way else None
         else:
@@ -157,7 +156,7 @@ class _Format:
             self._file_label = named[1].lower()
         if layout is None:
             labels = labeller(records) if labeller.columns else None
-            layout = infer_layout(source, sample, labeller.columns, labels, self._tally.say)
+            layout = infer_layout(source, sample, labeller.columns, labels, self._tally.warn)
         return TableColumns(source, names, layout)
 
     def _sample(self, blocks: list[str]) -> Records:
@@ -165,13 +164,13 @@ class _Format:
         rows = max(_SAMPLE_CELLS // len(self._parser.names), 200)
         step = sum(block.count("\n") for block in blocks) // rows + 1
         text = "".join(f"{line}\n" for block in blocks for line in block.split("\n")[:-1:step])
-        unheard = Tally(self._tally.source, lambda problem: None)
+        silent = Tally(self._tally.source, lambda problem: None)
         wanted = dict.fromkeys(self._parser.names, False)
-        return self._parser.parse(text, wanted, unheard, lines=range(text.count("\n")), row=0)[0]
+        return self._parser.parse(text, wanted, silent, lines=range(text.count("\n")), row=0)[0]
 
     def convert(self, text: str, *, lines: range, row: int) -> tuple[Batch, int]:
         records, rows = self._parser.parse(text, self._wanted, self._tally, lines=lines, row=row)
-        # Absurd values overflow on their way to being rejected.
+        # Out-of-range values may overflow before they are rejected.
         with np.errstate(all="ignore"):
             columns = self.columns(records)
         if self._labeller.columns:
