@@ -1,7 +1,7 @@
-"""The `fedward` program, with a witness to what goes into each sum and what comes out of it.
+"""The `fedward` program, patched to print the inputs and the result of each secure sum.
 
-`python -m bench.probe gateway NAME.toml` prints a `Sighting` for each answer that it makes, and
-the coordinator one for each sum. A word in the file NAME.quirk makes the daemon misbehave.
+`python probe.py gateway NAME.toml` prints an `ObservedVector` for each answer, and the coordinator
+prints one for each sum. A word in the file NAME.behaviour makes the daemon misbehave.
 """
 
 import os
@@ -18,13 +18,13 @@ from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.connection import keepalive_s
 from edge_sdk.protocol.tasks import Contribution
 
-NO_CHILDREN = "no-children"
-"""With such a file, gateways train in the daemon: a crowd has no time to start processes."""
+TRAIN_IN_DAEMON = "train-in-daemon"
+"""If this file exists, gateways train in the daemon: 20 training processes would miss deadlines."""
 _SLOW_S = 3.2 * keepalive_s(0)
 
 
-class Sighting(Struct):
-    """One gateway's answer, whose update is clipped to `scale`, or with no `scale` a sum."""
+class ObservedVector(Struct):
+    """One gateway's answer, with its update clipped to `scale`. A sum has no `scale`."""
 
     round: int
     members: tuple[str, ...]
@@ -33,9 +33,9 @@ class Sighting(Struct):
     scale: float | None = None
 
 
-def check_sums(sightings: Iterable[Sighting], gateways: int) -> int:
-    """How many sums there were. Raises `FleetError` for one that is not its named members'."""
-    seen = list(sightings)
+def check_sums(observations: Iterable[ObservedVector], gateways: int) -> int:
+    """Count the sums. Raises `FleetError` if one differs from the sum of its members' answers."""
+    seen = list(observations)
     answers = {(it.round, *it.members): it for it in seen if it.scale is not None}
     sums = [it for it in seen if it.scale is None]
     for claimed in sums:
@@ -53,32 +53,32 @@ def check_sums(sightings: Iterable[Sighting], gateways: int) -> int:
 def _main() -> None:
     from edge_sdk.cli import main
 
-    witness = os.fdopen(os.dup(1), "wb")
+    output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     settings, began = Path(sys.argv[2]), time.monotonic()
 
-    def quirk() -> str:
-        return settings.with_suffix(".quirk").read_text()
+    def behaviour() -> str:
+        return settings.with_suffix(".behaviour").read_text()
 
-    def tell(number: int, members: Any, counts: Any, update: Any, scale: Any = None) -> None:
+    def record(number: int, members: Any, counts: Any, update: Any, scale: Any = None) -> None:
         vectors = counts.astype("<i8").tobytes(), np.asarray(update, "<f4").tobytes()
-        witness.write(json.encode(Sighting(number, members, *vectors, scale)) + b"\n")
-        witness.flush()
+        output.write(json.encode(ObservedVector(number, members, *vectors, scale)) + b"\n")
+        output.flush()
 
-    if quirk() == "1970":
+    if behaviour() == "1970":
         time.time = lambda: time.monotonic() - began
     if sys.argv[1] == "coordinator":
         from coordinator.fleet.server import FleetServer
 
         conclude = FleetServer.conclude
 
-        def concluding(hub: FleetServer, now: float) -> Any:
-            result = conclude(hub, now)
+        def recording_conclude(server: FleetServer, now: float) -> Any:
+            result = conclude(server, now)
             for group in result.groups:
-                tell(result.number, group.members, group.counts, group.update)
+                record(result.number, group.members, group.counts, group.update)
             return result
 
-        FleetServer.conclude = concluding  # type: ignore[method-assign, assignment]
+        FleetServer.conclude = recording_conclude  # type: ignore[method-assign, assignment]
     else:
         from edge_sdk.gateway import training_process
         from edge_sdk.gateway.jobs import Job, JobResult
@@ -87,18 +87,18 @@ def _main() -> None:
 
         answer, worked = Trainer.answer, Member.worked
 
-        def answering(trainer: Trainer, task: Any) -> Contribution | None:
-            time.sleep(_SLOW_S * (quirk() == "slow"))
+        def misbehaving_answer(trainer: Trainer, task: Any) -> Contribution | None:
+            time.sleep(_SLOW_S * (behaviour() == "slow"))
             given = answer(trainer, task)
-            if quirk() == "nan" and given and given.update is not None:
+            if behaviour() == "nan" and given and given.update is not None:
                 return Contribution(given.counts, given.update * np.nan)
             return given
 
-        def working(member: Member, work: Work, outcome: Any, now: float) -> Any:
+        def recording_worked(member: Member, work: Work, outcome: Any, now: float) -> Any:
             if isinstance(outcome, Contribution):
                 scale, update = work.task.scale, outcome.update
                 clipped = np.zeros(0) if update is None else update.clip(-scale, scale)
-                tell(work.announcement.round, (settings.stem,), outcome.counts, clipped, scale)
+                record(work.announcement.round, (settings.stem,), outcome.counts, clipped, scale)
             return worked(member, work, outcome, now)
 
         def in_daemon(_: Trainer, job: Job) -> JobResult:
@@ -106,10 +106,10 @@ def _main() -> None:
             training_process.answer(job, job.task, result := JobResult())
             return result
 
-        if Path(NO_CHILDREN).exists():
+        if Path(TRAIN_IN_DAEMON).exists():
             Trainer._in_child = in_daemon  # type: ignore[method-assign, assignment]
-        Trainer.answer = answering  # type: ignore[method-assign, assignment]
-        Member.worked = working  # type: ignore[method-assign, assignment]
+        Trainer.answer = misbehaving_answer  # type: ignore[method-assign, assignment]
+        Member.worked = recording_worked  # type: ignore[method-assign, assignment]
     main()
 
 

@@ -1,9 +1,7 @@
-"""A fleet of real daemons on a real mosquitto, all on loopback, for breaking on purpose."""
+"""Starts, kills and queries real daemons and a real mosquitto, all on loopback."""
 
 import getpass
-import os
 import shutil
-import socket
 import subprocess
 import sys
 import threading
@@ -23,8 +21,9 @@ from coordinator.web import client
 from edge_sdk.errors import FedwardError, FleetError
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway import control_socket
+from tests.brokers import find, free_ports
 from tests.faults import probe
-from tests.faults.probe import NO_CHILDREN, Sighting, check_sums
+from tests.faults.probe import TRAIN_IN_DAEMON, ObservedVector, check_sums
 
 T = TypeVar("T")
 
@@ -45,26 +44,20 @@ heartbeat_s = 1
 """
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
-
-
 class ProcessFleet:
     """Nothing runs until `start`. Parties are "broker", "coordinator" and the `gateways`.
 
-    Each writes what it says to NAME.out in `folder`. Without `children`, gateways train in
-    the daemon itself.
+    Each logs to NAME.out in `folder`. Without `training_process`, gateways train in the daemon.
     """
 
-    def __init__(self, folder: Path, gateways: int, *, children: bool = True) -> None:
-        if not children:
-            (folder / NO_CHILDREN).touch()
-        self.folder, self.port = folder, free_port()
+    def __init__(self, folder: Path, gateways: int, *, training_process: bool = True) -> None:
+        if not training_process:
+            (folder / TRAIN_IN_DAEMON).touch()
+        self.folder, self.port = folder, free_ports(1)[0]
         self.gateways = [f"site{n}" for n in range(gateways)]
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._scans: Iterator[int] = count()
-        self._sightings: list[Sighting] = []
+        self._observations: list[ObservedVector] = []
         self.fedward("fleet", "create", FLEET)
         self.fedward("fleet", "request", *self.gateways)
         self.fedward("fleet", "certify", "keys")
@@ -89,7 +82,7 @@ class ProcessFleet:
         broker = f"mqtt://127.0.0.1:{port or self.port}"
         for name in self.gateways:
             (self.folder / f"{name}.toml").write_text(_GATEWAY.format(name=name, broker=broker))
-        path.write_text(f'{more}\n[web]\nport = {free_port()}\n[broker]\nurl = "{broker}"\n')
+        path.write_text(f'{more}\n[web]\nport = {free_ports(1)[0]}\n[broker]\nurl = "{broker}"\n')
         self.settings = load_settings(path)
 
     def start(self, *names: str, before: Sequence[str] = ()) -> None:
@@ -97,27 +90,29 @@ class ProcessFleet:
             if name == "broker":
                 command = [mosquitto(), "-c", "mosquitto.conf"]
             else:
-                (self.folder / f"{name}.quirk").touch()
+                (self.folder / f"{name}.behaviour").touch()
                 role = "gateway" if name in self.gateways else name
                 command = [sys.executable, probe.__file__, role, f"{name}.toml"]
             with (self.folder / f"{name}.out").open("ab") as out:
                 process = self.processes[name] = subprocess.Popen(
                     [*before, *command], cwd=self.folder, stdout=subprocess.PIPE, stderr=out
                 )
-            threading.Thread(target=self._witness, args=[process.stdout], daemon=True).start()
+            threading.Thread(
+                target=self._read_observations, args=[process.stdout], daemon=True
+            ).start()
 
-    def _witness(self, pipe: IO[bytes]) -> None:
+    def _read_observations(self, pipe: IO[bytes]) -> None:
         with pipe:
             for line in pipe:
                 if line.endswith(b"\n"):  # else it was cut short by a kill
-                    self._sightings.append(json.decode(line, type=Sighting))
+                    self._observations.append(json.decode(line, type=ObservedVector))
 
     def kill(self, *names: str) -> None:
-        """With SIGKILL."""
-        doomed = [self.processes.pop(name) for name in names]
-        for process in doomed:
+        """Send SIGKILL, and wait for each process to end."""
+        processes = [self.processes.pop(name) for name in names]
+        for process in processes:
             process.kill()
-        for process in doomed:
+        for process in processes:
             process.wait()
 
     def fedward(self, *arguments: str) -> str:
@@ -143,15 +138,15 @@ class ProcessFleet:
                     return outcome
             for name, process in list(self.processes.items()):
                 if process.poll() is not None and name in self.processes:
-                    raise FleetError(f"{name} ended: {self.said(name)[-500:]}")
+                    raise FleetError(f"{name} ended: {self.output_of(name)[-500:]}")
             time.sleep(0.1)
-        raise FleetError(f"waited in vain for {what}: {self.said('coordinator')[-500:]}")
+        raise FleetError(f"timed out waiting for {what}: {self.output_of('coordinator')[-500:]}")
 
-    def said(self, name: str) -> str:
+    def output_of(self, name: str) -> str:
         return (self.folder / f"{name}.out").read_text(errors="replace")
 
     def wait_for_release(self, number: int) -> None:
-        """Until that candidate is judged, and every gateway runs whichever release is live."""
+        """Wait for the gate's decision, and until every gateway runs the live release."""
         self.until(f"release {number}", lambda: self.api(f"releases/{number}"), 900)
 
         def all_have_it() -> bool:
@@ -162,7 +157,7 @@ class ProcessFleet:
         self.until("the gateways to install it", all_have_it)
 
     def check_detection(self, gateways: Sequence[str]) -> None:
-        """Raises `FleetError` unless a new scan in each one's log becomes an incident."""
+        """Raises `FleetError` unless a new scan in each gateway's log becomes an incident."""
         number = next(self._scans)
         scan = json_lines(port_scan(100, 1.78e9 + 86_400 * number))
         for name in gateways:
@@ -174,22 +169,21 @@ class ProcessFleet:
             log.write(scan)
         self.until(f"{name} to detect", lambda: self.status(name)["incidents"] > before, 60)
 
-    def check_record(self) -> int:
+    def check_ledger_and_sums(self) -> int:
         """How many sums were compared with their members' answers.
 
         Raises:
-            FleetError: One was wrong, or the ledger does not fit every gateway's.
+            FleetError: A sum was wrong, or the ledger contradicts a gateway's checkpoint.
         """
-        for name in self.gateways:  # first, as a gateway's may be ahead of an earlier export
+        for name in self.gateways:  # before the export, or a checkpoint could be ahead of it
             shutil.copy(self.folder / "state" / name / "fleet.json", self.folder / f"{name}.json")
         self.fedward("ledger", "export", str(self.settings.database), "--out", "ledger.jsonl")
         checkpoints = (f"--checkpoint={name}.json" for name in self.gateways)
         self.fedward("ledger", "verify", "ledger.jsonl", *checkpoints)
-        return check_sums(self._sightings, len(self.gateways))
+        return check_sums(self._observations, len(self.gateways))
 
 
 def mosquitto() -> str:
-    # Debian keeps it in /usr/sbin, which an ordinary user's PATH lacks.
-    if found := shutil.which("mosquitto", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin"):
+    if found := find("mosquitto"):
         return found
     raise FleetError("this needs mosquitto, which is not installed")

@@ -1,4 +1,4 @@
-"""A port on loopback that leads to a broker's, and can lose, repeat, delay or slow what passes."""
+"""A loopback proxy for a broker, which can drop, duplicate, delay or throttle messages."""
 
 import socket
 import socketserver
@@ -24,8 +24,8 @@ class RelayedMessage(NamedTuple):
     payload: bytes
 
 
-Fate = Callable[[RelayedMessage, Header], Sequence[float]]
-"""Seconds by which to delay each copy of a message. It holds up its link until it returns."""
+DeliveryRule = Callable[[RelayedMessage, Header], Sequence[float]]
+"""Seconds by which to delay each copy of a message. The link is blocked during the call."""
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -33,15 +33,15 @@ class Relay(socketserver.ThreadingTCPServer):
 
     Attributes:
         bytes_a_s: The speed of each connection, each way.
-        connections: How many have been made.
+        connections: How many connections have been accepted.
     """
 
     daemon_threads = True
 
-    def __init__(self, broker_port: int, fate: Fate) -> None:
+    def __init__(self, broker_port: int, rule: DeliveryRule) -> None:
         super().__init__(("127.0.0.1", 0), _Connection)
-        self.port, self.broker_port, self.fate = self.server_address[1], broker_port, fate
-        self.bytes_a_s, self.connections = inf, 0
+        self.port, self.broker_port, self.rule = self.server_address[1], broker_port, rule
+        self.bytes_per_s, self.connections = inf, 0
         self._client = Client(CallbackAPIVersion.VERSION2)
         self._client.reconnect_delay_set(1, 1)
         self._client.connect_async("127.0.0.1", broker_port)
@@ -69,29 +69,31 @@ class _Connection(socketserver.StreamRequestHandler):
         relay.connections += 1
         with suppress(OSError), socket.create_connection(("127.0.0.1", relay.broker_port)) as out:
             out.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=self._carry_back, args=[out], daemon=True).start()
+            threading.Thread(target=self._forward_replies, args=[out], daemon=True).start()
             for head, body in _packets(self.rfile):
-                time.sleep(len(body) / relay.bytes_a_s)
-                out.sendall(head + (self._meddle(head, body) if head[0] >> 4 == _PUBLISH else body))
+                time.sleep(len(body) / relay.bytes_per_s)
+                out.sendall(
+                    head + (self._apply_rule(head, body) if head[0] >> 4 == _PUBLISH else body)
+                )
             out.shutdown(socket.SHUT_RDWR)
 
-    def _meddle(self, head: bytes, body: bytes) -> bytes:
+    def _apply_rule(self, head: bytes, body: bytes) -> bytes:
         end = 2 + int.from_bytes(body[:2], "big")
         message = RelayedMessage(body[2:end].decode(), body[end + 2 * bool(head[0] & 6) :])
         try:
             header = Envelope.parse(message.payload).header
         except ProtocolError:  # cut short by a kill
             return body
-        delays = self.server.fate(message, header)
+        delays = self.server.rule(message, header)
         for delay in filter(None, delays):
             threading.Timer(delay, self.server.inject, [message]).start()
-        # Under a topic that nobody reads, a lost message is still acknowledged by the broker.
+        # A dropped message goes to an unused topic, so the broker still acknowledges it.
         return body if 0 in delays else body[:2] + b"x" + body[3:]
 
-    def _carry_back(self, broker: socket.socket) -> None:
+    def _forward_replies(self, broker: socket.socket) -> None:
         with suppress(OSError):
             while received := broker.recv(1 << 12):
-                time.sleep(len(received) / self.server.bytes_a_s)
+                time.sleep(len(received) / self.server.bytes_per_s)
                 self.request.sendall(received)
         with suppress(OSError):
             self.request.shutdown(socket.SHUT_RDWR)

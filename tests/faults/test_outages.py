@@ -1,4 +1,4 @@
-"""Real daemons on a real mosquitto. `fedward bench outages` does far more to them."""
+"""Real daemons on a real mosquitto. `python -m tests.faults` runs many more scenarios."""
 
 import shutil
 import subprocess
@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import FleetError
 from tests.brokers import find
-from tests.faults.probe import Sighting, check_sums
+from tests.faults.probe import ObservedVector, check_sums
 from tests.faults.processes import ProcessFleet
-from tests.faults.runner import Ordeal
-from tests.faults.scenarios import Mishap
+from tests.faults.runner import FaultRunner
+from tests.faults.scenarios import FaultScenario
 
 QUICK = "[schedule]\nretry_s = 0.5\n[training]\nrounds = 3\nlocal.steps = 100"
 
@@ -23,37 +23,50 @@ QUICK = "[schedule]\nretry_s = 0.5\n[training]\nrounds = 3\nlocal.steps = 100"
 @pytest.fixture
 def fleet(tmp_path, require):
     require(find("mosquitto"), "mosquitto is not installed")
-    with ProcessFleet(tmp_path, 3, children=False) as made:
+    with ProcessFleet(tmp_path, 3) as made:
         yield made
 
 
-def test_kills_a_power_cut_and_a_bad_link_end_in_true_sums_and_a_second_candidate(fleet):
-    mishaps = [
-        Mishap("gateways", "kill", "a third", "unmask", finishes=0, twice=0.3),
-        Mishap("broker", "kill", "broker", "mask", finishes=0, lost=0.1),
-        Mishap("power", "cut", "all", "confirm", "1970", finishes=0, says="stopped in mid-round"),
+def test_a_second_release_goes_live_after_kills_a_power_cut_and_a_bad_link(fleet):
+    scenarios = [
+        FaultScenario("gateways", "kill", "a third", "unmask", min_finished=0, duplicated=0.3),
+        FaultScenario("broker", "kill", "broker", "mask", min_finished=0, lost=0.1),
+        FaultScenario(
+            "power",
+            "cut",
+            "all",
+            "confirm",
+            "1970",
+            min_finished=0,
+            expected_reason="stopped in mid-round",
+        ),
     ]
-    outcome = Ordeal(fleet).run(mishaps)
+    outcome = FaultRunner(fleet).run(scenarios)
     assert outcome["sums_found_true"] >= 12
-    assert fleet.api("releases/2")["time"] < 86_400
+    release = fleet.api("releases/2")
+    assert release["state"] == "live", release["ruling"]
+    assert release["time"] < 86_400
+    assert [fleet.status(name)["detectors"]["fleet"] for name in fleet.gateways] == [2, 2, 2]
 
 
 @pytest.mark.parametrize(("count", "update"), [(4, 0.3), (3, 0.4)])
-def test_a_wrong_sum_would_be_noticed(count, update):
-    def sighting(members, count, update, scale=None):
-        return Sighting(1, members, np.int64(count).tobytes(), np.float32(update).tobytes(), scale)
+def test_a_wrong_sum_is_detected(count, update):
+    def observed(members, count, update, scale=None):
+        return ObservedVector(
+            1, members, np.int64(count).tobytes(), np.float32(update).tobytes(), scale
+        )
 
     answers = [
-        sighting(("a",), 1, 0.1, 1),
-        sighting(("b",), 2, 0.2, 1),
-        sighting(("c",), 1, 0.1, 1),
+        observed(("a",), 1, 0.1, 1),
+        observed(("b",), 2, 0.2, 1),
+        observed(("c",), 1, 0.1, 1),
     ]
-    assert check_sums([*answers, sighting(("a", "b"), 3, 0.31)], 3) == 1
+    assert check_sums([*answers, observed(("a", "b"), 3, 0.31)], 3) == 1
     with pytest.raises(FleetError, match="round 1 had a wrong sum"):
-        check_sums([*answers, sighting(("a", "b"), count, update)], 3)
+        check_sums([*answers, observed(("a", "b"), count, update)], 3)
 
 
-def test_a_full_disk_stops_rounds_says_why_and_they_go_on_once_there_is_room(fleet, require):
+def test_a_full_disk_stops_rounds_with_a_reason_until_space_is_freed(fleet, require):
     unshare = ["unshare", "--user", "--map-root-user", "--mount"]
     works = find("unshare") and not subprocess.run([*unshare, "true"]).returncode
     require(works, "namespaces cannot be made here")
@@ -85,4 +98,4 @@ def test_a_full_disk_stops_rounds_says_why_and_they_go_on_once_there_is_room(fle
         shutil.copy(path, state)
     shutil.copy(disk / "token", state)
     fleet.settings = replace(fleet.settings, state=state)
-    fleet.check_record()
+    fleet.check_ledger_and_sums()
