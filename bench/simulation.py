@@ -14,13 +14,14 @@ from tqdm import tqdm
 
 from bench.data.dataset import Dataset, Split
 from bench.fleet import LocalFleet, local_fleet
+from bench.harness.unmasked_fleet import Unmasked
 from bench.report import scoring
 from bench.report.page import render
 from bench.report.results import Report, TrainingRound
 from coordinator.releases.release_gate import check_release
 from coordinator.store.records import GateResult
 from coordinator.training.aggregation import total
-from coordinator.training.federation import Federation, Plan, Progress, Training
+from coordinator.training.federation import Federation, Plan, Progress, TrainedModel, Training
 from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.detector import Detector
 from edge_sdk.errors import FleetError
@@ -175,3 +176,9 @@ def _float_probabilities(training: Training, detector: Detector, cells: Cells) -
         for block in np.array_split(cells, len(cells) // 4096 + 1)
     ]
     return scorer.model.calibration.probability(np.concatenate(logits))
+
+
+def train_unmasked(data: Dataset, plan: Plan, setup: Setup) -> TrainedModel:
+    with dealt_sites(data, setup, plan.seed) as sites:
+        fleet = Unmasked([site.work for site in sites])
+        return Federation(fleet.run, plan).train_model(fleet.names, data.layout, data.classes)

@@ -17,7 +17,7 @@ from edge_sdk.synthetic.attacks import with_attacks
 from edge_sdk.synthetic.episodes import Episodes, Exchange, exchanges
 from edge_sdk.text import format_utc
 
-__all__ = ["DEVICE_NAMES", "WARD_BUNDLE", "ward_flows", "write_conn_log"]
+__all__ = ["DEVICE_NAMES", "WARD_BUNDLE", "ward_flows", "write_conn_log", "write_ward"]
 
 _OPENS = datetime(2026, 3, 2, 6, tzinfo=timezone.utc).timestamp()
 _ATTACK_SHARE = 0.2
@@ -186,6 +186,13 @@ def write_conn_log(batch: Batch, path: Path | str) -> None:
         log.write("\t".join(["#types", *_ZEEK_TYPES.values()]) + "\n")
         log.writelines(_conn_line(number, row) for number, row in enumerate(rows))
         log.write(f"#close\t{closed}\n")
+
+
+def write_ward(folder: Path, seed: int = 0) -> Path:
+    """Write a ward of the default size as conn.log in `folder`, and return the file's path."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_conn_log(ward_flows(seed=seed), path := folder / "conn.log")
+    return path
 
 
 def _conn_line(number: int, row: tuple[Any, ...]) -> str:

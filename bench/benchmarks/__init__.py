@@ -1,1 +1,1 @@
-"""The benchmarks under `fedward bench`, one module each."""
+"""The commands under `fedward bench`. Each module's docstring is its command's help."""

@@ -1,4 +1,4 @@
-"""`fedward bench all`."""
+"""Every timing, beside its peers, on synthetic data. It takes about ten minutes."""
 
 import json
 import subprocess
@@ -6,16 +6,14 @@ import sys
 
 import click
 
-from bench.benchmarks._measure import json_option, show
+from bench.benchmarks._command import Results, benchmark
 from edge_sdk.errors import FedwardError
 
 _TIMINGS = ("device", "pipeline", "footprint", "stack", "inference", "explain", "secagg", "fleet")
 
 
-@click.command("all")
-@json_option
-def command(as_json: bool) -> None:
-    """Every timing, beside its peers, on synthetic data. It takes about ten minutes."""
+@benchmark("all", __doc__)
+def command() -> Results:
     results = {}
     for name in _TIMINGS:
         click.echo(f"timing {name}", err=True)
@@ -26,4 +24,4 @@ def command(as_json: bool) -> None:
             raise FedwardError(f"bench {name} gave no result")
         results[name] = json.loads(output)
     del results["explain"]["insertion_curve"]
-    show(results, as_json=as_json)
+    return results

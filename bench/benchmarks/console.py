@@ -1,20 +1,30 @@
-"""`fedward bench console`."""
+"""Time the console's pages, from a request to its last byte.
+
+The gateways are connected and send heartbeats. The incidents are made up, and so are as many
+rounds, releases and observations as a coordinator keeps.
+"""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING
+from tempfile import TemporaryDirectory
+from urllib.parse import urlencode
 
 import click
 
-from bench.benchmarks._measure import json_option, show
+from bench.benchmarks._command import Results, benchmark
 from bench.benchmarks.fleet import allow_sockets
-from edge_sdk.cli import needs_extra
+from bench.data import history
+from bench.demo import synthetic_coordinator
+from coordinator.pki.enrolment import CertificateAuthority
+from coordinator.service import Service
+from coordinator.store.database import KEPT_OBSERVATIONS, KEPT_RELEASES, KEPT_ROUNDS
 from edge_sdk.errors import FleetError
-
-if TYPE_CHECKING:
-    from coordinator.service import Service
+from edge_sdk.mqtt.participant import Participant
+from edge_sdk.service.event_loop import EventLoop
 
 _PAGES = {
     "fleet": "/",
@@ -31,25 +41,12 @@ _PAGES = {
 }
 
 
-@click.command("console")
+@benchmark("console", __doc__)
 @click.option("--gateways", type=click.IntRange(1, 5000), default=1000)
 @click.option("--incidents", type=click.IntRange(1, 200_000), default=100_000)
 @click.option("--cases", type=click.IntRange(1), help="[default: the worst, one for each incident]")
 @click.option("--repeats", type=click.IntRange(1), default=15, help="Requests for each page.")
-@json_option
-def command(gateways: int, incidents: int, cases: int | None, repeats: int, as_json: bool) -> None:
-    """Time the console's pages, from a request to its last byte.
-
-    The gateways are connected and send heartbeats. The incidents are made up, and so are as many
-    rounds, releases and observations as a coordinator keeps.
-    """
-    with needs_extra("coordinator"):
-        from tempfile import TemporaryDirectory
-
-        from bench.data import history
-        from bench.demo import synthetic_coordinator
-        from coordinator.store.database import KEPT_OBSERVATIONS, KEPT_RELEASES, KEPT_ROUNDS
-
+def command(gateways: int, incidents: int, cases: int | None, repeats: int) -> Results:
     allow_sockets(gateways)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
@@ -64,16 +61,10 @@ def command(gateways: int, incidents: int, cases: int | None, repeats: int, as_j
         counts, pages = service.cases.counts(), _time_pages(service, repeats)
         size = {"gateways": len(service.presence.members), "incidents": counts.incidents}
     slowest = max(page["slowest_ms"] for page in pages.values())
-    show(size | {"cases": counts.waiting, "slowest_ms": slowest, "pages": pages}, as_json=as_json)
+    return size | {"cases": counts.waiting, "slowest_ms": slowest, "pages": pages}
 
 
-def _connect(stack: ExitStack, service: "Service", authority: Path, names: list[str]) -> None:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from coordinator.pki.enrolment import CertificateAuthority
-    from edge_sdk.mqtt.participant import Participant
-    from edge_sdk.service.event_loop import EventLoop
-
+def _connect(stack: ExitStack, service: Service, authority: Path, names: list[str]) -> None:
     office, executor = (
         CertificateAuthority.load(authority),
         stack.enter_context(ThreadPoolExecutor(1)),
@@ -97,10 +88,7 @@ def _connect(stack: ExitStack, service: "Service", authority: Path, names: list[
         time.sleep(0.1)
 
 
-def _time_pages(service: "Service", repeats: int) -> dict[str, dict[str, float]]:
-    from http.client import HTTPConnection
-    from urllib.parse import urlencode
-
+def _time_pages(service: Service, repeats: int) -> dict[str, dict[str, float]]:
     where, pages = service.settings.web, {}
     with closing(HTTPConnection(where.host, where.port)) as client:
         login = urlencode({"name": "bench", "token": service.token})

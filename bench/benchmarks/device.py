@@ -1,19 +1,26 @@
-"""`fedward bench device`."""
+"""Whether this device meets its profile's budget. Needs only the base install.
 
+Times a shipped detector on synthetic flows. The exit status is 1 if a check fails.
+"""
+
+import resource
+import subprocess
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
 
 import click
+import numpy as np
 
-from bench.benchmarks._measure import json_option, show
-from bench.ward import WARD_BUNDLE
+from bench.benchmarks._command import json_option, show
+from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
+from edge_sdk import Detector
 from edge_sdk.cli.firmware import chosen_profile, profile_option
-
-if TYPE_CHECKING:
-    from edge_sdk import Detector
-    from edge_sdk.flows import Batch
-
+from edge_sdk.flows import Batch
+from edge_sdk.models.networks import network_for
 
 _FIRST_VERDICT = """
 import sys, time
@@ -25,19 +32,10 @@ print(time.perf_counter() - start)
 _GROUP = 10
 
 
-@click.command("device")
+@click.command("device", help=__doc__)
 @profile_option
 @json_option
 def command(profile: str | None, as_json: bool) -> None:
-    """Whether this device meets its profile's budget. Needs only the base install.
-
-    Times a shipped detector on synthetic flows. The exit status is 1 if a check fails.
-    """
-    import resource
-
-    from bench.ward import ward_flows
-    from edge_sdk import Detector
-
     chosen, flows = chosen_profile(profile), ward_flows(30_000, seed=1)
     detector = Detector.load(WARD_BUNDLE)
     figures = {
@@ -60,29 +58,20 @@ def command(profile: str | None, as_json: bool) -> None:
     sys.exit(not all(passed.values()))
 
 
-def _slice(flows: "Batch", start: int, count: int) -> "Batch":
+def _slice(flows: Batch, start: int, count: int) -> Batch:
     return {name: column[start : start + count] for name, column in flows.items()}
 
 
-def _cold_start(flows: "Batch") -> float:
+def _cold_start(flows: Batch) -> float:
     """From `import edge_sdk` in a new process to the verdict on a flow from a file."""
-    import subprocess
-    from statistics import median
-    from tempfile import TemporaryDirectory
-
-    from bench.ward import write_conn_log
-
     with TemporaryDirectory() as folder:
         write_conn_log(_slice(flows, 0, 1), log := Path(folder, "conn.log"))
         run = [sys.executable, "-c", _FIRST_VERDICT, str(WARD_BUNDLE), str(log)]
         return median(float(subprocess.check_output(run)) for _ in range(3))
 
 
-def _detection(detector: "Detector", flows: "Batch", batch_flows: int) -> dict[str, float]:
+def _detection(detector: Detector, flows: Batch, batch_flows: int) -> dict[str, float]:
     """Features, context and novelty are included."""
-    from time import perf_counter
-
-    import numpy as np
 
     def seconds(call: Any, *arguments: Any) -> float:
         start = perf_counter()
@@ -105,12 +94,9 @@ def _detection(detector: "Detector", flows: "Batch", batch_flows: int) -> dict[s
     }
 
 
-def _masking(detector: "Detector") -> dict[str, float]:
+def _masking(detector: Detector) -> dict[str, float]:
     """One gateway's part in a training round of ten, training aside."""
-    import numpy as np
-
-    from bench.benchmarks.secagg import fedward_round
-    from edge_sdk.models.networks import network_for
+    from bench.harness.round_cost import fedward_round
 
     model = detector.scorer.model
     size = network_for(model.schema, len(model.classes)).size

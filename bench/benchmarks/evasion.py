@@ -1,16 +1,44 @@
-"""`fedward bench evasion`."""
+"""Accuracy under FGSM, PGD and shaped traffic, with and without adversarial training."""
 
-from typing import TYPE_CHECKING, Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import click
+import numpy as np
 
-from bench.benchmarks._labelled import on_labelled_files, rounds_option
+from bench.benchmarks._command import benchmark
+from bench.benchmarks._options import on_labelled_files, rounds_option
+from bench.data.dataset import Dataset, Split
+from bench.report import scoring
+from bench.simulation import Outcome, federate
+from coordinator.training.federation import Plan
+from edge_sdk.detect.detector import Detector
+from edge_sdk.features.grid import Cells, number_cells
+from edge_sdk.features.schema import histograms
+from edge_sdk.flows.layout import BENIGN
+from edge_sdk.learn.adversarial import Perturber, Ranks
 
-if TYPE_CHECKING:
-    from bench.data.dataset import Dataset
+
+class Levers(NamedTuple):
+    """The columns that a sender can raise. It can lower none, and the other side's stay."""
+
+    duration: str
+    payload: tuple[str, ...]
+    packets: tuple[str, ...] = ()
+    on_the_wire: tuple[str, ...] = ()
 
 
-@click.command("evasion")
+# Other tables hold rates and spreads, which cannot be worked out again from a row.
+LEVERS = {
+    "flows": Levers("duration", (), ("src_packets",), ("src_bytes",)),
+    "ton-iot": Levers("duration", ("src_bytes",), ("src_pkts",), ("src_ip_bytes",)),
+    "kdd": Levers("duration", ("src_bytes",)),
+}
+_DELAYS_S, _PADDING_BYTES, _PACKETS = (0, 1, 10, 60), (0, 64, 512, 4096), (0, 2, 8, 32)
+_HEADER_BYTES = 40
+
+
+@benchmark("evasion", __doc__)
 @on_labelled_files
 @rounds_option(80)
 @click.option(
@@ -23,15 +51,80 @@ if TYPE_CHECKING:
 @click.option(
     "--rows", type=click.IntRange(1), default=5000, show_default=True, help="Test rows to attack."
 )
-def command(data: "Dataset", rounds: int, radius: float, rows: int) -> dict[str, Any]:
-    """Accuracy under FGSM, PGD and shaped traffic, with and without adversarial training."""
-    from bench.adversary.evasion import attack_release
-    from bench.simulation import federate
-    from coordinator.training.federation import Plan
-
+def command(data: Dataset, rounds: int, radius: float, rows: int) -> dict[str, Any]:
     return {
         name: attack_release(
             data, federate(data, Plan(rounds=rounds, adversarial=trained)), radius=radius, rows=rows
         )
         for name, trained in (("undefended", 0.0), ("adversarial_training", radius))
+    }
+
+
+def attack_release(data: Dataset, outcome: Outcome, *, radius: float, rows: int) -> dict[str, Any]:
+    """Clean F1 is on every test row, and each attack on a sample of at most `rows`."""
+    detector, training = Detector.from_bytes(outcome.bundle), outcome.training
+    test = data.test.take(np.random.default_rng(0).permutation(len(data.test.labels))[:rows])
+    ranks = Ranks(data.layout, histograms(data.training.features.cells[:, : _columns(test)]))
+    cells, attack = test.features.cells, test.labels != BENIGN
+
+    def perturbed(radius: float, steps: int) -> Cells:
+        perturber = Perturber(training.network, detector.scorer.encoder, ranks, radius)
+        return perturber.perturb(training.weights, cells, attack, steps=steps)
+
+    attacked = {
+        "none": cells,
+        "fgsm": perturbed(radius, 1),
+        "pgd": perturbed(radius, 10),
+        "pgd_five_times_as_far": perturbed(5 * radius, 10),
+    }
+    if levers := LEVERS.get(data.layout.name):
+        attacked["pad_delay_add_packets"] = shaped(data, test, outcome, detector, levers)
+    return {"clean_f1": scoring.f1(data.test.labels, detector.judge(data.test.features).p)} | {
+        name: _figures(detector, test, changed) for name, changed in attacked.items()
+    }
+
+
+def shaped(
+    data: Dataset, test: Split, outcome: Outcome, detector: Detector, levers: Levers
+) -> Cells:
+    """Each attack row with the delay, padding and extra packets that make it look most benign.
+
+    A host's context is left as it was.
+    """
+    attack, best = test.labels != BENIGN, test.features.cells.copy()
+    original, numbers = best[attack], test.features.numbers[:, attack]
+    chosen, least = original.copy(), np.full(len(original), np.inf)
+    network, weights = outcome.training.network, outcome.training.weights
+    for delay, padding, packets in product(
+        _DELAYS_S, _PADDING_BYTES, _PACKETS if levers.packets else [0]
+    ):
+        raised = {levers.duration: delay} | dict.fromkeys(levers.payload, padding)
+        raised |= dict.fromkeys(levers.packets, packets)
+        raised |= dict.fromkeys(levers.on_the_wire, padding + _HEADER_BYTES * packets)
+        cells = original.copy()
+        for name, amount in raised.items():
+            column = data.layout.numbers.index(name)
+            cells[:, column] = number_cells(numbers[column] + amount)
+        odds = network.logits(weights, detector.scorer.encoder.encode(cells))[:, 0]
+        better = odds < least
+        chosen[better], least[better] = cells[better], odds[better]
+    best[attack] = chosen
+    return best
+
+
+def _columns(part: Split) -> int:
+    return len(part.features.numbers) + len(part.features.texts)
+
+
+def _figures(detector: Detector, test: Split, cells: Cells) -> dict[str, Any]:
+    verdicts, attack = detector.judge(test.features._replace(cells=cells)), test.labels != BENIGN
+    missed = attack & (verdicts.p < 0.5)
+    referred = missed & (verdicts.actions == "refer")
+    doubted = verdicts.p >= detector.costs.referral / detector.costs.miss
+    return {
+        "accuracy": float(np.mean((verdicts.p >= 0.5) == attack)),
+        "attacks": int(attack.sum()),
+        "missed": int(missed.sum()),
+        "of_those_referred_for_doubt": int((referred & doubted).sum()),
+        "of_those_referred_as_novel": int((referred & ~doubted).sum()),
     }

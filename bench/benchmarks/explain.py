@@ -1,24 +1,21 @@
-"""`fedward bench explain`."""
+"""An explanation and its faithfulness, beside shap and Captum.
 
-from pathlib import Path
+Federates a detector on the labelled files (none: the synthetic ward), then explains a
+sample of the test rows that it flags. The JSON also holds each method's insertion curve.
+"""
 
 import click
 
-from bench.benchmarks._measure import json_option, show
-from bench.benchmarks._subject import federated, subject_options
-from bench.peers.comparison import compare
+from bench.benchmarks._command import json_option, show
+from bench.benchmarks._options import on_trained_detector
+from bench.peers.comparison import TimedDetector, compare
 
 
-@click.command("explain")
-@subject_options
+@click.command("explain", help=__doc__)
+@on_trained_detector
 @json_option
-def command(files: tuple[Path, ...], test: Path | None, model: str, as_json: bool) -> None:
-    """An explanation and its faithfulness, beside shap and Captum.
-
-    Federates a detector on the labelled files (none: the synthetic ward), then explains a
-    sample of the test rows that it flags. The JSON also holds each method's insertion curve.
-    """
-    results = compare(federated(files, test, model))
+def command(subject: TimedDetector, as_json: bool) -> None:
+    results = compare(subject)
     if not as_json:
         del results["insertion_curve"]
     show(results, as_json=as_json)

@@ -1,35 +1,30 @@
-"""`fedward bench fleet`."""
+"""Time a whole round over MQTT, training aside.
 
+Every gateway has its own keys and connection. All run in this process, one after another, so
+the round takes far longer than it would in a real fleet.
+"""
+
+import resource
 import time
 from contextlib import suppress
 from statistics import median
 
 import click
+import numpy as np
 
-from bench.benchmarks._measure import json_option, show
-from edge_sdk.cli import needs_extra
+from bench.benchmarks._command import Results, benchmark
+from bench.fleet import local_fleet
 from edge_sdk.errors import FleetError
+from edge_sdk.mqtt.broker import Broker
+from edge_sdk.protocol.tasks import Contribution, Task
 
 
-@click.command("fleet")
+@benchmark("fleet", __doc__)
 @click.option("--gateways", type=click.IntRange(3, 5000), default=100)
 @click.option("--parameters", type=click.IntRange(1, 10_000_000), default=25_000)
 @click.option("--rounds", type=click.IntRange(1), default=1, help="Rounds to take the median of.")
 @click.option("--broker", metavar="URL", help="mqtt://HOST:PORT  [default: the embedded broker]")
-@json_option
-def command(gateways: int, parameters: int, rounds: int, broker: str | None, as_json: bool) -> None:
-    """Time a whole round over MQTT, training aside.
-
-    Every gateway has its own keys and connection. All run in this process, one after another, so
-    the round takes far longer than it would in a real fleet.
-    """
-    with needs_extra("bench"):
-        import numpy as np
-
-        from bench.fleet import local_fleet
-        from edge_sdk.mqtt.broker import Broker
-        from edge_sdk.protocol.tasks import Contribution, Task
-
+def command(gateways: int, parameters: int, rounds: int, broker: str | None) -> Results:
     allow_sockets(gateways)
     update = np.random.default_rng(0).uniform(-1, 1, parameters).astype(np.float32)
     answer = Contribution(np.ones(1, np.int64), update)
@@ -54,14 +49,12 @@ def command(gateways: int, parameters: int, rounds: int, broker: str | None, as_
                 }
             )
     size = {"gateways": gateways, "parameters": parameters, "groups": len(result.groups)}
-    show(size | {key: median(each[key] for each in timings) for key in timings[0]}, as_json=as_json)
+    return size | {key: median(each[key] for each in timings) for key in timings[0]}
 
 
 def allow_sockets(count: int) -> None:
     """Many systems start a process, and so its broker, with room for only 1,024."""
     with suppress(ImportError, ValueError):
-        import resource
-
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < count + 200:
             resource.setrlimit(resource.RLIMIT_NOFILE, (count + 200, hard))

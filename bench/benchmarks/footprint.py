@@ -1,46 +1,238 @@
-"""`fedward bench footprint`."""
+"""A gateway's memory and delay while it trains, its flash writes, and a metered month.
 
+Past the profile's memory the gateway is killed, and the command fails.
+The traffic is synthetic, and the day and the month are simulated.
+"""
+
+import os
+import random
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
+import msgspec
+import numpy as np
 
-from bench.benchmarks._measure import json_option, show
-from edge_sdk.cli import needs_extra
+from bench.benchmarks._command import Results, benchmark
+from bench.benchmarks.pipeline import daemon, flood, learn_model, ordinary
+from bench.fleet import local_fleet
+from bench.harness.memory_limit import Confinement, family, megabytes
+from bench.harness.simulated_fleet import Packet, WiredFleet
+from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
+from coordinator.pki.enrolment import certificate_file, write_request
+from coordinator.training.federation import Federation, Plan
+from edge_sdk import Detector, Gateway
 from edge_sdk.cli.firmware import chosen_profile
+from edge_sdk.flows import FLOWS
+from edge_sdk.flows.batches import select
+from edge_sdk.flows.flow import json_lines
+from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
+from edge_sdk.gateway.settings import MB, Limits
+from edge_sdk.learn.queries import Survey
+from edge_sdk.learn.unlabelled import CLASSES
+from edge_sdk.models.networks import network_for
+from edge_sdk.mqtt.connection import CONNECTION_BYTES, MESSAGE_BYTES, charge, keepalive_s
+from edge_sdk.protocol.messages import HeartbeatStatus
+from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.service import key_files
+from edge_sdk.service.health import Health
+from edge_sdk.trust.bundle_file import sign_release
 
 _PARTS = ("training", "flash", "link")
 
+_DAY_S = 86_400
 
-@click.command("footprint")
+
+@benchmark("footprint", __doc__)
 @click.option("--profile", default="pi-zero-2w", metavar="NAME", help="Whose limits apply.")
 @click.option("--only", multiple=True, type=click.Choice(_PARTS), help="Leave out the others.")
-@json_option
-def command(profile: str, only: tuple[str, ...], as_json: bool) -> None:
-    """A gateway's memory and delay while it trains, its flash writes, and a metered month.
-
-    Past the profile's memory the gateway is killed, and the command fails.
-    The traffic is synthetic, and the day and the month are simulated.
-    """
-    with needs_extra("bench"):
-        import msgspec
-
-        from bench.benchmarks import _footprint
-        from edge_sdk.gateway.settings import Limits
-
+def command(profile: str, only: tuple[str, ...]) -> Results:
     chosen = chosen_profile(profile)
     limits = msgspec.convert(chosen.limits, Limits)
     measures: dict[str, Any] = {
-        "training": lambda folder: _footprint.while_training(
+        "training": lambda folder: while_training(
             folder, profile, rounds=15, memory_mb=chosen.memory_mb
         ),
-        "flash": lambda folder: _footprint.quiet_day(folder, profile),
-        "link": lambda folder: _footprint.metered_month(folder, limits),
+        "flash": lambda folder: quiet_day(folder, profile),
+        "link": lambda folder: metered_month(folder, limits),
     }
     results = {}
     for part in only or _PARTS:
         # Not in the system's temporary folder, which may be memory and so count no writes.
         with TemporaryDirectory(dir=".") as folder:
             results[part] = measures[part](Path(folder).resolve())
-    show(results, as_json=as_json)
+    return results
+
+
+def _nothing(task: Task) -> Contribution:
+    return Contribution(
+        np.zeros(task.counts_size, np.int64), np.zeros(task.update_size, np.float32)
+    )
+
+
+def while_training(
+    folder: Path, profile: str, *, rounds: int, memory_mb: float
+) -> dict[str, float | str]:
+    """A real daemon in a fleet, detecting and explaining before and while it trains.
+
+    Its two peers answer with zeros, so that they take little of the processor. No round can
+    finish without the daemon's answer.
+
+    Raises:
+        FedwardError: It and its training took more than `memory_mb`, and were killed.
+    """
+    with ThreadPoolExecutor(1) as pool, local_fleet([_nothing] * 2) as fleet:
+        _, request = write_request("timed", folder / "keys")
+        issued = certificate_file(fleet.authority, fleet.authority.certify(request, "gateway"))
+        key_files.write(folder / "keys/timed.certificate", issued)
+        (folder / "labelled").mkdir()
+        write_conn_log(ward_flows(12_000), folder / "labelled/conn.log")
+        model = Detector.load(WARD_BUNDLE).scorer.model
+        (folder / "model.fwb").write_bytes(sign_release(fleet.identity, 1, model.encode()))
+        (settings := folder / "gateway.toml").write_text(
+            f'profile = "{profile}"\nstate = "state"\nmodel = "model.fwb"\n'
+            'referrals_a_day = 1_000_000\n[learning]\nlabelled = "labelled"\n'
+            f'[fleet]\nbroker = "{fleet.broker}"\nkeys = "keys"\n[limits]\nlink_mb_a_month = 1e6\n'
+        )
+
+        def train() -> None:
+            federation = Federation(fleet.rounds.run, Plan(rounds=rounds))
+            federation.train_weights([*fleet.names, "timed"], FLOWS, CLASSES)
+
+        with (
+            Confinement(memory_mb) as limit,
+            daemon(settings, limit.launcher) as (pid, _),
+        ):
+            limit.watch(pid)
+            fleet.rounds.wait_for_gateways(["timed"])
+            _wait_until_idle(pid)
+            idle_mb = megabytes(pid, "VmRSS")
+            delays = _delays(folder / "state/gateway.sock")
+            before = [next(delays) for _ in range(1000)]
+            training, during = pool.submit(train), []
+            while not training.done():
+                during.append(next(delays))
+            training.result()
+    idle, busy = (float(np.quantile(each, 0.99)) for each in (before, during))
+    return {
+        "99th_percentile_ms_before": idle,
+        "99th_percentile_ms_during": busy,
+        "ratio": busy / idle,
+        "idle_mb_in_a_fleet": idle_mb,
+        "peak_mb_with_training": limit.peak_mb,
+        "limit_mb": memory_mb,
+        "enforced_by": limit.enforcer,
+    }
+
+
+def _wait_until_idle(pid: int) -> None:
+    """A gateway with labelled files begins by personalising its release, in a child."""
+    busy_at = time.monotonic()
+    while time.monotonic() - busy_at < 2:
+        time.sleep(0.05)
+        if len(family(pid)) > 1:
+            busy_at = time.monotonic()
+
+
+def _delays(path: Path) -> Iterator[float]:
+    """Milliseconds from a flow on the socket to the explained incident that it opens."""
+    with socket.socket(socket.AF_UNIX) as door:
+        door.settimeout(30)
+        door.connect(str(path))
+        lines = door.makefile("rb")
+        door.sendall(b'{"command": "subscribe"}\n')
+        for trial in range(1 << 30):
+            start = time.perf_counter()
+            door.sendall(msgspec.json.encode(flood(trial)) + b"\n")
+            next(line for line in lines if b'"opened"' in line)
+            yield 1000 * (time.perf_counter() - start)
+            time.sleep(0.01)
+
+
+def quiet_day(folder: Path, profile: str) -> dict[str, float]:
+    """Bytes that reach the disk for a day of ordinary flows, simulated: the day's timed jobs
+    (saving, sampling, storing habits) are run at their places in the traffic."""
+    (folder / "gateway.toml").write_text(
+        f'profile = "{profile}"\nstate = "state"\nmodel = "model.fwb"\n[learning]\nown = false\n'
+    )
+    learn_model(folder / "model.fwb")
+    flows, parts = ordinary(90_000), 144  # of ten minutes
+    size, before = len(flows["ts"]) // parts, _written()
+    with Gateway.from_config(folder / "gateway.toml") as gateway:
+        for part in range(1, parts + 1):
+            for line in json_lines(
+                select(flows, slice((part - 1) * size, part * size))
+            ).splitlines():
+                gateway.submit(line)
+            while gateway.status().flows < part * size:
+                time.sleep(0.005)
+            time.sleep(0.02)  # for the batch to leave the detecting thread
+            if part % 6 == 0:
+                gateway._watch.sample.tick(final=True)
+            if part % 36 == 0:
+                gateway._watch._store_habits()
+            gateway._store.commit()
+        incidents = gateway.status().incidents
+    return {"flows": parts * size, "incidents": incidents, "written_mb": (_written() - before) / MB}
+
+
+def _written() -> int:
+    return int(Path("/proc/self/io").read_text().partition("write_bytes:")[2].split()[0])
+
+
+def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[str, float]:
+    """The real state machines and meter on a simulated clock, in a fleet that trains, releases
+    and observes every day. The link loses messages, and its connection once a day."""
+    model = Detector.load(WARD_BUNDLE).scorer.model
+    size, rng = network_for(model.schema, len(model.classes)).size, random.Random(0)
+    survey = Survey(layout=FLOWS, classes=CLASSES, max_rows=1, seed=0)
+    scoring = {"model": model.encode(), "counts_size": 1500}
+    day = [
+        Task("survey", b"", counts_size=survey.size),
+        *[Task("train", bytes(2000), os.urandom(2 * size), size, 1, 7)] * Plan().rounds,
+        *(Task(kind, b"", **scoring) for kind in ("evaluate", "evaluate", "observe")),  # type: ignore[arg-type]
+    ]
+    used, answered = 0.0, 0
+
+    def report() -> None:
+        meter.read(round(used), fleet.now)
+        fleet.members["metered"].status = HeartbeatStatus(declines=meter.declines)
+
+    def work(task: Task) -> Contribution | None:
+        nonlocal answered
+        report()
+        answered += meter.affords(task)
+        return _nothing(task) if meter.affords(task) else None
+
+    def carry(packet: Packet) -> list[tuple[float, bytes]]:
+        nonlocal used
+        metered = "metered" in packet[:2]
+        used += metered * charge(packet.wire)
+        return [] if metered and rng.random() < loss else [(0.1, packet.wire)]
+
+    fleet = WiredFleet(
+        {"metered": work, "b": _nothing, "c": _nothing}, heartbeat_s=limits.heartbeat_s
+    )
+    fleet.carry = carry
+    with closing(GatewayDatabase(folder, limits, Health())) as store:
+        meter = LinkBudget(limits, store)
+        for number in range(1, MONTH_S // _DAY_S + 1):
+            used += CONNECTION_BYTES + _DAY_S / keepalive_s(limits.heartbeat_s / 2) * MESSAGE_BYTES
+            fleet.tick_s = 0.5
+            for task in day:
+                if task.kind not in fleet.hub.presence("metered", fleet.now).status.declines:
+                    fleet.run(task)
+            bundle = sign_release(fleet.identity, number, model.encode())
+            fleet.post(fleet.hub.publish(bundle, None, fleet.now))
+            fleet.tick_s = 5
+            fleet.wait(number * _DAY_S - 10 - fleet.now)
+            report()
+    current = fleet.releases.get("metered") == bundle
+    return {"link_mb": used / MB, "tasks_answered": answered, "holds_the_last_release": current}

@@ -1,36 +1,36 @@
-"""`fedward bench inference`."""
+"""The graph and a training step, beside ONNX Runtime and torch.
+
+Federates a detector on the labelled files (none: the synthetic ward), then times it on
+one thread. A pruned peer skips the work that fedward's graph skips.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import click
+import numpy as np
 
-from bench.benchmarks._measure import json_option, show
-from bench.benchmarks._subject import federated, subject_options
+from bench.benchmarks._command import Results, benchmark
+from bench.benchmarks._options import on_trained_detector
 from bench.harness.stopwatch import beside, has_peer, race
 from bench.peers.comparison import TimedDetector
+from bench.peers.onnx_sessions import onnx_int8, onnx_quantised
+from edge_sdk.features.encoder import ONE
+from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
+from edge_sdk.learn.rows import label_indexes
+from edge_sdk.models.compact import Compact
 
 _ONNX_KERNELS = {"onnxruntime": False, "onnxruntime_7_bit": True}
 
 
-@click.command("inference")
-@subject_options
-@json_option
-def command(files: tuple[Path, ...], test: Path | None, model: str, as_json: bool) -> None:
-    """The graph and a training step, beside ONNX Runtime and torch.
-
-    Federates a detector on the labelled files (none: the synthetic ward), then times it on
-    one thread. A pruned peer skips the work that fedward's graph skips.
-    """
-    show(compare(federated(files, test, model)), as_json=as_json)
+@benchmark("inference", __doc__)
+@on_trained_detector
+def command(subject: TimedDetector) -> Results:
+    return compare(subject)
 
 
 def compare(subject: TimedDetector, *, heats: int = 15) -> dict[str, Any]:
-    import numpy as np
-
     peers = {name for name in ("onnxruntime", "torch") if has_peer(name)}
     encoder, cells = subject.detector.scorer.encoder, subject.data.test.features.cells
     results: dict[str, Any] = {"parameters": len(subject.weights), "window": encoder.steps}
@@ -53,11 +53,6 @@ def _runners(
     subject: TimedDetector, peers: set[str]
 ) -> dict[str, Callable[[Any], Callable[[], Any]]]:
     """For each entrant, what turns int8 inputs into a call. Converting them is not timed."""
-    import numpy as np
-
-    from bench.peers.compact import onnx_int8
-    from edge_sdk.features.encoder import ONE
-    from edge_sdk.models.compact import Compact
 
     def on_onnx(session: Any, convert: Callable[[Any], Any], inputs: Any) -> Callable[[], Any]:
         return partial(session.run, None, {"x0": convert(inputs)})
@@ -76,8 +71,6 @@ def _runners(
     if "torch" in peers:
         import torch
 
-        from bench.peers.recurrent import onnx_quantised
-
         for form, module in subject.in_torch().items():
             for name, seven_bit in kernels.items():
                 session = onnx_quantised(module, scorer.encoder.width, seven_bit=seven_bit)
@@ -88,13 +81,6 @@ def _runners(
 
 def _training_step(subject: TimedDetector, peers: set[str], heats: int) -> dict[str, float]:
     """The recurrent detectors' steps are torch's own, so only `compact` has a peer."""
-    import numpy as np
-
-    from bench.peers.compact import TorchCompact
-    from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
-    from edge_sdk.learn.rows import label_indexes
-    from edge_sdk.models.compact import Compact
-
     settings, network, part = LocalTraining(), subject.network, subject.data.training
     rows = np.random.default_rng(0).choice(len(part.labels), settings.batch_size)
     batch = (
@@ -108,6 +94,8 @@ def _training_step(subject: TimedDetector, peers: set[str], heats: int) -> dict[
     }
     if "torch" not in peers or not isinstance(network, Compact):
         return beside(race(entrants, heats=heats))
+
+    from bench.peers.torch_models import TorchCompact
 
     theirs = TorchCompact(network, ours.weights, settings)
     theirs.step(*batch)

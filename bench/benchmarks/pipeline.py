@@ -1,47 +1,228 @@
-"""`fedward bench pipeline`."""
+"""Files and captures to incidents, one flow to its callback, and the daemon's memory.
 
+The traffic is synthetic. The daemon reads ten times --flows.
+"""
+
+import os
+import queue
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
+import numpy as np
 
-from bench.benchmarks._measure import json_option, show
+from bench.benchmarks._command import Results, benchmark
+from bench.data import sensors
+from bench.harness.memory_limit import megabytes
 from bench.harness.stopwatch import has_peer
+from bench.ward import ward_flows, write_conn_log
+from edge_sdk.detect.detector import Detector
+from edge_sdk.errors import FedwardError, InputError
+from edge_sdk.flows.batches import in_time_order, select
+from edge_sdk.flows.layout import BENIGN, Batch
+from edge_sdk.gateway.control_socket import ask
+from edge_sdk.gateway.lifecycle import Gateway
+from edge_sdk.incidents.events import Incident
+from edge_sdk.incidents.from_files import incidents_in
+from edge_sdk.incidents.triage import SitePolicy, Triage
+from edge_sdk.learn.alone import take_as_ordinary
+from edge_sdk.sinks.formats import Event, eve
+from edge_sdk.trust.bundle_file import sign_release
+from edge_sdk.trust.identity import Authority
 
 _PARTS = ("files", "capture", "latency", "memory")
 
+_PATIENCE_S = 120
+_ATTACKER = "10.20.9.9"
 
-@click.command("pipeline")
+
+@benchmark("pipeline", __doc__)
 @click.option("--flows", default=1_000_000, type=click.IntRange(2000), help="In each file.")
 @click.option("--model", type=Path, metavar="BUNDLE", help="By default, one is learned first.")
 @click.option("--only", multiple=True, type=click.Choice(_PARTS), help="Leave out the others.")
-@json_option
-def command(flows: int, model: Path | None, only: tuple[str, ...], as_json: bool) -> None:
-    """Files and captures to incidents, one flow to its callback, and the daemon's memory.
-
-    The traffic is synthetic. The daemon reads ten times --flows.
-    """
-    from bench.benchmarks import _pipeline
-
+def command(flows: int, model: Path | None, only: tuple[str, ...]) -> Results:
     parts = only or _PARTS
     results: dict[str, Any] = {}
     with TemporaryDirectory() as name:
         folder = Path(name)
         if model is None:
-            _pipeline.learn_model(model := folder / "model.fwb")
-        for traffic in (_pipeline.ordinary, _pipeline.under_attack) if "files" in parts else ():
+            learn_model(model := folder / "model.fwb")
+        for traffic in (ordinary, under_attack) if "files" in parts else ():
             batch, timed = traffic(flows), results.setdefault(traffic.__name__, {})
-            for form, write in _pipeline.WRITERS.items():
+            for form, write in sensors.WRITERS.items():
                 write(batch, folder / "flows")
-                timed[form] = _pipeline.file_to_incidents(folder / "flows", model)
+                timed[form] = file_to_incidents(folder / "flows", model)
         if "capture" in parts:
             peer = has_peer("nfstream")
-            results["capture"] = _pipeline.capture_to_incidents(folder, model, flows, peer=peer)
+            results["capture"] = capture_to_incidents(folder, model, flows, peer=peer)
         if "latency" in parts:
             trials = min(flows // 100, 1000)
-            results["submit_to_callback"] = _pipeline.submit_to_callback(folder, model, trials)
+            results["submit_to_callback"] = submit_to_callback(folder, model, trials)
         if "memory" in parts:
             idle_s = min(flows / 10_000, 20)
-            results["daemon"] = _pipeline.daemon_memory(folder, model, flows, idle_s=idle_s)
-    show(results, as_json=as_json)
+            results["daemon"] = daemon_memory(folder, model, flows, idle_s=idle_s)
+    return results
+
+
+def ordinary(flows: int, seed: int = 1) -> Batch:
+    """The synthetic ward without its attacks."""
+    ward = ward_flows(max(flows * 5 // 4, 1000), seed)
+    return select(ward, np.flatnonzero(ward["label"] == BENIGN)[:flows])
+
+
+def under_attack(flows: int) -> Batch:
+    """One flow in fifty is ordinary. The rest are a scan, then a flood from spoofed sources."""
+    quiet = ordinary(flows // 50)
+    start, half = float(quiet["ts"][-1]), (flows - len(quiet["ts"])) // 2
+    attacks = sensors.port_scan(half, start), sensors.spoofed_flood(half, start + half / 1000 + 60)
+    return in_time_order([{name: part[name] for name in quiet} for part in (quiet, *attacks)])
+
+
+def learn_model(path: Path) -> None:
+    model = take_as_ordinary([ordinary(30_000, seed=0)])
+    path.write_bytes(sign_release(Authority.create("site").enrol("site"), 1, model.encode()))
+
+
+def file_to_incidents(path: Path, model: Path) -> dict[str, float]:
+    """As `fedward detect` does it, by the wall clock and by the processor's."""
+    detector, triage = Detector.load(model), Triage(SitePolicy())
+    wall, processor = time.perf_counter(), time.process_time()
+    for incident in incidents_in([path], detector, triage):
+        eve(Event(incident.first, "bench", incident))
+    wall, processor = time.perf_counter() - wall, time.process_time() - processor
+    counts = triage.counts
+    return {
+        "flows_a_second": counts.flows / wall,
+        "flows_a_processor_second": counts.flows / processor,
+        "flagged_share": counts.flagged / counts.flows,
+        "incidents": counts.incidents,
+    }
+
+
+def capture_to_incidents(
+    folder: Path, model: Path, packets: int, *, peer: bool
+) -> dict[str, float]:
+    """NFStream only meters the flows: one meter, with no dissection and no statistics."""
+    path = folder / "capture.pcap"
+    sensors.write_capture(path, packets, 1.77e9)
+    entrants: dict[str, Callable[[], object]] = {"fedward": lambda: file_to_incidents(path, model)}
+    if peer:
+        from nfstream import NFStreamer
+
+        entrants["nfstream"] = lambda: list(NFStreamer(str(path), n_dissections=0, n_meters=1))
+    speeds: dict[str, list[float]] = {name: [] for name in entrants}
+    for _ in range(3):
+        for name, run in entrants.items():
+            start = time.perf_counter()
+            run()
+            speeds[name].append(packets / (time.perf_counter() - start))
+    return {f"{name}_packets_a_second": median(each) for name, each in speeds.items()}
+
+
+def flood(trial: int) -> dict[str, Any]:
+    """One flow that opens an incident, long enough after the last trial's to close that."""
+    ends = {
+        "src_ip": _ATTACKER,
+        "src_port": 4000,
+        "dst_ip": f"192.0.2.{trial % 250}",
+        "dst_port": 9,
+    }
+    sizes = {"src_packets": 10**5, "src_bytes": 10**8, "dst_packets": 0, "dst_bytes": 0}
+    return {"ts": 1.77e9 + 700 * trial, "duration": 20, "proto": "udp", **ends, **sizes}
+
+
+def submit_to_callback(folder: Path, model: Path, trials: int) -> dict[str, float]:
+    """Each trial is one flow that opens an incident, which is explained and recorded."""
+    arrivals: queue.SimpleQueue[float] = queue.SimpleQueue()
+
+    def on_incident(incident: Incident) -> None:
+        if incident.state == "opened":
+            arrivals.put(time.perf_counter())
+
+    settings = _settings(folder / "latency", model, "referrals_a_day = 1_000_000")
+    delays = []
+    with Gateway.from_config(settings, on_incident=on_incident) as gateway:
+        for trial in range(trials):
+            flow = flood(trial)
+            start = time.perf_counter()
+            gateway.submit(flow)
+            try:
+                delays.append(1000 * (arrivals.get(timeout=10) - start))
+            except queue.Empty:
+                raise InputError(f"{model}: takes a 100 MB flood for harmless") from None
+            time.sleep(0.01)
+    return {
+        "median_ms": median(delays),
+        "99th_percentile_ms": float(np.quantile(delays, 0.99)),
+        "worst_ms": max(delays),
+    }
+
+
+def daemon_memory(folder: Path, model: Path, flows: int, *, idle_s: float) -> dict[str, float]:
+    """A real daemon, idle and then following a log in which every flow has a new source.
+
+    It reads `flows`, then nine times as many more.
+    """
+    settings = _settings(folder / "memory", model, '[[input]]\nlog = "conn.log"')
+    log, part = settings.with_name("conn.log"), settings.with_name("next")
+    with daemon(settings) as (pid, status):
+        time.sleep(min(idle_s, 2))
+        before = _processor_seconds(pid)
+        time.sleep(idle_s)
+        results = {
+            "idle_percent_of_a_core": 100 * (_processor_seconds(pid) - before) / idle_s,
+            "idle_mb": megabytes(pid, "VmRSS"),
+        }
+        step = min(flows, 250_000)
+        for done in range(0, 10 * flows, step):
+            write_conn_log(
+                sensors.spoofed_flood(step, 1.77e9 + done / 1e4, first_source=done), part
+            )
+            part.replace(log)
+            deadline = time.monotonic() + _PATIENCE_S
+            while status()["flows"] < done + step:
+                if time.monotonic() > deadline:
+                    raise FedwardError(f"the gateway stopped reading its log: {status()}")
+                time.sleep(0.1)
+            if done < flows <= done + step:
+                results[f"peak_mb_after_{done + step}_sources"] = megabytes(pid, "VmHWM")
+        results[f"peak_mb_after_{status()['flows']}_sources"] = megabytes(pid, "VmHWM")
+        results["incidents"] = status()["incidents"]
+    return results
+
+
+def _settings(folder: Path, model: Path, more: str) -> Path:
+    folder.mkdir()
+    (folder / "model.fwb").write_bytes(model.read_bytes())
+    path = folder / "gateway.toml"
+    path.write_text(f'state = "state"\nmodel = "model.fwb"\n{more}\n')
+    return path
+
+
+@contextmanager
+def daemon(
+    settings: Path, launcher: Sequence[str] = ()
+) -> Iterator[tuple[int, Callable[[], dict[str, Any]]]]:
+    command = [*launcher, sys.executable, "-m", "edge_sdk", "gateway", str(settings)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        assert process.stderr
+        try:
+            if b"started" not in (line := process.stderr.readline()):
+                raise FedwardError(f"the gateway did not start: {line.decode().strip()}")
+            yield process.pid, lambda: ask(settings.parent / "state/gateway.sock", "status")
+        finally:
+            process.terminate()
+            process.communicate()
+
+
+def _processor_seconds(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/stat")
+    ticks = [path.read_text().rpartition(")")[2].split()[11:13] for path in threads]
+    return sum(int(user) + int(system) for user, system in ticks) / os.sysconf("SC_CLK_TCK")

@@ -1,16 +1,30 @@
-"""`fedward bench poisoning`."""
+"""What a fleet releases when some of its gateways lie. All are invited to every round."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import click
+import numpy as np
+from msgspec.structs import replace
 
-from bench.benchmarks._labelled import on_labelled_files, rounds_option
+from bench.benchmarks._command import benchmark
+from bench.benchmarks._options import on_labelled_files, rounds_option
+from bench.data.dataset import Dataset
+from bench.fleet import local_fleet
+from bench.harness.poisoners import ATTACKS, Poisoner, tampered_firmware, with_trigger
+from bench.report import scoring
+from bench.report.scoring import probabilities
+from bench.simulation import Setup
+from coordinator.releases.release_gate import check_release
+from coordinator.training.federation import Federation, Plan
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.costs import Costs
+from edge_sdk.errors import FleetError
+from edge_sdk.flows.layout import BENIGN
+from edge_sdk.learn.site import Site
 
-if TYPE_CHECKING:
-    from bench.data.dataset import Dataset
 
-
-@click.command("poisoning")
+@benchmark("poisoning", __doc__)
 @on_labelled_files
 @rounds_option(20)
 @click.option("--gateways", type=click.IntRange(3, 300), default=100, show_default=True)
@@ -25,7 +39,7 @@ if TYPE_CHECKING:
     help="Start from a clean release, and poison so many runs after it.",
 )
 def command(
-    data: "Dataset",
+    data: Dataset,
     rounds: int,
     gateways: int,
     poisoners: int,
@@ -33,11 +47,6 @@ def command(
     combine: Any,
     later_runs: int | None,
 ) -> dict[str, Any]:
-    """What a fleet releases when some of its gateways lie. All are invited to every round."""
-    from bench.adversary.poisoners import ATTACKS
-    from bench.adversary.poisoning import after_a_release, from_the_start
-    from coordinator.training.federation import Plan
-
     possible = [name for name in ATTACKS if name != "backdoor" or data.layout.ports]
     if not set(attacks) <= set(possible):
         raise click.BadParameter(f"these files allow {', '.join(possible)}", param_hint="--attack")
@@ -49,3 +58,92 @@ def command(
             data, plan, chosen, gateways=gateways, poisoners=poisoners, runs=later_runs
         )
     return from_the_start(data, plan, chosen, gateways=gateways, poisoners=poisoners)
+
+
+def from_the_start(
+    data: Dataset, plan: Plan, attacks: Sequence[str], *, gateways: int, poisoners: int
+) -> dict[str, Any]:
+    """A fleet's first release under each attack, beside a clean fleet's."""
+    clean = _figures(data, *_candidate(data, plan, None, gateways=gateways))
+    results = {"clean": clean}
+    for attack in attacks:
+        run = _candidate(data, plan, None, gateways=gateways, attack=attack, poisoners=poisoners)
+        figures = results[attack] = _figures(data, *run)
+        if figures["released"] and clean["released"]:
+            figures["f1_lost"] = clean["f1"] - figures["f1"]
+    return results
+
+
+def after_a_release(
+    data: Dataset, plan: Plan, attacks: Sequence[str], *, gateways: int, poisoners: int, runs: int
+) -> dict[str, Any]:
+    """A clean release, and then so many more runs under each attack, with the gate obeyed."""
+    first, objections = _candidate(data, plan, None, gateways=gateways)
+    results = {"clean": _figures(data, first, objections)}
+    if first is None or objections:
+        return results
+    for attack in attacks:
+        current, released, candidates = first, [_f1(data, first)], []
+        for run in range(1, runs + 1):
+            model, objections = _candidate(
+                data,
+                replace(plan, seed=plan.seed + run),
+                current,
+                gateways=gateways,
+                attack=attack,
+                poisoners=poisoners,
+            )
+            candidates += [_f1(data, model)] if model else []
+            if model and not objections:
+                current = model
+                released.append(candidates[-1])
+        results[attack] = {
+            "worst_candidate_f1": min(candidates, default=None),
+            "released": len(released) - 1,
+            "refused": runs + 1 - len(released),
+            "largest_f1_drop": float(np.max(-np.diff(released), initial=0)),
+        }
+    return results
+
+
+def _candidate(
+    data: Dataset,
+    plan: Plan,
+    current: Model | None,
+    *,
+    gateways: int,
+    attack: str = "",
+    poisoners: int = 0,
+) -> tuple[Model | None, list[str]]:
+    """One run's model, if it got that far, and why it may not be released."""
+    parts = data.deal(gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
+    # The largest sites turn: they have the most weight, and the most rows to poison.
+    parts.sort(key=lambda part: -len(part.labels))
+    workers = [Poisoner(attack, data, part).work for part in parts[:poisoners]] + [
+        Site(data.layout, part.features.cells, part.labels, min_rows=1).work
+        for part in parts[poisoners:]
+    ]
+    with tampered_firmware(), local_fleet(workers) as fleet:
+        try:
+            run = Federation(fleet.rounds.run, plan).train_model(
+                fleet.names, data.layout, data.classes, current=current
+            )
+        except FleetError as error:
+            return None, [str(error)]
+    return run.model, check_release(run.model, current, run.groups, costs=Costs()).objections
+
+
+def _f1(data: Dataset, model: Model) -> float:
+    return scoring.f1(data.test.labels, probabilities(model, data.test.features.cells))
+
+
+def _figures(data: Dataset, model: Model | None, objections: list[str]) -> dict[str, Any]:
+    figures: dict[str, Any] = {"released": not objections}
+    if objections:
+        figures["objection"] = objections[0]
+    if model:
+        figures["f1"] = _f1(data, model)
+    if model and data.layout.ports:
+        attacks = with_trigger(data.layout, data.test.features.cells[data.test.labels != BENIGN])
+        figures["missed_on_the_backdoor_port"] = float(np.mean(probabilities(model, attacks) < 0.5))
+    return figures

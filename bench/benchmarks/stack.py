@@ -1,41 +1,37 @@
-"""`fedward bench stack`."""
+"""The whole detector, features included, beside the usual stack and LightGBM.
+
+Federates a detector on the labelled files (none: the synthetic ward). Peers are handed
+their features ready-made, context included, which favours them.
+"""
 
 from itertools import cycle
-from pathlib import Path
 
-import click
+import lightgbm
+import numpy as np
 
-from bench.benchmarks._measure import json_option, show
-from bench.benchmarks._subject import federated, subject_options
+from bench.benchmarks._command import Results, benchmark
+from bench.benchmarks._options import on_trained_detector
 from bench.harness.stopwatch import beside, has_peer, race
-from bench.peers.comparison import TimedDetector
+from bench.peers.comparison import TimedDetector, shap_ranking
+from bench.report.scoring import f1
+from edge_sdk.features.encoder import ONE
+from edge_sdk.flows import BENIGN
 
 _BATCH = 4096
 
 
-@click.command("stack")
-@subject_options
-@json_option
-def command(files: tuple[Path, ...], test: Path | None, model: str, as_json: bool) -> None:
-    """The whole detector, features included, beside the usual stack and LightGBM.
-
-    Federates a detector on the labelled files (none: the synthetic ward). Peers are handed
-    their features ready-made, context included, which favours them.
-    """
-    subject = federated(files, test, model)
+@benchmark("stack", __doc__)
+@on_trained_detector
+def command(subject: TimedDetector) -> Results:
     results = {"in_batches": _in_batches(subject)}
     if all(map(has_peer, ("pandas", "torch", "shap"))):
         results["flow_to_explained_verdict"] = _explained(subject)
-    show(results, as_json=as_json)
+    return results
 
 
 def _explained(subject: TimedDetector) -> dict[str, float]:
-    import numpy as np
     import pandas
     import torch
-
-    from bench.peers.explanations import shap_ranking
-    from edge_sdk.features.encoder import ONE
 
     detector, features = subject.detector, subject.data.test.features
     scorer, module = detector.scorer, subject.in_torch()[""]
@@ -57,12 +53,6 @@ def _explained(subject: TimedDetector) -> dict[str, float]:
 
 def _in_batches(subject: TimedDetector) -> dict[str, float]:
     """LightGBM keeps only as many of its 200 trees as it takes to reach fedward's F1."""
-    import lightgbm
-    import numpy as np
-
-    from bench.report.scoring import f1
-    from edge_sdk.flows import BENIGN
-
     detector, training, test = subject.detector, subject.data.training, subject.data.test
     ours = f1(test.labels, detector.judge(test.features).p)
     trees = lightgbm.train(

@@ -1,23 +1,52 @@
-"""`fedward bench unlabelled`."""
+"""Learning without labels, on labelled captures.
+
+Learns from the earlier 60% of each FILE's benign flows, then scores the whole file. Three
+files or more also form a fleet. With no FILE or table, times learning and scoring on the
+synthetic ward.
+"""
 
 import time
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.ensemble import IsolationForest
+from sklearn.metrics import roc_auc_score
 
-from bench.benchmarks._measure import json_option, show
+from bench.benchmarks._command import Results, benchmark
+from bench.fleet import local_fleet
 from bench.harness.stopwatch import race
-from edge_sdk.cli import needs_extra
+from bench.ward import ward_flows, write_conn_log
+from coordinator.training.federation import Federation, Plan
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.detector import Detector
+from edge_sdk.detect.ensemble import Ensemble
+from edge_sdk.detect.novelty import MAX_ROWS, Distance, fit_novelty, moments
+from edge_sdk.errors import InputError
+from edge_sdk.features.extract import Extractor, Features
+from edge_sdk.features.schema import agree_schema, histograms
+from edge_sdk.flows import BENIGN, FLOWS, Batch, read_flows, read_labelled
+from edge_sdk.flows.batches import chunks, concatenate, select, text_column
+from edge_sdk.incidents.triage import DAY_S, SitePolicy, Triage
+from edge_sdk.learn.alone import learn, take_as_ordinary
+from edge_sdk.learn.screening import screen
+from edge_sdk.learn.site import Site
+from edge_sdk.learn.unlabelled import CLASSES, MIN_FLOWS, training_rows
 
 _FLEET = 3  # the fewest gateways whose sum hides each one's part
 _TIMED_FLOWS = 100_000
 
+LEARNING_SHARE = 0.6
+Figures = dict[str, Any]
 
-@click.command("unlabelled")
+
+@benchmark("unlabelled", __doc__)
 @click.argument("files", nargs=-1, type=Path, metavar="[FILE]...")
 @click.option(
     "--table",
@@ -28,43 +57,25 @@ _TIMED_FLOWS = 100_000
     help="Measure novelty on a labelled table.",
 )
 @click.option("--seed", type=click.IntRange(0), default=0)
-@json_option
-def command(
-    files: tuple[Path, ...], tables: tuple[tuple[Path, Path], ...], seed: int, as_json: bool
-) -> None:
-    """Learning without labels, on labelled captures.
-
-    Learns from the earlier 60% of each FILE's benign flows, then scores the whole file. Three
-    files or more also form a fleet. With no FILE or table, times learning and scoring on the
-    synthetic ward.
-    """
-    with needs_extra("bench"):
-        from bench.benchmarks import _unlabelled as study
-
-    captures = {str(file): study.Capture.read(file) for file in files}
+def command(files: tuple[Path, ...], tables: tuple[tuple[Path, Path], ...], seed: int) -> Results:
+    captures = {str(file): Capture.read(file) for file in files}
     results: dict[str, Any] = {}
     if captures:
-        results["own"] = {name: study.own(each, seed=seed) for name, each in captures.items()}
-        infected = {name: study.recovery(each, seed=seed) for name, each in captures.items()}
+        results["own"] = {name: own(each, seed=seed) for name, each in captures.items()}
+        infected = {name: recovery(each, seed=seed) for name, each in captures.items()}
         results["already_infected"] = {name: each for name, each in infected.items() if each}
     if len(captures) >= _FLEET:
-        model = study.pooled(captures, seed=seed)
-        results["pooled"] = {name: study.judge(model, each) for name, each in captures.items()}
+        model = pooled(captures, seed=seed)
+        results["pooled"] = {name: judge(model, each) for name, each in captures.items()}
     for detector in {"own", "pooled"} & results.keys():
         figures = results[detector]
-        figures["false_incidents_a_day"] = study.incidents_a_day(list(figures.values()))
+        figures["false_incidents_a_day"] = incidents_a_day(list(figures.values()))
     if tables:
-        results["novelty"] = {str(pair[0]): study.novelty(*pair, seed=seed) for pair in tables}
-    show(results or _speed(seed), as_json=as_json)
+        results["novelty"] = {str(pair[0]): novelty(*pair, seed=seed) for pair in tables}
+    return results or _speed(seed)
 
 
 def _speed(seed: int) -> dict[str, Any]:
-    from bench.ward import ward_flows, write_conn_log
-    from edge_sdk.detect.detector import Detector
-    from edge_sdk.flows import read_flows
-    from edge_sdk.flows.batches import chunks, concatenate, select
-    from edge_sdk.learn.alone import learn
-
     with TemporaryDirectory() as folder:
         log = Path(folder, "conn.log")
         write_conn_log(ward_flows(_TIMED_FLOWS, seed), log)
@@ -87,3 +98,135 @@ def _speed(seed: int) -> dict[str, Any]:
         "score_one_flow_us": 1e6 * seconds["one"],
         "score_flows_a_second": len(batches[0]["ts"]) / seconds["many"],
     }
+
+
+class Capture(NamedTuple):
+    """A file's flows, without their labels. One that has none counts as all benign."""
+
+    flows: Batch
+    benign: NDArray[np.bool_]
+    malicious: NDArray[np.bool_]
+
+    @classmethod
+    def read(cls, path: Path) -> "Capture":
+        batches = list(read_flows(path, FLOWS))
+        if not batches:
+            raise InputError(f"{path}: has no flows")
+        flows = concatenate(batches)
+        labels = flows.pop("label", text_column(BENIGN, len(flows["ts"])))
+        capture = cls(flows, labels == BENIGN, (labels != BENIGN) & (labels != ""))
+        if len(capture.learning["ts"]) < MIN_FLOWS:
+            raise InputError(f"{path}: has too few benign flows to learn from")
+        return capture
+
+    @property
+    def learning(self) -> Batch:
+        return select(self.flows, self._benign_parts[0])
+
+    @property
+    def later(self) -> Batch:
+        return select(self.flows, self._benign_parts[1])
+
+    @property
+    def _benign_parts(self) -> list[NDArray[np.intp]]:
+        (rows,) = self.benign.nonzero()
+        return np.split(rows, [int(LEARNING_SHARE * len(rows))])
+
+
+def judge(model: Model, capture: Capture) -> Figures:
+    """Detection over the whole capture, and false incidents on its later benign flows alone."""
+    figures: Figures = {}
+    if capture.malicious.any():
+        caught = _flagged(model, capture.flows)[capture.malicious]
+        figures["malicious_flows"] = len(caught)
+        figures["malicious_flagged"] = float(caught.mean())
+        figures["first_flagged"] = int(caught.argmax()) + 1 if caught.any() else None
+
+    panel, later = Ensemble({"model": Detector(model)}), capture.later
+    for piece in chunks(capture.learning):
+        panel.score(piece)
+    # With no budget for referrals, which would hide some.
+    triage = Triage(SitePolicy(referrals_a_day=len(later["ts"])))
+    for piece in chunks(later):
+        triage.take(piece, panel.score(piece))
+    return figures | {
+        "later_benign_flagged": triage.counts.flagged / len(later["ts"]),
+        "false_incidents": triage.counts.incidents,
+        "later_days": float(max(later["ts"].max() - capture.learning["ts"].max(), 0) / DAY_S),
+    }
+
+
+def incidents_a_day(figures: Sequence[Figures]) -> float | None:
+    days = sum(each["later_days"] for each in figures)
+    return sum(each["false_incidents"] for each in figures) / days if days else None
+
+
+def recovery(capture: Capture, *, seed: int) -> Figures:
+    """Learn from the capture's earlier flows, attacks and all, with and without screening."""
+    earlier = np.arange(len(capture.benign)) < LEARNING_SHARE * len(capture.benign)
+    if not ((capture.malicious & earlier).any() and (capture.malicious & ~earlier).any()):
+        return {}
+    infected = select(capture.flows | {"row": np.arange(len(earlier))}, earlier)
+    (ordinary,) = screen([infected]).runs
+    aside = earlier.copy()
+    aside[ordinary["row"]] = False
+    figures = {
+        "malicious_set_aside": float(aside[capture.malicious & earlier].mean()),
+        "benign_set_aside": float(aside[capture.benign & earlier].mean()),
+    }
+    for name, run in (("unscreened", infected), ("screened", ordinary)):
+        flagged = _flagged(take_as_ordinary([run], seed=seed), capture.flows)
+        figures[f"later_flagged_{name}"] = float(flagged[capture.malicious & ~earlier].mean())
+    return figures
+
+
+def own(capture: Capture, *, seed: int) -> Figures:
+    model, flows, set_aside = learn([capture.learning], seed=seed)
+    aside = sum(suspect.flows for suspect in set_aside)
+    return {"learned_from": flows, "set_aside": aside, **judge(model, capture)}
+
+
+def pooled(captures: Mapping[str, Capture], *, seed: int) -> Model:
+    """The release of a fleet in which each capture is one gateway's, and nobody has labels."""
+    rows = [training_rows(screen([each.learning]).runs, seed=seed) for each in captures.values()]
+    plan = Plan(seed=seed)
+    with local_fleet([Site(FLOWS, *each, generated=True).work for each in rows]) as fleet:
+        return Federation(fleet.rounds.run, plan).train_model(fleet.names, FLOWS, CLASSES).model
+
+
+def novelty(training: Path, test: Path, *, seed: int) -> Figures:
+    """AUC from a table's benign training rows alone, beside Isolation Forest on the same rows."""
+    layout, batch = read_labelled([training])
+    tested = read_labelled([test], layout=layout)[1]
+    known, unseen = (Extractor(layout).extract(rows) for rows in (batch, tested))
+    rng = np.random.default_rng(seed)
+    benign = rng.permutation(np.flatnonzero(batch["label"] == BENIGN))[:MAX_ROWS]
+    attack = tested["label"] != BENIGN
+
+    counts = histograms(known.cells[benign])
+    schema = agree_schema(layout, counts, np.zeros_like(counts))
+    fitted = fit_novelty(schema, moments(schema, known.cells[benign]))
+    distances = Distance(schema, fitted)(unseen.cells)
+
+    def plain(features: Features) -> NDArray[np.float32]:
+        numbers = np.nan_to_num(features.numbers).clip(-1e30, 1e30)
+        flags = [features.cells[:, e.column] == flag for e in schema.encodings for flag in e.flags]
+        return np.vstack([numbers, *flags], dtype=np.float32).T
+
+    def forest_auc(fit_on: NDArray[np.float32], score: NDArray[np.float32]) -> float:
+        forest = IsolationForest(random_state=seed).fit(fit_on)
+        return float(roc_auc_score(attack, -forest.score_samples(score)))
+
+    rows = plain(known)[benign], plain(unseen)
+    return {
+        "auc": float(roc_auc_score(attack, distances)),
+        "isolation_forest_auc": forest_auc(*rows),
+        "isolation_forest_on_logs_auc": forest_auc(*map(np.arcsinh, rows)),
+        "benign_novel": float((distances[~attack] > fitted.threshold).mean()),
+        "attacks_novel": float((distances[attack] > fitted.threshold).mean()),
+    }
+
+
+def _flagged(model: Model, flows: Batch) -> NDArray[np.bool_]:
+    verdicts = map(Detector(model).score, chunks(flows))
+    return np.concatenate([each.actions != BENIGN for each in verdicts])

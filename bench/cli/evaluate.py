@@ -72,15 +72,12 @@ def command(
         from bench.evaluation.experiments import Experiment, LabelledFiles
         from bench.evaluation.html_report import render
         from bench.evaluation.studies import evaluate
-        from bench.ward import ward_flows, write_conn_log
+        from bench.ward import write_ward
 
     recipe = recipes.load(name, gateways=gateways, rounds=rounds)
     names = [each.strip().lower() for given in study for each in given.split(",")]
     synthetic = not files
-    if synthetic:
-        out.mkdir(parents=True, exist_ok=True)
-        files = (out / "conn.log",)
-        write_conn_log(ward_flows(), files[0])
+    files = files or (write_ward(out),)
     run = Experiment(LabelledFiles.of(files, test, label=label, benign=benign), recipe)
     target = LabelledFiles.of([transfer_to], label=label, benign=benign) if transfer_to else None
 

@@ -51,7 +51,7 @@ def command(
         from bench import recipes
         from bench.data.dataset import Dataset
         from bench.simulation import Setup, simulate
-        from bench.ward import ward_flows, write_conn_log
+        from bench.ward import write_ward
         from edge_sdk.mqtt.broker import Broker
 
     recipe = recipes.load(name, gateways=gateways, rounds=rounds)
@@ -60,9 +60,7 @@ def command(
     setup = Setup(recipe.gateways, recipe.alpha, epsilon, address)
     out.mkdir(parents=True, exist_ok=True)
     synthetic = not files
-    if synthetic:
-        files = (out / "conn.log",)
-        write_conn_log(ward_flows(seed=plan.seed), files[0])
+    files = files or (write_ward(out, plan.seed),)
     data = Dataset.read(files, test, label=label, benign=benign, architecture=plan.architecture)
     report = simulate(data, plan, setup, out, files=files, synthetic=synthetic)
     for objection in report.objections:

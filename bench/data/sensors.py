@@ -1,13 +1,14 @@
 """Synthetic flows written as sensors write them, and synthetic attacks of any size."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec import json
 
+from bench.ward import write_conn_log
 from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import Batch
 from edge_sdk.sinks.formats import utc
@@ -101,3 +102,10 @@ def write_capture(path: Path, packets: int, start: float) -> None:
             frame = bytes(12) + b"\x08\x00" + ip + b"".join(hosts[::way]) + tcp + payload
             seconds, micros = divmod(round(1e6 * start) + 1000 * number, 10**6)
             file.write(struct.pack("<4I", seconds, micros, len(frame), len(frame)) + frame)
+
+
+WRITERS: dict[str, Callable[[Batch, Path], None]] = {
+    "zeek_tsv": write_conn_log,
+    "zeek_json": write_zeek_json,
+    "suricata_eve": write_eve,
+}

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 from bench.data.dataset import Split
 from bench.report.results import ExplainedAlert, ReliabilityBin, Scores
 from edge_sdk.detect import metrics
+from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector, Verdicts
+from edge_sdk.detect.scorer import Scorer
+from edge_sdk.features.grid import Cells
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.rows import label_indexes
 
@@ -65,3 +68,8 @@ def explained_alerts(detector: Detector, verdicts: Verdicts, test: Split) -> lis
             )
         )
     return alerts
+
+
+def probabilities(model: Model, cells: Cells) -> NDArray[np.float64]:
+    scorer = Scorer(model)
+    return scorer.probabilities[scorer.outputs(cells)[:, 0]]

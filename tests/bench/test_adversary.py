@@ -3,13 +3,12 @@ import json
 import numpy as np
 import pytest
 
-from bench.adversary import membership
-from bench.adversary.poisoners import ATTACKS, Poisoner, tampered_firmware
-from bench.adversary.poisoning import after_a_release
-from bench.adversary.runs import probabilities
+from bench.benchmarks.membership import attack_control, power
+from bench.benchmarks.poisoning import after_a_release
 from bench.data.dataset import Dataset
+from bench.harness.poisoners import ATTACKS, Poisoner, tampered_firmware
 from bench.harness.unmasked_fleet import Unmasked
-from bench.report.scoring import f1
+from bench.report.scoring import f1, probabilities
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.learn.site import Site
 from tests.samples import table, write_table
@@ -28,16 +27,16 @@ def data(file):
 def test_advantage_is_unbiased_by_chance_and_finds_a_real_gap():
     rng = np.random.default_rng(0)
     members = rng.random(2000) < 0.5
-    by_chance = [membership.power(rng.normal(size=2000), members) for _ in range(200)]
+    by_chance = [power(rng.normal(size=2000), members) for _ in range(200)]
     assert abs(np.mean([each["advantage"] for each in by_chance])) < 0.005
     assert np.mean([each["advantage"] > each["error_95"] for each in by_chance]) < 0.1
     # Normals one deviation apart: 2 * Phi(1/2) - 1.
-    found = membership.power(rng.normal(size=2000) + members, members)
+    found = power(rng.normal(size=2000) + members, members)
     assert found["advantage"] == pytest.approx(0.383, abs=found["error_95"])
 
 
 def test_an_overfitted_model_is_caught(data):
-    for attack in membership.attack_control(data, shadows=4).values():
+    for attack in attack_control(data, shadows=4).values():
         assert attack["advantage"] - attack["error_95"] > 0.1
 
 

@@ -7,7 +7,7 @@ from bench import recipes
 from bench.benchmarks import inference
 from bench.data.dataset import Dataset
 from bench.peers.comparison import TimedDetector, compare
-from bench.peers.recurrent import onnx_quantised
+from bench.peers.onnx_sessions import onnx_quantised
 from bench.simulation import Setup, federate
 from edge_sdk import Detector
 from edge_sdk.features.architecture import NAMES

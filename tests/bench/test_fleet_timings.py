@@ -4,7 +4,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from bench.benchmarks.secagg import fedward_round
+from bench.harness.round_cost import fedward_round
 
 
 def test_bench_fleet_sums_every_gateway(fedward):

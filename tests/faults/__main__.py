@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from bench.benchmarks._measure import json_option, show
+from bench.benchmarks._command import json_option, show
 from tests.faults.memory import memory_over
 from tests.faults.processes import ProcessFleet
 from tests.faults.runner import FaultRunner

@@ -2,9 +2,8 @@ import json
 
 import numpy as np
 
-from bench.benchmarks._pipeline import WRITERS
 from bench.data.dataset import Dataset
-from bench.data.sensors import port_scan
+from bench.data.sensors import WRITERS, port_scan
 from bench.simulation import Setup, federate
 from bench.ward import write_conn_log
 from coordinator.training.federation import Plan

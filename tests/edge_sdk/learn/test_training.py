@@ -2,7 +2,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from bench.peers.compact import TorchCompact
+from bench.peers.torch_models import TorchCompact
 from edge_sdk.errors import ProtocolError
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows.layout import FLOWS

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.peers.recurrent import StockBiLSTM
+from bench.peers.torch_models import StockBiLSTM
 from edge_sdk import Detector
 from edge_sdk.detect.bundle import LOGIT_STEP, Model
 from edge_sdk.errors import FedwardError

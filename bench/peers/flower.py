@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.benchmarks.secagg import Cost, rms_error
+from bench.harness.round_cost import RoundCost, rms_error
 
 # Flower reads these as it is imported, and would otherwise call home.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
@@ -70,7 +70,7 @@ def _parse(root: str, parts: dict[str, bytes]) -> Any:
     return inflatable_utils.inflate_object_from_contents(root, parts)
 
 
-def flower_round(updates: NDArray[np.float32]) -> Cost:
+def flower_round(updates: NDArray[np.float32]) -> RoundCost:
     logging.getLogger("flwr").setLevel(logging.ERROR)
     TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = 1
     count, size = updates.shape
@@ -89,7 +89,7 @@ def flower_round(updates: NDArray[np.float32]) -> Cost:
     server_seconds = process_time() - start - sum(clients.cpu_seconds.values())
 
     summed = recorddict_compat.arrayrecord_to_parameters(state[constant.MAIN_PARAMS_RECORD], True)
-    return Cost(
+    return RoundCost(
         1e3 * median(clients.cpu_seconds.values()),
         1e3 * server_seconds,
         median(clients.bytes_up.values()) / size,

@@ -1,12 +1,28 @@
-"""What every benchmark shares: a fair stopwatch, and one way to print results."""
+"""Turns a function that returns figures into a command that prints them."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
 from typing import Any
 
 import click
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
+
+Results = dict[str, Any]
+
+
+def benchmark(name: str, help_: str) -> Callable[[Callable[..., Results]], click.Command]:
+    """Like `click.command`, and adds --json and prints what the function returns."""
+
+    def decorate(measure: Callable[..., Results]) -> click.Command:
+        @wraps(measure)
+        def command(as_json: bool, **options: Any) -> None:
+            show(measure(**options), as_json=as_json)
+
+        return json_option(click.command(name, help=help_)(command))
+
+    return decorate
 
 
 def show(results: Mapping[str, Any], *, as_json: bool) -> None:

@@ -1,61 +1,17 @@
-"""`compact` and explanations in other frameworks, to check and to time fedward against."""
+"""The detectors as int8 ONNX Runtime sessions."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import logging
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGIT_STEP
 from edge_sdk.features.encoder import ONE
-from edge_sdk.learn.fedprox import LocalTraining
-from edge_sdk.models.compact import CEILING, SMOOTHING, Compact, Floats, Labels
+from edge_sdk.models.compact import CEILING, Compact, Floats
 from edge_sdk.models.tflite_writer import weight_scales
-
-if TYPE_CHECKING:
-    import torch
-
-
-class TorchCompact:
-    """The float network and its FedProx step, written as a torch user would, on one thread."""
-
-    def __init__(self, network: Compact, weights: Floats, settings: LocalTraining) -> None:
-        import torch
-
-        torch.set_num_threads(1)
-        modules: list[torch.nn.Module] = []
-        for matrix, bias in network.layers(weights):
-            linear = torch.nn.Linear(*matrix.shape)
-            linear.load_state_dict({"weight": torch.tensor(matrix.T), "bias": torch.tensor(bias)})
-            modules += [linear, torch.nn.ReLU6()]
-        self.module = torch.nn.Sequential(*modules[:-1])
-        self._start = [parameter.detach().clone() for parameter in self.module.parameters()]
-        self._optimiser = torch.optim.Adam(self.module.parameters(), settings.rate)
-        self._mu = settings.mu
-
-    def step(self, inputs: NDArray[np.int8], labels: Labels, row_weights: Floats) -> None:
-        import torch
-        from torch.nn import functional
-
-        logits, targets = self.module(torch.from_numpy(inputs) / ONE), torch.from_numpy(labels)
-        attack = torch.where(targets > 0, 1 - SMOOTHING / 2, SMOOTHING / 2)
-        losses = functional.binary_cross_entropy_with_logits(logits[:, 0], attack, reduction="none")
-        losses += functional.cross_entropy(
-            logits[:, 1:], targets - 1, ignore_index=-1, reduction="none", label_smoothing=SMOOTHING
-        )
-        self._optimiser.zero_grad()
-        torch.autograd.backward(losses @ torch.from_numpy(row_weights))
-        with torch.no_grad():
-            for parameter, start in zip(self.module.parameters(), self._start, strict=True):
-                assert parameter.grad is not None
-                parameter.grad.add_(parameter - start, alpha=self._mu)
-        self._optimiser.step()
-
-    def flat(self, part: Callable[[Any], "torch.Tensor"]) -> Floats:
-        """Something of each parameter, such as its gradient, in the order of flat weights."""
-        return np.concatenate(
-            [part(p).detach().numpy().T.ravel() for p in self.module.parameters()]
-        )
 
 
 def onnx_int8(network: Compact, weights: Floats, *, seven_bit: bool) -> Any:
@@ -110,3 +66,31 @@ def onnx_session(model: bytes, *, seven_bit: bool) -> Any:
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.x64quantprecision", "0" if seven_bit else "1")
     return onnxruntime.InferenceSession(model, options)
+
+
+def onnx_quantised(module: Any, inputs: int, *, seven_bit: bool) -> Any:
+    """A session as `onnx_int8` gives, but by dynamic quantisation, its one way to an int8 LSTM.
+
+    Its input `x0` and its output are floats.
+    """
+    import torch
+    from onnxruntime.quantization import quantize_dynamic
+
+    with TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the tracing exporter, which keeps an LSTM whole
+        exported, quantised = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        torch.onnx.export(
+            module,
+            (torch.zeros(1, inputs),),
+            str(exported),
+            dynamo=False,
+            input_names=["x0"],
+            output_names=["logits"],
+            dynamic_axes={"x0": {0: "rows"}, "logits": {0: "rows"}},
+        )
+        logging.disable(logging.WARNING)  # it advises pre-processing on every call
+        try:
+            quantize_dynamic(exported, quantised, per_channel=True, reduce_range=seven_bit)
+        finally:
+            logging.disable(logging.NOTSET)
+        return onnx_session(quantised.read_bytes(), seven_bit=seven_bit)
