@@ -52,8 +52,10 @@ def check_release(
         # alerts. Calibrating both models to these rows compares only how well they separate them.
         counts = total(groups)
         new = replace(new, calibration=fit_calibration(*counts["outputs"]))
-        old = old and replace(old, calibration=fit_calibration(*counts["rival_outputs"]))
-    pairs = np.array([_costs(new, old, it["outputs"], it["rival_outputs"], costs) for it in voters])
+        old = old and replace(old, calibration=fit_calibration(*counts["baseline_outputs"]))
+    pairs = np.array(
+        [_costs(new, old, it["outputs"], it["baseline_outputs"], costs) for it in voters]
+    )
     cost, reference = pairs[(pairs[:, 0] - pairs[:, 1]).argsort()[len(pairs) // 2]].tolist()
     p = new.calibration.probability(LOGITS)
     ece = float(np.median([calibration_error(p, *group["outputs"]) for group in voters]))
