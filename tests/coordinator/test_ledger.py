@@ -1,22 +1,16 @@
-import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from coordinator.pki.enrolment import CertificateAuthority, RequestFile
 from coordinator.store import ledger_audit
 from coordinator.store.ledger import Ledger, PolicyEntry, RoundEntry, Weights
-from coordinator.store.registry import Registry
 from edge_sdk.errors import InputError
-from edge_sdk.protocol.member_state import read_state
 from edge_sdk.service import key_files
-from edge_sdk.trust.bundle_file import open_release, sign_release
+from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 from tests.edge_sdk.protocol.fleets import task, wired
-
-SAMPLES = Path(__file__).with_name("format-1")
 
 
 @pytest.fixture
@@ -132,50 +126,3 @@ def test_a_failed_transaction_leaves_no_entry():
         ledger.append(PolicyEntry("paused"))
         assert ledger.head.size == 2
         assert Ledger(database, keeper).head == ledger.head
-
-
-@pytest.fixture
-def samples(tmp_path):
-    """Files of format 1, from a fleet made for this test alone. Its keys protect nothing."""
-    folder = shutil.copytree(SAMPLES, tmp_path / "samples")
-    for key in folder.glob("*/*.key"):
-        key.chmod(0o600)
-    return folder
-
-
-def test_every_sample_of_format_1_still_reads(samples):
-    authority = key_files.load_authority_key(samples / "authority")
-    assert list(CertificateAuthority.load(samples / "authority").active()) == ["coordinator", "icu"]
-    assert key_files.read(samples / "icu/icu.request", RequestFile).request.name == "icu"
-    assert key_files.load_identity(samples / "icu", "gateway").authority == authority
-    assert key_files.load_revocations(samples / "coordinator").number == 1
-    assert read_state((samples / "state.json").read_bytes()).release == (1, 1)
-    notes = {samples: ledger_audit.read_checkpoints(samples / "state.json")}
-    audit = ledger_audit.verify(samples / "ledger.jsonl", authority, notes)
-    with closing(sqlite3.connect(":memory:")) as database:
-        database.executescript((samples / "coordinator.sql").read_text(encoding="utf-8"))
-        coordinator = key_files.load_identity(samples / "coordinator", "coordinator")
-        ledger = Ledger(database, coordinator)
-        bundle = Registry(ledger, coordinator).release((1, 1)).bundle
-    assert ledger.head.note == audit.checkpoint
-    assert open_release(bundle, authority).payload == b"sample"
-
-
-@pytest.mark.parametrize(
-    ("name", "read"),
-    [
-        ("authority/authority.key", lambda path: CertificateAuthority.load(path.parent)),
-        ("authority/authority.pub", key_files.load_authority_key),
-        ("icu/private.key", lambda path: key_files.load_keys(path.parent)),
-        ("icu/icu.certificate", key_files.load_authority_key),
-        ("icu/icu.request", lambda path: key_files.read(path, RequestFile)),
-        ("coordinator/revocations", lambda path: key_files.load_revocations(path.parent)),
-        ("state.json", ledger_audit.read_checkpoints),
-        ("ledger.jsonl", lambda path: ledger_audit.verify(path, bytes(32), {})),
-    ],
-)
-def test_a_newer_format_gets_a_clear_refusal(samples, name, read):
-    path = samples / name
-    path.write_bytes(path.read_bytes().replace(b'"version":1', b'"version":2'))
-    with pytest.raises(InputError, match=f"{path.name}: .*format 2 .* upgrade fedward"):
-        read(path)

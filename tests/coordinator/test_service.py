@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from coordinator.pki.enrolment import CertificateAuthority
-from coordinator.store.database import CoordinatorDatabase, open_database
-from coordinator.store.records import Observation, RoundRecord, ScheduleState
+from coordinator.store.records import Observation
 from coordinator.training.drift import Drift
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs
@@ -270,13 +269,3 @@ def test_state_that_is_in_use_too_new_or_damaged_gets_one_clear_line(fleet):
     path.write_bytes(b"\xff" * 8192)
     with pytest.raises(InputError, match="restore a backup"):
         fleet.start()
-
-
-def test_the_sample_of_format_1_still_reads(tmp_path):
-    with closing(sqlite3.connect(path := tmp_path / "coordinator.db")) as database:
-        database.executescript((Path(__file__).parent / "format-1/daemon.sql").read_text())
-    with open_database(path), closing(CoordinatorDatabase(None, path)) as state:
-        assert state.get(ScheduleState).outcome == "release 1 passed the gate"
-        assert state.release("live").number == 1
-        assert state.find(RoundRecord, 2).step == 1
-        assert set(state.parts(2)) == set(THREE)

@@ -1,0 +1,100 @@
+"""Small files of format 1 still open, and the same files at a later version are refused."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from coordinator.pki.enrolment import CertificateAuthority, RequestFile
+from coordinator.store import ledger_audit
+from coordinator.store.ledger import Ledger
+from coordinator.store.registry import Registry
+from edge_sdk import Detector, Gateway, InputError
+from edge_sdk.gateway.control_socket import ask
+from edge_sdk.protocol.member_state import read_state
+from edge_sdk.service import key_files
+from edge_sdk.trust.bundle_file import open_release
+from tests.gateways import configure
+from tests.samples import table
+
+SAMPLES = Path(__file__).with_name("format-1")
+
+
+def stored_gateway(folder, more_sql=""):
+    settings = configure(folder, "[limits]\nkeep_days = 1e6")
+    shutil.copytree(
+        SAMPLES / "gateway", folder / "state", ignore=shutil.ignore_patterns("*.sql", "*.fwb")
+    )
+    with closing(sqlite3.connect(folder / "state/gateway.db")) as database:
+        database.executescript((SAMPLES / "gateway/gateway.sql").read_text() + more_sql)
+    return Gateway.from_config(settings)
+
+
+def test_a_bundle_of_format_1_still_detects():
+    batch = table(rows=300, seed=1)
+    verdicts = Detector.load(SAMPLES / "gateway/table.fwb").score(batch)
+    assert (verdicts.classes == batch["label"]).mean() > 0.98
+
+
+def test_a_gateways_database_of_format_1_keeps_its_incident_and_its_record(tmp_path):
+    with stored_gateway(tmp_path) as gateway:
+        door = gateway.settings.socket_path
+        (case,) = ask(door, "list")["cases"]
+        assert "10.20.9.9" in str(case)
+        assert ask(door, "verify")["first"] == 0
+        assert not gateway.status().problems
+
+
+def test_a_newer_database_is_refused(tmp_path):
+    gateway = stored_gateway(tmp_path, "PRAGMA user_version = 2;")
+    with pytest.raises(InputError, match="upgrade fedward"), gateway:
+        pass
+
+
+@pytest.fixture
+def samples(tmp_path):
+    """Files of format 1, from a fleet made for this test alone. Its keys protect nothing."""
+    folder = shutil.copytree(SAMPLES / "coordinator", tmp_path / "samples")
+    for key in folder.glob("*/*.key"):
+        key.chmod(0o600)
+    return folder
+
+
+def test_every_sample_of_format_1_still_reads(samples):
+    authority = key_files.load_authority_key(samples / "authority")
+    assert list(CertificateAuthority.load(samples / "authority").active()) == ["coordinator", "icu"]
+    assert key_files.read(samples / "icu/icu.request", RequestFile).request.name == "icu"
+    assert key_files.load_identity(samples / "icu", "gateway").authority == authority
+    assert key_files.load_revocations(samples / "coordinator").number == 1
+    assert read_state((samples / "state.json").read_bytes()).release == (1, 1)
+    notes = {samples: ledger_audit.read_checkpoints(samples / "state.json")}
+    audit = ledger_audit.verify(samples / "ledger.jsonl", authority, notes)
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.executescript((samples / "coordinator.sql").read_text(encoding="utf-8"))
+        coordinator = key_files.load_identity(samples / "coordinator", "coordinator")
+        ledger = Ledger(database, coordinator)
+        bundle = Registry(ledger, coordinator).release((1, 1)).bundle
+    assert ledger.head.note == audit.checkpoint
+    assert open_release(bundle, authority).payload == b"sample"
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("authority/authority.key", lambda path: CertificateAuthority.load(path.parent)),
+        ("authority/authority.pub", key_files.load_authority_key),
+        ("icu/private.key", lambda path: key_files.load_keys(path.parent)),
+        ("icu/icu.certificate", key_files.load_authority_key),
+        ("icu/icu.request", lambda path: key_files.read(path, RequestFile)),
+        ("coordinator/revocations", lambda path: key_files.load_revocations(path.parent)),
+        ("state.json", ledger_audit.read_checkpoints),
+        ("ledger.jsonl", lambda path: ledger_audit.verify(path, bytes(32), {})),
+    ],
+)
+def test_a_newer_format_gets_a_clear_refusal(samples, name, read):
+    path = samples / name
+    path.write_bytes(path.read_bytes().replace(b'"version":1', b'"version":2'))
+    with pytest.raises(InputError, match=f"{path.name}: .*format 2 .* upgrade fedward"):
+        read(path)
