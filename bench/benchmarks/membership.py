@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from bench.benchmarks._command import benchmark
 from bench.benchmarks._options import epsilon_key, epsilon_option, on_labelled_files, rounds_option
 from bench.data.dataset import Dataset, Split
+from bench.report.scoring import roc
 from bench.simulation import Setup, federate, train_unmasked
 from coordinator.training.federation import Plan
 from edge_sdk.detect.bundle import LOGIT_STEP, Model
 from edge_sdk.detect.detector import Detector
-from edge_sdk.detect.metrics import roc
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.errors import FleetError
 from edge_sdk.features.encoder import encoder_for

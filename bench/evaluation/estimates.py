@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bench.data.dataset import Dataset
 from bench.evaluation.experiments import Predictions
-from bench.report.scoring import all_classes
+from bench.report.scoring import all_classes, area_under, roc, uncertainty_error
 from edge_sdk.detect import metrics
 from edge_sdk.detect.costs import REFER, Costs
 from edge_sdk.learn.rows import label_indexes
@@ -90,11 +90,11 @@ class Judge:
             benign, attack = np.bincount(places, weights, 2 * len(p)).reshape(2, -1)
             confusion = self.confusion(predictions, weights)
             yield metrics.rates(confusion)._asdict() | {
-                "auc": metrics.area_under(metrics.roc(p, benign, attack)),
+                "auc": area_under(roc(p, benign, attack)),
                 "class_accuracy": confusion.trace() / weights.sum(),
                 "macro_f1": by_class(confusion)["f1"][confusion.any(1)].mean(),
                 "ece": metrics.calibration_error(p, benign, attack),
-                "uce": metrics.uncertainty_error(p, benign, attack),
+                "uce": uncertainty_error(p, benign, attack),
                 "expected_cost": costs.mean(p, benign, attack),
                 "referred": (benign + attack)[referred].sum() / weights.sum(),
             }

@@ -23,7 +23,7 @@ def onnx_int8(network: Compact, weights: Floats, *, seven_bit: bool) -> Any:
     """
     from onnx import TensorProto, helper, numpy_helper
 
-    layers = network.layers(network.centred(weights))
+    layers = network.layers(centred(network, weights))
     quantisation = [(1 / ONE, 128), *[(CEILING / 255, 0)] * (len(layers) - 1), (LOGIT_STEP, 128)]
     nodes: list[Any] = []
     constants: list[Any] = []
@@ -94,3 +94,11 @@ def onnx_quantised(module: Any, inputs: int, *, seven_bit: bool) -> Any:
         finally:
             logging.disable(logging.NOTSET)
         return onnx_session(quantised.read_bytes(), seven_bit=seven_bit)
+
+
+def centred(network: Compact, weights: Floats) -> Floats:
+    """The same detector, with class scores that average zero and so suit an int8 output."""
+    weights = weights.copy()
+    for part in network.layers(weights)[-1]:
+        part[..., 1:] -= part[..., 1:].mean(-1, keepdims=True)
+    return weights

@@ -35,10 +35,10 @@ def scores(
     true, predicted = label_indexes(labels, classes), label_indexes(verdicts.classes, classes)
     confusion = metrics.cross_counts(true, predicted, (len(classes), len(classes)))
     outcomes = verdicts.p, 1.0 * (true == 0), 1.0 * (true > 0)
-    curve = metrics.roc(*outcomes)
+    curve = roc(*outcomes)
     return Scores(
         **metrics.rates(confusion)._asdict(),
-        auc=metrics.area_under(curve) if curve[-1].all() else None,
+        auc=area_under(curve) if curve[-1].all() else None,
         ece=metrics.calibration_error(*outcomes),
         class_accuracy=float((true == predicted).mean()),
         float_f1=float_f1,
@@ -73,3 +73,29 @@ def explained_alerts(detector: Detector, verdicts: Verdicts, test: Split) -> lis
 def probabilities(model: Model, cells: Cells) -> NDArray[np.float64]:
     scorer = Scorer(model)
     return scorer.probabilities[scorer.outputs(cells)[:, 0]]
+
+
+def entropy(p: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Of attack against benign, in bits: 0 when `p` is 0 or 1, and 1 when it is .5."""
+    sides = np.array([p, 1 - p])
+    bits: NDArray[np.float64] = -(sides * np.log2(sides.clip(1e-300))).sum(0)
+    return bits
+
+
+def uncertainty_error(p: NDArray[np.float64], benign: NDArray[Any], attack: NDArray[Any]) -> float:
+    """UCE (Laves et al., 2019): how far the entropy is from the share of wrong verdicts."""
+    wrong = np.where(p >= 0.5, benign, attack)
+    return metrics.calibration_error(entropy(p), benign + attack - wrong, wrong)
+
+
+def roc(p: NDArray[np.float64], benign: NDArray[Any], attack: NDArray[Any]) -> NDArray[np.float64]:
+    """(points, 2): false- and true-positive rates as the threshold falls."""
+    steps = np.unique(-p, return_inverse=True)[1] + 1
+    totals = np.array([np.bincount(steps, side).cumsum() for side in (benign, attack)]).T
+    moved = np.append(True, np.diff(totals.sum(1)) > 0)
+    curve: NDArray[np.float64] = totals[moved] / np.maximum(totals[-1], 1)
+    return curve
+
+
+def area_under(curve: NDArray[np.float64]) -> float:
+    return float(np.diff(curve[:, 0]) @ (curve[1:, 1] + curve[:-1, 1]) / 2)

@@ -58,29 +58,3 @@ def calibration_error(p: NDArray[np.float64], benign: NDArray[Any], attack: NDAr
     bins = reliability(p, benign, attack)
     total = sum(rows for _, _, rows in bins)
     return sum(abs(mean_p - share) * rows / total for mean_p, share, rows in bins)
-
-
-def entropy(p: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Of attack against benign, in bits: 0 when `p` is 0 or 1, and 1 when it is .5."""
-    sides = np.array([p, 1 - p])
-    bits: NDArray[np.float64] = -(sides * np.log2(sides.clip(1e-300))).sum(0)
-    return bits
-
-
-def uncertainty_error(p: NDArray[np.float64], benign: NDArray[Any], attack: NDArray[Any]) -> float:
-    """UCE (Laves et al., 2019): how far the entropy is from the share of wrong verdicts."""
-    wrong = np.where(p >= 0.5, benign, attack)
-    return calibration_error(entropy(p), benign + attack - wrong, wrong)
-
-
-def roc(p: NDArray[np.float64], benign: NDArray[Any], attack: NDArray[Any]) -> NDArray[np.float64]:
-    """(points, 2): false- and true-positive rates as the threshold falls."""
-    steps = np.unique(-p, return_inverse=True)[1] + 1
-    totals = np.array([np.bincount(steps, side).cumsum() for side in (benign, attack)]).T
-    moved = np.append(True, np.diff(totals.sum(1)) > 0)
-    curve: NDArray[np.float64] = totals[moved] / np.maximum(totals[-1], 1)
-    return curve
-
-
-def area_under(curve: NDArray[np.float64]) -> float:
-    return float(np.diff(curve[:, 0]) @ (curve[1:, 1] + curve[:-1, 1]) / 2)

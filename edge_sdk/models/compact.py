@@ -45,13 +45,6 @@ class Compact:
             matrix[:] = rng.uniform(-1, 1, matrix.shape) / np.sqrt(len(matrix))
         return weights
 
-    def centred(self, weights: Floats) -> Floats:
-        """The same detector, with class scores that average zero and so suit an int8 output."""
-        weights = weights.copy()
-        for part in self.layers(weights)[-1]:
-            part[..., 1:] -= part[..., 1:].mean(-1, keepdims=True)
-        return weights
-
     def soft_thresholded(self, weights: Floats, step: float) -> Floats:
         """With each input's weights moved towards zero: the proximal step of an L1 penalty.
 

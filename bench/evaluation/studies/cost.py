@@ -11,8 +11,8 @@ from bench import recipes
 from bench.evaluation.estimates import Estimate
 from bench.evaluation.experiments import ExperimentResult, Predictions
 from bench.evaluation.study import Plot, Row, Study, StudyResult, Subject, Table, need_torch, nth
+from bench.report.scoring import entropy
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
-from edge_sdk.detect.metrics import entropy
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.grid import Cells
 

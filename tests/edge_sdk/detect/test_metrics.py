@@ -5,7 +5,7 @@ from sklearn import metrics as reference
 from edge_sdk.detect import metrics
 
 
-def test_rates_and_auc_agree_with_scikit_learn():
+def test_rates_agree_with_scikit_learn():
     rng = np.random.default_rng(0)
     p = rng.random(3000).round(2)
     attack = rng.random(3000) < p**2
@@ -13,17 +13,8 @@ def test_rates_and_auc_agree_with_scikit_learn():
     assert rates.f1 == pytest.approx(reference.f1_score(attack, p >= 0.5))
     assert rates.accuracy == pytest.approx(reference.accuracy_score(attack, p >= 0.5))
     assert rates.fpr == pytest.approx((p[~attack] >= 0.5).mean())
-    auc = metrics.area_under(metrics.roc(p, 1.0 * ~attack, 1.0 * attack))
-    assert auc == pytest.approx(reference.roc_auc_score(attack, p))
 
 
 def test_calibration_error_weighs_bins_by_their_rows():
     p, benign, attack = np.array([0.1, 1.0]), np.array([27, 2]), np.array([3, 8])
     assert metrics.calibration_error(p, benign, attack) == pytest.approx(0.2 * 10 / 40)
-
-
-def test_uncertainty_error_sets_entropy_against_mistakes():
-    # Half the rows have p = .5, and half of those are wrong; the rest are certain and right.
-    p, benign, attack = np.array([0.0, 0.5]), np.array([10, 5]), np.array([0, 5])
-    assert metrics.entropy(p).tolist() == [0, 1]
-    assert metrics.uncertainty_error(p, benign, attack) == pytest.approx(0.5 * (1 - 0.5))

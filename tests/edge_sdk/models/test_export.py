@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
+from bench.peers.onnx_sessions import centred
 from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Calibration
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.learn.thresholds import fit_calibration
@@ -15,7 +16,7 @@ WEIGHTS = NETWORK.initial(np.random.default_rng(0)) * 3 + 0.02
 def test_the_int8_graph_follows_the_float_network():
     inputs = np.random.default_rng(1).integers(-127, 128, (500, 96), np.int8)
     outputs = Runtime(export_graph(NETWORK, WEIGHTS)).run(inputs)
-    expected = NETWORK.logits(NETWORK.centred(WEIGHTS), inputs)
+    expected = NETWORK.logits(centred(NETWORK, WEIGHTS), inputs)
     assert expected.std() > 5 * LOGIT_STEP
     np.testing.assert_allclose(LOGIT_STEP * outputs, expected, atol=2 * LOGIT_STEP)
 
