@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from bench.data.dataset import Dataset, Split
 from bench.fleet import LocalFleet, local_fleet
-from bench.harness.unmasked_fleet import Unmasked
+from bench.harness.unmasked_fleet import UnmaskedFleet
 from bench.report import scoring
 from bench.report.page import render
 from bench.report.results import Report, TrainingRound
@@ -180,5 +180,5 @@ def _float_probabilities(training: Training, detector: Detector, cells: Cells) -
 
 def train_unmasked(data: Dataset, plan: Plan, setup: Setup) -> TrainedModel:
     with dealt_sites(data, setup, plan.seed) as sites:
-        fleet = Unmasked([site.work for site in sites])
+        fleet = UnmaskedFleet([site.work for site in sites])
         return Federation(fleet.run, plan).train_model(fleet.names, data.layout, data.classes)

@@ -5,7 +5,7 @@ import sqlite3
 import msgspec
 import numpy as np
 
-from bench.harness.unmasked_fleet import Unmasked
+from bench.harness.unmasked_fleet import UnmaskedFleet
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.extract import Extractor
@@ -48,7 +48,7 @@ def task(question, model=b"", **fields):
 
 def federate(workers, rounds=10, **settings):
     """Returns the federation, its gateways' names, and the run at its last round."""
-    fleet, plan = Unmasked(workers), Plan(rounds=max(rounds, 1), **settings)
+    fleet, plan = UnmaskedFleet(workers), Plan(rounds=max(rounds, 1), **settings)
     federation = Federation(fleet.run, plan)
     training = federation.survey(fleet.names, TABLE, CLASSES)
     for _ in range(rounds):

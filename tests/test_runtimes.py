@@ -22,7 +22,7 @@ import sys
 import numpy as np
 from msgspec import msgpack
 from bench.ward import ward_flows
-from bench.harness.simulated_fleet import WiredFleet
+from bench.harness.simulated_fleet import SimulatedFleet
 from edge_sdk import Detector
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.models.networks import network_for
@@ -42,7 +42,7 @@ question = Train(
     local=LocalTraining(steps=10), class_weights=tuple(class_weights.tolist()),
     reference_rows=len(labels),
 )
-fleet = WiredFleet(dict.fromkeys("abc", site.work))
+fleet = SimulatedFleet(dict.fromkeys("abc", site.work))
 for _ in range(4):
     model, settings = weights.astype("<f2").tobytes(), msgpack.encode(question)
     (group,) = fleet.run(Task("train", settings, model, len(weights), 0.05, question.size)).groups

@@ -22,8 +22,8 @@ import numpy as np
 from bench.benchmarks._command import Results, benchmark
 from bench.benchmarks.pipeline import daemon, flood, learn_model, ordinary
 from bench.fleet import local_fleet
-from bench.harness.memory_limit import Confinement, family, megabytes
-from bench.harness.simulated_fleet import Packet, WiredFleet
+from bench.harness.memory_limit import MemoryLimit, megabytes, with_children
+from bench.harness.simulated_fleet import Packet, SimulatedFleet
 from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
 from coordinator.pki.enrolment import certificate_file, write_request
 from coordinator.training.federation import Federation, Plan
@@ -107,7 +107,7 @@ def while_training(
             federation.train_weights([*fleet.names, "timed"], FLOWS, CLASSES)
 
         with (
-            Confinement(memory_mb) as limit,
+            MemoryLimit(memory_mb) as limit,
             daemon(settings, limit.launcher) as (pid, _),
         ):
             limit.watch(pid)
@@ -137,7 +137,7 @@ def _wait_until_idle(pid: int) -> None:
     busy_at = time.monotonic()
     while time.monotonic() - busy_at < 2:
         time.sleep(0.05)
-        if len(family(pid)) > 1:
+        if len(with_children(pid)) > 1:
             busy_at = time.monotonic()
 
 
@@ -217,7 +217,7 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
         used += metered * charge(packet.wire)
         return [] if metered and rng.random() < loss else [(0.1, packet.wire)]
 
-    fleet = WiredFleet(
+    fleet = SimulatedFleet(
         {"metered": work, "b": _nothing, "c": _nothing}, heartbeat_s=limits.heartbeat_s
     )
     fleet.carry = carry
@@ -227,10 +227,10 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
             used += CONNECTION_BYTES + _DAY_S / keepalive_s(limits.heartbeat_s / 2) * MESSAGE_BYTES
             fleet.tick_s = 0.5
             for task in day:
-                if task.kind not in fleet.hub.presence("metered", fleet.now).status.declines:
+                if task.kind not in fleet.server.presence("metered", fleet.now).status.declines:
                     fleet.run(task)
             bundle = sign_release(fleet.identity, number, model.encode())
-            fleet.post(fleet.hub.publish(bundle, None, fleet.now))
+            fleet.post(fleet.server.publish(bundle, None, fleet.now))
             fleet.tick_s = 5
             fleet.wait(number * _DAY_S - 10 - fleet.now)
             report()

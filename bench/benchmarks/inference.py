@@ -13,7 +13,7 @@ import numpy as np
 
 from bench.benchmarks._command import Results, benchmark
 from bench.benchmarks._options import on_trained_detector
-from bench.harness.stopwatch import beside, has_peer, race
+from bench.harness.stopwatch import has_peer, speed_figures, time_interleaved
 from bench.peers.comparison import TimedDetector
 from bench.peers.onnx_sessions import onnx_int8, onnx_quantised
 from edge_sdk.features.encoder import ONE
@@ -44,7 +44,7 @@ def compare(subject: TimedDetector, *, heats: int = 15) -> dict[str, Any]:
             if (title := f"graph_{rows}_at_a_time") not in results:
                 inputs = encoder.encode(cells[np.arange(rows) % len(cells)])
                 entrants = {name: prepare(inputs) for name, prepare in runners.items()}
-                results[title] = beside(race(entrants, heats=heats), per=rows)
+                results[title] = speed_figures(time_interleaved(entrants, heats=heats), per=rows)
     results["training_step"] = _training_step(subject, peers, heats)
     return results
 
@@ -93,12 +93,12 @@ def _training_step(subject: TimedDetector, peers: set[str], heats: int) -> dict[
         "fedward": lambda: ours.step(network.gradient(ours.weights, *batch))
     }
     if "torch" not in peers or not isinstance(network, Compact):
-        return beside(race(entrants, heats=heats))
+        return speed_figures(time_interleaved(entrants, heats=heats))
 
     from bench.peers.torch_models import TorchCompact
 
     theirs = TorchCompact(network, ours.weights, settings)
     theirs.step(*batch)
     gap = abs(theirs.flat(lambda p: p.grad) - network.gradient(ours.weights, *batch)).max()
-    seconds = race({**entrants, "torch": lambda: theirs.step(*batch)}, heats=heats)
-    return {**beside(seconds), "largest_gradient_difference": float(gap)}
+    seconds = time_interleaved({**entrants, "torch": lambda: theirs.step(*batch)}, heats=heats)
+    return {**speed_figures(seconds), "largest_gradient_difference": float(gap)}

@@ -10,7 +10,7 @@ import numpy as np
 from bench.benchmarks._command import benchmark
 from bench.benchmarks._options import epsilon_key, epsilon_option, on_labelled_files
 from bench.data.dataset import Dataset
-from bench.harness.unmasked_fleet import Unmasked
+from bench.harness.unmasked_fleet import UnmaskedFleet
 from bench.report import scoring
 from bench.report.scoring import probabilities
 from bench.simulation import Setup, federate
@@ -90,7 +90,7 @@ def site_level(data: Dataset, plan: Plan, gateways: int) -> dict[str, Any]:
             Site(data.layout, part.features.cells, part.labels, min_rows=1, site_budget=budget())
             for part in data.deal(gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
         ]
-        fleet = Unmasked([site.work for site in sites])
+        fleet = UnmaskedFleet([site.work for site in sites])
         model = (
             Federation(fleet.run, plan).train_model(fleet.names, data.layout, data.classes).model
         )

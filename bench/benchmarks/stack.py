@@ -11,7 +11,7 @@ import numpy as np
 
 from bench.benchmarks._command import Results, benchmark
 from bench.benchmarks._options import on_trained_detector
-from bench.harness.stopwatch import beside, has_peer, race
+from bench.harness.stopwatch import has_peer, speed_figures, time_interleaved
 from bench.peers.comparison import TimedDetector, shap_ranking
 from bench.report.scoring import f1
 from edge_sdk.features.encoder import ONE
@@ -48,7 +48,9 @@ def _explained(subject: TimedDetector) -> dict[str, float]:
     def ours() -> object:
         return detector.explain(detector.score(next(flows)), 0)
 
-    return beside(race({"fedward": ours, "pandas_torch_shap": usual}, heat_s=0.1))
+    return speed_figures(
+        time_interleaved({"fedward": ours, "pandas_torch_shap": usual}, heat_s=0.1)
+    )
 
 
 def _in_batches(subject: TimedDetector) -> dict[str, float]:
@@ -72,4 +74,4 @@ def _in_batches(subject: TimedDetector) -> dict[str, float]:
         "lightgbm_200_trees": lambda: trees.predict(table, num_threads=1),
     }
     figures = {"fedward_f1": ours, "lightgbm_f1": theirs, "lightgbm_trees": count}
-    return figures | beside(race(entrants), per=_BATCH)
+    return figures | speed_figures(time_interleaved(entrants), per=_BATCH)

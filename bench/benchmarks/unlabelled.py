@@ -21,7 +21,7 @@ from sklearn.metrics import roc_auc_score
 
 from bench.benchmarks._command import Results, benchmark
 from bench.fleet import local_fleet
-from bench.harness.stopwatch import race
+from bench.harness.stopwatch import time_interleaved
 from bench.ward import ward_flows, write_conn_log
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.bundle import Model
@@ -86,7 +86,7 @@ def _speed(seed: int) -> dict[str, Any]:
 
     batches = list(chunks(flows))[:-1]
     streams = {"one": [select(flows, slice(n, n + 1)) for n in range(5000)], "many": batches}
-    seconds = race(
+    seconds = time_interleaved(
         {
             name: partial(next, map(Detector(model).score, cycle(stream)))
             for name, stream in streams.items()

@@ -20,7 +20,7 @@ def megabytes(pid: int, field: str) -> float:
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / MB
 
 
-class Confinement:
+class MemoryLimit:
     """Start the program with `launcher` before its command, and give its id to `watch`.
 
     A cgroup misses no peak, however brief, but does not count libraries that another process
@@ -38,7 +38,7 @@ class Confinement:
         self._over = threading.Event()
         self._watchdogs: list[threading.Thread] = []
 
-    def __enter__(self) -> "Confinement":
+    def __enter__(self) -> "MemoryLimit":
         self._cgroup = _new_cgroup(int(self._limit_mb * MB))
         self.enforcer = "cgroup, watchdog" if self._cgroup else "watchdog"
         self.launcher = []
@@ -65,7 +65,7 @@ class Confinement:
 
     def _watch(self, pid: int) -> None:
         while not self._over.wait(_WATCH_S):
-            pids = family(pid)
+            pids = with_children(pid)
             self.peak_mb = max(self.peak_mb, _together_mb(pids))
             if self.peak_mb > self._limit_mb:
                 _kill(pids)
@@ -97,7 +97,7 @@ def _kill(pids: list[int]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def family(pid: int) -> list[int]:
+def with_children(pid: int) -> list[int]:
     """A process and its children."""
     pids = [pid]
     with suppress(OSError):  # a thread, or the process, has just ended

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.harness.simulated_fleet import WiredFleet
+from bench.harness.simulated_fleet import SimulatedFleet
 from edge_sdk.protocol.tasks import Contribution, Task, Worker
 from edge_sdk.trust.identity import COORDINATOR
 
@@ -32,7 +32,7 @@ def fedward_round(updates: NDArray[np.float32]) -> RoundCost:
         return lambda _: Contribution(np.ones(1, np.int64), update)
 
     size = updates.shape[1]
-    fleet = WiredFleet({f"gateway-{n}": worker(update) for n, update in enumerate(updates)})
+    fleet = SimulatedFleet({f"gateway-{n}": worker(update) for n, update in enumerate(updates)})
     fleet.cpu_seconds.clear()
     model = updates[0].astype(np.float16).tobytes()
     result = fleet.run(Task("train", b"", model, size, 4 * UPDATE_SPREAD, 1))

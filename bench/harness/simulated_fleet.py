@@ -29,7 +29,7 @@ class Packet(NamedTuple):
     wire: bytes
 
 
-class WiredFleet:
+class SimulatedFleet:
     """A coordinator and a gateway for each worker, all online once it is made.
 
     Attributes:
@@ -60,8 +60,8 @@ class WiredFleet:
         """Start afresh from `database`, as after a crash."""
         self.identity, self.ledger = identity, Ledger(self.database, identity)
         self.registry = Registry(self.ledger, identity)
-        self.hub = FleetServer(identity, self.ledger, self.registry)
-        self.post(self.hub.connected(self.now))
+        self.server = FleetServer(identity, self.ledger, self.registry)
+        self.post(self.server.connected(self.now))
 
     def start_gateway(self, name: str, **settings: Any) -> None:
         """Start afresh from its store, as after a crash."""
@@ -77,7 +77,7 @@ class WiredFleet:
         deadline_s: float = 30.0,
     ) -> RoundResult:
         with self._charged(COORDINATOR):
-            mail = self.hub.start(
+            mail = self.server.start(
                 task,
                 list(self.members) if invited is None else invited,
                 self.now,
@@ -86,10 +86,10 @@ class WiredFleet:
                 stage_deadline_s=deadline_s,
             )
         self.post(mail)
-        if not self.wait(6 * deadline_s, until=lambda: self.hub.finished):
+        if not self.wait(6 * deadline_s, until=lambda: self.server.finished):
             raise FleetError("the round outlasted its deadlines")
         with self._charged(COORDINATOR):
-            return self.hub.conclude(self.now)
+            return self.server.conclude(self.now)
 
     def wait(self, seconds: float, until: Callable[[], object] = bool) -> bool:
         """Let time pass. Returns True as soon as `until` holds."""
@@ -100,7 +100,7 @@ class WiredFleet:
                 self.deliver(recipient, wire)
             elif self._next_tick <= end:
                 self.now, self._next_tick = self._next_tick, self._next_tick + self.tick_s
-                self.post(self.hub.tick(self.now))
+                self.post(self.server.tick(self.now))
                 for name, member in self.members.items():
                     self._act(name, member.tick(self.now))
             else:
@@ -111,7 +111,7 @@ class WiredFleet:
     def deliver(self, recipient: str, wire: bytes) -> None:
         if recipient == COORDINATOR:
             with self._charged(recipient):
-                mail = self.hub.receive(wire, self.now)
+                mail = self.server.receive(wire, self.now)
             self.post(mail)
         elif member := self.members.get(recipient):
             with self._charged(recipient):

@@ -16,7 +16,7 @@ def has_peer(module: str) -> bool:
     return True
 
 
-def race(
+def time_interleaved(
     entrants: Mapping[str, Callable[[], object]], *, heats: int = 15, heat_s: float = 0.02
 ) -> dict[str, float]:
     """Median seconds a call for each entrant.
@@ -41,7 +41,7 @@ def race(
     return {name: median(seconds) for name, seconds in times.items()}
 
 
-def beside(seconds: Mapping[str, float], *, per: int = 1) -> dict[str, float]:
+def speed_figures(seconds: Mapping[str, float], *, per: int = 1) -> dict[str, float]:
     """A race's microseconds for each of `per` items, and how many times faster fedward was."""
     ours = seconds["fedward"]
     return {f"{name}_us": 1e6 * time / per for name, time in seconds.items()} | {

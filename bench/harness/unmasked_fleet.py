@@ -9,7 +9,7 @@ from edge_sdk.protocol.masking import Vector
 from edge_sdk.protocol.tasks import Task, Worker
 
 
-class Unmasked:
+class UnmaskedFleet:
     """Sums the workers' answers in the protocol's own ring. Give its `run` to a `Federation`."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:

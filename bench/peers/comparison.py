@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.data.dataset import Dataset
-from bench.harness.stopwatch import beside, has_peer, race
+from bench.harness.stopwatch import has_peer, speed_figures, time_interleaved
 from bench.simulation import Setup, federate
 from coordinator.training.federation import Plan
 from edge_sdk import Detector
@@ -91,7 +91,7 @@ def compare(subject: TimedDetector, *, at_most: int = _ROWS, heats: int = 15) ->
         "features": len(scorer.features),
         "window": scorer.encoder.steps,
         "rows": len(rows),
-        "one_explanation": beside(race(entrants, heats=heats, heat_s=0.1)),
+        "one_explanation": speed_figures(time_interleaved(entrants, heats=heats, heat_s=0.1)),
         "insertion_auc": {name: float(curve.mean()) for name, curve in curves.items()},
         "insertion_curve": {name: curve.round(4).tolist() for name, curve in curves.items()},
     }

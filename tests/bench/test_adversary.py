@@ -7,7 +7,7 @@ from bench.benchmarks.membership import attack_control, power
 from bench.benchmarks.poisoning import after_a_release
 from bench.data.dataset import Dataset
 from bench.harness.poisoners import ATTACKS, Poisoner, tampered_firmware
-from bench.harness.unmasked_fleet import Unmasked
+from bench.harness.unmasked_fleet import UnmaskedFleet
 from bench.report.scoring import f1, probabilities
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.learn.site import Site
@@ -42,7 +42,7 @@ def test_an_overfitted_model_is_caught(data):
 
 def poisoned_f1(data, attack):
     parts = data.deal(50, alpha=5, rng=np.random.default_rng(0))
-    fleet = Unmasked(
+    fleet = UnmaskedFleet(
         [Poisoner(attack, data, part).work for part in parts[:2]]
         + [Site(data.layout, p.features.cells, p.labels).work for p in parts[2:]]
     )

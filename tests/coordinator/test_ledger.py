@@ -19,11 +19,11 @@ def fleet():
     fleet = wired(3)
     fleet.run(task(3))
     fleet.ledger.append(Weights(1, 1, "00"))
-    fleet.post(fleet.hub.publish(sign_release(fleet.identity, 1, b"bundle"), None, fleet.now))
+    fleet.post(fleet.server.publish(sign_release(fleet.identity, 1, b"bundle"), None, fleet.now))
     fleet.ledger.append(PolicyEntry('paused\nby "night shift"'))
     revocations = fleet.authority.revoke(fleet.identity.certificate)
     fleet.start_coordinator(fleet.authority.enrol("coordinator", "coordinator"))
-    fleet.hub.revoke(revocations, fleet.now)
+    fleet.server.revoke(revocations, fleet.now)
     fleet.run(task(3))
     return fleet
 

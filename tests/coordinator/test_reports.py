@@ -20,7 +20,7 @@ def fleet(tmp_path):
     fleet, path = wired(2), tmp_path / "coordinator.db"
     with closing(fleet.database), open_database(path) as fleet.database:
         fleet.start_coordinator(fleet.authority.enrol("coordinator", "coordinator"))
-        with closing(Cases(fleet.ledger, path, lambda: 20)) as fleet.hub.cases:
+        with closing(Cases(fleet.ledger, path, lambda: 20)) as fleet.server.cases:
             fleet.wait(5)
             yield fleet
 
@@ -42,7 +42,7 @@ def test_a_report_is_repeated_until_its_receipt_and_filed_once(fleet, lost):
     fleet.carry = carry
     share(fleet, incident())
     fleet.wait(400)
-    assert (seen.count(Kind.REPORT), fleet.hub.cases.counts().incidents) == (4, 1)
+    assert (seen.count(Kind.REPORT), fleet.server.cases.counts().incidents) == (4, 1)
 
 
 @pytest.mark.parametrize("kind", [Kind.REPORT, Kind.RECEIPT])
@@ -52,7 +52,7 @@ def test_a_changed_byte_in_a_report_or_its_receipt_is_refused(fleet, kind):
     share(fleet, incident())
     fleet.wait(1)
     ((_, recipient, wire),) = held
-    party = fleet.members.get(recipient, fleet.hub)
+    party = fleet.members.get(recipient, fleet.server)
     before = party.refused.total()
     for at in range(len(wire)):
         assert not party.receive(wire[:at] + bytes([wire[at] ^ 1]) + wire[at + 1 :], fleet.now)
@@ -64,10 +64,10 @@ def test_a_replayed_report_is_not_heard(fleet):
     packets = record(fleet)
     share(fleet, incident())
     fleet.wait(70)
-    fleet.hub.cases.add([], now=1e12)
+    fleet.server.cases.add([], now=1e12)
     fleet.deliver("coordinator", packets[0].wire)
-    assert (kind_of(packets[0]), fleet.hub.cases.queue()) == (Kind.REPORT, [])
-    assert fleet.hub.refused["stale"] == 1
+    assert (kind_of(packets[0]), fleet.server.cases.queue()) == (Kind.REPORT, [])
+    assert fleet.server.refused["stale"] == 1
 
 
 def test_a_revoked_coordinator_is_sent_no_incident(fleet):
@@ -92,8 +92,8 @@ def test_unsound_incidents_do_not_hold_up_the_others(fleet):
     ]
     share(fleet, *unsound, incident(class_="<b>\n"))
     fleet.wait(1)
-    assert fleet.hub.refused["malformed"] == len(unsound)
-    assert [case.summary[:6] for case in fleet.hub.cases.queue()] == ["<b>\\n "]
+    assert fleet.server.refused["malformed"] == len(unsound)
+    assert [case.summary[:6] for case in fleet.server.cases.queue()] == ["<b>\\n "]
 
 
 def test_tokens_hold_at_one_site_and_destinations_across_the_fleet():

@@ -30,7 +30,7 @@ from tests.edge_sdk.protocol.fleets import (
 
 def publish(fleet, number, to=None):
     bundle = sign_release(fleet.identity, number, f"release {number}".encode())
-    fleet.post(fleet.hub.publish(bundle, to, fleet.now))
+    fleet.post(fleet.server.publish(bundle, to, fleet.now))
     fleet.wait(0)
     return bundle
 
@@ -42,7 +42,7 @@ def join(fleet, name, authority=None):
 
 
 def presence(fleet, name):
-    return fleet.hub.presence(name, fleet.now)
+    return fleet.server.presence(name, fleet.now)
 
 
 def backup(fleet):
@@ -52,7 +52,7 @@ def backup(fleet):
 
 
 def start(fleet, members):
-    mail = fleet.hub.start(
+    mail = fleet.server.start(
         task(members), names(members), fleet.now, group_size=20, deadline_s=30, stage_deadline_s=30
     )
     fleet.post(mail)
@@ -79,7 +79,7 @@ def test_a_replayed_heartbeat_does_not_keep_a_silent_gateway_online():
     fleet.deliver("coordinator", heartbeat.wire)
     fleet.wait(20)
     assert not presence(fleet, "g00").online
-    assert fleet.hub.refused == {"stale": 1}
+    assert fleet.server.refused == {"stale": 1}
 
 
 def test_new_and_returning_gateways_catch_up_to_the_release_meant_for_them():
@@ -95,7 +95,7 @@ def test_new_and_returning_gateways_catch_up_to_the_release_meant_for_them():
     fleet.wait(70)
     assert fleet.releases == {"g00": canary, "g01": canary, "g02": general, "new": general}
 
-    fleet.post(fleet.hub.publish(canary, None, fleet.now))
+    fleet.post(fleet.server.publish(canary, None, fleet.now))
     fleet.wait(1)
     assert {presence(fleet, name).release for name in fleet.members} == {(1, 2)}
     assert sum(isinstance(entry, ReleaseEntry) for entry in fleet.ledger.latest(99)) == 2
@@ -125,7 +125,7 @@ def test_an_old_bundle_changes_nothing_even_after_a_restart():
     assert fleet.releases == {"g00": second}
     assert fleet.members["g00"].refused == {"stale": 2}
     with pytest.raises(BundleError, match="does not follow release 2"):
-        fleet.hub.publish(first, None, fleet.now)
+        fleet.server.publish(first, None, fleet.now)
 
 
 @pytest.mark.parametrize("cheat", ["unlogged", "swapped", "unsigned"])
@@ -203,8 +203,8 @@ def test_a_gateway_that_restarts_in_mid_round_says_so_and_joins_the_next(stage):
     start(fleet, 4)
     fleet.wait(1, until=lambda: STAGES[stage][1] in [kind_of(p) for p in packets if p[0] == "g00"])
     fleet.start_gateway("g00")
-    assert fleet.wait(0, until=lambda: fleet.hub.finished)
-    result = fleet.hub.conclude(fleet.now)
+    assert fleet.wait(0, until=lambda: fleet.server.finished)
+    result = fleet.server.conclude(fleet.now)
     assert_exact(result.groups[0])
     assert "g00" in result.participants or "restarted" in result.left_out["g00"]
     assert fleet.run(task(4)).left_out == {}
@@ -215,7 +215,7 @@ def test_a_gateway_that_joins_in_mid_round_waits_for_the_next():
     start(fleet, 3)
     join(fleet, "g03")
     fleet.wait(1)
-    assert fleet.hub.conclude(fleet.now).participants == names(3)
+    assert fleet.server.conclude(fleet.now).participants == names(3)
     assert fleet.run(task(4)).participants == names(4)
 
 
@@ -225,7 +225,7 @@ def test_a_stranger_changes_nothing_and_is_counted():
     for name in ("g00", "intruder"):
         stranger = Member(Authority.create("wired").enrol(name), VolatileStore())
         fleet.deliver("coordinator", *stranger.connected(0))
-    assert (fleet.hub.refused, fleet.ledger.head) == ({"stranger": 2}, head)
+    assert (fleet.server.refused, fleet.ledger.head) == ({"stranger": 2}, head)
     assert fleet.run(task(3), [*names(3), "intruder"]).left_out == {
         "intruder": "intruder is not enrolled"
     }
@@ -234,13 +234,13 @@ def test_a_stranger_changes_nothing_and_is_counted():
 def test_a_revoked_gateway_is_shut_out_for_good_and_a_new_key_lets_it_back():
     fleet = wired(4)
     revocations = fleet.authority.revoke(fleet.identities["g00"].certificate)
-    fleet.post(fleet.hub.revoke(revocations, fleet.now))
+    fleet.post(fleet.server.revoke(revocations, fleet.now))
     fleet.start_coordinator(fleet.identity)
     publish(fleet, 1)
     assert fleet.run(task(3)).left_out == {"g00": "g00 is revoked"}
     fleet.wait(5)
     assert sorted(fleet.releases) == names(4)[1:]
-    assert fleet.hub.refused["revoked"] > 0
+    assert fleet.server.refused["revoked"] > 0
     assert fleet.members["g01"].state.stored.revocations == revocations
 
     join(fleet, "g00")
@@ -325,7 +325,7 @@ def test_a_coordinator_with_a_full_disk_publishes_nothing_and_recovers():
     head, bundle = fleet.ledger.head, sign_release(fleet.identity, 1, bytes(100_000))
     fleet.database.execute("PRAGMA max_page_count = 1")
     with pytest.raises(sqlite3.OperationalError, match="full"):
-        fleet.hub.publish(bundle, None, fleet.now)
+        fleet.server.publish(bundle, None, fleet.now)
     fleet.wait(70)
     assert (fleet.ledger.head, fleet.releases) == (head, {})
     fleet.database.execute("PRAGMA max_page_count = 100000")

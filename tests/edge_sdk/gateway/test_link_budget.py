@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from bench.harness.simulated_fleet import WiredFleet
+from bench.harness.simulated_fleet import SimulatedFleet
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
 from edge_sdk.gateway.settings import MB, Limits
@@ -39,13 +39,13 @@ def test_heartbeats_slow_down_to_fit_the_link(store):
 
 
 def test_what_a_gateway_declines_is_not_sent_to_it():
-    fleet = WiredFleet({"hub": lambda task: None})
+    fleet = SimulatedFleet({"hub": lambda task: None})
     fleet.members["hub"].status = HeartbeatStatus(declines=("train", "release"))
     fleet.wait(1)
     result = fleet.run(Task("train", b"", bytes(50_000)))
     assert result.bytes_down == 0
     assert "takes no train task" in result.left_out["hub"]
-    fleet.post(fleet.hub.publish(sign_release(fleet.identity, 1, b"model"), None, fleet.now))
+    fleet.post(fleet.server.publish(sign_release(fleet.identity, 1, b"model"), None, fleet.now))
     fleet.wait(5)
     assert not fleet.releases
     fleet.members["hub"].status = HeartbeatStatus()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.harness.simulated_fleet import WiredFleet
+from bench.harness.simulated_fleet import SimulatedFleet
 from edge_sdk.protocol.envelope import Envelope
 from edge_sdk.protocol.tasks import Contribution, Task
 
@@ -30,7 +30,7 @@ def names(count):
 
 
 def wired(count, **settings):
-    return WiredFleet({name: worker(name) for name in names(count)}, **settings)
+    return SimulatedFleet({name: worker(name) for name in names(count)}, **settings)
 
 
 def assert_counts_exact(group):

@@ -42,7 +42,7 @@ def test_seeded_schedules_of_loss_repeats_and_reordering(first):
         fleet.carry = unreliable(seed)
         if seed % 10 == 0:
             bundle = sign_release(fleet.identity, seed + 1, bytes(70_000))
-            fleet.post(fleet.hub.publish(bundle, None, fleet.now))
+            fleet.post(fleet.server.publish(bundle, None, fleet.now))
         result = fleet.run(task(4))
         assert sorted([*result.participants, *result.left_out]) == names(4), seed
         for group in result.groups:
@@ -52,7 +52,7 @@ def test_seeded_schedules_of_loss_repeats_and_reordering(first):
     assert whole >= 0.98 * len(seeds)
     assert fleet.wait(600, until=lambda: list(fleet.releases.values()) == [bundle] * 4)
     assert [member.problem for member in fleet.members.values()] == [""] * 4
-    assert {*fleet.hub.refused, *(r for m in fleet.members.values() for r in m.refused)} == {
+    assert {*fleet.server.refused, *(r for m in fleet.members.values() for r in m.refused)} == {
         "stale"
     }
 
@@ -112,8 +112,8 @@ def test_only_a_lost_chunk_is_sent_again():
 def test_a_changed_byte_in_any_kind_of_message_is_refused():
     fleet = wired(3)
     packets = record(fleet)
-    fleet.post(fleet.hub.connected(fleet.now))
-    fleet.post(fleet.hub.publish(sign_release(fleet.identity, 1, b"bundle"), None, fleet.now))
+    fleet.post(fleet.server.connected(fleet.now))
+    fleet.post(fleet.server.publish(sign_release(fleet.identity, 1, b"bundle"), None, fleet.now))
     fleet.run(task(3))
     fleet.wait(2)
     samples = {kind_of(packet): packet for packet in packets}
@@ -121,7 +121,7 @@ def test_a_changed_byte_in_any_kind_of_message_is_refused():
     assert set(Kind) - set(samples) <= {Kind.DECLINE, Kind.NEED, Kind.REPORT, Kind.RECEIPT}
     packets.clear()
     for _, recipient, wire in samples.values():
-        refused = fleet.members.get(recipient, fleet.hub).refused
+        refused = fleet.members.get(recipient, fleet.server).refused
         places = {*range(60), *range(0, len(wire), 7), len(wire) - 1}
         before = refused.total() - refused["stale"]
         for at in places:
@@ -142,7 +142,9 @@ def test_a_replayed_round_changes_nothing_and_is_counted():
     for packet in old:
         fleet.deliver(packet.recipient, packet.wire)
     assert (packets, work, fleet.ledger.head) == ([], [], head)
-    assert sum(party.refused["stale"] for party in (fleet.hub, *fleet.members.values())) == len(old)
+    assert sum(party.refused["stale"] for party in (fleet.server, *fleet.members.values())) == len(
+        old
+    )
 
 
 @pytest.mark.parametrize(
@@ -157,7 +159,7 @@ def test_a_replayed_round_changes_nothing_and_is_counted():
 )
 def test_junk_is_counted_by_reason(wire, reason):
     fleet = wired(1)
-    for party in (fleet.hub, fleet.members["g00"]):
+    for party in (fleet.server, fleet.members["g00"]):
         assert party.receive(wire, 0) == []
         assert party.refused == {reason: 1}
 

@@ -62,5 +62,5 @@ def test_a_misshapen_answer_counts_as_a_dropout(kind, change, boxed, counter):
     corrupt(fleet, kind, change, boxed=boxed)
     (group,) = fleet.run(task(4)).groups
     assert group.members == ("g01", "g02", "g03")
-    assert fleet.hub.refused[counter] > 0
+    assert fleet.server.refused[counter] > 0
     assert_exact(group)

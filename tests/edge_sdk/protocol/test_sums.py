@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.harness.simulated_fleet import WiredFleet
+from bench.harness.simulated_fleet import SimulatedFleet
 from edge_sdk.protocol import shamir
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
 from edge_sdk.protocol.masking import Vector
@@ -122,7 +122,9 @@ def test_rounding_has_no_bias():
 
 
 def test_a_task_of_counts_alone():
-    fleet = WiredFleet({n: lambda _, n=n: Contribution(contribution(n).counts) for n in names(3)})
+    fleet = SimulatedFleet(
+        {n: lambda _, n=n: Contribution(contribution(n).counts) for n in names(3)}
+    )
     (group,) = fleet.run(Task("survey", b"", counts_size=3)).groups
     assert_counts_exact(group)
     assert group.update.size == 0
@@ -149,7 +151,7 @@ def test_what_cannot_be_summed_is_declined_at_once(bad, reason):
 
 
 def test_a_masked_vector_looks_like_noise_even_to_the_coordinator():
-    fleet = WiredFleet(
+    fleet = SimulatedFleet(
         dict.fromkeys(names(3), lambda _: Contribution(NO_COUNTS, np.zeros(50_000, np.float32)))
     )
     packets = record(fleet)

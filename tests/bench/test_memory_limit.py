@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from bench.harness import memory_limit
-from bench.harness.memory_limit import Confinement
+from bench.harness.memory_limit import MemoryLimit
 from edge_sdk import FedwardError
 
 HOLDS = "import sys; held = b'x' * int(sys.argv[1]) * 10**6; print(flush=True); sys.stdin.read()"
@@ -15,7 +15,7 @@ HOLDS = "import sys; held = b'x' * int(sys.argv[1]) * 10**6; print(flush=True); 
 def limit(request, monkeypatch, tmp_path):
     if request.param == "watchdog":
         monkeypatch.setattr(memory_limit, "_CGROUPS", tmp_path / "absent")
-    return Confinement(80)
+    return MemoryLimit(80)
 
 
 def start(limit, megabytes):
