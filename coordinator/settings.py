@@ -52,7 +52,7 @@ class Mqtt(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Schedule(Struct, frozen=True, forbid_unknown_fields=True):
-    """When the fleet works. docs/coordinator.md explains each key."""
+    """When the fleet works. docs/reference.md explains each key."""
 
     min_gateways: Annotated[int, Meta(ge=2)] = 3
     rest_hours: _Amount = 6
@@ -64,7 +64,7 @@ class Schedule(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Releasing(Struct, frozen=True, forbid_unknown_fields=True):
-    """What a candidate must pass. docs/coordinator.md explains each key."""
+    """What a candidate must pass. docs/reference.md explains each key."""
 
     approval: bool = False
     trusted: Path | None = None

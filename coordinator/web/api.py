@@ -1,4 +1,4 @@
-"""The JSON API. docs/coordinator.md lists its paths."""
+"""The JSON API. docs/reference.md lists its paths."""
 
 import asyncio
 from collections.abc import Callable

@@ -39,7 +39,7 @@ def run_checks(path: Path | None) -> list[CheckResult]:
     except (FedwardError, OSError) as error:
         return [
             *findings,
-            CheckResult("settings", str(error), "correct the file: see docs/gateway.md"),
+            CheckResult("settings", str(error), "correct the file: see docs/reference.md"),
         ]
     findings.append(CheckResult("settings", f"profile {settings.profile}"))
     keys = _try("keys", partial(_keys, settings), _ENROL)

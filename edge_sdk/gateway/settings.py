@@ -26,7 +26,7 @@ _Amount = Annotated[float, Meta(gt=0, le=1e9)]
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
     """All that depends on the hardware, and so has its default from the device's profile.
 
-    docs/gateway.md says what happens at each limit."""
+    docs/reference.md says what happens at each limit."""
 
     batch_flows: _Count = 1024
     queue_flows: _Count = 16_384
@@ -92,7 +92,7 @@ class FleetSettings(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The whole file. docs/gateway.md explains each key.
+    """The whole file. docs/reference.md explains each key.
 
     Attributes:
         left_to_fleet: The keys that a fleet's terms may set: those that the file leaves out.
