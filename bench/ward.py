@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows.batches import in_time_order, select
+from edge_sdk.flows.batches import in_time_order, select, text_column
 from edge_sdk.flows.layout import BENIGN, Batch
-from edge_sdk.synthetic.attacks import with_attacks
+from edge_sdk.synthetic.attacks import attack_flows
 from edge_sdk.synthetic.episodes import Episodes, Exchange, exchanges
 from edge_sdk.text import format_utc
 
@@ -224,3 +224,13 @@ def _conn_state(proto: str, out: int, back: int) -> tuple[str, str]:
     if back == 1:
         return ("REJ", "Sr") if out == 1 else ("RSTO", "ShR" if out == 2 else "ShAR")
     return "SF", "ShAFf" if out + back <= 7 else "ShADadFf"
+
+
+def with_attacks(ordinary: Batch, *, flows: int, seed: int = 0) -> Batch:
+    """Merge `attack_flows` into the traffic, in time order, and label all the rest benign.
+
+    The attacks become part of their hosts' context. To train on more attack flows than there are
+    ordinary ones, call this several times with different seeds rather than crowd one timeline.
+    """
+    benign = ordinary | {"label": text_column(BENIGN, len(ordinary["ts"]))}
+    return in_time_order([benign, attack_flows(ordinary, flows=flows, seed=seed)])

@@ -30,8 +30,7 @@ from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.gateway.control_socket import ask
 from edge_sdk.gateway.lifecycle import Gateway
 from edge_sdk.incidents.events import Incident
-from edge_sdk.incidents.from_files import incidents_in
-from edge_sdk.incidents.triage import SitePolicy, Triage
+from edge_sdk.incidents.triage import SitePolicy, Triage, incidents_in
 from edge_sdk.learn.alone import take_as_ordinary
 from edge_sdk.sinks.formats import Event, eve
 from edge_sdk.trust.bundle_file import sign_release

@@ -38,8 +38,7 @@ def command(
     from edge_sdk.detect.ensemble import check_reads_flows
     from edge_sdk.gateway.settings import GatewaySettings, load_settings
     from edge_sdk.incidents.devices import read_leases
-    from edge_sdk.incidents.from_files import incidents_in
-    from edge_sdk.incidents.triage import Triage
+    from edge_sdk.incidents.triage import Triage, incidents_in
     from edge_sdk.service.key_files import load_authority_key, read_text
     from edge_sdk.sinks.formats import FORMATS, Event, text
     from edge_sdk.text import counted

@@ -2,8 +2,19 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
+import msgspec
+
+
+class _VerdictLine(msgspec.Struct, omit_defaults=True, gc=False):
+    row: int
+    p: float
+    class_: str = msgspec.field(name="class")
+    action: str
+    top: list[Any] | None = None  # of `Reason`, whose import would load numpy for --help
+    faithfulness: float | None = None
 
 
 @click.command("score")
@@ -16,9 +27,14 @@ def command(file: str, model: Path, explain: bool) -> None:
     FILE may be gzipped, or - for standard input. It needs no label columns.
     """
     from edge_sdk import Detector, read_flows
-    from edge_sdk.detect.lines import verdict_lines
 
     detector = Detector.load(model)
     for batch in read_flows(file, detector.layout):
-        sys.stdout.buffer.write(verdict_lines(detector, batch, explain=explain))
+        verdicts = detector.score(batch)
+        columns = (batch["row"], verdicts.p.round(9), verdicts.classes, verdicts.actions)
+        lines = list(map(_VerdictLine, *(column.tolist() for column in columns)))
+        for row in verdicts.flagged.tolist() if explain else ():
+            explanation = detector.explain(verdicts, row)
+            lines[row].top, lines[row].faithfulness = explanation.top, explanation.faithfulness
+        sys.stdout.buffer.write(msgspec.json.Encoder().encode_lines(lines))
         sys.stdout.buffer.flush()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,16 @@ def decode(block: bytes) -> str:
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text if text.endswith("\n") else f"{text}\n"
+
+
+class _Format(NamedTuple):
+    """The parser, the columns and the labels that go with one header."""
+
+    parser: Delimited | JsonLines
+    columns: SensorColumns | TableColumns
+    labeller: Labeller
+    file_label: str = ""  # of every row, where the file's name gives it
+    pairer: Pairer | None = None
 
 
 class TextReader:
@@ -67,9 +78,7 @@ class TextReader:
             if self._format is None or part.startswith("#fields\t"):
                 part = self._recognise(self._preamble + part, later or [])
             if part and self._format:
-                lines = range(self.line, self.line + part.count("\n"))
-                batch, rows = self._format.convert(part, lines=lines, row=self.row)
-                self.line, self.row = lines.stop, self.row + rows
+                batch = self._convert(self._format, part)
                 if len(batch["row"]):
                     yield batch
 
@@ -94,88 +103,63 @@ class TextReader:
             parser, header_lines = found
         self._preamble = ""
         *above, text = text.split("\n", header_lines)
-        self._format = _Format(
-            parser, [text, *later], self._tally, self.layout, self._training, self._link_bytes
-        )
+        self._format = self._choose_format(parser, [text, *later])
         self.layout = self._format.columns.layout
         self.line += header_lines
         self.header = f"{above[-1]}\n" if above else ""
         return text
 
-
-class _Format:
-    """The parser, the columns and the labels that go with one header."""
-
-    def __init__(
-        self,
-        parser: Delimited | JsonLines,
-        blocks: list[str],
-        tally: Tally,
-        layout: Layout | None,
-        training: LabelChoice | None,
-        link_bytes: int | None,
-    ) -> None:
-        self._parser, self._tally = parser, tally
-        source, names, choice = tally.source, parser.names, training or LabelChoice()
-        is_json = isinstance(parser, JsonLines)
+    def _choose_format(self, parser: Delimited | JsonLines, blocks: list[str]) -> _Format:
+        source, names, layout = self._tally.source, parser.names, self.layout
+        choice, is_json = self._training or LabelChoice(), isinstance(parser, JsonLines)
         sensor, fields = (match_keys if is_json else match_header)(names) or (None, {})
         if layout is None:
-            as_flows = is_json or (sensor and not (training and sensor.table_to_train))
+            as_flows = is_json or (sensor and not (self._training and sensor.table_to_train))
         else:
             as_flows = layout.name == FLOWS.name
-
-        self.columns: SensorColumns | TableColumns
-        self.pairer = None
-        self._file_label = ""
         if as_flows:
             if sensor is None:
                 raise InputError(f"{source}: {why_not_flows(names)}")
-            self.columns = SensorColumns(sensor, fields, link_bytes, tally.warn)
-            self._labeller = Labeller(source, names, choice, aliases=sensor.aliases)
-            self.pairer = Pairer() if sensor.one_way else None
-        else:
-            if is_json and layout:
-                raise InputError(
-                    f"{source}: is JSON, but the detector reads a table ({layout.name})"
-                )
-            self.columns = self._table_columns(blocks, layout, choice)
-        self._wanted = self.columns.wanted | dict.fromkeys(self._labeller.columns, False)
+            columns = SensorColumns(sensor, fields, self._link_bytes, self._tally.warn)
+            labeller = Labeller(source, names, choice, aliases=sensor.aliases)
+            return _Format(parser, columns, labeller, pairer=Pairer() if sensor.one_way else None)
+        if is_json and layout:
+            raise InputError(f"{source}: is JSON, but the detector reads a table ({layout.name})")
 
-    def _table_columns(
-        self, blocks: list[str], layout: Layout | None, choice: LabelChoice
-    ) -> TableColumns:
-        source, names = self._tally.source, self._parser.names
         table = TABLES.get(layout.name if layout else "") or known_table(names)[1]
-        records = self._sample(blocks)
+        records = _sample(parser, blocks)
         # A known set's labels and a given layout leave nothing to infer.
         sample = {} if layout and table.labels else {name: records.convert(name) for name in names}
-        self._labeller = labeller = Labeller(
+        labeller = Labeller(
             source, names, choice, known=table.labels, aliases=table.aliases, sample=sample
         )
-        if table.label_in_name and (named := re.match(table.label_in_name, PurePath(source).name)):
-            self._file_label = named[1].lower()
         if layout is None:
             labels = labeller(records) if labeller.columns else None
             layout = infer_layout(source, sample, labeller.columns, labels, self._tally.warn)
-        return TableColumns(source, names, layout)
+        named = table.label_in_name and re.match(table.label_in_name, PurePath(source).name)
+        file_label = named[1].lower() if named else ""
+        return _Format(parser, TableColumns(source, names, layout), labeller, file_label)
 
-    def _sample(self, blocks: list[str]) -> Records:
-        """Rows from all through the blocks, since files are often sorted by class."""
-        rows = max(_SAMPLE_CELLS // len(self._parser.names), 200)
-        step = sum(block.count("\n") for block in blocks) // rows + 1
-        text = "".join(f"{line}\n" for block in blocks for line in block.split("\n")[:-1:step])
-        silent = Tally(self._tally.source, lambda problem: None)
-        wanted = dict.fromkeys(self._parser.names, False)
-        return self._parser.parse(text, wanted, silent, lines=range(text.count("\n")), row=0)[0]
-
-    def convert(self, text: str, *, lines: range, row: int) -> tuple[Batch, int]:
-        records, rows = self._parser.parse(text, self._wanted, self._tally, lines=lines, row=row)
+    def _convert(self, form: _Format, text: str) -> Batch:
+        lines = range(self.line, self.line + text.count("\n"))
+        wanted = form.columns.wanted | dict.fromkeys(form.labeller.columns, False)
+        records, rows = form.parser.parse(text, wanted, self._tally, lines=lines, row=self.row)
         # Out-of-range values may overflow before they are rejected.
         with np.errstate(all="ignore"):
-            columns = self.columns(records)
-        if self._labeller.columns:
-            columns["label"] = self._labeller(records)
-        elif self._file_label:
-            columns["label"] = text_column(self._file_label, len(records.good))
+            columns = form.columns(records)
+        if form.labeller.columns:
+            columns["label"] = form.labeller(records)
+        elif form.file_label:
+            columns["label"] = text_column(form.file_label, len(records.good))
+        self.line, self.row = lines.stop, self.row + rows
         batch = records.batch(columns)
-        return self.pairer.pair(batch) if self.pairer and len(batch["row"]) else batch, rows
+        return form.pairer.pair(batch) if form.pairer and len(batch["row"]) else batch
+
+
+def _sample(parser: Delimited | JsonLines, blocks: list[str]) -> Records:
+    """Rows from all through the blocks, since files are often sorted by class."""
+    rows = max(_SAMPLE_CELLS // len(parser.names), 200)
+    step = sum(block.count("\n") for block in blocks) // rows + 1
+    text = "".join(f"{line}\n" for block in blocks for line in block.split("\n")[:-1:step])
+    wanted, silent = dict.fromkeys(parser.names, False), Tally("", lambda problem: None)
+    return parser.parse(text, wanted, silent, lines=range(text.count("\n")), row=0)[0]

@@ -63,7 +63,7 @@ class FlowGroup:
     ports: list[int] = field(default_factory=list)
 
     @property
-    def is_crowd(self) -> bool:
+    def has_many_sources(self) -> bool:
         return len(self.hosts) > LISTED or not self.host
 
     def matching_rows(self, flagged: FlaggedFlows) -> Rows:
@@ -81,7 +81,7 @@ class FlowGroup:
             certain[early] = True
             if len(early):
                 certain |= same_host & (flagged.classes == flagged.classes[early[-1]])
-        if self.unknown_source and self.is_crowd:
+        if self.unknown_source and self.has_many_sources:
             certain |= flagged.unknown_source & to_peer & same_class
         possible = related & (
             (same_host | flagged.unknown_source) if self.unknown_source else same_host
@@ -93,7 +93,7 @@ class FlowGroup:
             joined = np.zeros(bursts[-1] + 1, bool)
             joined[0] = joined[bursts[certain[rows]]] = True
             rows = rows[joined[bursts]]
-            if self.unknown_source and not self.is_crowd:
+            if self.unknown_source and not self.has_many_sources:
                 rows = rows[same_host[rows] | self._may_be_spoofed(flagged.hosts[rows])]
         (pauses,) = (self._gaps(flagged, rows) > QUIET_S).nonzero()
         return rows[: pauses[0]] if len(pauses) else rows
@@ -108,7 +108,7 @@ class FlowGroup:
         self.flows += len(rows)
         self.classes.update(flows["class"][rows].tolist())
         self.class_ = max(self.classes, key=self.classes.__getitem__)
-        if self.unknown_source and not self.is_crowd:
+        if self.unknown_source and not self.has_many_sources:
             self.hosts.update(flagged.hosts[rows[:1024]].tolist())
         _extend_list(self.sources, flows["src_ip"], rows)
         _extend_list(self.peers, flows["dst_ip"], rows)

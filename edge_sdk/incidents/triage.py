@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Annotated, Any, Literal, NamedTuple
@@ -13,11 +13,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
-from edge_sdk.detect.ensemble import EnsembleScores
+from edge_sdk.detect.detector import Detector
+from edge_sdk.detect.ensemble import Ensemble, EnsembleScores
 from edge_sdk.features.grid import Cells
+from edge_sdk.flows import FLOWS, read_flows
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.reader import Source
 from edge_sdk.incidents.devices import MISS_FACTORS, Device, Directory, among
 from edge_sdk.incidents.events import Example, Incident, Severity
 from edge_sdk.incidents.grouping import QUIET_S, FlaggedFlows, FlowGroup, FlowGroups, Rows
@@ -317,7 +320,7 @@ class Triage:
             class_=group.class_,
             classes=dict(group.classes),
             severity=_severity(case),
-            host="" if group.is_crowd else group.host,
+            host="" if group.has_many_sources else group.host,
             sources=list(group.sources),
             peers=list(group.peers),
             ports=list(group.ports),
@@ -339,3 +342,17 @@ def _severity(case: _OpenIncident) -> Severity:
     if case.action != ALERT:
         return "medium" if case.factor > 1 else "low"
     return "critical" if case.factor > 1 else "high" if case.factor == 1 else "medium"
+
+
+def incidents_in(files: Iterable[Source], detector: Detector, triage: Triage) -> Iterator[Incident]:
+    """Each incident once, as it closes. The files are one stream, in the order given."""
+    ensemble = Ensemble({"model": detector})
+    for file in files:
+        for batch in read_flows(file, FLOWS):
+            yield from _closed(triage.take(batch, ensemble.score(batch)))
+    yield from _closed(triage.close_all())
+
+
+def _closed(findings: list[IncidentWithRows]) -> list[Incident]:
+    closed = (incident for incident, _ in findings if incident.state == "closed")
+    return sorted(closed, key=lambda incident: incident.last)

@@ -5,8 +5,7 @@ None is fitted to a capture: a detector trained on such a fit would be tested on
 """
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows.batches import in_time_order, text_column
-from edge_sdk.flows.layout import BENIGN, Batch
+from edge_sdk.flows.layout import Batch
 from edge_sdk.synthetic.episodes import SWEEP, Exchange, Family, Tactic, generate_episodes
 
 LOGINS = (21, 22, 22, 23, 23, 445, 1433, 1883, 2323, 3306, 3389, 5432, 5900)
@@ -108,16 +107,6 @@ ATTACKS = tuple(_FAMILIES)
 
 # Some episodes use a port that their host really uses, or a detector would trust every such port.
 _FAMILIAR_PORT_SHARE = 0.4
-
-
-def with_attacks(ordinary: Batch, *, flows: int, seed: int = 0) -> Batch:
-    """Merge `attack_flows` into the traffic, in time order, and label all the rest benign.
-
-    The attacks become part of their hosts' context. To train on more attack flows than there are
-    ordinary ones, call this several times with different seeds rather than crowd one timeline.
-    """
-    benign = ordinary | {"label": text_column(BENIGN, len(ordinary["ts"]))}
-    return in_time_order([benign, attack_flows(ordinary, flows=flows, seed=seed)])
 
 
 def attack_flows(ordinary: Batch, *, flows: int, seed: int = 0) -> Batch:

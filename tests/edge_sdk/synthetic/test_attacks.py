@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from bench.ward import ward_flows
+from bench.ward import ward_flows, with_attacks
 from edge_sdk.errors import InputError
-from edge_sdk.synthetic.attacks import ATTACKS, attack_flows, with_attacks
+from edge_sdk.synthetic.attacks import ATTACKS, attack_flows
 
 
 def site(ts, hosts=("10.0.0.1", "10.0.0.2"), peer="10.0.0.9"):
