@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import click
 import numpy as np
+from numpy.typing import NDArray
 
 from bench.benchmarks._command import benchmark
 from bench.benchmarks._options import on_labelled_files, rounds_option
@@ -17,6 +18,7 @@ from edge_sdk.features.grid import Cells, number_cells
 from edge_sdk.features.schema import histograms
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.adversarial import Perturber, Ranks
+from edge_sdk.models.compact import Floats
 
 
 class Levers(NamedTuple):
@@ -69,7 +71,7 @@ def attack_release(data: Dataset, outcome: Outcome, *, radius: float, rows: int)
 
     def perturbed(radius: float, steps: int) -> Cells:
         perturber = Perturber(training.network, detector.scorer.encoder, ranks, radius)
-        return perturber.perturb(training.weights, cells, attack, steps=steps)
+        return pgd(perturber, training.weights, cells, attack, steps=steps)
 
     attacked = {
         "none": cells,
@@ -82,6 +84,32 @@ def attack_release(data: Dataset, outcome: Outcome, *, radius: float, rows: int)
     return {"clean_f1": scoring.f1(data.test.labels, detector.judge(data.test.features).p)} | {
         name: _figures(detector, test, changed) for name, changed in attacked.items()
     }
+
+
+def pgd(
+    perturber: Perturber, weights: Floats, cells: Cells, attack: NDArray[np.bool_], *, steps: int
+) -> Cells:
+    """Projected gradient descent (Madry et al., 2018). One step is FGSM.
+
+    Several steps go a fifth of the radius each, and the worst row on the way is kept.
+    """
+    if steps == 1:
+        return perturber.perturb(weights, cells, attack)
+    radius, wrong_way = perturber.radius, np.where(attack, -1, 1)
+    shifts = np.zeros((len(cells), len(perturber.ranks.columns)))
+    across = perturber.change(cells, shifts, radius)
+
+    def loss(rows: Cells) -> Floats:
+        return wrong_way * perturber.network.logits(weights, perturber.encoder.encode(rows))[:, 0]
+
+    worst, most, current, step = cells.copy(), loss(cells), cells, radius / 5
+    for _ in range(steps):
+        slopes = perturber.slopes(weights, current, [perturber.change(cells, shifts, step), across])
+        shifts = (shifts + step * wrong_way[:, None] * slopes).clip(-radius, radius)
+        current = perturber.ranks.shifted(cells, shifts)
+        worse = (now := loss(current)) > most
+        worst[worse], most[worse] = current[worse], now[worse]
+    return worst
 
 
 def shaped(

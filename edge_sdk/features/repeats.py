@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 FEW = 256
 """With no more rows than this, looking for repeats costs more than it saves."""
 
-_SPREAD = np.array(0x9E3779B97F4A7C15, np.uint64)  # 2**64 over the golden ratio
+HASH_MULTIPLIER = 0x9E3779B97F4A7C15
+"""2**64 over the golden ratio. Stored row fingerprints depend on it."""
 
 
 def without_repeats(*columns: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -25,7 +26,7 @@ def without_repeats(*columns: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[n
     mixed = np.zeros(count, np.uint64)
     for key in keys:
         mixed += key.view(f"u{key.itemsize}")
-        mixed *= _SPREAD
+        mixed *= np.uint64(HASH_MULTIPLIER)
     bits = count.bit_length() + 1
     mixed >>= np.uint64(64 - bits)
     buckets = mixed.view(np.int64).astype(np.intp, copy=False)

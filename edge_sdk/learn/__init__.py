@@ -1,1 +1,1 @@
-"""A gateway's part in improving the detector."""
+"""Learning at a gateway: answers to the fleet's queries, and training on the site's own rows."""

@@ -1,4 +1,4 @@
-"""Adversarial rows, for training on and for measuring with.
+"""Adversarial perturbations of rows, for adversarial training.
 
 A step is measured in quantile rank, since a number's own units mean nothing across columns and
 its bins have no slope between them. Ports, texts and missing values never move.
@@ -29,7 +29,7 @@ Sketch = tuple[
 
 
 class Ranks:
-    """Each quantity's cells to their ranks, and back. Tied values share their middle rank.
+    """Maps each quantity's cells to their ranks, and back. Tied values share their middle rank.
 
     Args:
         counts: (columns, CELLS), as from `histograms`.
@@ -46,7 +46,7 @@ class Ranks:
             cells[:] = own.cumsum().searchsorted(levels)
 
     def sketch(self) -> tuple[Sketch, ...]:
-        """Much the same ranks, in few enough bytes to go with every task."""
+        """Approximate the ranks in few enough bytes to send with every task."""
         chosen = ((np.arange(_SKETCH_LEVELS) + 0.5) * _LEVELS / _SKETCH_LEVELS).astype(np.intp)
         return tuple(
             (int(column), int(cell), int(count))
@@ -55,7 +55,7 @@ class Ranks:
         )
 
     def shifted(self, cells: Cells, shifts: NDArray[np.floating[Any]] | float) -> Cells:
-        """The rows, with each of `columns` moved by so much of its rank."""
+        """The rows, with each of `columns` moved by `shifts` in rank."""
         own, index = cells[:, self.columns], np.arange(len(self.columns))
         levels = (self._ranks[index, own] + shifts) * _LEVELS
         moved = self._cells[index, levels.astype(np.intp).clip(0, _LEVELS - 1)]
@@ -75,47 +75,26 @@ def ranks_from(layout: Layout, sketch: tuple[Sketch, ...]) -> Ranks:
 
 @dataclass(frozen=True)
 class Perturber:
-    """Projected gradient descent (Madry et al., 2018), within `radius` of each number's rank."""
+    """The fast gradient sign method (FGSM), within `radius` of each number's rank."""
 
     network: Network
     encoder: Encoder
     ranks: Ranks
     radius: float
 
-    def perturb(
-        self, weights: Floats, cells: Cells, attack: NDArray[np.bool_], *, steps: int = 1
-    ) -> Cells:
-        """The rows, each pushed toward the wrong verdict. One step is FGSM.
+    def perturb(self, weights: Floats, cells: Cells, attack: NDArray[np.bool_]) -> Cells:
+        """The rows, each moved one step toward the wrong class."""
+        slopes = self.slopes(weights, cells, [self.change(cells, 0.0, self.radius)])
+        return self.ranks.shifted(cells, self.radius * np.where(attack, -1, 1)[:, None] * slopes)
 
-        Several go a fifth of the radius each, and the worst row met on the way is kept.
-        """
-        wrong_way = np.where(attack, -1, 1)
-        shifts = np.zeros((len(cells), len(self.ranks.columns)))
-        across = self._change(cells, shifts, self.radius)
-        if steps == 1:
-            slopes = self._slopes(weights, cells, [across])
-            return self.ranks.shifted(cells, self.radius * wrong_way[:, None] * slopes)
-
-        def harm(rows: Cells) -> Floats:
-            return wrong_way * self.network.logits(weights, self.encoder.encode(rows))[:, 0]
-
-        worst, most, current, step = cells.copy(), harm(cells), cells, self.radius / 5
-        for _ in range(steps):
-            slopes = self._slopes(weights, current, [self._change(cells, shifts, step), across])
-            shifts = (shifts + step * wrong_way[:, None] * slopes).clip(-self.radius, self.radius)
-            current = self.ranks.shifted(cells, shifts)
-            worse = (now := harm(current)) > most
-            worst[worse], most[worse] = current[worse], now[worse]
-        return worst
-
-    def _change(self, cells: Cells, shifts: NDArray[np.float64], span: float) -> NDArray[np.int16]:
+    def change(self, cells: Cells, shifts: NDArray[Any] | float, span: float) -> NDArray[np.int16]:
         """How the inputs differ between `span` above the shifted ranks and `span` below."""
         above, below = (
             self.encoder.encode(self.ranks.shifted(cells, shifts + way)) for way in (span, -span)
         )
         return np.subtract(above, below, dtype=np.int16)
 
-    def _slopes(self, weights: Floats, cells: Cells, changes: list[NDArray[np.int16]]) -> Floats:
+    def slopes(self, weights: Floats, cells: Cells, changes: list[NDArray[np.int16]]) -> Floats:
         """The sign of the log-odds' slope in each rank, by the first change that is not flat."""
         gradient = self.network.input_gradient(weights, self.encoder.encode(cells))
         owners = self.encoder.word_columns[:, None] == self.ranks.columns

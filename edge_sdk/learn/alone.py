@@ -1,4 +1,4 @@
-"""A detector from one site's ordinary traffic, with no labels and no fleet."""
+"""Learns a detector from one site's ordinary traffic, with no labels and no fleet."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -18,19 +18,19 @@ from edge_sdk.learn.unlabelled import (
     MIN_FLOWS,
     TrainingRows,
     cells_of,
-    demand_enough,
     fit,
+    require_enough_flows,
     training_rows,
 )
 
-_REHEARSAL_SHARE = 0.7  # of each run; the rest stands for traffic yet to come
+_EARLIER_SHARE = 0.7  # of each run; the rest stands for traffic yet to come
 _ANSWER_REPEATS = 50  # at most
 _ANSWER_ROWS = 10_000
 
 
 class Learned(NamedTuple):
     model: Model
-    flows: int  # that it took as ordinary
+    flows: int  # the number taken as ordinary
     set_aside: list[Suspect]
 
 
@@ -46,14 +46,14 @@ def learn(
 
     Args:
         runs: Stretches of canonical flows, each unbroken and in the order that it came.
-        labelled: Rows that analysts have answered for.
+        labelled: Rows that analysts have labelled.
         fleet: The fleet's detector of canonical flows, to help with screening.
         trusted: Hosts whose flows screening must keep.
 
     Raises:
         InputError: There are too few flows, or too few that look ordinary.
     """
-    demand_enough(runs)
+    require_enough_flows(runs)
     ordinary, set_aside = screen(runs, fleet=fleet, trusted=trusted)
     flows = sum(len(run["ts"]) for run in ordinary)
     if flows < MIN_FLOWS:
@@ -71,15 +71,15 @@ def take_as_ordinary(
     """As `learn`, but with no screening."""
     runs = [run for run in runs if len(run["ts"])]
     model = _fit(runs, labelled, seed)
-    # How traffic that it has not seen will score is found by a rehearsal on the earlier flows.
-    cuts = [max(round(_REHEARSAL_SHARE * len(run["ts"])), MIN_FLOWS) for run in runs]
+    # A second model, trained on the earlier flows only, shows how unseen traffic will score.
+    cuts = [max(round(_EARLIER_SHARE * len(run["ts"])), MIN_FLOWS) for run in runs]
     earlier = [select(run, slice(cut)) for run, cut in zip(runs, cuts, strict=True)]
     later = np.vstack([cells_of(run)[cut:] for run, cut in zip(runs, cuts, strict=True)])
-    rehearsal = _fit(earlier, labelled, seed)
+    validation = _fit(earlier, labelled, seed)
     assert model.novelty
-    assert rehearsal.novelty
-    outputs = np.bincount(Scorer(rehearsal).outputs(later)[:, 0].view(np.uint8), minlength=256)
-    distances = np.append(Distance(rehearsal.schema, rehearsal.novelty)(later), 0)
+    assert validation.novelty
+    outputs = np.bincount(Scorer(validation).outputs(later)[:, 0].view(np.uint8), minlength=256)
+    distances = np.append(Distance(validation.schema, validation.novelty)(later), 0)
     furthest = float(np.quantile(distances, PASSED_SHARE, method="higher"))
     novelty = replace(model.novelty, threshold=max(model.novelty.threshold, furthest))
     return replace(model, calibration=pinned_calibration(outputs), novelty=novelty)
@@ -88,7 +88,7 @@ def take_as_ordinary(
 def _fit(runs: Sequence[Batch], answers: TrainingRows | None, seed: int) -> Model:
     rows = training_rows(runs, seed=seed)
     if answers and len(answers.labels):
-        # An analyst's few rows would be lost among so many.
+        # Repeat the analysts' few rows, or the generated rows would outweigh them.
         repeats = np.clip(_ANSWER_ROWS // len(answers.labels), 1, _ANSWER_REPEATS)
         pairs = zip(rows, answers, strict=True)
         rows = TrainingRows(

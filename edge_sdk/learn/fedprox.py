@@ -1,4 +1,4 @@
-"""The one training loop: Adam on a flat weight vector, held near the fleet's by FedProx."""
+"""The training loop: Adam on a flat weight vector, with FedProx's proximal term."""
 
 from __future__ import annotations  # or they would load numpy.random into an idle gateway
 
@@ -22,15 +22,15 @@ _ADVERSARIAL_EVERY = 8  # rows
 
 
 class LocalTraining(Struct, frozen=True, forbid_unknown_fields=True):
-    """What a gateway does with its rows in one round."""
+    """The settings of one round's training at a gateway."""
 
     steps: Annotated[int, Meta(ge=1, le=10_000)] = 30
     batch_size: Annotated[int, Meta(ge=1, le=4096)] = 128
     rate: Annotated[float, Meta(gt=0, le=1)] = 5e-3
     # The loss gains (mu / 2) * |w - w_fleet|^2; 0 is FedAvg.
     mu: Annotated[float, Meta(ge=0, le=1e3)] = 0.015
-    # The longest that one row's gradient may be, so that no odd row is learned by heart.
-    # `compact` always obeys it. The recurrent detectors, for which it is slow, only with `epsilon`.
+    # The largest norm of one row's gradient, so that no outlier is memorised. `compact` always
+    # clips. The recurrent detectors, for which clipping is slow, clip only with `epsilon`.
     clip: Annotated[float, Meta(ge=1e-3, le=1e3)] = 2.0
 
 
@@ -42,7 +42,7 @@ class PrivateSteps(NamedTuple):
 
 
 class ProximalAdam:
-    """Adam (Kingma and Ba, 2015), working in place, as its passes cost as much as a gradient."""
+    """Adam (Kingma and Ba, 2015), in place: its passes cost as much as a gradient."""
 
     def __init__(self, start: Floats, settings: LocalTraining) -> None:
         self.weights = start.copy()
@@ -151,7 +151,7 @@ def train_centrally(
     *,
     seed: int,
 ) -> Floats:
-    """From random weights, through each (steps, rate) of the schedule."""
+    """Train on pooled rows from random weights, through each (steps, rate) of the schedule."""
     rng = np.random.default_rng(seed)
     weights = network.initial(rng)
     for steps, rate in schedule:

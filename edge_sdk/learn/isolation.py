@@ -1,7 +1,7 @@
-"""Runs a coordinator's model so that one row cannot change what happens to another.
+"""Runs an untrusted model so that no row can affect another row's output.
 
-Privacy noise is sized for what one row adds to a count. A crafted graph could multiply that, by
-mixing the rows of a batch or remembering them, or could give a row away by failing on it.
+Privacy noise is sized for what one row adds to a count. A crafted graph could multiply that by
+mixing a batch's rows or keeping state between them, or could reveal a row by failing on it.
 """
 
 import numpy as np
@@ -14,8 +14,8 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import Schema
 from edge_sdk.flows.layout import Layout
 
-# Each keeps nothing between calls, and fails on no int8 value. That export writes an operator
-# does not show as much, so the list is not taken from there.
+# Each of these is stateless and fails on no int8 value. The exporter's own list would not prove
+# either, so this one is kept separately.
 _STATELESS = (
     *("ADD", "SUB", "MUL", "MAXIMUM", "LOGISTIC", "TANH"),
     *("CONCATENATION", "SPLIT_V", "FULLY_CONNECTED", "L2_NORMALIZATION"),
@@ -64,4 +64,4 @@ def _check_graph(graph: bytes) -> None:
         written.update(operator.outputs)
     types = {body.tensors[index].type for index in written - constants}
     if not (sound and written.issuperset(body.outputs) and types == {tflite.TensorType.INT8}):
-        raise ProtocolError("the task's graph could remember one row while it scores the next")
+        raise ProtocolError("the task's graph could carry state from one row to the next")

@@ -1,8 +1,7 @@
-"""Fits a release to one site, from its int8 graph and the site's own labelled rows."""
+"""Fine-tunes a release for one site, from its int8 graph and the site's own labelled rows."""
 
 from typing import Any, NamedTuple
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as tflite
 from msgspec.structs import replace
@@ -19,22 +18,22 @@ from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
 from edge_sdk.learn.site import output_counts
 from edge_sdk.learn.thresholds import fit_calibration
 from edge_sdk.models.compact import Floats, logit_gradient
-from edge_sdk.models.tflite_writer import UNIT, weight_scales
+from edge_sdk.models.tflite_writer import UNIT, serialise, weight_scales
 
 __all__ = ["Personalised", "personalise", "recalibrate"]
 
 _HELD_OUT_SHARE = 0.3
-# Of benign and of attack rows, held out. Where there are no attacks to miss, the cheapest
-# detector is a blind one.
+# The fewest held-out rows, of benign and of attack. With no attacks to miss, the cheapest detector
+# would be one that never alerts.
 _LEAST_HELD_OUT = 10
 _MAX_ROWS = 20_000
 _BLOCK = 512
-# `mu` holds the layer near the fleet's, which knows attacks that this site has never seen.
+# `mu` keeps the layer near the fleet's, which detects attacks that this site has never seen.
 _TRAINING = LocalTraining(steps=300, batch_size=512, rate=5e-3, mu=0.01)
 
 
 class Personalised(NamedTuple):
-    """A site's own copy of a release, and the cost a held-out row under each."""
+    """A site's own copy of a release, and the cost per held-out row before and after."""
 
     model: Model
     cost_before: float
@@ -58,14 +57,14 @@ def personalise(
     firsts = np.unique(fingerprints(cells) + rows.labels.astype(np.uint64), return_index=True)[1]
     rows = rows.take(np.sort(firsts))
     held = held_out(rows, _HELD_OUT_SHARE, ordered=model.schema.layout.ordered)
-    fitting, judging = (rows.take(side).sample(_MAX_ROWS, rng) for side in (~held, held))
-    if np.bincount(judging.labels > 0, minlength=2).min() < _LEAST_HELD_OUT or held.all():
+    fitting, validation = (rows.take(side).sample(_MAX_ROWS, rng) for side in (~held, held))
+    if np.bincount(validation.labels > 0, minlength=2).min() < _LEAST_HELD_OUT or held.all():
         return None
-    # One layer is too small to learn its rows by heart, so the same ones can calibrate it.
+    # One layer is too small to memorise its rows, so the same rows can calibrate it.
     candidate = recalibrate(replace(model, graph=_refit(model, fitting, rng)), fitting)
-    before, after = (_cost(each, judging, costs) for each in (model, candidate))
-    # A saving that one or two rows could account for is luck, and would cost more later.
-    saved = (before - after) * len(judging.labels)
+    before, after = (_cost(each, validation, costs) for each in (model, candidate))
+    # A saving that one or two rows could account for is chance, and would cost more later.
+    saved = (before - after) * len(validation.labels)
     return Personalised(candidate, before, after) if saved > 2 * costs.miss else None
 
 
@@ -100,16 +99,16 @@ def _refit(model: Model, rows: Rows, rng: np.random.Generator) -> bytes:
 
 
 class _OutputLayer:
-    """A graph's last operator: dense, and declared from bytes worth `UNIT` each to log-odds."""
+    """Edits a graph's last operator: a dense layer from steps of `UNIT` to log-odds."""
 
     def __init__(self, graph: bytes) -> None:
         self._graph = graph
 
     def graph_below(self) -> bytes:
-        """The graph without it."""
+        """The graph without its last operator."""
         file, graph, _ = self._open()
         graph.outputs = graph.operators.pop().inputs[:1]
-        return _packed(file)
+        return serialise(file)
 
     def read(self) -> tuple[Floats, Floats]:
         """Its (inputs, outputs) matrix and its bias."""
@@ -130,15 +129,9 @@ class _OutputLayer:
             # A buffer of its own, since equal constants share theirs.
             tensor.buffer = len(file.buffers)
             file.buffers.append(tflite.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
-        return _packed(file)
+        return serialise(file)
 
     def _open(self) -> tuple[Any, Any, list[Any]]:
         file = tflite.ModelT.InitFromPackedBuf(self._graph)
         (graph,) = file.subgraphs
         return file, graph, [graph.tensors[index] for index in graph.operators[-1].inputs[1:]]
-
-
-def _packed(file: Any) -> bytes:
-    builder = flatbuffers.Builder()
-    builder.Finish(file.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())

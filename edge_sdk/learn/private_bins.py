@@ -1,7 +1,7 @@
-"""The few, wide bins in which a gateway with `epsilon` counts.
+"""The coarse histogram bins that a gateway with `epsilon` uses.
 
-Noise is the same on every count, however wide its bin, so wide bins stand clear of it. Each
-table here gives, for a fine bin, the one that stands for it and its neighbours.
+Noise is the same on every count, so wider bins have a better signal-to-noise ratio. Each table here
+maps a fine bin to the one that represents it and its neighbours.
 """
 
 import numpy as np
@@ -37,11 +37,11 @@ _MIDDLES = ((_LOGIT_EDGES[:-1] + _LOGIT_EDGES[1:]) / 2)[
     _LOGIT_EDGES[1:-1].searchsorted(abs(LOGITS), "right")
 ]
 OUTPUTS = abs(LOGITS - np.copysign(_MIDDLES, LOGITS)[:, None]).argmin(1)
-"""For each byte of the graph's first output. No bin straddles even odds."""
+"""The table for the byte of the graph's first output. No bin spans log-odds of 0."""
 
 
 def survey_cells(layout: Layout) -> NDArray[np.intp]:
-    """(columns, CELLS). Ports and texts keep every cell, since neighbours there are strangers."""
+    """The (columns, CELLS) table. Ports and texts keep every cell, since they have no order."""
     return np.array([_NUMBERS if amount else _CELLS for amount in amounts(layout)])
 
 
@@ -66,7 +66,7 @@ def widen(
 
 
 def with_wide_edges(schema: Schema) -> Schema:
-    """Mend a schema that was agreed from wide bins, of which it saw only the starts.
+    """Complete a schema that was agreed from wide bins, whose counts lie at the bins' starts.
 
     Each such bin gets a ramp to its end. Ports too rare to be seen get the usual ranges.
     """

@@ -1,9 +1,10 @@
-"""What a coordinator may ask of its gateways, and the shape of the counts that they answer with.
+"""The queries that a coordinator may send, and the layout of the counts that answer them.
 
 The bounds on each field are a gateway's limits: it declines a task that exceeds them.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from math import ceil, prod, sqrt
 from typing import Annotated, Any, NamedTuple
 
@@ -43,11 +44,20 @@ Counts = dict[str, NDArray[np.int64]]
 
 
 class CountsSpec(NamedTuple):
-    """Some counts of an answer, to which each of at most `rows` rows adds at most `each`."""
+    """One array of counts in an answer. Each of at most `rows` rows adds at most `each` to it.
+
+    A gateway with `epsilon` fills only the `private` arrays, merging counts by `bins` (a table from
+    `private_bins`) if given. Noise would swamp the others, and they would raise the sensitivity.
+    """
 
     shape: tuple[int, ...]
     rows: int
     each: int = 1
+    private: bool = False
+    bins: NDArray[np.intp] | None = None
+
+
+_output_counts = partial(CountsSpec, private=True, bins=private_bins.OUTPUTS)
 
 
 class Query(Struct, frozen=True, kw_only=True):
@@ -56,7 +66,7 @@ class Query(Struct, frozen=True, kw_only=True):
     Attributes:
         max_rows: Counts cover a fresh sample of at most this many rows.
         privacy_share: How much of its rows' allowance a gateway with `epsilon` should spend.
-            Asking for more retires its rows sooner; it cannot raise what they lose in all.
+            A larger share exhausts its rows sooner, but cannot raise their total ε.
     """
 
     layout: Layout
@@ -76,13 +86,6 @@ class Query(Struct, frozen=True, kw_only=True):
     def size(self) -> int:
         return 1 + sum(prod(part.shape) for part in self.parts().values())
 
-    def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
-        """The histograms that a gateway with `epsilon` fills, each with its `coarse` table if any.
-
-        It leaves the other parts empty: they would drown in their noise, and add to the rest's.
-        """
-        return {}
-
     def pack(self, counts: dict[str, Any]) -> NDArray[np.int64]:
         """One gateway's vector: the variance of its noise, then each part."""
         parts = [np.ravel(counts[name]) for name in self.parts()]
@@ -90,7 +93,7 @@ class Query(Struct, frozen=True, kw_only=True):
 
     def sigma(self, multiplier: float) -> float:
         """The noise on each private count. Raises ProtocolError if it would overflow the ring."""
-        parts = [self.parts()[name] for name in self.private_parts()]
+        parts = [part for part in self.parts().values() if part.private]
         # Twice, because a row that joins a full sample pushes another out.
         sigma = multiplier * sqrt(2 * sum(part.each for part in parts if part.rows))
         if sigma**2 > _MAX_VARIANCE:
@@ -98,33 +101,33 @@ class Query(Struct, frozen=True, kw_only=True):
         return sigma
 
     def pack_privately(self, counts: dict[str, Any], multiplier: float) -> NDArray[np.int64]:
-        """As `pack`, with `multiplier` times as much noise as one row can change the counts by."""
+        """As `pack`, with discrete Gaussian noise of `multiplier` times the sensitivity."""
         sigma, parts = self.sigma(multiplier), self.parts()
         noisy = {name: np.zeros(part.shape, np.int64) for name, part in parts.items()}
-        for name, table in self.private_parts().items():
-            if parts[name].rows:
-                noisy[name], places = private_bins.widen(np.asarray(counts[name]), table)
+        for name, part in parts.items():
+            if part.private and part.rows:
+                noisy[name], places = private_bins.widen(np.asarray(counts[name]), part.bins)
                 noisy[name][places] += discrete_gaussian(sigma, len(places))
-        if "sources" in parts:  # which a gateway's set-up decides, and no row
+        if "sources" in parts:  # these depend on a gateway's settings, and on no row
             noisy["sources"] = counts["sources"]
         # Never 0, since this is how a coordinator knows that there is noise.
         return self.pack(noisy | {"variance": ceil(sigma**2)})
 
     def unpack(self, vector: NDArray[np.int64]) -> Counts:
-        """A sum of vectors, by part, and its `variance`."""
+        """Split a sum of vectors into its parts and its `variance`."""
         shapes = {"variance": (), **{name: part.shape for name, part in self.parts().items()}}
         pieces = np.split(vector, np.cumsum([prod(shape) for shape in shapes.values()])[:-1])
         return dict(zip(shapes, map(np.reshape, pieces, shapes.values()), strict=True))
 
     def is_possible(self, counts: Counts, gateways: int) -> bool:
-        """Whether so many honest gateways could have summed to this."""
+        """Whether this many honest gateways could have produced these sums."""
         if not 0 <= counts["variance"] <= gateways * _MAX_VARIANCE:
             return False
         slack = 8 * sqrt(counts["variance"])
         return all(
             counts[name].min() >= -slack
             and counts[name].sum() <= gateways * rows * each + slack * sqrt(prod(shape))
-            for name, (shape, rows, each) in self.parts().items()
+            for name, (shape, rows, each, *_) in self.parts().items()
         )
 
 
@@ -132,14 +135,13 @@ class Survey(Query, frozen=True, kw_only=True, tag="survey"):
     """Histograms of the training rows: of each column, benign and attack apart, and of classes."""
 
     def parts(self) -> dict[str, CountsSpec]:
-        columns = len(columns_of(self.layout))
+        columns, bins = len(columns_of(self.layout)), private_bins.survey_cells(self.layout)
         return {
-            "cells": CountsSpec((2, columns, CELLS), self.max_rows, columns),
-            "classes": CountsSpec((len(self.classes),), self.max_rows),
+            "cells": CountsSpec(
+                (2, columns, CELLS), self.max_rows, columns, private=True, bins=bins
+            ),
+            "classes": CountsSpec((len(self.classes),), self.max_rows, private=True),
         }
-
-    def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
-        return {"cells": private_bins.survey_cells(self.layout), "classes": None}
 
 
 class Train(Query, frozen=True, kw_only=True, tag="train"):
@@ -173,7 +175,7 @@ class Train(Query, frozen=True, kw_only=True, tag="train"):
 class Moments(Query, frozen=True, kw_only=True, tag="moments"):
     """Sums and products of the benign training rows, from which novelty is fitted.
 
-    A gateway with `epsilon` declines: so many sums would drown in their noise.
+    A gateway with `epsilon` declines, since noise would swamp so many sums.
     """
 
     schema: Schema
@@ -184,13 +186,13 @@ class Moments(Query, frozen=True, kw_only=True, tag="moments"):
 
 
 class _Scoring(Query, frozen=True, kw_only=True):
-    """The task's model is int8, and some of the rows that it calls attacks are explained."""
+    """A query whose model is int8. Some of the rows that it classifies as attacks are explained."""
 
     players: Annotated[int, Meta(ge=1, le=4096)]
     max_explained: Annotated[int, Meta(ge=0, le=1024)]
 
     def scorer(self, model: bytes) -> Scorer:
-        """Raises ProtocolError if the model does not fit, before any row has a say in that."""
+        """Load the model. A mismatch raises `ProtocolError` before any row is read."""
         decoded = Model.decode(model)
         check_schema(decoded.schema, self.layout)
         return Scorer(decoded)
@@ -199,7 +201,7 @@ class _Scoring(Query, frozen=True, kw_only=True):
         """As `scorer`, for the model whose classes and features the counts are laid out by."""
         scorer = self.scorer(model)
         if (scorer.model.classes, len(scorer.features)) != (self.classes, self.players):
-            raise ProtocolError("the task's model has other classes or features than it says")
+            raise ProtocolError("the task's model has other classes or features than its query")
         return scorer
 
     def parts(self) -> dict[str, CountsSpec]:
@@ -210,10 +212,10 @@ class _Scoring(Query, frozen=True, kw_only=True):
 
 
 class Evaluate(_Scoring, frozen=True, kw_only=True, tag="evaluate"):
-    """How a candidate, and a `rival` model if there is one, do on the same held-out rows.
+    """How a candidate, and a `baseline` model if there is one, do on the same held-out rows.
 
-    A gateway with `epsilon` counts its training rows instead. Its model cannot have learned them
-    by heart, and a tenth of them would drown in the noise.
+    A gateway with `epsilon` counts its training rows instead. DP-SGD cannot have memorised them,
+    and noise would swamp a held-out tenth.
     """
 
     baseline: bytes | None = msgspec.field(default=None, name="rival")  # its name on the wire
@@ -221,29 +223,25 @@ class Evaluate(_Scoring, frozen=True, kw_only=True, tag="evaluate"):
     def parts(self) -> dict[str, CountsSpec]:
         return super().parts() | {
             # Benign and attack rows, by the byte of the first output.
-            "outputs": CountsSpec((2, 256), self.max_rows),
-            "baseline_outputs": CountsSpec((2, 256), self.max_rows if self.baseline else 0),
+            "outputs": _output_counts((2, 256), self.max_rows),
+            "baseline_outputs": _output_counts((2, 256), self.max_rows if self.baseline else 0),
             "confusion": CountsSpec((len(self.classes), len(self.classes)), self.max_rows),
             # Gateways whose attack rows are real, and those whose are generated.
             "sources": CountsSpec((2,), 1),
         }
 
-    def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
-        return {"outputs": private_bins.OUTPUTS, "baseline_outputs": private_bins.OUTPUTS}
-
 
 class Observe(_Scoring, frozen=True, kw_only=True, tag="observe"):
-    """What a release makes of unlabelled traffic that no earlier task has observed."""
+    """A release's outputs on unlabelled traffic that no earlier task has observed."""
 
     def parts(self) -> dict[str, CountsSpec]:
         return super().parts() | {
-            "features": CountsSpec((self.players, DRIFT_BINS), self.max_rows, self.players),
-            "outputs": CountsSpec((256,), self.max_rows),
-            "actions": CountsSpec((len(ACTIONS),), self.max_rows),
+            "features": CountsSpec(
+                (self.players, DRIFT_BINS), self.max_rows, self.players, private=True
+            ),
+            "outputs": _output_counts((256,), self.max_rows),
+            "actions": CountsSpec((len(ACTIONS),), self.max_rows, private=True),
         }
-
-    def private_parts(self) -> dict[str, NDArray[np.intp] | None]:
-        return {"features": None, "outputs": private_bins.OUTPUTS, "actions": None}
 
 
 AnyQuery = Survey | Train | Moments | Evaluate | Observe
@@ -252,20 +250,20 @@ AnyQuery = Survey | Train | Moments | Evaluate | Observe
 def read_query(task: Task) -> AnyQuery:
     """Raises ProtocolError if the task is malformed, or past a gateway's limits."""
     try:
-        question: AnyQuery = msgspec.msgpack.decode(task.settings, type=AnyQuery)
+        query: AnyQuery = msgspec.msgpack.decode(task.settings, type=AnyQuery)
     except msgspec.DecodeError as error:
         raise ProtocolError(f"cannot take the task: {error}") from None
-    return question
+    return query
 
 
 def attacks_are_generated(groups: Sequence[Counts]) -> bool:
-    """Whether they are at half or more of the gateways in an evaluation."""
+    """Whether half or more of an evaluation's gateways used generated attacks."""
     real, generated = np.sum([group["sources"] for group in groups], axis=0)
     return bool(generated >= max(real, 1))
 
 
 def mean_faithfulness(counts: Counts) -> float | None:
-    """Of the alerts that an evaluation or an observation explained, if there were any."""
+    """The mean faithfulness of the alerts that were explained, or None if there were none."""
     midpoints = (np.arange(FAITHFULNESS_BINS) + 0.5) / FAITHFULNESS_BINS
     explained = counts["faithfulness"]
     return float(np.average(midpoints, weights=explained)) if explained.any() else None

@@ -1,4 +1,4 @@
-"""Labelled rows, and how some are held out without leaking."""
+"""Labelled rows, their fingerprints, and the split into training and held-out rows."""
 
 from __future__ import annotations  # or they would load numpy.random into an idle gateway
 
@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.features.grid import Cells
+from edge_sdk.features.repeats import HASH_MULTIPLIER
 from edge_sdk.models.compact import Labels
 
 OTHER = "other"
-_MIXER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 
 
 class Rows(NamedTuple):
@@ -28,17 +28,17 @@ class Rows(NamedTuple):
 
 
 def label_indexes(names: NDArray[Any], classes: Sequence[str]) -> Labels:
-    """Each name's place in `classes`. An unknown attack counts as `other`, or else as the last."""
-    places = {name: place for place, name in enumerate(classes)}
-    unknown = places.get(OTHER, len(classes) - 1)
-    return np.fromiter((places.get(name, unknown) for name in names.tolist()), np.intp, len(names))
+    """Each name's index in `classes`. An unknown attack counts as `other`, or else as the last."""
+    indexes = {name: index for index, name in enumerate(classes)}
+    unknown = indexes.get(OTHER, len(classes) - 1)
+    return np.fromiter((indexes.get(name, unknown) for name in names.tolist()), np.intp, len(names))
 
 
 def fingerprints(cells: Cells) -> NDArray[np.uint64]:
-    """A well-mixed number for each row, equal for equal rows at every site."""
+    """Hash each row, equally at every site. Privacy budgets store these, so they are a format."""
     multipliers = np.asarray(np.random.PCG64(0).random_raw(cells.shape[1])) | np.uint64(1)
     sums: NDArray[np.uint64] = np.einsum("rc,c->r", cells, multipliers)
-    return (sums ^ sums >> np.uint64(32)) * np.uint64(_MIXER)
+    return (sums ^ sums >> np.uint64(32)) * np.uint64(HASH_MULTIPLIER)
 
 
 def held_out(rows: Rows, share: float, *, ordered: bool, draw: int = 0) -> NDArray[np.bool_]:
@@ -49,7 +49,10 @@ def held_out(rows: Rows, share: float, *, ordered: bool, draw: int = 0) -> NDArr
     To hold out more of what one `draw` left, take another.
     """
     if not ordered:
-        return fingerprints(rows.cells) * np.uint64(pow(_MIXER, draw, 2**64)) < share * 2.0**64
+        return (
+            fingerprints(rows.cells) * np.uint64(pow(HASH_MULTIPLIER, draw, 2**64))
+            < share * 2.0**64
+        )
     chosen = np.zeros(len(rows.labels), bool)
     for label in np.unique(rows.labels):
         (members,) = (rows.labels == label).nonzero()

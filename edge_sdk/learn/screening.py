@@ -1,6 +1,6 @@
 """Finds attacks that were already under way in the traffic to be learned, and sets them aside.
 
-The judge has never seen the site's flows, so it cannot have learned their beacon as normal.
+The screening model never saw the site's flows, so it cannot have learned their beacon as normal.
 """
 
 import re
@@ -21,12 +21,12 @@ from edge_sdk.learn.unlabelled import TrainingRows, cells_of, fit
 from edge_sdk.synthetic.attacks import LOGINS, attack_flows
 from edge_sdk.synthetic.benign import CLOUD, benign_flows
 
-# A habit wrongly set aside raises alerts for good, so one odd flow is not enough: nearly all of
-# a host's dealings with a service, or with a peer, must look like an attack.
+# Normal traffic that is wrongly set aside raises alerts for good, so one odd flow is not enough:
+# nearly all of a host's flows to a service, or to a peer, must look like an attack.
 _SURE = 0.9
 _FEWEST_FLOWS = 8
 _LEAST_SHARE = 0.7
-_FLOOD_PACKETS = 25  # count as one flow, because a dozen packets in a hurry are no flood
+_FLOOD_PACKETS = 25  # count as one flow, because a short burst is not a flood
 
 # Private, link-local, loopback, multicast and broadcast addresses, in their usual spelling.
 _INSIDE = re.compile(
@@ -59,39 +59,39 @@ def screen(
     """Take out what looks like a sustained attack.
 
     Args:
-        fleet: A detector of canonical flows, to judge beside the general one.
+        fleet: A detector of canonical flows, to run beside the general one.
         trusted: Hosts whose flows are all kept, such as an inventory scanner.
     """
     runs = [run for run in runs if len(run["ts"])]
     if not runs:
         return Screened([], [])
-    judges = [_general_detector(), *([fleet] if fleet else [])]
-    classes = np.concatenate([_accusations(run, judges) for run in runs])
+    models = [_general_detector(), *([fleet] if fleet else [])]
+    classes = np.concatenate([_confident_classes(run, models) for run in runs])
     flows = concatenate(runs)
     hosts, peers, protos, ports = (
         flows[name].tolist() for name in ("src_ip", "dst_ip", "proto", "dst_port")
     )
-    # Devices report to their own servers like clockwork, in bulk too, and log in each time. What
+    # Devices report to their own servers regularly, in bulk too, and log in each time. What
     # stays inside the site is suspect only as a scan or a flood, or on a port made for logins.
     inside = {peer for peer in set(peers) if _INSIDE.match(peer)}
-    homely = np.isin(classes, ("beacon", "exfiltration")) | (
+    internal_routine = np.isin(classes, ("beacon", "exfiltration")) | (
         (classes == "brute force") & ~np.isin(flows["dst_port"], LOGINS)
     )
     # They report to their makers, too, and nothing in a flow tells that from a beacon.
     reports = (classes == "beacon") & np.isin(flows["dst_port"], CLOUD) & (flows["dst_packets"] > 2)
-    excused = (homely & _among(peers, inside)) | reports | _among(hosts, set(trusted))
-    accused = (classes != BENIGN) & ~excused
+    exempt = (internal_routine & _among(peers, inside)) | reports | _among(hosts, set(trusted))
+    flagged = (classes != BENIGN) & ~exempt
     weights = np.where(classes == "flood", np.fmin(flows["src_packets"] / _FLOOD_PACKETS, 1), 1)
 
-    aside = _sustained(list(zip(hosts, protos, ports, strict=True)), accused, weights)
-    aside |= _sustained(list(zip(hosts, peers, strict=True)), accused, weights)
+    aside = _sustained(list(zip(hosts, protos, ports, strict=True)), flagged, weights)
+    aside |= _sustained(list(zip(hosts, peers, strict=True)), flagged, weights)
     kept = np.split(~aside, np.cumsum([len(run["ts"]) for run in runs])[:-1])
     return Screened(list(map(select, runs, kept)), _suspects(select(flows, aside), classes[aside]))
 
 
 @cache
 def _general_detector() -> Model:
-    """Trained on generated flows alone, harmless and not."""
+    """Trained on generated flows alone, benign and not."""
     hosts = np.arange(600)
     site = {
         "ts": np.repeat(hosts * 7200.0, 20) + np.tile(np.arange(20) * 360.0, len(hosts)),
@@ -101,19 +101,19 @@ def _general_detector() -> Model:
         "dst_port": np.zeros(20 * len(hosts)),
     }
     site["src_ip"] = site["src_ip"].astype(object)
-    takes = []
+    replays = []
     for seed in (0, 2):
-        harmless = benign_flows(site, flows=20_000, seed=seed, lookalikes=True)
-        played = in_time_order([harmless, attack_flows(site, flows=10_000, seed=seed + 1)])
-        takes.append((cells_of(played, settled=seed > 0), played["label"]))
-    return fit(TrainingRows(*map(np.concatenate, zip(*takes, strict=True))), seed=0)
+        benign = benign_flows(site, flows=20_000, seed=seed, lookalikes=True)
+        played = in_time_order([benign, attack_flows(site, flows=10_000, seed=seed + 1)])
+        replays.append((cells_of(played, settled=seed > 0), played["label"]))
+    return fit(TrainingRows(*map(np.concatenate, zip(*replays, strict=True))), seed=0)
 
 
-def _accusations(run: Batch, judges: Sequence[Model]) -> NDArray[Any]:
-    """Each flow's class where a judge is sure of an attack, else benign."""
+def _confident_classes(run: Batch, models: Sequence[Model]) -> NDArray[Any]:
+    """Each flow's class where a model is sure of an attack, else benign."""
     classes = text_column(BENIGN, len(run["ts"]))
-    for judge in judges:
-        verdicts = map(Detector(judge).score, chunks(run))
+    for model in models:
+        verdicts = map(Detector(model).score, chunks(run))
         found = np.concatenate([np.where(v.p >= _SURE, v.classes, BENIGN) for v in verdicts])
         classes = np.where(found != BENIGN, found, classes)
     return classes
@@ -130,12 +130,12 @@ def _numbered(keys: Sequence[object]) -> NDArray[np.intp]:
 
 
 def _sustained(
-    keys: Sequence[object], accused: NDArray[np.bool_], weights: NDArray[Any]
+    keys: Sequence[object], flagged: NDArray[np.bool_], weights: NDArray[Any]
 ) -> NDArray[np.bool_]:
-    """The flows of each key under which enough are accused."""
+    """The flows of each key under which enough are flagged."""
     groups = _numbered(keys)
-    many = np.bincount(groups, accused * weights) >= _FEWEST_FLOWS
-    most = np.bincount(groups, accused) >= _LEAST_SHARE * np.bincount(groups)
+    many = np.bincount(groups, flagged * weights) >= _FEWEST_FLOWS
+    most = np.bincount(groups, flagged) >= _LEAST_SHARE * np.bincount(groups)
     return np.asarray((many & most)[groups])
 
 

@@ -1,4 +1,4 @@
-"""A gateway's answers to the fleet's questions, worked out from rows that never leave it."""
+"""Computes a gateway's answers to the fleet's queries, from rows that never leave it."""
 
 import threading
 from typing import Any
@@ -44,7 +44,7 @@ from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.trust.secure_random import secret_rng, uniform
 
 HELD_OUT_SHARE = 0.1
-_FLEETS_SAY = 0.05  # in a site's shares of the classes, so that none is zero
+_FLEET_PRIOR_WEIGHT = 0.05  # in a site's shares of the classes, so that none is zero
 
 SAMPLE_ROWS = 2000
 
@@ -55,9 +55,9 @@ class Site:
     Args:
         labels: A class name for each row of `cells`.
         min_rows: With fewer rows than this, a gateway with no budget takes no part.
-        budget: With one, every answer is differentially private, and paid for before it is made.
+        budget: With one, every answer is differentially private, and charged before it is computed.
         site_budget: With one, the gateway trains only under noise that hides its whole update.
-        generated: Its attack rows are made up, so their number says nothing of real attacks.
+        generated: Its attack rows are generated, so their number says nothing of real attacks.
     """
 
     def __init__(
@@ -76,15 +76,15 @@ class Site:
         self.site_budget = site_budget
         self._names, indexes = np.unique(labels.astype(str), return_inverse=True)
         self._own_columns = len(columns_of(layout))
-        # A budget knows a row by its own cells, which no label or choice of window changes.
-        prints = fingerprints(cells[:, : self._own_columns] if budget else cells)
-        # A flood repeats one row by the thousand, and would crowd out all the others.
-        identities = prints if budget else prints + indexes.astype(np.uint64)
+        # A budget identifies a row by its own cells, which no label or choice of window changes.
+        hashes = fingerprints(cells[:, : self._own_columns] if budget else cells)
+        # A flood repeats one row thousands of times, and would outweigh all the others.
+        identities = hashes if budget else hashes + indexes.astype(np.uint64)
         distinct = np.sort(np.unique(identities, return_index=True)[1])
         rows = Rows(cells, indexes).take(distinct)
         held = held_out(rows, 0 if budget else HELD_OUT_SHARE, ordered=layout.ordered, draw=1)
         self._training, self._held_out = rows.take(~held), rows.take(held)
-        self._prints, self._seed = prints[distinct], int(prints.sum())
+        self._fingerprints, self._seed = hashes[distinct], int(hashes.sum())
 
     def work(self, task: Task) -> Contribution | None:
         """Answer a task, or decline it with None: too few rows, or rows of another layout.
@@ -92,62 +92,58 @@ class Site:
         Raises:
             ProtocolError: The task is malformed, or past this gateway's limits.
         """
-        question = read_query(task)
-        # With a budget, nothing about the rows may decide whether there is an answer.
-        hidden = self.budget or (self.site_budget and isinstance(question, Train))
-        too_few = len(self._training.labels) < self._min_rows and not hidden
-        if too_few or question.layout != self._layout:
+        query = read_query(task)
+        # With a budget, whether there is an answer must not depend on the rows.
+        private = self.budget or (self.site_budget and isinstance(query, Train))
+        too_few = len(self._training.labels) < self._min_rows and not private
+        if too_few or query.layout != self._layout:
             return None
-        # Seeded by the rows, a simulation can be repeated. Privacy needs samples to be secret.
-        rng = secret_rng() if self.budget else np.random.default_rng([self._seed, question.seed])
-        match question:
+        # A seed from the rows makes a simulation repeatable. Privacy needs secret samples.
+        rng = secret_rng() if self.budget else np.random.default_rng([self._seed, query.seed])
+        match query:
             case Survey():
-                return self._survey(question, rng)
+                return self._survey(query, rng)
             case Train():
-                return self._train(question, task, rng)
+                return self._train(query, task, rng)
             case Moments() if not self.budget:
-                rows = self._rows(question)
-                benign = rows.take(rows.labels == 0).sample(question.max_rows, rng)
-                return Contribution(
-                    question.pack({"moments": moments(question.schema, benign.cells)})
-                )
-            case Evaluate() if self.budget:
-                return self._evaluate_privately(question, task.model, rng)
+                rows = self._rows(query)
+                benign = rows.take(rows.labels == 0).sample(query.max_rows, rng)
+                return Contribution(query.pack({"moments": moments(query.schema, benign.cells)}))
             case Evaluate():
-                return self._evaluate(question, task.model, rng)
+                return self._evaluate(query, task.model, rng)
         return None
 
-    def _rows(self, question: Query, *, held: bool = False) -> Rows:
-        """The rows that can pay for the question, with their labels in its terms."""
+    def _rows(self, query: Query, *, held: bool = False) -> Rows:
+        """The rows whose budget covers the query, with labels as indexes into its classes."""
         cells, indexes = self._held_out if held else self._training
-        rows = Rows(cells, label_indexes(self._names, question.classes)[indexes])
+        rows = Rows(cells, label_indexes(self._names, query.classes)[indexes])
         if self.budget:
-            return rows.take(self.budget.spend(self._prints, question.privacy_share))
+            return rows.take(self.budget.spend(self._fingerprints, query.privacy_share))
         return rows
 
-    def _histograms(self, question: Query, counts: dict[str, Any]) -> Contribution:
+    def _histograms(self, query: Query, counts: dict[str, Any]) -> Contribution:
         counts = counts | {"sources": self._sources}
         if self.budget:
-            noise = self.budget.accountant.multiplier(question.privacy_share)
-            return Contribution(question.pack_privately(counts, noise))
-        return Contribution(question.pack(counts))
+            noise = self.budget.accountant.multiplier(query.privacy_share)
+            return Contribution(query.pack_privately(counts, noise))
+        return Contribution(query.pack(counts))
 
-    def _survey(self, question: Survey, rng: np.random.Generator) -> Contribution:
-        cells, labels = self._rows(question).sample(question.max_rows, rng)
+    def _survey(self, query: Survey, rng: np.random.Generator) -> Contribution:
+        cells, labels = self._rows(query).sample(query.max_rows, rng)
         own = cells[:, : self._own_columns]
         counts = {
             "cells": [histograms(own[labels == 0]), histograms(own[labels > 0])],
-            "classes": np.bincount(labels, minlength=len(question.classes)),
+            "classes": np.bincount(labels, minlength=len(query.classes)),
         }
-        return self._histograms(question, counts)
+        return self._histograms(query, counts)
 
-    def _train(self, question: Train, task: Task, rng: np.random.Generator) -> Contribution:
-        schema, local, model = question.schema, question.local, task.model
+    def _train(self, query: Train, task: Task, rng: np.random.Generator) -> Contribution:
+        schema, local, model = query.schema, query.local, task.model
         check_schema(schema, self._layout)
         if self.budget:
-            # Dropout's masks go by place in the batch, so one row would change the others'.
+            # Dropout's masks depend on batch position, so one row would change the others'.
             schema = replace(schema, architecture=replace(schema.architecture, dropout=0.0))
-        encoder, network = encoder_for(schema), network_for(schema, len(question.classes))
+        encoder, network = encoder_for(schema), network_for(schema, len(query.classes))
         if len(model) != 2 * network.size:
             raise ProtocolError("the task's weights do not fit its schema and classes")
         start = np.frombuffer(model, "<f2").astype(np.float32)
@@ -155,30 +151,30 @@ class Site:
             raise ProtocolError("the task's weights hold NaN or infinity")
         if self.site_budget:
             self.site_budget.spend(task.noise)
-        rows = self._rows(question)
-        class_weights = np.array(question.class_weights, np.float32)
+        rows = self._rows(query)
+        class_weights = np.array(query.class_weights, np.float32)
         masses = np.bincount(rows.labels, minlength=len(class_weights)) * class_weights
 
         counts: dict[str, Any] = {"weight": FIXED_POINT, "loss": 0, "confusion": np.zeros(4)}
         private = perturber = None
         if self.budget:
             # From the fleet's mean, because this gateway's own number of rows is private too.
-            rate = min(local.batch_size / question.reference_rows, 1)
+            rate = min(local.batch_size / query.reference_rows, 1)
             noise = self.budget.accountant.multiplier(
-                question.privacy_share, sampling_rate=rate, steps=local.steps
+                query.privacy_share, sampling_rate=rate, steps=local.steps
             )
             private = PrivateSteps(sampling_rate=rate, multiplier=noise)
-        elif question.adversarial and question.ranks:
-            ranks = ranks_from(self._layout, question.ranks)
-            perturber = Perturber(network, encoder, ranks, question.adversarial)
+        elif query.adversarial and query.ranks:
+            ranks = ranks_from(self._layout, query.ranks)
+            perturber = Perturber(network, encoder, ranks, query.adversarial)
         if not (self.budget or self.site_budget):
-            held = self._rows(question, held=True).sample(question.max_rows, rng)
+            held = self._rows(query, held=True).sample(query.max_rows, rng)
             logits, attack = (
                 network.logits(start, encoder.encode(held.cells))[:, 0],
                 held.labels > 0,
             )
             losses = np.logaddexp(0, np.where(attack, -logits, logits)).clip(max=MAX_LOSS)
-            weight = min(masses.sum() / question.reference_rows, MAX_WEIGHT)
+            weight = min(masses.sum() / query.reference_rows, MAX_WEIGHT)
             counts = {
                 # Never 0, or a large `reference_rows` would leave only the largest site in a sum.
                 "weight": max(round(FIXED_POINT * weight), 1),
@@ -202,50 +198,39 @@ class Site:
         )
         update = (trained - start) * (counts["weight"] / FIXED_POINT)
         if self.site_budget and not np.isfinite(update).all():
-            update[:] = 0  # a refusal would show through the noise
-        return Contribution(question.pack(counts), update)
+            update[:] = 0  # noise would not hide a refusal
+        return Contribution(query.pack(counts), update)
 
-    def _evaluate(self, question: Evaluate, model: bytes, rng: np.random.Generator) -> Contribution:
-        scorer = question.candidate(model)
-        held = self._rows(question, held=True).sample(question.max_rows, rng)
-        outputs, classes = scorer.outputs(held.cells), len(question.classes)
-        predicted = scorer.classify(outputs)
-        alerts = held.take(predicted > 0).sample(question.max_explained, rng)
+    def _evaluate(self, query: Evaluate, model: bytes, rng: np.random.Generator) -> Contribution:
+        scorer = query.candidate(model)
+        baseline = query.scorer(query.baseline) if query.baseline else None
+        rows = self._rows(query, held=not self.budget).sample(query.max_rows, rng)
+        run = outputs_one_by_one if self.budget else Scorer.outputs
+        outputs = run(scorer, rows.cells)
         counts = {
-            "outputs": output_counts(held, outputs),
-            "baseline_outputs": np.zeros((2, 256)),
-            "confusion": cross_counts(held.labels, predicted, (classes, classes)),
-            **explained(scorer, alerts.cells),
+            "outputs": output_counts(rows, outputs),
+            "baseline_outputs": np.zeros((2, 256), np.int64),
         }
-        if question.baseline:
-            rival = question.scorer(question.baseline)
-            counts["baseline_outputs"] = output_counts(held, rival.outputs(held.cells))
-        return self._histograms(question, counts)
-
-    def _evaluate_privately(
-        self, question: Evaluate, model: bytes, rng: np.random.Generator
-    ) -> Contribution:
-        scorers = {"outputs": question.candidate(model)}
-        if question.baseline:
-            scorers["baseline_outputs"] = question.scorer(question.baseline)
-        rows = self._rows(question).sample(question.max_rows, rng)
-        counts = {
-            name: output_counts(rows, outputs_one_by_one(scorer, rows.cells))
-            for name, scorer in scorers.items()
-        }
-        return self._histograms(question, counts)
+        if baseline:
+            counts["baseline_outputs"] = output_counts(rows, run(baseline, rows.cells))
+        if not self.budget:
+            predicted, classes = scorer.classify(outputs), len(query.classes)
+            alerts = rows.take(predicted > 0).sample(query.max_explained, rng)
+            counts["confusion"] = cross_counts(rows.labels, predicted, (classes, classes))
+            counts |= explained(scorer, alerts.cells)
+        return self._histograms(query, counts)
 
 
 def _class_shares(class_weights: Floats, masses: Floats) -> tuple[Floats, Floats]:
     """The fleet's weighted shares of the classes, and one site's.
 
-    A site that starts from its own spends its steps on what tells classes apart, not on which
-    it happens to hold (Menon et al., 2021).
+    A site that starts from its own class priors spends its steps on separating the classes, and not
+    on learning which it holds (logit adjustment; Menon et al., 2021).
     """
     # A class's weight is the inverse root of its size, so its weighted size is the inverse of that.
     usual = (1 / class_weights) / (1 / class_weights).sum()
     own = masses / masses.sum() if masses.any() else usual
-    return usual, (1 - _FLEETS_SAY) * own + _FLEETS_SAY * usual
+    return usual, (1 - _FLEET_PRIOR_WEIGHT) * own + _FLEET_PRIOR_WEIGHT * usual
 
 
 def output_counts(rows: Rows, outputs: NDArray[np.int8]) -> NDArray[np.int64]:
@@ -254,7 +239,7 @@ def output_counts(rows: Rows, outputs: NDArray[np.int8]) -> NDArray[np.int64]:
 
 
 class Unobserved:
-    """A uniform sample of the traffic since the last observe task. Any thread may call it.
+    """A uniform sample of the traffic since the last observe task. It is thread-safe.
 
     It lives in memory and is emptied by each answer, so no flow is observed twice. With
     `epsilon`, an answer costs the share that every row sets aside for it.
@@ -284,17 +269,17 @@ class Unobserved:
 
     def work(self, task: Task) -> Contribution | None:
         """Answer an observe task, or decline it with None where there is too little traffic."""
-        question = read_query(task)
-        if not isinstance(question, Observe):
-            raise ProtocolError(f"a {question.kind} task cannot be answered from traffic")
-        scorer = question.candidate(task.model)
+        query = read_query(task)
+        if not isinstance(query, Observe):
+            raise ProtocolError(f"a {query.kind} task cannot be answered from traffic")
+        scorer = query.candidate(task.model)
         with self._lock:
             # With `epsilon`, declining would tell how many rows there are.
             if self._seen < self._min_rows and not self._multiplier:
                 return None
-            chosen = uniform(min(self._seen, SAMPLE_ROWS)).argsort()[: question.max_rows]
+            chosen = uniform(min(self._seen, SAMPLE_ROWS)).argsort()[: query.max_rows]
             cells, self._seen = self._cells[chosen], 0
-        if cells.shape[1] < (width := len(columns_of(question.layout))):
+        if cells.shape[1] < (width := len(columns_of(query.layout))):
             cells = np.empty((0, width), np.uint16)  # none came, or none of this layout
         outputs = outputs_one_by_one(scorer, cells) if self._multiplier else scorer.outputs(cells)
         actions = Costs().decide(scorer.probabilities[outputs[:, 0]])
@@ -304,9 +289,9 @@ class Unobserved:
             "actions": np.bincount(actions, minlength=len(ACTIONS)),
         }
         if self._multiplier:
-            return Contribution(question.pack_privately(counts, self._multiplier))
-        alerts = cells[scorer.classify(outputs) > 0][: question.max_explained]
-        return Contribution(question.pack(counts | explained(scorer, alerts)))
+            return Contribution(query.pack_privately(counts, self._multiplier))
+        alerts = cells[scorer.classify(outputs) > 0][: query.max_explained]
+        return Contribution(query.pack(counts | explained(scorer, alerts)))
 
 
 def explained(scorer: Scorer, alerts: Cells) -> Counts:

@@ -1,8 +1,4 @@
-"""Calibration for a detector that was trained on generated attacks.
-
-Their share of the rows says nothing of how common real ones are, so a fitted `p` would raise
-far too many alerts. It is pinned to the benign rows and the default costs instead.
-"""
+"""Calibrates a detector's probability `p`, and so its thresholds, from histograms of its output."""
 
 from math import log
 
@@ -15,27 +11,31 @@ from edge_sdk.models.compact import SMOOTHING
 
 PASSED_SHARE = 0.999
 
-# Log-odds at which referral may begin. A few hundred held-out rows seldom hold the flow that
-# comes once a day, so a quiet rehearsal is no reason to refer at less than nine to one.
+# The lowest log-odds at which referral may begin. A few hundred held-out rows seldom include a flow
+# that comes once a day, so their low scores do not justify referring below nine to one.
 _LOWEST = log(9)
-# The most for an estimate, and for what `_TAIL_ROWS` rows really scored, as a young fleet's do.
-_HIGHEST_GUESSED, _HIGHEST_SEEN = 4.0, 5.5
+# Upper limits: for an extrapolated threshold, and for one that `_TAIL_ROWS` rows reached.
+_HIGHEST_ESTIMATED, _HIGHEST_SEEN = 4.0, 5.5
 _TAIL_ROWS = 20
 _CERTAIN = log(2 / SMOOTHING - 1)  # the log-odds that training aims at for an attack
 
-# How firmly slope and bias are held at 1 and 0. Few or cleanly parted rows would otherwise
-# send them anywhere; a few hundred doubtful rows outweigh it.
+# The prior's precision around slope 1 and bias 0. With few or separable rows the fit would
+# otherwise diverge; a few hundred uncertain rows outweigh the prior.
 _PRIOR = np.array([20.0, 4.0])
 _MIN_SLOPE = 0.05
 
 
 def pinned_calibration(benign: NDArray[np.int64]) -> Calibration:
-    """Refer what scores above nearly all benign rows; alert from half-way on to certainty.
+    """Calibrate a detector that was trained on generated attacks.
+
+    Their share of the rows says nothing of how common real ones are, so a fitted `p` would raise
+    far too many alerts. Instead, under the default costs, referral starts above nearly all benign
+    rows, and alerts start half-way from there to the highest trained log-odds.
 
     Args:
         benign: Held-out benign rows, counted by the first output's byte.
     """
-    start = max(_rarely_passed(benign), _LOWEST) + LOGIT_STEP / 2
+    start = max(_benign_quantile(benign), _LOWEST) + LOGIT_STEP / 2
     costs = Costs()
     refer = log(costs.referral / (costs.miss - costs.referral))
     alert = log((costs.false_alarm - costs.referral) / costs.referral)
@@ -43,21 +43,21 @@ def pinned_calibration(benign: NDArray[np.int64]) -> Calibration:
     return Calibration(float(slope), float(refer - slope * start))
 
 
-def _rarely_passed(benign: NDArray[np.int64]) -> float:
+def _benign_quantile(benign: NDArray[np.int64]) -> float:
     """The log-odds that `PASSED_SHARE` of benign rows stay within, up to the limits.
 
     Too few rows cannot show it, so it is read off an exponential tail fitted to their highest.
     """
     if (rows := int(benign.sum())) < 1:
-        return _HIGHEST_GUESSED
+        return _HIGHEST_ESTIMATED
     beyond = (1 - PASSED_SHARE) * rows
     tail = max(min(_TAIL_ROWS, rows), beyond)
     order = LOGITS.argsort()[::-1]
     reached = np.maximum.accumulate(benign[order].cumsum()).clip(0, tail)  # noise can be negative
-    foot = LOGITS[order][reached.argmax()]
-    excess = np.diff(reached, prepend=0) @ LOGITS[order] / tail - foot
-    limit = np.clip(foot, _HIGHEST_GUESSED, _HIGHEST_SEEN)
-    return float(min(foot + excess * log(tail / beyond), limit))
+    tail_start = LOGITS[order][reached.argmax()]
+    excess = np.diff(reached, prepend=0) @ LOGITS[order] / tail - tail_start
+    limit = np.clip(tail_start, _HIGHEST_ESTIMATED, _HIGHEST_SEEN)
+    return float(min(tail_start + excess * log(tail / beyond), limit))
 
 
 def fit_calibration(benign: NDArray[np.int64], attack: NDArray[np.int64]) -> Calibration:

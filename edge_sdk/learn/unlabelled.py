@@ -1,4 +1,4 @@
-"""Training rows from traffic that nobody has labelled: its own flows, and attacks made up."""
+"""Builds training rows from unlabelled traffic and generated attacks, and fits a model to them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from edge_sdk.features.context import FlowContext
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import Extractor
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.habits import WEEK, Habits
+from edge_sdk.features.habits import WEEK
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.batches import chunks, in_time_order, select, text_column
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
@@ -29,13 +29,13 @@ CLASSES = (BENIGN, *ATTACKS, OTHER)
 
 MIN_FLOWS = 10
 
-# The traffic is replayed in several takes, each with generated flows of its own.
-_TAKES = 6
-_TAKE_FLOWS = 30_000
-_ATTACK_FLOWS, _ERRAND_FLOWS = 8_000, 2_000  # in each take
-_KEEP_EVERY = 2  # generated flow: a few flows of many episodes teach more than all of a few
-_OWN_FLOWS = 2_000  # kept from each take; as many again from the traffic as it came
-_REST = 3600.0  # seconds between two copies of a short capture
+# The traffic is replayed several times, each time with different generated flows.
+_REPLAYS = 6
+_REPLAY_FLOWS = 30_000
+_ATTACK_FLOWS, _BENIGN_FLOWS = 8_000, 2_000  # per replay
+_KEEP_EVERY = 2  # generated flows: samples of many episodes teach more than a few whole ones
+_OWN_FLOWS = 2_000  # kept per replay; as many again from the traffic as it came
+_GAP_S = 3600.0  # seconds between two copies of a short capture
 
 _SCHEDULE = ((900, 3e-3), (400, 1e-3), (200, 2e-4))  # steps, and their rate
 
@@ -59,25 +59,25 @@ def training_rows(
     Raises:
         InputError: There are fewer than `MIN_FLOWS` flows.
     """
-    demand_enough(runs)
+    require_enough_flows(runs)
     rng = np.random.default_rng(seed)
     runs = [run for run in runs if len(run["ts"])]
     cells = np.vstack([cells_of(run, architecture) for run in runs])
-    chosen = _favour_rare(runs, _TAKES * _OWN_FLOWS, rng)
+    chosen = _favour_rare(runs, _REPLAYS * _OWN_FLOWS, rng)
     times = np.concatenate([run["ts"] for run in runs])
     parts = [(times[chosen], cells[chosen], text_column(BENIGN, len(chosen)))]
 
     whole = in_time_order(runs)
-    length = min(len(times), _TAKE_FLOWS)
-    for take, start in enumerate(np.linspace(0, len(times) - length, _TAKES).astype(int)):
+    length = min(len(times), _REPLAY_FLOWS)
+    for replay, start in enumerate(np.linspace(0, len(times) - length, _REPLAYS).astype(int)):
         stretch = select(whole, slice(start, start + length))
-        parts.append(_take(stretch, architecture, rng, settled=take % 2 == 1))
+        parts.append(_replay(stretch, architecture, rng, settled=replay % 2 == 1))
     times, cells, labels = map(np.concatenate, zip(*parts, strict=True))
     order = times.argsort(kind="stable")
     return TrainingRows(cells[order], labels[order])
 
 
-def demand_enough(runs: Sequence[Batch]) -> None:
+def require_enough_flows(runs: Sequence[Batch]) -> None:
     if (count := sum(len(run["ts"]) for run in runs)) < MIN_FLOWS:
         raise InputError(f"learning needs at least {MIN_FLOWS} ordinary flows, got {count}")
 
@@ -92,30 +92,26 @@ def cells_of(
     """
     extractor = Extractor(FLOWS, architecture)
     if settled:
+        earlier = Extractor(FLOWS)
+        for chunk in chunks(run | {"ts": run["ts"] - WEEK}):
+            earlier.extract(chunk)
         assert isinstance(extractor.context, FlowContext)
-        extractor.context.habits = _habits_of(run | {"ts": run["ts"] - WEEK})
-    return np.vstack([extractor.extract(piece).cells for piece in chunks(run)])
+        assert isinstance(earlier.context, FlowContext)
+        extractor.context.habits = earlier.context.habits
+    return np.vstack([extractor.extract(chunk).cells for chunk in chunks(run)])
 
 
-def _habits_of(run: Batch) -> Habits:
-    extractor = Extractor(FLOWS)
-    for piece in chunks(run):
-        extractor.extract(piece)
-    assert isinstance(extractor.context, FlowContext)
-    return extractor.context.habits
-
-
-def _take(
+def _replay(
     stretch: Batch, architecture: Architecture, rng: np.random.Generator, *, settled: bool
 ) -> tuple[NDArray[np.float64], Cells, NDArray[Any]]:
     """Replay a stretch among generated flows. Returns some rows' times, cells and labels.
 
-    A `settled` take teaches that an attack is still one when it has gone on from the start.
+    A `settled` replay teaches that an attack is still one when it has run from the start.
     """
-    # A short capture is repeated under other hosts' names, or attacks would crowd each other.
+    # A short capture is repeated under other hosts' names, or attacks would overlap.
     count, start = len(stretch["ts"]), stretch["ts"][0]
-    period = stretch["ts"][-1] - start + _REST
-    copy, row = np.divmod(np.arange(count * (_TAKE_FLOWS // count)), count)
+    period = stretch["ts"][-1] - start + _GAP_S
+    copy, row = np.divmod(np.arange(count * (_REPLAY_FLOWS // count)), count)
     own = select(stretch, row)
     own["ts"] = own["ts"] + copy * period
     own["src_ip"] = own["src_ip"] + np.array([f"/{n}" for n in range(copy[-1] + 1)], object)[copy]
@@ -125,7 +121,7 @@ def _take(
     seed = int(rng.integers(2**32))
     generated = (
         attack_flows(own, flows=_ATTACK_FLOWS, seed=seed),
-        benign_flows(own, flows=_ERRAND_FLOWS, seed=seed + 1),
+        benign_flows(own, flows=_BENIGN_FLOWS, seed=seed + 1),
         failed_connections(own, rng),
     )
     thinned = (g | {"kept": rng.integers(_KEEP_EVERY, size=len(g["ts"])) == 0} for g in generated)
@@ -136,17 +132,17 @@ def _take(
 
 
 def _favour_rare(runs: Sequence[Batch], count: int, rng: np.random.Generator) -> NDArray[np.intp]:
-    """Draw rows so that a service used once a day is not lost beside one used every second."""
+    """Sample rows so that a service used once a day is represented beside one used every second."""
     ports = np.concatenate([run["dst_port"] for run in runs])
     _, service, flows = np.unique(ports, return_inverse=True, return_counts=True)
     weights = np.maximum(flows[service], len(ports) / 1000) ** -0.5
-    # Evenly spaced draws, so that no row is left out by mere luck.
+    # Evenly spaced draws, so that no row is left out by chance.
     marks = (np.arange(count) + rng.random()) / count * weights.sum()
     return np.asarray(weights.cumsum().searchsorted(marks)).clip(max=len(ports) - 1)
 
 
 def fit(labelled: TrainingRows, *, seed: int) -> Model:
-    """An int8 detector of canonical flows, not yet calibrated."""
+    """Train an int8 detector of canonical flows, which is not yet calibrated."""
     classes = (*CLASSES, *sorted(set(labelled.labels.tolist()) - set(CLASSES)))
     rows = Rows(labelled.cells, label_indexes(labelled.labels, classes))
     attack = rows.labels > 0

@@ -1,7 +1,7 @@
-"""The default detector: a 32-64 perceptron over binned features, with its own gradient.
+"""The default detector: a perceptron with hidden layers of 32 and 64, and its gradient.
 
 Its first output is the log-odds of an attack, and the rest say which class of attack. So `p`
-is one int8 value, and doubt between two kinds of attack never lowers it.
+is one int8 value, and uncertainty between two kinds of attack never lowers it.
 """
 
 from __future__ import annotations  # or they would load numpy.random into an idle gateway
@@ -46,9 +46,9 @@ class Compact:
         return weights
 
     def soft_thresholded(self, weights: Floats, step: float) -> Floats:
-        """With each input's weights moved towards zero: the proximal step of an L1 penalty.
+        """Move the first layer's weights towards zero: the proximal step of an L1 penalty.
 
-        Inputs are ramps, so this flattens each feature's curve wherever the rows do not insist.
+        Inputs are ramps, so this flattens each feature's curve wherever the data has no slope.
         """
         weights = weights.copy()
         matrix, _ = self.layers(weights)[0]
@@ -56,7 +56,7 @@ class Compact:
         return weights
 
     def with_priors(self, weights: Floats, usual: Floats, own: Floats) -> Floats:
-        """The same detector, moved by Bayes' rule from the `usual` shares of the classes."""
+        """Shift the output biases by Bayes' rule, from the class priors `usual` to `own`."""
         weights = weights.copy()
         _, bias = self.layers(weights)[-1]
         bias += _prior_logits(own) - _prior_logits(usual)
@@ -89,9 +89,9 @@ class Compact:
             shrink = clip / np.sqrt(squares, dtype=np.float32).clip(clip)
             errors = [error * shrink[:, None] for error in errors]
         gradient = np.empty_like(weights)
-        for depth, (matrix_slope, bias_slope) in enumerate(self.layers(gradient)):
-            errors[depth].sum(0, out=bias_slope)
-            np.matmul(activations[depth].T, errors[depth] * units[depth], out=matrix_slope)
+        for depth, (matrix_gradient, bias_gradient) in enumerate(self.layers(gradient)):
+            errors[depth].sum(0, out=bias_gradient)
+            np.matmul(activations[depth].T, errors[depth] * units[depth], out=matrix_gradient)
         return gradient
 
     def input_gradient(self, weights: Floats, inputs: NDArray[np.int8]) -> Floats:
@@ -119,7 +119,7 @@ class Compact:
 def _backward(
     layers: list[tuple[Floats, Floats]], activations: list[Floats], error: Floats
 ) -> list[Floats]:
-    """The gradient at each layer's outputs, given that at the last's."""
+    """The gradient at each layer's outputs, given the gradient at the last layer's."""
     errors = [error]
     for (matrix, _), below in zip(layers[:0:-1], activations[:0:-1], strict=True):
         errors.insert(0, (errors[0] @ matrix.T) * ((below > 0) & (below < CEILING)))
@@ -139,7 +139,7 @@ def _squares(rows: Floats) -> Floats:
 
 
 def logit_gradient(logits: Floats, labels: Labels) -> Floats:
-    """Of each row's cross-entropy: attack or not, and, for an attack, its class."""
+    """The gradient of each row's cross-entropy: attack or not, and, for an attack, its class."""
     attack = labels > 0
     gradient: Floats = np.exp((logits - logits[:, 1:].max(1, keepdims=True)).clip(-30, 0))
     gradient /= gradient[:, 1:].sum(1, keepdims=True)

@@ -1,8 +1,8 @@
-"""The published detectors, as stacks of shared layers.
+"""The recurrent detectors' architectures, as stacks of layers.
 
-A layer here is only a shape. `recurrent` runs it in torch and `export.lowering` writes it as
-int8. Each takes and gives (rows, steps, channels), oldest step first. Its weights lie in the
-flat vector in the order of `shapes`; a matrix is (outputs, inputs).
+A layer here is only a shape. `recurrent` runs it in torch and `export` writes it as int8. Each
+takes and returns (rows, steps, channels), oldest step first. Its weights lie in the flat vector in
+the order of `shapes`; a matrix is (outputs, inputs).
 """
 
 from __future__ import annotations  # or they would load numpy.random into an idle gateway
@@ -21,8 +21,11 @@ Shapes = list[tuple[int, ...]]
 
 
 class Layer:
+    def children(self) -> Stack:
+        return ()
+
     def shapes(self) -> Shapes:
-        return []
+        return shapes_of(self.children())
 
 
 Stack = tuple[Layer, ...]
@@ -53,8 +56,8 @@ class Fields(Layer):
 
     parts: tuple[Dense, ...]
 
-    def shapes(self) -> Shapes:
-        return shapes_of(self.parts)
+    def children(self) -> Stack:
+        return self.parts
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,8 @@ class Convolution(Layer):
     reach: int
     dense: Dense
 
-    def shapes(self) -> Shapes:
-        return self.dense.shapes()
+    def children(self) -> Stack:
+        return (self.dense,)
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,8 @@ class Parallel(Layer):
 
     branches: tuple[Stack, ...]
 
-    def shapes(self) -> Shapes:
-        return [shape for branch in self.branches for shape in shapes_of(branch)]
+    def children(self) -> Stack:
+        return sum(self.branches, ())
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ class Layered:
         weights = np.zeros(self.size, np.float32)
         for array in self.arrays(weights):
             if array.ndim == 2:
-                # He's scale: under torch's own, the signal fades within these deep stacks.
+                # He initialisation: with torch's default, the signal vanishes in these stacks.
                 array[:] = rng.uniform(-1, 1, array.shape) * np.sqrt(6 / array.shape[1])
         return weights
 
@@ -164,7 +167,7 @@ def stack_for(schema: Schema, classes: int) -> Stack:
         return (
             *rows,
             Parallel(((_lstm(32, 64, steps),), (backward,))),
-            # The verdict is on the newest row, where the backward pass begins.
+            # The output is for the newest row, where the backward pass begins.
             Parallel(((_lstm(128, 128, steps), Newest()), (Newest(), FirstStep(128, 128)))),
             Normalise(256),
             dropout,

@@ -49,7 +49,7 @@ class Lowering:
                 matrix, recurrent, bias = self._take(layer)
                 return self._lstm(steps[order], np.hstack([matrix, recurrent]), bias)[order]
             case layers.FirstStep(units=units):
-                # The forget gate's place is never read in a first step.
+                # The forget gate's weights are never read in a first step.
                 matrix, bias = (
                     np.insert(part, [units] * units, 0, 0) for part in self._take(layer)
                 )
@@ -98,18 +98,20 @@ class Lowering:
 
     def _lstm(self, steps: list[Tensor], matrix: Floats, bias: Floats) -> list[Tensor]:
         apply = self._writer.apply
-        admit, keep, propose, emit = zip(np.split(matrix, 4), np.split(bias, 4), strict=True)
+        input_gate, forget_gate, candidate, output_gate = zip(
+            np.split(matrix, 4), np.split(bias, 4), strict=True
+        )
         hidden: list[Tensor] = []
         cell = None
         for count, step in enumerate(steps, 1):
             gate = partial(self._dense, self._writer.join([step, *hidden[-1:]]))
-            fresh = apply("MUL", gate(*admit, "sigmoid"), gate(*propose, "tanh"))
+            fresh = apply("MUL", gate(*input_gate, "sigmoid"), gate(*candidate, "tanh"))
             if cell is None:
                 cell = fresh
             else:
-                kept = apply("MUL", gate(*keep, "sigmoid"), cell, scale=cell.step[0])
+                kept = apply("MUL", gate(*forget_gate, "sigmoid"), cell, scale=cell.step[0])
                 cell = apply("ADD", kept, fresh, scale=min(count, _CELL_RANGE) * UNIT)
-            hidden.append(apply("MUL", gate(*emit, "sigmoid"), apply("TANH", cell)))
+            hidden.append(apply("MUL", gate(*output_gate, "sigmoid"), apply("TANH", cell)))
         return hidden
 
     def _normalise(self, source: Tensor) -> Tensor:

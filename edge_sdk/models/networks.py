@@ -1,4 +1,4 @@
-"""What the training loop and the exporter need from a detector, and the choice among them."""
+"""The interface that training and export need from a network, and the choice of network."""
 
 from __future__ import annotations  # or they would load numpy.random into an idle gateway
 
@@ -34,17 +34,17 @@ class Network(Protocol):
         row_weights: Floats,
         clip: float | None = None,
     ) -> Floats:
-        """Of the weighted sum of the rows' losses.
+        """The gradient of the weighted sum of the rows' losses.
 
-        With `clip`, each row's weighted gradient is first cut down to that length.
+        With `clip`, each row's weighted gradient is first clipped to that norm.
         """
 
     def input_gradient(self, weights: Floats, inputs: NDArray[np.int8]) -> Floats:
-        """Of each row's log-odds, for each step of its int8 inputs."""
+        """The gradient of each row's log-odds, per step of its int8 inputs."""
 
 
 def network_for(schema: Schema, classes: int) -> Network:
-    """Raises FedwardError if the detector needs torch, and that is not installed."""
+    """Build a schema's network. Raises `FedwardError` if it needs torch and that is missing."""
     inputs, name = encoder_for(schema).width, schema.architecture.name
     if name == "compact":
         return Compact(inputs, classes)

@@ -1,4 +1,4 @@
-"""The published detectors' gradients, from torch. Nothing else on a gateway imports it."""
+"""The recurrent detectors' gradients, from torch. No other gateway module imports torch."""
 
 import os
 import warnings
@@ -19,7 +19,7 @@ from edge_sdk.models.compact import Floats, Labels, logit_gradient
 _DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Rows at a time, which bounds memory: a row's own gradient is as large as the model.
 _BLOCK, _CLIPPED_BLOCK = 256, 16
-# One unless asked: the matrices are small, and a gateway's other cores are for detection.
+# One by default: the matrices are small, and a gateway's other cores are for detection.
 _THREADS = int(os.environ.get("OMP_NUM_THREADS") or 1)
 
 
@@ -45,26 +45,26 @@ class Recurrent(layers.Layered):
     ) -> Floats:
         module = self._loaded(self._fused if clip is None else self._hooked, weights)
         # The weights differ at every step, so seeding by them leaves a run repeatable.
-        module.dropper = np.random.default_rng(crc32(weights[-256:].tobytes()))
+        module.dropout_rng = np.random.default_rng(crc32(weights[-256:].tobytes()))
         total = torch.zeros(self.size, device=_DEVICE)
         block_size = _BLOCK if clip is None else _CLIPPED_BLOCK
         for start in range(0, len(inputs), block_size):
             block = slice(start, start + block_size)
             logits = module(_floats(inputs[block]))
             errors = logit_gradient(_array(logits), labels[block]) * row_weights[block, None]
-            slope = torch.as_tensor(errors, dtype=torch.float32, device=_DEVICE)
+            upstream = torch.as_tensor(errors, dtype=torch.float32, device=_DEVICE)
             if clip is None:
-                parts = torch.autograd.grad(logits, module.weights, slope)
+                parts = torch.autograd.grad(logits, module.weights, upstream)
             else:
-                parts = _clipped_sum(logits, module.weights, slope, clip)
+                parts = _clipped_sum(logits, module.weights, upstream, clip)
             total += torch.cat([part.reshape(-1) for part in parts])
         return _array(total)
 
     def input_gradient(self, weights: Floats, inputs: NDArray[np.int8]) -> Floats:
         module = self.module(weights)
         blocks = (block.requires_grad_() for block in torch.split(_floats(inputs), _BLOCK))
-        slopes = [torch.autograd.grad(module(block)[:, 0].sum(), block)[0] for block in blocks]
-        return _array(torch.cat(slopes) / ONE)
+        gradients = [torch.autograd.grad(module(block)[:, 0].sum(), block)[0] for block in blocks]
+        return _array(torch.cat(gradients) / ONE)
 
     @cached_property
     def _fused(self) -> "Module":
@@ -73,7 +73,7 @@ class Recurrent(layers.Layered):
 
     @cached_property
     def _hooked(self) -> "Module":
-        """With Opacus's hooks, and its LSTM, since torch's fused one hides its steps from them."""
+        """The module with Opacus's hooks and LSTM, since hooks cannot see into a fused LSTM."""
         import opacus  # type: ignore[import-untyped]
 
         torch.set_num_threads(_THREADS)
@@ -82,7 +82,7 @@ class Recurrent(layers.Layered):
         return module
 
     def _loaded(self, module: "Module", weights: Floats) -> "Module":
-        module.dropper = None
+        module.dropout_rng = None
         with torch.no_grad():
             for parameter, array in zip(module.weights, self.arrays(weights), strict=True):
                 parameter.copy_(torch.tensor(array))
@@ -90,17 +90,17 @@ class Recurrent(layers.Layered):
 
 
 def _clipped_sum(
-    logits: Tensor, parameters: list[Any], slope: Tensor, clip: float
+    logits: Tensor, parameters: list[Any], upstream: Tensor, clip: float
 ) -> tuple[Tensor, ...]:
     with warnings.catch_warnings():
-        # torch remarks that the inputs need no gradient, for Opacus's hook on the first layer.
+        # torch warns that the inputs need no gradient, for Opacus's hook on the first layer.
         warnings.filterwarnings("ignore", "Full backward hook is firing")
-        torch.autograd.backward(logits, slope)
+        torch.autograd.backward(logits, upstream)
     rows = [parameter.grad_sample.flatten(1) for parameter in parameters]
     for parameter in parameters:
         parameter.grad = parameter.grad_sample = None
-    lengths = torch.stack([part.norm(dim=1) for part in rows]).norm(dim=0)
-    return tuple(clip / lengths.clamp(min=clip) @ part for part in rows)
+    norms = torch.stack([part.norm(dim=1) for part in rows]).norm(dim=0)
+    return tuple(clip / norms.clamp(min=clip) @ part for part in rows)
 
 
 def _floats(inputs: NDArray[np.int8]) -> Tensor:
@@ -116,13 +116,13 @@ class Module(nn.Module):
 
     Attributes:
         weights: The parameters, in the order of the flat vector.
-        dropper: Draws dropout's masks. Without one, nothing is dropped.
+        dropout_rng: Draws dropout's masks. Without one, nothing is dropped.
     """
 
     def __init__(self, stack: layers.Stack, lstm: type[nn.Module]) -> None:
         super().__init__()
         self.weights: list[Any] = []
-        self.dropper: np.random.Generator | None = None
+        self.dropout_rng: np.random.Generator | None = None
         self._stack, self._lstm = stack, lstm
         self._parts = nn.ModuleDict()  # by the identity of their layers, as equal ones recur
         self._build(stack)
@@ -139,15 +139,15 @@ class Module(nn.Module):
                     part = nn.Sequential(nn.Linear(inputs, units), after())
                     self.weights += part.parameters()
                 case layers.FirstStep(inputs, units):
-                    curves = nn.Sigmoid(), nn.Tanh(), nn.Sigmoid(), nn.Tanh()
-                    part = nn.ModuleList([nn.Linear(inputs, 3 * units), *curves])
+                    activations = nn.Sigmoid(), nn.Tanh(), nn.Sigmoid(), nn.Tanh()
+                    part = nn.ModuleList([nn.Linear(inputs, 3 * units), *activations])
                     self.weights += part.parameters()
                 case layers.LSTM(inputs, units):
                     part = self._lstm(inputs, units, batch_first=True)
                     part.bias_hh_l0.requires_grad_(False).zero_()  # one bias is enough
                     self.weights += part.weight_ih_l0, part.weight_hh_l0, part.bias_ih_l0
                 case _:
-                    self._build(_inner(layer))
+                    self._build(layer.children())
                     continue
             self._parts[str(id(layer))] = part
 
@@ -176,27 +176,16 @@ class Module(nn.Module):
             case layers.LSTM(reverse=reverse):
                 return part(steps.flip(1))[0].flip(1) if reverse else part(steps)[0]
             case layers.FirstStep():
-                gates, admit, propose, emit, squash = part
-                admitted, proposed, emitted = gates(steps).chunk(3, 2)
-                return emit(emitted) * squash(admit(admitted) * propose(proposed))
+                gates, input_gate, candidate, output_gate, tanh = part
+                i, g, o = gates(steps).chunk(3, 2)
+                return output_gate(o) * tanh(input_gate(i) * candidate(g))
             case layers.Parallel(branches):
                 return torch.cat([self._run(branch, steps) for branch in branches], 2)
             case layers.Newest():
                 return steps[:, -1:]
             case layers.Normalise(channels):
                 return nn.functional.layer_norm(steps, [channels])
-            case layers.Dropout(share) if share and self.dropper:
-                kept = self.dropper.random(steps.shape, np.float32) >= share
+            case layers.Dropout(share) if share and self.dropout_rng:
+                kept = self.dropout_rng.random(steps.shape, np.float32) >= share
                 return steps * torch.tensor(kept, device=_DEVICE) / (1 - share)
         return steps
-
-
-def _inner(layer: layers.Layer) -> layers.Stack:
-    match layer:
-        case layers.Fields(parts):
-            return parts
-        case layers.Convolution(dense=dense):
-            return (dense,)
-        case layers.Parallel(branches):
-            return sum(branches, ())
-    return ()

@@ -1,6 +1,6 @@
 """Writes a full-int8 .tflite file directly, with no TensorFlow and no sample rows.
 
-Every activation is declared as bytes from -1 to 1, and what a byte is really worth is folded
+Every activation is declared as bytes from -1 to 1, and a byte's real value is folded
 into the dense layer that reads it. So any two can be joined without rescaling, and saturation
 does the clipping.
 """
@@ -33,7 +33,7 @@ _VERSIONS = {
 
 
 class Tensor(NamedTuple):
-    """(rows, channels) of bytes. In each channel, a byte is worth `step` * byte + `offset`."""
+    """(rows, channels) of bytes. In each channel, the real value is `step` * byte + `offset`."""
 
     id: int
     step: NDArray[np.float64]
@@ -45,9 +45,15 @@ class Tensor(NamedTuple):
 
 
 def weight_scales(matrix: NDArray[Any]) -> Floats:
-    """One for each output, such that its largest weight becomes 127."""
+    """One scale per output, such that the output's largest weight becomes 127."""
     scales: Floats = np.maximum(abs(matrix).max(0), 1e-4) / 127
     return scales
+
+
+def serialise(model: Any) -> bytes:
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
 
 
 class GraphWriter:
@@ -124,27 +130,21 @@ class GraphWriter:
         return list(map(Tensor, (result.id for result in results), steps, offsets))
 
     def finish(self, source: Tensor, result: Tensor) -> bytes:
-        graph = tflite.SubGraphT()
-        graph.tensors, graph.operators = self._tensors, self._operators
+        graph = tflite.SubGraphT(tensors=self._tensors, operators=self._operators)
         graph.inputs, graph.outputs = [source.id], [result.id]
-        model = tflite.ModelT()
-        model.version, model.subgraphs, model.operatorCodes = 3, [graph], []
+        model = tflite.ModelT(version=3, subgraphs=[graph], operatorCodes=[])
         for name in self._codes:
-            code = tflite.OperatorCodeT()
+            code = tflite.OperatorCodeT(version=_VERSIONS[name])
             code.builtinCode = code.deprecatedBuiltinCode = getattr(tflite.BuiltinOperator, name)
-            code.version = _VERSIONS[name]
             model.operatorCodes.append(code)
         model.buffers = [
             tflite.BufferT(data=np.frombuffer(data, np.uint8) if data else None)
             for data in self._buffers
         ]
-        builder = flatbuffers.Builder()
-        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-        return bytes(builder.Output())
+        return serialise(model)
 
     def _operator(self, name: str, sources: list[int], results: list[Tensor], options: Any) -> None:
-        operator = tflite.OperatorT()
-        operator.opcodeIndex = self._codes.setdefault(name, len(self._codes))
+        operator = tflite.OperatorT(opcodeIndex=self._codes.setdefault(name, len(self._codes)))
         operator.inputs, operator.outputs = sources, [result.id for result in results]
         if options:
             kind = type(options).__name__.removesuffix("T")
@@ -167,11 +167,9 @@ class GraphWriter:
         return self._constants[key]
 
     def _add(self, shape: list[int], kind: int, scales: list[float], zero: int) -> int:
-        tensor = tflite.TensorT()
-        tensor.shape, tensor.type = shape, kind
+        tensor = tflite.TensorT(shape=shape, type=kind)
         if scales:
-            tensor.quantization = tflite.QuantizationParametersT()
-            tensor.quantization.scale = scales
+            tensor.quantization = tflite.QuantizationParametersT(scale=scales)
             tensor.quantization.zeroPoint = [zero] * len(scales)
         self._tensors.append(tensor)
         return len(self._tensors) - 1

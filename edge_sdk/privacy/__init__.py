@@ -1,1 +1,1 @@
-"""Differential privacy: the accountant, and the budgets that it is spent from."""
+"""Differential privacy: the accountant, and the stored budgets of rows and sites."""

@@ -1,4 +1,4 @@
-"""Rényi accounting, at one order that is fixed in advance.
+"""Rényi differential-privacy accounting, at one order that is fixed in advance.
 
 At a fixed order, costs add up however the coordinator chooses its tasks (Feldman and Zrnic,
 "Individual Privacy Accounting via a Rényi Filter", 2021). So (ε, δ) becomes one allowance,
@@ -22,21 +22,21 @@ class Accountant:
     def __init__(self, epsilon: float) -> None:
         if not MIN_EPSILON <= epsilon <= MAX_EPSILON:
             raise InputError(f"epsilon must be from {MIN_EPSILON} to {MAX_EPSILON}, not {epsilon}")
-        # Gaussian noise costs in proportion to the order: take the one that allows the least.
-        self.order = max(range(2, 1024), key=lambda order: (epsilon - _toll(order)) / order)
-        self._allowance = epsilon - _toll(self.order)
+        # A Gaussian's cost is proportional to the order, so take the order that needs least noise.
+        self.order = max(range(2, 1024), key=lambda order: (epsilon - _offset(order)) / order)
+        self._allowance = epsilon - _offset(self.order)
 
     def epsilon(self, share: float) -> float:
-        """What a row has lost once it has paid this share."""
-        return share * self._allowance + _toll(self.order) if share else 0.0
+        """The ε of a row that has spent this share of its allowance."""
+        return share * self._allowance + _offset(self.order) if share else 0.0
 
     def multiplier(self, share: float, *, sampling_rate: float = 1.0, steps: int = 1) -> float:
-        """The noise, in units of what one row can change, at which `steps` sums cost `share`."""
+        """The noise multiplier (sigma over sensitivity) at which `steps` sums cost `share`."""
         return _multiplier(share * self._allowance / steps, sampling_rate, self.order)
 
 
-def _toll(order: int) -> float:
-    """What ε exceeds the Rényi cost by (Canonne, Kamath and Steinke, 2020, proposition 12)."""
+def _offset(order: int) -> float:
+    """The term that converts a Rényi cost to ε (Canonne, Kamath and Steinke, 2020, prop. 12)."""
     return log1p(-1 / order) - log(DELTA * order) / (order - 1)
 
 
@@ -53,7 +53,7 @@ def _multiplier(cost: float, sampling_rate: float, order: int) -> float:
 
 
 def _sampled_cost(multiplier: float, rate: float, order: int) -> float:
-    """Of a Gaussian sum over a Poisson sample (Mironov, Talwar and Zhang, 2019, section 3.3)."""
+    """The Rényi cost of a Poisson-sampled Gaussian (Mironov, Talwar and Zhang, 2019, 3.3)."""
     terms = [
         lgamma(order + 1)
         - lgamma(k + 1)

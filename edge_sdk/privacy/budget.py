@@ -1,4 +1,4 @@
-"""Differential privacy: what each row, or a whole site, has spent, and when it must stop."""
+"""Stores the privacy that each row, or a whole site, has spent, and enforces the limit."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ MAX_ROWS = 2_000_000
 
 _VERSION = 1
 _TOO_NEW = "the record of privacy spending is from a newer fedward"
-_RETIRED = -1.0  # an arrival so early that the whole allowance has been spent since
+_EXHAUSTED = -1.0  # an arrival so early that the whole allowance has been spent since
 
 
 class RowBudget:
@@ -27,12 +27,12 @@ class RowBudget:
     A task charges every row alike. So there is one running total, and a row needs only the
     total at its arrival: it is written once, however many rounds follow.
 
-    A row is known by its cells. Give the same flow the same cells in every round.
+    A row is identified by its cells. Give the same flow the same cells in every round.
 
     Args:
         database: Opened with `synchronous=FULL`, so that a commit survives a power cut.
         lost: Whether earlier spending may be missing, as when the file is gone or comes from a
-            backup. Every row that it knows, or that is held at the next task, then retires.
+            backup. Every row that is recorded, or held at the next task, then counts as spent.
             Tables that do not agree with each other have the same effect.
 
     Attributes:
@@ -44,10 +44,10 @@ class RowBudget:
         self.most_spent = 0.0
         self._database = database
         with _transaction(database):
-            begun = database.execute("SELECT 1 FROM sqlite_master WHERE name GLOB 'privacy_*'")
-            self._open(epsilon, lost=lost, begun=bool(begun.fetchall()))
+            existed = database.execute("SELECT 1 FROM sqlite_master WHERE name GLOB 'privacy_*'")
+            self._open(epsilon, lost=lost, existed=bool(existed.fetchall()))
 
-    def _open(self, epsilon: float, *, lost: bool, begun: bool) -> None:
+    def _open(self, epsilon: float, *, lost: bool, existed: bool) -> None:
         execute = self._database.execute
         execute("CREATE TABLE IF NOT EXISTS privacy_pools (version, epsilon, total, known, lost)")
         execute("CREATE TABLE IF NOT EXISTS privacy_rows (row INTEGER PRIMARY KEY, arrival REAL)")
@@ -62,10 +62,10 @@ class RowBudget:
             ):
                 lost = lost or bool(pending)
             case _:
-                before, total, lost = epsilon, 0.0, lost or begun
+                before, total, lost = epsilon, 0.0, lost or existed
         # Shares of one epsilon mean nothing under another.
         if lost or before != epsilon:
-            execute("UPDATE privacy_rows SET arrival = ?", [_RETIRED])
+            execute("UPDATE privacy_rows SET arrival = ?", [_EXHAUSTED])
         execute("DELETE FROM privacy_pools")
         state = _VERSION, epsilon, total, known, lost
         execute("INSERT INTO privacy_pools VALUES (?, ?, ?, ?, ?)", state)
@@ -79,7 +79,7 @@ class RowBudget:
                 database.execute("SELECT * FROM privacy_rows ORDER BY row"), "i8,f8"
             )
             is_known = np.isin(rows, known["f0"])
-            arrival = _RETIRED if lost else total
+            arrival = _EXHAUSTED if lost else total
             arrivals = np.full(len(rows), arrival)
             arrivals[is_known] = known["f1"][known["f0"].searchsorted(rows[is_known])]
             database.executemany(
@@ -95,13 +95,13 @@ class RowBudget:
                 [total + share],
             )
         spent = OBSERVED_SHARE + total + share - arrivals
-        able: NDArray[np.bool_] = spent <= 1 + 1e-9
-        self.most_spent = max(self.most_spent, float(spent[able].max(initial=0)))
-        return able
+        can_pay: NDArray[np.bool_] = spent <= 1 + 1e-9
+        self.most_spent = max(self.most_spent, float(spent[can_pay].max(initial=0)))
+        return can_pay
 
 
 class SiteBudget:
-    """What a site's updates have told about all its rows together. It never refills.
+    """A site's privacy spending on its updates, over all its rows together. It never refills.
 
     Args:
         database: As for `RowBudget`.
@@ -123,7 +123,7 @@ class SiteBudget:
 
     @property
     def spent(self) -> float:
-        """A share of the allowance. A damaged record counts as all of it."""
+        """The share of the allowance that is spent. A damaged record counts as all of it."""
         match self._database.execute("SELECT * FROM site_privacy").fetchall():
             case [(int(version), _)] if version > _VERSION:
                 raise InputError(_TOO_NEW)
@@ -132,7 +132,7 @@ class SiteBudget:
         return 1.0
 
     def spend(self, noise: float) -> None:
-        """Pay for an update under a task's `noise`, and commit. Else raise ProtocolError."""
+        """Charge one update under a task's `noise` and commit, or raise `ProtocolError`."""
         if not noise:
             raise ProtocolError("this site trains only in rounds with site-level noise")
         with _transaction(self._database):

@@ -1,1 +1,1 @@
-"""Secure aggregation as state machines: bytes in, bytes out."""
+"""The fleet's protocol, as state machines that take bytes and the time and return bytes."""

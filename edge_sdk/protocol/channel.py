@@ -1,4 +1,4 @@
-"""A gateway's line to its coordinator: who that is, what it may be believed on, and downloads."""
+"""A gateway's authenticated channel to its coordinator, with its downloads and its reports."""
 
 from hashlib import sha256
 
@@ -27,23 +27,26 @@ from edge_sdk.trust.refusal import RefusedError, require
 
 
 class Download:
-    """A blob on its way. It is `cleared` once its offer's checkpoint has been accepted."""
+    """A blob being received. `authorised` is set once its offer's checkpoint is accepted."""
 
     def __init__(self, blob: BlobRef) -> None:
-        self.blob, self.chunks, self.cleared = blob, Chunks(blob.size), False
+        self.blob, self.chunks, self.authorised = blob, Chunks(blob.size), False
 
     @property
     def ready(self) -> bool:
-        return self.cleared and self.chunks.complete
+        return self.authorised and self.chunks.complete
 
     def open(self) -> bytes:
         ciphertext = self.chunks.join()
-        require(sha256(ciphertext).digest() == self.blob.sha256, "not the blob announced")
+        require(sha256(ciphertext).digest() == self.blob.sha256, "a blob with the wrong hash")
         return decrypt(SecretBox(self.blob.key), ciphertext)
 
 
 class Channel:
-    """The coordinator is whoever the authority certified for the highest epoch yet seen."""
+    """Signs, encrypts and checks the messages between one gateway and its coordinator.
+
+    The coordinator is the party that the authority certified for the highest epoch yet seen.
+    """
 
     def __init__(self, identity: Identity, store: StateStore) -> None:
         self.identity, self.state = identity, MemberState(identity, store)
@@ -51,7 +54,7 @@ class Channel:
 
     @property
     def coordinator(self) -> Certificate:
-        """There is one as soon as any message has been authenticated."""
+        """The coordinator's certificate, which is known once any message is authenticated."""
         assert self.state.stored.coordinator is not None
         return self.state.stored.coordinator
 
@@ -62,14 +65,14 @@ class Channel:
         return self._box[1]
 
     def authenticate(self, wire: bytes) -> Envelope:
-        """A message from the coordinator to this gateway, or `RefusedError`."""
+        """Parse a message from the coordinator to this gateway, or raise `RefusedError`."""
         message = Envelope.parse(wire)
         header, known = message.header, self.state.stored.coordinator
         ours = header.recipient in (self.identity.name, EVERYONE)
         require(ours, "a message for another party", "misaddressed")
         signer = header.certificate or known
         if signer is None:
-            raise RefusedError("stranger", "a message from a coordinator not yet met")
+            raise RefusedError("stranger", "a message from an unknown coordinator")
         self.state.trust.check(signer, "coordinator")
         message.verify(signer)
         require(header.epoch == signer.epoch, "a message from another epoch", "stale")
@@ -88,47 +91,50 @@ class Channel:
         return seal(self.identity, header, bytes(self.box.encrypt(encode(body))))
 
     def introduction(self, ticket: bytes) -> bytes:
-        """A heartbeat with no body, which a coordinator of any epoch can read."""
-        me = self.identity
-        header = Header(Kind.HEARTBEAT, 0, 0, ticket, me.name, COORDINATOR, 0, 1, me.certificate)
-        return seal(me, header)
+        """Make a heartbeat with no body, which a coordinator of any epoch can read."""
+        own = self.identity
+        header = Header(Kind.HEARTBEAT, 0, 0, ticket, own.name, COORDINATOR, 0, 1, own.certificate)
+        return seal(own, header)
 
-    def clear(self, note: str, revocations: int, catch_up: CatchUp) -> Checkpoint | None:
-        """The checkpoint, if the gateway now holds all that it needs to go on from there."""
+    def catch_up(self, note: str, revocations: int, catch_up: CatchUp) -> Checkpoint | None:
+        """Apply `catch_up`. Returns the checkpoint, or None if a proof or a list is missing."""
         self.state.adopt(catch_up.revocations)
         self.state.trust.check_not_revoked(self.coordinator)
         checkpoint = self.state.witness(note, catch_up, self.coordinator)
         return checkpoint if self.state.sync_state.revocations >= revocations else None
 
-    def ask_for_rest(self, download: Download, number: int, *, chunks_follow: bool) -> list[bytes]:
-        """After an offer, ask for whatever is neither here nor on its way."""
+    def ask_missing(self, download: Download, number: int, *, chunks_follow: bool) -> list[bytes]:
+        """Request the chunks or the proof that an offer left missing."""
         missing = () if chunks_follow else download.chunks.missing()
-        if download.cleared and not missing:
+        if download.authorised and not missing:
             return []
         need = Need(self.state.sync_state, missing)
         return [self.write(Kind.NEED, need, number=number, group=download.blob.sha256)]
 
 
 class Outbox:
-    """Each side has the other's word that a message is fresh. A report bears the coordinator's
-    current ticket, and a challenge that only its receipt repeats."""
+    """Holds one incident report, and resends it until the coordinator's receipt arrives.
 
-    def __init__(self, channel: Channel, pulse: HeartbeatTimer) -> None:
-        self._channel, self._pulse = channel, pulse
+    Neither can be replayed: the report carries the coordinator's current ticket, and a random
+    challenge that the receipt must repeat.
+    """
+
+    def __init__(self, channel: Channel, timer: HeartbeatTimer) -> None:
+        self._channel, self._timer = channel, timer
         self._report: IncidentReport | None = None
-        self._challenge = self._sent_on = b""
-        self._again = Backoff(0, first_s=0, longest_s=0)
+        self._challenge = self._last_ticket = b""
+        self._resend = Backoff(0, first_s=0, longest_s=0)
 
     def put(self, report: IncidentReport) -> None:
-        self._report, self._challenge, self._sent_on = report, random(TICKET_BYTES), b""
+        self._report, self._challenge, self._last_ticket = report, random(TICKET_BYTES), b""
 
     def tick(self, now: float) -> list[bytes]:
-        ticket = self._pulse.ticket
-        if self._report is None or not self._pulse.holds_ticket:
+        ticket = self._timer.ticket
+        if self._report is None or not self._timer.holds_ticket:
             return []
-        if ticket != self._sent_on:
-            self._sent_on, self._again = ticket, Backoff(now, first_s=5, longest_s=600)
-        elif not self._again.due(now):
+        if ticket != self._last_ticket:
+            self._last_ticket, self._resend = ticket, Backoff(now, first_s=5, longest_s=600)
+        elif not self._resend.due(now):
             return []
         return [self._channel.write(Kind.REPORT, self._report, group=ticket + self._challenge)]
 

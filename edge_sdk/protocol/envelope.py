@@ -1,4 +1,4 @@
-"""The signed wrapping of every message, and the chunks that carry a large one.
+"""Signed envelopes for every message, and the chunks that carry a large body.
 
     protocol version (1 byte) | header length (2) | header | body | signature (64)
 
@@ -45,7 +45,7 @@ class Kind(IntEnum):
     RELEASE = 12
     BLOB = 13
     NEED = 14
-    # Presence.
+    # Heartbeats.
     ROLL_CALL = 15
     HEARTBEAT = 16
     WELCOME = 17
@@ -55,7 +55,7 @@ class Kind(IntEnum):
 
 
 class Header(WireStruct, frozen=True):
-    """Where a message belongs.
+    """Identifies a message's kind, round and parties.
 
     Attributes:
         number: The round, or for a release its number.
@@ -78,7 +78,7 @@ class Header(WireStruct, frozen=True):
 
 @dataclass(frozen=True)
 class Envelope:
-    """A message as it arrived. Nothing in it can be believed before `verify` returns."""
+    """A received message. Its contents are untrusted until `verify` returns."""
 
     header: Header
     body: bytes
@@ -105,8 +105,8 @@ class Envelope:
 
 
 def seal(sender: Identity, header: Header, body: bytes = b"") -> bytes:
-    heading = encode(header)
-    signed = _PREFIX.pack(VERSION, len(heading)) + heading + body
+    encoded = encode(header)
+    signed = _PREFIX.pack(VERSION, len(encoded)) + encoded + body
     return signed + sender.sign("message", signed)
 
 
@@ -130,7 +130,7 @@ class Chunks:
         part = chunk.header.part
         expected = min(CHUNK_BYTES, self._size - part * CHUNK_BYTES)
         fits = chunk.header.parts == self._count > part and len(chunk.body) == expected
-        require(fits, f"a chunk that is no part of a body of {self._size:,} bytes", "oversized")
+        require(fits, f"a chunk that does not fit a body of {self._size:,} bytes", "oversized")
         require(part not in self._parts, "a repeated chunk", "stale")
         self._parts[part] = chunk.body
 

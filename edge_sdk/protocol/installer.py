@@ -1,10 +1,8 @@
-"""A gateway's side of a release, from its offer to a bundle that is safe to parse."""
+"""A gateway's checks on a release, from the offer to a bundle that is safe to parse."""
 
 import logging
 from dataclasses import dataclass
 from hashlib import sha256
-
-from msgspec import DecodeError, json
 
 from edge_sdk.errors import BundleError
 from edge_sdk.protocol.channel import Channel, Download
@@ -12,6 +10,7 @@ from edge_sdk.protocol.envelope import Envelope
 from edge_sdk.protocol.member_state import REWRITTEN
 from edge_sdk.protocol.messages import MAX_BLOB_BYTES, ReleaseEntry, ReleaseOffer
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release
+from edge_sdk.trust.encoding import decode
 from edge_sdk.trust.merkle import is_included
 from edge_sdk.trust.refusal import RefusedError, require
 
@@ -30,9 +29,9 @@ class Installer:
     """Takes only a later release, signed by the coordinator and proved to be in its ledger.
 
     Attributes:
-        release: The one that the gateway runs.
-        rejected: The last that it would not take.
-        problem: Why the last offered is not running; empty if it is.
+        release: The release that the gateway runs.
+        rejected: The last release that it rejected.
+        problem: Why the last release offered is not running; empty if it is running.
     """
 
     def __init__(self, channel: Channel, release: ReleaseId) -> None:
@@ -58,14 +57,14 @@ class Installer:
             raise RefusedError("oversized", self.problem)
         if not self.download or self.download.blob != offer.blob:
             self._offer, self.download = offer, Download(offer.blob)
-        if head := self._channel.clear(offer.checkpoint, offer.revocations, offer.catch_up):
+        if head := self._channel.catch_up(offer.checkpoint, offer.revocations, offer.catch_up):
             logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
             require(logged, f"release {number} is not in the ledger")
-            self._offer, self.download.cleared = offer, True
-        return self._channel.ask_for_rest(self.download, number, chunks_follow=offer.chunks_follow)
+            self._offer, self.download.authorised = offer, True
+        return self._channel.ask_missing(self.download, number, chunks_follow=offer.chunks_follow)
 
     def jobs(self) -> list[Install]:
-        """The bundle, once it is all here and has passed every check."""
+        """Return the job to install the bundle, once it is complete and passes every check."""
         offer, download = self._offer, self.download
         if not (offer and download and download.ready):
             return []
@@ -91,11 +90,9 @@ class Installer:
         require(not self._channel.state.stored.contradiction, REWRITTEN)
         try:
             release = open_release(bundle, self._channel.identity.authority)
-            entry = json.decode(offer.entry, type=ReleaseEntry)
         except BundleError as error:
             raise RefusedError("signature", str(error)) from error
-        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise RefusedError("malformed", "its ledger entry is not a release") from error
+        entry = decode(offer.entry, ReleaseEntry, as_json=True)
         self._channel.state.trust.check(release.signer, "coordinator")
         require(release.id == offer.release, "it is not the release that was offered")
         logged = (entry.epoch, entry.number), entry.sha256

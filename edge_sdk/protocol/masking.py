@@ -1,4 +1,6 @@
-"""Contributions as vectors of wrapping integers, and the masks that hide them.
+"""Quantises contributions into vectors of modular integers, and adds masks and noise to them.
+
+A vector's layout is:
 
 counts (32 bits each) | coordinates clipped (32 bits) | update (8 to 32 bits each) | 64 zero bits
 """
@@ -19,10 +21,10 @@ from edge_sdk.trust.encoding import digest
 from edge_sdk.trust.refusal import RefusedError
 from edge_sdk.trust.secure_random import discrete_gaussian
 
-_NARROW_GROUP = 20  # above this, 8 bits would leave each member too few levels
+_MAX_8_BIT_GROUP = 20  # above this, 8 bits would leave each member too few levels
 _ZERO_BYTES = 8
 
-_ROOM = 8  # standard deviations. A sum that wrapped would lose accuracy, but no privacy.
+_HEADROOM = 8  # standard deviations. A sum that wrapped would lose accuracy, but no privacy.
 
 
 def check_contribution(task: Task, contribution: Contribution) -> None:
@@ -48,7 +50,7 @@ def seed_hash(seed: bytes) -> bytes:
 def pair_seed(
     own_key: bytes, peer_key: bytes, announcement: bytes, group: bytes, names: tuple[str, str]
 ) -> bytes:
-    """The seed of the mask that two members share."""
+    """Derive the seed of two members' pairwise mask (s_uv in Bonawitz et al.) by X25519."""
     try:
         shared = crypto_scalarmult(own_key, peer_key)
     except CryptoError as error:
@@ -60,7 +62,7 @@ class Vector:
     """A running sum, for one task in a group of `members`. It starts at zero."""
 
     def __init__(self, task: Task, members: int) -> None:
-        bits = 32 if task.noise else task.ring_bits if members <= _NARROW_GROUP else 16
+        bits = 32 if task.noise else task.ring_bits if members <= _MAX_8_BIT_GROUP else 16
         self._task, self._members = task, members
         self._type = np.dtype(f"<i{bits // 8}")
         self._levels = (2 ** (bits - 1) - 1) // members  # so that an honest sum cannot wrap
@@ -89,12 +91,12 @@ class Vector:
         self.add(randombytes_deterministic(self.size, seed), subtract=subtract)
 
     def write(self, contribution: Contribution) -> None:
-        """Clip, and round up or down at random so that the rounding has no bias."""
+        """Write a contribution: clip the update, and quantise it by stochastic rounding."""
         self._counts[:-1] = contribution.counts
         if contribution.update is None or not self._task.update_size:
             return
         size, scale = self._task.update_size, np.float32(self._task.scale)
-        if self._task.noise:  # and how much was clipped is not told
+        if self._task.noise:  # the clipped count stays 0, since no noise would cover it
             self._update[:size] = clip_and_add_noise(
                 contribution.update,
                 scale=float(scale),
@@ -105,7 +107,7 @@ class Vector:
         steps = np.clip(contribution.update, -scale, scale).astype(np.float32, copy=False)
         self._counts[-1] = np.count_nonzero(np.abs(contribution.update) > scale)
         steps *= np.float32(self._levels) / scale
-        # Rounding hides nothing, so the update can seed it, and a simulation can be repeated.
+        # Rounding need not be secret, so the update seeds it and a simulation is repeatable.
         seed = digest("rounding", steps[:: size // 1024 + 1].tobytes())
         noise = np.frombuffer(randombytes_deterministic(2 * size, seed), np.uint16)
         steps += noise * np.float32(2**-16)
@@ -114,7 +116,7 @@ class Vector:
 
     @property
     def ends_in_zeros(self) -> bool:
-        """True of an unmasked sum. Any mask left over makes it false, but for a 2**-64 chance."""
+        """Whether all masks have cancelled. A remaining mask passes with probability 2**-64."""
         return not any(self._bytes[-_ZERO_BYTES:])
 
     def read(self, members: tuple[str, ...]) -> GroupSum:
@@ -124,16 +126,21 @@ class Vector:
 
 
 def max_norm(noise: float, members: int) -> int:
-    """The length, in steps of a 32-bit ring, that leaves room for every member and its noise."""
-    return int((2**31 - 1) / (members + _ROOM * noise * sqrt(members / threshold(members))))
+    """The largest update norm, in ring steps, that leaves room for all members and their noise."""
+    return int((2**31 - 1) / (members + _HEADROOM * noise * sqrt(members / threshold(members))))
 
 
 def clip_and_add_noise(
     update: NDArray[np.float32], *, scale: float, noise: float, members: int
 ) -> NDArray[np.int64]:
-    """The update, cut to the length `scale`, in steps of the ring and with its share of noise."""
-    length, exact = max_norm(noise, members), update.astype(np.float64)
-    # Rounding toward zero cannot lengthen it.
-    steps = (exact * (length / max(float(np.linalg.norm(exact)), scale))).astype(np.int64)
-    # The fewest members that can finish must carry all of the noise between them.
-    return steps + discrete_gaussian(noise * length / sqrt(threshold(members)), len(steps))
+    """Clip an update to the norm `scale`, quantise it, and add one member's share of the noise.
+
+    This is the distributed discrete Gaussian of Kairouz, Liu and Steinke (2021), which hides a
+    whole site's update in its group's sum. In a 32-bit ring each share spans thousands of integers,
+    where their bound equals a continuous Gaussian's.
+    """
+    norm, exact = max_norm(noise, members), update.astype(np.float64)
+    # Rounding toward zero cannot increase the norm.
+    steps = (exact * (norm / max(float(np.linalg.norm(exact)), scale))).astype(np.int64)
+    # The smallest set of members that can finish must supply all of the noise.
+    return steps + discrete_gaussian(noise * norm / sqrt(threshold(members)), len(steps))

@@ -1,4 +1,4 @@
-"""A gateway's state machine: messages and the time go in, messages and jobs come out."""
+"""A gateway's protocol state machine: it takes messages and the time, and returns outputs."""
 
 import logging
 from dataclasses import dataclass, field
@@ -37,7 +37,7 @@ __all__ = ["AnswersWaiting", "Install", "Member", "Output", "Work"]
 
 log = logging.getLogger(__name__)
 
-_CROSSED_S = 0.1  # a repeat this soon after its answer has only crossed it on the way
+_IN_FLIGHT_S = 0.1  # a request repeated this soon was sent before the answer arrived
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Work:
 
 
 class AnswersWaiting:
-    """Analysts' answers wait at the coordinator. Any report fetches them."""
+    """The coordinator holds analysts' answers for this gateway. Any report fetches them."""
 
 
 Output = bytes | Work | Install | Receipt | AnswersWaiting
@@ -61,12 +61,12 @@ class _ActiveRound:
     ends_at: float
     download: Download | None = None
     client: SecAggClient | None = None
-    request: bytes = b""  # the last one answered, from the roster on
+    request: bytes = b""  # the last request answered, from the roster on
     answer: list[bytes] = field(default_factory=list)
     answered_at: float = 0.0
     declined: bool = False
 
-    def is_named_by(self, header: Header) -> bool:
+    def matches(self, header: Header) -> bool:
         return (header.epoch, header.number) == (self.announcement.epoch, self.announcement.round)
 
     def send(self, answer: list[bytes], now: float) -> list[Output]:
@@ -74,7 +74,7 @@ class _ActiveRound:
         return [*answer]
 
     def repeat(self, now: float) -> list[Output]:
-        return [] if now < self.answered_at + _CROSSED_S else self.send(self.answer, now)
+        return [] if now < self.answered_at + _IN_FLIGHT_S else self.send(self.answer, now)
 
 
 class Member:
@@ -107,53 +107,53 @@ class Member:
         self.refused = Refusals(identity.name)
         self._round: _ActiveRound | None = None
         self._working = False
-        self._reported = self._news()
+        self._reported = self._urgent_status()
 
     @property
     def problem(self) -> str:
-        """What keeps this gateway from following the fleet; empty if nothing does."""
-        state, trust = self.state.stored, self.state.trust
-        if state.contradiction:
+        """What stops this gateway from following the fleet; empty if nothing does."""
+        stored, trust = self.state.stored, self.state.trust
+        if stored.contradiction:
             return REWRITTEN
         if trust.is_revoked(self._identity.certificate):
             return "this gateway's key is revoked"
-        if state.coordinator and trust.is_revoked(state.coordinator):
+        if stored.coordinator and trust.is_revoked(stored.coordinator):
             return "the coordinator's key is revoked"
         return self.state.problem or self.installer.problem
 
     def connected(self, now: float) -> list[Output]:
-        """The link has come up, and anything sent before may be lost."""
+        """Handle a new connection, after which earlier messages may have been lost."""
         self.heartbeat_timer.restart(now)
         return [*self.tick(now), *(self._round.answer if self._round else ())]
 
     def tick(self, now: float) -> list[Output]:
         if self._round and now >= self._round.ends_at:
             self._round = None
-        if (news := self._news()) != self._reported:
-            self._reported = news
-            self.heartbeat_timer.hurry(now)
+        if (urgent := self._urgent_status()) != self._reported:
+            self._reported = urgent
+            self.heartbeat_timer.send_soon(now)
         if not self.heartbeat_timer.due(now):
             return [*self._outbox.tick(now)] if self._trusts_coordinator() else []
         if not self.heartbeat_timer.admitted:
             return [self._channel.introduction(self.heartbeat_timer.ticket)]
-        state = self.state.stored
+        stored = self.state.stored
         problem = one_line("; ".join(filter(None, (self.problem, self.status.problem))))
         heartbeat = Heartbeat(
             self.state.sync_state,
-            state.checkpoint.root,
+            stored.checkpoint.root,
             self.heartbeat_timer.interval_s,
             replace(self.status, problem=problem),
             self.installer.release,
             self.installer.rejected,
-            state.revocations
-            if state.revocations.number > self.heartbeat_timer.revocations
+            stored.revocations
+            if stored.revocations.number > self.heartbeat_timer.revocations
             else None,
-            state.terms_at,
+            stored.terms_at,
         )
         return [self._channel.write(Kind.HEARTBEAT, heartbeat, group=self.heartbeat_timer.ticket)]
 
     def receive(self, wire: bytes, now: float) -> list[Output]:
-        """Take any bytes at all. What is refused is counted in `refused`."""
+        """Handle untrusted bytes. A refused message is counted in `refused`, and never raises."""
         outputs: list[Output] = []
         try:
             message = self._channel.authenticate(wire)
@@ -167,7 +167,7 @@ class Member:
         return outputs
 
     def worked(self, work: Work, outcome: Contribution | str, now: float) -> list[Output]:
-        """Advertise a contribution, or decline for the reason given in its place."""
+        """Advertise keys for a finished contribution, or decline if `outcome` is a reason."""
         self._working, current = False, self._round
         if not current or current.announcement is not work.announcement or current.declined:
             return self._start_work(now)
@@ -179,25 +179,19 @@ class Member:
             log.warning("%s leaves a round: %s", self._identity.name, error)
             return self._decline(current, str(error), now)
         current.client = SecAggClient(
-            self._identity,
-            self.state.trust,
-            self._channel.box,
-            work.announcement,
-            work.task,
-            outcome,
-            min_cohort=self._min_cohort,
+            self._channel, work.announcement, work.task, outcome, min_cohort=self._min_cohort
         )
-        return current.send([current.client.advert], now)
+        return current.send([current.client.advertisement], now)
 
     def installed(
         self, job: Install, now: float, *, problem: str = "", retry: bool = False
     ) -> list[Output]:
-        """With a `problem` the release was not installed; only with `retry` is it taken again."""
+        """Report an install. A `problem` rejects the release for good, unless `retry` is set."""
         self.installer.done(job, problem, retry=retry)
         return self.tick(now)
 
     def share(self, report: IncidentReport, now: float) -> list[Output]:
-        """Send a report until its `Receipt` comes out. It displaces any that is still waiting."""
+        """Send a report until its `Receipt` is returned. It replaces any report still waiting."""
         self._outbox.put(report)
         return self.tick(now)
 
@@ -205,8 +199,8 @@ class Member:
         known = self.state.stored.coordinator
         return known is not None and not self.state.trust.is_revoked(known)
 
-    def _news(self) -> object:
-        """What the coordinator should hear of without waiting for the next heartbeat."""
+    def _urgent_status(self) -> object:
+        """The state whose changes are reported without waiting for the next heartbeat."""
         ahead = self.state.stored.revocations.number > self.heartbeat_timer.revocations
         releases = self.installer.release, self.installer.rejected
         return releases, self.problem, self.status.declines, ahead
@@ -231,13 +225,15 @@ class Member:
 
     def _on_welcome(self, message: Envelope, now: float) -> list[Output]:
         require(
-            self.heartbeat_timer.awaits(message.header.group), "an answer to no heartbeat", "stale"
+            self.heartbeat_timer.awaits(message.header.group),
+            "a welcome that matches no heartbeat",
+            "stale",
         )
         welcome = self._channel.read(message, Welcome)
-        self.heartbeat_timer.welcomed(welcome, now)
+        self.heartbeat_timer.on_welcome(welcome, now)
         self.state.adopt(welcome.catch_up.revocations)
         if welcome.checkpoint and not self.state.stored.contradiction:
-            head = self._channel.clear(welcome.checkpoint, welcome.revocations, welcome.catch_up)
+            head = self._channel.catch_up(welcome.checkpoint, welcome.revocations, welcome.catch_up)
             if head and welcome.terms:
                 self.state.accept(welcome.terms, head)
         return [*self.tick(now), *([AnswersWaiting()] if welcome.answers_waiting else [])]
@@ -249,10 +245,10 @@ class Member:
         is_new = header.number > self.state.stored.round
         if is_new:
             current = _ActiveRound(announcement, now + announcement.lifetime_s)
-            require(current.is_named_by(header), "an announcement of another round")
+            require(current.matches(header), "an announcement of another round")
             self._round = current
-        elif not current or not current.is_named_by(header):
-            return self._missed(header)
+        elif not current or not current.matches(header):
+            return self._on_unknown_round(header)
         require(announcement == current.announcement, "two announcements of one round")
         if not is_new and not current.download:
             require(not current.request, "an invitation after the roster", "stale")
@@ -262,22 +258,22 @@ class Member:
             small = announcement.blob.size <= MAX_BLOB_BYTES
             require(small, f"a task of over {MAX_BLOB_BYTES:,} bytes", "oversized")
             download = current.download = current.download or Download(announcement.blob)
-            download.cleared = download.cleared or bool(
-                self._channel.clear(
+            download.authorised = download.authorised or bool(
+                self._channel.catch_up(
                     announcement.checkpoint, announcement.revocations, invitation.catch_up
                 )
             )
         except RefusedError as error:
-            return self._leave(current, error, now)
+            return self._refuse_round(current, error, now)
         follow = invitation.chunks_follow
-        return [*self._channel.ask_for_rest(download, header.number, chunks_follow=follow)]
+        return [*self._channel.ask_missing(download, header.number, chunks_follow=follow)]
 
     def _on_chunk(self, message: Envelope) -> list[Output]:
         for download in (self._round.download if self._round else None, self.installer.download):
             if download and download.blob.sha256 == message.header.group:
                 download.chunks.add(message)
                 return []
-        raise RefusedError("stale", "a chunk that nothing awaits")
+        raise RefusedError("stale", "a chunk of no current download")
 
     def _start_work(self, now: float) -> list[Output]:
         current = self._round
@@ -289,14 +285,14 @@ class Member:
             small = task.update_size + task.counts_size <= MAX_VECTOR_SIZE
             require(small, f"a vector of over {MAX_VECTOR_SIZE:,} numbers", "oversized")
         except RefusedError as error:
-            return self._leave(current, error, now)
+            return self._refuse_round(current, error, now)
         self._working = True
         return [Work(current.announcement, task)]
 
     def _on_request(self, request: Envelope, now: float) -> list[Output]:
         current = self._round
-        if not current or not current.is_named_by(request.header):
-            return self._missed(request.header)
+        if not current or not current.matches(request.header):
+            return self._on_unknown_round(request.header)
         if current.declined or request.wire == current.request:
             return current.repeat(now)
         if not current.client or request.header.kind is not current.client.expects:
@@ -306,19 +302,19 @@ class Member:
             require(not self.state.stored.contradiction, REWRITTEN)
             answer = current.client.answer(request)
         except RefusedError as error:
-            return self._leave(current, error, now)
+            return self._refuse_round(current, error, now)
         if current.client.expects is None:
-            current.client = None  # and with it, every secret of the round
+            current.client = None  # discards the round's secrets
         return current.send(answer, now)
 
-    def _missed(self, header: Header) -> list[Output]:
-        """A round that this gateway began and has forgotten need not wait for it."""
+    def _on_unknown_round(self, header: Header) -> list[Output]:
+        """Decline a round that was begun before a restart, so that its group need not wait."""
         require(header.number == self.state.stored.round, "a message of another round", "stale")
         self.refused["stale"] += 1
         notice = Decline("it restarted in mid-round")
         return [self._channel.write(Kind.DECLINE, notice, number=header.number)]
 
-    def _leave(self, current: _ActiveRound, error: RefusedError, now: float) -> list[Output]:
+    def _refuse_round(self, current: _ActiveRound, error: RefusedError, now: float) -> list[Output]:
         self.refused.add(error)
         return self._decline(current, str(error), now)
 

@@ -1,4 +1,4 @@
-"""What a gateway must not forget, and the checks that rest on it."""
+"""The protocol state that a gateway keeps across restarts, and the checks that use it."""
 
 import logging
 from typing import Protocol
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.protocol.messages import CatchUp, SyncState, Terms, TermsOffer
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
+from edge_sdk.trust.encoding import decode
 from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
 from edge_sdk.trust.merkle import (
     EMPTY_ROOT,
@@ -37,7 +38,7 @@ class StateStore(Protocol):
 
 
 class VolatileStore:
-    """A store for a gateway that will not outlive its process."""
+    """A `StateStore` in memory, for a gateway that need not survive a restart."""
 
     def __init__(self) -> None:
         self._value: bytes | None = None
@@ -57,7 +58,7 @@ class StoredState(Struct, frozen=True):
         release: The highest release that it has accepted.
         contradiction: A signed checkpoint that does not fit `checkpoint`. The two are the
             evidence that the ledger was rewritten.
-        terms_at: The place of `terms` in the ledger, whose first entry is never such.
+        terms_at: The ledger index of `terms`. 0 means none, since entry 0 never holds terms.
     """
 
     version: int
@@ -82,9 +83,9 @@ def read_state(stored: bytes) -> StoredState:
 
 
 class MemberState:
-    """Each method saves its change before it returns.
+    """A gateway's stored state. Each method saves its change before it returns.
 
-    If the store fails it changes nothing and raises `RefusedError`, and `problem` says why.
+    If the store fails, a method changes nothing, sets `problem` and raises `RefusedError`.
     """
 
     def __init__(self, identity: Identity, store: StateStore) -> None:
@@ -101,7 +102,7 @@ class MemberState:
             raise InputError(f"the gateway's fleet state is damaged: {error}") from error
 
     def _check_signatures(self, authority: bytes) -> None:
-        """A flipped bit must not pass for a ledger that the coordinator rewrote."""
+        """Detect a damaged file, which would otherwise be reported as a rewritten ledger."""
         self.trust.adopt(self.stored.revocations)
         coordinator, held = self.stored.coordinator, self.stored.checkpoint
         if coordinator:
@@ -125,7 +126,7 @@ class MemberState:
         self.stored, self.problem = state, ""
 
     def follow(self, coordinator: Certificate) -> None:
-        """Start a later epoch, with no rounds and no ledger behind it."""
+        """Start a later epoch, whose round numbers and ledger begin afresh."""
         no_ledger = {"checkpoint": _EMPTY_LEDGER, "contradiction": "", "terms": None, "terms_at": 0}
         self.save(coordinator=coordinator, round=0, **no_ledger)
 
@@ -135,15 +136,11 @@ class MemberState:
             self.trust.adopt(revocations)
 
     def accept(self, offer: TermsOffer, head: Checkpoint) -> None:
-        """Keep later terms, if the ledger with this witnessed checkpoint holds them."""
+        """Store newer terms, given proof that the ledger at the checkpoint `head` holds them."""
         require(offer.index > self.stored.terms_at, "terms that are not new", "stale")
         logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
         require(logged, "terms that are not in the ledger")
-        try:
-            terms = json.decode(offer.entry, type=Terms)
-        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise RefusedError("malformed", f"malformed terms: {error}") from error
-        self.save(terms=terms, terms_at=offer.index)
+        self.save(terms=decode(offer.entry, Terms, as_json=True), terms_at=offer.index)
 
     def witness(self, note: str, catch_up: CatchUp, coordinator: Certificate) -> Checkpoint | None:
         """Accept a checkpoint that shares its history with the one held, and keep the longer.

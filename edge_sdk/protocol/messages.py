@@ -1,4 +1,4 @@
-"""The bodies of messages, and the rules of a round that both sides must share."""
+"""The bodies of messages, and the constants that both sides of a round must share."""
 
 from hashlib import sha256
 from typing import Annotated, Literal
@@ -36,16 +36,16 @@ Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Handle = Annotated[bytes, Meta(max_length=128)]
 Proof = Annotated[tuple[Digest, ...], Meta(max_length=128)]
 Index = Annotated[int, Meta(ge=0, lt=MAX_GROUP)]
-"""A member's place in the roster, which is sorted by name."""
+"""A member's index in the roster, which is sorted by name."""
 
 
 def threshold(members: int) -> int:
-    """How many shares rebuild a secret. Above two thirds, as an active adversary requires."""
+    """The Shamir threshold t. It exceeds two thirds, as an active adversary requires."""
     return 2 * members // 3 + 1
 
 
 class BlobRef(WireStruct, frozen=True):
-    """Names a large body that was encrypted once for many, and opens it."""
+    """The key, hash and size of a large body that is encrypted once for many recipients."""
 
     key: Key
     sha256: Digest
@@ -66,7 +66,7 @@ class SyncState(WireStruct, frozen=True):
 
 
 class CatchUp(WireStruct, frozen=True):
-    """What a gateway lacks before it can accept a checkpoint.
+    """The consistency proof and revocation list that a gateway needs to accept a checkpoint.
 
     `proof` links the checkpoint with the ledger at size `since`, whichever is the longer.
     """
@@ -77,7 +77,7 @@ class CatchUp(WireStruct, frozen=True):
 
 
 class Announcement(WireStruct, frozen=True):
-    """What all invited to a round must agree on. The blob's key and hash fix the task."""
+    """What all gateways invited to a round must agree on. `blob` holds the task."""
 
     epoch: Number
     round: Number
@@ -103,7 +103,7 @@ class ReleaseEntry(Struct, frozen=True, tag="release"):
 
 
 class Terms(Struct, frozen=True, tag="terms"):
-    """The ledger's entry for how gateways decide, where a site has not said so itself.
+    """The ledger's entry for the fleet's decision policy, which a site's own settings override.
 
     Attributes:
         rho: The cost of a miss, in false alarms. Under 1 it could silence a site's own detector.
@@ -133,13 +133,15 @@ class ReleaseOffer(WireStruct, frozen=True):
 
 
 class Need(WireStruct, frozen=True):
-    """Asks for an offer again: with a proof from this sync_state, and with these chunks."""
+    """Requests an offer again, with a proof from `sync_state` and with the `missing` chunks."""
 
     sync_state: SyncState
     missing: tuple[Number, ...]
 
 
 class AdvertiseKeys(WireStruct, frozen=True):
+    """Round 0 of Bonawitz et al.: `share_key` is c_u^PK, and `mask_key` is s_u^PK."""
+
     share_key: Key
     mask_key: Key
     seed_hash: Digest
@@ -149,29 +151,31 @@ class AdvertiseKeys(WireStruct, frozen=True):
 
 
 class Roster(WireStruct, frozen=True):
-    """Each member's certificate, and its advert as it signed it."""
+    """The set U1: each member's certificate, and its signed `AdvertiseKeys`."""
 
     members: Annotated[tuple[tuple[Certificate, bytes], ...], Meta(max_length=MAX_GROUP)]
 
 
 class Shares(WireStruct, frozen=True):
-    """Boxed pairs of shares: by recipient on the way up, by sender on the way down."""
+    """Encrypted pairs of shares (e_uv), keyed by recipient from a gateway, by sender to one."""
 
     boxes: dict[Index, bytes]
 
 
 class Survivors(WireStruct, frozen=True):
-    seats: frozenset[Index]
+    """The set U3: the members whose masked vectors arrived."""
+
+    indexes: frozenset[Index]
 
 
 class Confirmations(WireStruct, frozen=True):
-    """Confirmations as their members signed them."""
+    """The members' signatures on the list of survivors, as the envelopes that they sent."""
 
     signed: Annotated[tuple[bytes, ...], Meta(max_length=MAX_GROUP)]
 
 
 class Reveal(WireStruct, frozen=True):
-    """One share for each sharer: of its seed if it survived, else of its mask key."""
+    """One share per member of U2: of its self-mask seed if it survived, else of its mask key."""
 
     shares: dict[Index, bytes]
 
@@ -181,16 +185,16 @@ class Decline(WireStruct, frozen=True):
 
 
 class HeartbeatStatus(WireStruct, frozen=True):
-    """What a gateway tells the coordinator about itself, in the clear between the two.
+    """What a gateway reports about itself. The coordinator reads it, unmasked.
 
     Attributes:
-        inference_us: Microseconds to score a flow.
+        inference_us: Microseconds per flow scored.
         incidents: Incidents since the gateway started.
         problem: What an operator should know; empty when all is well.
         flows: Flows scored since the gateway started.
         declines: Kinds of task, or `release`, that it is not to be sent, as on a metered link.
             With `trial` it is not to be a canary.
-        labels: Drawn at random whenever its labelled rows change. 0 says nothing.
+        labels: Drawn at random whenever its labelled rows change. 0 means unknown.
     """
 
     inference_us: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
@@ -202,9 +206,9 @@ class HeartbeatStatus(WireStruct, frozen=True):
 
 
 class Heartbeat(WireStruct, frozen=True):
-    """`rejected` is the last release that the gateway will not take, so none is sent again.
+    """A gateway's state. `rejected` is the last release that it refused, which is not resent.
 
-    `terms_at` is the place in the ledger of the terms that it holds.
+    `terms_at` is the ledger index of the terms that it holds.
     """
 
     sync_state: SyncState
@@ -218,9 +222,9 @@ class Heartbeat(WireStruct, frozen=True):
 
 
 class Welcome(WireStruct, frozen=True):
-    """Answers a heartbeat. Each `ticket` admits one heartbeat, so a replayed one is not heard.
+    """Acknowledges a heartbeat. Each `ticket` admits one heartbeat, so a replay is refused.
 
-    With `verdicts`, analysts' answers wait for the gateway, which fetches them with a report.
+    With `answers_waiting`, the gateway should send a report to fetch analysts' answers.
     """
 
     ticket: Token
@@ -233,11 +237,11 @@ class Welcome(WireStruct, frozen=True):
 
 
 class SharedIncident(WireStruct, frozen=True):
-    """An incident, as JSON, with as much in it as its site shares.
+    """An incident as JSON, with the details that its site's sharing level allows.
 
     Attributes:
         handle: Its id at the gateway, encrypted by the gateway for itself.
-        destination: Its peers, in words that are the same at every gateway and name no address.
+        destination: Its peers, in a form that is equal at every gateway and holds no address.
     """
 
     incident: Annotated[bytes, Meta(max_length=MAX_INCIDENT_BYTES)]
@@ -246,14 +250,14 @@ class SharedIncident(WireStruct, frozen=True):
 
 
 class IncidentReport(WireStruct, frozen=True):
-    """`settled` are the tokens of the verdicts that the gateway has stored since its last."""
+    """`acknowledged` holds the tokens of the answers stored since the previous report."""
 
     incidents: Annotated[tuple[SharedIncident, ...], Meta(max_length=MAX_SHARED)] = ()
     acknowledged: Annotated[tuple[Token, ...], Meta(max_length=MAX_ANSWERS)] = ()
 
 
 class CaseAnswer(WireStruct, frozen=True):
-    """An analyst's answer, as JSON. If it is `undone`, it says only by whom."""
+    """An analyst's answer, as JSON. With `undone`, it names only the analyst who withdrew it."""
 
     token: Token
     handle: Handle
@@ -262,6 +266,6 @@ class CaseAnswer(WireStruct, frozen=True):
 
 
 class Receipt(WireStruct, frozen=True):
-    """A report is stored. This answers only that report, so a replayed one is not heard."""
+    """Confirms that one report is stored, and carries the answers that wait for its gateway."""
 
     answers: Annotated[tuple[CaseAnswer, ...], Meta(max_length=MAX_ANSWERS)]

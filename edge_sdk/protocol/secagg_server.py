@@ -1,4 +1,4 @@
-"""The coordinator's side of one round: gather adverts, form groups, collect their sums."""
+"""The secure-aggregation server: collects keys, forms groups, and unmasks each group's sum."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ from edge_sdk.trust.encoding import WireStruct, decode, digest, encode
 from edge_sdk.trust.identity import Certificate, Identity
 from edge_sdk.trust.refusal import RefusedError, require
 
-_WARY_GROUP = 20
+_LARGER_GROUP_SIZE = 20
 
 _BOXED_PAIR_BYTES = 2 * shamir.SHARE_BYTES + BOX_OVERHEAD - Box.NONCE_SIZE
 
@@ -55,18 +55,18 @@ class Outgoing(NamedTuple):
 
 @dataclass
 class Candidate:
-    """A gateway that has advertised, and how its round has gone since."""
+    """A gateway that has advertised its keys, and its progress through the round."""
 
     certificate: Certificate
     box: Box
-    advert: AdvertiseKeys
-    signed_advert: bytes
+    keys: AdvertiseKeys
+    signed_keys: bytes
     stage_seconds: dict[Stage, float] = field(default_factory=dict)
     left_out: str = ""
 
 
 class SecAggGroup:
-    """Leads one roster through the four stages after the adverts.
+    """Runs rounds 1 to 4 of Bonawitz et al. for one roster.
 
     It adds each masked vector to a running sum and keeps none. When `finished`, `sum` is the
     exact sum or None, and each candidate that is not in it has a reason in `left_out`.
@@ -80,22 +80,20 @@ class SecAggGroup:
         candidates: Sequence[Candidate],
         *,
         stage_deadline_s: float,
-        crowd: int,
+        recipients: int,
     ) -> None:
         self._identity, self._number, self._deadline_s = identity, number, stage_deadline_s
         self._members = sorted(candidates, key=lambda each: each.certificate.name)
-        self._seats = {each.certificate.name: seat for seat, each in enumerate(self._members)}
-        self._roster = Roster(
-            tuple((each.certificate, each.signed_advert) for each in self._members)
-        )
+        self._indexes = {each.certificate.name: index for index, each in enumerate(self._members)}
+        self._roster = Roster(tuple((each.certificate, each.signed_keys) for each in self._members))
         self._hash = sha256(encode(self._roster)).digest()
         self._threshold = threshold(len(self._members))
         self._vector = Vector(task, len(self._members))
-        self._crowd = crowd
+        self._recipients = recipients
         self._stage: Stage = "share"
-        self._waiting: dict[int, bytes] = {}  # the request that each has yet to answer
+        self._waiting: dict[int, bytes] = {}  # the unanswered request, by member
         self._answered: set[int] = set()
-        self._began, self._resend = 0.0, Backoff.within(0.0, stage_deadline_s, crowd=crowd)
+        self._began, self._resend = 0.0, Backoff.within(0.0, stage_deadline_s, crowd=recipients)
         self._shares: dict[int, dict[int, bytes]] = {}
         self._uploads: dict[int, Chunks] = {}
         self._survivors: frozenset[int] = frozenset()
@@ -111,26 +109,26 @@ class SecAggGroup:
     def receive(self, answer: Envelope, now: float) -> list[Outgoing]:
         """Take a member's answer, whose signature, epoch and round have been checked."""
         header = answer.header
-        seat = self._seats[header.sender]
-        awaited = seat in self._waiting and header.kind is STAGES[self._stage][1]
+        index = self._indexes[header.sender]
+        awaited = index in self._waiting and header.kind is STAGES[self._stage][1]
         require(awaited, "a repeated or late answer", "stale")
         require(header.group == self._hash, "an answer for another group")
-        is_whole = _TAKE[self._stage](self, seat, answer)
+        is_complete = _TAKE[self._stage](self, index, answer)
         # While answers are still arriving, the rest are more likely slow than lost.
-        self._resend = Backoff.within(now, self._deadline_s, crowd=self._crowd)
-        if not is_whole:
+        self._resend = Backoff.within(now, self._deadline_s, crowd=self._recipients)
+        if not is_complete:
             return []
-        del self._waiting[seat]
-        self._answered.add(seat)
-        self._members[seat].stage_seconds[self._stage] = now - self._began
+        del self._waiting[index]
+        self._answered.add(index)
+        self._members[index].stage_seconds[self._stage] = now - self._began
         return [] if self._waiting else self._advance(now)
 
     def drop(self, name: str, reason: str, now: float) -> list[Outgoing]:
         """Stop waiting for a member."""
-        seat = self._seats[name]
-        if self._waiting.pop(seat, None) is None:
+        index = self._indexes[name]
+        if self._waiting.pop(index, None) is None:
             return []
-        self._members[seat].left_out = reason
+        self._members[index].left_out = reason
         return [] if self._waiting else self._advance(now)
 
     def tick(self, now: float) -> list[Outgoing]:
@@ -146,78 +144,83 @@ class SecAggGroup:
 
     def requests(self) -> list[Outgoing]:
         """Every request that is still unanswered."""
-        return [Outgoing(self._name(seat), wire) for seat, wire in self._waiting.items()]
+        return [Outgoing(self._name(index), wire) for index, wire in self._waiting.items()]
 
-    def _take_shares(self, seat: int, answer: Envelope) -> bool:
+    def _take_shares(self, index: int, answer: Envelope) -> bool:
         boxes = decode(answer.body, Shares).boxes
-        require(boxes.keys() == set(self._seats.values()) - {seat}, "shares for the wrong members")
-        require(all(len(box) == _BOXED_PAIR_BYTES for box in boxes.values()), "misshapen shares")
-        self._shares[seat] = boxes
+        require(
+            boxes.keys() == set(self._indexes.values()) - {index}, "shares for the wrong members"
+        )
+        require(
+            all(len(box) == _BOXED_PAIR_BYTES for box in boxes.values()),
+            "shares of the wrong length",
+        )
+        self._shares[index] = boxes
         return True
 
-    def _take_masked(self, seat: int, answer: Envelope) -> bool:
-        chunks = self._uploads.setdefault(seat, Chunks(self._vector.size + BOX_OVERHEAD))
+    def _take_masked(self, index: int, answer: Envelope) -> bool:
+        chunks = self._uploads.setdefault(index, Chunks(self._vector.size + BOX_OVERHEAD))
         chunks.add(answer)
         if not chunks.complete:
             return False
-        self._vector.add(decrypt(self._members[seat].box, self._uploads.pop(seat).join()))
+        self._vector.add(decrypt(self._members[index].box, self._uploads.pop(index).join()))
         return True
 
-    def _take_confirmation(self, seat: int, answer: Envelope) -> bool:
+    def _take_confirmation(self, index: int, answer: Envelope) -> bool:
         require(answer.body == survivors_hash(self._survivors), "a confirmation of other survivors")
         self._confirmations.append(answer.wire)
         return True
 
-    def _take_reveal(self, seat: int, answer: Envelope) -> bool:
-        shares = decode(decrypt(self._members[seat].box, answer.body), Reveal).shares
+    def _take_reveal(self, index: int, answer: Envelope) -> bool:
+        shares = decode(decrypt(self._members[index].box, answer.body), Reveal).shares
         require(shares.keys() == self._shares.keys(), "shares of the wrong members")
-        self._reveals[seat] = shares
+        self._reveals[index] = shares
         return True
 
     def _advance(self, now: float) -> list[Outgoing]:
-        for seat in self._waiting:
-            self._members[seat].left_out = f"no answer at the {self._stage} stage"
-        stayed, self._waiting = sorted(self._answered), {}
+        for index in self._waiting:
+            self._members[index].left_out = f"no answer at the {self._stage} stage"
+        answered, self._waiting = sorted(self._answered), {}
         self._uploads.clear()
-        if len(stayed) < self._threshold:
+        if len(answered) < self._threshold:
             return self._fail(
-                f"its group had {len(stayed)} of {len(self._members)} gateways left at the"
+                f"its group had {len(answered)} of {len(self._members)} gateways left at the"
                 f" {self._stage} stage, and needs {self._threshold}"
             )
         if self._stage == "share":
-            return self._ask("mask", {seat: self._shares_for(seat) for seat in stayed}, now)
+            return self._ask("mask", {index: self._shares_for(index) for index in answered}, now)
         if self._stage == "mask":
-            self._survivors = frozenset(stayed)
+            self._survivors = frozenset(answered)
             request = self._seal("confirm", Survivors(self._survivors))
-            return self._ask("confirm", dict.fromkeys(stayed, request), now)
+            return self._ask("confirm", dict.fromkeys(answered, request), now)
         if self._stage == "confirm":
             request = self._seal("unmask", Confirmations(tuple(self._confirmations)))
-            return self._ask("unmask", dict.fromkeys(stayed, request), now)
+            return self._ask("unmask", dict.fromkeys(answered, request), now)
         try:
-            self._unmask(stayed[: self._threshold])
+            self._unmask(answered[: self._threshold])
         except RefusedError as error:
             return self._fail(f"its group could not be unmasked: {error}")
         survivors = sorted(self._survivors)
         self.finished, self.sum = True, self._vector.read(tuple(map(self._name, survivors)))
-        for seat in survivors:
-            self._members[seat].left_out = ""  # its vector counts, even if it left afterwards
+        for index in survivors:
+            self._members[index].left_out = ""  # its vector counts, even if it left afterwards
         return []
 
-    def _unmask(self, helpers: list[int]) -> None:
-        combiner = shamir.Combiner(helpers)
-        for seat in self._shares:
-            secret = combiner.combine(self._reveals[helper][seat] for helper in helpers)
-            advert, name = self._members[seat].advert, self._name(seat)
-            if seat in self._survivors:
-                require(seed_hash(secret) == advert.seed_hash, f"bad shares of the seed of {name}")
+    def _unmask(self, responders: list[int]) -> None:
+        combiner = shamir.Combiner(responders)
+        for index in self._shares:
+            secret = combiner.combine(self._reveals[responder][index] for responder in responders)
+            keys, name = self._members[index].keys, self._name(index)
+            if index in self._survivors:
+                require(seed_hash(secret) == keys.seed_hash, f"bad shares of the seed of {name}")
                 self._vector.mask(secret, subtract=True)
                 continue
-            rebuilt = bytes(PrivateKey(secret).public_key) == advert.mask_key
+            rebuilt = bytes(PrivateKey(secret).public_key) == keys.mask_key
             require(rebuilt, f"bad shares of the mask key of {name}")
             for peer in self._survivors:
-                peer_key, names = self._members[peer].advert.mask_key, (name, self._name(peer))
-                seed = pair_seed(secret, peer_key, advert.announcement, self._hash, names)
-                self._vector.mask(seed, subtract=peer < seat)
+                peer_key, names = self._members[peer].keys.mask_key, (name, self._name(peer))
+                seed = pair_seed(secret, peer_key, keys.announcement, self._hash, names)
+                self._vector.mask(seed, subtract=peer < index)
         require(self._vector.ends_in_zeros, "the masks do not cancel")
 
     def _fail(self, reason: str) -> list[Outgoing]:
@@ -228,20 +231,23 @@ class SecAggGroup:
 
     def _ask(self, stage: Stage, requests: dict[int, bytes], now: float) -> list[Outgoing]:
         self._stage, self._waiting, self._answered = stage, requests, set()
-        self._began, self._resend = now, Backoff.within(now, self._deadline_s, crowd=self._crowd)
+        self._began, self._resend = (
+            now,
+            Backoff.within(now, self._deadline_s, crowd=self._recipients),
+        )
         return self.requests()
 
-    def _shares_for(self, seat: int) -> bytes:
-        boxes = {peer: sent[seat] for peer, sent in self._shares.items() if peer != seat}
-        return self._seal("mask", Shares(boxes), self._name(seat))
+    def _shares_for(self, index: int) -> bytes:
+        boxes = {peer: sent[index] for peer, sent in self._shares.items() if peer != index}
+        return self._seal("mask", Shares(boxes), self._name(index))
 
     def _seal(self, stage: Stage, body: WireStruct, to: str = EVERYONE) -> bytes:
-        kind: Kind = STAGES[stage][0]
-        me = self._identity
-        return seal(me, Header(kind, me.epoch, self._number, self._hash, me.name, to), encode(body))
+        own = self._identity
+        header = Header(STAGES[stage][0], own.epoch, self._number, self._hash, own.name, to)
+        return seal(own, header, encode(body))
 
-    def _name(self, seat: int) -> str:
-        return self._members[seat].certificate.name
+    def _name(self, index: int) -> str:
+        return self._members[index].certificate.name
 
 
 _TAKE = {
@@ -253,27 +259,29 @@ _TAKE = {
 
 
 def form_groups(candidates: Sequence[Candidate], group_size: int) -> list[list[Candidate]]:
-    """Even groups of at most `group_size` that place the most gateways on their own terms."""
+    """Form even groups of at most `group_size` that meet the most gateways' `min_cohort`."""
     best: list[list[Candidate]] = []
     shuffled = SystemRandom().sample(candidates, len(candidates))
-    for least in sorted({each.advert.min_cohort for each in candidates}):
-        willing = [each for each in shuffled if each.advert.min_cohort <= least]
-        if least > min(group_size, len(willing)):
+    for least in sorted({each.keys.min_cohort for each in candidates}):
+        eligible = [each for each in shuffled if each.keys.min_cohort <= least]
+        if least > min(group_size, len(eligible)):
             continue
-        count = -(-len(willing) // group_size)
-        if len(willing) // count < least:  # one group fewer, all full, and a few left over
+        count = -(-len(eligible) // group_size)
+        if len(eligible) // count < least:  # one group fewer, all full, and a few left over
             count -= 1
-            willing = willing[: count * group_size]
-        if len(willing) > sum(map(len, best)):
-            best = [willing[first::count] for first in range(count)]
+            eligible = eligible[: count * group_size]
+        if len(eligible) > sum(map(len, best)):
+            best = [eligible[first::count] for first in range(count)]
     return best
 
 
 class SecAggServer:
-    """It takes verified messages and the time, and returns mail. Inviting is the caller's job.
+    """Runs one round: it takes verified messages and the time, and returns messages to send.
+
+    The caller sends the invitations.
 
     Attributes:
-        awaited: The invited who have neither advertised nor declined, while there is time.
+        awaited: Invited gateways that have neither advertised nor declined, until the deadline.
     """
 
     def __init__(
@@ -296,12 +304,11 @@ class SecAggServer:
         self._candidates: dict[str, Candidate] = {}
         self._absent: dict[str, str] = {}
         self._groups: list[SecAggGroup] = []
-        self._running: set[SecAggGroup] = set()
         self._group_of: dict[str, SecAggGroup] = {}
 
     @property
     def finished(self) -> bool:
-        return not self.awaited and not self._running
+        return not self.awaited and all(group.finished for group in self._groups)
 
     @property
     def sums(self) -> list[GroupSum]:
@@ -328,23 +335,22 @@ class SecAggServer:
         if header.kind is not Kind.ADVERTISE_KEYS:
             if name not in self._group_of:
                 raise RefusedError("stale", "an answer from a gateway in no group")
-            group = self._group_of[name]
-            return self._note(group, group.receive(message, now))
-        require(name in self.awaited, "a repeated, late or uninvited advert", "stale")
-        advert = decode(message.body, AdvertiseKeys)
-        require(advert.announcement == self._announced, "an advert for another task")
-        if advert.revocations > self._announcement.revocations:
-            # Its peers would refuse the roster, so it would take its whole group down.
+            return self._group_of[name].receive(message, now)
+        require(name in self.awaited, "a repeated, late or uninvited advertisement", "stale")
+        keys = decode(message.body, AdvertiseKeys)
+        require(keys.announcement == self._announced, "keys advertised for another task")
+        if keys.revocations > self._announcement.revocations:
+            # Its peers would refuse the roster, and the whole group would fail.
             return self.drop(name, "it holds a later revocation list than the round's", now)
         seconds: dict[Stage, float] = {"advertise": now - self._began}
-        self._candidates[name] = Candidate(sender, box, advert, message.wire, seconds)
+        self._candidates[name] = Candidate(sender, box, keys, message.wire, seconds)
         self.awaited.remove(name)
         return [] if self.awaited else self._form_groups(now)
 
     def drop(self, name: str, reason: str, now: float) -> list[Outgoing]:
-        """Go on without a gateway."""
+        """Continue without a gateway."""
         if group := self._group_of.get(name):
-            return self._note(group, group.drop(name, reason, now))
+            return group.drop(name, reason, now)
         if not self.awaited or not (name in self.awaited or name in self._candidates):
             return []
         self._candidates.pop(name, None)
@@ -357,38 +363,32 @@ class SecAggServer:
             self._absent |= dict.fromkeys(self.awaited, "no answer at the advertise stage")
             self.awaited.clear()
             return self._form_groups(now)
-        return [mail for group in self._groups for mail in self._note(group, group.tick(now))]
+        return [message for group in self._groups for message in group.tick(now)]
 
     def requests(self) -> list[Outgoing]:
         """Every request after the invitations that is still unanswered."""
-        return [mail for group in self._groups for mail in group.requests()]
+        return [message for group in self._groups for message in group.requests()]
 
     def _form_groups(self, now: float) -> list[Outgoing]:
         everyone, size = list(self._candidates.values()), self._group_size
-        # Small groups are for isolating poisoners. Those who insist on more company keep each
-        # other's, and cannot enlarge anyone else's group.
-        wary = [each for each in everyone if each.advert.min_cohort > size]
-        for members in form_groups(everyone, size) + form_groups(wary, _WARY_GROUP):
+        # Small groups isolate poisoners. Gateways with a larger `min_cohort` are grouped together,
+        # so they cannot enlarge any other group.
+        larger = [each for each in everyone if each.keys.min_cohort > size]
+        for members in form_groups(everyone, size) + form_groups(larger, _LARGER_GROUP_SIZE):
             group = SecAggGroup(
                 self._identity,
                 self._announcement.round,
                 self._task,
                 members,
                 stage_deadline_s=self._stage_deadline_s,
-                crowd=len(self._candidates),
+                recipients=len(self._candidates),
             )
             self._groups.append(group)
             self._group_of |= {member.certificate.name: group for member in members}
         for name, candidate in self._candidates.items():
             if name not in self._group_of:
                 candidate.left_out = (
-                    f"no group of at least {candidate.advert.min_cohort} had room for it:"
+                    f"no group of at least {candidate.keys.min_cohort} had room for it:"
                     f" {len(self._candidates)} answered, for groups of up to {self._group_size}"
                 )
-        self._running = set(self._groups)
-        return [mail for group in self._groups for mail in group.start(now)]
-
-    def _note(self, group: SecAggGroup, mail: list[Outgoing]) -> list[Outgoing]:
-        if group.finished:
-            self._running.discard(group)
-        return mail
+        return [message for group in self._groups for message in group.start(now)]

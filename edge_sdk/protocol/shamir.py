@@ -1,4 +1,4 @@
-"""Shamir's sharing of 32-byte secrets (CACM 22(11), 1979). Seat i holds the value at i + 1."""
+"""Shamir's secret sharing (CACM 22(11), 1979) of 32 bytes. Share i is the value at x = i + 1."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -10,12 +10,12 @@ SHARE_BYTES = 33
 _DRAW_BYTES = 48  # 128 spare bits make the bias of reducing a draw negligible
 
 
-def split(secret: bytes, *, seats: int, threshold: int) -> list[bytes]:
-    """One share a seat. Any `threshold` of them give the secret, and fewer give nothing."""
+def split(secret: bytes, *, count: int, threshold: int) -> list[bytes]:
+    """Make `count` shares. Any `threshold` of them give the secret, and fewer reveal nothing."""
     draws = [random(_DRAW_BYTES) for _ in range(threshold - 1)]
     coefficients = [int.from_bytes(each, "big") % PRIME for each in (*draws, secret)]
     shares = []
-    for x in range(1, seats + 1):
+    for x in range(1, count + 1):
         y = 0
         for coefficient in coefficients:
             y = y * x + coefficient
@@ -24,10 +24,10 @@ def split(secret: bytes, *, seats: int, threshold: int) -> list[bytes]:
 
 
 class Combiner:
-    """Rebuilds any number of secrets from the shares of one set of seats."""
+    """Reconstructs secrets by Lagrange interpolation, from the shares at fixed indexes."""
 
-    def __init__(self, seats: Sequence[int]) -> None:
-        points = [seat + 1 for seat in seats]
+    def __init__(self, indexes: Sequence[int]) -> None:
+        points = [index + 1 for index in indexes]
         self._weights = [
             prod(other for other in points if other != x)
             * pow(prod(other - x for other in points if other != x), -1, PRIME)
@@ -36,7 +36,7 @@ class Combiner:
         ]
 
     def combine(self, shares: Iterable[bytes]) -> bytes:
-        """Shares go in the order of the seats. Wrong ones give a wrong secret: check it."""
+        """Take shares in the order of the indexes. Wrong shares give a wrong secret: check it."""
         terms = zip(self._weights, shares, strict=True)
         secret = sum(weight * int.from_bytes(share, "big") for weight, share in terms) % PRIME
         return secret.to_bytes(SHARE_BYTES, "big")[1:]

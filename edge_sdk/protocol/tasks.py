@@ -1,8 +1,7 @@
-"""What a round asks of each gateway, what a gateway gives, and what the coordinator gets."""
+"""A round's task, a gateway's contribution to it, and the sum that the coordinator receives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import isfinite
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 
 class Task(Struct, frozen=True):
-    """One round's question. It travels encrypted, and all in a group are sure to see the same.
+    """What one round computes. It travels encrypted, and a group verifies that all saw the same.
 
     The protocol does not read `kind`, `settings` or `model`.
 
@@ -19,10 +18,10 @@ class Task(Struct, frozen=True):
         update_size: Length of each gateway's update; 0 for a task of counts alone.
         scale: Each coordinate of an update is clipped to ±`scale`.
         counts_size: Length of each gateway's counts.
-        ring_bits: Bits for a coordinate on the wire. Groups of more than 20 always use 16.
-        noise: For site-level privacy. Above 0, each update is cut to the Euclidean length `scale`
+        ring_bits: Bits per coordinate on the wire. Groups of more than 20 always use 16.
+        noise: For site-level privacy. Above 0, each update is clipped to the L2 norm `scale`
             instead, and a group's sum, in 32 bits, carries noise of at least `noise` * `scale`.
-            Every member adds its share, whatever its own settings, so the others can count on it.
+            Every member adds its share, whatever its own settings, so the others can rely on it.
     """
 
     kind: str
@@ -38,7 +37,7 @@ class Task(Struct, frozen=True):
         if min(self.update_size, self.counts_size) < 0:
             raise ValueError("a task's sizes cannot be negative")
         # The bounds keep every step of quantisation finite in float32.
-        if not (isfinite(self.scale) and 1e-30 <= self.scale <= 1e30):
+        if not 1e-30 <= self.scale <= 1e30:
             raise ValueError(f"a task's scale must lie between 1e-30 and 1e30, not {self.scale}")
         if self.noise and not 0.01 <= self.noise <= 1e4:
             raise ValueError(f"a task's noise must be 0, or from 0.01 to 10,000, not {self.noise}")

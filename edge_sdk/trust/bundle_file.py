@@ -1,8 +1,8 @@
-"""The signed container of a bundle, the `.fwb` file.
+"""Signs and verifies the `.fwb` file, the container of a bundle.
 
-    magic (8 bytes) | format version (2) | heading length (2) | heading | payload | signature (64)
+    magic (8 bytes) | format version (2) | header length (2) | header | payload | signature (64)
 
-Numbers are big-endian. The heading holds the signer's certificate, which gives the fleet and the
+Numbers are big-endian. The header holds the signer's certificate, which gives the fleet and the
 epoch, and the release number. The signature covers every byte before it.
 """
 
@@ -31,15 +31,11 @@ class _BundleHeader(WireStruct, frozen=True):
 
 @dataclass(frozen=True)
 class Release:
-    """An opened container."""
+    """The verified contents of a container."""
 
     signer: Certificate
     number: int
     payload: bytes
-
-    @property
-    def fleet(self) -> str:
-        return self.signer.fleet
 
     @property
     def epoch(self) -> int:
@@ -51,8 +47,8 @@ class Release:
 
 
 def sign_release(identity: Identity, number: int, payload: bytes) -> bytes:
-    heading = encode(_BundleHeader(identity.certificate, number))
-    signed = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(heading)) + heading + payload
+    header = encode(_BundleHeader(identity.certificate, number))
+    signed = _PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header)) + header + payload
     return signed + identity.sign("release", signed)
 
 
@@ -66,7 +62,7 @@ def open_release(
     signer has since been revoked is not checked here.
 
     Raises:
-        BundleError: It is not a bundle, is damaged, is too new, or has the wrong signer.
+        BundleError: The data is not a bundle, is damaged, is too new, or has the wrong signer.
     """
     if len(data) < _PREFIX.size + 64 or not data.startswith(_MAGIC):
         raise BundleError("not a fedward bundle")
@@ -74,12 +70,12 @@ def open_release(
     check_format("the bundle", version, FORMAT_VERSION, BundleError)
     signed, signature, start = data[:-64], data[-64:], _PREFIX.size + length
     try:
-        heading = decode(signed[_PREFIX.size : start], _BundleHeader)
+        header = decode(signed[_PREFIX.size : start], _BundleHeader)
     except RefusedError as error:
-        raise BundleError("the bundle is damaged: its heading cannot be read") from error
-    signer = heading.signer
+        raise BundleError("the bundle is damaged: its header cannot be read") from error
+    signer = header.signer
     if not is_signed(signer.sign_key, signature, "release", signer.fleet, signed):
         raise BundleError("the bundle is damaged: its signature does not match")
     if authority is not None and not (signer.role == role and signer.is_from(authority)):
         raise BundleError(f"the bundle is not signed by a {role} that this authority certified")
-    return Release(signer, heading.number, signed[start:])
+    return Release(signer, header.number, signed[start:])

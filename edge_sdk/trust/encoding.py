@@ -1,9 +1,9 @@
-"""MessagePack for the protocol's structs, and the field types that they share."""
+"""Encodes and validates the protocol's structs, and defines the field types that they share."""
 
 from hashlib import sha256
 from typing import Annotated, TypeVar
 
-from msgspec import DecodeError, Meta, Struct, msgpack
+from msgspec import DecodeError, Meta, Struct, json, msgpack
 
 from edge_sdk.trust.refusal import RefusedError
 
@@ -22,17 +22,17 @@ encode = msgpack.encode
 
 
 class WireStruct(Struct, frozen=True, array_like=True, omit_defaults=True):
-    """A struct that travels without its field names."""
+    """A struct that is encoded as an array, so the order of its fields is its format."""
 
 
-def decode(untrusted: bytes, shape: type[T]) -> T:
-    """Parse and validate, or raise `RefusedError`."""
+def decode(untrusted: bytes, shape: type[T], *, as_json: bool = False) -> T:
+    """Parse and validate MessagePack, or a ledger entry's JSON, or raise `RefusedError`."""
     try:
-        return msgpack.decode(untrusted, type=shape)
+        return (json.decode if as_json else msgpack.decode)(untrusted, type=shape)
     except (DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RefusedError("malformed", f"malformed {shape.__name__}: {error}") from error
 
 
 def digest(*parts: object) -> bytes:
-    """SHA-256 of several values, framed so that no two lists of them run together."""
+    """SHA-256 of several values, framed so that different lists never encode alike."""
     return sha256(encode(parts)).digest()

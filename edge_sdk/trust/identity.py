@@ -1,4 +1,4 @@
-"""Keys, the certificates that name them, and the authority that signs and revokes those."""
+"""Keys, certificates and revocation lists, and the authority that signs them."""
 
 import re
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ _UNSIGNED = bytes(64)
 
 
 def _statement(purpose: Purpose, fleet: str, data: bytes) -> bytes:
-    # The NULs set these apart from ledger checkpoints, which are signed as plain text.
+    # The NULs separate this domain from ledger checkpoints, which are signed as plain text.
     return f"\0fedward 1\0{purpose}\0{fleet}\0".encode() + sha256(data).digest()
 
 
@@ -40,7 +40,7 @@ def is_signed(key: bytes, signature: bytes, purpose: Purpose, fleet: str, data: 
 
 
 def _content(signed: WireStruct) -> bytes:
-    """All of a record but its last field, the signature."""
+    """The signed part of a record: every field but the last, which is the signature."""
     return encode(astuple(signed)[:-1])
 
 
@@ -65,7 +65,7 @@ class Keys:
         return self.signing.sign(_statement(purpose, fleet, data)).signature
 
     def request(self, name: str) -> "CertificateRequest":
-        """Ask to be certified as `name`. The request holds nothing secret."""
+        """Make a request to be certified as `name`. It holds nothing secret."""
         public = bytes(self.signing.verify_key), bytes(self.boxing.public_key)
         draft = CertificateRequest(check_name(name), *public, _UNSIGNED)
         return replace(draft, signature=self.sign("request", "", _content(draft)))
@@ -81,10 +81,10 @@ class CertificateRequest(WireStruct, frozen=True):
 
 
 class Certificate(WireStruct, frozen=True):
-    """The authority's word that these keys speak for this name.
+    """The authority's signed statement that these keys belong to this name.
 
-    A coordinator's `epoch` orders all that it signs. A gateway's counts the keys certified
-    under its name, so that a new key displaces the old.
+    A coordinator's `epoch` orders everything that it signs. A gateway's `epoch` counts the keys
+    certified under its name, so that a new key replaces the old one.
     """
 
     fleet: Name
@@ -139,7 +139,7 @@ class Identity:
 
 
 class Trust:
-    """Whom one party believes: those certified by its authority and not since revoked."""
+    """Checks that certificates are from one fleet's authority and have not been revoked."""
 
     def __init__(self, authority: bytes, fleet: str) -> None:
         self._authority, self._fleet = authority, fleet

@@ -1,4 +1,7 @@
-"""An append-only Merkle log, hashed and proved as in RFC 6962, section 2.1."""
+"""An append-only Merkle log (RFC 6962, section 2.1) and its signed checkpoints.
+
+A checkpoint is in the C2SP formats signed-note and tlog-checkpoint.
+"""
 
 import re
 from base64 import b64decode, b64encode
@@ -59,7 +62,7 @@ class Frontier:
 
 
 class MerkleTree:
-    """A log that can prove things about any of its past sizes. It keeps 64 bytes an entry."""
+    """A log that gives roots and proofs for any of its past sizes. It keeps 64 bytes per entry."""
 
     def __init__(self, entries: Iterable[bytes] = ()) -> None:
         self.frontier = Frontier()
@@ -132,7 +135,7 @@ def is_included(entry: bytes, index: int, size: int, root: bytes, proof: Sequenc
 def is_consistent(
     old_size: int, old_root: bytes, size: int, root: bytes, proof: Sequence[bytes]
 ) -> bool:
-    """Whether `proof` shows that the old log is the beginning of the new one."""
+    """Whether `proof` shows that the old log is a prefix of the new one."""
     path = _consistency_path(old_size, size)
     if old_size > size or len(proof) != len(path):
         return False
@@ -151,36 +154,36 @@ def is_consistent(
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A log's state, and the signed `note` that vouches for it."""
+    """A log's size and root, and the signed `note` that states them."""
 
     size: int
     root: bytes
     note: str
 
 
-def origin(keeper: Certificate) -> str:
+def origin(owner: Certificate) -> str:
     """The name of a party's log, and of the key that signs it."""
-    return f"fedward/{keeper.fleet}/{keeper.name}/{keeper.epoch}"
+    return f"fedward/{owner.fleet}/{owner.name}/{owner.epoch}"
 
 
-def verifier_key(keeper: Certificate) -> str:
+def verifier_key(owner: Certificate) -> str:
     """The key in the form that other transparency-log tools take."""
-    name, key = origin(keeper), keeper.sign_key
+    name, key = origin(owner), owner.sign_key
     return f"{name}+{_key_id(name, key).hex()}+{b64encode(_ED25519 + key).decode()}"
 
 
-def sign_checkpoint(keeper: Identity, size: int, root: bytes) -> Checkpoint:
-    name = origin(keeper.certificate)
+def sign_checkpoint(owner: Identity, size: int, root: bytes) -> Checkpoint:
+    name = origin(owner.certificate)
     text = f"{name}\n{size}\n{b64encode(root).decode()}\n"
-    signature = keeper.keys.signing.sign(text.encode()).signature
-    stamp = b64encode(_key_id(name, keeper.certificate.sign_key) + signature).decode()
-    return Checkpoint(size, root, f"{text}\n— {name} {stamp}\n")
+    signature = owner.keys.signing.sign(text.encode()).signature
+    tagged = b64encode(_key_id(name, owner.certificate.sign_key) + signature).decode()
+    return Checkpoint(size, root, f"{text}\n— {name} {tagged}\n")
 
 
-def open_checkpoint(note: str, keeper: Certificate) -> Checkpoint:
-    """Read a checkpoint of `keeper`'s log, or raise `RefusedError`."""
-    name = origin(keeper)
-    match = _TEXT.fullmatch(open_note(note, name, keeper.sign_key))
+def open_checkpoint(note: str, owner: Certificate) -> Checkpoint:
+    """Read a checkpoint of `owner`'s log, or raise `RefusedError`."""
+    name = origin(owner)
+    match = _TEXT.fullmatch(open_note(note, name, owner.sign_key))
     if not match or match[1] != name:
         raise RefusedError("malformed", f"the note is not a checkpoint of {name}")
     return Checkpoint(int(match[2]), b64decode(match[3]), note)
@@ -195,7 +198,7 @@ def open_note(note: str, name: str, key: bytes) -> str:
         if line.startswith(f"— {name} "):
             with suppress(ValueError):
                 ours.append(b64decode(line.split(" ", 2)[2], validate=True))
-    ours = [stamp[4:] for stamp in ours if stamp.startswith(key_id)]
+    ours = [tagged[4:] for tagged in ours if tagged.startswith(key_id)]
     require(ours, f"the checkpoint is not signed by {name}", "signature")
     try:
         for signature in ours:

@@ -1,4 +1,4 @@
-"""Why a message was dropped."""
+"""The reasons for refusing a message, and the counter of refusals."""
 
 import logging
 from collections import Counter
@@ -14,7 +14,7 @@ Reason = Literal[
     "oversized",  # larger than any honest party sends
     "version",  # of another protocol version
     "malformed",  # cannot be parsed or decrypted
-    "stranger",  # from nobody whom the authority certified for that role
+    "stranger",  # the authority did not certify the sender for that role
     "revoked",
     "signature",
     "misaddressed",  # meant for another party
@@ -25,7 +25,7 @@ Reason = Literal[
 
 
 class RefusedError(ProtocolError):
-    """A message that changes nothing. `reason` is the counter that it goes under."""
+    """A message was refused and changed nothing. It is counted under `reason`."""
 
     def __init__(self, reason: Reason, detail: str) -> None:
         super().__init__(detail)
@@ -46,7 +46,7 @@ class Refusals(Counter[Reason]):
         log.log(level, "%s refused a message: %s", self._party, one_line(str(error)))
 
 
-def require(condition: object, otherwise: str, reason: Reason = "forbidden") -> None:
-    """Refuse the message in hand unless `condition` holds."""
+def require(condition: object, detail: str, reason: Reason = "forbidden") -> None:
+    """Raise `RefusedError` with this detail and reason unless `condition` holds."""
     if not condition:
-        raise RefusedError(reason, otherwise)
+        raise RefusedError(reason, detail)

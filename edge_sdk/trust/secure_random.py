@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 def secret_rng() -> np.random.Generator:
-    """For choosing which rows a histogram covers. Never for noise: PCG is no cipher."""
+    """A generator for choosing rows. Never use it for noise: PCG is not cryptographic."""
     return np.random.default_rng(int.from_bytes(random(32), "big"))
 
 

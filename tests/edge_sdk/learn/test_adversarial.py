@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from bench.benchmarks.evasion import pgd
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.grid import MISSING
 from edge_sdk.features.schema import histograms
@@ -16,8 +17,8 @@ RANKS, ATTACK = Ranks(TABLE, histograms(ROWS.cells)), ROWS.labels > 0
 
 def attacked(radius, steps, network=NETWORK, weights=WEIGHTS, encoder=ENCODER):
     """The attacked rows, and how far each one's log-odds are on the right side."""
-    cells = Perturber(network, encoder, RANKS, radius).perturb(
-        weights, ROWS.cells, ATTACK, steps=steps
+    cells = pgd(
+        Perturber(network, encoder, RANKS, radius), weights, ROWS.cells, ATTACK, steps=steps
     )
     return cells, np.where(ATTACK, 1, -1) * network.logits(weights, encoder.encode(cells))[:, 0]
 

@@ -28,13 +28,13 @@ from tests.edge_sdk.protocol.fleets import names, task, wired
 
 
 class Script:
-    """Asks whatever it likes. Each step returns the answers, by gateway."""
+    """Sends any request that a test gives it. Each step returns the answers, by gateway."""
 
     def __init__(self, count, **settings):
         self.fleet = wired(count, **settings)
         self.me, self.names, self.heard = self.fleet.identity, names(count), []
         self.fleet.carry = lambda packet: self.heard.append(Envelope.parse(packet.wire)) or []
-        self.adverts, self.groups, self.seats, self.boxes = {}, {}, {}, {}
+        self.advertisements, self.groups, self.indexes, self.boxes = {}, {}, {}, {}
 
     def _tell(self, name, *wires):
         self.fleet.now += 1
@@ -64,14 +64,16 @@ class Script:
         announcement = Announcement(1, 1, shipment.blob, 1e3, head.note, 0)
         for name in to:
             mail = shipment.send(GatewaySession(self.me, self.fleet.identities[name].certificate))
-            self.adverts[name] = self._tell(name, *(wire for _, wire in mail))
+            self.advertisements[name] = self._tell(name, *(wire for _, wire in mail))
 
     def entries(self, members):
-        return [(self.fleet.identities[n].certificate, self.adverts[n].wire) for n in members]
+        return [
+            (self.fleet.identities[n].certificate, self.advertisements[n].wire) for n in members
+        ]
 
     def forge(self, identity, like, **changes):
         """An entry for a party whose keys the coordinator holds."""
-        original = self.adverts[like]
+        original = self.advertisements[like]
         keys = {"share_key": b"\1" * 32, "mask_key": b"\2" * 32} | changes
         body = encode(replace(decode(original.body, AdvertiseKeys), **keys))
         header = replace(original.header, sender=identity.name)
@@ -83,12 +85,12 @@ class Script:
         answers = self.ask(to, Kind.ROSTER, roster)
         for name, answer in answers.items():
             if answer and answer.header.kind is Kind.SHARES:
-                self.seats[name] = [certificate.name for certificate, _ in entries].index(name)
+                self.indexes[name] = [certificate.name for certificate, _ in entries].index(name)
                 self.boxes[name] = decode(answer.body, Shares).boxes
         return answers
 
     def shares_for(self, name, sharers):
-        return {self.seats[s]: self.boxes[s][self.seats[name]] for s in sharers if s != name}
+        return {self.indexes[s]: self.boxes[s][self.indexes[name]] for s in sharers if s != name}
 
     def sharers(self, to, sharers):
         return {
@@ -97,7 +99,9 @@ class Script:
         }
 
     def survivors(self, to, survivors):
-        return self.ask(to, Kind.SURVIVORS, Survivors(frozenset(self.seats[n] for n in survivors)))
+        return self.ask(
+            to, Kind.SURVIVORS, Survivors(frozenset(self.indexes[n] for n in survivors))
+        )
 
     def unmask(self, to, confirmations):
         return self.ask(to, Kind.CONFIRMATIONS, Confirmations(tuple(c.wire for c in confirmations)))
@@ -126,7 +130,7 @@ def test_the_script_can_finish_a_round_when_it_is_honest():
     reveals = it.unmask(it.names, it.survivors(it.names, it.names).values())
     shares = [it.read(reveals[name], Reveal).shares[0] for name in it.names[:3]]
     seed = shamir.Combiner([0, 1, 2]).combine(shares)
-    assert seed_hash(seed) == decode(it.adverts["g00"].body, AdvertiseKeys).seed_hash
+    assert seed_hash(seed) == decode(it.advertisements["g00"].body, AdvertiseKeys).seed_hash
 
 
 def test_a_different_model_for_one_gateway():
@@ -139,7 +143,7 @@ def test_a_different_model_for_one_gateway():
 def test_a_second_model_in_one_round():
     it = Script(3).honest_until("share")
     it.invite(["g00"], b"another")
-    assert it.adverts["g00"] is None
+    assert it.advertisements["g00"] is None
 
 
 @pytest.mark.parametrize(("min_cohort", "roster"), [(3, 1), (3, 2), (5, 4)])
@@ -174,8 +178,8 @@ def test_the_coordinator_posing_as_a_gateway():
 
 def test_a_real_certificate_with_the_coordinators_keys_in_its_advert():
     it = Script(3).honest_until("share")
-    _, advert = it.forge(Authority.create("wired").enrol("g02"), like="g02")
-    entries = [*it.entries(["g00", "g01"]), (it.fleet.identities["g02"].certificate, advert)]
+    _, advertisement = it.forge(Authority.create("wired").enrol("g02"), like="g02")
+    entries = [*it.entries(["g00", "g01"]), (it.fleet.identities["g02"].certificate, advertisement)]
     it.assert_refused(it.roster(["g00"], entries), "g02 did not sign")
 
 
@@ -196,7 +200,7 @@ def test_a_revocation_list_withheld_from_one_gateway():
 @pytest.mark.parametrize("top_bit", [0, 128])
 def test_an_accomplice_that_copies_a_key(top_bit):
     it = Script(3).honest_until("share")
-    key = decode(it.adverts["g01"].body, AdvertiseKeys).mask_key
+    key = decode(it.advertisements["g01"].body, AdvertiseKeys).mask_key
     copy = it.forge(
         it.fleet.identities["g02"], "g02", mask_key=key[:31] + bytes([key[31] ^ top_bit])
     )
@@ -211,7 +215,7 @@ def test_an_accomplice_with_a_weak_key():
 
 def test_an_advert_from_another_round():
     it = Script(3).honest_until("share")
-    old, peer = it.adverts["g02"], it.fleet.identities["g02"]
+    old, peer = it.advertisements["g02"], it.fleet.identities["g02"]
     entry = peer.certificate, seal(peer, replace(old.header, number=7), old.body)
     it.assert_refused(it.roster(["g00"], [*it.entries(["g00", "g01"]), entry]), "another round")
 
@@ -263,7 +267,7 @@ def test_a_cohort_lowered_after_the_upload_is_refused_by_the_peers():
 
 
 def test_different_survivors_for_different_gateways():
-    # Those who think g00 alive would give its seed, and the others its mask key.
+    # Gateways told that g00 survived would reveal its seed, and the others its mask key.
     it = Script(7).honest_until("confirm")
     alive = it.survivors(it.names[:4], it.names)
     dropped = it.survivors(it.names[4:], it.names[1:])
@@ -277,9 +281,9 @@ def test_accomplices_that_confirm_both_lists_cannot_make_two_quorums():
     dropped = list(it.survivors(it.names[3:5], it.names[1:]).values())
     for name in it.names[5:]:  # ⌊7/3⌋ of them
         header, accomplice = replace(alive[0].header, sender=name), it.fleet.identities[name]
-        for signed, seats in ((alive, range(7)), (dropped, range(1, 7))):
+        for signed, indexes in ((alive, range(7)), (dropped, range(1, 7))):
             signed.append(
-                Envelope.parse(seal(accomplice, header, survivors_hash(frozenset(seats))))
+                Envelope.parse(seal(accomplice, header, survivors_hash(frozenset(indexes))))
             )
     it.assert_refused(it.unmask(it.names[3:5], dropped), "4 gateways that confirmed")
     assert it.unmask(["g01"], alive)["g01"].header.kind is Kind.REVEAL
@@ -288,7 +292,7 @@ def test_accomplices_that_confirm_both_lists_cannot_make_two_quorums():
 def test_one_confirmation_counted_three_times():
     it = Script(4).honest_until("confirm")
     confirmations = it.survivors(it.names, it.names)
-    it.assert_refused(it.unmask(["g00"], [confirmations["g01"]] * 3), "a confirmation twice")
+    it.assert_refused(it.unmask(["g00"], [confirmations["g01"]] * 3), "a repeated confirmation")
 
 
 def test_an_unmask_request_before_any_confirmation():
@@ -313,4 +317,4 @@ def test_a_restart_does_not_let_a_round_be_run_twice():
     it = Script(3).honest_until("confirm")
     it.fleet.start_gateway("g00")
     it.invite(["g00"])
-    it.assert_refused({"g00": it.adverts["g00"]}, "restarted")
+    it.assert_refused({"g00": it.advertisements["g00"]}, "restarted")

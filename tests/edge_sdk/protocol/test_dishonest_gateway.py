@@ -28,7 +28,7 @@ def false_shares(body):
 
 
 def unopenable_shares(body):
-    return encode(Shares({seat: box[::-1] for seat, box in decode(body, Shares).boxes.items()}))
+    return encode(Shares({index: box[::-1] for index, box in decode(body, Shares).boxes.items()}))
 
 
 @pytest.mark.parametrize(

@@ -163,14 +163,14 @@ def test_a_masked_vector_looks_like_noise_even_to_the_coordinator():
 
 
 @given(st.binary(min_size=32, max_size=32), st.permutations(range(9)))
-def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not(secret, seats):
-    shares = shamir.split(secret, seats=9, threshold=7)
+def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not(secret, indexes):
+    shares = shamir.split(secret, count=9, threshold=7)
 
     def rebuilt(chosen):
-        return shamir.Combiner(chosen).combine(shares[seat] for seat in chosen)
+        return shamir.Combiner(chosen).combine(shares[index] for index in chosen)
 
-    assert rebuilt(seats[:7]) == secret
-    assert rebuilt(seats[:6]) != secret
+    assert rebuilt(indexes[:7]) == secret
+    assert rebuilt(indexes[:6]) != secret
 
 
 def test_the_modulus_is_prime():

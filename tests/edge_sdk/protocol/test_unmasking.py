@@ -18,7 +18,7 @@ def test_the_secret_that_a_round_reveals_leaves_an_upload_masked(said_to_survive
     it = Script(4).honest_until("mask")
     upload, peers = it.sharers(it.names, it.names)["g00"], it.names[1:]
     own = it.fleet.members["g00"]._round.client
-    secrets = {"seed": own._seed, "key": bytes(own._mask_key)}
+    secrets = {"seed": own._self_mask_seed, "key": bytes(own._mask_key)}
     survivors = it.names if said_to_survive else peers
     reveals = it.unmask(peers, it.survivors(peers, survivors).values())
     shares = [it.read(reveals[name], Reveal).shares[0] for name in peers]
@@ -31,9 +31,9 @@ def test_the_secret_that_a_round_reveals_leaves_an_upload_masked(said_to_survive
         if seed:
             vector.mask(seed, subtract=True)
         for name in peers if key else ():
-            advert = decode(it.adverts[name].body, AdvertiseKeys)
-            where = advert.announcement, it.groups[name], ("g00", name)
-            vector.mask(pair_seed(key, advert.mask_key, *where), subtract=True)
+            keys = decode(it.advertisements[name].body, AdvertiseKeys)
+            where = keys.announcement, it.groups[name], ("g00", name)
+            vector.mask(pair_seed(key, keys.mask_key, *where), subtract=True)
         return np.mean(abs(vector.read(()).update - contribution("g00").update) < 1.5)
 
     assert share_right(**secrets) == 1

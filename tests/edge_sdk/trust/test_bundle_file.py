@@ -12,7 +12,7 @@ BUNDLE = sign_release(COORDINATOR, 7, b"payload")
 
 def test_a_release_opens():
     release = open_release(BUNDLE, AUTHORITY.public_key)
-    assert (release.fleet, release.id, release.payload) == ("ward", (1, 7), b"payload")
+    assert (release.signer.fleet, release.id, release.payload) == ("ward", (1, 7), b"payload")
 
 
 def test_any_changed_or_missing_byte_is_refused_even_without_the_authority():
