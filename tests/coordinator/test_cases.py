@@ -23,7 +23,7 @@ def opened(tmp_path):
     """The cases and their ledger."""
     with open_database(path := tmp_path / "coordinator.db") as database:
         ledger = Ledger(database, Authority.create("ward").enrol("coordinator", "coordinator"))
-        with closing(Cases(ledger, path, lambda: 2)) as cases:
+        with closing(Cases(ledger, path, lambda: 3)) as cases:
             yield cases, ledger
 
 
@@ -100,9 +100,9 @@ def test_an_excuse_does_not_cover_what_an_incident_turns_into(cases, verdict, th
 
 
 def test_the_days_budget_goes_to_the_costliest_referrals(cases):
-    cases.add(Filed("a", incident(n, port=n, cost=float(n))) for n in range(2, 6))
+    cases.add(Filed("a", incident(n, port=n, cost=float(n))) for n in range(2, 7))
     cases.add([Filed("a", incident(1, port=1, cost=1.0, action="intrusion"))])
-    assert [each.over_budget for each in cases.queue()] == [False, False, True, True, False]
+    assert [each.over_budget for each in cases.queue()] == [False] * 3 + [True, True, False]
     cases.answer(cases.queue()[0].id, Answer("benign"))
     assert cases.counts().over_budget == 2
 
