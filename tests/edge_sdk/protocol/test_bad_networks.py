@@ -172,4 +172,4 @@ def idle():
 @given(st.binary(max_size=80))
 def test_no_header_can_raise(idle, header):
     wire = b"\1" + len(header).to_bytes(2, "big") + header + bytes(64)
-    assert idle.hub.receive(wire, 0) == idle.members["g00"].receive(wire, 0) == []
+    assert idle.server.receive(wire, 0) == idle.members["g00"].receive(wire, 0) == []
