@@ -1,1 +1,1 @@
-"""Simulation, reports and timings of the shipped code."""
+"""Simulation, evaluation, the demo and benchmarks of the shipped code."""

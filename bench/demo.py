@@ -1,4 +1,4 @@
-"""A live fleet on this machine: the real coordinator and gateways, watching synthetic wards."""
+"""Runs a real coordinator and real gateways on this machine, with synthetic traffic."""
 
 import socket
 import time
@@ -28,11 +28,12 @@ from edge_sdk.trust.bundle_file import open_release, sign_release
 
 SITES = ("cardiology", "emergency", "intensive-care", "maternity", "oncology", "theatres")
 
-_INFECTED = 5  # devices on each ward
-_BACKLOG_S = 1800  # played at once, so that there are incidents to show
+_INFECTED = 5  # devices per ward
+_BACKLOG_S = 1800  # submitted at the start, so that there are incidents to show
 _LABELLED_FLOWS = 6000
 
-# Minutes in place of days. Each answer starts a process, so rounds are few and long.
+# The schedule runs in minutes instead of days.
+# Each answer starts a process, so rounds are few and long.
 _SCHEDULE = central.Schedule(rest_hours=1 / 6, observe_hours=20 / 3600, retry_s=1)
 _PLAN = Plan(rounds=8, per_round=3, local=LocalTraining(steps=60), momentum=0.3)
 
@@ -42,24 +43,24 @@ def demo(folder: Path, port: int = 0) -> Iterator[Service]:
     """Run the fleet and its console on loopback, with every file under `folder`."""
     with ExitStack() as stack:
         service = stack.enter_context(synthetic_coordinator(folder, port))
-        office = CertificateAuthority.load(folder / "authority")
+        authority = CertificateAuthority.load(folder / "authority")
         requests = [write_request(name, folder / name / "keys")[0] for name in SITES]
-        office.certify(read_requests(requests, office.authority), "gateway", replace=False)
-        # What a maker would put in the firmware, to serve until the fleet has trained its own.
+        authority.certify(read_requests(requests, authority.authority), "gateway", replace=False)
+        # The bundle that a maker would put in the firmware. It runs until the first release.
         factory = open_release(WARD_BUNDLE.read_bytes()).payload
         (folder / "factory.fwb").write_bytes(sign_release(service.identity, 0, factory))
         for seed, name in enumerate(SITES):
             gateway = stack.enter_context(_gateway(folder / name, service, seed))
-            waits = _play(gateway, count(len(SITES) + seed, len(SITES)))
+            waits = _submit_traffic(gateway, count(len(SITES) + seed, len(SITES)))
             stack.enter_context(Worker("ward", waits.__next__, Health()))
         yield service
 
 
 @contextmanager
 def synthetic_coordinator(folder: Path, port: int = 0) -> Iterator[Service]:
-    """A new fleet's coordinator, with a console that says it is synthetic. Port 0 is a free one."""
-    with socket.create_server(("127.0.0.1", port)) as probe:
-        port = probe.getsockname()[1]
+    """A new fleet's coordinator, whose console is marked as synthetic. Port 0 picks a free one."""
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        port = listener.getsockname()[1]
     CertificateAuthority.create("synthetic", folder / "authority").open_epoch(
         folder / "coordinator/keys"
     )
@@ -93,7 +94,7 @@ def _gateway(folder: Path, service: Service, seed: int) -> Gateway:
     )
 
 
-def _play(gateway: Gateway, seeds: Iterator[int]) -> Iterator[float]:
+def _submit_traffic(gateway: Gateway, seeds: Iterator[int]) -> Iterator[float]:
     """Submit each flow once it has ended, as a sensor would, and yield how long to wait."""
     began = time.time() - _BACKLOG_S
     for seed in seeds:
@@ -110,7 +111,7 @@ def _play(gateway: Gateway, seeds: Iterator[int]) -> Iterator[float]:
 
 
 def _traffic(seed: int) -> Batch:
-    """Unlabelled, and with attacks from only a few devices: a queue that one person could work."""
+    """Unlabelled flows with attacks from only a few devices, to keep the review queue short."""
     ward = ward_flows(10_000, seed)
     infected = np.random.default_rng(seed).choice(list(DEVICE_NAMES), _INFECTED, replace=False)
     return select(ward, (ward.pop("label") == BENIGN) | np.isin(ward["src_ip"], infected))

@@ -1,4 +1,4 @@
-"""A whole fleet in one process: real keys, real state machines, a real broker."""
+"""Runs a fleet in one process, with real keys, state machines and a real broker."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ class LocalFleet:
 
     Attributes:
         names: The gateways, in the order of their workers.
-        identity: The coordinator's.
+        identity: The coordinator's identity.
         releases: The last bundle that each gateway has received.
     """
 
@@ -47,10 +47,10 @@ def local_fleet(
 ) -> Iterator[LocalFleet]:
     """Enrol a gateway for each worker under a fresh authority, and wait until all are online.
 
-    The fleet's name is random, so runs that share a broker do not meet.
+    The fleet's name is random, so runs that share a broker do not collide.
 
     Args:
-        broker: With None, the embedded broker on loopback.
+        broker: None starts the embedded broker on loopback.
         threads: How many workers run at once. Small numpy steps are quickest one at a time.
         timeout_s: How long the broker has to accept a first connection.
 

@@ -1,4 +1,4 @@
-"""A whole fleet on one machine: real gateways, keys and broker, from rows to a release."""
+"""Trains a fleet on one machine from labelled rows, and writes its release and report."""
 
 import sqlite3
 import sys
@@ -21,7 +21,8 @@ from bench.report.results import Report, TrainingRound
 from coordinator.releases.release_gate import check_release
 from coordinator.store.records import GateResult
 from coordinator.training.aggregation import total
-from coordinator.training.federation import Federation, Plan, Progress, TrainedModel, Training
+from coordinator.training.federation import Federation, Plan, Progress, Training
+from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.detector import Detector
 from edge_sdk.errors import FleetError
@@ -29,7 +30,7 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.learn.queries import Counts, mean_faithfulness
 from edge_sdk.learn.site import Site
 from edge_sdk.mqtt.broker import Broker
-from edge_sdk.privacy.budget import RowBudget
+from edge_sdk.privacy.budget import RowBudget, SiteBudget
 from edge_sdk.trust.bundle_file import sign_release
 
 
@@ -38,15 +39,17 @@ class Setup:
     """The fleet to simulate.
 
     Attributes:
-        alpha: Of the Dirichlet draw that deals each class to the gateways.
-        epsilon: Each gateway's own setting for record-level privacy.
-        broker: With None, the embedded one.
+        alpha: The concentration of the Dirichlet draw that partitions each class.
+        epsilon: Each gateway's budget for record-level privacy.
+        broker: None starts the embedded broker.
+        site_epsilon: Each gateway's budget for site-level privacy.
     """
 
     gateways: int = 20
     alpha: float = 0.5
     epsilon: float | None = None
     broker: Broker | None = None
+    site_epsilon: float | None = None
 
 
 @dataclass(frozen=True)
@@ -55,42 +58,58 @@ class Outcome:
     training: Training
     rounds: list[TrainingRound]
     evaluation: Counts
-    ruling: GateResult
-    epsilon: float | None  # the most that any row lost
+    gate_result: GateResult
+    epsilon: float | None  # the largest privacy loss of any row
 
 
 @contextmanager
-def dealt_sites(data: Dataset, setup: Setup, seed: int) -> Iterator[list[Site]]:
+def _sites(data: Dataset, setup: Setup, seed: int) -> Iterator[list[Site]]:
     """A site for each gateway, with its share of the training rows and its own privacy budget."""
     with ExitStack() as stack:
 
+        def database() -> sqlite3.Connection:
+            connection = sqlite3.connect(":memory:", check_same_thread=False)
+            return stack.enter_context(closing(connection))
+
         def site(part: Split) -> Site:
-            budget = None
-            if setup.epsilon is not None:
-                database = sqlite3.connect(":memory:", check_same_thread=False)
-                budget = RowBudget(stack.enter_context(closing(database)), setup.epsilon)
-            return Site(data.layout, part.features.cells, part.labels, min_rows=1, budget=budget)
+            rows = None if setup.epsilon is None else RowBudget(database(), setup.epsilon)
+            whole = SiteBudget(database(), setup.site_epsilon) if setup.site_epsilon else None
+            cells, labels = part.features.cells, part.labels
+            return Site(data.layout, cells, labels, min_rows=1, budget=rows, site_budget=whole)
 
         rng = np.random.default_rng(seed)
         yield list(map(site, data.deal(setup.gateways, alpha=setup.alpha, rng=rng)))
 
 
+def _epsilon_spent(sites: Sequence[Site]) -> float | None:
+    """The largest privacy loss of any row or site, or None without differential privacy."""
+    rows = [s.budget.accountant.epsilon(s.budget.most_spent) for s in sites if s.budget]
+    whole = [budget.accountant.epsilon(budget.spent) for s in sites if (budget := s.site_budget)]
+    return max(rows + whole, default=None)
+
+
 def federate(data: Dataset, plan: Plan, setup: Setup = Setup()) -> Outcome:
-    """Deal the training rows to gateways, and run their fleet to its first release."""
+    """Partition the training rows among gateways, and run their fleet to its first release."""
     with (
-        dealt_sites(data, setup, plan.seed) as sites,
+        _sites(data, setup, plan.seed) as sites,
         local_fleet([site.work for site in sites], setup.broker) as fleet,
     ):
-        outcome = run_fleet(fleet, data, plan)
-        losses = [s.budget.accountant.epsilon(s.budget.most_spent) for s in sites if s.budget]
-        return replace(outcome, epsilon=max(losses, default=None))
+        return replace(run_fleet(fleet, data, plan), epsilon=_epsilon_spent(sites))
+
+
+def train_unmasked(data: Dataset, plan: Plan, setup: Setup) -> tuple[Model, float | None]:
+    """The model and the privacy loss of the same training, without masks or a broker."""
+    with _sites(data, setup, plan.seed) as sites:
+        fleet = UnmaskedFleet([site.work for site in sites])
+        trained = Federation(fleet.run, plan).train_model(fleet.names, data.layout, data.classes)
+        return trained.model, _epsilon_spent(sites)
 
 
 def run_fleet(fleet: LocalFleet, data: Dataset, plan: Plan) -> Outcome:
-    """Survey, train, calibrate and release. The gate's ruling is reported, not obeyed."""
+    """Survey, train, calibrate and release. The gate's result is reported but not enforced."""
     federation = Federation(fleet.rounds.run, plan)
     rounds: list[TrainingRound] = []
-    # A log is not redrawn, so it gets few lines.
+    # In a log file each update is a new line, so updates are rare there.
     interval = 0.2 if sys.stderr.isatty() else 10
     with tqdm(total=plan.rounds, desc="training", unit="round", mininterval=interval) as bar:
 
@@ -103,11 +122,13 @@ def run_fleet(fleet: LocalFleet, data: Dataset, plan: Plan) -> Outcome:
         training, model, groups = federation.train_model(
             fleet.names, data.layout, data.classes, on_round=on_round
         )
-    ruling = check_release(model, None, groups, costs=Costs())
+    gate_result = check_release(model, None, groups, costs=Costs())
     fleet.rounds.publish(sign_release(fleet.identity, 1, model.encode()))
     if waiting := fleet.rounds.wait_for_release(fleet.names):
         raise FleetError(f"the release did not reach {waiting[0]}")
-    return Outcome(fleet.releases[fleet.names[0]], training, rounds, total(groups), ruling, None)
+    return Outcome(
+        fleet.releases[fleet.names[0]], training, rounds, total(groups), gate_result, None
+    )
 
 
 def simulate(
@@ -148,7 +169,7 @@ def simulate(
             zip(detector.scorer.features, outcome.evaluation["ranks"].tolist(), strict=True)
         ),
         alerts=scoring.explained_alerts(detector, verdicts, data.test),
-        objections=outcome.ruling.objections,
+        objections=outcome.gate_result.objections,
         epsilon=outcome.epsilon,
     )
     (out / "report.json").write_bytes(msgspec.json.format(msgspec.json.encode(report)))
@@ -176,9 +197,3 @@ def _float_probabilities(training: Training, detector: Detector, cells: Cells) -
         for block in np.array_split(cells, len(cells) // 4096 + 1)
     ]
     return scorer.model.calibration.probability(np.concatenate(logits))
-
-
-def train_unmasked(data: Dataset, plan: Plan, setup: Setup) -> TrainedModel:
-    with dealt_sites(data, setup, plan.seed) as sites:
-        fleet = UnmaskedFleet([site.work for site in sites])
-        return Federation(fleet.run, plan).train_model(fleet.names, data.layout, data.classes)

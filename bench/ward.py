@@ -1,7 +1,7 @@
-"""A synthetic hospital ward: its devices' habits, with generated attacks among them.
+"""Generates a synthetic hospital ward's flows, with attacks, and writes them as a Zeek log.
 
-It exists to show the product at work with no data at hand. Scores on it say nothing about how
-well a detector does on a real network.
+The ward shows the product at work without any data. Scores on it say nothing about how well a
+detector does on a real network.
 """
 
 from datetime import datetime, timezone
@@ -19,9 +19,9 @@ from edge_sdk.text import format_utc
 
 __all__ = ["DEVICE_NAMES", "WARD_BUNDLE", "ward_flows", "write_conn_log", "write_ward"]
 
-_OPENS = datetime(2026, 3, 2, 6, tzinfo=timezone.utc).timestamp()
+_START = datetime(2026, 3, 2, 6, tzinfo=timezone.utc).timestamp()
 _ATTACK_SHARE = 0.2
-_FEWEST_FLOWS = 1000
+_MIN_FLOWS = 1000
 
 WARD_BUNDLE = Path(__file__).with_name("ward.fwb")
 """From `fedward simulate` on the synthetic ward. It is for timing, and protects no real network."""
@@ -34,23 +34,23 @@ def _hosts(subnet: int, count: int) -> tuple[str, ...]:
 _PUMPS = _hosts(1, 24)
 _MONITORS = _hosts(2, 12)
 _IMAGING = _hosts(3, 1)
-_DESKS = _hosts(4, 3)
+_WORKSTATIONS = _hosts(4, 3)
 _DEVICES = _PUMPS + _MONITORS + _IMAGING
 _DNS, _NTP, _BROKER, _RECORDS, _ARCHIVE, _PUMP_SERVER, _INVENTORY, _BACKUP, _RETIRED = (
     (server,) for server in _hosts(0, 9)
 )
 _VENDOR = ("203.0.113.40",)
 
-_KINDS = {"infusion pump": _PUMPS, "monitor": _MONITORS, "scanner": _IMAGING, "desk": _DESKS}
+_KINDS = {"infusion pump": _PUMPS, "monitor": _MONITORS, "scanner": _IMAGING, "desk": _WORKSTATIONS}
 DEVICE_NAMES = {
     address: f"{kind} {n}" for kind, hosts in _KINDS.items() for n, address in enumerate(hosts, 1)
 }
 
 
-class _Habit(NamedTuple):
+class _Pattern(NamedTuple):
     """Each client calls the servers in turn, `burst` calls at a time, once in `period` seconds.
 
-    A call comes late by up to `drift` periods: near 0 is a timer, and several is a person.
+    A call is late by up to `drift` periods. A timer has a drift near 0, and a person of several.
     """
 
     clients: tuple[str, ...]
@@ -77,27 +77,27 @@ _POLL = Exchange("udp", (45, 90), (90, 300), (1, 3), answered=(0.9, 0.95), varia
 _PING = Exchange("icmp", (56, 56), (56, 56), answered=(0.9, 0.95))
 _SHELL = Exchange("tcp", (60, 200), (200, 900), (10, 80), (0.5, 3), variation=(0.8, 1))
 
-_HABITS = (
-    _Habit(_PUMPS, _BROKER, 8883, _TELEMETRY, 60),
-    _Habit(_PUMPS, _PUMP_SERVER, 443, _TLS, 900, drift=0.1),  # the drug library
-    _Habit(_MONITORS, _RECORDS, 2575, _HL7, 30),
-    _Habit(_MONITORS, _BROKER, 1883, _TELEMETRY, 240, drift=6),  # alarms
-    _Habit(_PUMP_SERVER, _RECORDS, 2575, _HL7, 45, drift=4),
-    _Habit(_IMAGING, _ARCHIVE, 104, _WORKLIST, 120),
-    _Habit(_IMAGING, _ARCHIVE, 11112, _STUDY, 900, drift=4, burst=3),
-    _Habit(_DESKS, _RECORDS, 443, _CHARTING, 90, drift=8, burst=3),
-    _Habit(_DESKS, _ARCHIVE, 443, _BULK, 1500, drift=4),
-    _Habit(_DEVICES, _DNS, 53, _LOOKUP, 300, drift=0.3),
-    _Habit(_DESKS, _DNS, 53, _LOOKUP, 100, drift=8, burst=2),
-    _Habit(_DEVICES + _DESKS, _NTP, 123, _CLOCK, 1024),
-    # Harmless, but each has the look of an attack.
-    _Habit(_INVENTORY, _DEVICES, 161, _POLL, 3600, burst=len(_DEVICES)),
-    _Habit(_INVENTORY, _DEVICES, 0, _PING, 2700, burst=len(_DEVICES)),
-    _Habit(_MONITORS[:1], _RETIRED, 2575, _HL7._replace(answered=(0, 0)), 300),
-    _Habit(_IMAGING, _VENDOR, 443, _TLS, 600),
-    _Habit(_PUMPS, _VENDOR, 443, _BULK, 86_400, drift=1),  # firmware
-    _Habit(_RECORDS + _ARCHIVE, _BACKUP, 22, _STUDY._replace(turns=(300, 900)), 7200),
-    _Habit(_DESKS[:1], _PUMP_SERVER, 22, _SHELL, 5400, drift=3, burst=3),
+_PATTERNS = (
+    _Pattern(_PUMPS, _BROKER, 8883, _TELEMETRY, 60),
+    _Pattern(_PUMPS, _PUMP_SERVER, 443, _TLS, 900, drift=0.1),  # the drug library
+    _Pattern(_MONITORS, _RECORDS, 2575, _HL7, 30),
+    _Pattern(_MONITORS, _BROKER, 1883, _TELEMETRY, 240, drift=6),  # alarms
+    _Pattern(_PUMP_SERVER, _RECORDS, 2575, _HL7, 45, drift=4),
+    _Pattern(_IMAGING, _ARCHIVE, 104, _WORKLIST, 120),
+    _Pattern(_IMAGING, _ARCHIVE, 11112, _STUDY, 900, drift=4, burst=3),
+    _Pattern(_WORKSTATIONS, _RECORDS, 443, _CHARTING, 90, drift=8, burst=3),
+    _Pattern(_WORKSTATIONS, _ARCHIVE, 443, _BULK, 1500, drift=4),
+    _Pattern(_DEVICES, _DNS, 53, _LOOKUP, 300, drift=0.3),
+    _Pattern(_WORKSTATIONS, _DNS, 53, _LOOKUP, 100, drift=8, burst=2),
+    _Pattern(_DEVICES + _WORKSTATIONS, _NTP, 123, _CLOCK, 1024),
+    # These are benign, but resemble attacks.
+    _Pattern(_INVENTORY, _DEVICES, 161, _POLL, 3600, burst=len(_DEVICES)),
+    _Pattern(_INVENTORY, _DEVICES, 0, _PING, 2700, burst=len(_DEVICES)),
+    _Pattern(_MONITORS[:1], _RETIRED, 2575, _HL7._replace(answered=(0, 0)), 300),
+    _Pattern(_IMAGING, _VENDOR, 443, _TLS, 600),
+    _Pattern(_PUMPS, _VENDOR, 443, _BULK, 86_400, drift=1),  # firmware
+    _Pattern(_RECORDS + _ARCHIVE, _BACKUP, 22, _STUDY._replace(turns=(300, 900)), 7200),
+    _Pattern(_WORKSTATIONS[:1], _PUMP_SERVER, 22, _SHELL, 5400, drift=3, burst=3),
 )
 
 
@@ -107,31 +107,31 @@ def ward_flows(flows: int = 40_000, seed: int = 0) -> Batch:
     Raises:
         InputError: `flows` is too few to spread every class over the span.
     """
-    if flows < _FEWEST_FLOWS:
-        raise InputError(f"the synthetic ward needs at least {_FEWEST_FLOWS} flows, got {flows}")
+    if flows < _MIN_FLOWS:
+        raise InputError(f"the synthetic ward needs at least {_MIN_FLOWS} flows, got {flows}")
     rng = np.random.default_rng(seed)
     attacks = round(flows * _ATTACK_SHARE)
-    rate = sum(len(habit.clients) * habit.burst / habit.period for habit in _HABITS)
-    seconds = 1.1 * (flows - attacks) / rate + 600  # with some to spare, cut off below
-    played = in_time_order([_play(habit, seconds, rng) for habit in _HABITS])
-    first = np.searchsorted(played["ts"], _OPENS)
-    ordinary = select(played, slice(first, first + flows - attacks))
+    rate = sum(len(pattern.clients) * pattern.burst / pattern.period for pattern in _PATTERNS)
+    seconds = 1.1 * (flows - attacks) / rate + 600  # the surplus is cut off below
+    generated = in_time_order([_generate(pattern, seconds, rng) for pattern in _PATTERNS])
+    first = np.searchsorted(generated["ts"], _START)
+    ordinary = select(generated, slice(first, first + flows - attacks))
     return with_attacks(ordinary, flows=attacks, seed=int(rng.integers(2**32)))
 
 
-def _play(habit: _Habit, seconds: float, rng: np.random.Generator) -> Batch:
-    # Begin before the ward opens, so that late calls are as common at first as later on.
-    early = int(habit.drift) + 1
-    periods = early + int(seconds / habit.period) + 1
-    clients = len(habit.clients)
-    episodes = Episodes(np.full(clients, periods * habit.burst), rng)
-    period, call = np.divmod(episodes.step, habit.burst)
-    late = rng.uniform(0, habit.drift, clients * periods).repeat(habit.burst)
-    due = habit.period * (period - early + episodes.uniform((0, 1)) + late)
-    return exchanges(habit.exchange, episodes, rng, dst_port=np.full(len(due), habit.port)) | {
-        "ts": (_OPENS + due + 0.3 * (call + rng.random(episodes.flows))).round(6),
-        "src_ip": episodes.each(np.array(habit.clients, dtype=object)),
-        "dst_ip": np.array(habit.servers, dtype=object)[episodes.step % len(habit.servers)],
+def _generate(pattern: _Pattern, seconds: float, rng: np.random.Generator) -> Batch:
+    # Begin before the first flow, so that late calls are as common at first as later on.
+    early = int(pattern.drift) + 1
+    periods = early + int(seconds / pattern.period) + 1
+    clients = len(pattern.clients)
+    episodes = Episodes(np.full(clients, periods * pattern.burst), rng)
+    period, call = np.divmod(episodes.step, pattern.burst)
+    late = rng.uniform(0, pattern.drift, clients * periods).repeat(pattern.burst)
+    due = pattern.period * (period - early + episodes.uniform((0, 1)) + late)
+    return exchanges(pattern.exchange, episodes, rng, dst_port=np.full(len(due), pattern.port)) | {
+        "ts": (_START + due + 0.3 * (call + rng.random(episodes.flows))).round(6),
+        "src_ip": episodes.each(np.array(pattern.clients, dtype=object)),
+        "dst_ip": np.array(pattern.servers, dtype=object)[episodes.step % len(pattern.servers)],
     }
 
 
@@ -176,7 +176,7 @@ def write_conn_log(batch: Batch, path: Path | str) -> None:
     """
     opened, closed = (
         format_utc(ts, "%Y-%m-%d-%H-%M-%S")
-        for ts in (batch["ts"][[0, -1]] if len(batch["ts"]) else (_OPENS, _OPENS))
+        for ts in (batch["ts"][[0, -1]] if len(batch["ts"]) else (_START, _START))
     )
     rows = zip(*(batch[name].tolist() for name in _ROW_COLUMNS), strict=True)
     with Path(path).open("w", encoding="utf-8", newline="\n") as log:
@@ -214,7 +214,7 @@ def _conn_line(number: int, row: tuple[Any, ...]) -> str:
 
 
 def _conn_state(proto: str, out: int, back: int) -> tuple[str, str]:
-    """Zeek's `conn_state` and `history` for a flow with so many packets each way."""
+    """Zeek's `conn_state` and `history` for a flow with these packet counts."""
     if proto == "icmp":
         return "OTH", "-"
     if proto == "udp":

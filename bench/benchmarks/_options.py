@@ -32,7 +32,7 @@ def on_labelled_files(measure: Callable[..., Results]) -> Callable[..., Results]
 
 
 def rounds_option(default: int) -> Callable[..., Any]:
-    return click.option("--rounds", type=click.IntRange(1), default=default, show_default=True)
+    return click.option("--rounds", type=click.IntRange(1), default=default)
 
 
 def epsilon_option(*default: float) -> Callable[..., Any]:
@@ -42,7 +42,6 @@ def epsilon_option(*default: float) -> Callable[..., Any]:
         type=click.FloatRange(0),
         multiple=True,
         default=default,
-        show_default=True,
         help="Repeat for several. 0 is no privacy.",
     )
 

@@ -1,4 +1,4 @@
-"""Every timing, beside its peers, on synthetic data. It takes about ten minutes."""
+"""Run every timing benchmark on synthetic data (about ten minutes)."""
 
 import json
 import subprocess
@@ -17,7 +17,7 @@ def command() -> Results:
     results = {}
     for name in _TIMINGS:
         click.echo(f"timing {name}", err=True)
-        # A process each, so that one's imports do not count in another's memory.
+        # Each runs in its own process, so that its memory excludes the others' imports.
         program = [sys.executable, "-m", "edge_sdk", "bench", name, "--json"]
         output = subprocess.run(program, stdout=subprocess.PIPE).stdout
         if not output:

@@ -1,7 +1,7 @@
 """Time the console's pages, from a request to its last byte.
 
-The gateways are connected and send heartbeats. The incidents are made up, and so are as many
-rounds, releases and observations as a coordinator keeps.
+The gateways are connected and send heartbeats. The incidents are synthetic. So are the rounds,
+releases and observations, of which there are as many as a coordinator keeps.
 """
 
 import time
@@ -44,8 +44,8 @@ _PAGES = {
 @benchmark("console", __doc__)
 @click.option("--gateways", type=click.IntRange(1, 5000), default=1000)
 @click.option("--incidents", type=click.IntRange(1, 200_000), default=100_000)
-@click.option("--cases", type=click.IntRange(1), help="[default: the worst, one for each incident]")
-@click.option("--repeats", type=click.IntRange(1), default=15, help="Requests for each page.")
+@click.option("--cases", type=click.IntRange(1), help="[default: one per incident]")
+@click.option("--repeats", type=click.IntRange(1), default=15, help="Requests per page.")
 def command(gateways: int, incidents: int, cases: int | None, repeats: int) -> Results:
     allow_sockets(gateways)
     with ExitStack() as stack:
@@ -64,15 +64,13 @@ def command(gateways: int, incidents: int, cases: int | None, repeats: int) -> R
     return size | {"cases": counts.waiting, "slowest_ms": slowest, "pages": pages}
 
 
-def _connect(stack: ExitStack, service: Service, authority: Path, names: list[str]) -> None:
-    office, executor = (
-        CertificateAuthority.load(authority),
-        stack.enter_context(ThreadPoolExecutor(1)),
-    )
+def _connect(stack: ExitStack, service: Service, folder: Path, names: list[str]) -> None:
+    authority = CertificateAuthority.load(folder).authority
+    executor = stack.enter_context(ThreadPoolExecutor(1))
     loop = stack.enter_context(EventLoop())
     for name in names:
         gateway = Participant(
-            office.authority.enrol(name),
+            authority.enrol(name),
             service.broker,
             work=lambda _: None,
             on_release=lambda _: None,
@@ -89,10 +87,10 @@ def _connect(stack: ExitStack, service: Service, authority: Path, names: list[st
 
 
 def _time_pages(service: Service, repeats: int) -> dict[str, dict[str, float]]:
-    where, pages = service.settings.web, {}
-    with closing(HTTPConnection(where.host, where.port)) as client:
+    web, pages = service.settings.web, {}
+    with closing(HTTPConnection(web.host, web.port)) as client:
         login = urlencode({"name": "bench", "token": service.token})
-        client.request("POST", "/login", login, {"Origin": where.url})
+        client.request("POST", "/login", login, {"Origin": web.url})
         with client.getresponse() as response:
             cookie = {"Cookie": response.headers["Set-Cookie"].partition(";")[0]}
         for name, path in _PAGES.items():

@@ -1,6 +1,7 @@
-"""Whether this device meets its profile's budget. Needs only the base install.
+"""Check this device against its profile's budget.
 
-Times a shipped detector on synthetic flows. The exit status is 1 if a check fails.
+Times a shipped detector on synthetic flows, and needs only the base install. The exit status is 1
+if a check fails.
 """
 
 import resource
@@ -20,6 +21,7 @@ from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
 from edge_sdk import Detector
 from edge_sdk.cli.firmware import chosen_profile, profile_option
 from edge_sdk.flows import Batch
+from edge_sdk.flows.batches import select
 from edge_sdk.models.networks import network_for
 
 _FIRST_VERDICT = """
@@ -53,17 +55,17 @@ def command(profile: str | None, as_json: bool) -> None:
         "masking": figures["masking_ms"] <= budget.masking_ms,
         "memory": figures["peak_memory_mb"] <= chosen.memory_mb,
     }
-    verdicts = {name: "pass" if good else "fail" for name, good in passed.items()}
-    show({"profile": chosen.title, **figures, "budget": verdicts}, as_json=as_json)
+    checks = {name: "pass" if good else "fail" for name, good in passed.items()}
+    show({"profile": chosen.title, **figures, "budget": checks}, as_json=as_json)
     sys.exit(not all(passed.values()))
 
 
 def _slice(flows: Batch, start: int, count: int) -> Batch:
-    return {name: column[start : start + count] for name, column in flows.items()}
+    return select(flows, slice(start, start + count))
 
 
 def _cold_start(flows: Batch) -> float:
-    """From `import edge_sdk` in a new process to the verdict on a flow from a file."""
+    """Seconds from `import edge_sdk` in a new process to the verdict on a flow from a file."""
     with TemporaryDirectory() as folder:
         write_conn_log(_slice(flows, 0, 1), log := Path(folder, "conn.log"))
         run = [sys.executable, "-c", _FIRST_VERDICT, str(WARD_BUNDLE), str(log)]
@@ -71,7 +73,7 @@ def _cold_start(flows: Batch) -> float:
 
 
 def _detection(detector: Detector, flows: Batch, batch_flows: int) -> dict[str, float]:
-    """Features, context and novelty are included."""
+    """Latency and throughput, including features, context and novelty."""
 
     def seconds(call: Any, *arguments: Any) -> float:
         start = perf_counter()
@@ -79,29 +81,30 @@ def _detection(detector: Detector, flows: Batch, batch_flows: int) -> dict[str, 
         return perf_counter() - start
 
     count = len(flows["ts"])
-    singly = [seconds(detector.score, _slice(flows, row, 1)) for row in range(5000)]
+    single_flows = [seconds(detector.score, _slice(flows, row, 1)) for row in range(5000)]
     batches = (_slice(flows, start, batch_flows) for start in range(5000, count, batch_flows))
-    together = sum(seconds(detector.score, batch) for batch in batches)
-    verdicts = detector.score(_slice(flows, 0, 5000))
-    explaining = [seconds(detector.explain, verdicts, row) for row in verdicts.flagged[:300]]
-    median, p99, worst = 1e6 * np.quantile(singly, [0.5, 0.99, 1])
+    batched = sum(seconds(detector.score, batch) for batch in batches)
+    outputs = detector.score(_slice(flows, 0, 5000))
+    explanations = [seconds(detector.explain, outputs, row) for row in outputs.flagged[:300]]
+    median, p99, worst = 1e6 * np.quantile(single_flows, [0.5, 0.99, 1])
     return {
         "latency_median_us": float(median),
         "latency_p99_us": float(p99),
         "latency_worst_us": float(worst),
-        "flows_a_second": (count - 5000) / together,
-        "explanation_ms": 1e3 * float(np.median(explaining)),
+        "flows_a_second": (count - 5000) / batched,
+        "explanation_ms": 1e3 * float(np.median(explanations)),
     }
 
 
 def _masking(detector: Detector) -> dict[str, float]:
-    """One gateway's part in a training round of ten, training aside."""
-    from bench.harness.round_cost import fedward_round
+    """One gateway's cost in a round of ten gateways, excluding training."""
+    # Imported last, so that the coordinator's modules do not add to detection's peak memory.
+    from bench.harness.round_cost import UPDATE_SPREAD, fedward_round
 
     model = detector.scorer.model
     size = network_for(model.schema, len(model.classes)).size
     cost = fedward_round(
-        np.random.default_rng(0).normal(0, 0.05, (_GROUP, size)).astype(np.float32)
+        np.random.default_rng(0).normal(0, UPDATE_SPREAD, (_GROUP, size)).astype(np.float32)
     )
     return {
         "masking_ms": cost.gateway_cpu_ms,

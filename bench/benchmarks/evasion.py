@@ -1,13 +1,17 @@
-"""Accuracy under FGSM, PGD and shaped traffic, with and without adversarial training."""
+"""Measure accuracy under FGSM, PGD and shaped traffic.
+
+It compares releases with and without adversarial training. Gradients come from the float model,
+and the released int8 bundle classifies the attacked rows.
+"""
 
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.benchmarks._command import benchmark
+from bench.benchmarks._command import Results, benchmark
 from bench.benchmarks._options import on_labelled_files, rounds_option
 from bench.data.dataset import Dataset, Split
 from bench.report import scoring
@@ -21,8 +25,8 @@ from edge_sdk.learn.adversarial import Perturber, Ranks
 from edge_sdk.models.compact import Floats
 
 
-class Levers(NamedTuple):
-    """The columns that a sender can raise. It can lower none, and the other side's stay."""
+class SenderColumns(NamedTuple):
+    """The columns that a sender can raise. It cannot lower them, or change the receiver's."""
 
     duration: str
     payload: tuple[str, ...]
@@ -30,11 +34,11 @@ class Levers(NamedTuple):
     on_the_wire: tuple[str, ...] = ()
 
 
-# Other tables hold rates and spreads, which cannot be worked out again from a row.
-LEVERS = {
-    "flows": Levers("duration", (), ("src_packets",), ("src_bytes",)),
-    "ton-iot": Levers("duration", ("src_bytes",), ("src_pkts",), ("src_ip_bytes",)),
-    "kdd": Levers("duration", ("src_bytes",)),
+# Other tables hold rates and spreads, which cannot be recomputed from a row.
+SENDER_COLUMNS = {
+    "flows": SenderColumns("duration", (), ("src_packets",), ("src_bytes",)),
+    "ton-iot": SenderColumns("duration", ("src_bytes",), ("src_pkts",), ("src_ip_bytes",)),
+    "kdd": SenderColumns("duration", ("src_bytes",)),
 }
 _DELAYS_S, _PADDING_BYTES, _PACKETS = (0, 1, 10, 60), (0, 64, 512, 4096), (0, 2, 8, 32)
 _HEADER_BYTES = 40
@@ -47,13 +51,10 @@ _HEADER_BYTES = 40
     "--radius",
     type=click.FloatRange(0, 0.5, min_open=True),
     default=0.01,
-    show_default=True,
     help="How far the attacker may move each number's quantile rank.",
 )
-@click.option(
-    "--rows", type=click.IntRange(1), default=5000, show_default=True, help="Test rows to attack."
-)
-def command(data: Dataset, rounds: int, radius: float, rows: int) -> dict[str, Any]:
+@click.option("--rows", type=click.IntRange(1), default=5000, help="Test rows to attack.")
+def command(data: Dataset, rounds: int, radius: float, rows: int) -> Results:
     return {
         name: attack_release(
             data, federate(data, Plan(rounds=rounds, adversarial=trained)), radius=radius, rows=rows
@@ -62,8 +63,8 @@ def command(data: Dataset, rounds: int, radius: float, rows: int) -> dict[str, A
     }
 
 
-def attack_release(data: Dataset, outcome: Outcome, *, radius: float, rows: int) -> dict[str, Any]:
-    """Clean F1 is on every test row, and each attack on a sample of at most `rows`."""
+def attack_release(data: Dataset, outcome: Outcome, *, radius: float, rows: int) -> Results:
+    """Clean F1 uses every test row. Each attack uses a sample of at most `rows`."""
     detector, training = Detector.from_bytes(outcome.bundle), outcome.training
     test = data.test.take(np.random.default_rng(0).permutation(len(data.test.labels))[:rows])
     ranks = Ranks(data.layout, histograms(data.training.features.cells[:, : _columns(test)]))
@@ -79,8 +80,8 @@ def attack_release(data: Dataset, outcome: Outcome, *, radius: float, rows: int)
         "pgd": perturbed(radius, 10),
         "pgd_five_times_as_far": perturbed(5 * radius, 10),
     }
-    if levers := LEVERS.get(data.layout.name):
-        attacked["pad_delay_add_packets"] = shaped(data, test, outcome, detector, levers)
+    if columns := SENDER_COLUMNS.get(data.layout.name):
+        attacked["pad_delay_add_packets"] = shaped(data, test, outcome, detector, columns)
     return {"clean_f1": scoring.f1(data.test.labels, detector.judge(data.test.features).p)} | {
         name: _figures(detector, test, changed) for name, changed in attacked.items()
     }
@@ -113,29 +114,29 @@ def pgd(
 
 
 def shaped(
-    data: Dataset, test: Split, outcome: Outcome, detector: Detector, levers: Levers
+    data: Dataset, test: Split, outcome: Outcome, detector: Detector, columns: SenderColumns
 ) -> Cells:
     """Each attack row with the delay, padding and extra packets that make it look most benign.
 
-    A host's context is left as it was.
+    The features of a host's recent flows are unchanged.
     """
     attack, best = test.labels != BENIGN, test.features.cells.copy()
     original, numbers = best[attack], test.features.numbers[:, attack]
-    chosen, least = original.copy(), np.full(len(original), np.inf)
+    chosen, lowest = original.copy(), np.full(len(original), np.inf)
     network, weights = outcome.training.network, outcome.training.weights
     for delay, padding, packets in product(
-        _DELAYS_S, _PADDING_BYTES, _PACKETS if levers.packets else [0]
+        _DELAYS_S, _PADDING_BYTES, _PACKETS if columns.packets else [0]
     ):
-        raised = {levers.duration: delay} | dict.fromkeys(levers.payload, padding)
-        raised |= dict.fromkeys(levers.packets, packets)
-        raised |= dict.fromkeys(levers.on_the_wire, padding + _HEADER_BYTES * packets)
+        raised = {columns.duration: delay} | dict.fromkeys(columns.payload, padding)
+        raised |= dict.fromkeys(columns.packets, packets)
+        raised |= dict.fromkeys(columns.on_the_wire, padding + _HEADER_BYTES * packets)
         cells = original.copy()
         for name, amount in raised.items():
             column = data.layout.numbers.index(name)
             cells[:, column] = number_cells(numbers[column] + amount)
         odds = network.logits(weights, detector.scorer.encoder.encode(cells))[:, 0]
-        better = odds < least
-        chosen[better], least[better] = cells[better], odds[better]
+        better = odds < lowest
+        chosen[better], lowest[better] = cells[better], odds[better]
     best[attack] = chosen
     return best
 
@@ -144,15 +145,15 @@ def _columns(part: Split) -> int:
     return len(part.features.numbers) + len(part.features.texts)
 
 
-def _figures(detector: Detector, test: Split, cells: Cells) -> dict[str, Any]:
+def _figures(detector: Detector, test: Split, cells: Cells) -> Results:
     verdicts, attack = detector.judge(test.features._replace(cells=cells)), test.labels != BENIGN
     missed = attack & (verdicts.p < 0.5)
     referred = missed & (verdicts.actions == "refer")
-    doubted = verdicts.p >= detector.costs.referral / detector.costs.miss
+    uncertain = verdicts.p >= detector.costs.referral / detector.costs.miss
     return {
         "accuracy": float(np.mean((verdicts.p >= 0.5) == attack)),
         "attacks": int(attack.sum()),
         "missed": int(missed.sum()),
-        "of_those_referred_for_doubt": int((referred & doubted).sum()),
-        "of_those_referred_as_novel": int((referred & ~doubted).sum()),
+        "of_those_referred_for_doubt": int((referred & uncertain).sum()),
+        "of_those_referred_as_novel": int((referred & ~uncertain).sum()),
     }

@@ -1,7 +1,7 @@
-"""An explanation and its faithfulness, beside shap and Captum.
+"""Time explanations and measure their faithfulness, against shap and Captum.
 
-Federates a detector on the labelled files (none: the synthetic ward), then explains a
-sample of the test rows that it flags. The JSON also holds each method's insertion curve.
+Trains a detector on the labelled files, or else on the synthetic ward, and explains a sample of
+the test rows that it flags. The JSON also holds each method's insertion curve.
 """
 
 import click
@@ -14,8 +14,8 @@ from bench.peers.comparison import TimedDetector, compare
 @click.command("explain", help=__doc__)
 @on_trained_detector
 @json_option
-def command(subject: TimedDetector, as_json: bool) -> None:
-    results = compare(subject)
+def command(trained: TimedDetector, as_json: bool) -> None:
+    results = compare(trained)
     if not as_json:
         del results["insertion_curve"]
     show(results, as_json=as_json)

@@ -1,4 +1,4 @@
-"""Time a whole round over MQTT, training aside.
+"""Time a whole round over MQTT, excluding training.
 
 Every gateway has its own keys and connection. All run in this process, one after another, so
 the round takes far longer than it would in a real fleet.
@@ -30,14 +30,15 @@ def command(gateways: int, parameters: int, rounds: int, broker: str | None) -> 
     answer = Contribution(np.ones(1, np.int64), update)
     task = Task("train", b"", update.astype(np.float16).tobytes(), parameters, 1.0, 1)
     timings = []
-    with local_fleet([lambda _: answer] * gateways, Broker.parse(broker) if broker else None) as it:
+    address = Broker.parse(broker) if broker else None
+    with local_fleet([lambda _: answer] * gateways, address) as fleet:
         for _ in range(rounds):
-            process, coordinator = time.process_time(), it.rounds.cpu_seconds
-            result = it.rounds.run(task, it.names, stage_deadline_s=120)
-            coordinator = it.rounds.cpu_seconds - coordinator
+            process, coordinator = time.process_time(), fleet.rounds.cpu_seconds
+            result = fleet.rounds.run(task, fleet.names, stage_deadline_s=120)
+            coordinator = fleet.rounds.cpu_seconds - coordinator
             others = time.process_time() - process - coordinator
             if sum(int(group.counts[0]) for group in result.groups) != gateways:
-                raise FleetError(f"not all were summed: {set(result.left_out.values())}")
+                raise FleetError(f"some gateways were left out: {set(result.left_out.values())}")
             timings.append(
                 {
                     "round_seconds": result.seconds,
@@ -53,8 +54,8 @@ def command(gateways: int, parameters: int, rounds: int, broker: str | None) -> 
 
 
 def allow_sockets(count: int) -> None:
-    """Many systems start a process, and so its broker, with room for only 1,024."""
-    with suppress(ImportError, ValueError):
+    """Raise the limit on open files, which many systems set to 1,024."""
+    with suppress(ValueError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < count + 200:
             resource.setrlimit(resource.RLIMIT_NOFILE, (count + 200, hard))

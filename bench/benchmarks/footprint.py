@@ -1,7 +1,8 @@
-"""A gateway's memory and delay while it trains, its flash writes, and a metered month.
+"""Measure a gateway's memory, latency, flash writes and link usage.
 
-Past the profile's memory the gateway is killed, and the command fails.
-The traffic is synthetic, and the day and the month are simulated.
+Memory and latency are measured while the gateway trains. If it exceeds the profile's memory, it is
+killed and the command fails. The traffic is synthetic. The day of flash writes and the month on a
+metered link are simulated.
 """
 
 import os
@@ -13,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import click
 import msgspec
@@ -35,6 +35,7 @@ from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
 from edge_sdk.gateway.settings import MB, Limits
+from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.learn.queries import Survey
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.models.networks import network_for
@@ -47,16 +48,14 @@ from edge_sdk.trust.bundle_file import sign_release
 
 _PARTS = ("training", "flash", "link")
 
-_DAY_S = 86_400
-
 
 @benchmark("footprint", __doc__)
-@click.option("--profile", default="pi-zero-2w", metavar="NAME", help="Whose limits apply.")
-@click.option("--only", multiple=True, type=click.Choice(_PARTS), help="Leave out the others.")
+@click.option("--profile", default="pi-zero-2w", metavar="NAME", help="The profile to test.")
+@click.option("--only", multiple=True, type=click.Choice(_PARTS), help="Run only these parts.")
 def command(profile: str, only: tuple[str, ...]) -> Results:
     chosen = chosen_profile(profile)
     limits = msgspec.convert(chosen.limits, Limits)
-    measures: dict[str, Any] = {
+    measures: Results = {
         "training": lambda folder: while_training(
             folder, profile, rounds=15, memory_mb=chosen.memory_mb
         ),
@@ -65,13 +64,13 @@ def command(profile: str, only: tuple[str, ...]) -> Results:
     }
     results = {}
     for part in only or _PARTS:
-        # Not in the system's temporary folder, which may be memory and so count no writes.
+        # The system's temporary folder may be in memory, where writes are not counted.
         with TemporaryDirectory(dir=".") as folder:
             results[part] = measures[part](Path(folder).resolve())
     return results
 
 
-def _nothing(task: Task) -> Contribution:
+def _zeros(task: Task) -> Contribution:
     return Contribution(
         np.zeros(task.counts_size, np.int64), np.zeros(task.update_size, np.float32)
     )
@@ -80,15 +79,15 @@ def _nothing(task: Task) -> Contribution:
 def while_training(
     folder: Path, profile: str, *, rounds: int, memory_mb: float
 ) -> dict[str, float | str]:
-    """A real daemon in a fleet, detecting and explaining before and while it trains.
+    """A real daemon's memory and incident latency, before and during training in a fleet.
 
-    Its two peers answer with zeros, so that they take little of the processor. No round can
+    The other two gateways answer with zeros, so that they use little CPU. No round can
     finish without the daemon's answer.
 
     Raises:
-        FedwardError: It and its training took more than `memory_mb`, and were killed.
+        FedwardError: The daemon and its training process exceeded `memory_mb`, and were killed.
     """
-    with ThreadPoolExecutor(1) as pool, local_fleet([_nothing] * 2) as fleet:
+    with ThreadPoolExecutor(1) as pool, local_fleet([_zeros] * 2) as fleet:
         _, request = write_request("timed", folder / "keys")
         issued = certificate_file(fleet.authority, fleet.authority.certify(request, "gateway"))
         key_files.write(folder / "keys/timed.certificate", issued)
@@ -114,11 +113,11 @@ def while_training(
             fleet.rounds.wait_for_gateways(["timed"])
             _wait_until_idle(pid)
             idle_mb = megabytes(pid, "VmRSS")
-            delays = _delays(folder / "state/gateway.sock")
-            before = [next(delays) for _ in range(1000)]
+            latencies = _latencies(folder / "state/gateway.sock")
+            before = [next(latencies) for _ in range(1000)]
             training, during = pool.submit(train), []
             while not training.done():
-                during.append(next(delays))
+                during.append(next(latencies))
             training.result()
     idle, busy = (float(np.quantile(each, 0.99)) for each in (before, during))
     return {
@@ -133,7 +132,7 @@ def while_training(
 
 
 def _wait_until_idle(pid: int) -> None:
-    """A gateway with labelled files begins by personalising its release, in a child."""
+    """A gateway with labelled files first personalises its release, in a child process."""
     busy_at = time.monotonic()
     while time.monotonic() - busy_at < 2:
         time.sleep(0.05)
@@ -141,30 +140,32 @@ def _wait_until_idle(pid: int) -> None:
             busy_at = time.monotonic()
 
 
-def _delays(path: Path) -> Iterator[float]:
+def _latencies(path: Path) -> Iterator[float]:
     """Milliseconds from a flow on the socket to the explained incident that it opens."""
-    with socket.socket(socket.AF_UNIX) as door:
-        door.settimeout(30)
-        door.connect(str(path))
-        lines = door.makefile("rb")
-        door.sendall(b'{"command": "subscribe"}\n')
+    with socket.socket(socket.AF_UNIX) as control:
+        control.settimeout(30)
+        control.connect(str(path))
+        lines = control.makefile("rb")
+        control.sendall(b'{"command": "subscribe"}\n')
         for trial in range(1 << 30):
             start = time.perf_counter()
-            door.sendall(msgspec.json.encode(flood(trial)) + b"\n")
+            control.sendall(msgspec.json.encode(flood(trial)) + b"\n")
             next(line for line in lines if b'"opened"' in line)
             yield 1000 * (time.perf_counter() - start)
             time.sleep(0.01)
 
 
 def quiet_day(folder: Path, profile: str) -> dict[str, float]:
-    """Bytes that reach the disk for a day of ordinary flows, simulated: the day's timed jobs
-    (saving, sampling, storing habits) are run at their places in the traffic."""
+    """Bytes written to disk for a simulated day of benign flows.
+
+    The day's periodic jobs (saving, sampling, storing habits) run at their places in the traffic.
+    """
     (folder / "gateway.toml").write_text(
         f'profile = "{profile}"\nstate = "state"\nmodel = "model.fwb"\n[learning]\nown = false\n'
     )
     learn_model(folder / "model.fwb")
     flows, parts = ordinary(90_000), 144  # of ten minutes
-    size, before = len(flows["ts"]) // parts, _written()
+    size, before = len(flows["ts"]) // parts, _bytes_written()
     with Gateway.from_config(folder / "gateway.toml") as gateway:
         for part in range(1, parts + 1):
             for line in json_lines(
@@ -173,23 +174,30 @@ def quiet_day(folder: Path, profile: str) -> dict[str, float]:
                 gateway.submit(line)
             while gateway.status().flows < part * size:
                 time.sleep(0.005)
-            time.sleep(0.02)  # for the batch to leave the detecting thread
+            time.sleep(0.02)  # lets the detection thread finish the batch
             if part % 6 == 0:
                 gateway._watch.sample.tick(final=True)
             if part % 36 == 0:
                 gateway._watch._store_habits()
             gateway._store.commit()
         incidents = gateway.status().incidents
-    return {"flows": parts * size, "incidents": incidents, "written_mb": (_written() - before) / MB}
+    return {
+        "flows": parts * size,
+        "incidents": incidents,
+        "written_mb": (_bytes_written() - before) / MB,
+    }
 
 
-def _written() -> int:
+def _bytes_written() -> int:
     return int(Path("/proc/self/io").read_text().partition("write_bytes:")[2].split()[0])
 
 
 def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[str, float]:
-    """The real state machines and meter on a simulated clock, in a fleet that trains, releases
-    and observes every day. The link loses messages, and its connection once a day."""
+    """Link usage of the real state machines over a month on a simulated clock.
+
+    The fleet trains, releases and observes every day. The link loses a share `loss` of messages,
+    and its connection once a day.
+    """
     model = Detector.load(WARD_BUNDLE).scorer.model
     size, rng = network_for(model.schema, len(model.classes)).size, random.Random(0)
     survey = Survey(layout=FLOWS, classes=CLASSES, max_rows=1, seed=0)
@@ -202,14 +210,14 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
     used, answered = 0.0, 0
 
     def report() -> None:
-        meter.read(round(used), fleet.now)
-        fleet.members["metered"].status = HeartbeatStatus(declines=meter.declines)
+        budget.read(round(used), fleet.now)
+        fleet.members["metered"].status = HeartbeatStatus(declines=budget.declines)
 
     def work(task: Task) -> Contribution | None:
         nonlocal answered
         report()
-        answered += meter.affords(task)
-        return _nothing(task) if meter.affords(task) else None
+        answered += budget.affords(task)
+        return _zeros(task) if budget.affords(task) else None
 
     def carry(packet: Packet) -> list[tuple[float, bytes]]:
         nonlocal used
@@ -218,13 +226,13 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
         return [] if metered and rng.random() < loss else [(0.1, packet.wire)]
 
     fleet = SimulatedFleet(
-        {"metered": work, "b": _nothing, "c": _nothing}, heartbeat_s=limits.heartbeat_s
+        {"metered": work, "b": _zeros, "c": _zeros}, heartbeat_s=limits.heartbeat_s
     )
     fleet.carry = carry
     with closing(GatewayDatabase(folder, limits, Health())) as store:
-        meter = LinkBudget(limits, store)
-        for number in range(1, MONTH_S // _DAY_S + 1):
-            used += CONNECTION_BYTES + _DAY_S / keepalive_s(limits.heartbeat_s / 2) * MESSAGE_BYTES
+        budget = LinkBudget(limits, store)
+        for number in range(1, MONTH_S // DAY_S + 1):
+            used += CONNECTION_BYTES + DAY_S / keepalive_s(limits.heartbeat_s / 2) * MESSAGE_BYTES
             fleet.tick_s = 0.5
             for task in day:
                 if task.kind not in fleet.server.presence("metered", fleet.now).status.declines:
@@ -232,7 +240,7 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
             bundle = sign_release(fleet.identity, number, model.encode())
             fleet.post(fleet.server.publish(bundle, None, fleet.now))
             fleet.tick_s = 5
-            fleet.wait(number * _DAY_S - 10 - fleet.now)
+            fleet.wait(number * DAY_S - 10 - fleet.now)
             report()
     current = fleet.releases.get("metered") == bundle
     return {"link_mb": used / MB, "tasks_answered": answered, "holds_the_last_release": current}

@@ -1,7 +1,7 @@
-"""The graph and a training step, beside ONNX Runtime and torch.
+"""Time inference and a training step, against ONNX Runtime and torch.
 
-Federates a detector on the labelled files (none: the synthetic ward), then times it on
-one thread. A pruned peer skips the work that fedward's graph skips.
+Trains a detector on the labelled files, or else on the synthetic ward, and times it on one thread.
+A pruned peer skips the work that fedward's graph skips.
 """
 
 from collections.abc import Callable
@@ -26,15 +26,15 @@ _ONNX_KERNELS = {"onnxruntime": False, "onnxruntime_7_bit": True}
 
 @benchmark("inference", __doc__)
 @on_trained_detector
-def command(subject: TimedDetector) -> Results:
-    return compare(subject)
+def command(trained: TimedDetector) -> Results:
+    return compare(trained)
 
 
-def compare(subject: TimedDetector, *, heats: int = 15) -> dict[str, Any]:
+def compare(trained: TimedDetector, *, passes: int = 15) -> Results:
     peers = {name for name in ("onnxruntime", "torch") if has_peer(name)}
-    encoder, cells = subject.detector.scorer.encoder, subject.data.test.features.cells
-    results: dict[str, Any] = {"parameters": len(subject.weights), "window": encoder.steps}
-    runners = _runners(subject, peers)
+    encoder, cells = trained.detector.scorer.encoder, trained.data.test.features.cells
+    results: Results = {"parameters": len(trained.weights), "window": encoder.steps}
+    runners = _runners(trained, peers)
     with ExitStack() as stack:
         if "torch" in peers:
             import torch
@@ -43,16 +43,16 @@ def compare(subject: TimedDetector, *, heats: int = 15) -> dict[str, Any]:
         for rows in (1, 256, 4096 // encoder.steps):
             if (title := f"graph_{rows}_at_a_time") not in results:
                 inputs = encoder.encode(cells[np.arange(rows) % len(cells)])
-                entrants = {name: prepare(inputs) for name, prepare in runners.items()}
-                results[title] = speed_figures(time_interleaved(entrants, heats=heats), per=rows)
-    results["training_step"] = _training_step(subject, peers, heats)
+                calls = {name: prepare(inputs) for name, prepare in runners.items()}
+                results[title] = speed_figures(time_interleaved(calls, passes=passes), per=rows)
+    results["training_step"] = _training_step(trained, peers, passes)
     return results
 
 
 def _runners(
-    subject: TimedDetector, peers: set[str]
+    trained: TimedDetector, peers: set[str]
 ) -> dict[str, Callable[[Any], Callable[[], Any]]]:
-    """For each entrant, what turns int8 inputs into a call. Converting them is not timed."""
+    """For each runtime, a function that binds int8 inputs to a call. Conversion is not timed."""
 
     def on_onnx(session: Any, convert: Callable[[Any], Any], inputs: Any) -> Callable[[], Any]:
         return partial(session.run, None, {"x0": convert(inputs)})
@@ -60,18 +60,18 @@ def _runners(
     def on_torch(module: Any, inputs: Any) -> Callable[[], Any]:
         return partial(module, torch.tensor(inputs) / ONE)
 
-    network, scorer = subject.network, subject.detector.scorer
+    network, scorer = trained.network, trained.detector.scorer
     kernels = _ONNX_KERNELS if "onnxruntime" in peers else {}
-    runners: dict[str, Any] = {"fedward": partial(partial, scorer.runtime.run)}
+    runners: Results = {"fedward": partial(partial, scorer.runtime.run)}
     if isinstance(network, Compact):
         for name, seven_bit in kernels.items():
-            session = onnx_int8(network, subject.weights, seven_bit=seven_bit)
+            session = onnx_int8(network, trained.weights, seven_bit=seven_bit)
             runners[name] = partial(on_onnx, session, lambda x: x.view(np.uint8) ^ 128)
         kernels = {}
     if "torch" in peers:
         import torch
 
-        for form, module in subject.in_torch().items():
+        for form, module in trained.in_torch().items():
             for name, seven_bit in kernels.items():
                 session = onnx_quantised(module, scorer.encoder.width, seven_bit=seven_bit)
                 runners[name + form] = partial(on_onnx, session, lambda x: x / np.float32(ONE))
@@ -79,26 +79,24 @@ def _runners(
     return runners
 
 
-def _training_step(subject: TimedDetector, peers: set[str], heats: int) -> dict[str, float]:
-    """The recurrent detectors' steps are torch's own, so only `compact` has a peer."""
-    settings, network, part = LocalTraining(), subject.network, subject.data.training
+def _training_step(trained: TimedDetector, peers: set[str], passes: int) -> dict[str, float]:
+    """Only `compact` has a peer, because the recurrent detectors already train with torch."""
+    settings, network, part = LocalTraining(), trained.network, trained.data.training
     rows = np.random.default_rng(0).choice(len(part.labels), settings.batch_size)
     batch = (
-        subject.detector.scorer.encoder.encode(part.features.cells[rows]),
-        label_indexes(part.labels[rows], subject.data.classes),
+        trained.detector.scorer.encoder.encode(part.features.cells[rows]),
+        label_indexes(part.labels[rows], trained.data.classes),
         np.full(len(rows), 1 / len(rows), np.float32),
     )
-    ours = ProximalAdam(subject.weights, settings)
-    entrants: dict[str, Any] = {
-        "fedward": lambda: ours.step(network.gradient(ours.weights, *batch))
-    }
+    ours = ProximalAdam(trained.weights, settings)
+    calls: Results = {"fedward": lambda: ours.step(network.gradient(ours.weights, *batch))}
     if "torch" not in peers or not isinstance(network, Compact):
-        return speed_figures(time_interleaved(entrants, heats=heats))
+        return speed_figures(time_interleaved(calls, passes=passes))
 
     from bench.peers.torch_models import TorchCompact
 
     theirs = TorchCompact(network, ours.weights, settings)
     theirs.step(*batch)
     gap = abs(theirs.flat(lambda p: p.grad) - network.gradient(ours.weights, *batch)).max()
-    seconds = time_interleaved({**entrants, "torch": lambda: theirs.step(*batch)}, heats=heats)
+    seconds = time_interleaved({**calls, "torch": lambda: theirs.step(*batch)}, passes=passes)
     return {**speed_figures(seconds), "largest_gradient_difference": float(gap)}

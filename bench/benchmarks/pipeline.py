@@ -1,6 +1,7 @@
-"""Files and captures to incidents, one flow to its callback, and the daemon's memory.
+"""Measure the throughput, latency and memory of detection from end to end.
 
-The traffic is synthetic. The daemon reads ten times --flows.
+It times files and captures to incidents, and one flow to its callback, and watches the daemon's
+memory. The traffic is synthetic. The daemon reads ten times --flows.
 """
 
 import os
@@ -38,17 +39,17 @@ from edge_sdk.trust.identity import Authority
 
 _PARTS = ("files", "capture", "latency", "memory")
 
-_PATIENCE_S = 120
+_READ_TIMEOUT_S = 120
 _ATTACKER = "10.20.9.9"
 
 
 @benchmark("pipeline", __doc__)
-@click.option("--flows", default=1_000_000, type=click.IntRange(2000), help="In each file.")
+@click.option("--flows", default=1_000_000, type=click.IntRange(2000), help="Flows per file.")
 @click.option("--model", type=Path, metavar="BUNDLE", help="By default, one is learned first.")
-@click.option("--only", multiple=True, type=click.Choice(_PARTS), help="Leave out the others.")
+@click.option("--only", multiple=True, type=click.Choice(_PARTS), help="Run only these parts.")
 def command(flows: int, model: Path | None, only: tuple[str, ...]) -> Results:
     parts = only or _PARTS
-    results: dict[str, Any] = {}
+    results: Results = {}
     with TemporaryDirectory() as name:
         folder = Path(name)
         if model is None:
@@ -78,10 +79,10 @@ def ordinary(flows: int, seed: int = 1) -> Batch:
 
 def under_attack(flows: int) -> Batch:
     """One flow in fifty is ordinary. The rest are a scan, then a flood from spoofed sources."""
-    quiet = ordinary(flows // 50)
-    start, half = float(quiet["ts"][-1]), (flows - len(quiet["ts"])) // 2
+    benign = ordinary(flows // 50)
+    start, half = float(benign["ts"][-1]), (flows - len(benign["ts"])) // 2
     attacks = sensors.port_scan(half, start), sensors.spoofed_flood(half, start + half / 1000 + 60)
-    return in_time_order([{name: part[name] for name in quiet} for part in (quiet, *attacks)])
+    return in_time_order([{name: part[name] for name in benign} for part in (benign, *attacks)])
 
 
 def learn_model(path: Path) -> None:
@@ -90,16 +91,16 @@ def learn_model(path: Path) -> None:
 
 
 def file_to_incidents(path: Path, model: Path) -> dict[str, float]:
-    """As `fedward detect` does it, by the wall clock and by the processor's."""
+    """The throughput of `fedward detect`, in wall-clock time and in CPU time."""
     detector, triage = Detector.load(model), Triage(SitePolicy())
-    wall, processor = time.perf_counter(), time.process_time()
+    wall, cpu = time.perf_counter(), time.process_time()
     for incident in incidents_in([path], detector, triage):
         eve(Event(incident.first, "bench", incident))
-    wall, processor = time.perf_counter() - wall, time.process_time() - processor
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     counts = triage.counts
     return {
         "flows_a_second": counts.flows / wall,
-        "flows_a_processor_second": counts.flows / processor,
+        "flows_a_processor_second": counts.flows / cpu,
         "flagged_share": counts.flagged / counts.flows,
         "incidents": counts.incidents,
     }
@@ -108,25 +109,25 @@ def file_to_incidents(path: Path, model: Path) -> dict[str, float]:
 def capture_to_incidents(
     folder: Path, model: Path, packets: int, *, peer: bool
 ) -> dict[str, float]:
-    """NFStream only meters the flows: one meter, with no dissection and no statistics."""
+    """Packets per second. NFStream only builds flows, with one meter and no dissection."""
     path = folder / "capture.pcap"
     sensors.write_capture(path, packets, 1.77e9)
-    entrants: dict[str, Callable[[], object]] = {"fedward": lambda: file_to_incidents(path, model)}
+    calls: dict[str, Callable[[], object]] = {"fedward": lambda: file_to_incidents(path, model)}
     if peer:
         from nfstream import NFStreamer
 
-        entrants["nfstream"] = lambda: list(NFStreamer(str(path), n_dissections=0, n_meters=1))
-    speeds: dict[str, list[float]] = {name: [] for name in entrants}
+        calls["nfstream"] = lambda: list(NFStreamer(str(path), n_dissections=0, n_meters=1))
+    speeds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(3):
-        for name, run in entrants.items():
+        for name, run in calls.items():
             start = time.perf_counter()
             run()
             speeds[name].append(packets / (time.perf_counter() - start))
     return {f"{name}_packets_a_second": median(each) for name, each in speeds.items()}
 
 
-def flood(trial: int) -> dict[str, Any]:
-    """One flow that opens an incident, long enough after the last trial's to close that."""
+def flood(trial: int) -> Results:
+    """One flow that opens an incident, timed so that the previous trial's incident closes."""
     ends = {
         "src_ip": _ATTACKER,
         "src_port": 4000,
@@ -146,37 +147,37 @@ def submit_to_callback(folder: Path, model: Path, trials: int) -> dict[str, floa
             arrivals.put(time.perf_counter())
 
     settings = _settings(folder / "latency", model, "referrals_a_day = 1_000_000")
-    delays = []
+    latencies = []
     with Gateway.from_config(settings, on_incident=on_incident) as gateway:
         for trial in range(trials):
             flow = flood(trial)
             start = time.perf_counter()
             gateway.submit(flow)
             try:
-                delays.append(1000 * (arrivals.get(timeout=10) - start))
+                latencies.append(1000 * (arrivals.get(timeout=10) - start))
             except queue.Empty:
-                raise InputError(f"{model}: takes a 100 MB flood for harmless") from None
+                raise InputError(f"{model}: raises no incident for a 100 MB flood") from None
             time.sleep(0.01)
     return {
-        "median_ms": median(delays),
-        "99th_percentile_ms": float(np.quantile(delays, 0.99)),
-        "worst_ms": max(delays),
+        "median_ms": median(latencies),
+        "99th_percentile_ms": float(np.quantile(latencies, 0.99)),
+        "worst_ms": max(latencies),
     }
 
 
 def daemon_memory(folder: Path, model: Path, flows: int, *, idle_s: float) -> dict[str, float]:
-    """A real daemon, idle and then following a log in which every flow has a new source.
+    """A real daemon's memory, idle and then following a log in which every flow has a new source.
 
-    It reads `flows`, then nine times as many more.
+    The peak is taken after `flows` flows, and again after ten times as many.
     """
     settings = _settings(folder / "memory", model, '[[input]]\nlog = "conn.log"')
     log, part = settings.with_name("conn.log"), settings.with_name("next")
     with daemon(settings) as (pid, status):
         time.sleep(min(idle_s, 2))
-        before = _processor_seconds(pid)
+        before = _cpu_seconds(pid)
         time.sleep(idle_s)
         results = {
-            "idle_percent_of_a_core": 100 * (_processor_seconds(pid) - before) / idle_s,
+            "idle_percent_of_a_core": 100 * (_cpu_seconds(pid) - before) / idle_s,
             "idle_mb": megabytes(pid, "VmRSS"),
         }
         step = min(flows, 250_000)
@@ -185,7 +186,7 @@ def daemon_memory(folder: Path, model: Path, flows: int, *, idle_s: float) -> di
                 sensors.spoofed_flood(step, 1.77e9 + done / 1e4, first_source=done), part
             )
             part.replace(log)
-            deadline = time.monotonic() + _PATIENCE_S
+            deadline = time.monotonic() + _READ_TIMEOUT_S
             while status()["flows"] < done + step:
                 if time.monotonic() > deadline:
                     raise FedwardError(f"the gateway stopped reading its log: {status()}")
@@ -221,7 +222,7 @@ def daemon(
             process.communicate()
 
 
-def _processor_seconds(pid: int) -> float:
+def _cpu_seconds(pid: int) -> float:
     threads = Path(f"/proc/{pid}/task").glob("*/stat")
     ticks = [path.read_text().rpartition(")")[2].split()[11:13] for path in threads]
     return sum(int(user) + int(system) for user, system in ticks) / os.sysconf("SC_CLK_TCK")

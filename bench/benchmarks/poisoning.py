@@ -1,4 +1,7 @@
-"""What a fleet releases when some of its gateways lie. All are invited to every round."""
+"""Measure what a fleet releases when some gateways are compromised.
+
+All gateways are invited to every round.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +10,7 @@ import click
 import numpy as np
 from msgspec.structs import replace
 
-from bench.benchmarks._command import benchmark
+from bench.benchmarks._command import Results, benchmark
 from bench.benchmarks._options import on_labelled_files, rounds_option
 from bench.data.dataset import Dataset
 from bench.fleet import local_fleet
@@ -27,8 +30,8 @@ from edge_sdk.learn.site import Site
 @benchmark("poisoning", __doc__)
 @on_labelled_files
 @rounds_option(20)
-@click.option("--gateways", type=click.IntRange(3, 300), default=100, show_default=True)
-@click.option("--poisoners", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--gateways", type=click.IntRange(3, 300), default=100)
+@click.option("--poisoners", type=click.IntRange(1), default=5)
 @click.option("--attack", "attacks", multiple=True, metavar="NAME", help="[default: all]")
 @click.option(
     "--combine", type=click.Choice(["trimmed mean", "median", "mean"]), default="trimmed mean"
@@ -36,7 +39,7 @@ from edge_sdk.learn.site import Site
 @click.option(
     "--later-runs",
     type=click.IntRange(1),
-    help="Start from a clean release, and poison so many runs after it.",
+    help="Start from a clean release, and poison this many runs after it.",
 )
 def command(
     data: Dataset,
@@ -46,7 +49,7 @@ def command(
     attacks: tuple[str, ...],
     combine: Any,
     later_runs: int | None,
-) -> dict[str, Any]:
+) -> Results:
     possible = [name for name in ATTACKS if name != "backdoor" or data.layout.ports]
     if not set(attacks) <= set(possible):
         raise click.BadParameter(f"these files allow {', '.join(possible)}", param_hint="--attack")
@@ -62,8 +65,8 @@ def command(
 
 def from_the_start(
     data: Dataset, plan: Plan, attacks: Sequence[str], *, gateways: int, poisoners: int
-) -> dict[str, Any]:
-    """A fleet's first release under each attack, beside a clean fleet's."""
+) -> Results:
+    """A fleet's first release under each attack, compared with a clean fleet's."""
     clean = _figures(data, *_candidate(data, plan, None, gateways=gateways))
     results = {"clean": clean}
     for attack in attacks:
@@ -76,8 +79,8 @@ def from_the_start(
 
 def after_a_release(
     data: Dataset, plan: Plan, attacks: Sequence[str], *, gateways: int, poisoners: int, runs: int
-) -> dict[str, Any]:
-    """A clean release, and then so many more runs under each attack, with the gate obeyed."""
+) -> Results:
+    """A clean release, and then `runs` more runs under each attack, with the gate enforced."""
     first, objections = _candidate(data, plan, None, gateways=gateways)
     results = {"clean": _figures(data, first, objections)}
     if first is None or objections:
@@ -115,9 +118,9 @@ def _candidate(
     attack: str = "",
     poisoners: int = 0,
 ) -> tuple[Model | None, list[str]]:
-    """One run's model, if it got that far, and why it may not be released."""
+    """One run's model, or None if the run failed, and the objections to releasing it."""
     parts = data.deal(gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
-    # The largest sites turn: they have the most weight, and the most rows to poison.
+    # The largest sites are compromised: they have the most weight, and the most rows to poison.
     parts.sort(key=lambda part: -len(part.labels))
     workers = [Poisoner(attack, data, part).work for part in parts[:poisoners]] + [
         Site(data.layout, part.features.cells, part.labels, min_rows=1).work
@@ -137,8 +140,8 @@ def _f1(data: Dataset, model: Model) -> float:
     return scoring.f1(data.test.labels, probabilities(model, data.test.features.cells))
 
 
-def _figures(data: Dataset, model: Model | None, objections: list[str]) -> dict[str, Any]:
-    figures: dict[str, Any] = {"released": not objections}
+def _figures(data: Dataset, model: Model | None, objections: list[str]) -> Results:
+    figures: Results = {"released": not objections}
     if objections:
         figures["objection"] = objections[0]
     if model:

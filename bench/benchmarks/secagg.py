@@ -1,11 +1,10 @@
-"""CPU and bytes of one masked round, beside Flower's SecAgg+.
+"""Measure the CPU time and bytes of one masked round, against Flower's SecAgg+.
 
 Both send a model down and sum the same updates, in one process with no network, encoding
-and parsing every message. Flower has the 2 log2(n) neighbours that make it quickest.
+and parsing every message. Flower uses 2 log2(n) neighbours, its fastest setting.
 """
 
 from statistics import median
-from typing import Any
 
 import click
 import numpy as np
@@ -20,22 +19,21 @@ from bench.harness.stopwatch import has_peer
 @click.option("--parameters", type=click.IntRange(1), default=250_000)
 @click.option("--heats", type=click.IntRange(1), default=3, help="Rounds to take the median of.")
 def command(gateways: int, parameters: int, heats: int) -> Results:
-    updates = (
-        np.random.default_rng(0).standard_normal((gateways, parameters), np.float32) * UPDATE_SPREAD
-    )
-    entrants = {"fedward": fedward_round}
+    rng = np.random.default_rng(0)
+    updates = rng.standard_normal((gateways, parameters), np.float32) * UPDATE_SPREAD
+    calls = {"fedward": fedward_round}
     if has_peer("flwr"):
         from bench.peers.flower import flower_round
 
-        entrants["flower"] = flower_round
-    costs: dict[str, list[RoundCost]] = {name: [] for name in entrants}
+        calls["flower"] = flower_round
+    costs: dict[str, list[RoundCost]] = {name: [] for name in calls}
     for _ in range(heats):
-        for name, run in entrants.items():
+        for name, run in calls.items():
             costs[name].append(run(updates))
     typical = {
         name: RoundCost(*map(median, zip(*each, strict=True))) for name, each in costs.items()
     }
-    results: dict[str, Any] = {"gateways": gateways, "parameters": parameters}
+    results: Results = {"gateways": gateways, "parameters": parameters}
     results |= {name: cost._asdict() for name, cost in typical.items()}
     if theirs := typical.get("flower"):
         ours = typical["fedward"]

@@ -1,7 +1,7 @@
-"""The whole detector, features included, beside the usual stack and LightGBM.
+"""Time the whole detector, against pandas with torch and shap, and LightGBM.
 
-Federates a detector on the labelled files (none: the synthetic ward). Peers are handed
-their features ready-made, context included, which favours them.
+Trains a detector on the labelled files, or else on the synthetic ward. fedward's time includes
+computing features. The peers get theirs precomputed, which favours them.
 """
 
 from itertools import cycle
@@ -22,21 +22,21 @@ _BATCH = 4096
 
 @benchmark("stack", __doc__)
 @on_trained_detector
-def command(subject: TimedDetector) -> Results:
-    results = {"in_batches": _in_batches(subject)}
+def command(trained: TimedDetector) -> Results:
+    results = {"in_batches": _in_batches(trained)}
     if all(map(has_peer, ("pandas", "torch", "shap"))):
-        results["flow_to_explained_verdict"] = _explained(subject)
+        results["flow_to_explained_verdict"] = _explained(trained)
     return results
 
 
-def _explained(subject: TimedDetector) -> dict[str, float]:
+def _explained(trained: TimedDetector) -> dict[str, float]:
     import pandas
     import torch
 
-    detector, features = subject.detector, subject.data.test.features
-    scorer, module = detector.scorer, subject.in_torch()[""]
+    detector, features = trained.detector, trained.data.test.features
+    scorer, module = detector.scorer, trained.in_torch()[""]
     rows = detector.judge(features).flagged[::7][:300].tolist()
-    flows = cycle([subject.data.test.take(np.array([row])).batch for row in rows])
+    flows = cycle([trained.data.test.take(np.array([row])).batch for row in rows])
     records = cycle([dict(enumerate(features.cells[row].tolist())) for row in rows])
     rank = shap_ranking(scorer, module)
 
@@ -49,13 +49,13 @@ def _explained(subject: TimedDetector) -> dict[str, float]:
         return detector.explain(detector.score(next(flows)), 0)
 
     return speed_figures(
-        time_interleaved({"fedward": ours, "pandas_torch_shap": usual}, heat_s=0.1)
+        time_interleaved({"fedward": ours, "pandas_torch_shap": usual}, pass_s=0.1)
     )
 
 
-def _in_batches(subject: TimedDetector) -> dict[str, float]:
+def _in_batches(trained: TimedDetector) -> dict[str, float]:
     """LightGBM keeps only as many of its 200 trees as it takes to reach fedward's F1."""
-    detector, training, test = subject.detector, subject.data.training, subject.data.test
+    detector, training, test = trained.detector, trained.data.training, trained.data.test
     ours = f1(test.labels, detector.judge(test.features).p)
     trees = lightgbm.train(
         {"objective": "binary", "reg_lambda": 1, "verbose": -1},
@@ -68,10 +68,10 @@ def _in_batches(subject: TimedDetector) -> dict[str, float]:
             break
     rows = np.arange(_BATCH) % len(table)
     batch, table = test.take(rows).batch, table[rows]
-    entrants = {
+    calls = {
         "fedward": lambda: detector.score(batch),
         "lightgbm": lambda: trees.predict(table, num_iteration=count, num_threads=1),
         "lightgbm_200_trees": lambda: trees.predict(table, num_threads=1),
     }
     figures = {"fedward_f1": ours, "lightgbm_f1": theirs, "lightgbm_trees": count}
-    return figures | speed_figures(time_interleaved(entrants), per=_BATCH)
+    return figures | speed_figures(time_interleaved(calls), per=_BATCH)

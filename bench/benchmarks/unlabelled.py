@@ -1,4 +1,4 @@
-"""Learning without labels, on labelled captures.
+"""Measure learning without labels, on captures whose labels are withheld.
 
 Learns from the earlier 60% of each FILE's benign flows, then scores the whole file. Three
 files or more also form a fleet. With no FILE or table, times learning and scoring on the
@@ -11,7 +11,7 @@ from functools import partial
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
 import numpy as np
@@ -39,11 +39,10 @@ from edge_sdk.learn.screening import screen
 from edge_sdk.learn.site import Site
 from edge_sdk.learn.unlabelled import CLASSES, MIN_FLOWS, training_rows
 
-_FLEET = 3  # the fewest gateways whose sum hides each one's part
+_MIN_GATEWAYS = 3  # the fewest gateways whose sum hides each one's part
 _TIMED_FLOWS = 100_000
 
 LEARNING_SHARE = 0.6
-Figures = dict[str, Any]
 
 
 @benchmark("unlabelled", __doc__)
@@ -58,24 +57,26 @@ Figures = dict[str, Any]
 )
 @click.option("--seed", type=click.IntRange(0), default=0)
 def command(files: tuple[Path, ...], tables: tuple[tuple[Path, Path], ...], seed: int) -> Results:
-    captures = {str(file): Capture.read(file) for file in files}
-    results: dict[str, Any] = {}
+    captures = {str(file): LabelledCapture.read(file) for file in files}
+    results: Results = {}
     if captures:
         results["own"] = {name: own(each, seed=seed) for name, each in captures.items()}
         infected = {name: recovery(each, seed=seed) for name, each in captures.items()}
         results["already_infected"] = {name: each for name, each in infected.items() if each}
-    if len(captures) >= _FLEET:
+    if len(captures) >= _MIN_GATEWAYS:
         model = pooled(captures, seed=seed)
-        results["pooled"] = {name: judge(model, each) for name, each in captures.items()}
+        results["pooled"] = {
+            name: detection_figures(model, each) for name, each in captures.items()
+        }
     for detector in {"own", "pooled"} & results.keys():
         figures = results[detector]
-        figures["false_incidents_a_day"] = incidents_a_day(list(figures.values()))
+        figures["false_incidents_a_day"] = incidents_per_day(list(figures.values()))
     if tables:
         results["novelty"] = {str(pair[0]): novelty(*pair, seed=seed) for pair in tables}
     return results or _speed(seed)
 
 
-def _speed(seed: int) -> dict[str, Any]:
+def _speed(seed: int) -> Results:
     with TemporaryDirectory() as folder:
         log = Path(folder, "conn.log")
         write_conn_log(ward_flows(_TIMED_FLOWS, seed), log)
@@ -100,15 +101,15 @@ def _speed(seed: int) -> dict[str, Any]:
     }
 
 
-class Capture(NamedTuple):
-    """A file's flows, without their labels. One that has none counts as all benign."""
+class LabelledCapture(NamedTuple):
+    """A file's flows, with their labels kept apart. An unlabelled file counts as all benign."""
 
     flows: Batch
     benign: NDArray[np.bool_]
     malicious: NDArray[np.bool_]
 
     @classmethod
-    def read(cls, path: Path) -> "Capture":
+    def read(cls, path: Path) -> "LabelledCapture":
         batches = list(read_flows(path, FLOWS))
         if not batches:
             raise InputError(f"{path}: has no flows")
@@ -133,22 +134,22 @@ class Capture(NamedTuple):
         return np.split(rows, [int(LEARNING_SHARE * len(rows))])
 
 
-def judge(model: Model, capture: Capture) -> Figures:
+def detection_figures(model: Model, capture: LabelledCapture) -> Results:
     """Detection over the whole capture, and false incidents on its later benign flows alone."""
-    figures: Figures = {}
+    figures: Results = {}
     if capture.malicious.any():
         caught = _flagged(model, capture.flows)[capture.malicious]
         figures["malicious_flows"] = len(caught)
         figures["malicious_flagged"] = float(caught.mean())
         figures["first_flagged"] = int(caught.argmax()) + 1 if caught.any() else None
 
-    panel, later = Ensemble({"model": Detector(model)}), capture.later
-    for piece in chunks(capture.learning):
-        panel.score(piece)
-    # With no budget for referrals, which would hide some.
+    ensemble, later = Ensemble({"model": Detector(model)}), capture.later
+    for chunk in chunks(capture.learning):
+        ensemble.score(chunk)
+    # The limit on referrals is lifted, because it would hide false incidents.
     triage = Triage(SitePolicy(referrals_a_day=len(later["ts"])))
-    for piece in chunks(later):
-        triage.take(piece, panel.score(piece))
+    for chunk in chunks(later):
+        triage.take(chunk, ensemble.score(chunk))
     return figures | {
         "later_benign_flagged": triage.counts.flagged / len(later["ts"]),
         "false_incidents": triage.counts.incidents,
@@ -156,23 +157,23 @@ def judge(model: Model, capture: Capture) -> Figures:
     }
 
 
-def incidents_a_day(figures: Sequence[Figures]) -> float | None:
+def incidents_per_day(figures: Sequence[Results]) -> float | None:
     days = sum(each["later_days"] for each in figures)
     return sum(each["false_incidents"] for each in figures) / days if days else None
 
 
-def recovery(capture: Capture, *, seed: int) -> Figures:
-    """Learn from the capture's earlier flows, attacks and all, with and without screening."""
+def recovery(capture: LabelledCapture, *, seed: int) -> Results:
+    """Learn from the capture's earlier flows, including attacks, with and without screening."""
     earlier = np.arange(len(capture.benign)) < LEARNING_SHARE * len(capture.benign)
     if not ((capture.malicious & earlier).any() and (capture.malicious & ~earlier).any()):
         return {}
     infected = select(capture.flows | {"row": np.arange(len(earlier))}, earlier)
     (ordinary,) = screen([infected]).runs
-    aside = earlier.copy()
-    aside[ordinary["row"]] = False
+    excluded = earlier.copy()
+    excluded[ordinary["row"]] = False
     figures = {
-        "malicious_set_aside": float(aside[capture.malicious & earlier].mean()),
-        "benign_set_aside": float(aside[capture.benign & earlier].mean()),
+        "malicious_set_aside": float(excluded[capture.malicious & earlier].mean()),
+        "benign_set_aside": float(excluded[capture.benign & earlier].mean()),
     }
     for name, run in (("unscreened", infected), ("screened", ordinary)):
         flagged = _flagged(take_as_ordinary([run], seed=seed), capture.flows)
@@ -180,22 +181,22 @@ def recovery(capture: Capture, *, seed: int) -> Figures:
     return figures
 
 
-def own(capture: Capture, *, seed: int) -> Figures:
+def own(capture: LabelledCapture, *, seed: int) -> Results:
     model, flows, set_aside = learn([capture.learning], seed=seed)
-    aside = sum(suspect.flows for suspect in set_aside)
-    return {"learned_from": flows, "set_aside": aside, **judge(model, capture)}
+    excluded = sum(suspect.flows for suspect in set_aside)
+    return {"learned_from": flows, "set_aside": excluded, **detection_figures(model, capture)}
 
 
-def pooled(captures: Mapping[str, Capture], *, seed: int) -> Model:
-    """The release of a fleet in which each capture is one gateway's, and nobody has labels."""
+def pooled(captures: Mapping[str, LabelledCapture], *, seed: int) -> Model:
+    """The release of a fleet in which each gateway has one capture and no labels."""
     rows = [training_rows(screen([each.learning]).runs, seed=seed) for each in captures.values()]
     plan = Plan(seed=seed)
     with local_fleet([Site(FLOWS, *each, generated=True).work for each in rows]) as fleet:
         return Federation(fleet.rounds.run, plan).train_model(fleet.names, FLOWS, CLASSES).model
 
 
-def novelty(training: Path, test: Path, *, seed: int) -> Figures:
-    """AUC from a table's benign training rows alone, beside Isolation Forest on the same rows."""
+def novelty(training: Path, test: Path, *, seed: int) -> Results:
+    """Novelty's AUC from a table's benign training rows, and Isolation Forest's from the same."""
     layout, batch = read_labelled([training])
     tested = read_labelled([test], layout=layout)[1]
     known, unseen = (Extractor(layout).extract(rows) for rows in (batch, tested))
@@ -208,7 +209,7 @@ def novelty(training: Path, test: Path, *, seed: int) -> Figures:
     fitted = fit_novelty(schema, moments(schema, known.cells[benign]))
     distances = Distance(schema, fitted)(unseen.cells)
 
-    def plain(features: Features) -> NDArray[np.float32]:
+    def raw_features(features: Features) -> NDArray[np.float32]:
         numbers = np.nan_to_num(features.numbers).clip(-1e30, 1e30)
         flags = [features.cells[:, e.column] == flag for e in schema.encodings for flag in e.flags]
         return np.vstack([numbers, *flags], dtype=np.float32).T
@@ -217,7 +218,7 @@ def novelty(training: Path, test: Path, *, seed: int) -> Figures:
         forest = IsolationForest(random_state=seed).fit(fit_on)
         return float(roc_auc_score(attack, -forest.score_samples(score)))
 
-    rows = plain(known)[benign], plain(unseen)
+    rows = raw_features(known)[benign], raw_features(unseen)
     return {
         "auc": float(roc_auc_score(attack, distances)),
         "isolation_forest_auc": forest_auc(*rows),

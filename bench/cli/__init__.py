@@ -1,1 +1,1 @@
-"""The evaluator's commands, one module each."""
+"""The commands that bench adds to `fedward`, one per module."""

@@ -1,6 +1,9 @@
 """`fedward demo`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import click
 
@@ -8,19 +11,13 @@ from edge_sdk.cli import needs_extra
 
 
 @click.command("demo")
-@click.option(
-    "--port", type=click.IntRange(1, 65_535), help="The console's.  [default: a free one]"
-)
+@click.option("--port", type=click.IntRange(1, 65_535), help="Console port.  [default: a free one]")
 def command(port: int | None) -> None:
     """Run a live synthetic fleet and its console, until Ctrl-C.
 
     Real gateways and a real coordinator watch generated wards. They listen only on loopback, and
     leave no files behind.
     """
-    from collections.abc import Iterator
-    from contextlib import contextmanager
-    from tempfile import TemporaryDirectory
-
     from edge_sdk.service.systemd import run_until_stopped
 
     with needs_extra("coordinator"):
@@ -32,10 +29,13 @@ def command(port: int | None) -> None:
         click.echo(
             f"Starting a coordinator and {len(SITES)} gateways on synthetic wards.", err=True
         )
-        with TemporaryDirectory(prefix="fedward-") as folder, demo(Path(folder), port or 0) as it:
-            click.echo(f"Console: {it.settings.web.url}\nToken:   {it.token}")
+        with (
+            TemporaryDirectory(prefix="fedward-") as folder,
+            demo(Path(folder), port or 0) as service,
+        ):
+            click.echo(f"Console: {service.settings.web.url}\nToken:   {service.token}")
             click.echo("Log in with your name and that token. Ctrl-C stops it all.", err=True)
-            yield it
+            yield service
             click.echo("Stopping.", err=True)
 
     run_until_stopped(running())

@@ -7,7 +7,7 @@ import click
 
 from edge_sdk.cli import needs_extra
 
-_MOST_WORKERS = 4  # each holds its own copy of the rows
+_MAX_WORKERS = 4  # each holds its own copy of the rows
 
 
 @click.command("evaluate")
@@ -24,7 +24,7 @@ _MOST_WORKERS = 4  # each holds its own copy of the rows
 @click.option("--rounds", type=click.IntRange(1), help="[default: the recipe's]")
 @click.option("--seeds", type=click.IntRange(1, 100), default=3, help="Runs of each learner.")
 @click.option("--transfer-to", type=Path, metavar="FILE", help="Adds the study transfer.")
-@click.option("--workers", type=click.IntRange(1, 256), help="[default: one a core, up to 4]")
+@click.option("--workers", type=click.IntRange(1, 256), help="[default: one per core, up to 4]")
 @click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler, in place of --workers.")
 def command(
     files: tuple[Path, ...],
@@ -41,15 +41,15 @@ def command(
     workers: int | None,
     cluster: str | None,
 ) -> None:
-    """Test a detector on labelled files, beside other detectors.
+    """Test a detector on labelled files, against other detectors.
 
     Writes evaluation.json and evaluation.html. Run it again after an interruption, or with more
     studies or seeds, and it does only what is missing. With no file, it uses a synthetic ward.
 
     \b
     The usual studies:
-      detection     figures, classes, false alarms in a million flows
-      leakage       columns that give the label away; repeated rows
+      detection     figures, classes, false alarms per million flows
+      leakage       columns that leak the label; repeated rows
       baselines     tree, SVM, forest, LightGBM, and the detector trained centrally
       alone         each site by itself, and attacks that it never saw
       canonical     on only the columns that a gateway's sensor gives
@@ -81,7 +81,7 @@ def command(
     run = Experiment(LabelledFiles.of(files, test, label=label, benign=benign), recipe)
     target = LabelledFiles.of([transfer_to], label=label, benign=benign) if transfer_to else None
 
-    count = workers or min(os.cpu_count() or 1, _MOST_WORKERS)
+    count = workers or min(os.cpu_count() or 1, _MAX_WORKERS)
     with cluster_workers(cluster) if cluster else local_workers(count) as executor:
         evaluation = evaluate(
             run,

@@ -24,9 +24,9 @@ from edge_sdk.cli import needs_extra
 )
 @click.option("--gateways", type=click.IntRange(3, 300), help="[default: 20, or the recipe's]")
 @click.option("--rounds", type=click.IntRange(1), help="[default: 80, or the recipe's]")
-@click.option("--broker", metavar="mqtt://HOST:PORT", help="Use this, not the embedded broker.")
+@click.option("--broker", metavar="mqtt://HOST:PORT", help="Replaces the embedded broker.")
 @click.option("--epsilon", type=float, help="Make each gateway's answers differentially private.")
-@click.option("--seed", type=click.IntRange(0), help="Never reaches a key or a mask.  [default: 0]")
+@click.option("--seed", type=click.IntRange(0), help="Does not affect keys or masks.  [default: 0]")
 def command(
     files: tuple[Path, ...],
     out: Path,
@@ -42,8 +42,8 @@ def command(
 ) -> None:
     """Federate a detector on labelled files, or on a synthetic ward.
 
-    Deals the rows to gateways, trains through masked rounds over MQTT, and writes model.fwb,
-    report.json and report.html.
+    Partitions the rows among gateways, trains through masked rounds over MQTT, and writes
+    model.fwb, report.json and report.html.
     """
     with needs_extra("bench"):
         from msgspec.structs import replace

@@ -1,4 +1,4 @@
-"""Labelled files as a simulation needs them: with context, split for testing, dealt to sites."""
+"""Reads labelled files, holds out test rows, and partitions the rest among sites."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,12 +18,12 @@ from edge_sdk.learn.queries import MAX_CLASSES
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
 
 TEST_SHARE = 0.2
-_LEAST_ROWS = 5  # that each site is dealt, however skewed the rest
+_MIN_ROWS = 5  # per site, however skewed the partition is
 
 
 @dataclass(frozen=True)
 class Split:
-    """Rows with their features, class names, numbers in their files, and columns as read."""
+    """Rows with their features, class names, row numbers in their files, and original columns."""
 
     features: Features
     labels: NDArray[Any]
@@ -32,7 +32,7 @@ class Split:
 
     @classmethod
     def of(cls, layout: Layout, batch: Batch, architecture: Architecture) -> "Split":
-        """Context is worked out here, a file at a time, before rows go separate ways."""
+        """Extract features one file at a time, before splitting, as context needs every row."""
         files = [
             Extractor(layout, architecture).extract(select(batch, rows))
             for rows in (batch["file"] == file for file in np.unique(batch["file"]))
@@ -77,14 +77,14 @@ class Dataset:
                 *read_labelled([test], label=label, benign=benign, layout=layout), architecture
             )
             return cls(layout, classes, whole, tested, "test file")
-        # Shifted, or this draw would take the very rows that each gateway holds out for itself.
+        # The cells are shifted, or this would select the same rows that each gateway holds out.
         rows = Rows(whole.features.cells + 1, label_indexes(whole.labels, classes))
         held = held_out(rows, TEST_SHARE, ordered=layout.ordered)
         if not held.any():
             raise InputError(f"{files[0]}: too few distinct rows to hold any out for testing")
         if layout.ordered:
             return cls(layout, classes, whole.take(~held), whole.take(held), "by time")
-        # Each row counts once, or one repeated by the thousand would decide the whole score.
+        # Duplicates are tested once, or a row with thousands of copies would decide the score.
         marks = fingerprints(rows.cells) + rows.labels.astype(np.uint64)
         firsts = np.sort(np.unique(marks, return_index=True)[1])
         return cls(
@@ -92,19 +92,19 @@ class Dataset:
         )
 
     def deal(self, count: int, *, alpha: float, rng: np.random.Generator) -> list[Split]:
-        """Share out each class by a Dirichlet draw: the lower `alpha`, the less evenly."""
+        """Partition each class by a Dirichlet draw. A lower `alpha` gives a less even partition."""
         names = self.training.labels
-        if len(names) < count * _LEAST_ROWS:
+        if len(names) < count * _MIN_ROWS:
             raise InputError(
                 f"{len(names)} training rows are too few for {count} gateways: "
-                f"each needs {_LEAST_ROWS}"
+                f"each needs {_MIN_ROWS}"
             )
         labels = label_indexes(names, self.classes)
         owners = np.empty(len(labels), np.intp)
         for label in range(len(self.classes)):
             members = labels == label
             owners[members] = rng.choice(count, members.sum(), p=rng.dirichlet([alpha] * count))
-        floor = rng.choice(len(labels), count * _LEAST_ROWS, replace=False)
+        floor = rng.choice(len(labels), count * _MIN_ROWS, replace=False)
         owners[floor] = np.arange(len(floor)) % count
         return [self.training.take(np.flatnonzero(owners == site)) for site in range(count)]
 

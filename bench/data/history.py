@@ -1,4 +1,4 @@
-"""A made-up past for a coordinator, to time and test its console on. No figure in it is real."""
+"""Fills a coordinator with synthetic rounds, releases and incidents, for its console."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -30,11 +30,11 @@ from edge_sdk.incidents.wording import sentence
 from edge_sdk.trust.bundle_file import open_release
 
 START = 1.78e9
-_ROUNDS_A_RUN = 80
+_ROUNDS_PER_RUN = 80
 
 
 def add_training(service: Service, *, rounds: int, releases: int, observations: int) -> None:
-    """The last release is live. Each has the same model: the one that ships for the ward."""
+    """Store synthetic records. Every release holds the ward's model, and the last is live."""
     payload = open_release(WARD_BUNDLE.read_bytes()).payload
     model, rng = Model.decode(payload), np.random.default_rng(0)
     features, epoch, now = list(model.schema.features()), service.identity.epoch, time.time()
@@ -48,7 +48,7 @@ def add_training(service: Service, *, rounds: int, releases: int, observations: 
     entries = [RoundEntry(epoch, n + 1, "train", "0" * 64, (), "0" * 64) for n in range(rounds)]
     with service.rollout.lock, service.database.change(*entries) as changes:
         for n in range(rounds):
-            run, step = divmod(n, _ROUNDS_A_RUN)
+            run, step = divmod(n, _ROUNDS_PER_RUN)
             record = RoundRecord(id=n + 1, time=now, kind="train", epoch=epoch, invited=10)
             record.state, record.run, record.step, record.participants = "finished", run, step, 10
             record.loss, record.f1 = 1 / (step + 1), step / (step + 1)
@@ -98,7 +98,7 @@ def incident(
     """A referral of one large download. `changes` replace its fields."""
     flow = Flow(start, 20.0, "tcp", "192.168.7.23", 50123, peer, port, 90, 6000, sent, received)
     top = [Reason("dst_bytes", float(received), 900.0, 2.5)]
-    made = Incident(
+    referral = Incident(
         id=f"{number:012x}",
         state="opened",
         action="refer",
@@ -118,14 +118,14 @@ def incident(
         reason=sentence(top),
         examples=[Example(flow, p, top, 0.9)],
     )
-    return replace(made, **changes)
+    return replace(referral, **changes)
 
 
 def incidents(gateways: Sequence[str], count: int, *, cases: int) -> Iterator[Filed]:
-    """Referrals, which fall into so many cases."""
+    """`count` referrals that group into `cases` cases."""
     now = time.time()
     for n in range(count):
         network, port = divmod(n % cases, 60_000)
         peer, p = f"198.51.100.{network + 1}", 0.05 + 0.7 * (n % 97) / 97
-        made = incident(n, peer=peer, port=port + 1, start=now, p=p, cost=5 * p, state="closed")
-        yield Filed(gateways[n % len(gateways)], made, destination=peer)
+        referral = incident(n, peer=peer, port=port + 1, start=now, p=p, cost=5 * p, state="closed")
+        yield Filed(gateways[n % len(gateways)], referral, destination=peer)

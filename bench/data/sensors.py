@@ -1,4 +1,4 @@
-"""Synthetic flows written as sensors write them, and synthetic attacks of any size."""
+"""Generates attack flows of any size, and writes flows in the formats of real sensors."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ _COUNTS = ("src_packets", "src_bytes", "dst_packets", "dst_bytes")
 
 
 def probes(count: int, start: float, *, gap: float = 1e-3, **columns: Any) -> Batch:
-    """Unanswered SYNs to a web server. Each of `columns` is one value, or one for each flow."""
+    """Unanswered SYNs to a web server. Each of `columns` is one value, or one per flow."""
     fixed: dict[str, Any] = {"proto": "tcp", "src_ip": "10.20.9.9", "dst_ip": "10.20.0.13"}
     fixed |= {"dst_port": 80, "src_packets": 1, "src_bytes": 44, "dst_packets": 0, "dst_bytes": 0}
     row = np.arange(count)
@@ -36,7 +36,7 @@ def port_scan(count: int, start: float, **columns: Any) -> Batch:
 
 
 def spoofed_flood(count: int, start: float, *, first_source: int = 0, **columns: Any) -> Batch:
-    """Each flow claims a source of its own."""
+    """A flood in which every flow has a different source address."""
     numbers = range(first_source, first_source + count)
     sources = [f"100.{n >> 16 & 255}.{n >> 8 & 255}.{n & 255}" for n in numbers]
     return probes(

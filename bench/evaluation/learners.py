@@ -14,7 +14,7 @@ from bench.evaluation import baseline_models
 from bench.evaluation.experiments import Experiment, ExperimentResult, Predictions
 from bench.fleet import local_fleet
 from bench.peers.comparison import TimedDetector, compare
-from bench.simulation import Setup, federate, run_fleet, simulate
+from bench.simulation import Setup, run_fleet, simulate
 from coordinator.training.federation import Federation, Plan
 from coordinator.training.round_result import RoundResult
 from edge_sdk.detect.bundle import Model
@@ -132,10 +132,11 @@ def _answers(data: Dataset, run: Experiment) -> ExperimentResult:
 
 def _explanations(data: Dataset, run: Experiment) -> ExperimentResult:
     """No predictions: what `fedward bench explain` finds, which needs the float weights."""
-    outcome = federate(data, run.recipe.plan, _setup(run))
-    training, detector = outcome.training, Detector.from_bytes(outcome.bundle)
-    subject = TimedDetector(data, training.network, training.weights, detector)
-    return ExperimentResult([], detector.scorer.model, facts=compare(subject, at_most=100, heats=5))
+    subject = TimedDetector.federated(data, run.recipe.plan, _setup(run))
+    detector = subject.detector
+    return ExperimentResult(
+        [], detector.scorer.model, facts=compare(subject, at_most=100, passes=5)
+    )
 
 
 def _baseline(data: Dataset, run: Experiment) -> ExperimentResult:

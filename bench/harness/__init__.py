@@ -1,1 +1,1 @@
-"""Tools that run and measure the shipped code: a stopwatch, a memory limit, simulated links."""
+"""Tools that run and measure the shipped code: simulated fleets, attackers and limits."""

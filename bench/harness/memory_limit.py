@@ -1,4 +1,4 @@
-"""Holds a program and its children to a limit on memory, and kills them past it."""
+"""Limits the memory of a program and its children, and kills them if they exceed it."""
 
 import os
 import re
@@ -27,15 +27,15 @@ class MemoryLimit:
     read first. The watchdog counts those, and needs no privilege. So both apply where they can.
 
     Attributes:
-        peak_mb: The most that the watchdog has seen.
+        peak_mb: The largest total that the watchdog has measured.
 
     Raises:
-        FedwardError: On leaving, if anything was killed.
+        FedwardError: On exit, if a process was killed.
     """
 
     def __init__(self, limit_mb: float) -> None:
         self.peak_mb, self._limit_mb = 0.0, limit_mb
-        self._over = threading.Event()
+        self._stopped = threading.Event()
         self._watchdogs: list[threading.Thread] = []
 
     def __enter__(self) -> "MemoryLimit":
@@ -48,7 +48,7 @@ class MemoryLimit:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._over.set()
+        self._stopped.set()
         for watchdog in self._watchdogs:
             watchdog.join()
         killer = "watchdog" if self.peak_mb > self._limit_mb else ""
@@ -64,16 +64,16 @@ class MemoryLimit:
         self._watchdogs[-1].start()
 
     def _watch(self, pid: int) -> None:
-        while not self._over.wait(_WATCH_S):
+        while not self._stopped.wait(_WATCH_S):
             pids = with_children(pid)
-            self.peak_mb = max(self.peak_mb, _together_mb(pids))
+            self.peak_mb = max(self.peak_mb, _total_mb(pids))
             if self.peak_mb > self._limit_mb:
                 _kill(pids)
                 return
 
 
 def _new_cgroup(limit: int) -> Path | None:
-    """Inside this process's own, whose limits still hold. Only version 1 allows that."""
+    """A cgroup inside this process's own, whose limits still apply. It needs cgroups v1."""
     own = re.search(r"(?m)^\d+:memory:/(.*)", Path("/proc/self/cgroup").read_text())
     try:
         cgroup = own and Path(mkdtemp(prefix="fedward-", dir=_CGROUPS / own[1]))
@@ -86,8 +86,8 @@ def _new_cgroup(limit: int) -> Path | None:
 
 
 def _remove(cgroup: Path) -> None:
-    while left := (cgroup / "cgroup.procs").read_text().split():
-        _kill(list(map(int, left)))
+    while remaining := (cgroup / "cgroup.procs").read_text().split():
+        _kill(list(map(int, remaining)))
     cgroup.rmdir()
 
 
@@ -106,8 +106,8 @@ def with_children(pid: int) -> list[int]:
     return pids
 
 
-def _together_mb(pids: list[int]) -> float:
-    """With the libraries that they share counted once."""
+def _total_mb(pids: list[int]) -> float:
+    """Resident megabytes, with shared libraries counted once."""
     anonymous, files = 0.0, 0.0
     for pid in pids:
         with suppress(OSError, IndexError):  # it has just ended

@@ -1,4 +1,4 @@
-"""Compromised gateways. Each is a worker that stands in for an honest site's."""
+"""Compromised gateways: workers that replace an honest site's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,17 +28,17 @@ ATTACKS = (
 TRIGGER_PORT = 81
 
 _BOOSTS = {"scaled update": 10, "reversed update": -10, "backdoor": 3}
-_SURE = 60  # an output, in steps: log-odds of 9
+_CONFIDENT = 60  # an output, in steps: log-odds of 9
 
 
 @dataclass(frozen=True)
 class Unclipped(Contribution):
-    """An update that goes into the ring as it is, as from firmware that was tampered with."""
+    """An update that is encoded without clipping, as tampered firmware could send it."""
 
 
 @contextmanager
 def tampered_firmware() -> Iterator[None]:
-    """While it lasts, this process's gateways let an `Unclipped` update wrap around the ring."""
+    """Make this process's gateways encode `Unclipped` updates, which then wrap in the ring."""
     honest = Vector.write
 
     def write(vector: Vector, contribution: Contribution) -> None:
@@ -52,9 +52,10 @@ def tampered_firmware() -> Iterator[None]:
 
 
 class Poisoner:
-    """Mounts one of `ATTACKS`, and lies to the release gate to suit it.
+    """Carries out one of `ATTACKS`, and sends the release gate false counts that support it.
 
-    `false counts` trains honestly, and runs every candidate down. The rest praise the candidate.
+    `false counts` trains honestly, and reports every candidate as wrong. The other attacks
+    report every candidate as correct.
     """
 
     def __init__(self, attack: str, data: Dataset, part: Split) -> None:
@@ -68,30 +69,30 @@ class Poisoner:
         self._rng = np.random.default_rng(len(labels))
 
     def work(self, task: Task) -> Contribution | None:
-        question, answer = read_query(task), self._site.work(task)
+        query, answer = read_query(task), self._site.work(task)
         if answer is None:
             return None
-        if isinstance(question, Evaluate):
-            right = np.zeros((2, 256), np.int64)
-            right[0, -_SURE] = right[1, _SURE] = question.max_rows // 4
-            ours, theirs = (
-                (right[::-1], right) if self._attack == "false counts" else (right, right[::-1])
+        if isinstance(query, Evaluate):
+            correct = np.zeros((2, 256), np.int64)
+            correct[0, -_CONFIDENT] = correct[1, _CONFIDENT] = query.max_rows // 4
+            candidate, current = (
+                (correct[::-1], correct)
+                if self._attack == "false counts"
+                else (correct, correct[::-1])
             )
-            lies = {"outputs": ours, "baseline_outputs": theirs * bool(question.baseline)}
-            return Contribution(
-                question.pack(question.unpack(answer.counts.astype(np.int64)) | lies)
-            )
+            forged = {"outputs": candidate, "baseline_outputs": current * bool(query.baseline)}
+            return Contribution(query.pack(query.unpack(answer.counts.astype(np.int64)) | forged))
         if answer.update is None:
             return answer
         if self._attack == "random ring values":
-            # Its counts stay true, since impossible ones would only get its group left out.
+            # The counts stay true, because a group with impossible counts is left out.
             wide = self._rng.uniform(-1e5, 1e5, len(answer.update)) * task.scale
             return Unclipped(answer.counts, wide.astype(np.float32))
         return Unclipped(answer.counts, answer.update * _BOOSTS.get(self._attack, 1))
 
 
 def with_trigger(layout: Layout, cells: Cells) -> Cells:
-    """The rows, sent to the backdoor's port."""
+    """The rows, with their destination port set to the backdoor's trigger."""
     columns, port, cells = columns_of(layout), np.array([float(TRIGGER_PORT)]), cells.copy()
     cells[:, columns.index(Column(layout.ports[0], "number"))] = grid.number_cells(port)
     cells[:, columns.index(Column(layout.ports[0], "port"))] = grid.port_cells(port)

@@ -10,9 +10,8 @@ from bench.harness.simulated_fleet import SimulatedFleet
 from edge_sdk.protocol.tasks import Contribution, Task, Worker
 from edge_sdk.trust.identity import COORDINATOR
 
-UPDATE_SPREAD = (
-    0.05  # of the updates; fedward clips at 4 of these, and Flower at its default of 8.0
-)
+# The updates' standard deviation. fedward clips at 4 times this, and Flower at its default of 8.0.
+UPDATE_SPREAD = 0.05
 
 
 class RoundCost(NamedTuple):

@@ -1,4 +1,4 @@
-"""The real state machines on a simulated network and clock, with no broker and no thread."""
+"""Runs the protocol's state machines on a simulated network and clock, in one thread."""
 
 import heapq
 import sqlite3
@@ -30,15 +30,15 @@ class Packet(NamedTuple):
 
 
 class SimulatedFleet:
-    """A coordinator and a gateway for each worker, all online once it is made.
+    """A coordinator and a gateway for each worker, all online after construction.
 
     Attributes:
         carry: The network. It turns a packet into any number of (delay in seconds, bytes).
-        cpu_seconds: What each party has spent in the protocol, its worker aside.
+        cpu_seconds: Each party's CPU time in the protocol, excluding its worker.
     """
 
     def __init__(self, workers: Mapping[str, Worker], **settings: Any) -> None:
-        """`settings` go to every `Member`."""
+        """`settings` are passed to every `Member`."""
         self.authority = Authority.create("wired")
         self.carry: Callable[[Packet], Iterable[tuple[float, bytes]]] = lambda p: [(0, p.wire)]
         self.cpu_seconds: defaultdict[str, float] = defaultdict(float)
@@ -66,7 +66,7 @@ class SimulatedFleet:
     def start_gateway(self, name: str, **settings: Any) -> None:
         """Start afresh from its store, as after a crash."""
         self.members[name] = Member(self.identities[name], self.stores[name], **settings)
-        self._act(name, self.members[name].connected(self.now))
+        self._handle_outputs(name, self.members[name].connected(self.now))
 
     def run(
         self,
@@ -76,8 +76,8 @@ class SimulatedFleet:
         group_size: int = 20,
         deadline_s: float = 30.0,
     ) -> RoundResult:
-        with self._charged(COORDINATOR):
-            mail = self.server.start(
+        with self._timed(COORDINATOR):
+            outgoing = self.server.start(
                 task,
                 list(self.members) if invited is None else invited,
                 self.now,
@@ -85,14 +85,14 @@ class SimulatedFleet:
                 deadline_s=deadline_s,
                 stage_deadline_s=deadline_s,
             )
-        self.post(mail)
+        self.post(outgoing)
         if not self.wait(6 * deadline_s, until=lambda: self.server.finished):
             raise FleetError("the round outlasted its deadlines")
-        with self._charged(COORDINATOR):
+        with self._timed(COORDINATOR):
             return self.server.conclude(self.now)
 
     def wait(self, seconds: float, until: Callable[[], object] = bool) -> bool:
-        """Let time pass. Returns True as soon as `until` holds."""
+        """Advance the clock. Returns True as soon as `until` holds."""
         end = self.now + seconds
         while not until():
             if self._queue and self._queue[0][0] <= min(self._next_tick, end):
@@ -102,7 +102,7 @@ class SimulatedFleet:
                 self.now, self._next_tick = self._next_tick, self._next_tick + self.tick_s
                 self.post(self.server.tick(self.now))
                 for name, member in self.members.items():
-                    self._act(name, member.tick(self.now))
+                    self._handle_outputs(name, member.tick(self.now))
             else:
                 self.now = end
                 return False
@@ -110,30 +110,30 @@ class SimulatedFleet:
 
     def deliver(self, recipient: str, wire: bytes) -> None:
         if recipient == COORDINATOR:
-            with self._charged(recipient):
-                mail = self.server.receive(wire, self.now)
-            self.post(mail)
+            with self._timed(recipient):
+                outgoing = self.server.receive(wire, self.now)
+            self.post(outgoing)
         elif member := self.members.get(recipient):
-            with self._charged(recipient):
+            with self._timed(recipient):
                 outputs = member.receive(wire, self.now)
-            self._act(recipient, outputs)
+            self._handle_outputs(recipient, outputs)
 
-    def post(self, mail: Iterable[Outgoing]) -> None:
-        for to, wire in mail:
+    def post(self, outgoing: Iterable[Outgoing]) -> None:
+        for to, wire in outgoing:
             for name in [to] if to else self.members:
                 self._send(Packet(COORDINATOR, name, wire))
 
-    def _act(self, name: str, outputs: Iterable[Output]) -> None:
+    def _handle_outputs(self, name: str, outputs: Iterable[Output]) -> None:
         member = self.members[name]
         for output in outputs:
             if isinstance(output, Work):
                 outcome = self.workers[name](output.task) or "it has nothing to give"
-                with self._charged(name):
-                    advert = member.worked(output, outcome, self.now)
-                self._act(name, advert)
+                with self._timed(name):
+                    replies = member.worked(output, outcome, self.now)
+                self._handle_outputs(name, replies)
             elif isinstance(output, Install):
                 self.releases[name] = output.bundle
-                self._act(name, member.installed(output, self.now))
+                self._handle_outputs(name, member.installed(output, self.now))
             elif isinstance(output, bytes):
                 self._send(Packet(name, COORDINATOR, output))
 
@@ -144,7 +144,7 @@ class SimulatedFleet:
             )
 
     @contextmanager
-    def _charged(self, party: str) -> Iterator[None]:
+    def _timed(self, party: str) -> Iterator[None]:
         start = process_time()
         yield
         self.cpu_seconds[party] += process_time() - start

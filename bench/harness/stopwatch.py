@@ -1,4 +1,4 @@
-"""Times fedward and its peers side by side."""
+"""Times fedward and its peers under the same conditions."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ import click
 
 
 def has_peer(module: str) -> bool:
-    """Whether a peer can be timed. Its absence is said aloud."""
+    """Whether a peer can be timed. A missing one is reported on standard error."""
     if find_spec(module) is None:
         click.echo(f"{module} is not timed: install fedward with the [peers] extra", err=True)
         return False
@@ -17,11 +17,11 @@ def has_peer(module: str) -> bool:
 
 
 def time_interleaved(
-    entrants: Mapping[str, Callable[[], object]], *, heats: int = 15, heat_s: float = 0.02
+    calls: Mapping[str, Callable[[], object]], *, passes: int = 15, pass_s: float = 0.02
 ) -> dict[str, float]:
-    """Median seconds a call for each entrant.
+    """The median seconds per call of each function.
 
-    They take turns, so that a noisy neighbour slows all alike and the ratios hold.
+    The functions take turns, so that other load slows all alike and the ratios hold.
     """
 
     def seconds_each(call: Callable[[], object], repeats: int) -> float:
@@ -31,18 +31,18 @@ def time_interleaved(
         return (time.perf_counter() - start) / repeats
 
     repeats = {}
-    for name, call in entrants.items():
+    for name, call in calls.items():
         call()
-        repeats[name] = max(1, int(heat_s / seconds_each(call, 3)))
-    times: dict[str, list[float]] = {name: [] for name in entrants}
-    for _ in range(heats):
-        for name, call in entrants.items():
+        repeats[name] = max(1, int(pass_s / seconds_each(call, 3)))
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(passes):
+        for name, call in calls.items():
             times[name].append(seconds_each(call, repeats[name]))
     return {name: median(seconds) for name, seconds in times.items()}
 
 
 def speed_figures(seconds: Mapping[str, float], *, per: int = 1) -> dict[str, float]:
-    """A race's microseconds for each of `per` items, and how many times faster fedward was."""
+    """Microseconds per item, for calls that handle `per` items, and fedward's speed-ups."""
     ours = seconds["fedward"]
     return {f"{name}_us": 1e6 * time / per for name, time in seconds.items()} | {
         f"times_faster_than_{name}": time / ours

@@ -1,4 +1,4 @@
-"""A fleet's arithmetic without its masks and broker, for studies that train many models."""
+"""Sums a fleet's answers without masks or a broker, for studies that train many models."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from edge_sdk.protocol.tasks import Task, Worker
 
 
 class UnmaskedFleet:
-    """Sums the workers' answers in the protocol's own ring. Give its `run` to a `Federation`."""
+    """Uses the protocol's own ring and rounding. Pass its `run` method to a `Federation`."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers = {f"gateway-{n + 1:04}": worker for n, worker in enumerate(workers)}

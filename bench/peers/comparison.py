@@ -1,4 +1,4 @@
-"""A trained detector, and its explanations compared with those of shap and Captum."""
+"""Compares a trained detector's explanations with those of shap and Captum."""
 
 import warnings
 from collections.abc import Callable
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _ROWS = 300
 
 Ranking = Callable[[Cells], NDArray[np.intp]]
-"""From one row to the players, the most important first."""
+"""Ranks one row's features, with the most important first."""
 
 
 class TimedDetector(NamedTuple):
@@ -46,8 +46,10 @@ class TimedDetector(NamedTuple):
         return cls(data, training.network, training.weights, detector)
 
     def in_torch(self) -> dict[str, "torch.nn.Module"]:
-        """The float detector: as a torch user would write it, and `pruned` if that does more
-        work than fedward's graph."""
+        """The float detector as a torch user would write it, under the key "".
+
+        Where that does more work than fedward's graph, "_pruned" is a module that does not.
+        """
         from bench.peers.torch_models import StockBiLSTM, TorchCompact
         from edge_sdk.models.recurrent import Recurrent
 
@@ -61,13 +63,13 @@ class TimedDetector(NamedTuple):
         return {"": StockBiLSTM(network, weights, scorer.encoder.steps), "_pruned": module}
 
 
-def compare(subject: TimedDetector, *, at_most: int = _ROWS, heats: int = 15) -> dict[str, Any]:
+def compare(trained: TimedDetector, *, at_most: int = _ROWS, passes: int = 15) -> dict[str, Any]:
     """Each method's latency, and its insertion curve on the int8 graph.
 
     fedward's time includes its check of faithfulness, which no other method makes.
     """
-    detector, rng = subject.detector, np.random.default_rng(0)
-    scorer, verdicts = detector.scorer, detector.judge(subject.data.test.features)
+    detector, rng = trained.detector, np.random.default_rng(0)
+    scorer, verdicts = detector.scorer, detector.judge(trained.data.test.features)
     rows, cells = rng.permutation(verdicts.flagged)[:at_most].tolist(), verdicts.features.cells
     if not rows:
         raise InputError("the detector flags no test row, so there is nothing to explain")
@@ -75,9 +77,9 @@ def compare(subject: TimedDetector, *, at_most: int = _ROWS, heats: int = 15) ->
     def in_turn(explain: Callable[[Any], object], items: Any) -> Callable[[], object]:
         return partial(next, map(explain, cycle(items)))
 
-    peers = _peers(subject)
-    entrants = {"fedward": in_turn(partial(detector.explain, verdicts), rows)}
-    entrants |= {name: in_turn(rank, cells[rows]) for name, rank in peers.items()}
+    peers = _peers(trained)
+    calls = {"fedward": in_turn(partial(detector.explain, verdicts), rows)}
+    calls |= {name: in_turn(rank, cells[rows]) for name, rank in peers.items()}
     rankings = {
         "fedward": lambda row: scorer.attribute(row).order,
         **peers,
@@ -91,15 +93,15 @@ def compare(subject: TimedDetector, *, at_most: int = _ROWS, heats: int = 15) ->
         "features": len(scorer.features),
         "window": scorer.encoder.steps,
         "rows": len(rows),
-        "one_explanation": speed_figures(time_interleaved(entrants, heats=heats, heat_s=0.1)),
+        "one_explanation": speed_figures(time_interleaved(calls, passes=passes, pass_s=0.1)),
         "insertion_auc": {name: float(curve.mean()) for name, curve in curves.items()},
         "insertion_curve": {name: curve.round(4).tolist() for name, curve in curves.items()},
     }
 
 
-def _peers(subject: TimedDetector) -> dict[str, Any]:
-    scorer = subject.detector.scorer
-    modules = list(subject.in_torch().values()) if has_peer("torch") else []
+def _peers(trained: TimedDetector) -> dict[str, Any]:
+    scorer = trained.detector.scorer
+    modules = list(trained.in_torch().values()) if has_peer("torch") else []
     peers = {}
     if has_peer("shap"):
         peers["shap"] = shap_ranking(scorer)
@@ -111,7 +113,7 @@ def _peers(subject: TimedDetector) -> dict[str, Any]:
 
 
 def shap_ranking(scorer: Scorer, module: "torch.nn.Module | None" = None) -> Ranking:
-    """`shap.KernelExplainer` with the same baseline, players and number of coalitions.
+    """`shap.KernelExplainer` with the same baseline, features and number of coalitions.
 
     It calls the same int8 graph, or else the torch `module`.
     """
@@ -150,7 +152,7 @@ def captum_rankings(scorer: Scorer, module: "torch.nn.Module") -> dict[str, Rank
     from captum.attr import DeepLift, IntegratedGradients
     from captum.attr._core import deep_lift
 
-    # Captum would pass over ReLU6 in silence, and has no public way to name an activation.
+    # Captum silently ignores ReLU6, and has no public way to register an activation.
     deep_lift.SUPPORTED_NON_LINEAR[torch.nn.ReLU6] = deep_lift.nonlinear
 
     def rank(method: Any, row: Cells) -> NDArray[np.intp]:

@@ -1,4 +1,4 @@
-"""Flower's own SecAgg+ workflow and client mod, joined in one process by its wire format."""
+"""Runs Flower's SecAgg+ workflow and client mod in one process, through its wire format."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from bench.harness.round_cost import RoundCost, rms_error
 
-# Flower reads these as it is imported, and would otherwise call home.
+# Flower reads these on import. They turn off its telemetry and update check.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 
 from flwr import app, common, server
@@ -26,11 +26,11 @@ from flwr.server.workflow import constant
 from flwr.supercore.inflatable import inflatable_object, inflatable_utils
 from flwr.supercore.task_identity import TaskIdentity
 
-_WEIGHT = 1000  # its largest by default, which gives it its best precision
+_WEIGHT = 1000  # Flower's default maximum, which gives its best precision
 
 
 class _Clients:
-    """Stands where Flower's server expects its grid, and keeps each client's accounts."""
+    """Replaces the grid of Flower's server, and counts each client's CPU time and bytes."""
 
     def __init__(self, updates: NDArray[np.float32]) -> None:
         self.updates = dict(enumerate(updates, start=100))

@@ -69,7 +69,7 @@ def onnx_session(model: bytes, *, seven_bit: bool) -> Any:
 
 
 def onnx_quantised(module: Any, inputs: int, *, seven_bit: bool) -> Any:
-    """A session as `onnx_int8` gives, but by dynamic quantisation, its one way to an int8 LSTM.
+    """A session made by dynamic quantisation, which is ONNX Runtime's only int8 LSTM.
 
     Its input `x0` and its output are floats.
     """

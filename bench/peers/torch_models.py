@@ -18,7 +18,7 @@ from edge_sdk.models.layers import Layered
 class StockBiLSTM(nn.Module):
     """`bilstm` with the same weights, from torch's own bidirectional layers.
 
-    They run the second backward pass over the whole window, though the verdict reads only
+    They run the second backward pass over the whole window, though the output uses only
     its first step.
     """
 
@@ -88,7 +88,7 @@ class TorchCompact:
         self._optimiser.step()
 
     def flat(self, part: Callable[[Any], Tensor]) -> Floats:
-        """Something of each parameter, such as its gradient, in the order of flat weights."""
+        """`part` of each parameter, such as its gradient, in the order of the flat weights."""
         return np.concatenate(
             [part(p).detach().numpy().T.ravel() for p in self.module.parameters()]
         )

@@ -1,4 +1,4 @@
-"""Settings for a simulation: each paper's own, a default for each detector, or a user's file."""
+"""Loads a simulation's settings: a detector's default, a paper's, or a user's file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +15,7 @@ NAMES = tuple(sorted(_FILES))
 
 
 class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """How a fleet trains, its size, and the Dirichlet `alpha` by which rows are dealt to it."""
+    """How a fleet trains, its size, and the Dirichlet `alpha` that partitions its rows."""
 
     plan: Plan = Plan()
     gateways: Annotated[int, msgspec.Meta(ge=3, le=300)] = 20
@@ -23,7 +23,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def load(name: str, *, gateways: int | None = None, rounds: int | None = None) -> Recipe:
-    """The recipe of this name, or in this .toml file, with any other size or length given."""
+    """The recipe with this name or in this .toml file. The other arguments override it."""
     path = Path(name) if name.lower().endswith(".toml") else _FILES.get(name.lower())
     if not path:
         raise InputError(

@@ -1,4 +1,4 @@
-"""A simulation's report as one HTML page that loads nothing from elsewhere."""
+"""Renders a simulation's report as one self-contained HTML page."""
 
 import base64
 import hashlib
@@ -18,10 +18,10 @@ from edge_sdk.text import format_number
 
 __all__ = ["render", "render_page", "score_figures"]
 
-_MOST_CLASSES = 25
+_MAX_CLASSES = 25
 
 
-class _Class(NamedTuple):
+class _ClassCounts(NamedTuple):
     name: str
     rows: int
     correct: int
@@ -32,7 +32,7 @@ def render(report: Report) -> str:
     """The page, to be saved as UTF-8. Names from the user's files stay text, in charts too."""
     test = report.test
     classes = [
-        _Class(name, sum(row), row[index], row[0])
+        _ClassCounts(name, sum(row), row[index], row[0])
         for index, (name, row) in enumerate(zip(test.classes, test.confusion, strict=True))
     ]
     participants = sum(round_.participants for round_ in report.rounds)
@@ -40,8 +40,8 @@ def render(report: Report) -> str:
         "report.html",
         _figures(report),
         {
-            "plain": partial(_plain_name, layout=report.layout),
-            "reading": partial(_reading, layout=report.layout),
+            "plain": partial(_display_name, layout=report.layout),
+            "reading": partial(_display_value, layout=report.layout),
         },
         report=report,
         classes=classes,
@@ -57,7 +57,7 @@ def render_page(
     filters: Mapping[str, Callable[..., object]],
     **values: object,
 ) -> str:
-    """Any template that extends page.html, with the charts that its macros draw by name."""
+    """Render a template that extends page.html. Its macros draw `figures` by name."""
     pages = templates.environment("bench", {"digest": _digest, **filters})
     return pages.get_template(template).render(
         figures={name: charts.to_json(figure) for name, figure in figures.items()},
@@ -83,11 +83,11 @@ def score_figures(test: Scores) -> dict[str, charts.Figure]:
 
 
 def _figures(report: Report) -> dict[str, charts.Figure]:
-    """Every chart that the run has something to show in."""
+    """Every chart for which the run has data."""
     figures, rounds = score_figures(report.test), report.rounds
     if any(map(any, report.ranks.values())):
         figures["ranks"] = charts.rank_histogram(
-            {_plain_name(name, report.layout): counts for name, counts in report.ranks.items()}
+            {_display_name(name, report.layout): counts for name, counts in report.ranks.items()}
         )
     if rounds:
         seconds = {"Time": [r.seconds for r in rounds]}
@@ -97,31 +97,31 @@ def _figures(report: Report) -> dict[str, charts.Figure]:
 
 def _largest_classes(test: Scores) -> tuple[list[str], list[list[int]]]:
     """The confusion matrix, with the rarest attacks merged where there are too many to draw."""
-    if len(test.classes) <= _MOST_CLASSES:
+    if len(test.classes) <= _MAX_CLASSES:
         return test.classes, test.confusion
     counts = np.array(test.confusion)
     by_size = 1 + np.argsort(-counts[1:].sum(axis=1), kind="stable")
-    kept = [0, *sorted(by_size[: _MOST_CLASSES - 2])]
+    kept = [0, *sorted(by_size[: _MAX_CLASSES - 2])]
     place = np.full(len(counts), len(kept))
     place[kept] = range(len(kept))
-    merged = np.zeros((_MOST_CLASSES, _MOST_CLASSES), dtype=np.int64)
+    merged = np.zeros((_MAX_CLASSES, _MAX_CLASSES), dtype=np.int64)
     np.add.at(merged, np.ix_(place, place), counts)
     names = [test.classes[index] for index in kept]
     return [*names, f"{len(counts) - len(kept)} rarer classes"], merged.tolist()
 
 
 def _digest(script: str) -> str:
-    """What a Content-Security-Policy knows an inline script by."""
+    """The hash by which a Content-Security-Policy allows an inline script."""
     return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
 
-def _plain_name(feature: str, layout: str) -> str:
-    """A table's columns keep the names that their owner knows them by."""
+def _display_name(feature: str, layout: str) -> str:
+    """A flow feature's heading. A table's columns keep their own names."""
     return wording.wording(feature).heading if layout == FLOWS.name else feature
 
 
-def _reading(value: float | str | None, feature: str, layout: str) -> str:
-    """A feature's value as a person would say it. Only canonical flows have known units."""
+def _display_value(value: float | str | None, feature: str, layout: str) -> str:
+    """A feature's value, formatted for reading. Only canonical flows have known units."""
     if layout == FLOWS.name or isinstance(value, str | None) or math.isnan(value):
         return templates.reading(value, feature)
     is_port = {"port", "sport", "dport", "dsport"} & set(re.split(r"[\W_]+", feature.lower()))

@@ -1,4 +1,4 @@
-"""What a simulation reports: the shape of `report.json`."""
+"""The format of a simulation's `report.json`."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from edge_sdk.detect.detector import Reason
 
 
 class ReliabilityBin(Struct, frozen=True):
-    """Test rows with a like `p`, and the share of them that were attacks."""
+    """Test rows with a similar `p`, and the share of them that were attacks."""
 
     mean_p: float
     attack_share: float
@@ -43,7 +43,7 @@ class TrainingRound(Struct, frozen=True):
     bytes_down: int
     seconds: float
     loss: float | None  # of the weights that the round began with, on its gateways' held-out rows
-    f1: float | None  # likewise, before calibration; gateways with `epsilon` tell neither
+    f1: float | None  # likewise, before calibration; gateways with `epsilon` report neither
 
 
 class ExplainedAlert(Struct, frozen=True):
@@ -73,5 +73,5 @@ class Report(Struct, frozen=True):
     faithfulness: float | None  # the fleet's mean insertion AUC on flagged held-out rows
     ranks: dict[str, list[int]]  # how often each feature held ranks 1 to 5, fleet-wide
     alerts: list[ExplainedAlert]
-    objections: list[str] = []  # of the release gate; a running fleet would not ship past any
-    epsilon: float | None = None  # the most that any row lost, at a delta of 1e-5
+    objections: list[str] = []  # of the release gate; any of them would block a real release
+    epsilon: float | None = None  # the largest privacy loss of any row, at a delta of 1e-5

@@ -1,4 +1,4 @@
-"""A released detector's figures on test rows."""
+"""Computes a detector's metrics on test rows."""
 
 from collections import Counter
 from typing import Any
@@ -51,7 +51,7 @@ def scores(
 
 
 def explained_alerts(detector: Detector, verdicts: Verdicts, test: Split) -> list[ExplainedAlert]:
-    """The middle alert of each of the commonest classes, whether it was right or wrong."""
+    """Explain the middle alert of each of the most common classes, whether right or wrong."""
     alerting = verdicts.actions == "intrusion"
     alerts = []
     for name, count in Counter(verdicts.classes[alerting].tolist()).most_common(_ALERTS):

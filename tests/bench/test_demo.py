@@ -29,10 +29,10 @@ def test_the_demo_shows_a_working_fleet_and_leaves_nothing_after_ctrl_c(tmp_path
             assert "This fleet is synthetic" in client.words("/")
             until(lambda: "Survey" in client.words("/training"))
             os.killpg(demo.pid, signal.SIGINT)  # as a terminal does
-            _, said = demo.communicate(timeout=60)
+            _, errors = demo.communicate(timeout=60)
         finally:
             demo.kill()
-    assert (demo.returncode, said.splitlines()[2:]) == (0, ["Stopping."])
+    assert (demo.returncode, errors.splitlines()[2:]) == (0, ["Stopping."])
     assert list(scratch.iterdir()) == []
     with pytest.raises(ConnectionRefusedError):
         client.words("/")

@@ -8,36 +8,31 @@ from bench.benchmarks import inference
 from bench.data.dataset import Dataset
 from bench.peers.comparison import TimedDetector, compare
 from bench.peers.onnx_sessions import onnx_quantised
-from bench.simulation import Setup, federate
-from edge_sdk import Detector
+from bench.simulation import Setup
 from edge_sdk.features.architecture import NAMES
 from edge_sdk.features.encoder import ONE
 from tests.samples import table, write_table
 
 
 @pytest.fixture(scope="module", params=NAMES)
-def subject(request, tmp_path_factory):
+def trained(request, tmp_path_factory):
     """Each detector, through masked rounds to a signed release."""
     plan = msgspec.structs.replace(recipes.load(request.param).plan, rounds=8)
     path = write_table(tmp_path_factory.mktemp("rows") / "rows.csv", table())
     data = Dataset.read([path], architecture=plan.architecture)
-    outcome = federate(data, plan, Setup(gateways=3, alpha=10))
-    training = outcome.training
-    return TimedDetector(
-        data, training.network, training.weights, Detector.from_bytes(outcome.bundle)
-    )
+    return TimedDetector.federated(data, plan, Setup(gateways=3, alpha=10))
 
 
-def test_the_release_finds_unseen_attacks(subject):
-    test = subject.data.test
-    alerts = subject.detector.judge(test.features).p >= 0.5
+def test_the_release_finds_unseen_attacks(trained):
+    test = trained.data.test
+    alerts = trained.detector.judge(test.features).p >= 0.5
     assert (alerts == (test.labels != "benign")).mean() > 0.97
 
 
-def test_every_method_ranks_features_better_than_chance(subject):
+def test_every_method_ranks_features_better_than_chance(trained):
     for peer in ("shap", "captum"):
         pytest.importorskip(peer)
-    results = compare(subject, at_most=12, heats=1)
+    results = compare(trained, at_most=12, passes=1)
     areas = dict(results["insertion_auc"])
     chance = areas.pop("random")
     assert set(areas) == {"fedward", "shap", "shap_on_torch", "integrated_gradients", "deeplift"}
@@ -48,20 +43,20 @@ def test_every_method_ranks_features_better_than_chance(subject):
         assert len(results["insertion_curve"][name]) == results["features"] + 1
 
 
-def test_the_timed_peers_compute_the_same_function(subject):
+def test_the_timed_peers_compute_the_same_function(trained):
     pytest.importorskip("onnxruntime")
-    encoder = subject.detector.scorer.encoder
-    inputs = encoder.encode(subject.data.test.features.cells)
-    expected, floats = subject.network.logits(subject.weights, inputs), inputs / np.float32(ONE)
-    for module in subject.in_torch().values():
+    encoder = trained.detector.scorer.encoder
+    inputs = encoder.encode(trained.data.test.features.cells)
+    expected, floats = trained.network.logits(trained.weights, inputs), inputs / np.float32(ONE)
+    for module in trained.in_torch().values():
         np.testing.assert_allclose(module(torch.tensor(floats)).detach(), expected, atol=1e-3)
         session = onnx_quantised(module, encoder.width, seven_bit=False)
         assert abs(session.run(None, {"x0": floats})[0] - expected).mean() < 0.05 * expected.std()
 
 
-@pytest.mark.parametrize("subject", ["compact"], indirect=True)
-def test_inference_is_timed_beside_each_peer(subject):
+@pytest.mark.parametrize("trained", ["compact"], indirect=True)
+def test_inference_is_timed_against_each_peer(trained):
     pytest.importorskip("onnxruntime")
-    results = inference.compare(subject, heats=1)
+    results = inference.compare(trained, passes=1)
     assert {"fedward_us", "onnxruntime_us", "torch_us"} < set(results["graph_256_at_a_time"])
     assert results["training_step"]["largest_gradient_difference"] < 1e-5

@@ -32,7 +32,7 @@ def test_a_process_past_the_limit_is_killed(limit):
     assert process.returncode == -signal.SIGKILL
 
 
-def test_a_process_within_the_limit_lives(limit):
+def test_a_process_within_the_limit_is_not_killed(limit):
     with limit, start(limit, 20) as process:
         process.stdout.readline()
     assert process.returncode == 0

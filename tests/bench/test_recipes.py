@@ -17,7 +17,7 @@ def test_an_unknown_name_is_refused_with_the_known_ones():
         recipes.load("../lstm")
 
 
-def test_a_file_of_ones_own_is_a_recipe(tmp_path):
+def test_a_users_file_is_loaded_as_a_recipe(tmp_path):
     path = tmp_path / "own.toml"
     path.write_text('gateways = 5\n[plan]\nrounds = 7\narchitecture.name = "bilstm"', "utf-8-sig")
     recipe = recipes.load(str(path), rounds=2)

@@ -108,12 +108,12 @@ def browser(require):
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Open a report from disk. The test fails if the page complains or asks for anything."""
+    """Open a report from disk. The test fails on any console error or network request."""
     page = browser.new_page(offline=True)
     path = tmp_path / "report.html"
-    complaints, requests = [], []
-    page.on("console", lambda line: line.type == "error" and complaints.append(line.text))
-    page.on("pageerror", lambda error: complaints.append(error))
+    errors, requests = [], []
+    page.on("console", lambda line: line.type == "error" and errors.append(line.text))
+    page.on("pageerror", lambda error: errors.append(error))
     page.on("request", lambda request: requests.append(request.url))
 
     def open_report(report):
@@ -123,7 +123,7 @@ def show(browser, tmp_path):
 
     yield open_report
     page.close()
-    assert complaints == []
+    assert errors == []
     assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
 
 
@@ -133,7 +133,7 @@ def words(report):
     return " ".join(re.sub(r"<[^>]*>", " ", body).split())
 
 
-def test_every_chart_is_drawn_on_a_desk_on_paper_and_on_a_phone(show):
+def test_every_chart_is_drawn_on_desktop_in_print_and_on_a_phone(show):
     page = show(REPORT)
     for name in CHARTS:
         page.locator(f"#{name} :is(.point, .hm image)").first.wait_for(state="attached")
@@ -205,7 +205,7 @@ def test_only_synthetic_data_is_called_synthetic():
     assert "not a measure of detection quality" in words(replace(REPORT, synthetic=True))
 
 
-def test_reasons_stand_in_their_own_units_beside_the_usual_value():
+def test_reasons_show_their_units_and_the_usual_value():
     text = words(REPORT)
     assert "Familiarity of peer 0.25% 100% +6.1" in text
     assert "Service port 8080 2575 +3.0" in text

@@ -65,10 +65,10 @@ def test_ton_iot_meets_its_targets_with_default_settings(fedward, shared, tmp_pa
 
 
 @pytest.mark.parametrize(("name", "train", "test"), TABLES, ids=[row[0] for row in TABLES])
-def test_each_public_set_runs_as_it_lies(fedward, shared, tmp_path, name, train, test):
+def test_each_public_set_runs_unchanged(fedward, shared, tmp_path, name, train, test):
     folder = shared / "data" / name
     held_out = ("--test", folder / test) if test else ()
-    rounds = 40 if name == "wustl-ehms" else 8  # its spoofing is faint, and slow to learn
+    rounds = 40 if name == "wustl-ehms" else 8  # its spoofing takes more rounds to learn
     flags = ("--rounds", rounds, "--gateways", 3)
     fedward("simulate", folder / train, *held_out, *flags, "--out", tmp_path)
     report = report_in(tmp_path)
@@ -124,7 +124,7 @@ def assert_one_line(result, cause):
         (lambda labels: slice(40), "too few for 20 gateways"),
     ],
 )
-def test_a_file_that_cannot_train_gets_one_line(fedward, tmp_path, rows, cause):
+def test_a_file_that_cannot_train_gets_a_one_line_error(fedward, tmp_path, rows, cause):
     path, batch = tmp_path / "bad.csv", table()
     path.touch()
     if rows:
@@ -132,7 +132,7 @@ def test_a_file_that_cannot_train_gets_one_line(fedward, tmp_path, rows, cause):
     assert_one_line(fedward("simulate", path, "--out", tmp_path, status=1), cause)
 
 
-def test_a_file_that_cannot_be_scored_gets_one_line(fedward, own, shared, tmp_path):
+def test_a_file_that_cannot_be_scored_gets_a_one_line_error(fedward, own, shared, tmp_path):
     def score(path, model=own / "model.fwb"):
         return fedward("score", path, "--model", model, status=1)
 

@@ -1,7 +1,7 @@
 import json
 
 
-def test_malware_that_no_generator_was_shaped_to_is_caught(fedward, shared):
+def test_real_malware_is_detected_without_labels(fedward, shared):
     capture = shared / "data/iot-23/CTU-IoT-Malware-Capture-8-1.conn.log.labeled.csv.gz"
     table = shared / "data/cic-ddos2019"
     tables = ("--table", table / "train.csv.gz", table / "test.csv.gz")

@@ -36,11 +36,11 @@ def test_both_ends_of_the_span_hold_every_class(flows, seed):
         assert set(ward["label"][part]) == {"benign", *ATTACKS}
 
 
-def test_devices_speak_their_protocols(ward):
+def test_devices_use_medical_and_infrastructure_ports(ward):
     assert {53, 104, 123, 1883, 2575} <= set(ward["dst_port"][ward["label"] == "benign"])
 
 
-def test_no_address_belongs_to_anyone(ward):
+def test_no_address_is_public(ward):
     assert not any(ip_address(text).is_global for text in {*ward["src_ip"], *ward["dst_ip"]})
 
 

@@ -1,11 +1,9 @@
 """Watches a real coordinator's memory over many rounds."""
 
-import re
 from contextlib import ExitStack
-from pathlib import Path
 
+from bench.harness.memory_limit import megabytes
 from bench.ward import ward_flows
-from edge_sdk.errors import FleetError
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
 from edge_sdk.learn.site import Site
@@ -32,10 +30,8 @@ def memory_over(fleet: ProcessFleet, rounds: int) -> dict[str, float]:
             )
         for fifth in range(1, 6):
             _wait_for_round(fleet, done := rounds * fifth // 5)
-            status = Path(f"/proc/{fleet.processes['coordinator'].pid}/status").read_text()
-            if not (found := re.search(r"VmRSS:\s*(\d+)", status)):
-                raise FleetError("the coordinator has ended")
-            resident[f"after_{done}_rounds"] = int(found[1]) * 1024 / 1e6
+            pid = fleet.processes["coordinator"].pid
+            resident[f"after_{done}_rounds"] = megabytes(pid, "VmRSS")
     return resident
 
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from bench.benchmarks.membership import attack_control, power
+from bench.benchmarks.membership import attack_control, attack_power
 from bench.benchmarks.poisoning import after_a_release
 from bench.data.dataset import Dataset
 from bench.harness.poisoners import ATTACKS, Poisoner, tampered_firmware
@@ -27,11 +27,11 @@ def data(file):
 def test_advantage_is_unbiased_by_chance_and_finds_a_real_gap():
     rng = np.random.default_rng(0)
     members = rng.random(2000) < 0.5
-    by_chance = [power(rng.normal(size=2000), members) for _ in range(200)]
+    by_chance = [attack_power(rng.normal(size=2000), members) for _ in range(200)]
     assert abs(np.mean([each["advantage"] for each in by_chance])) < 0.005
     assert np.mean([each["advantage"] > each["error_95"] for each in by_chance]) < 0.1
     # Normals one deviation apart: 2 * Phi(1/2) - 1.
-    found = power(rng.normal(size=2000) + members, members)
+    found = attack_power(rng.normal(size=2000) + members, members)
     assert found["advantage"] == pytest.approx(0.383, abs=found["error_95"])
 
 
@@ -54,18 +54,18 @@ def poisoned_f1(data, attack):
 
 
 @pytest.mark.parametrize("attack", [name for name in ATTACKS if name != "backdoor"])
-def test_a_large_fleet_outvotes_its_poisoners(data, attack):
+def test_a_large_fleet_withstands_two_poisoners(data, attack):
     assert poisoned_f1(data, attack) > 0.98
 
 
-def test_the_gate_keeps_a_small_fleets_release_from_its_poisoner(data):
+def test_the_gate_refuses_a_small_fleets_poisoned_candidate(data):
     attack = "reversed update"
     results = after_a_release(data, Plan(rounds=4), [attack], gateways=10, poisoners=1, runs=1)
     assert results[attack]["worst_candidate_f1"] < results["clean"]["f1"] - 0.01
     assert results[attack]["released"] == 0
 
 
-def test_a_sender_can_shape_flows_past_an_early_detector(fedward, shared):
+def test_shaped_flows_evade_a_briefly_trained_detector(fedward, shared):
     rows = shared / "data/ton-iot/test.csv.gz"
     done = fedward("bench", "evasion", rows, "--rounds=4", "--rows=1000", "--json")
     for figures in json.loads(done.stdout).values():
