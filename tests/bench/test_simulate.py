@@ -6,6 +6,7 @@ import json
 import pytest
 
 from edge_sdk import Detector, read_flows
+from edge_sdk.trust.bundle_file import open_release
 from tests.samples import table, write_table
 
 QUICK = ("--rounds", 12, "--gateways", 4)
@@ -101,12 +102,17 @@ def test_a_file_without_labels_is_scored_and_explained_in_order(fedward, own, tm
             assert reason["value"] == batch[reason["feature"]][line["row"]]
 
 
-def test_a_seed_repeats_the_dealing_but_never_the_keys(fedward, own, tmp_path):
+def test_a_seed_repeats_the_model_but_never_the_keys(fedward, own, tmp_path):
     flags = ("--label", "finding", "--benign", "fine", *QUICK)
-    fedward("simulate", own / "own.csv", *flags, "--out", tmp_path)
-    first, second = (folder / "model.fwb" for folder in (own, tmp_path))
-    assert first.read_bytes()[:200] != second.read_bytes()[:200]
-    assert Detector.load(first).scorer.model.schema == Detector.load(second).scorer.model.schema
+    for seed in ("0", "1"):
+        fedward("simulate", own / "own.csv", *flags, "--seed", seed, "--out", tmp_path / seed)
+    first, again, other = (
+        open_release((folder / "model.fwb").read_bytes())
+        for folder in (own, tmp_path / "0", tmp_path / "1")
+    )
+    assert first.payload == again.payload != other.payload
+    assert first.signer.sign_key != again.signer.sign_key
+    assert first.signer.box_key != again.signer.box_key
 
 
 def assert_one_line(result, cause):

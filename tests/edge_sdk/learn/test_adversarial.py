@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from bench.benchmarks.evasion import pgd
+from coordinator.training.federation import Plan
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.grid import MISSING
 from edge_sdk.features.schema import histograms
@@ -16,7 +17,7 @@ RANKS, ATTACK = Ranks(TABLE, histograms(ROWS.cells)), ROWS.labels > 0
 
 
 def attacked(radius, steps, network=NETWORK, weights=WEIGHTS, encoder=ENCODER):
-    """The attacked rows, and how far each one's log-odds are on the right side."""
+    """The attacked rows, and each one's margin: its log-odds, signed by its true class."""
     cells = pgd(
         Perturber(network, encoder, RANKS, radius), weights, ROWS.cells, ATTACK, steps=steps
     )
@@ -47,19 +48,35 @@ def test_missing_values_and_unshifted_ones_stay():
     assert (RANKS.shifted(cells, 0.3)[:, 0] == MISSING).all()
 
 
-def test_a_sketch_gives_much_the_same_ranks():
+def test_a_sketch_approximates_the_ranks():
     sketched = ranks_from(TABLE, RANKS.sketch())
     exact, rough = (ranks.shifted(ROWS.cells, 0.05).astype(int) for ranks in (RANKS, sketched))
     assert np.median(abs(exact - rough)[:, :3]) <= 1
 
 
-def test_adversarial_training_resists_the_attack():
-    def errors(radius):
-        run = federate([site(seed=n).work for n in range(3)], adversarial=radius)[2]
-        margins = attacked(0.2, 10, run.network, run.weights, encoder_for(run.schema))[1]
-        return np.mean(margins < 0)
+def margins_after_training(radius, attack_radius, seed=0):
+    """Each row's margin, clean and under PGD. A `radius` of None trains with the default."""
+    workers = [site(seed=3 * seed + n).work for n in range(3)]
+    run = federate(workers, adversarial=radius, seed=seed)[2]
+    encoder = encoder_for(run.schema)
+    odds = run.network.logits(run.weights, encoder.encode(ROWS.cells))[:, 0]
+    under_attack = attacked(attack_radius, 10, run.network, run.weights, encoder)[1]
+    return np.where(ATTACK, odds, -odds), under_attack
 
-    assert errors(0.2) < 0.8 * errors(0)
+
+def test_default_adversarial_training_reduces_the_margin_that_pgd_removes():
+    # At this radius the effect is small: it shows in the mean over seeds, and not in the errors.
+    def margin_lost(radius):
+        runs = [margins_after_training(radius, Plan().radius, seed) for seed in range(4)]
+        assert all((clean > 0).all() for clean, _ in runs)
+        return np.mean([clean - under_attack for clean, under_attack in runs])
+
+    assert margin_lost(None) < 0.95 * margin_lost(0)
+
+
+def test_training_at_twenty_times_the_default_radius_reduces_errors_under_pgd():
+    defended, plain = (margins_after_training(radius, 0.2)[1] for radius in (0.2, 0))
+    assert np.mean(defended < 0) < 0.8 * np.mean(plain < 0)
 
 
 def test_a_site_can_hold_rows_out_of_what_a_test_split_left():

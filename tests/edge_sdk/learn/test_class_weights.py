@@ -71,7 +71,7 @@ def test_with_epsilon_a_sites_shares_of_the_classes_do_not_move_its_start(monkey
     answer(holding("benign", budget=RowBudget(database(), 1)))
     plain = answer(holding("benign"))
     assert [np.array_equal(start, HALVES) for start in starts] == [True, False]
-    assert not plain.update.any()  # and the tilt itself is never sent
+    assert not plain.update.any()  # and the prior shift itself is never sent
 
 
 def probabilities(logits):
@@ -82,7 +82,7 @@ def probabilities(logits):
 @pytest.mark.parametrize(
     ("usual", "own"), [([0.8, 0.2], [0.1, 0.9]), ([0.6, 0.3, 0.1], [0.2, 0.1, 0.7])]
 )
-def test_a_tilt_gives_a_blind_detector_the_sites_shares_and_keeps_what_rows_say(usual, own):
+def test_a_prior_shift_gives_the_sites_class_shares_and_keeps_differences_between_rows(usual, own):
     rng, network = np.random.default_rng(0), Compact(8, len(usual))
     usual, own, rows = np.float32(usual), np.float32(own), rng.integers(-127, 128, (9, 8), np.int8)
     even = np.float32([0.5, *[0.5 / (len(usual) - 1)] * (len(usual) - 1)])

@@ -52,7 +52,7 @@ def test_a_refit_that_costs_no_less_is_not_kept(release):
     assert personalise(release, cells, labels) is None
 
 
-def test_a_site_with_no_attacks_cannot_blind_its_detector(release):
+def test_a_site_with_no_attacks_cannot_disable_its_detector(release):
     cells, labels, _ = site(1)
     benign = labels == "benign"
     assert personalise(release, cells[benign], labels[benign]) is None

@@ -60,7 +60,7 @@ def noiseless(monkeypatch):
     return lambda: sigmas[-1]
 
 
-def test_spent_rows_retire_and_new_ones_start_fresh_across_a_restart(path):
+def test_spent_rows_stay_exhausted_and_new_ones_start_fresh_across_a_restart(path):
     budget = RowBudget(database(path), 1)
     assert budget.spend(ROWS, 0.4).all()
     assert budget.spend(ROWS, 0.01).tolist() == [False, False, True, True]
@@ -86,7 +86,7 @@ def test_a_row_that_leaves_and_returns_is_not_fresh(path):
         "UPDATE privacy_rows SET arrival = 'x'",
     ],
 )
-def test_damage_retires_every_row_held(path, damage):
+def test_damage_exhausts_every_row_held(path, damage):
     database(path).executescript(damage)
     RowBudget(database(path), 1)  # and a restart before the next task does not forget it
     budget = RowBudget(database(path), 1)
@@ -99,7 +99,7 @@ def test_a_backup_declared_lost_gives_no_row_its_allowance_back(path):
     assert not RowBudget(database(backup), 1, lost=True).spend(ROWS, 0.01).any()
 
 
-def test_a_new_epsilon_retires_the_rows_that_have_paid(path):
+def test_a_new_epsilon_exhausts_the_rows_that_have_paid(path):
     assert RowBudget(database(path), 2).spend(ROWS, 0.01).tolist() == [False, False, True, True]
 
 
@@ -121,12 +121,12 @@ def test_spending_is_stored_before_an_answer_exists(path):
     gateway.work(task(SURVEY))
     assert database(path).execute("SELECT total FROM privacy_pools").fetchone() == (0.6,)
     own.execute("PRAGMA query_only = ON")
-    for question, model in (SURVEY, b""), (TRAIN, HALVES), (EVALUATE, MODEL.encode()):
+    for query, model in (SURVEY, b""), (TRAIN, HALVES), (EVALUATE, MODEL.encode()):
         with pytest.raises(sqlite3.OperationalError):
-            gateway.work(task(question, model))
+            gateway.work(task(query, model))
 
 
-def test_asking_again_and_again_soon_yields_noise_alone(noiseless):
+def test_repeated_queries_soon_yield_only_noise(noiseless):
     gateway, greedy = site(epsilon=1), replace(SURVEY, privacy_share=0.4)
     seen = [SURVEY.unpack(gateway.work(task(greedy)).counts)["classes"].sum() for _ in range(3)]
     assert seen == [2000, 2000, 0]
@@ -139,30 +139,30 @@ def test_another_window_or_label_does_not_make_a_row_new(noiseless):
     assert not again.work(task(SURVEY)).counts[1:].any()
 
 
-@pytest.mark.parametrize("question", [SURVEY, EVALUATE], ids=["survey", "evaluate"])
-def test_one_row_changes_the_counts_by_no_more_than_the_noise_hides(question, noiseless):
+@pytest.mark.parametrize("query", [SURVEY, EVALUATE], ids=["survey", "evaluate"])
+def test_one_row_changes_the_counts_by_no_more_than_the_noise_hides(query, noiseless):
     cells, labels = labelled(50)
     with_it, without = (
         Site(TABLE, cells[first:], labels[first:], budget=RowBudget(database(), 1))
-        .work(task(question, MODEL.encode()))
+        .work(task(query, MODEL.encode()))
         .counts
         for first in (0, 1)
     )
-    hidden = noiseless() / RowBudget(database(), 1).accountant.multiplier(question.privacy_share)
+    hidden = noiseless() / RowBudget(database(), 1).accountant.multiplier(query.privacy_share)
     # Swapping it for another row, as in a full sample, would change twice as many.
     assert np.linalg.norm(with_it - without) * 2**0.5 == pytest.approx(hidden)
 
 
-@pytest.mark.parametrize("question", [SURVEY, EVALUATE], ids=["survey", "evaluate"])
-def test_every_count_that_a_row_can_reach_carries_noise(question, monkeypatch):
+@pytest.mark.parametrize("query", [SURVEY, EVALUATE], ids=["survey", "evaluate"])
+def test_every_count_that_a_row_can_reach_carries_noise(query, monkeypatch):
     monkeypatch.setattr(queries, "discrete_gaussian", lambda _, n: np.full(n, 10**6))
-    full, empty = (site(n, epsilon=1).work(task(question, MODEL.encode())).counts for n in (999, 0))
+    full, empty = (site(n, epsilon=1).work(task(query, MODEL.encode())).counts for n in (999, 0))
     assert empty[full != empty].min() == 10**6
 
 
 def test_the_coordinators_seed_does_not_reach_the_noise():
-    for question, model in (SURVEY, b""), (TRAIN, HALVES):
-        one, other = (site(epsilon=1).work(task(question, model)) for _ in range(2))
+    for query, model in (SURVEY, b""), (TRAIN, HALVES):
+        one, other = (site(epsilon=1).work(task(query, model)) for _ in range(2))
         assert not np.array_equal(one.counts, other.counts) or (one.update != other.update).any()
 
 
@@ -172,29 +172,29 @@ def test_no_setting_lets_a_row_outweigh_the_noise(clip, class_weight, monkeypatc
     steps = []
     monkeypatch.setattr(fedprox.ProximalAdam, "step", lambda _, slope: steps.append(slope))
     monkeypatch.setattr(fedprox, "gaussian", lambda n: np.ones(n, np.float32))
-    question = replace(
+    query = replace(
         TRAIN, local=LocalTraining(steps=1, clip=clip), class_weights=(class_weight,) * 3
     )
     for rows in 0, 1:
         gateway = site(rows, epsilon=1)
-        gateway.work(task(question, HALVES))
+        gateway.work(task(query, HALVES))
     noise, moved = steps[0][0], np.linalg.norm(steps[1].astype(float) - steps[0])
-    assert moved * gateway.budget.accountant.multiplier(question.privacy_share) <= noise * 1.001
+    assert moved * gateway.budget.accountant.multiplier(query.privacy_share) <= noise * 1.001
 
 
-def test_steps_sample_rows_in_secret_at_the_rate_that_was_paid_for(monkeypatch):
+def test_steps_sample_rows_in_secret_at_the_rate_that_was_charged(monkeypatch):
     sizes, blank = [], np.zeros(NETWORK.size, np.float32)
     monkeypatch.setattr(fedprox, "_clipped", lambda *it: sizes.append(len(it[3])) or blank.copy())
-    question = replace(TRAIN, local=LocalTraining(steps=40, batch_size=100), reference_rows=1000)
+    query = replace(TRAIN, local=LocalTraining(steps=40, batch_size=100), reference_rows=1000)
     for _ in range(2):
-        site(epsilon=1).work(task(question, HALVES))
+        site(epsilon=1).work(task(query, HALVES))
     assert np.mean(sizes) == pytest.approx(200, abs=15)  # ten standard errors
     assert sizes[:40] != sizes[40:]
 
 
 def test_whether_a_private_gateway_answers_does_not_depend_on_its_rows():
-    for question, model in (SURVEY, b""), (TRAIN, HALVES), (EVALUATE, MODEL.encode()):
-        assert site(0, epsilon=1).work(task(question, model))
+    for query, model in (SURVEY, b""), (TRAIN, HALVES), (EVALUATE, MODEL.encode()):
+        assert site(0, epsilon=1).work(task(query, model))
     assert Unobserved(epsilon=1).work(task(Observe(**SCORED), MODEL.encode()))
     assert site(epsilon=1).work(task(Moments(**ASKED, schema=MODEL.schema))) is None
 

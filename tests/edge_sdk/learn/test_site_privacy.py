@@ -41,7 +41,7 @@ def test_a_full_group_at_full_length_does_not_wrap():
 
 
 @pytest.mark.parametrize("size", [1, 1e30])
-def test_no_update_is_longer_than_the_noise_hides(size, monkeypatch):
+def test_no_update_exceeds_the_norm_that_the_noise_covers(size, monkeypatch):
     monkeypatch.setattr(masking, "discrete_gaussian", lambda *_: 0)
     update = np.random.default_rng(0).normal(0, size, SIZE).astype(np.float32)
     length = np.linalg.norm(clip_and_add_noise(update, scale=2, noise=9, members=20))
@@ -49,7 +49,7 @@ def test_no_update_is_longer_than_the_noise_hides(size, monkeypatch):
 
 
 @pytest.mark.parametrize("noise", [-1, 1e-9, float("nan")])
-def test_meaningless_noise_is_refused(noise):
+def test_out_of_range_noise_is_refused(noise):
     with pytest.raises(ValueError, match="noise"):
         Task("train", b"", noise=noise)
 

@@ -17,10 +17,10 @@ from tests.samples import TABLE, table
 SURVEY = Survey(layout=TABLE, classes=("benign", "flood", "other"), max_rows=500, seed=0)
 
 
-def ask(question, rows=2000):
+def ask(query, rows=2000):
     batch = table(rows)
     site = Site(TABLE, Extractor(TABLE).extract(batch).cells, batch["label"])
-    return site.work(Task(question.kind, msgspec.msgpack.encode(question)))
+    return site.work(Task(query.kind, msgspec.msgpack.encode(query)))
 
 
 @pytest.mark.parametrize("classes", [2, 5])

@@ -68,7 +68,7 @@ def test_a_model_holds_no_address(model):
     assert not any(host.encode() in encoded for host in {*EARLIER["src_ip"], *EARLIER["dst_ip"]})
 
 
-def test_a_detector_hands_its_habits_to_the_next(model):
+def test_a_detector_passes_its_habits_to_the_next(model):
     first, second, fresh = (Detector(model) for _ in range(3))
     first.score(EARLIER)
     second.restore_habits(first.habits())
@@ -92,7 +92,7 @@ def test_screening_recovers_a_beacon_that_would_be_learned_as_normal():
     [calls("10.20.0.99", 7011), calls("198.18.0.7", 8883, packets=(9, 8), sizes=(1100, 3900))],
     ids=["a retired server of the site's own", "reports to the maker"],
 )
-def test_screening_keeps_a_beacons_harmless_twins(habit):
+def test_screening_keeps_benign_flows_that_resemble_a_beacon(habit):
     assert screen([in_time_order([ORDINARY, habit])], trusted=[INVENTORY]).set_aside == []
 
 

@@ -37,7 +37,7 @@ def test_calibration_recovers_a_temperature_and_a_bias():
 
 
 @pytest.mark.parametrize("rows", [0, 30])
-def test_few_cleanly_parted_rows_leave_calibration_near_the_identity(rows):
+def test_few_separable_rows_leave_calibration_near_the_identity(rows):
     benign, attack = np.zeros((2, 256), int)
     benign[-40] = attack[40] = rows
     fitted = fit_calibration(benign, attack)

@@ -26,7 +26,7 @@ def examples(rows):
 
 
 @every_model
-def test_the_gradient_is_the_slope_of_the_logits(name):
+def test_the_gradient_is_the_derivative_of_the_logits(name):
     network, weights, inputs = untrained(STREAM, stream(20), Architecture(name, window=4))
     labels, row_weights = examples(20)
     gradient = network.gradient(weights, inputs, labels, row_weights)
@@ -52,7 +52,7 @@ def test_each_rows_gradient_is_clipped_on_its_own(name):
 
 
 @every_model
-def test_the_input_gradient_is_the_slope_of_the_log_odds(name):
+def test_the_input_gradient_is_the_derivative_of_the_log_odds(name):
     network, weights, inputs = untrained(STREAM, stream(20), Architecture(name, window=4))
     slope = network.input_gradient(weights, inputs)
     nudge = 0.01 * slope / np.linalg.norm(slope, axis=1, keepdims=True) * ONE

@@ -30,7 +30,7 @@ def test_epsilon_agrees_with_dp_accounting(epsilon, rate, steps):
 
 
 @pytest.mark.parametrize("epsilon", [0.05, 8, 100])
-def test_far_from_one_a_fixed_order_errs_on_the_safe_side(epsilon):
+def test_far_from_one_a_fixed_order_overestimates_epsilon(epsilon):
     multiplier = Accountant(epsilon).multiplier(1, sampling_rate=0.08, steps=200)
     events = [sampled(multiplier, 0.08, 200)]
     assert googles_epsilon(events, orders=[Accountant(epsilon).order]) <= epsilon * (1 + 1e-6)
@@ -44,9 +44,9 @@ def test_the_noise_of_a_whole_run_adds_up_to_the_epsilon_reported(monkeypatch):
         events.append(sampled(private.multiplier, private.sampling_rate, settings.steps))
         return train_locally(*args, settings=settings, private=private, **rest)
 
-    def pack(question, counts, multiplier):
+    def pack(query, counts, multiplier):
         events.append(google.GaussianDpEvent(multiplier))
-        return pack_privately(question, counts, multiplier)
+        return pack_privately(query, counts, multiplier)
 
     monkeypatch.setattr(site_module, "train_locally", train)
     monkeypatch.setattr(Query, "pack_privately", pack)
@@ -54,10 +54,10 @@ def test_the_noise_of_a_whole_run_adds_up_to_the_epsilon_reported(monkeypatch):
     model, _ = federation.finish(names, federation.export(names, training))
     traffic, players = Unobserved(epsilon=1), len(model.schema.features())
     traffic.add(labelled()[0])
-    question = Observe(
+    query = Observe(
         layout=TABLE, classes=CLASSES, max_rows=99, seed=0, players=players, max_explained=8
     )
-    traffic.work(task(question, model.encode()))
+    traffic.work(task(query, model.encode()))
 
     reported = watched.budget.accountant.epsilon(watched.budget.most_spent)
     assert len(events) == 1 + 6 + 2 + 1
@@ -66,7 +66,7 @@ def test_the_noise_of_a_whole_run_adds_up_to_the_epsilon_reported(monkeypatch):
 
 
 @pytest.mark.parametrize("epsilon", [0, -1, 1e6, float("nan")])
-def test_a_meaningless_epsilon_is_refused(epsilon):
+def test_an_out_of_range_epsilon_is_refused(epsilon):
     for make in Accountant, lambda epsilon: Unobserved(epsilon=epsilon):
         with pytest.raises(InputError, match="epsilon must be"):
             make(epsilon)

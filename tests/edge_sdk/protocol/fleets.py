@@ -1,4 +1,4 @@
-"""Small fleets whose true sums are known, and networks that misbehave."""
+"""Small fleets whose true sums are known, and unreliable networks."""
 
 import numpy as np
 

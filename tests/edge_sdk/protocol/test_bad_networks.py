@@ -157,7 +157,7 @@ def test_a_replayed_round_changes_nothing_and_is_counted():
     ],
     ids=["oversized", "newer", "empty", "nested"],
 )
-def test_junk_is_counted_by_reason(wire, reason):
+def test_invalid_bytes_are_counted_by_reason(wire, reason):
     fleet = wired(1)
     for party in (fleet.server, fleet.members["g00"]):
         assert party.receive(wire, 0) == []

@@ -1,4 +1,4 @@
-"""A coordinator with its real key and a script of its own, against real gateways."""
+"""A scripted, malicious coordinator that holds the real key, against real gateways."""
 
 from hashlib import sha256
 
@@ -176,7 +176,7 @@ def test_the_coordinator_posing_as_a_gateway():
     it.assert_refused(answers, "coordinator is not a gateway")
 
 
-def test_a_real_certificate_with_the_coordinators_keys_in_its_advert():
+def test_a_real_certificate_with_the_coordinators_keys_advertised():
     it = Script(3).honest_until("share")
     _, advertisement = it.forge(Authority.create("wired").enrol("g02"), like="g02")
     entries = [*it.entries(["g00", "g01"]), (it.fleet.identities["g02"].certificate, advertisement)]
@@ -213,7 +213,7 @@ def test_an_accomplice_with_a_weak_key():
     it.assert_refused(it.roster(["g00"], [*it.entries(["g00", "g01"]), weak]), "weak share key")
 
 
-def test_an_advert_from_another_round():
+def test_advertised_keys_from_another_round():
     it = Script(3).honest_until("share")
     old, peer = it.advertisements["g02"], it.fleet.identities["g02"]
     entry = peer.certificate, seal(peer, replace(old.header, number=7), old.body)

@@ -1,4 +1,4 @@
-"""A certified gateway can spoil its own group. It must not pass off a sum that fails a check."""
+"""A certified gateway can make its own group fail, but a sum that fails a check is never used."""
 
 import pytest
 
@@ -39,7 +39,7 @@ def unopenable_shares(body):
         (Kind.SHARES, unopenable_shares, False, "the shares of g00 do not open"),
     ],
 )
-def test_it_spoils_only_its_own_group(kind, change, boxed, reason):
+def test_a_dishonest_gateway_fails_only_its_own_group(kind, change, boxed, reason):
     fleet = wired(6)
     corrupt(fleet, kind, change, boxed=boxed)
     result = fleet.run(task(3), group_size=3)
@@ -57,7 +57,7 @@ def test_it_spoils_only_its_own_group(kind, change, boxed, reason):
         (Kind.SHARES, lambda _: encode(Shares({})), False, "forbidden"),
     ],
 )
-def test_a_misshapen_answer_counts_as_a_dropout(kind, change, boxed, counter):
+def test_a_malformed_answer_counts_as_a_dropout(kind, change, boxed, counter):
     fleet = wired(4)
     corrupt(fleet, kind, change, boxed=boxed)
     (group,) = fleet.run(task(4)).groups

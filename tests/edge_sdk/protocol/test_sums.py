@@ -64,7 +64,7 @@ def test_a_group_of_twenty_survives_six_dropouts():
     assert_exact(group)
 
 
-def test_a_failed_group_leaves_the_others_standing():
+def test_a_failed_group_does_not_affect_the_others():
     fleet = wired(9)
     silence(fleet, {"g00": Kind.MASKED})
     result = fleet.run(task(3), group_size=3)
@@ -84,7 +84,7 @@ def test_groups_are_even_and_respect_min_cohort(gateways, min_cohort, group_size
     assert all(f"no group of at least {min_cohort}" in why for why in result.left_out.values())
 
 
-def test_one_demanding_gateway_does_not_hold_up_the_rest():
+def test_one_gateway_with_a_large_min_cohort_does_not_block_the_rest():
     fleet = wired(5)
     fleet.start_gateway("g00", min_cohort=10)
     result = fleet.run(task(4))

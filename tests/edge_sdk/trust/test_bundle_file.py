@@ -38,7 +38,7 @@ def test_a_newer_format_is_named():
         open_release(BUNDLE[:9] + b"\2" + BUNDLE[10:])
 
 
-def test_the_authority_refuses_forged_weak_and_borrowed_keys():
+def test_the_authority_refuses_forged_weak_and_reused_keys():
     authority, keys, weak = Authority.create("ward"), Keys(), Keys()
     authority.certify(keys.request("icu"))
     weak.boxing.public_key = bytes(32)

@@ -88,7 +88,7 @@ def test_the_signed_note_of_the_c2sp_specification():
         open_note(note.replace("an example", "another"), "example.com/foo", key)
 
 
-def test_a_checkpoint_opens_only_with_its_keepers_key():
+def test_a_checkpoint_opens_only_with_its_owners_key():
     authority = Authority.create("ward")
     keeper, successor = (authority.enrol("coordinator", "coordinator") for _ in range(2))
     signed = sign_checkpoint(keeper, 19, TREE.root(19))
