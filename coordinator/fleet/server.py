@@ -161,7 +161,7 @@ class FleetServer:
             deadline_s=deadline_s,
             stage_deadline_s=stage_deadline_s,
         )
-        remind = Backoff.within(now, deadline_s, crowd=len(invited))
+        remind = Backoff.within(now, deadline_s, recipients=len(invited))
         self._running = _Running(
             round_, announcement, task, invited, head.size, shipment, now, remind
         )

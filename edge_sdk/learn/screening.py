@@ -113,8 +113,8 @@ def _confident_classes(run: Batch, models: Sequence[Model]) -> NDArray[Any]:
     """Each flow's class where a model is sure of an attack, else benign."""
     classes = text_column(BENIGN, len(run["ts"]))
     for model in models:
-        verdicts = map(Detector(model).score, chunks(run))
-        found = np.concatenate([np.where(v.p >= _SURE, v.classes, BENIGN) for v in verdicts])
+        scores = map(Detector(model).score, chunks(run))
+        found = np.concatenate([np.where(v.p >= _SURE, v.classes, BENIGN) for v in scores])
         classes = np.where(found != BENIGN, found, classes)
     return classes
 

@@ -14,13 +14,13 @@ class Backoff:
         self._next = now + first_s
 
     @classmethod
-    def within(cls, now: float, deadline_s: float, *, crowd: int) -> "Backoff":
+    def within(cls, now: float, deadline_s: float, *, recipients: int) -> "Backoff":
         """For a request that should get ten tries before its deadline.
 
-        The first wait grows with the `crowd` that is asked, whose answers queue behind each other.
+        The first wait grows with the number of `recipients`, whose answers queue behind each other.
         """
         longest_s = min(30.0, deadline_s / 10)
-        return cls(now, first_s=min(2 + crowd / 100, longest_s), longest_s=longest_s)
+        return cls(now, first_s=min(2 + recipients / 100, longest_s), longest_s=longest_s)
 
     def due(self, now: float) -> bool:
         """True once for each wait that has run out."""

@@ -93,7 +93,8 @@ class SecAggGroup:
         self._stage: Stage = "share"
         self._waiting: dict[int, bytes] = {}  # the unanswered request, by member
         self._answered: set[int] = set()
-        self._began, self._resend = 0.0, Backoff.within(0.0, stage_deadline_s, crowd=recipients)
+        self._began = 0.0
+        self._resend = Backoff.within(0.0, stage_deadline_s, recipients=recipients)
         self._shares: dict[int, dict[int, bytes]] = {}
         self._uploads: dict[int, Chunks] = {}
         self._survivors: frozenset[int] = frozenset()
@@ -115,7 +116,7 @@ class SecAggGroup:
         require(header.group == self._hash, "an answer for another group")
         is_complete = _TAKE[self._stage](self, index, answer)
         # While answers are still arriving, the rest are more likely slow than lost.
-        self._resend = Backoff.within(now, self._deadline_s, crowd=self._recipients)
+        self._resend = Backoff.within(now, self._deadline_s, recipients=self._recipients)
         if not is_complete:
             return []
         del self._waiting[index]
@@ -230,11 +231,8 @@ class SecAggGroup:
         return []
 
     def _ask(self, stage: Stage, requests: dict[int, bytes], now: float) -> list[Outgoing]:
-        self._stage, self._waiting, self._answered = stage, requests, set()
-        self._began, self._resend = (
-            now,
-            Backoff.within(now, self._deadline_s, crowd=self._recipients),
-        )
+        self._stage, self._waiting, self._answered, self._began = stage, requests, set(), now
+        self._resend = Backoff.within(now, self._deadline_s, recipients=self._recipients)
         return self.requests()
 
     def _shares_for(self, index: int) -> bytes:

@@ -92,10 +92,10 @@ def test_a_detector_finds_and_explains_what_only_the_previous_row_shows(name):
     detector = Detector(Model(schema, ("benign", "echo"), export_graph(network, adam.weights)))
     unseen = stream(300, seed=1)
     pieces = [{k: column[at : at + 3] for k, column in unseen.items()} for at in range(0, 300, 3)]
-    verdicts = [detector.score(piece) for piece in pieces]
-    assert (np.hstack([each.classes for each in verdicts]) == unseen["label"]).mean() > 0.98
+    scores = [detector.score(piece) for piece in pieces]
+    assert (np.hstack([each.classes for each in scores]) == unseen["label"]).mean() > 0.98
 
-    alerting = next(each for each in verdicts[9:] if each.p[0] > 0.9)
+    alerting = next(each for each in scores[9:] if each.p[0] > 0.9)
     explanation = detector.explain(alerting, 0)
     assert explanation.top[0].feature == "size"
     baseline = detector.scorer.runtime.run(np.zeros_like(inputs[:1]))

@@ -57,14 +57,16 @@ class Script:
             invitation = Invitation(announcement, CatchUp(since, proof), chunks_follow)
             return contact.letter(Kind.INVITATION, 1, b"", invitation)
 
-        head, shipment = (
+        head, transfer = (
             self.fleet.ledger.head,
             ChunkedTransfer(self.me, 1, encode(task(3, model)), offer),
         )
-        announcement = Announcement(1, 1, shipment.blob, 1e3, head.note, 0)
+        announcement = Announcement(1, 1, transfer.blob, 1e3, head.note, 0)
         for name in to:
-            mail = shipment.send(GatewaySession(self.me, self.fleet.identities[name].certificate))
-            self.advertisements[name] = self._tell(name, *(wire for _, wire in mail))
+            messages = transfer.send(
+                GatewaySession(self.me, self.fleet.identities[name].certificate)
+            )
+            self.advertisements[name] = self._tell(name, *(wire for _, wire in messages))
 
     def entries(self, members):
         return [
