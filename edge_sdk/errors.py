@@ -18,6 +18,10 @@ class BundleError(FedwardError):
     """A bundle is damaged, from an unknown signer, or newer than this program."""
 
 
+class PinnedError(BundleError):
+    """A release is refused because the site's operator pinned another one. It is not a fault."""
+
+
 class ProtocolError(FedwardError):
     """Another party sent something that the protocol forbids."""
 

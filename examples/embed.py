@@ -1,6 +1,6 @@
 """A gateway inside a Python program: python embed.py gateway.toml
 
-It submits a made-up port scan, and prints the incident as it opens, grows and closes.
+It submits a synthetic port scan, and prints the incident as it opens, grows and closes.
 """
 
 import sys

@@ -2,7 +2,7 @@
  *
  *     cc -o firmware firmware.c && ./firmware state/gateway.sock
  *
- * It submits a made-up port scan, and prints the first incident that comes back.
+ * It submits a synthetic port scan, and prints the first incident that comes back.
  */
 #define _POSIX_C_SOURCE 200809L
 #include <stdio.h>

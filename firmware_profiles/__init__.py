@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-__all__ = ["NAMES", "Budget", "Profile", "load", "recognise", "unit"]
+__all__ = ["NAMES", "Profile", "Requirements", "load", "recognise", "unit"]
 
 _HERE = Path(__file__).parent
 NAMES = tuple(sorted(path.stem for path in _HERE.glob("*.toml")))

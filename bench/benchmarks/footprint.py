@@ -176,10 +176,10 @@ def quiet_day(folder: Path, profile: str) -> dict[str, float]:
                 time.sleep(0.005)
             time.sleep(0.02)  # lets the detection thread finish the batch
             if part % 6 == 0:
-                gateway._watch.sample.tick(final=True)
+                gateway._detection.sample.tick(final=True)
             if part % 36 == 0:
-                gateway._watch._store_habits()
-            gateway._store.commit()
+                gateway._detection._store_habits()
+            gateway._database.commit()
         incidents = gateway.status().incidents
     return {
         "flows": parts * size,

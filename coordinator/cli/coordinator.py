@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from edge_sdk.cli._daemon import RunByDefault, settings_argument
+from edge_sdk.cli import RunByDefault, settings_argument
 
 _NUMBER = click.IntRange(1, 1 << 62)
 

@@ -1,4 +1,4 @@
-"""The `fedward` program.
+"""The `fedward` program, and what its commands share.
 
 A package contributes commands by naming, in the `fedward.commands` entry points, a package
 in which each module defines one click command called `command`. Such a module imports only
@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
@@ -45,6 +46,20 @@ class ModuleGroup(click.Group):
                     yield package, module.name
 
 
+class RunByDefault(click.Group):
+    """A daemon's commands, of which `run` may be left out."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        first, second = [*args, "-", "-"][:2]
+        # `run` takes one file, so a word before another is a mistyped command.
+        if first not in self.commands and not first.startswith("-") and second.startswith("-"):
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
+
+
+settings_argument = click.argument("settings", type=Path, metavar="TOML")
+
+
 class _Installed:
     """The SDK's commands, then any other package's."""
 
@@ -54,7 +69,7 @@ class _Installed:
 
     @cached_property
     def _others(self) -> list[str]:
-        from importlib.metadata import entry_points  # megabytes that a gateway does without
+        from importlib.metadata import entry_points  # imported late to save a gateway megabytes
 
         return [point.value for point in entry_points(group="fedward.commands")]
 

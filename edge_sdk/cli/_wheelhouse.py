@@ -16,7 +16,7 @@ from edge_sdk.errors import FedwardError, InputError
 from firmware_profiles import Profile
 
 FROM_THE_SYSTEM = ("numpy<2", "pynacl", "msgspec")
-"""What has no wheel for ARMv7, and must come from the distribution or be built for the image."""
+"""These have no wheel for ARMv7, and must come from the distribution or be built for the image."""
 
 
 class _Wheel(NamedTuple):
@@ -40,7 +40,7 @@ def build(profile: Profile, source: Path, out: Path, *, python: str) -> None:
         raise InputError(f"--python is a version from 3.10 on, such as 3.12, not {python!r}")
     if any(out.glob("*.whl")):
         raise InputError(f"{out}: already holds wheels")
-    # Gathered apart, so that a failure leaves nothing in the way of the next try.
+    # Downloaded to a temporary folder, so that a failure leaves `out` empty for a retry.
     with tempfile.TemporaryDirectory() as folder:
         _gather(profile, source, Path(folder), python)
         out.mkdir(parents=True, exist_ok=True)

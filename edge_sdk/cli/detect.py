@@ -1,4 +1,4 @@
-"""`fedward detect`."""
+"""`fedward detect`: finds incidents in files."""
 
 import sys
 from pathlib import Path
@@ -38,7 +38,7 @@ def command(
     from edge_sdk.detect.ensemble import check_reads_flows
     from edge_sdk.gateway.settings import GatewaySettings, load_settings
     from edge_sdk.incidents.devices import read_leases
-    from edge_sdk.incidents.triage import Triage, incidents_in
+    from edge_sdk.incidents.triage import Triage, TriageContext, incidents_in
     from edge_sdk.service.key_files import load_authority_key, read_text
     from edge_sdk.sinks.formats import FORMATS, Event, text
     from edge_sdk.text import counted
@@ -49,7 +49,7 @@ def command(
     limits = site.limits
     triage = Triage(site, explanations=limits.explanations, most_open=limits.open_incidents)
     if site.leases:
-        triage.directory.leases = read_leases(read_text(site.leases))
+        triage.use(TriageContext(site, leases=read_leases(read_text(site.leases))))
     render = FORMATS.get(form, text)
     for incident in incidents_in(files, detector, triage):
         sys.stdout.buffer.write(render(Event(incident.first, site.name, incident)) + b"\n")

@@ -1,4 +1,4 @@
-"""`fedward doctor`."""
+"""`fedward doctor`: checks a gateway's set-up."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`fedward firmware`."""
+"""`fedward firmware`: device profiles, offline wheels and systemd units."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal

@@ -1,4 +1,4 @@
-"""`fedward flows`."""
+"""`fedward flows`: converts sensor logs and captures to JSON lines."""
 
 import sys
 
@@ -14,7 +14,7 @@ import click
     "[default: 14, or 0 if the packets are too small for Ethernet]",
 )
 def command(files: tuple[str, ...], link_bytes: int | None) -> None:
-    """Print sensor logs or captures as JSON lines, one a flow.
+    """Print sensor logs or captures as JSON lines, one per flow.
 
     Reads Zeek conn.log, Suricata EVE, Argus, nfdump CSV, CICFlowMeter, NFStream, pcap and
     pcapng, gzipped or not. A FILE may be a folder of rotated logs, or - for standard input.

@@ -1,12 +1,21 @@
-"""`fedward gateway`."""
+"""`fedward gateway`: runs, queries and resets a gateway."""
 
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from edge_sdk.cli._daemon import RunByDefault, settings_argument
+from edge_sdk.cli import RunByDefault, settings_argument
+
+
+def ask_gateway(settings: Path, name: str, **arguments: object) -> dict[str, Any]:
+    """Send a command to the gateway that runs with these settings."""
+    from edge_sdk.gateway.control_socket import ask
+    from edge_sdk.gateway.settings import load_settings
+
+    return ask(load_settings(settings).socket_path, name, **arguments)
 
 
 @click.group("gateway", cls=RunByDefault, subcommand_metavar="[COMMAND] TOML")
@@ -31,12 +40,10 @@ def run(settings: Path) -> None:
 @settings_argument
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def status(settings: Path, as_json: bool) -> None:
-    """Ask a running gateway how it is. The exit status is 1 if it has a problem."""
-    from edge_sdk.gateway.control_socket import ask
-    from edge_sdk.gateway.settings import load_settings
+    """Print a running gateway's status. The exit status is 1 if it has a problem."""
     from edge_sdk.text import printable
 
-    reply = ask(load_settings(settings).socket_path, "status")
+    reply = ask_gateway(settings, "status")
     del reply["type"]
     if as_json:
         click.echo(json.dumps(reply))
@@ -54,11 +61,8 @@ def status(settings: Path, as_json: bool) -> None:
 @command.command()
 @settings_argument
 def verify(settings: Path) -> None:
-    """Check a running gateway's audit record against its signed checkpoint."""
-    from edge_sdk.gateway.control_socket import ask
-    from edge_sdk.gateway.settings import load_settings
-
-    audit = ask(load_settings(settings).socket_path, "verify")
+    """Check a running gateway's audit log against its signed checkpoint."""
+    audit = ask_gateway(settings, "verify")
     click.echo(f"Entries {audit['first']:,} to {audit['size'] - 1:,} are as they were signed.")
     click.echo(f"\n{audit['checkpoint']}\nKey: {audit['key']}")
 
@@ -78,7 +82,7 @@ def reset(settings: Path, yes: bool) -> None:
         paths = gateway_files(site)
         if paths and not yes:
             click.echo("\n".join(map(str, paths)), err=True)
-            click.confirm("Erase these for good?", abort=True, err=True)
+            click.confirm("Erase these files permanently?", abort=True, err=True)
         for path in paths:
             erase(path)
     click.echo(f"Erased {counted(len(paths), 'file')}.")
@@ -86,4 +90,6 @@ def reset(settings: Path, yes: bool) -> None:
         click.echo("Revoke its key too, with `fedward fleet revoke`.")
     theirs = [*(each.log for each in site.input), site.learning.labelled]
     if kept := ", ".join(str(path) for path in theirs if path):
-        click.echo(f"These hold flows too, but are not the gateway's to erase: {kept}")
+        click.echo(
+            f"These also hold flows, and were kept because the gateway does not own them: {kept}"
+        )

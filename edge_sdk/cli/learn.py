@@ -1,4 +1,4 @@
-"""`fedward learn`."""
+"""`fedward learn`: learns a detector from unlabelled traffic."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,7 +51,7 @@ def command(
         model, flows, set_aside = learn(runs, fleet=fleet, trusted=trusted)
     except InputError as error:
         raise InputError(f"{', '.join(files)}: {error}") from None
-    # With no fleet there is no authority to answer to. The signature shows only damage.
+    # Without a fleet there is no authority, so the signature only detects damage.
     out.write_bytes(sign_release(Authority.create("site").enrol("site"), 1, model.encode()))
 
     click.echo(f"Learned from {counted(flows, 'flow')}, and wrote {out}")
@@ -62,7 +62,7 @@ def command(
             click.echo(f"  {_describe(suspect)}")
         if len(set_aside) > _SHOWN:
             click.echo(f"  and {counted(len(set_aside) - _SHOWN, 'more host')}")
-        click.echo("Check them. For a host that is sound, learn again with --trust ADDRESS.")
+        click.echo("Check them. If a host is benign, learn again with --trust ADDRESS.")
 
 
 def _address(text: str) -> str:

@@ -1,4 +1,4 @@
-"""`fedward review`."""
+"""`fedward review`: lists and answers a gateway's incidents."""
 
 import json
 import os
@@ -8,9 +8,12 @@ from typing import Any
 
 import click
 
+from edge_sdk.cli import settings_argument
+from edge_sdk.cli.gateway import ask_gateway
+
 
 @click.command("review")
-@click.argument("settings", type=Path, metavar="TOML")
+@settings_argument
 @click.argument("incident", required=False, metavar="[ID]")
 @click.argument(
     "verdict",
@@ -24,11 +27,11 @@ import click
     metavar="YYYY-MM-DD",
     help="The last day on which the answer settles repeats. `allow` needs it.",
 )
-@click.option("--note", default="", help="Why, for the audit record.")
+@click.option("--note", default="", help="The reason, for the audit log.")
 @click.option("--by", default="", help="Your name, recorded beside your account's.")
-@click.option("--answered", is_flag=True, help="List those that have an answer.")
+@click.option("--answered", is_flag=True, help="List the answered incidents.")
 @click.option("--most", default=20, type=click.IntRange(1, 1000), help="How many to list.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON line for each.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON line per incident.")
 def command(
     settings: Path,
     incident: str | None,
@@ -44,41 +47,38 @@ def command(
     """List a running gateway's referrals and incidents, most costly first, or answer one.
 
     With an ID, or its first few characters, show that incident. An answer goes into the audit
-    record and settles the incident's repeats at once; attack and benign also become training rows.
+    log and settles the incident's repeats at once; attack and benign also become training rows.
     """
-    from edge_sdk.gateway.control_socket import ask
-    from edge_sdk.gateway.settings import load_settings
-
     if (class_ or until or note) and verdict in (None, "undo"):
         raise click.UsageError("--class, --until and --note go with attack, benign or allow.")
-    path = load_settings(settings).socket_path
     by = by or os.environ.get("SUDO_USER", "")
     if incident is None:
-        reply = ask(path, "list", answered=answered, most=most)
+        reply = ask_gateway(settings, "list", answered=answered, most=most)
     elif verdict is None:
-        reply = ask(path, "show", id=incident)
+        reply = ask_gateway(settings, "show", id=incident)
     elif verdict == "undo":
-        reply = ask(path, "undo", id=incident, by=by)
+        reply = ask_gateway(settings, "undo", id=incident, by=by)
     else:
         answer = {"verdict": verdict, "class": class_, "note": note, "by": by}
-        reply = ask(path, "answer", id=incident, answer=answer | {"until": until and until.date()})
+        reply = ask_gateway(
+            settings, "answer", id=incident, answer=answer | {"until": until and until.date()}
+        )
     for case in reply["cases"]:
-        click.echo(json.dumps(case) if as_json else _shown(case, bool(incident and not verdict)))
+        click.echo(json.dumps(case) if as_json else _describe(case, bool(incident and not verdict)))
     if not reply["cases"]:
         click.echo("Nothing has been answered." if answered else "Nothing is waiting.", err=True)
 
 
-def _shown(fields: dict[str, Any], in_full: bool) -> str:
+def _describe(fields: dict[str, Any], in_full: bool) -> str:
     from msgspec import convert
 
     from edge_sdk.gateway.review_queue import ReviewItem
     from edge_sdk.incidents.wording import in_words
-    from edge_sdk.sinks.formats import utc
-    from edge_sdk.text import counted, printable
+    from edge_sdk.text import counted, format_utc, printable
 
     case = convert(fields, ReviewItem)
     incident, answer = case.incident, case.answer
-    first, last = (utc(time)[:19].replace("T", " ") for time in (incident.first, incident.last))
+    first, last = format_utc(incident.first), format_utc(incident.last)
     state = "closed" if incident.state == "closed" else "open"
     lines = [
         f"{incident.id}  {incident.title}  (cost {incident.cost:.3g}, p {incident.p:.2f}, {state})",
@@ -93,6 +93,6 @@ def _shown(fields: dict[str, Any], in_full: bool) -> str:
         )
         lines += [f"    {each.contribution:+6.2f}  {in_words(each)}" for each in example.top]
     if answer:
-        said = f"{answer.verdict} {answer.class_}".strip()
-        lines.append(f"  Answered {said} by {answer.by}, until {answer.until}. {answer.note}")
+        verdict = f"{answer.verdict} {answer.class_}".strip()
+        lines.append(f"  Answered {verdict} by {answer.by}, until {answer.until}. {answer.note}")
     return "\n".join(printable(line).rstrip() for line in lines) + "\n"

@@ -1,4 +1,4 @@
-"""`fedward score`."""
+"""`fedward score`: scores each record of a file."""
 
 import sys
 from pathlib import Path
@@ -22,7 +22,7 @@ class _VerdictLine(msgspec.Struct, omit_defaults=True, gc=False):
 @click.option("--model", required=True, type=Path, metavar="BUNDLE", help="A .fwb file.")
 @click.option("--explain", is_flag=True, help="Give each flagged row's top five features.")
 def command(file: str, model: Path, explain: bool) -> None:
-    """Score each record of FILE, and print one JSON line for each.
+    """Score FILE, and print one JSON line per record.
 
     FILE may be gzipped, or - for standard input. It needs no label columns.
     """

@@ -1,4 +1,4 @@
-"""The Unix socket: JSON lines, for firmware in any language and for the command line."""
+"""The control socket: JSON lines on a Unix socket, for firmware and the command line."""
 
 import os
 import pwd
@@ -6,14 +6,15 @@ import socket
 import struct
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Meta, Struct, ValidationError, convert, json
 
 from edge_sdk.errors import FedwardError, InputError
 from edge_sdk.flows import Flow, parse_flow
+from edge_sdk.incidents.answers import Answer
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Forwarder, Worker
 
@@ -21,55 +22,124 @@ MAX_LINE_BYTES = 65_536
 MAX_CLIENTS = 16
 _SEND_TIMEOUT = struct.pack("ll", 5, 0)
 
-Serve = Callable[[dict[str, Any], str], object]
-"""Answers a request from the named user, or raises a `FedwardError`."""
+
+class _ControlRequest(Struct, frozen=True, tag_field="command", forbid_unknown_fields=True):
+    pass
+
+
+class AskStatus(_ControlRequest, frozen=True, tag="status"):
+    pass
+
+
+class AskAudit(_ControlRequest, frozen=True, tag="verify"):
+    pass
+
+
+class AskCases(_ControlRequest, frozen=True, tag="list"):
+    answered: bool = False
+    most: Annotated[int, Meta(ge=1, le=1000)] = 20
+
+
+class AskCase(_ControlRequest, frozen=True, tag="show"):
+    id: str
+
+
+class GiveAnswer(_ControlRequest, frozen=True, tag="answer"):
+    id: str
+    answer: Answer
+
+
+class Undo(_ControlRequest, frozen=True, tag="undo"):
+    id: str
+    by: Annotated[str, Meta(max_length=256)] = ""
+
+
+Request = AskStatus | AskAudit | AskCases | AskCase | GiveAnswer | Undo
+
+
+class GatewayStatus(Struct, frozen=True, kw_only=True, tag="status"):
+    """A gateway's state. Counts are since it started.
+
+    Attributes:
+        problems: What an operator should fix. Empty when all is well.
+        detectors: The release number of the fleet's detector (`fleet`, or `personalised` if the
+            site's copy replaces it) and of its `own`, where it has them.
+        inputs: Flows per input.
+        suppressed: Flagged flows that a rule allowed, by its reason.
+        lost: Flows, packets or events, by the kind of notice that reported them.
+        sinks: Events that each sink has yet to receive.
+        fleet: `online`, `offline`, or `none` outside a fleet.
+        refused: Messages from the broker that changed nothing, by reason.
+    """
+
+    name: str
+    problems: list[str]
+    uptime_s: int
+    detectors: dict[str, int]
+    inputs: dict[str, int]
+    flows: int
+    flagged: int
+    incidents: int
+    open_incidents: int
+    referrals_over_budget: int
+    suppressed: dict[str, int]
+    lost: dict[str, int]
+    sinks: dict[str, int]
+    inference_us: float
+    watched_hours: float
+    fleet: str
+    refused: dict[str, int]
 
 
 class ControlSocket:
-    """Whoever may write to the socket, its owner and group, may do all that it offers."""
+    """Whoever may write to the socket, its owner and group, may use every command.
+
+    Args:
+        serve: Answers a request from the named user, or raises a `FedwardError`.
+        subscribers: A client that asks for events is in this set until it disconnects.
+    """
 
     def __init__(
-        self, path: Path, submit: Callable[[Flow], bool], serve: Serve, health: Health
+        self,
+        path: Path,
+        submit: Callable[[Flow], bool],
+        serve: Callable[[Request, str], object],
+        subscribers: set[Forwarder[object]],
+        health: Health,
     ) -> None:
         self._path, self._submit, self._serve, self._health = path, submit, serve, health
+        self._subscribers = subscribers
         self._clients: dict[socket.socket, threading.Thread] = {}
-        self._subscribers: dict[socket.socket, Forwarder[object]] = {}
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._porter = Worker("socket", self._admit, health)
+        self._acceptor = Worker("socket", self._accept, health)
 
-    def __enter__(self) -> "ControlSocket":
+    def start(self, stack: ExitStack) -> None:
+        self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         try:
-            if self._path.is_socket() and not _answers(self._path):
+            if self._path.is_socket() and not _is_listening(self._path):
                 self._path.unlink()
             self._listener.bind(os.fspath(self._path))
             self._path.chmod(0o660)
         except OSError as error:
-            self._listener.close()
             raise InputError(f"{self._path}: cannot listen: {error.strerror or error}") from None
         self._listener.listen()
-        self._porter.__enter__()
-        return self
+        self._acceptor.__enter__()
+        stack.callback(self._stop)
 
-    def __exit__(self, *_: object) -> None:
-        self._porter.stopping = True
+    def _stop(self) -> None:
+        self._acceptor.stopping = True
         self._listener.shutdown(socket.SHUT_RDWR)
-        self._porter.__exit__()
+        self._acceptor.__exit__()
         for client, thread in list(self._clients.items()):
             with suppress(OSError):
                 client.shutdown(socket.SHUT_RD)
             thread.join()
-        self._listener.close()
         self._path.unlink(missing_ok=True)
 
-    def broadcast(self, subject: object) -> None:
-        for courier in list(self._subscribers.values()):
-            courier.send(subject)
-
-    def _admit(self) -> float:
+    def _accept(self) -> float:
         try:
             client, _ = self._listener.accept()
         except OSError:
-            if self._porter.stopping:
+            if self._acceptor.stopping:
                 return 0
             raise
         client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
@@ -77,65 +147,60 @@ class ControlSocket:
             with client:
                 _send(client, _error(f"the gateway already has {MAX_CLIENTS} clients"))
             return 0
-        thread = threading.Thread(target=self._attend, args=[client], name="fedward-client")
+        thread = threading.Thread(target=self._serve_client, args=[client], name="fedward-client")
         self._clients[client], thread.daemon = thread, True
         thread.start()
         return 0
 
-    def _attend(self, client: socket.socket) -> None:
+    def _serve_client(self, client: socket.socket) -> None:
         writing = threading.Lock()
 
         def send(message: object) -> None:
             with writing:
                 _send(client, message)
 
-        courier = Forwarder("socket's client", send, self._health)
+        events = Forwarder("socket's client", send, self._health)
         try:
-            with courier, client.makefile("rb") as lines, suppress(OSError):
+            with events, client.makefile("rb") as lines, suppress(OSError):
                 while line := lines.readline(MAX_LINE_BYTES + 1):
                     if len(line) > MAX_LINE_BYTES:
                         send(_error(f"a line is longer than {MAX_LINE_BYTES:,} bytes"))
                         break
-                    if line.strip():
-                        self._obey(line, client, courier, send)
+                    if not line.strip() or not (request := self._read_line(line, events)):
+                        continue
+                    if request["command"] == "subscribe":
+                        send({"type": "subscribed"})
+                        self._subscribers.add(events)
+                    else:
+                        send(self._reply(request, client))
         finally:
-            self._subscribers.pop(client, None)
+            self._subscribers.discard(events)
             client.close()
             del self._clients[client]
 
-    def _obey(
-        self,
-        line: bytes,
-        client: socket.socket,
-        courier: Forwarder[object],
-        send: Callable[[object], None],
-    ) -> None:
+    def _read_line(self, line: bytes, events: Forwarder[object]) -> dict[str, Any] | None:
+        """Submit a flow, or return a request. Any other line is counted as lost."""
         try:
             self._submit(parse_flow(line))
-            return
         except InputError as error:
-            request = _as_request(line)
-            if request is None:
-                self._health.count_loss("input", f"the socket: {error}", 1)
-                # A client that only writes must not be held up by replies that it never reads.
-                if client in self._subscribers:
-                    courier.send(_error(str(error)))
-                return
+            with suppress(DecodeError, UnicodeDecodeError, RecursionError):
+                if "command" in (request := json.decode(line, type=dict[str, Any])):
+                    return request
+            self._health.count_loss("input", f"the socket: {error}", 1)
+            # A client that only writes must not be held up by replies that it never reads.
+            if events in self._subscribers:
+                events.send(_error(str(error)))
+        return None
+
+    def _reply(self, untrusted: dict[str, Any], client: socket.socket) -> object:
         try:
-            if request["command"] == "subscribe":
-                send({"type": "subscribed"})
-                self._subscribers[client] = courier
-            else:
-                send(self._serve(request, _user_of(client)))
+            request: Request = convert(untrusted, Request)
+        except ValidationError as error:
+            return _error(f"not a request: {error}")
+        try:
+            return self._serve(request, _user_of(client))
         except FedwardError as error:
-            send(_error(str(error)))
-
-
-def _as_request(line: bytes) -> dict[str, Any] | None:
-    with suppress(DecodeError, UnicodeDecodeError, RecursionError):
-        if "command" in (request := json.decode(line, type=dict[str, Any])):
-            return request
-    return None
+            return _error(str(error))
 
 
 def _error(message: str) -> dict[str, str]:
@@ -145,13 +210,15 @@ def _error(message: str) -> dict[str, str]:
 def _send(client: socket.socket, message: object) -> None:
     try:
         client.sendall(json.encode(message) + b"\n", socket.MSG_NOSIGNAL)
-    except OSError:  # it has gone, or stopped reading, perhaps in the middle of a line
+    except (
+        OSError
+    ):  # the client has disconnected or stopped reading, perhaps in the middle of a line
         with suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)
 
 
 def _user_of(client: socket.socket) -> str:
-    """The kernel's word on who is at the other end."""
+    """The client's user name, from the kernel's credentials."""
     _, uid, _ = struct.unpack("3I", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     try:
         return pwd.getpwuid(uid).pw_name
@@ -159,13 +226,13 @@ def _user_of(client: socket.socket) -> str:
         return f"uid {uid}"
 
 
-def _answers(path: Path) -> bool:
+def _is_listening(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(os.fspath(path)) == 0
 
 
 def ask(path: Path, command: str, **arguments: object) -> dict[str, Any]:
-    """Put one request to a running gateway. Its refusal, or its absence, is an `InputError`."""
+    """Send one request to a gateway. Raises `InputError` if it refuses or is not running."""
     try:
         with socket.socket(socket.AF_UNIX) as server:
             server.settimeout(60)

@@ -3,6 +3,7 @@
 import sqlite3
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -29,6 +30,7 @@ _PRAGMAS = "PRAGMA secure_delete = FAST; PRAGMA cache_size = -512; PRAGMA temp_s
 _MAX_UNSAVED = 4096
 _MAX_ANSWERS = 2000
 _PAGE_BYTES = 4096
+_SCAN_ROWS = 128
 _CLOCK_UNSET = 1.6e9  # a device that stamps earlier times does not know the date
 
 
@@ -45,38 +47,38 @@ def connect(path: Path, schema: str = "") -> sqlite3.Connection:
 
 
 class GatewayDatabase:
-    """Rows are put in memory and saved together by `commit`. Readers see both kinds, so a full
-    disk costs nothing until the rows outgrow memory or the process ends.
+    """Rows are put in memory and saved together by `commit`. Reads include unsaved rows, so a full
+    disk loses nothing until the rows outgrow memory or the process ends.
 
     Attributes:
-        together: Hold it over several puts, and they are saved all or none.
+        atomic: Puts made while this lock is held are saved all or none.
 
     Raises:
         InputError: The file is from a newer fedward.
     """
 
     def __init__(self, folder: Path, limits: Limits, health: Health) -> None:
-        self.together = threading.RLock()
+        self.atomic = threading.RLock()
         self._path, self._limits, self._health = folder / DATABASE, limits, health
         self._unsaved: dict[tuple[Table, Any], Row | None] = {}
         self._disk = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._written, self._day_began = 0, time.monotonic()
-        self._unweighed = limits.store_mb * MB
-        self._shunned = False
+        self._bytes_since_pruning = limits.store_mb * MB
+        self._unreadable = False
         self.rows("state", most=1)
-        # What could not be read now must not be written over later.
-        self._shunned = not self._db and self._path.is_file() and self._path.stat().st_size > 0
+        # A file that cannot be read now must not be overwritten later.
+        self._unreadable = not self._db and self._path.is_file() and self._path.stat().st_size > 0
 
     def has_flash_for(self, size: int) -> bool:
-        """Whether to write something dispensable. A third of the day's budget is kept back."""
+        """Whether an optional write fits the day's budget, a third of which is reserved."""
         if time.monotonic() - self._day_began > 86_400:
             self._written, self._day_began = 0, time.monotonic()
         return self._written + size <= self._limits.flash_mb_a_day * MB * 2 / 3
 
     def put(self, table: Table, key: Any, *values: Any) -> None:
         """With no values, delete the row."""
-        with self.together:
+        with self.atomic:
             self._unsaved[table, key] = (key, *values) if values else None
             if len(self._unsaved) > _MAX_UNSAVED:
                 del self._unsaved[next(each for each in self._unsaved if each[0] != "state")]
@@ -93,7 +95,7 @@ class GatewayDatabase:
     def rows(self, table: Table, *, start: Any = -1, most: int = 1 << 30) -> list[Row]:
         """In the order of their keys, from `start` on."""
         with self._disk:
-            with self.together:
+            with self.atomic:
                 unsaved = {key: row for (name, key), row in self._unsaved.items() if name == table}
             where = "" if start == -1 else "WHERE key >= :start"
             query = f"SELECT * FROM {table} {where} ORDER BY key LIMIT :most"
@@ -108,10 +110,17 @@ class GatewayDatabase:
         keys = sorted(key for key in merged if start == -1 or key >= start)
         return [row for key in keys if (row := merged[key])][:most]
 
+    def scan(self, table: Table) -> Iterator[Row]:
+        """Every row in the order of the keys, read a page at a time to bound memory."""
+        start = -1
+        while rows := self.rows(table, start=start, most=_SCAN_ROWS):
+            yield from rows
+            start = rows[-1][0] + (" " if isinstance(rows[-1][0], str) else 1)
+
     def commit(self) -> bool:
-        """Save what has been put, and hold the file to its limits. False if the disk refused."""
+        """Save what has been put, and prune the file to its limits. False if the write failed."""
         with self._disk:
-            with self.together:
+            with self.atomic:
                 saving = dict(self._unsaved)
             try:
                 with self._connect() as db:
@@ -125,7 +134,7 @@ class GatewayDatabase:
             except (sqlite3.Error, OSError) as error:
                 self._failed(error)
                 return False
-            with self.together:
+            with self.atomic:
                 for place, row in saving.items():
                     if self._unsaved.get(place, ()) is row:
                         del self._unsaved[place]
@@ -134,7 +143,7 @@ class GatewayDatabase:
         # A page that changes is written twice, to the journal and to the file; a new one once.
         size = sum(map(len, blobs))
         self._written += size + 2 * pages * _PAGE_BYTES
-        self._unweighed += size
+        self._bytes_since_pruning += size
         self._health.clear_alarm("disk")
         return True
 
@@ -147,7 +156,7 @@ class GatewayDatabase:
     def _connect(self) -> sqlite3.Connection:
         if self._db:
             return self._db
-        if self._shunned:
+        if self._unreadable:
             raise OSError("it could not be read at the start")
         self._db = connect(self._path, _SCHEMA)
         return self._db
@@ -162,7 +171,7 @@ class GatewayDatabase:
         return False
 
     def _failed(self, error: Exception) -> None:
-        # SQLite reports corruption with the base class, and a refusing disk with a subclass.
+        # SQLite reports corruption with the base class, and a failing disk with a subclass.
         if type(error) is not sqlite3.DatabaseError and not self._lacks_columns():
             message = f"{self._path} cannot be written, so a restart would lose the latest events"
             self._health.raise_alarm("disk", f"{message}: {error}")
@@ -174,13 +183,13 @@ class GatewayDatabase:
         self._health.raise_alarm(
             "damaged state",
             f"{self._path} was damaged ({error}): it is kept as {DATABASE}.damaged, and a new"
-            " audit record and sample begin",
+            " audit log and sample begin",
         )
 
     def _prune(self, db: sqlite3.Connection) -> None:
         oldest = time.time() - 86_400 * self._limits.keep_days
         for table in "record", "incidents", "answers", "sample":
-            # Rows go in by time, so only the first few need a look.
+            # Rows go in by time, so only the first few are checked.
             early = f"SELECT rowid FROM {table} ORDER BY rowid LIMIT 256"
             db.execute(
                 f"DELETE FROM {table} WHERE rowid IN ({early}) AND time BETWEEN ? AND ?",
@@ -189,8 +198,8 @@ class GatewayDatabase:
         _keep_newest(db, "sample", "flows", self._limits.sample_flows)
         _keep_newest(db, "answers", "1", _MAX_ANSWERS)
         room = self._limits.store_mb * MB
-        if self._unweighed > room / 50:
-            self._unweighed = 0
+        if self._bytes_since_pruning > room / 50:
+            self._bytes_since_pruning = 0
             _keep_newest(db, "record", "length(entry) + length(peaks_before)", room * 2 / 3)
             _keep_newest(db, "incidents", "length(incident) + length(cells)", room / 3)
 

@@ -1,4 +1,4 @@
-"""The detection thread's work: inputs to incidents. It waits for no disk, sink or network."""
+"""Turns the inputs' flows into incidents. It waits for no disk, sink or network."""
 
 import time
 import zlib
@@ -14,7 +14,7 @@ from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.inputs import FlowSource, SubmittedSource
 from edge_sdk.gateway.sample import Sample
 from edge_sdk.gateway.settings import GatewaySettings
-from edge_sdk.incidents.triage import IncidentWithRows, Triage
+from edge_sdk.incidents.triage import IncidentWithRows, Triage, TriageContext
 from edge_sdk.service.health import Health
 
 _POLL_S = 0.2
@@ -25,20 +25,27 @@ _HABITS_S = 6 * 3600
 class DetectionLoop:
     """Call `step` from one thread.
 
+    Args:
+        context: Returns the snapshot for the next batch. It is called on the same thread.
+        observe: Called with every batch's cells.
+
     Attributes:
         stepped_at: When it last made progress, on the monotonic clock.
         inference_us: The recent time to score a flow, features included.
-        observe: Is given every flow's cells.
     """
 
     def __init__(
         self,
         settings: GatewaySettings,
         sensors: Sequence[FlowSource],
-        panel: Ensemble,
-        store: GatewayDatabase,
+        ensemble: Ensemble,
+        database: GatewayDatabase,
         health: Health,
+        *,
+        referrals_today: int,
+        context: Callable[[], TriageContext],
         publish: Callable[[list[IncidentWithRows]], None],
+        observe: Callable[[Cells], None] | None,
     ) -> None:
         limits = settings.limits
         self.submitted = SubmittedSource(
@@ -46,63 +53,73 @@ class DetectionLoop:
         )
         self.sources = [*sensors, self.submitted]
         self.triage = Triage(
-            settings, explanations=limits.explanations, most_open=limits.open_incidents, live=True
+            settings,
+            explanations=limits.explanations,
+            most_open=limits.open_incidents,
+            referrals_today=referrals_today,
+            live=True,
         )
         period_s = 3600 * settings.learning.hours
-        self.sample = Sample(store, flows=limits.sample_flows, period_s=period_s)
+        self.sample = Sample(database, flows=limits.sample_flows, period_s=period_s)
         self.stepped_at = self._ticked_at = self._habits_at = time.monotonic()
         self.inference_us = 0.0
-        self.observe: Callable[[Cells], None] | None = None
-        self._settings, self._panel, self._store = settings, panel, store
-        self._health, self._publish = health, publish
+        self._settings, self._ensemble, self._database = settings, ensemble, database
+        self._health, self._context, self._publish, self._observe = (
+            health,
+            context,
+            publish,
+            observe,
+        )
         self._flows_in_habits = 0
         try:
-            if stored := store.value("habits"):
-                panel.context.habits = Habits.decode(zlib.decompress(stored))
+            if stored := database.value("habits"):
+                ensemble.context.habits = Habits.decode(zlib.decompress(stored))
         except (InputError, zlib.error) as error:
             health.raise_alarm(
-                "damaged state", f"hosts' habits are learned anew: {error}", of="habits"
+                "damaged state", f"hosts' habits are learned again: {error}", of="habits"
             )
 
     def step(self) -> float:
         """Take one batch from each source. Returns how long the next step may wait."""
         now = self.stepped_at = time.monotonic()
+        self.triage.use(self._context())
         if now - self._ticked_at >= _TICK_S:
             self._tick(now)
         for source in self.sources:
-            self._take(source, source.poll())
+            self._process(source, source.poll())
         if any(source.busy for source in self.sources):
             return 0
         return _POLL_S if len(self.sources) > 1 else _TICK_S
 
     def finish(self) -> None:
-        """Score all that would otherwise be lost, and close every incident."""
+        """Score the flows that are still queued, and close every incident."""
         for source in self.sources:
-            self._take(source, source.poll(final=True))
+            self._process(source, source.poll(final=True))
             while source.busy:
-                self._take(source, source.poll(final=True))
-            source.remember(self._store)
+                self._process(source, source.poll(final=True))
+            source.save_position(self._database)
         self._publish(self.triage.close_all())
         self.sample.tick(final=True)
         self._store_habits()
 
-    def _take(self, source: FlowSource, batch: Batch | None) -> None:
+    def _process(self, source: FlowSource, batch: Batch | None) -> None:
         if not batch:
             return
-        size, findings = self._settings.limits.batch_flows, []
+        size, reports = self._settings.limits.batch_flows, []
         for part in chunks(batch, size):
             began = time.thread_time()
-            opinions = self._panel.score(part)
-            each_us = 1e6 * (time.thread_time() - began) / len(opinions.p)
+            scores = self._ensemble.score(part)
+            each_us = 1e6 * (time.thread_time() - began) / len(scores.p)
             self.inference_us += (each_us - self.inference_us) * (0.1 if self.inference_us else 1)
-            findings += self.triage.take(part, opinions)
-            self.sample.add(part | {"action": self.triage.actions}, opinions.cells)
-            if self.observe:
-                self.observe(opinions.cells)
+            self.triage.use(self._context())
+            reports += self.triage.take(part, scores)
+            self.sample.add(part | {"action": self.triage.actions}, scores.cells)
+            if self._observe:
+                self._observe(scores.cells)
         # Saved together, so that after a crash a log's incidents are neither lost nor repeated.
-        with self._store.together:
-            self._publish(findings)
-            source.remember(self._store)
+        with self._database.atomic:
+            self._publish(reports)
+            source.save_position(self._database)
 
     def _tick(self, now: float) -> None:
         elapsed, self._ticked_at = now - self._ticked_at, now
@@ -119,6 +136,6 @@ class DetectionLoop:
     def _store_habits(self) -> None:
         if self.triage.counts.flows > self._flows_in_habits:
             self._flows_in_habits = self.triage.counts.flows
-            habits = zlib.compress(self._panel.context.habits.encode(), 1)
-            if self._store.has_flash_for(len(habits)):
-                self._store.put("state", "habits", habits)
+            habits = zlib.compress(self._ensemble.context.habits.encode(), 1)
+            if self._database.has_flash_for(len(habits)):
+                self._database.put("state", "habits", habits)

@@ -1,4 +1,4 @@
-"""Checks of a device's set-up. Each returns what it found, or raises what is wrong."""
+"""The checks of `fedward doctor`. Each returns what it found, or raises an error."""
 
 import os
 import platform
@@ -31,27 +31,25 @@ class CheckResult(NamedTuple):
 def run_checks(path: Path | None) -> list[CheckResult]:
     """Without a gateway's settings, only the runtime is checked."""
     advice = "install the profile's wheels; on ARM they need glibc 2.34, and ARMv7 needs numpy 1"
-    findings = [_try("runtime", _runtime, advice)]
+    results = [_try("runtime", _runtime, advice)]
     if not path:
-        return findings
+        return results
     try:
         settings = load_settings(path)
     except (FedwardError, OSError) as error:
         return [
-            *findings,
+            *results,
             CheckResult("settings", str(error), "correct the file: see docs/reference.md"),
         ]
-    findings.append(CheckResult("settings", f"profile {settings.profile}"))
+    results.append(CheckResult("settings", f"profile {settings.profile}"))
     keys = _try("keys", partial(_keys, settings), _ENROL)
-    findings.append(keys)
+    results.append(keys)
     for subject, check, advice in _CHECKS:
         if keys.advice and check in (_detector, _broker):
-            findings.append(
-                CheckResult(subject, "not checked without keys", "put those right first")
-            )
+            results.append(CheckResult(subject, "not checked without keys", "fix the keys first"))
         else:
-            findings.append(_try(subject, partial(check, settings), advice))
-    return findings
+            results.append(_try(subject, partial(check, settings), advice))
+    return results
 
 
 def _try(subject: str, check: Callable[[], str], advice: str) -> CheckResult:
@@ -118,7 +116,7 @@ def _output(settings: GatewaySettings) -> str:
         if path.is_dir():
             raise InputError(f"{path} is a folder")
         if path.parent != settings.state:  # which the gateway makes, and `_disk` checks
-            _demand_writable(path.parent)
+            _require_writable(path.parent)
     for sink in settings.sinks:
         if sink.ca_file:
             read_text(sink.ca_file)
@@ -129,11 +127,11 @@ def _broker(settings: GatewaySettings) -> str:
     if not (fleet := settings.fleet):
         return "none is needed without a fleet"
     try:
-        standing = ask(settings.socket_path, "status")["fleet"]
+        state = ask(settings.socket_path, "status")["fleet"]
     except (FedwardError, OSError):
-        standing = None
+        state = None
     # A second connection under the gateway's name would cut off a running one.
-    if standing == "online":
+    if state == "online":
         return "the running gateway is online"
     identity = load_identity(fleet.keys, "gateway")
     broker = broker_of(fleet.broker, fleet.keys, identity, **fleet.tls_files)
@@ -160,14 +158,14 @@ def _broker(settings: GatewaySettings) -> str:
 def _disk(settings: GatewaySettings) -> str:
     state = settings.state.absolute()
     nearest = next(folder for folder in (state, *state.parents) if folder.exists())
-    _demand_writable(nearest)
+    _require_writable(nearest)
     free, needed = shutil.disk_usage(nearest).free / MB, 2 * settings.limits.store_mb
     if free < needed:
         raise InputError(f"{nearest} has {free:,.0f} MB free, and may need {needed:,.0f}")
     return f"{free:,.0f} MB free for {state}"
 
 
-def _demand_writable(folder: Path) -> None:
+def _require_writable(folder: Path) -> None:
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"{folder} is not a folder that this user can write")
 

@@ -1,4 +1,4 @@
-"""Where a gateway's flows come from, and whether they are still coming."""
+"""A gateway's sources of flows, and the alarms for a source that is silent or lagging."""
 
 import os
 import time
@@ -18,38 +18,38 @@ class FlowSource:
     """Call it from one thread.
 
     Attributes:
-        busy: There may be more at once, although `poll` gave nothing.
+        busy: More flows may be ready now, even if `poll` returned none.
     """
 
     def __init__(self, name: str, health: Health) -> None:
         self.name, self.flows, self.busy = name, 0, False
         self._health = health
-        self._heard_at, self._refused = time.monotonic(), ""
+        self._last_flow_at, self._last_error = time.monotonic(), ""
 
     def poll(self, *, final: bool = False) -> Batch | None:
         batch = self._next(final)
         if batch:
             self.flows += len(batch["ts"])
-            self._heard_at = time.monotonic()
+            self._last_flow_at = time.monotonic()
             self._health.clear_alarm("silent input", of=self.name)
         return batch
 
     def check(self, silence_s: float) -> None:
-        if time.monotonic() - self._heard_at > silence_s:
+        if time.monotonic() - self._last_flow_at > silence_s:
             message = f"no flow has come from {self.name} for {silence_s / 60:.3g} minutes"
             self._health.raise_alarm("silent input", message, of=self.name)
 
-    def remember(self, store: GatewayDatabase) -> None:
-        """Put in the store how far it has been read."""
+    def save_position(self, database: GatewayDatabase) -> None:
+        """Store the read position."""
 
     def close(self) -> None:
-        """Release what it holds."""
+        """Release its files and sockets."""
 
     def _next(self, final: bool) -> Batch | None:
         raise NotImplementedError
 
     def _report(self, problem: Problem) -> None:
-        self._refused = str(problem) if problem.lost else self._refused
+        self._last_error = str(problem) if problem.lost else self._last_error
         self._health.count_loss("input", str(problem), problem.lost)
 
 
@@ -76,7 +76,7 @@ class SubmittedSource(FlowSource):
 
 
 class LogSource(FlowSource):
-    def __init__(self, settings: Input, store: GatewayDatabase, health: Health) -> None:
+    def __init__(self, settings: Input, database: GatewayDatabase, health: Health) -> None:
         super().__init__(str(settings), health)
         self._key = f"position {settings}"
 
@@ -86,31 +86,31 @@ class LogSource(FlowSource):
             )
 
         try:
-            self._follower = follow(store.value(self._key))
+            self._follower = follow(database.value(self._key))
         except InputError as error:
             self._follower = follow(None)
-            health.raise_alarm("damaged state", f"{error}; reading it from the top", of=self.name)
+            health.raise_alarm("damaged state", f"{error}; reading it from the start", of=self.name)
         self._position, self._absent = b"", False
 
     def check(self, silence_s: float) -> None:
         super().check(silence_s)
-        # A mistyped name cannot be told from a file that the sensor has yet to make.
+        # A mistyped name looks the same as a file that the sensor has not created yet.
         absent = not self.flows and not os.path.exists(self.name)  # noqa: PTH110 (it never raises)
         if self._absent and not absent:
             self._health.clear_alarm("silent input", of=self.name)
         self._absent = absent
-        if absent or (self._refused and not self.flows):
-            cause = self._refused or f"{self.name} was not found; waiting for it"
+        if absent or (self._last_error and not self.flows):
+            cause = self._last_error or f"{self.name} was not found; waiting for it"
             self._health.raise_alarm("silent input", f"no flow can be read: {cause}", of=self.name)
         if self._follower.backlog_bytes > _BACKLOG_BYTES:
             self._health.raise_alarm("backlog", f"detection lags behind {self.name}", of=self.name)
         else:
             self._health.clear_alarm("backlog", of=self.name)
 
-    def remember(self, store: GatewayDatabase) -> None:
+    def save_position(self, database: GatewayDatabase) -> None:
         if (position := self._follower.position) != self._position:
             self._position = position
-            store.put("state", self._key, position)
+            database.put("state", self._key, position)
 
     def close(self) -> None:
         self._follower.close()
@@ -136,5 +136,7 @@ class InterfaceSource(FlowSource):
         return batch
 
 
-def open_source(settings: Input, store: GatewayDatabase, health: Health) -> FlowSource:
-    return LogSource(settings, store, health) if settings.log else InterfaceSource(settings, health)
+def open_source(settings: Input, database: GatewayDatabase, health: Health) -> FlowSource:
+    return (
+        LogSource(settings, database, health) if settings.log else InterfaceSource(settings, health)
+    )

@@ -1,4 +1,4 @@
-"""What a gateway and its training process say to each other, as MessagePack on pipes."""
+"""The messages between a gateway and its training process, sent as MessagePack on pipes."""
 
 from msgspec import Struct
 
@@ -7,31 +7,52 @@ from edge_sdk.detect.costs import Costs
 from edge_sdk.protocol.tasks import Task
 
 
-class Job(Struct, frozen=True, kw_only=True):
-    """Answer `task`, or with none, learn a detector, or with `costs` personalise the fleet's.
+class SiteData(Struct, frozen=True):
+    """What every job learns from.
 
     Attributes:
         runs: The packed sample.
-        lessons: Analysts' answers: a label and packed cells for each.
+        answered_rows: A label and packed cells for each of the analysts' answers.
+        labelled: The folder of labelled files, if there is one.
         fleet: The fleet's detector, which helps to screen the sample.
-        has_own: The gateway has learned a detector before.
-        prepared: `JobResult.prepared` of an earlier task, if the sample has not changed since.
     """
 
     runs: list[bytes]
-    lessons: list[tuple[str, bytes]]
+    answered_rows: list[tuple[str, bytes]]
+    labelled: str
     fleet: Model | None
     trusted: list[str]
-    has_own: bool = False
-    task: Task | None = None
-    prepared: bytes = b""
-    seed: int = 0
-    labelled: str = ""
-    state: str = ""
-    min_rows: int = 1
-    epsilon: float | None = None
-    site_epsilon: float | None = None
-    costs: Costs | None = None
+
+
+class LearnJob(Struct, frozen=True, tag="learning"):
+    """Learn the gateway's own detector. With `has_own`, it has learned one before."""
+
+    data: SiteData
+    has_own: bool
+
+
+class PersonaliseJob(Struct, frozen=True, tag="personalising"):
+    """Fit the fleet's detector to the site's labelled rows."""
+
+    data: SiteData
+    costs: Costs
+
+
+class TaskJob(Struct, frozen=True, tag="training", kw_only=True):
+    """Answer a task. `prepared` is from an earlier result, if the sample has not changed since."""
+
+    data: SiteData
+    task: Task
+    prepared: bytes
+    seed: int
+    state: str
+    min_rows: int
+    epsilon: float | None
+    site_epsilon: float | None
+
+
+Job = LearnJob | PersonaliseJob | TaskJob
+"""A job's tag is also the kind of the alarm for its failure."""
 
 
 class JobResult(Struct, kw_only=True):
@@ -39,7 +60,7 @@ class JobResult(Struct, kw_only=True):
 
     Attributes:
         error: For the site's operator. It may name files and hosts.
-        refusal: What is wrong with the task itself, which the coordinator may hear.
+        refusal: What is wrong with the task itself, which the coordinator may be told.
         remarks: Damage found in the labelled files.
         set_aside: Sentences on traffic that was not learned as ordinary.
     """

@@ -1,4 +1,4 @@
-"""A metered link: what has been used this month, and what the gateway must therefore give up."""
+"""Counts a metered link's monthly bytes, and decides which traffic the gateway declines."""
 
 import threading
 
@@ -10,10 +10,10 @@ from edge_sdk.protocol.tasks import Task
 MONTH_S = 30 * 86_400
 _ROUND_BYTES = 20_000  # keys, shares and signatures in a group of 20
 _HEARTBEAT_BYTES = 1400  # with its answer and their headers
-_UPKEEP_SHARE = 0.4
+_OVERHEAD_SHARE = 0.4
 
 # The share of the month's bytes at which each kind of traffic stops, counting the heartbeats and
-# pings that are still to come. Training goes first. Incidents never stop.
+# pings that are still to come. Training stops first. Incidents never stop.
 _TRAINING = dict.fromkeys(("survey", "train", "moments"), 0.55)
 _SHARES = _TRAINING | {"evaluate": 0.65, "observe": 0.65, "release": 0.9}
 
@@ -25,31 +25,34 @@ class LinkBudget:
         heartbeat_s: The setting, or longer if heartbeats would take too much of the link.
     """
 
-    def __init__(self, limits: Limits, store: GatewayDatabase) -> None:
-        self._trains, self._store = limits.trains, store
+    def __init__(self, limits: Limits, database: GatewayDatabase) -> None:
+        self._trains, self._database = limits.trains, database
         self._allowance = limits.link_mb_a_month and limits.link_mb_a_month * MB
         self._reading, self._committed, self._lock = 0, 0.0, threading.Lock()
         self.heartbeat_s = limits.heartbeat_s
-        while self._allowance and self._upkeep(MONTH_S) > _UPKEEP_SHARE * self._allowance:
+        while self._allowance and self._overhead_bytes(MONTH_S) > _OVERHEAD_SHARE * self._allowance:
             if 2 * self.heartbeat_s > 86_400:
                 break
             self.heartbeat_s *= 2
 
     def read(self, link_bytes: int, now: float) -> None:
-        """Take the connection's count of bytes since the gateway started."""
+        """Record the connection's count of bytes since the gateway started."""
         if not self._allowance:
             return
         with self._lock:
             month, elapsed_s = divmod(int(now), MONTH_S)
-            same_month = self._store.value("link month") == month
-            used = same_month * self._store.value("link bytes", 0) + link_bytes - self._reading
-            self._store.put("state", "link month", month)
-            self._store.put("state", "link bytes", used)
-            self._reading, self._committed = link_bytes, used + self._upkeep(MONTH_S - elapsed_s)
+            same_month = self._database.value("link month") == month
+            used = same_month * self._database.value("link bytes", 0) + link_bytes - self._reading
+            self._database.put("state", "link month", month)
+            self._database.put("state", "link bytes", used)
+            self._reading, self._committed = (
+                link_bytes,
+                used + self._overhead_bytes(MONTH_S - elapsed_s),
+            )
 
     @property
     def declines(self) -> tuple[str, ...]:
-        """What the coordinator should not even send."""
+        """The kinds of traffic that the coordinator should not send."""
         untrained = () if self._trains else (*_TRAINING, "evaluate")
         return tuple(kind for kind in _SHARES if kind in untrained or not self._fits(kind, 0))
 
@@ -61,6 +64,6 @@ class LinkBudget:
         allowance = self._allowance
         return not allowance or self._committed + size <= _SHARES.get(kind, 0) * allowance
 
-    def _upkeep(self, seconds: float) -> float:
+    def _overhead_bytes(self, seconds: float) -> float:
         pings = MESSAGE_BYTES / keepalive_s(self.heartbeat_s / 2)
         return seconds * (_HEARTBEAT_BYTES / self.heartbeat_s + pings)

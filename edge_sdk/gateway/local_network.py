@@ -1,4 +1,4 @@
-"""What triage must know of the network around it: DHCP leases, and the gateway's own traffic."""
+"""Keeps the DHCP leases, and the rules for the gateway's own traffic, up to date."""
 
 import socket
 from collections.abc import Iterable, Iterator
@@ -11,8 +11,35 @@ from edge_sdk.incidents.rules import Rule
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import read_text
 
+_REFRESH_S = 30
+_MAX_RULES = 64
 
-def own_traffic(servers: Iterable[tuple[str, int]]) -> Iterator[Rule]:
+
+class LocalNetwork:
+    """One thread calls `refresh`, which replaces `leases` and `own_traffic`. Any may read them."""
+
+    def __init__(self, leases: Path | None, servers: list[tuple[str, int]], health: Health) -> None:
+        self._leases_file, self._servers, self._health = leases, servers, health
+        self.leases: dict[str, str] = {}
+        self.own_traffic: tuple[Rule, ...] = ()
+
+    def refresh(self) -> float:
+        # Old rules are kept through a DNS outage, when the gateway's retries look most suspicious.
+        rules = dict.fromkeys([*_own_traffic(self._servers), *self.own_traffic])
+        self.own_traffic = tuple(rules)[:_MAX_RULES]
+        self.load_leases()
+        return _REFRESH_S
+
+    def load_leases(self) -> None:
+        try:
+            if self._leases_file:
+                self.leases = read_leases(read_text(self._leases_file))
+                self._health.clear_alarm("leases")
+        except InputError as error:
+            self._health.raise_alarm("leases", f"devices are not known by their leases: {error}")
+
+
+def _own_traffic(servers: Iterable[tuple[str, int]]) -> Iterator[Rule]:
     """Rules for this host's connections to these servers, and for no other host's.
 
     Looking up a name may take seconds. A server that cannot be found or reached gives no rule.
@@ -25,13 +52,3 @@ def own_traffic(servers: Iterable[tuple[str, int]]) -> Iterator[Rule]:
                     probe.connect(server)
                     source = probe.getsockname()[0]
                     yield Rule("the gateway's own traffic", source, str(server[0]), port)
-
-
-def leases_in(path: Path, health: Health) -> dict[str, str] | None:
-    try:
-        leases = read_leases(read_text(path))
-    except InputError as error:
-        health.raise_alarm("leases", f"devices are not known by their leases: {error}")
-        return None
-    health.clear_alarm("leases")
-    return leases

@@ -1,4 +1,4 @@
-"""Keyed tokens in place of a site's addresses and names."""
+"""Replaces a site's addresses and names in shared incidents with keyed tokens."""
 
 from hashlib import blake2b
 from ipaddress import IPv6Address, ip_address, ip_network
@@ -28,7 +28,7 @@ class Pseudonyms:
         self._secret, self._fleet_secret = secret, fleet_secret
         self._box = SecretBox(_token(secret, "handles", "", SecretBox.KEY_SIZE))
 
-    def disguise(self, incident: Incident) -> Incident:
+    def pseudonymise(self, incident: Incident) -> Incident:
         """Built field by field, so that a field added later is not shared by oversight."""
         examples = list(map(self._example, incident.examples))
         return Incident(
@@ -54,7 +54,7 @@ class Pseudonyms:
         )
 
     def destination(self, incident: Incident) -> str:
-        """Its peers, in words that are the same at each gateway that talks to the same network."""
+        """A label for the peers, equal at every gateway that talks to the same network."""
         if len(incident.peers) >= LISTED:
             return "many hosts"
         outside = sorted(
@@ -82,7 +82,7 @@ class Pseudonyms:
 
     def _example(self, example: Example) -> Example:
         flow = example.flow
-        disguised = Flow(
+        hidden = Flow(
             flow.ts,
             flow.duration,
             flow.proto,
@@ -101,7 +101,7 @@ class Pseudonyms:
             else each
             for each in example.top
         ]
-        return Example(disguised, example.p, top, example.faithfulness)
+        return Example(hidden, example.p, top, example.faithfulness)
 
     def _host(self, incident: Incident) -> str:
         host = incident.host

@@ -1,4 +1,4 @@
-"""The analyst's loop: what waits for an answer, and what an answer does."""
+"""The review queue: stored incidents, analysts' answers, and the rules that answers make."""
 
 import threading
 import time
@@ -11,15 +11,13 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.gateway.database import GatewayDatabase, Row, Table
+from edge_sdk.gateway.database import GatewayDatabase, Row
 from edge_sdk.gateway.sample import pack_cells
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.triage import DAY_S, IncidentWithRows
 from edge_sdk.text import quoted
-
-_PAGE = 128
 
 
 class ReviewItem(Struct, frozen=True):
@@ -31,20 +29,20 @@ class ReviewQueue:
     """Any thread may call it.
 
     Args:
-        on_change: Hears of each answer and undoing, for the audit record.
+        on_change: Called with a notice of each answer and undo, for the audit log.
 
     Attributes:
-        allowed: The rules that benign and allow answers make; `confirmed` are the attacks'.
+        rules: From benign and allow answers, and from attack answers. Replaced as a whole.
     """
 
-    def __init__(self, store: GatewayDatabase, on_change: Callable[[Notice], None]) -> None:
-        self._store, self._on_change = store, on_change
+    def __init__(self, database: GatewayDatabase, on_change: Callable[[Notice], None]) -> None:
+        self._database, self._on_change = database, on_change
         self._lock = threading.Lock()
         self._make_rules()
 
-    def file(self, finding: IncidentWithRows) -> None:
-        incident, cells = finding
-        self._store.put(
+    def add(self, report: IncidentWithRows) -> None:
+        incident, cells = report
+        self._database.put(
             "incidents", incident.id, time.time(), json.encode(incident), pack_cells(cells)
         )
 
@@ -55,11 +53,11 @@ class ReviewQueue:
             referrals += incident.action == "refer" and 0 <= time.time() - filed < DAY_S
             if incident.state != "closed":
                 closed.append(replace(incident, state="closed"))
-                self._store.put("incidents", key, filed, json.encode(closed[-1]), cells)
+                self._database.put("incidents", key, filed, json.encode(closed[-1]), cells)
         return closed, referrals
 
     def cases(self, *, answered: bool, most: int) -> list[ReviewItem]:
-        """Those that wait for an answer, or else those that have one; the most costly first."""
+        """The unanswered incidents, or the answered ones, most costly first."""
         cases = [case for case, _ in self._answered()]
         if not answered:
             settled = {case.incident.id for case in cases}
@@ -72,19 +70,19 @@ class ReviewQueue:
         return _costliest(cases, most)
 
     def case(self, id_: str) -> ReviewItem:
-        """An id may be cut short, as long as it names one incident."""
+        """An id may be a prefix, as long as it names one incident."""
         key, _, *stored = self._find(id_)
-        answered = self._store.get("answers", key)
+        answered = self._database.get("answers", key)
         answer = json.decode(answered[2], type=Answer) if answered else None
         return ReviewItem(json.decode(stored[-2], type=Incident), answer)
 
     def answer(self, id_: str, answer: Answer) -> ReviewItem:
-        """Raises `InputError` for an unknown incident, or an answer that makes no sense."""
+        """Raises `InputError` for an unknown incident, or an invalid answer."""
         with self._lock:
             key, *_, stored, cells = self._find(id_)
             incident = json.decode(stored, type=Incident)
             answer = answer.completed(incident.class_)
-            self._store.put("answers", key, time.time(), json.encode(answer), stored, cells)
+            self._database.put("answers", key, time.time(), json.encode(answer), stored, cells)
             note = f": {answer.note}" if answer.note else ""
             self._changed("answer", f"{answer.by} answered {key} {answer}{note}")
         return ReviewItem(incident, answer)
@@ -94,17 +92,17 @@ class ReviewQueue:
             case = self.case(id_)
             if case.answer is None:
                 raise InputError(f"incident {case.incident.id} has no answer to undo")
-            self._store.put("answers", case.incident.id)
+            self._database.put("answers", case.incident.id)
             self._changed("undo", f"{by} undid the answer to {case.incident.id}")
         return ReviewItem(case.incident)
 
     def confirms(self, incident: Incident, answer: Answer) -> bool:
-        """Whether an earlier answer of attack already says all that this one would."""
-        known = {replace(rule, reason="") for rule in self.confirmed}
-        rules = {replace(rule, reason="") for rule in _repeats_of(incident, answer)}
+        """Whether an earlier answer of attack already covers everything that this one would."""
+        known = {replace(rule, reason="") for rule in self.rules[1]}
+        rules = {replace(rule, reason="") for rule in _rules_for(incident, answer)}
         return answer.verdict == "attack" and bool(rules) and rules <= known
 
-    def lessons(self) -> list[tuple[str, bytes]]:
+    def answered_rows(self) -> list[tuple[str, bytes]]:
         """Training rows: for each answer, its label and its incident's packed cells."""
         return [
             (answer.class_ or BENIGN, cells)
@@ -122,14 +120,14 @@ class ReviewQueue:
         for case, _ in self._answered():
             if (answer := case.answer) and answer.until and answer.until >= date.today():
                 rules = confirmed if answer.verdict == "attack" else allowed
-                rules += _repeats_of(case.incident, answer)
-        self.allowed, self.confirmed = allowed, confirmed
+                rules += _rules_for(case.incident, answer)
+        self.rules = tuple(allowed), tuple(confirmed)
 
     def _find(self, id_: str) -> Row:
         found = {
             row[0]: row
             for table in ("answers", "incidents")
-            for row in self._store.rows(table, start=id_.lower(), most=2)
+            for row in self._database.rows(table, start=id_.lower(), most=2)
             if row[0].startswith(id_.lower())
         }
         if len(found) != 1 or not id_:
@@ -137,19 +135,13 @@ class ReviewQueue:
             raise InputError(f"{which} has an id that starts with {quoted(id_)}")
         return found.popitem()[1]
 
-    def _pages(self, table: Table) -> Iterator[Row]:
-        start = ""
-        while rows := self._store.rows(table, start=start, most=_PAGE):
-            yield from rows
-            start = rows[-1][0] + " "
-
     def _incidents(self) -> Iterator[tuple[Row, Incident]]:
-        for row in self._pages("incidents"):
+        for row in self._database.scan("incidents"):
             with suppress(DecodeError, UnicodeDecodeError):
                 yield row, json.decode(row[2], type=Incident)
 
     def _answered(self) -> Iterator[tuple[ReviewItem, bytes]]:
-        for _, _, answer, incident, cells in self._pages("answers"):
+        for _, _, answer, incident, cells in self._database.scan("answers"):
             with suppress(DecodeError, UnicodeDecodeError):
                 case = ReviewItem(
                     json.decode(incident, type=Incident), json.decode(answer, type=Answer)
@@ -161,8 +153,8 @@ def _costliest(cases: list[ReviewItem], most: int) -> list[ReviewItem]:
     return sorted(cases, key=lambda case: (-case.incident.cost, -case.incident.last))[:most]
 
 
-def _repeats_of(incident: Incident, answer: Answer) -> list[Rule]:
-    """No wider than the incident: its host, and its peer and port where it had only one."""
+def _rules_for(incident: Incident, answer: Answer) -> list[Rule]:
+    """Rules no wider than the incident: its host, and its peer and port where it had only one."""
     peer = incident.peers[0] if len(incident.peers) == 1 else ""
     port = incident.ports[0] if len(incident.ports) == 1 else None
     if not (incident.host or peer):

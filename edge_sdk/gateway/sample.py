@@ -33,7 +33,7 @@ _COLUMNS = zlib.crc32(f"[{_SPELLED}]".encode())
 
 
 class SampledRun(NamedTuple):
-    """Canonical flows with their cells. `action` is what triage made of each."""
+    """Canonical flows with their cells. `action` is triage's decision on each."""
 
     flows: Batch
     cells: Cells
@@ -63,7 +63,7 @@ def unpack_cells(packed: bytes) -> Cells:
 
 
 def unpack_runs(packed: Iterable[bytes]) -> list[SampledRun]:
-    """Those that are still of use."""
+    """The runs that are intact and were made with the current features."""
     runs = []
     for each in packed:
         with suppress(zlib.error, DecodeError, ValueError):
@@ -85,22 +85,22 @@ class Sample:
 
     Attributes:
         watched_s: For how long the gateway has seen traffic, over all its restarts.
-        runs_taken: Likewise, how many runs it has stored.
+        runs_taken: How many runs it has stored, over all its restarts.
     """
 
-    def __init__(self, store: GatewayDatabase, *, flows: int, period_s: float) -> None:
-        self._store, self._part_s = store, period_s / RUNS
-        self._room = flows // RUNS
-        self._flows = {name: np.empty(self._room, dtype) for name, dtype in _DTYPES.items()}
-        self._cells = np.empty((self._room, _WIDTH), np.uint16)
+    def __init__(self, database: GatewayDatabase, *, flows: int, period_s: float) -> None:
+        self._database, self._part_s = database, period_s / RUNS
+        self._capacity = flows // RUNS
+        self._flows = {name: np.empty(self._capacity, dtype) for name, dtype in _DTYPES.items()}
+        self._cells = np.empty((self._capacity, _WIDTH), np.uint16)
         self._taken, self._saved, self._began = 0, 0, 0.0
-        self.runs_taken: int = store.value("sample", 0)
-        self.watched_s: float = store.value("watched", 0.0)
+        self.runs_taken: int = database.value("sample", 0)
+        self.watched_s: float = database.value("watched", 0.0)
 
     def add(self, batch: Batch, cells: Cells) -> None:
         if not self._taken:
             self._began = time.monotonic()
-        if count := min(self._room - self._taken, len(cells)):
+        if count := min(self._capacity - self._taken, len(cells)):
             place = slice(self._taken, self._taken + count)
             for name, column in self._flows.items():
                 column[place] = batch[name][:count]
@@ -111,16 +111,16 @@ class Sample:
         """Store the run once it is full, or its time is up."""
         elapsed = time.monotonic() - self._began
         ended = bool(self._taken) and (final or elapsed >= self._part_s)
-        if self._taken > self._saved and (ended or self._taken == self._room):
+        if self._taken > self._saved and (ended or self._taken == self._capacity):
             self._save()
         if ended:
             self.watched_s += min(elapsed, self._part_s)
-            self._store.put("state", "watched", self.watched_s)
+            self._database.put("state", "watched", self.watched_s)
             self._taken = self._saved = 0
 
     def packed(self) -> list[bytes]:
         """For `unpack_runs`, oldest first. Any thread may call it."""
-        return [row[3] for row in self._store.rows("sample")]
+        return [row[3] for row in self._database.rows("sample")]
 
     def _save(self) -> None:
         count = self._saved = self._taken
@@ -129,8 +129,8 @@ class Sample:
             for name, column in self._flows.items()
         }
         run = zlib.compress(msgpack.encode(_StoredRun(flows, pack_cells(self._cells[:count]))), 1)
-        if self._store.has_flash_for(len(run)):
+        if self._database.has_flash_for(len(run)):
             self.runs_taken += 1
-            with self._store.together:
-                self._store.put("sample", self.runs_taken, time.time(), count, run)
-                self._store.put("state", "sample", self.runs_taken)
+            with self._database.atomic:
+                self._database.put("sample", self.runs_taken, time.time(), count, run)
+                self._database.put("state", "sample", self.runs_taken)

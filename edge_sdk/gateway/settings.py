@@ -1,4 +1,4 @@
-"""A gateway's TOML file."""
+"""A gateway's settings, as its TOML file gives them."""
 
 import os
 import socket
@@ -24,14 +24,14 @@ _Amount = Annotated[float, Meta(gt=0, le=1e9)]
 
 
 class Limits(Struct, frozen=True, forbid_unknown_fields=True):
-    """All that depends on the hardware, and so has its default from the device's profile.
+    """Limits that depend on the hardware. The device's profile gives their defaults.
 
     docs/reference.md says what happens at each limit."""
 
     batch_flows: _Count = 1024
     queue_flows: _Count = 16_384
     open_incidents: Annotated[int, Meta(ge=8, le=100_000)] = 512
-    explanations: Annotated[int, Meta(ge=1, le=8)] = 3  # for each incident
+    explanations: Annotated[int, Meta(ge=1, le=8)] = 3  # per incident
     sample_flows: Annotated[int, Meta(ge=0, le=10_000_000)] = 48_000
     trains: bool = True
     training_threads: Annotated[int, Meta(ge=1, le=256)] = 1

@@ -1,4 +1,4 @@
-"""The state folder: one gateway at a time, and erasing it."""
+"""The names of the files in a gateway's state folder, and how to erase them."""
 
 import os
 from contextlib import suppress
@@ -11,18 +11,18 @@ DATABASE = "gateway.db"
 RELEASE, LAST_GOOD, OWN = "release.fwb", "last-good.fwb", "own.fwb"
 OWN_KEY, FLEET_STATE = "own.key", "fleet.json"
 PERSONAL = "personal-*.fwb"
-"""Named by the digest of the release that it stands in for."""
+"""Named by the digest of the release that it replaces."""
 PRIVACY_MARK, SITE_PRIVACY_MARK = "privacy.begun", "site-privacy.begun"
-"""If one is there and the database holds no privacy spending, that has been lost."""
+"""If a mark exists and the database holds no privacy spending, the spending has been lost."""
 
-# By name, since a careless `state` may be a folder that holds other things too.
+# By name, since `state` may be set to a folder that holds other files too.
 _STATE = [f"{DATABASE}*", RELEASE, LAST_GOOD, OWN, PERSONAL, OWN_KEY, FLEET_STATE, "eve.json*"]
 _STATE += [PRIVACY_MARK, SITE_PRIVACY_MARK]
 _KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, SHARING, "*.certificate", "*.request"]
 
 
 def gateway_files(settings: GatewaySettings) -> list[Path]:
-    """Every file that the gateway has made, and its keys. Drafts left by a crash count."""
+    """Every file that the gateway has made, and its keys. Temporary files are included."""
     places = [(settings.state, _STATE)]
     if settings.fleet:
         places.append((settings.fleet.keys, _KEYS))

@@ -1,4 +1,4 @@
-"""Training, in a short-lived process that yields the processor and has a cap on its memory."""
+"""Decides when to train, and runs each job in a low-priority process with a memory cap."""
 
 import os
 import resource
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 from edge_sdk.detect import runtime
 from edge_sdk.errors import FedwardError, FleetError, ProtocolError
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.gateway.jobs import Job, JobResult
+from edge_sdk.gateway.jobs import Job, JobResult, LearnJob, PersonaliseJob, SiteData, TaskJob
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.sample import RUNS, Sample
@@ -33,35 +34,37 @@ _MOST_REMARKS = 20
 
 
 class Trainer:
-    """Any thread may call it. Jobs take turns, so that the cap on memory holds.
+    """Any thread may call it. Jobs run one at a time, so that the memory cap holds.
+
+    Args:
+        settings: Returns the settings in force, which follow the fleet's terms.
 
     Attributes:
         learner: The thread that calls `learn_if_due`, for as long as its `with` block lasts.
-        settings: Any thread may replace them.
     """
 
     def __init__(
         self,
-        settings: GatewaySettings,
-        store: GatewayDatabase,
+        settings: Callable[[], GatewaySettings],
+        database: GatewayDatabase,
         sample: Sample,
-        desk: ReviewQueue,
-        shelf: ModelStore,
+        review_queue: ReviewQueue,
+        models: ModelStore,
         health: Health,
     ) -> None:
-        self.settings, self._store, self._sample = settings, store, sample
-        self._desk, self._shelf, self._health = desk, shelf, health
+        self._settings, self._database, self._sample = settings, database, sample
+        self._review_queue, self._models, self._health = review_queue, models, health
         self.learner = Worker("learn", self.learn_if_due, health)
-        self._turn = threading.Lock()
+        self._job_lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
         self._stopped = False
         self._prepared = (0, b"")
-        self._said: set[str] = set()
+        self._notified: set[str] = set()
         self._tried: tuple[int, int] | None = None
         self._tried_personal = 0
 
     def stop(self) -> None:
-        """End the job in hand, and take no more."""
+        """Kill the running job, and accept no more."""
         self._stopped = True
         if child := self._child:
             child.kill()
@@ -69,9 +72,9 @@ class Trainer:
     def learn_if_due(self) -> float | None:
         """Learn after the learning period, after new answers, and every seven periods.
 
-        Returns the seconds until it is worth asking again.
+        Returns the seconds until the next call.
         """
-        settings, watched_s = self.settings, self._sample.watched_s
+        settings, watched_s = self._settings(), self._sample.watched_s
         if not (settings.learning.own and settings.limits.trains and runtime.CAN_BUILD):
             return None
         period_s = 3600 * settings.learning.hours
@@ -79,76 +82,82 @@ class Trainer:
         self._personalise_if_due()
         if watched_s < period_s or self._stopped:
             return pause_s
-        answers = zlib.crc32(msgpack.encode(self._desk.lessons()))
-        has_own = "own" in self._shelf.numbers
-        fresh = watched_s - self._store.value("learned at", 0) < _RELEARN_PERIODS * period_s
-        current = has_own and fresh and answers == self._store.value("learned answers")
+        answers = zlib.crc32(msgpack.encode(self._review_queue.answered_rows()))
+        has_own = "own" in self._models.numbers
+        fresh = watched_s - self._database.value("learned at", 0) < _RELEARN_PERIODS * period_s
+        current = has_own and fresh and answers == self._database.value("learned answers")
         # After a failure, only new rows are worth another try.
         if current or self._tried == (self._sample.runs_taken, answers):
             return pause_s
         self._tried = (self._sample.runs_taken, answers)
         with suppress(FleetError):
-            result = self._run(replace(self._job(), has_own=has_own))
-            self._shelf.install_own(result.model)
-            self._store.put("state", "learned at", watched_s)
-            self._store.put("state", "learned answers", answers)
+            result = self._run(LearnJob(self._site_data(), has_own))
+            self._models.install_own(result.model)
+            self._database.put("state", "learned at", watched_s)
+            self._database.put("state", "learned answers", answers)
             self._health.notify("learned", f"learned a detector from {result.flows:,} flows")
         return pause_s
 
     def _personalise_if_due(self) -> None:
-        """After a new release, new answers or changed labelled files."""
-        shelf, folder, costs = self._shelf, self.settings.learning.labelled, self.settings.costs
-        release, lessons = shelf.release_digest, self._desk.lessons()
+        """Personalise after a new release, new answers or changed labelled files."""
+        models, folder, costs = (
+            self._models,
+            self._settings().learning.labelled,
+            self._settings().costs,
+        )
+        release, answered_rows = models.release_digest, self._review_queue.answered_rows()
         if not release or self._stopped:
             return
         files = _listing(folder)
-        grounds = zlib.crc32(msgpack.encode((release, lessons, files, costs)))
-        done = self._store.value("personalised") == f"{grounds} {shelf.is_personal}"
-        if done or grounds == self._tried_personal:
+        inputs = zlib.crc32(msgpack.encode((release, answered_rows, files, costs)))
+        done = self._database.value("personalised") == f"{inputs} {models.is_personal}"
+        if done or inputs == self._tried_personal:
             return
-        self._tried_personal, result = grounds, JobResult()
-        if lessons or files:
-            job = replace(self._job(), lessons=lessons, labelled=str(folder or ""), costs=costs)
+        self._tried_personal, result = inputs, JobResult()
+        if answered_rows or files:
             with suppress(FleetError):
-                result = self._run(job)
+                result = self._run(
+                    PersonaliseJob(replace(self._site_data(), answered_rows=answered_rows), costs)
+                )
         if self._stopped:
             return
-        # A copy that was fitted to an answer since undone must go, even if no new one comes.
-        if shelf.install_personal(release, result.model) and result.model:
-            fitted = f"fitted release {shelf.release[1]} to {result.flows:,} of this site's flows"
+        # A copy fitted to an answer that was undone is removed, even if no new copy is made.
+        if models.install_personal(release, result.model) and result.model:
+            fitted = f"fitted release {models.release[1]} to {result.flows:,} of this site's flows"
             self._health.notify("personalised", fitted)
-        if result.flows or not (lessons or files):
-            self._store.put("state", "personalised", f"{grounds} {shelf.is_personal}")
+        if result.flows or not (answered_rows or files):
+            self._database.put("state", "personalised", f"{inputs} {models.is_personal}")
 
     def labels_mark(self) -> int:
         """A random number that lasts until an answer or a labelled file changes.
 
-        It is 0 where the fleet could not learn from a change, or must not hear of one.
+        It is 0 where the fleet could not learn from a change, or must not be told of one.
         """
-        settings, fleet = self.settings, self.settings.fleet
+        settings, fleet = self._settings(), self._settings().fleet
         if not fleet or not settings.limits.trains or fleet.epsilon or fleet.site_epsilon:
             return 0
-        labels = msgpack.encode((self._desk.lessons(), _listing(settings.learning.labelled)))
-        if (digest := zlib.crc32(labels)) != self._store.value("labels"):
-            with self._store.together:
-                self._store.put("state", "labels mark", 1 + secrets.randbits(48))
-                self._store.put("state", "labels", digest)
-            self._store.commit()  # or a crash would pass for another change
-        return int(self._store.value("labels mark", 0))
+        labels = msgpack.encode(
+            (self._review_queue.answered_rows(), _listing(settings.learning.labelled))
+        )
+        if (digest := zlib.crc32(labels)) != self._database.value("labels"):
+            with self._database.atomic:
+                self._database.put("state", "labels mark", 1 + secrets.randbits(48))
+                self._database.put("state", "labels", digest)
+            self._database.commit()  # or a crash would look like another change
+        return int(self._database.value("labels mark", 0))
 
     def answer(self, task: Task) -> Contribution | None:
-        """Work on one of the fleet's tasks. An error's text is fit for the coordinator to hear."""
-        settings, fleet, runs = self.settings, self.settings.fleet, self._sample.runs_taken
+        """Work on one of the fleet's tasks. Error messages are safe to send to the coordinator."""
+        settings, fleet, runs = self._settings(), self._settings().fleet, self._sample.runs_taken
         assert fleet
         if not settings.limits.trains:
             raise FedwardError("it does not train")
-        self._store.commit()  # a child that opens the database must find it made
-        job = replace(
-            self._job(),
+        self._database.commit()  # the training process may open the database, which must exist
+        job = TaskJob(
+            data=self._site_data(),
             task=task,
             prepared=self._prepared[1] if self._prepared[0] == runs else b"",
             seed=runs // RUNS,
-            labelled=str(settings.learning.labelled or ""),
             state=str(settings.state.absolute()),
             min_rows=fleet.min_rows,
             epsilon=fleet.epsilon,
@@ -164,33 +173,34 @@ class Trainer:
         update = np.frombuffer(result.update, "<f4") if result.update else None
         return Contribution(np.frombuffer(result.counts, "<i8"), update)
 
-    def _job(self) -> Job:
+    def _site_data(self) -> SiteData:
         whole_hosts = [
             spelling(rule.host)
-            for rule in self.settings.allow
+            for rule in self._settings().allow
             if not (rule.peer or rule.class_ or rule.until) and rule.port is None
         ]
-        return Job(
+        return SiteData(
             runs=self._sample.packed(),
-            lessons=self._desk.lessons(),
-            fleet=self._shelf.model("fleet"),
+            answered_rows=self._review_queue.answered_rows(),
+            labelled=str(self._settings().learning.labelled or ""),
+            fleet=self._models.model("fleet"),
             trusted=whole_hosts,
         )
 
     def _run(self, job: Job) -> JobResult:
-        """Raises `FleetError`, which says nothing of the site. The cause is a standing problem."""
-        with self._turn:
+        """Raises `FleetError`, which reveals nothing of the site. The cause becomes an alarm."""
+        with self._job_lock:
             try:
                 result = self._in_child(job)
             except (OSError, subprocess.TimeoutExpired) as error:
                 result = JobResult(error=str(error))
         if self._stopped:
             raise FleetError("it is stopping")
-        kind = "training" if job.task else "personalising" if job.costs else "learning"
+        kind = str(job.__struct_config__.tag)
         for remark in result.remarks[:_MOST_REMARKS]:
-            self._say_once("labelled files", remark)
+            self._notify_once("labelled files", remark)
         for remark in result.set_aside[:_MOST_REMARKS]:
-            self._say_once("set aside", remark)
+            self._notify_once("set aside", remark)
         if result.error:
             self._health.raise_alarm(kind, f"{kind} failed: {result.error}")
             raise FleetError(f"its {kind} failed; the gateway's own log says why")
@@ -198,11 +208,11 @@ class Trainer:
         return result
 
     def _in_child(self, job: Job) -> JobResult:
-        cap_mb = self.settings.limits.training_mb
+        cap_mb = self._settings().limits.training_mb
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
-            "OMP_NUM_THREADS": str(self.settings.limits.training_threads),
+            "OMP_NUM_THREADS": str(self._settings().limits.training_threads),
         }
         pipe = subprocess.PIPE
         command = [sys.executable, "-m", "edge_sdk.gateway.training_process"]
@@ -215,29 +225,29 @@ class Trainer:
                     return JobResult()
                 os.setpriority(os.PRIO_PROCESS, child.pid, 19)
                 resource.prlimit(child.pid, resource.RLIMIT_DATA, (cap_mb << 20, cap_mb << 20))
-                # If the whole device runs short, this is the process to lose.
+                # If the device runs out of memory, the kernel kills this process first.
                 with suppress(OSError):
                     Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
-                output, complaints = child.communicate(msgpack.encode(job), _LONGEST_S)
+                output, stderr = child.communicate(msgpack.encode(job), _LONGEST_S)
             finally:
                 child.kill()
         if child.returncode:
-            last_words = complaints.decode(errors="replace").strip().rpartition("\n")[2]
-            cause = last_words or f"it ended with status {child.returncode}"
+            last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            cause = last_line or f"it ended with status {child.returncode}"
             return JobResult(error=f"{cause} (limits.training_mb is {cap_mb})")
         return msgpack.decode(output, type=JobResult)
 
-    def _say_once(self, kind: str, message: str) -> None:
-        if message not in self._said:
-            self._said = {message, *list(self._said)[:256]}
+    def _notify_once(self, kind: str, message: str) -> None:
+        if message not in self._notified:
+            self._notified = {message, *list(self._notified)[:256]}
             self._health.notify(kind, message, "medium")
 
 
 def _listing(folder: Path | None) -> list[tuple[bytes, int, float]]:
-    """Each file's name, size and time of change."""
+    """Each file's name, size and modification time."""
     files = []
     for path in sorted(folder.rglob("[!.]*")) if folder else ():
-        with suppress(OSError):  # it has just gone
+        with suppress(OSError):  # it was deleted meanwhile
             if path.is_file():
                 status = path.stat()
                 files.append((os.fsencode(path), status.st_size, status.st_mtime))

@@ -13,14 +13,14 @@ from msgspec import Struct, msgpack
 
 from edge_sdk.detect import runtime
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.costs import ALERT, PASS, Costs
+from edge_sdk.detect.costs import ALERT, PASS
 from edge_sdk.errors import FedwardError, ProtocolError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.flows import BENIGN, FLOWS, Batch, Layout, read_labelled
 from edge_sdk.flows.batches import select, text_column
 from edge_sdk.gateway.database import connect
-from edge_sdk.gateway.jobs import Job, JobResult
+from edge_sdk.gateway.jobs import Job, JobResult, LearnJob, PersonaliseJob, SiteData, TaskJob
 from edge_sdk.gateway.sample import pack_cells, unpack_cells, unpack_runs
 from edge_sdk.gateway.state_folder import DATABASE, PRIVACY_MARK, SITE_PRIVACY_MARK
 from edge_sdk.learn.alone import learn
@@ -29,7 +29,6 @@ from edge_sdk.learn.screening import Suspect, screen
 from edge_sdk.learn.site import Site
 from edge_sdk.learn.unlabelled import MIN_FLOWS, TrainingRows, training_rows
 from edge_sdk.privacy.budget import RowBudget, SiteBudget
-from edge_sdk.protocol.tasks import Task
 from edge_sdk.storage import write_atomically
 from edge_sdk.synthetic.benign import benign_flows
 
@@ -44,87 +43,91 @@ class _Prepared(Struct):
     labels: list[str]
 
 
-def learn_own(job: Job, result: JobResult) -> None:
-    # What an own detector has flagged, and nobody has excused, must not become normal to the next.
+def learn_own(job: LearnJob, result: JobResult) -> None:
+    # Flows that the last own detector flagged must not be learned as benign by the next one.
     runs = [
         select(flows, flows["action"] == PASS if job.has_own else flows["action"] != ALERT)
-        for flows, _ in unpack_runs(job.runs)
+        for flows, _ in unpack_runs(job.data.runs)
     ]
     width = len(columns_of(FLOWS))
-    lessons = _joined(_lessons(job, width), width)
-    learned = learn(runs, labelled=lessons, fleet=job.fleet, trusted=job.trusted)
+    answered_rows = _joined(_from_answers(job.data, width), width)
+    learned = learn(runs, labelled=answered_rows, fleet=job.data.fleet, trusted=job.data.trusted)
     result.model, result.flows = learned.model.encode(), learned.flows
-    result.set_aside = list(map(_in_words, learned.set_aside))
+    result.set_aside = list(map(_describe, learned.set_aside))
 
 
-def personalise_release(job: Job, release: Model, costs: Costs, result: JobResult) -> None:
+def personalise_release(job: PersonaliseJob, result: JobResult) -> None:
     from edge_sdk.learn.personal import personalise  # armv7l lacks what it needs
 
+    release = job.data.fleet
+    assert release
     architecture = release.schema.architecture
     width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
     # Answers cover only flagged flows. Without ordinary ones, all traffic would look suspect.
-    parts = _from_files(job, FLOWS, architecture, result) or [
+    parts = _from_files(job.data, FLOWS, architecture, result) or [
         TrainingRows(cells[passed, :width], text_column(BENIGN, passed.sum()))
-        for flows, cells in unpack_runs(job.runs)
+        for flows, cells in unpack_runs(job.data.runs)
         if cells.shape[1] >= width and (passed := flows["action"] == PASS).any()
     ]
-    rows = _joined(_lessons(job, width) + parts, width)
+    rows = _joined(_from_answers(job.data, width) + parts, width)
     result.flows = len(rows.labels)
-    if result.flows and (own := personalise(release, *rows, costs=costs)):
+    if result.flows and (own := personalise(release, *rows, costs=job.costs)):
         result.model = own.model.encode()
 
 
-def answer(job: Job, task: Task, result: JobResult) -> None:
-    question = read_query(task)
-    layout, architecture = question.layout, Architecture()
-    if schema := getattr(question, "schema", None):
+def answer(job: TaskJob, result: JobResult) -> None:
+    query = read_query(job.task)
+    layout, architecture = query.layout, Architecture()
+    if schema := getattr(query, "schema", None):
         architecture = schema.architecture
-    elif not isinstance(question, Survey):
-        architecture = Model.decode(task.model).schema.architecture
-    parts = _from_files(job, layout, architecture, result)
+    elif not isinstance(query, Survey):
+        architecture = Model.decode(job.task.model).schema.architecture
+    parts = _from_files(job.data, layout, architecture, result)
     generated = not parts
     width = len(columns_of(layout)) * architecture.steps(layout)
     if layout == FLOWS:
         # The latest rows are held out, so the analysts' few go first.
-        parts = _lessons(job, width) + (parts or _from_sample(job, architecture, result))
+        parts = _from_answers(job.data, width) + (parts or _from_sample(job, architecture, result))
     rows = _joined(parts, width)
     with (
         _budget(job, RowBudget, job.epsilon, PRIVACY_MARK, "privacy_pools") as budget,
-        _budget(job, SiteBudget, job.site_epsilon, SITE_PRIVACY_MARK, "site_privacy") as whole,
+        _budget(
+            job, SiteBudget, job.site_epsilon, SITE_PRIVACY_MARK, "site_privacy"
+        ) as site_budget,
     ):
         site = Site(
             layout,
             *rows,
             min_rows=job.min_rows,
             budget=budget,
-            site_budget=whole,
+            site_budget=site_budget,
             generated=generated,
         )
-        contribution = site.work(task)
+        contribution = site.work(job.task)
     if contribution:
         result.counts = contribution.counts.astype("<i8").tobytes()
         if contribution.update is not None:
             result.update = contribution.update.astype("<f4").tobytes()
 
 
-def _lessons(job: Job, width: int) -> list[TrainingRows]:
-    lessons = []
-    for label, packed in job.lessons:
+def _from_answers(data: SiteData, width: int) -> list[TrainingRows]:
+    answered_rows = []
+    for label, packed in data.answered_rows:
         with suppress(ValueError):
             if (cells := unpack_cells(packed)).shape[1] >= width:
-                lessons.append(TrainingRows(cells[:, :width], text_column(label, len(cells))))
-    return lessons
+                answered_rows.append(TrainingRows(cells[:, :width], text_column(label, len(cells))))
+    return answered_rows
 
 
 def _from_files(
-    job: Job, layout: Layout, architecture: Architecture, result: JobResult
+    data: SiteData, layout: Layout, architecture: Architecture, result: JobResult
 ) -> list[TrainingRows]:
     parts = []
-    for path in sorted(Path(job.labelled).rglob("[!.]*")) if job.labelled else ():
+    for path in sorted(Path(data.labelled).rglob("[!.]*")) if data.labelled else ():
         try:
             if path.is_file():
                 _, batch = read_labelled(
-                    [path], layout=layout, on_problem=lambda said: result.remarks.append(str(said))
+                    [path], layout=layout, on_problem=lambda it: result.remarks.append(str(it))
                 )
                 cells = Extractor(layout, architecture).extract(batch).cells
                 parts.append(TrainingRows(cells, batch["label"]))
@@ -133,28 +136,32 @@ def _from_files(
     return parts
 
 
-def _from_sample(job: Job, architecture: Architecture, result: JobResult) -> list[TrainingRows]:
+def _from_sample(job: TaskJob, architecture: Architecture, result: JobResult) -> list[TrainingRows]:
     if job.prepared:
         prepared = msgpack.decode(zlib.decompress(job.prepared), type=_Prepared)
         if prepared.architecture == architecture:
             return [TrainingRows(unpack_cells(prepared.cells), np.array(prepared.labels, object))]
-    sampled = [(flows, cells, flows["action"] != ALERT) for flows, cells in unpack_runs(job.runs)]
+    sampled = [
+        (flows, cells, flows["action"] != ALERT) for flows, cells in unpack_runs(job.data.runs)
+    ]
     if job.epsilon is None:
         flow_count = sum(int(kept.sum()) for _, _, kept in sampled)
-        if flow_count < max(job.min_rows, MIN_FLOWS) or not runtime.CAN_BUILD:  # as screening must
+        if (
+            flow_count < max(job.min_rows, MIN_FLOWS) or not runtime.CAN_BUILD
+        ):  # screening builds a model
             return []
         runs = [select(flows, kept) for flows, _, kept in sampled]
-        runs, suspects = screen(runs, fleet=job.fleet, trusted=job.trusted)
-        result.set_aside = list(map(_in_words, suspects))
+        runs, suspects = screen(runs, fleet=job.data.fleet, trusted=job.data.trusted)
+        result.set_aside = list(map(_describe, suspects))
         rows = training_rows(runs, architecture=architecture)
     elif architecture.steps(FLOWS) == 1:
-        # Privacy is accounted by the row, so a flow must be one row, the same in every round.
-        # Replaying it among attacks would make it many. Attacks are played on made-up traffic.
+        # Privacy is accounted per row, so a flow must be one row, the same in every round.
+        # Replaying it among attacks would make it many. Attacks are added to synthetic traffic.
         own = [
             TrainingRows(cells[kept], text_column(BENIGN, kept.sum())) for _, cells, kept in sampled
         ]
-        made_up = training_rows([_made_up_traffic(job.seed)], seed=job.seed)
-        rows = _joined([*own, made_up], made_up.cells.shape[1])
+        synthetic = training_rows([_synthetic_traffic(job.seed)], seed=job.seed)
+        rows = _joined([*own, synthetic], synthetic.cells.shape[1])
     else:
         return []
     packed = msgpack.encode(_Prepared(architecture, pack_cells(rows.cells), rows.labels.tolist()))
@@ -163,7 +170,7 @@ def _from_sample(job: Job, architecture: Architecture, result: JobResult) -> lis
     return [rows]
 
 
-def _made_up_traffic(seed: int) -> Batch:
+def _synthetic_traffic(seed: int) -> Batch:
     count = 4000
     site = {
         "ts": np.arange(count) * 60.0,
@@ -177,7 +184,7 @@ def _made_up_traffic(seed: int) -> Batch:
 
 @contextmanager
 def _budget(
-    job: Job, kind: type[Spending], epsilon: float | None, mark_name: str, table: str
+    job: TaskJob, kind: type[Spending], epsilon: float | None, mark_name: str, table: str
 ) -> Iterator[Spending | None]:
     if epsilon is None:
         yield None
@@ -198,7 +205,7 @@ def _joined(parts: list[TrainingRows], width: int) -> TrainingRows:
     return TrainingRows(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 
-def _in_words(suspect: Suspect) -> str:
+def _describe(suspect: Suspect) -> str:
     return (
         f"{suspect.flows:,} flows from {suspect.host}, mostly to {suspect.peer} on"
         f" {suspect.service}, look like an attack ({suspect.looks_like}) and were not learned"
@@ -208,13 +215,13 @@ def _in_words(suspect: Suspect) -> str:
 def main() -> None:
     result = JobResult()
     try:
-        job = msgpack.decode(sys.stdin.buffer.read(), type=Job)
-        if job.task:
-            answer(job, job.task, result)
-        elif job.costs and job.fleet:
-            personalise_release(job, job.fleet, job.costs, result)
-        else:
-            learn_own(job, result)
+        match job := msgpack.decode(sys.stdin.buffer.read(), type=Job):
+            case TaskJob():
+                answer(job, result)
+            case PersonaliseJob():
+                personalise_release(job, result)
+            case LearnJob():
+                learn_own(job, result)
     except ProtocolError as error:
         result.refusal = str(error)
     except (FedwardError, OSError, sqlite3.Error, ImportError) as error:

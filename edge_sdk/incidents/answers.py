@@ -11,6 +11,8 @@ from edge_sdk.flows.layout import BENIGN
 
 QUIET_DAYS = 30
 """Days for which an attack or benign answer covers repeats. By then it has been trained on."""
+# Part of the stored format: it ends `by` in the fleet's answers. No name given at a gateway can.
+_FLEET_SUFFIX = " (through the fleet)"
 _Line = Annotated[str, Meta(max_length=256)]
 
 
@@ -30,6 +32,14 @@ class Answer(Struct, frozen=True, forbid_unknown_fields=True):
 
     def __str__(self) -> str:
         return f"{self.verdict} {self.class_}".strip() + f" until {self.until}"
+
+    @property
+    def is_from_fleet(self) -> bool:
+        return self.by.endswith(_FLEET_SUFFIX)
+
+    def from_fleet(self) -> "Answer":
+        """The answer as a gateway stores it when the coordinator has sent it."""
+        return replace(self, by=self.by[:200] + _FLEET_SUFFIX)
 
     def completed(self, suspected: str) -> "Answer":
         """A copy with its class and last day filled in. Raises `InputError` if it is invalid."""

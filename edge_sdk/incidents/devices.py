@@ -91,12 +91,12 @@ class Directory:
     """Maps addresses, MACs and ids to host names.
 
     Attributes:
-        leases: Address to MAC. Any thread may replace it.
+        leases: Address to MAC.
         names: Each id, MAC and address of a device in the settings, to its name.
     """
 
     def __init__(self, devices: Sequence[Device] = ()) -> None:
-        self.leases: dict[str, str] = {}
+        self.leases: Mapping[str, str] = {}
         self.names: dict[str, str] = {}
         self.factors = {device.name: MISS_FACTORS[device.criticality] for device in devices}
         self._networks: list[tuple[Network, float]] = []

@@ -32,7 +32,7 @@ class Address:
 
 @dataclass(frozen=True)
 class Broker:
-    """How to reach a broker, or any node of a cluster. The fleet's safety rests on none of it.
+    """How to reach a broker, or any node of a cluster. The protocol trusts no broker.
 
     Attributes:
         ca_file: Certificates to trust for TLS, in place of the system's.

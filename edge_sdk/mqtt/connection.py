@@ -1,4 +1,4 @@
-"""MQTT 3.1.1: where the broker is, the fleet's topics, and a connection that mends itself."""
+"""An MQTT 3.1.1 connection that reconnects by itself, and the fleet's topics."""
 
 import logging
 import random
@@ -20,8 +20,8 @@ from edge_sdk.service.event_loop import EventLoop, guarded
 log = logging.getLogger(__name__)
 
 MAX_PACKET_BYTES = 131_072
-_HANG_UP_BYTES = 4_000_000
-_KEEPALIVE_S = (30, 600)  # least, and most that a carrier's NAT can be trusted to wait
+_DISCONNECT_BYTES = 4_000_000
+_KEEPALIVE_S = (30, 600)  # the upper bound keeps a carrier's NAT mapping alive
 _CONNECT_S = 5.0
 _UNANSWERED_S = 180.0
 _IN_FLIGHT = 200
@@ -41,7 +41,7 @@ def down_topic(fleet: str, gateway: str = "") -> str:
 
 
 def keepalive_s(quiet_s: float) -> int:
-    """Seconds between pings, for a client that would like to stay quiet for so long."""
+    """Seconds between pings, for a client that has nothing to send for `quiet_s`."""
     return round(min(max(quiet_s, _KEEPALIVE_S[0]), _KEEPALIVE_S[1]))
 
 
@@ -54,7 +54,7 @@ class Connection:
     """One client, which keeps reconnecting until it is closed. Use it on its loop's thread.
 
     It promises no delivery. What is sent while it is down is dropped, and `on_connect` tells the
-    owner to say it again.
+    owner to send it again.
 
     Attributes:
         connected: Subscribed, and not known to have lost the broker since.
@@ -86,7 +86,7 @@ class Connection:
         self._unacknowledged: dict[int, tuple[str, bytes]] = {}
         self._in_flight: set[tuple[str, bytes]] = set()
         self._node = random.randrange(len(broker.addresses))  # spreads a fleet over a cluster
-        self._retries, self._next_attempt, self._next_upkeep = 0, 0.0, 0.0
+        self._retries, self._next_attempt, self._next_keepalive_check = 0, 0.0, 0.0
         self._unanswered_since = inf
         self.connected, self.problem = False, ""
 
@@ -99,7 +99,7 @@ class Connection:
             self._loop.tickers.remove(self._tick)
         if self._client:
             self._client.disconnect()
-        self._drop("closed")
+        self._drop("closed", expected=True)
 
     def send(self, topic: str, payload: bytes) -> None:
         # On a slow link, a repeat of what is still queued would only make it slower.
@@ -131,7 +131,7 @@ class Connection:
             client.username_pw_set(self._broker.username, self._broker.password)
         if address.is_tls:
             client.tls_set_context(self._tls)
-        # The callbacks only take notes: paho cannot write, or survive an error, inside one.
+        # The callbacks only record what happened: paho cannot write or handle errors in one.
         client.on_connect = self._on_connack
         client.on_subscribe = self._on_suback
         client.on_message = lambda _, __, message: self._arrived.append(bytes(message.payload))
@@ -147,7 +147,7 @@ class Connection:
         self._next_attempt = time.monotonic() + 2 * _CONNECT_S
         self._stream = client.socket()
         if self._stream:
-            _switch_on(self._stream, socket.TCP_NODELAY)
+            _enable_tcp_option(self._stream, socket.TCP_NODELAY)
         self._watch()
 
     def _on_connack(self, client: Client, _: Any, __: Any, reason: Any, ___: Any) -> None:
@@ -178,8 +178,8 @@ class Connection:
             while (stream := client.socket()) and getattr(stream, "pending", bool)():
                 client.loop_read()
         # paho would buffer a packet of up to 256 MB, and has no setting against that.
-        if client._in_packet["remaining_length"] > _HANG_UP_BYTES:
-            self._arrived.append(bytes(MAX_PACKET_BYTES))  # stands in for it, to be counted
+        if client._in_packet["remaining_length"] > _DISCONNECT_BYTES:
+            self._arrived.append(bytes(MAX_PACKET_BYTES))  # a placeholder, so that it is counted
             self._refusal = "passed on a packet far above the limit"
         if client.want_write():
             client.loop_write()
@@ -203,9 +203,9 @@ class Connection:
                 self._connect()
         elif self.connected and now - self._unanswered_since > _UNANSWERED_S:
             # A broker can lose a subscription and keep the connection, as when a node fails.
-            self._drop("nothing comes back")
-        elif self._client and now >= self._next_upkeep:
-            self._next_upkeep = now + 1
+            self._drop(f"no message from the broker for {_UNANSWERED_S:.0f} s")
+        elif self._client and now >= self._next_keepalive_check:
+            self._next_keepalive_check = now + 1
             self.bytes += MESSAGE_BYTES / self._keepalive_s
             self._client.loop_misc()
             self._watch()
@@ -224,23 +224,23 @@ class Connection:
             change(self._stream, events, self._on_ready)
             self._events = events
         # A broker that leaves Nagle's algorithm on waits 40 ms for each delayed acknowledgement.
-        # Linux forgets this option as it goes, so it is set again every time.
+        # Linux clears this option by itself, so it is set again every time.
         if hasattr(socket, "TCP_QUICKACK"):
-            _switch_on(self._stream, socket.TCP_QUICKACK)
+            _enable_tcp_option(self._stream, socket.TCP_QUICKACK)
 
     def _unwatch(self) -> None:
         if self._events:
             self._loop.selector.unregister(self._stream)
             self._events = 0
 
-    def _drop(self, why: str) -> None:
+    def _drop(self, why: str, *, expected: bool = False) -> None:
         self._unwatch()
-        if self._client and (stream := self._client.socket()):
-            stream.close()
         if self._client:
+            if stream := self._client.socket():
+                stream.close()
             self._client.on_socket_close = None
         problem = f"{self._broker.addresses[self._node]}: {why}"
-        if why != "closed" and not self.problem:
+        if not expected and not self.problem:
             log.info("%s has no broker, and keeps trying: %s", self._client_id, problem)
         self._client, self.connected, self.problem = None, False, problem
         self._unacknowledged.clear()
@@ -250,7 +250,7 @@ class Connection:
         self._retries += 1
 
 
-def _switch_on(stream: Any, option: int) -> None:
-    """Set a TCP option. paho's WebSocket stream keeps the real socket inside it."""
+def _enable_tcp_option(stream: Any, option: int) -> None:
+    """paho's WebSocket stream keeps the real socket inside it."""
     with suppress(OSError):  # the connection has just gone, which the next read will show
         getattr(stream, "_socket", stream).setsockopt(socket.IPPROTO_TCP, option, 1)

@@ -1,4 +1,4 @@
-"""A gateway's presence in the fleet: its state machine, on a broker, with threads for slow jobs."""
+"""Runs a gateway's protocol state machine over MQTT, with threads for the slow jobs."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from msgspec import convert
 from msgspec.structs import astuple
 
-from edge_sdk.errors import FedwardError
+from edge_sdk.errors import FedwardError, PinnedError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
 from edge_sdk.protocol.member import AnswersWaiting, Install, Member, Output, Work
@@ -38,16 +38,14 @@ class Participant:
         on_release: Given each later bundle, off the network thread, once its signature and its
             place in the ledger are checked. To reject it until the next start, raise a
             `FedwardError`. After any other error the bundle is delivered again.
+        on_answers: Called on the network thread when analysts' answers wait for a `share`.
         min_cohort: The fewest gateways that this one will be summed with, itself included.
         store: Keeps the epoch, round, revocation list, checkpoint and highest release across
-            restarts. A deployed gateway needs one: see `edge_sdk.keyfiles.FileStore`.
+            restarts. A deployed gateway needs one: see `edge_sdk.storage.FileStore`.
         release: The fleet's release that the gateway is running, as `Release.id`. If that is
             behind the one meant for it, it catches up by itself.
         heartbeat_s: Seconds between heartbeats. Missing three makes a gateway offline.
         loop: With `executor`, lets many participants in one process share threads.
-
-    Attributes:
-        on_verdicts: Called on the network thread when analysts' answers wait for a `share`.
 
     Raises:
         InputError: A setting or TLS file is unusable, or the store is damaged or too new.
@@ -60,6 +58,7 @@ class Participant:
         *,
         work: Worker,
         on_release: Callable[[bytes], None],
+        on_answers: Callable[[], None] = lambda: None,
         min_cohort: int = 3,
         store: StateStore | None = None,
         release: ReleaseId = NO_RELEASE,
@@ -75,12 +74,12 @@ class Participant:
             release=release,
         )
         self._identity, self._broker, self._heartbeat_s = identity, broker, heartbeat_s
-        self._work, self._on_release = work, on_release
+        self._work, self._on_release, self._on_answers = work, on_release, on_answers
         self._shared_loop, self._shared_executor = loop, executor
         self._topic = up_topic(identity.fleet, identity.name)
         self._link: Connection | None = None
         self._receipt: Future[Receipt] = Future()
-        self.on_verdicts: Callable[[], None] = lambda: None
+        self._refused_for_pin: ReleaseId | None = None
 
     def __enter__(self) -> "Participant":
         fleet, name, member = self._identity.fleet, self._identity.name, self._member
@@ -116,16 +115,23 @@ class Participant:
     @property
     def problem(self) -> str:
         """One line on what keeps the gateway from following the fleet; empty if nothing does."""
-        return self._member.problem or self.link_problem
+        return self._member.problem or self.fault
 
     @property
-    def link_problem(self) -> str:
-        no_broker = self._link and self._link.problem
-        return f"no broker at {no_broker}" if no_broker else ""
+    def fault(self) -> str:
+        """The same, leaving out a release that `on_release` refused with a `PinnedError`."""
+        member, no_broker = self._member, self._link and self._link.problem
+        is_pinned = member.installer.rejected == self._refused_for_pin
+        problem = member.state_problem if is_pinned else member.problem
+        return problem or (f"no broker at {no_broker}" if no_broker else "")
+
+    @property
+    def ledger_rewritten(self) -> bool:
+        return bool(self._member.state.stored.contradiction)
 
     @property
     def link_bytes(self) -> int:
-        """Both ways since it started, with an estimate of what TCP, TLS and MQTT add."""
+        """Sent and received since the start, with an estimate of what TCP, TLS and MQTT add."""
         return round(self._link.bytes) if self._link else 0
 
     @property
@@ -135,7 +141,7 @@ class Participant:
 
     @property
     def terms(self) -> Terms | None:
-        """How the fleet would have its gateways decide, if it has said."""
+        """The fleet's costs and referral budget, if it has published any."""
         return self._member.state.stored.terms
 
     def report(self, status: HeartbeatStatus) -> None:
@@ -146,7 +152,7 @@ class Participant:
         self._member.status = convert(fields, HeartbeatStatus)
 
     def revoke(self, revocations: Revocations) -> None:
-        """Adopt a list that came by hand, if it is later, and pass it on to the coordinator.
+        """Adopt a list that was copied by hand, if it is newer, and pass it on to the coordinator.
 
         Call it inside the `with` block. A forged list raises `ProtocolError`.
         """
@@ -168,7 +174,7 @@ class Participant:
             elif isinstance(output, Receipt):
                 self._receipt.set_result(output)
             elif isinstance(output, AnswersWaiting):
-                self.on_verdicts()
+                self._on_answers()
             else:
                 self._link.send(self._topic, output)
 
@@ -184,14 +190,15 @@ class Participant:
         self._loop.soon(lambda: self._act(self._member.worked(job, outcome, time.monotonic())))
 
     def _do_install(self, job: Install) -> None:
-        problem, retry = "", False
+        problem, retry, pinned = "", False, False
         try:
             self._on_release(job.bundle)
         except Exception as error:
             problem = str(error) or type(error).__name__
-            retry = not isinstance(error, FedwardError)
+            retry, pinned = not isinstance(error, FedwardError), isinstance(error, PinnedError)
 
         def report() -> None:
+            self._refused_for_pin = job.release if pinned else None
             self._act(self._member.installed(job, time.monotonic(), problem=problem, retry=retry))
 
         self._loop.soon(report)

@@ -112,6 +112,11 @@ class Member:
     @property
     def problem(self) -> str:
         """What stops this gateway from following the fleet; empty if nothing does."""
+        return self.state_problem or self.installer.problem
+
+    @property
+    def state_problem(self) -> str:
+        """The same, leaving out a release that was not installed."""
         stored, trust = self.state.stored, self.state.trust
         if stored.contradiction:
             return REWRITTEN
@@ -119,7 +124,7 @@ class Member:
             return "this gateway's key is revoked"
         if stored.coordinator and trust.is_revoked(stored.coordinator):
             return "the coordinator's key is revoked"
-        return self.state.problem or self.installer.problem
+        return self.state.problem
 
     def connected(self, now: float) -> list[Output]:
         """Handle a new connection, after which earlier messages may have been lost."""

@@ -1,4 +1,4 @@
-"""Reads a daemon's settings file as people save it, and says plainly what is wrong in it."""
+"""Reads a daemon's settings file with its common variations, and explains any mistake in it."""
 
 import os
 import re
@@ -39,27 +39,27 @@ def load_toml(path: Path, shape: type[S], complete: Callable[[dict[str, Any]], N
         line = text.partition("\ufffd")[0].count("\n") + 1
         raise InputError(f"{path}: line {line} is not UTF-8: save the file as UTF-8")
     try:
-        table = _tidy(msgspec.toml.decode(text))
+        table = _normalise(msgspec.toml.decode(text))
         complete(table)
         return msgspec.convert(table, shape, strict=False, dec_hook=locate)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise InputError(printable(f"{path}: {_in_plain_words(str(error), shape)}")) from None
+        raise InputError(printable(f"{path}: {_reword(str(error), shape)}")) from None
 
 
-def _tidy(value: Any, key: str = "") -> Any:
-    """Forgive letter case, dashes for underscores, and `[sink]` for `[[sink]]`."""
+def _normalise(value: Any, key: str = "") -> Any:
+    """Accept any letter case, dashes for underscores, and `[sink]` for `[[sink]]`."""
     if isinstance(value, dict):
         keys = [name.strip().lower().replace("-", "_") for name in value]
         if twice := [name for name in set(keys) if keys.count(name) > 1]:
             raise ValueError(f"`{twice[0]}` is given twice")
-        table = dict(zip(keys, map(_tidy, value.values(), keys), strict=True))
+        table = dict(zip(keys, map(_normalise, value.values(), keys), strict=True))
         return [table] if key in ("input", "sink", "device", "allow") else table
     if isinstance(value, list):
-        return [_tidy(each) for each in value]
+        return [_normalise(each) for each in value]
     return value.strip().lower() if key in _CASELESS and isinstance(value, str) else value
 
 
-def _in_plain_words(error: str, shape: type) -> str:
+def _reword(error: str, shape: type) -> str:
     cause, _, place = error.partition(" - at `$.")
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
         known = re.findall(r"encode_name='(\w+)'", repr(msgspec.inspect.type_info(shape)))

@@ -35,9 +35,11 @@ class EventLoop:
         self.selector = selectors.DefaultSelector()
         self.tickers: list[Callable[[], None]] = []
         self._calls: deque[Callable[[], None]] = deque()
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
-        self.selector.register(self._ear, selectors.EVENT_READ, lambda _: self._ear.recv(4096))
+        self._wake_sender, self._wake_receiver = socket.socketpair()
+        self._wake_sender.setblocking(False)
+        self.selector.register(
+            self._wake_receiver, selectors.EVENT_READ, lambda _: self._wake_receiver.recv(4096)
+        )
         self._lock, self._closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._run, name="fedward-network", daemon=True)
         self._thread.start()
@@ -48,9 +50,9 @@ class EventLoop:
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._closed = True
-            self._ring()
+            self._wake()
         self._thread.join()
-        for resource in (self.selector, self._bell, self._ear):
+        for resource in (self.selector, self._wake_sender, self._wake_receiver):
             resource.close()
 
     def soon(self, action: Callable[[], None]) -> bool:
@@ -58,7 +60,7 @@ class EventLoop:
         with self._lock:
             if not self._closed:
                 self._calls.append(action)
-                self._ring()
+                self._wake()
             return not self._closed
 
     def call(self, action: Callable[[], T]) -> T:
@@ -75,9 +77,9 @@ class EventLoop:
             raise FleetError("the connection to the fleet is closed")
         return outcome.result()
 
-    def _ring(self) -> None:
-        with suppress(BlockingIOError):  # then it is ringing already
-            self._bell.send(b"\0")
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):  # a wake-up is already pending
+            self._wake_sender.send(b"\0")
 
     def _run(self) -> None:
         next_tick = time.monotonic()
@@ -93,7 +95,7 @@ class EventLoop:
 
 
 def guarded(action: Callable[..., object], *arguments: Any) -> None:
-    """One failure, such as a full disk, must not end the thread that serves all else."""
+    """One failure, such as a full disk, must not end the thread that serves everything else."""
     try:
         action(*arguments)
     except Exception as error:

@@ -4,7 +4,7 @@
     NAME.request      goes to the authority
     NAME.certificate  comes back, with the authority's public key
     sharing           what the site chose to share, when it made its request
-    revocations       optional: a later list of revoked keys, brought by hand
+    revocations       optional: a newer list of revoked keys, copied by hand
     broker-ca.crt     optional: from `fedward fleet mosquitto`
 
 Each but the last is JSON that names its format and version.
@@ -44,7 +44,7 @@ class PrivateKeyFile(KeyFile, frozen=True, tag="fedward private key"):
 
 
 class CertificateFile(KeyFile, frozen=True, tag="fedward certificate"):
-    """`for_gateways` is a secret that they have in common, sealed to this one's key."""
+    """`for_gateways` is the gateways' common secret, sealed to this gateway's key."""
 
     authority: Key
     certificate: Certificate
@@ -79,7 +79,7 @@ def write(path: Path, content: KeyFile) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A small file's text, even after a trip through Windows or an editor."""
+    """A small file's text, in UTF-8 or UTF-16, with either kind of line ending."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
@@ -145,7 +145,7 @@ def load_sharing(folder: Path) -> Sharing:
 
 
 def load_fleet_secret(folder: Path) -> bytes:
-    """What every gateway knows and the coordinator does not; empty if none came with the keys."""
+    """The secret that gateways share and the coordinator lacks. Empty if the keys have none."""
     path, issued = _certificate_of(keys := load_keys(folder), folder)
     try:
         return issued.for_gateways and SealedBox(keys.boxing).decrypt(issued.for_gateways)

@@ -1,4 +1,4 @@
-"""Threads that carry events to sinks and callbacks, so that a slow one delays only itself."""
+"""Background threads, one per task, so that a slow task delays only itself."""
 
 import logging
 import threading
@@ -19,7 +19,7 @@ _MAX_WAITING = 1024
 class Worker:
     """A thread that calls `step` when it is woken, and once more as it stops.
 
-    `step` returns the most seconds that may pass before its next call, or None for any.
+    `step` returns the longest wait in seconds before its next call, or None for no limit.
     """
 
     def __init__(self, name: str, step: Callable[[], float | None], health: Health) -> None:
@@ -57,7 +57,7 @@ class Worker:
 
 
 class Forwarder(Worker, Generic[T]):
-    """Calls `deliver` with each item, in order. It drops, and counts, what cannot wait."""
+    """Calls `deliver` with each item, in order. It drops and counts items when full."""
 
     def __init__(self, name: str, deliver: Callable[[T], object], health: Health) -> None:
         super().__init__(name, self._deliver_all, health)

@@ -6,7 +6,6 @@ import struct
 import zlib
 from base64 import b64encode
 from collections.abc import Callable
-from datetime import datetime, timezone
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,11 +13,11 @@ from msgspec import Struct, json
 
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.events import Incident, Notice
-from edge_sdk.text import counted, printable
+from edge_sdk.text import counted, format_utc, printable
 
 
 class Event(Struct, frozen=True):
-    """What a gateway reports, and one entry of its audit record."""
+    """What a gateway reports, and one entry of its audit log."""
 
     time: float
     gateway: str
@@ -75,7 +74,7 @@ def community_id(flow: Flow) -> str | None:
 
 
 def _rule(about: Incident | Notice) -> tuple[int, str]:
-    """A number in Suricata's range for local rules, and a name, both the same for like events."""
+    """A number in Suricata's range for local rules, and a name, both the same for one kind."""
     if isinstance(about, Notice):
         name = f"fedward gateway: {about.kind}"
     else:
@@ -85,14 +84,14 @@ def _rule(about: Incident | Notice) -> tuple[int, str]:
 
 @cache
 def _version() -> str:
-    from importlib.metadata import version  # a megabyte that an idle gateway does without
+    from importlib.metadata import version  # imported late to save a megabyte while idle
 
     return version("fedward")
 
 
 def utc(seconds: float) -> str:
-    """With no zone: each format spells that its own way."""
-    return datetime.fromtimestamp(seconds, timezone.utc).isoformat("T", "microseconds")[:-6]
+    """An ISO 8601 time without a zone, which each format writes differently."""
+    return format_utc(seconds, "%Y-%m-%dT%H:%M:%S.%f")
 
 
 def eve(event: Event) -> bytes:
@@ -113,7 +112,7 @@ def eve(event: Event) -> bytes:
         }
         if shared_id := community_id(flow):
             line["community_id"] = shared_id
-    # SIEMs show only alerts, and blindness must be shown. Routine news is no alert.
+    # SIEMs show only alerts, so a gateway's problems are alerts. Routine notices are not.
     if about.severity == "info":
         line["event_type"] = "fedward"
     else:
@@ -198,7 +197,7 @@ def cef(event: Event) -> bytes:
 
 def text(event: Event) -> bytes:
     """For a person at a terminal."""
-    about, when = event.about, utc(event.time)[:19].replace("T", " ")
+    about, when = event.about, format_utc(event.time)
     if isinstance(about, Notice):
         return f"{when}Z  {about}".encode()
     size = f"{counted(about.flows, 'flow')}, p {about.p:.2f}, {about.severity} severity"

@@ -90,14 +90,14 @@ class SyslogOutlet:
 
     def write(self, events: Sequence[Event]) -> None:
         try:
-            if self._has_hung_up():
+            if self._is_disconnected():
                 self.close()
             stream = self._socket = self._socket or self._connect()
             for message in map(self._message, events):
                 framed = stream.type == socket.SOCK_STREAM
                 stream.sendall(b"%d %b" % (len(message), message) if framed else message)
             # Syslog acknowledges nothing, but a refusal comes back quickly.
-            if self._has_hung_up(wait_s=0.05):
+            if self._is_disconnected(wait_s=0.05):
                 raise ConnectionResetError("the server refused or closed the connection")
         except OSError:
             self.close()
@@ -115,7 +115,7 @@ class SyslogOutlet:
         header = f"<{priority}>1 {utc(event.time)}Z {host} fedward - {kind} - "
         return header.encode() + self._render(event)
 
-    def _has_hung_up(self, wait_s: float = 0) -> bool:
+    def _is_disconnected(self, wait_s: float = 0) -> bool:
         if not self._socket:
             return False
         poll = select.poll()
@@ -134,7 +134,7 @@ class SyslogOutlet:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 10_000)
         if scheme == "tcp":
             return self._socket
-        import ssl  # a megabyte that most gateways do without
+        import ssl  # imported late to save a megabyte without TLS
 
         context = ssl.create_default_context(cafile=self._sink.ca_file)
         return context.wrap_socket(self._socket, server_hostname=host)

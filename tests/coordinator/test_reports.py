@@ -98,8 +98,8 @@ def test_unsound_incidents_do_not_hold_up_the_others(fleet):
 
 def test_tokens_hold_at_one_site_and_destinations_across_the_fleet():
     one, other = Pseudonyms(b"1" * 64, b"fleet"), Pseudonyms(b"2" * 64, b"fleet")
-    first, later = one.disguise(incident(1)), one.disguise(incident(2))
-    assert first.host == later.host == first.sources[0] != other.disguise(incident(1)).host
+    first, later = one.pseudonymise(incident(1)), one.pseudonymise(incident(2))
+    assert first.host == later.host == first.sources[0] != other.pseudonymise(incident(1)).host
     assert one.destination(incident()) == other.destination(incident(peer="93.184.216.99"))
     assert one.destination(incident()) != one.destination(incident(peer="93.184.217.34"))
     assert one.destination(incident()) != Pseudonyms(b"1" * 64, b"x").destination(incident())
@@ -112,6 +112,6 @@ def test_a_name_among_the_reasons_is_a_token_too():
     (example,) = incident().examples
     top = [replace(example.top[0], feature="server", value="pacs.local", usual="ehr.local")]
     named = incident(reason="Server: pacs.local", examples=[replace(example, top=top)])
-    disguised = Pseudonyms(b"1" * 64, b"").disguise(named)
+    disguised = Pseudonyms(b"1" * 64, b"").pseudonymise(named)
     assert disguised.reason.startswith("Server: device-")
     assert b".local" not in json.encode(disguised)

@@ -127,7 +127,7 @@ def of_kind(wires, kind):
 
 
 def answer_at(gateway):
-    return gateway._desk.case(gateway.incidents[0].id).answer
+    return gateway._review_queue.case(gateway.incidents[0].id).answer
 
 
 def caught_up(gateway):
@@ -201,7 +201,7 @@ def test_one_answer_quiets_every_gateway_teaches_it_and_can_be_undone(fleet):
         service.cases.answer(case.id, Answer("benign", "ana", note="an update"))
         for gateway in a, b:
             assert "ana (through the fleet) answered" in gateway.notice("answer").message
-            assert [label for label, _ in gateway._desk.lessons()] == ["benign"]
+            assert [label for label, _ in gateway._review_queue.answered_rows()] == ["benign"]
         a.feed(attack(START + 1))
         assert sum(a.status().suppressed.values()) > 0
         until(lambda: not any(map(service.cases.verdicts, levels)))
@@ -211,7 +211,11 @@ def test_one_answer_quiets_every_gateway_teaches_it_and_can_be_undone(fleet):
         service.cases.undo(case.id, "ben")
         assert "ben (through the fleet) undid" in a.notice("undo").message
         until(lambda: not any(map(service.cases.verdicts, levels)))
-        assert (answer_at(a), a._desk.lessons(), answer_at(c).verdict) == (None, [], "attack")
+        assert (answer_at(a), a._review_queue.answered_rows(), answer_at(c).verdict) == (
+            None,
+            [],
+            "attack",
+        )
 
         receipts = [
             w for w in of_kind(earlier, Kind.RECEIPT) if Envelope.parse(w).header.recipient == "a"
@@ -252,7 +256,7 @@ def test_an_attack_that_goes_on_is_answered_once_at_its_gateway(fleet):
         gateway.notice("answer")
         gateway.feed(attack(START + 9000))
         until(lambda: service.cases.counts().incidents == 2 and not service.cases.verdicts("a"))
-        assert (service.cases.queue(), len(gateway._desk.lessons())) == ([], 1)
+        assert (service.cases.queue(), len(gateway._review_queue.answered_rows())) == ([], 1)
 
 
 @pytest.mark.parametrize("crashes", [False, True])
@@ -261,7 +265,7 @@ def test_raising_the_setting_shares_nothing_from_before(fleet, crashes):
         pass
     with fleet.gateway("a", "counts") as gateway:
         if crashes:  # which leaves the incident open, for the next start to close
-            gateway._watch.triage.close_all = list
+            gateway._detection.triage.close_all = list
         gateway.feed(attack())
         until(lambda: gateway.incidents)
     key_files.write(fleet.folder / "a/keys/sharing", key_files.SharingFile("full"))

@@ -81,7 +81,7 @@ def _main() -> None:
         FleetServer.conclude = recording_conclude  # type: ignore[method-assign, assignment]
     else:
         from edge_sdk.gateway import training_process
-        from edge_sdk.gateway.jobs import Job, JobResult
+        from edge_sdk.gateway.jobs import JobResult, TaskJob
         from edge_sdk.gateway.trainer import Trainer
         from edge_sdk.protocol.member import Member, Work
 
@@ -101,9 +101,8 @@ def _main() -> None:
                 record(work.announcement.round, (settings.stem,), outcome.counts, clipped, scale)
             return worked(member, work, outcome, now)
 
-        def in_daemon(_: Trainer, job: Job) -> JobResult:
-            assert job.task
-            training_process.answer(job, job.task, result := JobResult())
+        def in_daemon(_: Trainer, job: TaskJob) -> JobResult:
+            training_process.answer(job, result := JobResult())
             return result
 
         if Path(TRAIN_IN_DAEMON).exists():

@@ -61,7 +61,7 @@ def test_units_verify_and_are_sandboxed(fedward, require, tmp_path, arguments):
         assert result.returncode == 0, result.stderr + result.stdout[-200:]
 
 
-def test_a_failed_download_leaves_nothing_in_the_way_of_the_next(tmp_path, monkeypatch):
+def test_a_failed_download_leaves_the_folder_empty(tmp_path, monkeypatch):
     def pip(action, *arguments):
         if action == "download":
             raise FedwardError("no network")

@@ -21,7 +21,7 @@ def settings(tmp_path):
     return path
 
 
-def test_a_sound_set_up_passes(fedward, settings):
+def test_a_correct_set_up_passes(fedward, settings):
     found = outcomes(fedward("doctor", settings))
     assert set(found.values()) == {"ok"}
     assert found.keys() >= {"runtime", "keys", "input", "broker", "disk"}
@@ -66,7 +66,7 @@ def test_a_runtime_that_cannot_learn_needs_a_model(tmp_path, monkeypatch):
     assert fault.subject == "detector"
 
 
-def test_the_broker_is_really_tried(fedward, tmp_path):
+def test_the_check_connects_to_the_broker(fedward, tmp_path):
     fedward("fleet", "create", "ward", cwd=tmp_path)
     fedward("fleet", "request", "icu", cwd=tmp_path)
     fedward("fleet", "certify", "keys", cwd=tmp_path)

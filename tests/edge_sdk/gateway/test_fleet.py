@@ -97,7 +97,7 @@ def test_gateways_train_with_labels_or_none_then_take_the_release_and_are_observ
         )
         assert "no detector" in c.status().problems[0]
         c.feed(ordinary())
-        until(lambda: c._watch.sample.runs_taken)
+        until(lambda: c._detection.sample.runs_taken)
         assert not fleet.rounds.wait_for_gateways(names)
         federation = Federation(fleet.rounds.run, Plan(rounds=1))
         training = federation.survey(names, FLOWS, CLASSES)
@@ -123,7 +123,7 @@ def test_a_release_is_tried_before_the_swap_and_the_last_good_one_is_kept(fleet,
         assert not fleet.rounds.wait_for_gateways(["a"])
         assert not fleet.release(1)
         gateway.feed(ordinary())
-        until(lambda: gateway._watch.sample.runs_taken)
+        until(lambda: gateway._detection.sample.runs_taken)
         assert fleet.release(2, replace(ward_model(), calibration=Calibration(0, 9))) == ["a"]
         assert "100% of this site's ordinary flows" in gateway.notice("release refused").message
         assert fleet.release(3, replace(ward_model(), graph=b"no graph")) == ["a"]
@@ -149,7 +149,7 @@ def test_a_release_is_tried_before_the_swap_and_the_last_good_one_is_kept(fleet,
         until(lambda: gateway.incidents)
 
 
-def test_a_pinned_gateway_tells_of_a_lost_ledger_and_keeps_its_model_in_the_next_epoch(fleet):
+def test_a_pinned_gateway_reports_a_lost_ledger_and_keeps_its_model_in_the_next_epoch(fleet):
     with fleet.gateway("a", "pin = 1") as gateway:
         assert not fleet.rounds.wait_for_gateways(["a"])
         assert not fleet.release(1)
@@ -159,7 +159,7 @@ def test_a_pinned_gateway_tells_of_a_lost_ledger_and_keeps_its_model_in_the_next
         assert gateway.notice("release refused").severity == "info"
         gateway._membership._report()
         assert not gateway.status().problems
-        digest = gateway._shelf.release_digest
+        digest = gateway._models.release_digest
 
         fleet.start_afresh()
         until(lambda: any("rewrote its ledger" in each.message for each in gateway.notices))
@@ -168,10 +168,10 @@ def test_a_pinned_gateway_tells_of_a_lost_ledger_and_keeps_its_model_in_the_next
         fleet.start_afresh()
         assert not fleet.rounds.wait_for_gateways(["a"])
         assert fleet.release(1) == ["a"]
-        assert gateway._shelf.release_digest == digest
+        assert gateway._models.release_digest == digest
 
 
-def test_a_revoked_gateway_says_that_it_is_not_answered(fleet, monkeypatch):
+def test_a_revoked_gateway_reports_that_the_coordinator_does_not_answer(fleet, monkeypatch):
     monkeypatch.setattr(membership, "_GRACE_S", 0)
     gateway = fleet.gateway("a")
     fleet.authority.revoke(fleet.authority.issued[-1])
@@ -184,7 +184,7 @@ def mark(fleet):
     return fleet.rounds.gateways()["a"].status.labels
 
 
-def test_the_mark_of_labels_outlasts_a_restart_follows_the_files_and_is_hidden_by_epsilon(fleet):
+def test_the_labels_mark_survives_a_restart_follows_the_files_and_is_hidden_by_epsilon(fleet):
     with fleet.gateway("a", more=LABELLED):
         assert not fleet.rounds.wait_for_gateways(["a"])
         first = mark(fleet)
@@ -291,16 +291,16 @@ def test_with_epsilon_an_unlabelled_gateway_answers_whatever_it_holds(fleet):
 
 
 @pytest.mark.parametrize(
-    ("limits", "told"),
+    ("limits", "message"),
     [
         ("trains = false", "does not train"),
-        ("link_mb_a_month = 0.1", "saving what is left of its link"),
+        ("link_mb_a_month = 0.1", "link budget is nearly used up"),
         ("training_mb = 16", "the gateway's own log says why"),
     ],
 )
-def test_a_gateway_keeps_to_its_limits(fleet, limits, told):
+def test_a_gateway_keeps_to_its_limits(fleet, limits, message):
     with fleet.gateway("a", more=LABELLED, limits=limits) as gateway:
-        with pytest.raises(FedwardError, match=told):
+        with pytest.raises(FedwardError, match=message):
             survey(gateway)
         assert ("training_mb is 16" in str(gateway.status().problems)) == ("16" in limits)
 
@@ -321,7 +321,7 @@ def test_with_no_broker_in_reach_it_detects(fleet):
         assert gateway.status().fleet == "offline"
 
 
-def test_a_lone_gateway_learns_its_own_detector_in_a_meek_child(tmp_path):
+def test_a_lone_gateway_learns_its_own_detector_in_a_low_priority_process(tmp_path):
     flows = select(ordinary(), slice(1800))
     scan = port_scan(100, flows["ts"][900], src_ip="10.20.1.11")
     infected = in_time_order([{name: part[name] for name in flows} for part in (flows, scan)])

@@ -17,7 +17,7 @@ from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway import training_process
-from edge_sdk.gateway.jobs import JobResult
+from edge_sdk.gateway.jobs import JobResult, TaskJob
 from edge_sdk.gateway.sample import unpack_runs
 from edge_sdk.trust.merkle import Frontier
 from tests.gateways import (
@@ -40,7 +40,9 @@ def doubtful(folder, more=""):
     return settings
 
 
-def test_a_scan_reaches_the_callback_and_the_sink_and_the_guest_leaves_no_trace(tmp_path, capfd):
+def test_a_scan_reaches_the_callback_and_the_sink_and_the_host_process_is_left_unchanged(
+    tmp_path, capfd
+):
     threads = set(threading.enumerate())
     with Watched(configure(tmp_path)) as gateway:
         gateway.feed(port_scan(200, START))
@@ -96,7 +98,7 @@ def test_a_silent_input_is_an_event_and_so_is_its_return(tmp_path):
         one.notice("recovered")
 
 
-def test_a_log_is_taken_up_after_a_restart_where_it_was_left(tmp_path):
+def test_a_log_resumes_at_its_position_after_a_restart(tmp_path):
     settings, log = configure(tmp_path, '[[input]]\nlog = "flows.json"'), tmp_path / "flows.json"
     for count in 100, 30:
         with log.open("ab") as file:
@@ -111,7 +113,7 @@ def test_the_gateways_own_traffic_raises_nothing_but_another_hosts_does(tmp_path
         siem.bind(("127.0.0.1", 0))
         port = siem.getsockname()[1]
         with Watched(doubtful(tmp_path, f'[[sink]]\nsyslog = "udp://127.0.0.1:{port}"')) as gateway:
-            until(lambda: gateway._watch.triage.allowed)
+            until(lambda: gateway._network.own_traffic)
             for source in "127.0.0.1", "10.0.0.9":
                 gateway.feed(probes(5, START, src_ip=source, dst_ip="127.0.0.1", dst_port=port))
             until(lambda: gateway.incidents)
@@ -127,20 +129,27 @@ def test_the_sample_holds_consecutive_flows_with_their_cells_and_a_flood_cannot_
     assert (run.cells == Extractor(FLOWS).extract(run.flows).cells).all()
 
 
-def test_a_runtime_that_cannot_build_a_detector_is_given_no_job_that_must(tmp_path, monkeypatch):
+def test_a_runtime_that_cannot_build_a_detector_gets_no_job_that_builds_one(tmp_path, monkeypatch):
     settings = configure(tmp_path)
     monkeypatch.setattr(runtime, "CAN_BUILD", False)
     with Watched(settings) as gateway:
         gateway.feed(ordinary())
-        until(lambda: gateway._watch.sample.runs_taken)
+        until(lambda: gateway._detection.sample.runs_taken)
         assert gateway._trainer.learn_if_due() is None
-        assert (
-            training_process._from_sample(gateway._trainer._job(), Architecture(), JobResult())
-            == []
+        job = TaskJob(
+            task=None,
+            seed=0,
+            state="",
+            site_epsilon=None,
+            data=gateway._trainer._site_data(),
+            prepared=b"",
+            epsilon=None,
+            min_rows=1,
         )
+        assert training_process._from_sample(job, Architecture(), JobResult()) == []
 
 
-def test_hosts_habits_outlast_a_restart(tmp_path):
+def test_hosts_habits_survive_a_restart(tmp_path):
     settings = configure(tmp_path)
     with Watched(settings) as gateway:
         gateway.feed(probes(2, START, gap=86_400))
@@ -155,7 +164,7 @@ def test_hosts_habits_outlast_a_restart(tmp_path):
     assert ((run.cells == remembering) & (run.cells != forgetful)).any()
 
 
-def test_the_record_is_a_signed_merkle_log_and_an_altered_entry_is_named(tmp_path):
+def test_the_audit_log_is_a_signed_merkle_log_and_an_altered_entry_is_named(tmp_path):
     settings = configure(tmp_path)
     with Watched(settings) as gateway:
         gateway.feed(port_scan(50, START))
@@ -175,7 +184,7 @@ def test_the_record_is_a_signed_merkle_log_and_an_altered_entry_is_named(tmp_pat
             gateway.ask("verify")
 
 
-def test_the_store_keeps_to_its_size_and_a_full_spool_is_an_event(tmp_path):
+def test_the_database_keeps_to_its_size_and_a_full_spool_is_an_event(tmp_path):
     settings = configure(tmp_path, '[[sink]]\nfile = "absent/eve.json"\n[limits]\nstore_mb = 0.1')
     with Watched(settings) as gateway:
         for day in range(60):
@@ -186,7 +195,7 @@ def test_the_store_keeps_to_its_size_and_a_full_spool_is_an_event(tmp_path):
     assert (tmp_path / "state/gateway.db").stat().st_size < 400_000
 
 
-def test_old_entries_go_unless_the_clock_was_unset(tmp_path):
+def test_old_entries_are_pruned_unless_the_clock_was_unset(tmp_path):
     settings = configure(tmp_path)
     with Watched(settings):
         pass
@@ -199,7 +208,7 @@ def test_old_entries_go_unless_the_clock_was_unset(tmp_path):
 
 @pytest.mark.parametrize("name", ["gateway.db", "own.key", "own.fwb"])
 @pytest.mark.parametrize("damage", ["overwritten", "torn"])
-def test_damaged_state_is_said_aloud_and_detection_goes_on(tmp_path, name, damage):
+def test_damaged_state_is_reported_and_detection_continues(tmp_path, name, damage):
     settings = configure(tmp_path)
     with Watched(settings) as gateway:
         gateway.feed(port_scan(50, START))
@@ -243,7 +252,9 @@ def test_the_socket_survives_bad_lines(tmp_path):
         assert gateway.ask("status")["lost"] == {"input": 1}
 
 
-def test_an_answer_is_recorded_quiets_repeats_teaches_and_can_be_undone(tmp_path, fedward):
+def test_an_answer_is_recorded_suppresses_repeats_gives_training_rows_and_can_be_undone(
+    tmp_path, fedward
+):
     critical = '[[device]]\nname = "pump\\u001b[2J"\naddress = "10.0.0.2"\ncriticality = "critical"'
     settings = doubtful(tmp_path, critical)
     with Watched(settings) as gateway:
@@ -261,24 +272,24 @@ def test_an_answer_is_recorded_quiets_repeats_teaches_and_can_be_undone(tmp_path
     assert any(b"A. Nalyst" in entry for (entry,) in query(tmp_path, "SELECT entry FROM record"))
 
     with Watched(settings) as gateway:
-        assert [label for label, _ in gateway._desk.lessons()] == ["benign"]
+        assert [label for label, _ in gateway._review_queue.answered_rows()] == ["benign"]
         gateway.feed(probes(3, START + 1000, src_ip="10.0.0.1"))
         gateway.feed(probes(1, START + 1001, src_ip="10.0.0.1", dst_port=81))
         assert [each.ports for each in until(lambda: gateway.incidents)] == [[81]]
         assert sum(gateway.status().suppressed.values()) == 3
 
         gateway.ask("undo", id=desk.id)
-        assert not gateway._desk.lessons()
+        assert not gateway._review_queue.answered_rows()
         gateway.feed(probes(3, START + 2000, src_ip="10.0.0.1"))
         until(lambda: [80] in [each.ports for each in gateway.incidents])
 
         gateway.ask("answer", id=pump.id, answer={"verdict": "attack", "class": "Worm"})
-        assert [label for label, _ in gateway._desk.lessons()] == ["worm"]
+        assert [label for label, _ in gateway._review_queue.answered_rows()] == ["worm"]
         gateway.feed(probes(3, START + 3000, src_ip="10.0.0.2"))
         until(lambda: any(each.action == "intrusion" for each in gateway.incidents))
 
 
-def test_an_answer_that_makes_no_sense_is_refused(tmp_path):
+def test_an_invalid_answer_is_refused(tmp_path):
     with Watched(doubtful(tmp_path)) as gateway:
         gateway.feed(probes(1, START))
         id_, today = until(lambda: gateway.incidents)[0].id, date.today()
@@ -294,10 +305,10 @@ def test_an_answer_that_makes_no_sense_is_refused(tmp_path):
         with pytest.raises(InputError, match="no answer to undo"):
             gateway.ask("undo", id=id_)
         gateway.ask("answer", id=id_, answer={"verdict": "allow", "until": today + timedelta(1)})
-        assert not gateway._desk.lessons()
+        assert not gateway._review_queue.answered_rows()
 
 
-def test_a_note_with_no_answer_is_not_dropped_in_silence(tmp_path, fedward):
+def test_a_note_with_no_answer_is_refused(tmp_path, fedward):
     result = fedward("review", configure(tmp_path, model=False), "3fa9", "--note", "x", status=2)
     assert "go with attack, benign or allow" in result.stderr
 

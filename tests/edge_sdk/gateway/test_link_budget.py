@@ -20,11 +20,11 @@ def store(tmp_path):
         yield opened
 
 
-def test_training_goes_first_and_a_new_month_brings_it_back(store):
-    meter, declined = LinkBudget(LIMITS, store), []
+def test_training_stops_first_and_resumes_in_a_new_month(store):
+    budget, declined = LinkBudget(LIMITS, store), []
     for used_mb in range(11):
-        meter.read(used_mb * MB, MONTH_S - 1)
-        declined += [kind for kind in meter.declines if kind not in declined]
+        budget.read(used_mb * MB, MONTH_S - 1)
+        declined += [kind for kind in budget.declines if kind not in declined]
     assert declined == ["survey", "train", "moments", "evaluate", "observe", "release"]
     restarted = LinkBudget(LIMITS, store)
     restarted.read(0, MONTH_S - 1)

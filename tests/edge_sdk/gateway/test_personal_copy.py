@@ -12,12 +12,12 @@ LABELLED = '[learning]\nlabelled = "labelled"'
 
 def scans_convicted(gateway):
     flows = ward_flows(4000, seed=6)
-    (detector,) = gateway._shelf.panel.detectors.values()
+    (detector,) = gateway._models.ensemble.detectors.values()
     actions = Detector(detector.scorer.model).score(flows).actions
     return (actions[flows["label"] == "scan"] == "intrusion").mean()
 
 
-def test_a_copy_stands_in_for_its_own_release_and_no_other(tmp_path):
+def test_a_personalised_copy_replaces_its_own_release_and_no_other(tmp_path):
     flows = ward_flows(8000, seed=5)
     flows["label"][flows["label"] == "scan"] = "benign"
     (tmp_path / "labelled").mkdir()
@@ -26,7 +26,7 @@ def test_a_copy_stands_in_for_its_own_release_and_no_other(tmp_path):
     with Watched(settings) as gateway:
         assert "fitted release 1 to 8,000" in gateway.notice("personalised").message
         assert (gateway.status().detectors, gateway.status().problems) == ({"personalised": 1}, [])
-        assert gateway._shelf.model("fleet").graph == ward_model().graph
+        assert gateway._models.model("fleet").graph == ward_model().graph
         assert scans_convicted(gateway) < 0.3
     with Watched(settings) as gateway:
         assert gateway.status().detectors == {"personalised": 1}
@@ -44,9 +44,9 @@ def test_a_copy_stands_in_for_its_own_release_and_no_other(tmp_path):
 def test_the_release_runs_where_the_copy_cannot(tmp_path, change):
     settings = configure(tmp_path, "[limits]\ntrains = false")
     with Watched(settings) as gateway:
-        shelf = gateway._shelf
-        assert not shelf.install_personal("another release", ward_model().encode())
-        assert shelf.install_personal(shelf.release_digest, ward_model().encode())
+        models = gateway._models
+        assert not models.install_personal("another release", ward_model().encode())
+        assert models.install_personal(models.release_digest, ward_model().encode())
     if change == "release":
         write_model(tmp_path / "model.fwb")
     else:
@@ -55,7 +55,7 @@ def test_the_release_runs_where_the_copy_cannot(tmp_path, change):
         assert gateway.status().detectors == {"fleet": 1}
 
 
-def test_an_excuse_alone_cannot_blind_the_release(tmp_path):
+def test_a_benign_answer_alone_cannot_disable_the_release(tmp_path):
     with Watched(configure(tmp_path, "[limits]\nsample_flows = 24000")) as gateway:
         gateway.feed(ordinary())
         gateway.feed(port_scan(200, START))

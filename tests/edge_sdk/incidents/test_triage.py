@@ -11,7 +11,7 @@ from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.incidents.devices import Device, read_leases
 from edge_sdk.incidents.rules import Rule
-from edge_sdk.incidents.triage import SitePolicy, Triage
+from edge_sdk.incidents.triage import SitePolicy, Triage, TriageContext
 from tests.gateways import START, ward_model
 
 PUMP = "aa:bb:cc:00:00:01"
@@ -64,7 +64,7 @@ def test_an_attack_is_one_incident_however_it_is_batched(attack, size):
     assert incident.peers == ["10.20.0.13"]
 
 
-def test_it_opens_on_the_first_flow_and_is_told_a_few_times_within_its_budget():
+def test_it_opens_on_the_first_flow_and_is_reported_a_few_times_within_its_budget():
     Scripted.explained = 0
     told = reports(port_scan(3000, START), size=1)
     assert [(each.state, each.flows) for each in told] == [
@@ -115,7 +115,7 @@ def test_hosts_and_classes_stay_apart_but_a_wavering_class_does_not(size):
     }
 
 
-def test_two_strangers_that_scan_one_server_are_two_incidents():
+def test_two_unknown_sources_that_scan_one_server_are_two_incidents():
     batch = port_scan(200, START, src_ip=texts("10.0.0.1", "10.0.0.2"))
     assert [(each.host, each.flows) for each in closed(batch)] == [
         ("10.0.0.1", 100),
@@ -123,7 +123,7 @@ def test_two_strangers_that_scan_one_server_are_two_incidents():
     ]
 
 
-def test_a_flood_does_not_swallow_a_resident_that_attacks_the_same_server():
+def test_a_flood_does_not_absorb_a_known_source_that_attacks_the_same_server():
     talk = probes(1, START - 5, src_packets=5, dst_packets=5, p=0.0)
     parts = [
         talk,
@@ -174,7 +174,7 @@ def test_the_faithfulness_floor_is_the_bundles():
     assert closed(port_scan(100, START), opinions=panel.score)[0].action == "refer"
 
 
-def test_a_novel_flow_is_referred_and_never_convicted():
+def test_a_novel_flow_is_referred_and_never_an_alert():
     batch = probes(500, START, p=0.001, novel=True)
     (incident,) = closed(batch)
     assert (incident.action, incident.novel) == ("refer", True)
@@ -227,7 +227,7 @@ def test_a_new_address_does_not_change_who_a_device_is(column, host):
     batch = probes(2, START, gap=300, src_ip=addresses, **({column: host} if column else {}))
     triage = Triage(SitePolicy())
     if not column:
-        triage.directory.leases = dict.fromkeys(addresses, PUMP)
+        triage.use(TriageContext(SitePolicy(), leases=dict.fromkeys(addresses, PUMP)))
     (incident,) = closed(batch, triage)
     assert (incident.host, incident.sources) == (host, list(addresses))
 

@@ -53,7 +53,7 @@ def test_eve_has_what_siems_need(event):
     assert 1_000_000 <= line["alert"]["signature_id"] < 2_000_000
 
 
-def test_blindness_is_an_alert_and_routine_news_is_not():
+def test_a_gateway_problem_is_an_alert_and_a_routine_notice_is_not():
     for severity, kind in ("medium", "alert"), ("info", "fedward"):
         assert json.loads(eve(Event(0, "icu", Notice("k", "m", severity))))["event_type"] == kind
 
