@@ -62,8 +62,8 @@ def render_page(
     return pages.get_template(template).render(
         figures={name: charts.to_json(figure) for name, figure in figures.items()},
         room_for_counts=charts.ROOM_FOR_COUNTS,
-        stylesheet=charts.stylesheet(),
-        scripts=charts.scripts(),
+        stylesheet=charts.static("fedward.css"),
+        scripts=(charts.static("plotly.js"), charts.static("charts.js")),
         **values,
     )
 

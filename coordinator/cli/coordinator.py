@@ -1,4 +1,4 @@
-"""`fedward coordinator`."""
+"""`fedward coordinator`: run the daemon, and control it through its API."""
 
 import json
 import sys
@@ -49,9 +49,9 @@ def run(settings: Path) -> None:
 @command.command()
 @settings_argument
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--wait", is_flag=True, help="First wait until a release is live, or it rests.")
+@click.option("--wait", is_flag=True, help="First wait until a release is live, or no work is due.")
 def status(settings: Path, as_json: bool, wait: bool) -> None:
-    """Ask a running coordinator how it is. The exit status is 1 if it has a problem."""
+    """Show a running coordinator's status. The exit status is 1 if it has a problem."""
     from edge_sdk.text import printable
 
     if wait:
@@ -75,7 +75,7 @@ def status(settings: Path, as_json: bool, wait: bool) -> None:
 @command.command()
 @settings_argument
 def pause(settings: Path) -> None:
-    """Start no more rounds, and ship nothing unasked. Gateways go on detecting."""
+    """Pause rounds and automatic releases. Gateways continue to detect."""
     _ask(settings, "POST", "pause")
     click.echo("Paused. A round in progress still ends.")
 
@@ -83,7 +83,7 @@ def pause(settings: Path) -> None:
 @command.command()
 @settings_argument
 def resume(settings: Path) -> None:
-    """Go on after a pause."""
+    """Resume rounds and releases after a pause."""
     _ask(settings, "POST", "resume")
     click.echo("Resumed.")
 
@@ -91,7 +91,7 @@ def resume(settings: Path) -> None:
 @command.command()
 @settings_argument
 def train(settings: Path) -> None:
-    """Train a new candidate, without waiting for a reason."""
+    """Train a new candidate, without waiting for a trigger."""
     now = _ask(settings, "POST", "train")
     click.echo(f"Training is next{', once you resume' if now['paused'] else ''}.")
 
@@ -100,18 +100,18 @@ def train(settings: Path) -> None:
 @settings_argument
 @click.argument("release", type=_NUMBER)
 def approve(settings: Path, release: int) -> None:
-    """Ship the RELEASE that waits for approval."""
-    shipped = _ask(settings, "POST", f"approve?number={release}")
-    click.echo(f"Release {release} is {'live' if shipped['state'] == 'live' else 'on trial'}.")
+    """Publish the RELEASE that waits for approval."""
+    published = _ask(settings, "POST", f"approve?number={release}")
+    click.echo(f"Release {release} is {'live' if published['state'] == 'live' else 'on trial'}.")
 
 
 @command.command()
 @settings_argument
 @click.argument("release", type=_NUMBER, required=False)
 def rollback(settings: Path, release: int | None) -> None:
-    """Ship the model of an earlier RELEASE, by default the last, under a new number."""
-    shipped = _ask(settings, "POST", f"rollback?number={release}" if release else "rollback")
-    click.echo(f"Release {shipped['number']} is live: {shipped['origin']}.")
+    """Publish the model of an earlier RELEASE, by default the last, under a new number."""
+    published = _ask(settings, "POST", f"rollback?number={release}" if release else "rollback")
+    click.echo(f"Release {published['number']} is live: {published['origin']}.")
 
 
 def _wait_for_release(settings: Path) -> None:
@@ -120,20 +120,20 @@ def _wait_for_release(settings: Path) -> None:
     from edge_sdk.errors import FleetError
     from edge_sdk.text import printable
 
-    said, patience = "", time.monotonic() + 30  # it may have been started a moment ago
+    printed, deadline = "", time.monotonic() + 30  # the daemon may still be starting
     while True:
         try:
             now = _ask(settings, "GET", "status")
         except FleetError:
-            if said or time.monotonic() > patience:
+            if printed or time.monotonic() > deadline:
                 raise
         else:
             about_to_ship = now["releases"]["waiting"] and not now["approval"]
             idle = now["resting"] and not about_to_ship
             if (now["releases"]["live"] or idle) and not now["behind"]:
                 return
-            if (doing := now["problems"].get("rounds") or now["activity"]) != said:
-                click.echo(printable(said := doing), err=True)
+            if (activity := now["problems"].get("rounds") or now["activity"]) != printed:
+                click.echo(printable(printed := activity), err=True)
         time.sleep(1)
 
 

@@ -1,4 +1,4 @@
-"""`fedward fleet`."""
+"""`fedward fleet`: create a fleet, and manage its certificates."""
 
 import sys
 from pathlib import Path
@@ -14,7 +14,7 @@ _KEYS = Path("keys")
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _PORT = click.IntRange(1, 65535)
 _SHARING = click.Choice(["counts", "pseudonymous", "full"], case_sensitive=False)
-_SHARING_MEANS = """\
+_SHARING_HELP = """\
 What may the fleet's coordinator see of this site?
   counts        only sums over many sites; incidents stay here
   pseudonymous  incidents too, with tokens in place of addresses and names
@@ -50,9 +50,9 @@ def create(name: str, authority: Path, coordinator: Path, request: Path | None) 
     """Create the fleet NAME: its authority, and its coordinator's certificate."""
     from coordinator.pki.enrolment import CertificateAuthority, fingerprint
 
-    office = CertificateAuthority.create(name, authority)
-    _open_epoch(office, coordinator, request)
-    click.echo(f"Authority of {name}: {authority} (key {fingerprint(office.authority.public_key)})")
+    ca = CertificateAuthority.create(name, authority)
+    _open_epoch(ca, coordinator, request)
+    click.echo(f"Authority of {name}: {authority} (key {fingerprint(ca.authority.public_key)})")
     _hint(f"Back up {authority}, and keep it off the coordinator's host: it can add gateways.")
 
 
@@ -75,7 +75,7 @@ def request_(names: tuple[str, ...], out: Path | None, share: "Sharing | None") 
     undecided = {name for name, folder in folders.items() if not (folder / SHARING).exists()}
     answer: Sharing | None = None
     if undecided and not share and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
-        _hint(_SHARING_MEANS)
+        _hint(_SHARING_HELP)
         answer = cast("Sharing", click.prompt("Share", "counts", type=_SHARING, err=True))
     for name, folder in folders.items():
         path, request = write_request(name, folder)
@@ -98,15 +98,15 @@ def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator
     """Certify gateways. Each PATH is a request, or a folder with requests anywhere under it."""
     from coordinator.pki.enrolment import CertificateAuthority, fingerprint, read_requests
 
-    office = CertificateAuthority.load(authority)
-    before = office.authority.revocations
-    requests = read_requests(paths, office.authority)
-    for path, issued in office.certify(requests, "gateway", replace=replace).items():
+    ca = CertificateAuthority.load(authority)
+    before = ca.authority.revocations
+    requests = read_requests(paths, ca.authority)
+    for path, issued in ca.certify(requests, "gateway", replace=replace).items():
         click.echo(f"Certificate of {issued.name}: {path} (key {fingerprint(issued.sign_key)})")
     _hint("Each .certificate file belongs in its gateway's key folder.")
-    if office.authority.revocations != before:
-        _hand_over_revocations(office, coordinator)
-    _remind_of_broker(office)
+    if ca.authority.revocations != before:
+        _publish_revocations(ca, coordinator)
+    _remind_of_broker(ca)
 
 
 @command.command()
@@ -114,16 +114,16 @@ def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator
 @_authority_option
 @_coordinator_option
 def revoke(names: tuple[str, ...], authority: Path, coordinator: Path) -> None:
-    """Shut gateways out of the fleet for good. With new keys they can enrol again."""
+    """Revoke gateways' keys permanently. With new keys they can enrol again."""
     from coordinator.pki.enrolment import CertificateAuthority
 
-    office = CertificateAuthority.load(authority)
-    office.revoke(names)
+    ca = CertificateAuthority.load(authority)
+    ca.revoke(names)
     click.echo(f"Revoked: {', '.join(names)}")
-    _hand_over_revocations(office, coordinator)
+    _publish_revocations(ca, coordinator)
     if "coordinator" in names:
         _hint("A coordinator can withhold that list: copy it to every gateway's key folder too.")
-    _remind_of_broker(office)
+    _remind_of_broker(ca)
 
 
 @command.command()
@@ -134,8 +134,9 @@ def epoch(authority: Path, coordinator: Path, request: Path | None) -> None:
     """Give the coordinator a new key, and revoke the old. Needed after a restore from backup."""
     from coordinator.pki.enrolment import CertificateAuthority
 
-    _open_epoch(office := CertificateAuthority.load(authority), coordinator, request)
-    _remind_of_broker(office)
+    ca = CertificateAuthority.load(authority)
+    _open_epoch(ca, coordinator, request)
+    _remind_of_broker(ca)
     _hint("Restart the coordinator. Gateways follow the new epoch by themselves.")
 
 
@@ -145,8 +146,8 @@ def list_(authority: Path) -> None:
     """List every certificate that the authority has issued."""
     from coordinator.pki.enrolment import CertificateAuthority, fingerprint
 
-    office = CertificateAuthority.load(authority)
-    issued, active = office.authority.issued, office.active()
+    ca = CertificateAuthority.load(authority)
+    issued, active = ca.authority.issued, ca.active()
     width = max(len(each.name) for each in issued)
     click.echo(f"{'name':<{width}}  {'key':<29}  state")
     for each in issued:
@@ -179,45 +180,47 @@ def mosquitto(
     from edge_sdk.mqtt.broker import Address
     from edge_sdk.service.key_files import BROKER_CA
 
-    office = CertificateAuthority.load(authority)
-    path = configure(office, out, hosts, listen=listen, port=port, websocket_port=websocket_port)
+    ca = CertificateAuthority.load(authority)
+    path = configure(ca, out, hosts, listen=listen, port=port, websocket_port=websocket_port)
     click.echo(f"Configuration: {path}")
     _hint(f"Copy {out / BROKER_CA} to every key folder, and use {Address('mqtts', hosts[0], port)}")
 
 
-def _open_epoch(office: "CertificateAuthority", coordinator: Path, request: Path | None) -> None:
+def _open_epoch(ca: "CertificateAuthority", coordinator: Path, request: Path | None) -> None:
     from coordinator.pki.enrolment import RequestFile
     from edge_sdk.errors import InputError
     from edge_sdk.service.key_files import read
 
     if request is None:
         click.echo(
-            f"Keys of the coordinator, epoch {office.open_epoch(coordinator).epoch}: {coordinator}"
+            f"Keys of the coordinator, epoch {ca.open_epoch(coordinator).epoch}: {coordinator}"
         )
         return
-    asked = read(request, RequestFile)
-    if asked.request.name != "coordinator":
-        raise InputError(f"{request}: is from {asked.request.name}, not from the coordinator")
-    if any(each.sign_key == asked.request.sign_key for each in office.authority.issued):
+    request_file = read(request, RequestFile)
+    if request_file.request.name != "coordinator":
+        raise InputError(
+            f"{request}: is from {request_file.request.name}, not from the coordinator"
+        )
+    if any(each.sign_key == request_file.request.sign_key for each in ca.authority.issued):
         raise InputError(f"{request}: a new epoch needs new keys: make a request in a new folder")
-    for path, issued in office.certify({request: asked}, "coordinator", replace=True).items():
+    for path, issued in ca.certify({request: request_file}, "coordinator", replace=True).items():
         click.echo(f"Certificate of the coordinator, epoch {issued.epoch}: {path}")
 
 
-def _hand_over_revocations(office: "CertificateAuthority", coordinator: Path) -> None:
+def _publish_revocations(ca: "CertificateAuthority", coordinator: Path) -> None:
     from edge_sdk.service.key_files import REVOCATIONS, load_authority_key
 
-    is_here = (coordinator / "coordinator.certificate").exists()
-    if is_here and load_authority_key(coordinator) == office.authority.public_key:
-        _hint(f"The coordinator has the new list: {office.write_revocations(coordinator)}")
+    is_local = (coordinator / "coordinator.certificate").exists()
+    if is_local and load_authority_key(coordinator) == ca.authority.public_key:
+        _hint(f"The coordinator has the new list: {ca.write_revocations(coordinator)}")
     else:
-        _hint(f"Copy {office.folder / REVOCATIONS} to the coordinator's key folder.")
+        _hint(f"Copy {ca.folder / REVOCATIONS} to the coordinator's key folder.")
 
 
-def _remind_of_broker(office: "CertificateAuthority") -> None:
+def _remind_of_broker(ca: "CertificateAuthority") -> None:
     from edge_sdk.service.key_files import BROKER_CA
 
-    if (office.folder / BROKER_CA).exists():
+    if (ca.folder / BROKER_CA).exists():
         _hint("The broker's logins have changed: repeat `fedward fleet mosquitto`, and reload it.")
 
 

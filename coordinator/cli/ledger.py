@@ -1,4 +1,4 @@
-"""`fedward ledger`."""
+"""`fedward ledger`: export and verify the ledger."""
 
 from pathlib import Path
 
@@ -9,14 +9,14 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 
 @click.group("ledger")
 def command() -> None:
-    """Export and verify the coordinator's record."""
+    """Export and verify the coordinator's ledger."""
 
 
 @command.command()
 @click.argument("database", type=_FILE)
 @click.option("--out", type=_FILE, help="The file to write.  [default: standard output]")
 def export(database: Path, out: Path | None) -> None:
-    """Write the ledger in a coordinator's DATABASE as JSON lines. It may be running."""
+    """Write the ledger in a coordinator's DATABASE as JSON lines, even while it runs."""
     from coordinator.store import ledger_audit
 
     if out and out.exists() and database.exists() and out.samefile(database):
@@ -48,13 +48,13 @@ def verify(export: Path, authority: Path, checkpoints: tuple[Path, ...]) -> None
     from coordinator.store import ledger_audit
     from edge_sdk.service.key_files import load_authority_key
 
-    notes = {path: ledger_audit.read_checkpoints(path) for path in checkpoints}
-    audit = ledger_audit.verify(export, load_authority_key(authority), notes)
+    held = {path: ledger_audit.read_checkpoints(path) for path in checkpoints}
+    audit = ledger_audit.verify(export, load_authority_key(authority), held)
     kinds = ", ".join(f"{kind} {count:,}" for kind, count in audit.entries.items())
     click.echo(
         f"The ledger of {audit.fleet} verifies: {audit.entries.total():,} entries ({kinds})."
     )
-    if notes:
-        click.echo(f"It fits the checkpoints given: {len(notes):,}.")
+    if held:
+        click.echo(f"It is consistent with the checkpoints given: {len(held):,}.")
     else:
         click.echo("Only a gateway's --checkpoint can expose a fork or a missing end.", err=True)

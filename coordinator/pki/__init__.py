@@ -1,1 +1,1 @@
-"""The fleet's certificate authority, and a broker configuration that follows it."""
+"""The fleet's certificate authority, and the broker configuration derived from it."""

@@ -1,4 +1,6 @@
-"""The authority's folder, and the requests that come to it.
+"""Enrolment: certificate requests, and the authority that grants them.
+
+The authority's folder holds:
 
 authority.key  its secret key, and every certificate that it has issued
 authority.pub  its public key, for anyone who checks a bundle or the ledger
@@ -37,7 +39,7 @@ log = logging.getLogger(__name__)
 _SECRET_FILE = "authority.key"
 
 Login = Annotated[str, Meta(pattern=r"\A\$7\$101\$[A-Za-z0-9+/]{16}\$[A-Za-z0-9+/]{86}==\Z")]
-"""A broker password's hash, as mosquitto stores it. The password itself never travels."""
+"""A broker password's hash, as mosquitto stores it. The request omits the password itself."""
 
 
 class RequestFile(KeyFile, frozen=True, tag="fedward request"):
@@ -54,7 +56,7 @@ class AuthorityFile(KeyFile, frozen=True, tag="fedward authority"):
 
 
 def fingerprint(key: bytes) -> str:
-    """Short enough to compare over the telephone, too long to forge."""
+    """96 bits of a key's hash: short enough to read aloud, and too long to forge."""
     return sha256(key).digest()[:12].hex(" ", 2)
 
 
@@ -75,9 +77,9 @@ def write_request(name: str, folder: Path) -> tuple[Path, CertificateRequest]:
         raise InputError(f"{folder}: is the authority's folder: choose another")
     if not (folder / key_files.PRIVATE_KEY).exists():
         _save_keys(folder, Keys())
-    asked = _request(name, key_files.load_keys(folder))
-    key_files.write(path, asked)
-    return path, asked.request
+    request_file = _request(name, key_files.load_keys(folder))
+    key_files.write(path, request_file)
+    return path, request_file.request
 
 
 def _save_keys(folder: Path, keys: Keys) -> None:
@@ -86,7 +88,7 @@ def _save_keys(folder: Path, keys: Keys) -> None:
 
 
 def read_requests(paths: Iterable[Path], authority: Authority) -> dict[Path, RequestFile]:
-    """These files, and the requests under these folders of gateways that are not revoked."""
+    """Read the named files, and every request under the named folders whose key is not revoked."""
     found = {}
     revoked = {each.sign_key for each in authority.issued if authority.is_revoked(each)}
     for path in paths:
@@ -94,11 +96,11 @@ def read_requests(paths: Iterable[Path], authority: Authority) -> dict[Path, Req
         if not inside:
             raise InputError(f"{path}: holds no .request file")
         for file in inside:
-            asked = key_files.read(file, RequestFile)
-            if file != path and asked.request.sign_key in revoked:
+            request_file = key_files.read(file, RequestFile)
+            if file != path and request_file.request.sign_key in revoked:
                 log.warning("%s: skipped, as its keys are revoked", file)
-            elif asked.request.name != COORDINATOR:
-                found[file] = asked
+            elif request_file.request.name != COORDINATOR:
+                found[file] = request_file
             elif file == path:
                 raise InputError(f"{path}: a coordinator is certified by `fedward fleet epoch`")
     return found
@@ -124,7 +126,7 @@ class CertificateAuthority:
     def create(cls, fleet: str, folder: Path) -> "CertificateAuthority":
         """Nothing is written until its first epoch is opened."""
         if (folder / _SECRET_FILE).exists():
-            raise InputError(f"{folder}: already holds an authority, which would be lost for good")
+            raise InputError(f"{folder}: already holds an authority, which would be overwritten")
         return cls(folder, Authority.create(fleet), {})
 
     @classmethod
@@ -156,7 +158,7 @@ class CertificateAuthority:
         """
         granted = self._grant(requests, role, replace=replace)
         return {
-            self._deliver(path.parent, certificate): certificate
+            self._write_certificate(path.parent, certificate): certificate
             for path, certificate in granted.items()
         }
 
@@ -164,13 +166,13 @@ class CertificateAuthority:
         """Make and certify new keys for the coordinator in `folder`, in place of any old ones."""
         if (folder / key_files.PRIVATE_KEY).exists():
             old = bytes(key_files.load_keys(folder).signing.verify_key)
-            ours = (each for each in self.authority.issued if each.role == "coordinator")
-            if not any(each.sign_key == old for each in ours):
+            coordinators = (each for each in self.authority.issued if each.role == "coordinator")
+            if not any(each.sign_key == old for each in coordinators):
                 raise InputError(f"{folder}: holds keys that are not this fleet's coordinator's")
         keys = Keys()
         granted = self._grant({folder: _request(COORDINATOR, keys)}, "coordinator", replace=True)
         _save_keys(folder, keys)
-        self._deliver(folder, granted[folder])
+        self._write_certificate(folder, granted[folder])
         return granted[folder]
 
     def revoke(self, names: Sequence[str]) -> None:
@@ -190,38 +192,40 @@ class CertificateAuthority:
         self, requests: dict[Path, RequestFile], role: Role, *, replace: bool
     ) -> dict[Path, Certificate]:
         granted: dict[Path, Certificate] = {}
-        asked_by: dict[str, Path] = {}
+        path_of: dict[str, Path] = {}
         active, replaced = self.active(), []
-        for path, asked in requests.items():
-            name = asked.request.name
+        for path, request_file in requests.items():
+            name = request_file.request.name
             try:
-                certificate = self.authority.certify(asked.request, role)
+                certificate = self.authority.certify(request_file.request, role)
             except InputError as error:
                 raise InputError(f"{path}: {error}") from error
-            if name in asked_by and granted[asked_by[name]] != certificate:
-                raise InputError(f"{path}: {asked_by[name]} also asks for the name {name}")
+            if name in path_of and granted[path_of[name]] != certificate:
+                raise InputError(f"{path}: {path_of[name]} also asks for the name {name}")
             if active.get(name, certificate) != certificate:
                 if not replace:
                     raise InputError(
                         f"{path}: another key is certified as {name}; --replace revokes that one"
                     )
                 replaced.append(active[name])
-            granted[path], asked_by[name], self._logins[name] = certificate, path, asked.login
+            granted[path], path_of[name], self._logins[name] = certificate, path, request_file.login
         if replaced:
             self.authority.revoke(*replaced)
         self._save()
         return granted
 
-    def _deliver(self, folder: Path, certificate: Certificate) -> Path:
+    def _write_certificate(self, folder: Path, certificate: Certificate) -> Path:
         path = folder / f"{certificate.name}.certificate"
         key_files.write(path, certificate_file(self.authority, certificate))
         return path
 
     def _save(self) -> None:
-        it = self.authority
+        current = self.authority
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        stored = AuthorityFile(it.fleet, it.keys.secret, it.issued, it.revocations, self._logins)
+        stored = AuthorityFile(
+            current.fleet, current.keys.secret, current.issued, current.revocations, self._logins
+        )
         key_files.write(self.folder / _SECRET_FILE, stored)
-        public = key_files.AuthorityKeyFile(it.fleet, it.public_key)
+        public = key_files.AuthorityKeyFile(current.fleet, current.public_key)
         key_files.write(self.folder / key_files.AUTHORITY_KEY, public)
         self.write_revocations(self.folder)

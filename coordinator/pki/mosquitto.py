@@ -1,4 +1,4 @@
-"""A mosquitto configuration that admits the fleet over TLS, and confines each to its topics."""
+"""Writes a mosquitto configuration with TLS, and ACLs that limit each member to its topics."""
 
 import re
 import subprocess
@@ -17,7 +17,7 @@ _TEN_YEARS = "3653"
 
 
 def configure(
-    office: CertificateAuthority,
+    ca: CertificateAuthority,
     folder: Path,
     hosts: Sequence[str],
     *,
@@ -36,8 +36,8 @@ def configure(
     if not str(folder).isprintable():
         raise InputError(f"{folder!r}: mosquitto cannot name a folder with such characters")
     folder.mkdir(parents=True, exist_ok=True)
-    _certify_server(office, folder, hosts)
-    fleet = office.authority.fleet
+    _certify_server(ca, folder, hosts)
+    fleet = ca.authority.fleet
     lines = [
         "allow_anonymous false",
         f"password_file {folder / 'passwords'}",
@@ -70,29 +70,29 @@ def configure(
         f"pattern read {down_topic(fleet, '%u')}",
         f"pattern read {down_topic(fleet)}",
     ]
-    passwords = [f"{name}:{login}" for name, login in office.logins().items()]
+    passwords = [f"{name}:{login}" for name, login in ca.logins().items()]
     for name, content in (("acl", acl), ("passwords", passwords), ("mosquitto.conf", lines)):
         write_atomically(folder / name, "\n".join([*content, ""]).encode(), mode=0o644)
     return folder / "mosquitto.conf"
 
 
-def _certify_server(office: CertificateAuthority, folder: Path, hosts: Sequence[str]) -> None:
+def _certify_server(ca: CertificateAuthority, folder: Path, hosts: Sequence[str]) -> None:
     for host in hosts:
         if not (_is_address(host) or re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]*", host)):
             raise InputError(f"{host!r} is neither a host name nor an IP address")
-    ca_key, ca = (office.folder / "broker-ca.key").resolve(), (office.folder / BROKER_CA).resolve()
-    if not ca.exists():
+    ca_key, ca_file = (ca.folder / "broker-ca.key").resolve(), (ca.folder / BROKER_CA).resolve()
+    if not ca_file.exists():
         extensions = ["basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign"]
-        _issue(f"{office.authority.fleet} broker CA", ca_key, ca, extensions)
+        _issue(f"{ca.authority.fleet} broker CA", ca_key, ca_file, extensions)
     names = ",".join(f"{'IP' if _is_address(host) else 'DNS'}:{host}" for host in hosts)
     extensions = [
         "basicConstraints=critical,CA:FALSE",
         "extendedKeyUsage=serverAuth",
         f"subjectAltName={names}",
     ]
-    signer = "-CA", str(ca), "-CAkey", str(ca_key)
+    signer = "-CA", str(ca_file), "-CAkey", str(ca_key)
     _issue("broker", folder / "server.key", folder / "server.crt", extensions, *signer)
-    write_atomically(folder / BROKER_CA, ca.read_bytes(), mode=0o644)
+    write_atomically(folder / BROKER_CA, ca_file.read_bytes(), mode=0o644)
 
 
 def _issue(name: str, key: Path, certificate: Path, extensions: list[str], *signer: str) -> None:

@@ -1,9 +1,9 @@
 """The charts of reports and the console, as Plotly figures in plain dicts.
 
 A page puts `to_json(figure)` in the `data-figure` attribute of a `.chart` element, and includes
-`stylesheet()` and `scripts()`. Plotly's Python classes would spend a second validating these.
+fedward.css, plotly.js and charts.js. Plotly's Python classes would take a second to validate these.
 
-Plotly reads a subset of HTML in labels, links included, so every name goes through `_text`.
+Plotly reads a subset of HTML in labels, links included, so every name goes through `_escape`.
 """
 
 import html
@@ -19,12 +19,13 @@ from edge_sdk.text import format_utc
 
 Figure = dict[str, Any]
 
-# These match static/fedward.css, and stay apart for readers who cannot tell red from green.
+# These match static/fedward.css, and are distinguishable with red-green colour blindness.
 _INK, _MUTED, _RULE, _GRID = "#14232e", "#566773", "#c3ced5", "#e9eef1"
 _TEAL, _RUST = "#0b6e7f", "#b8481c"
 _SERIES = (_TEAL, "#e0a03c", "#5b5fa8", _RUST)
 _SHADES = ("#08414d", _TEAL, "#3f9fad", "#8ac7ce", "#cbe6e9")
 _FONT = "-apple-system, 'Segoe UI', Roboto, 'Liberation Sans', sans-serif"
+_REFERENCE_LINE = {"mode": "lines", "line": {"color": _RULE, "dash": "dot"}, "hoverinfo": "skip"}
 
 _LABEL_CHARACTERS = 28
 ROOM_FOR_COUNTS = 12  # classes; with more, a cell has room only for a percentage
@@ -43,16 +44,11 @@ class _RoundFigures(Protocol):
     def f1(self) -> float | None: ...
 
 
-def stylesheet() -> str:
-    return (files("coordinator.render") / "static" / "fedward.css").read_text("utf-8")
-
-
-def scripts() -> tuple[str, str]:
-    """Plotly itself, then the script that draws every chart on the page."""
-    return (
-        (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
-        (files("coordinator.render") / "static" / "charts.js").read_text("utf-8"),
-    )
+def static(name: str) -> str:
+    """The text of a file in `static`, or of the Plotly script, which is named `plotly.js`."""
+    if name == "plotly.js":
+        return (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
+    return (files("coordinator.render") / "static" / name).read_text("utf-8")
 
 
 def to_json(figure: Figure) -> str:
@@ -71,7 +67,7 @@ def by_round(
     return _figure(
         _lines(_numbers(rounds), series, ",.4~r"),
         x=_axis("Round", showgrid=False, showline=True, dtick=1 if len(rounds) < 8 else None),
-        y=_axis(ticksuffix=_text(unit), rangemode="tozero" if from_zero else "normal"),
+        y=_axis(ticksuffix=_escape(unit), rangemode="tozero" if from_zero else "normal"),
         height=230,
         hovermode="x unified",
         showlegend=len(series) > 1,
@@ -79,14 +75,14 @@ def by_round(
 
 
 def training(rounds: Mapping[int, _RoundFigures]) -> dict[str, Figure]:
-    """Of these numbered rounds: `bytes` for each gateway, and `f1` and `loss` where told."""
+    """Charts by round number: `bytes` per gateway, and `f1` and `loss` where reported."""
     kilobytes = {
         "Sent": [it.bytes_up / (it.participants or 1) / 1000 for it in rounds.values()],
         "Received": [it.bytes_down / (it.participants or 1) / 1000 for it in rounds.values()],
     }
     figures = {"bytes": by_round(list(rounds), kilobytes, unit=" kB")} if rounds else {}
-    if told := [(n, it.f1, it.loss) for n, it in rounds.items() if it.loss is not None]:
-        numbers, f1, loss = zip(*told, strict=True)
+    if reported := [(n, it.f1, it.loss) for n, it in rounds.items() if it.loss is not None]:
+        numbers, f1, loss = zip(*reported, strict=True)
         figures["f1"] = by_round(numbers, {"F1": f1}, from_zero=False)
         figures["loss"] = by_round(numbers, {"Loss": loss})
     return figures
@@ -105,12 +101,12 @@ def by_time(times: Sequence[float], shares: Mapping[str, Sequence[float]]) -> Fi
 
 
 def choice(outcomes: Mapping[Any, float], chosen: float, *, x: str) -> Figure:
-    """What each value of a setting leads to, with the `chosen` one marked."""
+    """The outcome at each value of a setting, with the `chosen` one marked."""
     (line,) = _lines(_numbers(outcomes), {"": list(outcomes.values())}, ",.4~r")
     mark = {"x": [chosen], "y": [float(outcomes[chosen])], "marker": {"color": _RUST, "size": 11}}
     return _figure(
         [line | {"mode": "lines"}, line | mark | {"mode": "markers", "cliponaxis": False}],
-        x=_axis(_text(x), showgrid=False, showline=True, hoverformat=",.3~r"),
+        x=_axis(_escape(x), showgrid=False, showline=True, hoverformat=",.3~r"),
         y=_axis(rangemode="tozero"),
         height=220,
     )
@@ -121,7 +117,10 @@ def shares_over_time(times: Sequence[float], shares: Mapping[str, Sequence[float
     moments = [format_utc(time) for time in times]
     heatmap = _shading([_numbers(row) for row in shares.values()]) | {
         "hovertext": [
-            [f"{_text(name)}<br>{it:.0%} at {at} UTC" for it, at in zip(row, moments, strict=True)]
+            [
+                f"{_escape(name)}<br>{it:.0%} at {at} UTC"
+                for it, at in zip(row, moments, strict=True)
+            ]
             for name, row in shares.items()
         ]
     }
@@ -148,13 +147,13 @@ def series(
     log_x: bool = False,
 ) -> Figure:
     """A line, or else dots, for each named series of (x, y) points."""
-    # Past the last colour, dashes and shapes keep the series apart.
-    looks = product((("solid", "circle"), ("dash", "diamond"), ("dot", "square")), _SERIES)
+    # Past the last colour, dashes and shapes distinguish the series.
+    styles = product((("solid", "circle"), ("dash", "diamond"), ("dot", "square")), _SERIES)
     traces = [
         {
-            "name": _text(name),
-            "x": _numbers(across for across, _ in pairs),
-            "y": _numbers(up for _, up in pairs),
+            "name": _escape(name),
+            "x": _numbers(value for value, _ in pairs),
+            "y": _numbers(value for _, value in pairs),
             "mode": "markers" if dots else "lines",
             "line": {"color": colour, "width": 2, "dash": dash},
             "marker": {"color": colour, "symbol": shape, "size": 6 if len(pairs) > 1 else 12},
@@ -162,13 +161,13 @@ def series(
             "xhoverformat": ",.4~r",
             "yhoverformat": ",.4~r",
         }
-        for (name, pairs), ((dash, shape), colour) in zip(points.items(), cycle(looks))
+        for (name, pairs), ((dash, shape), colour) in zip(points.items(), cycle(styles))
     ]
     scale = {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if log_x else {}
     return _figure(
         traces,
-        x=_axis(_text(x), exponentformat="none", **scale),
-        y=_axis(_text(y), exponentformat="none"),
+        x=_axis(_escape(x), exponentformat="none", **scale),
+        y=_axis(_escape(y), exponentformat="none"),
         showlegend=len(points) > 1,
     )
 
@@ -186,7 +185,7 @@ def confusion(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> Figure
         "textfont": {"size": 11 if len(classes) <= ROOM_FOR_COUNTS else 9},
         "hovertext": [
             [
-                f"{count:,} of {sum(row):,} {_text(true)}<br>called {_text(predicted)}"
+                f"{count:,} of {sum(row):,} {_escape(true)}<br>predicted as {_escape(predicted)}"
                 for predicted, count in zip(classes, row, strict=True)
             ]
             for true, row in zip(classes, counts, strict=True)
@@ -195,7 +194,7 @@ def confusion(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> Figure
     return _figure(
         [heatmap],
         x=_names_axis(
-            classes, "The detector said", autotickangles=[0, -45, -90], ticklabeloverflow="allow"
+            classes, "Predicted class", autotickangles=[0, -45, -90], ticklabeloverflow="allow"
         ),
         y=_names_axis(classes, "True class", autorange="reversed"),
         height=220 + 22 * len(classes),
@@ -205,7 +204,7 @@ def confusion(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> Figure
 def roc(points: Sequence[tuple[float, float]], chosen: tuple[float, float]) -> Figure:
     """(False-positive rate, true-positive rate) at each threshold, and at the one in use.
 
-    The first is on a log axis, because on a busy network all that matters lies under 1%.
+    The first is on a log axis, because on a busy network only rates under 1% are usable.
     """
     lowest = min((fpr for fpr, _ in (*points, chosen) if fpr > 0), default=1)
     edge = min(math.floor(math.log10(lowest)), -3)
@@ -227,7 +226,7 @@ def roc(points: Sequence[tuple[float, float]], chosen: tuple[float, float]) -> F
         [
             trace("Detector", sorted(points), line={"color": _TEAL, "width": 2.5, "shape": "hv"}),
             trace("At p = 0.5", [chosen], mode="markers", marker={"color": _RUST, "size": 10}),
-            trace("Guessing", chance, line={"color": _RULE, "dash": "dot"}, hoverinfo="skip"),
+            trace("Guessing", chance, **_REFERENCE_LINE),
         ],
         x=_axis(
             "False alarms, as a share of benign",
@@ -244,30 +243,23 @@ def roc(points: Sequence[tuple[float, float]], chosen: tuple[float, float]) -> F
 def reliability(
     mean_p: Sequence[float], attack_share: Sequence[float], rows: Sequence[int]
 ) -> Figure:
-    """Stated probability against what came true, with larger dots for fuller bins."""
+    """Predicted probability against observed frequency, with larger dots for fuller bins."""
     most = max(rows, default=0) or 1
     bins = {
         "name": "Detector",
         "x": _numbers(mean_p),
         "y": _numbers(attack_share),
         "customdata": _numbers(rows),
-        "hovertemplate": "said %{x:.1%}, was %{y:.1%}<br>%{customdata:,} rows<extra></extra>",
+        "hovertemplate": "p %{x:.1%}, actual %{y:.1%}<br>%{customdata:,} rows<extra></extra>",
         "mode": "markers",
         "marker": {"color": _TEAL, "size": [5 + 19 * math.sqrt(n / most) for n in rows]},
         "cliponaxis": False,
     }
-    ideal = {
-        "name": "Perfectly calibrated",
-        "x": [0, 1],
-        "y": [0, 1],
-        "mode": "lines",
-        "line": {"color": _RULE, "dash": "dot"},
-        "hoverinfo": "skip",
-    }
+    ideal = {"name": "Perfectly calibrated", "x": [0, 1], "y": [0, 1], **_REFERENCE_LINE}
     percent = {"range": [-0.04, 1.04], "tickformat": ".0%"}
     return _figure(
         [bins, ideal],
-        x=_axis("Stated probability of attack", **percent),
+        x=_axis("Predicted probability of attack", **percent),
         y=_axis("Share that were attacks", **percent),
         showlegend=True,
     )
@@ -285,7 +277,9 @@ def rank_histogram(ranks: Mapping[str, Sequence[int]], *, features: int = 12) ->
             "y": list(range(len(names))),
             "marker": {"color": _SHADES[rank]},
             "hoverinfo": "text",
-            "hovertext": [f"{_text(n)}<br>{place} reason {ranks[n][rank]:,} times" for n in names],
+            "hovertext": [
+                f"{_escape(n)}<br>{place} reason {ranks[n][rank]:,} times" for n in names
+            ],
         }
         for rank, place in enumerate(("1st", "2nd", "3rd", "4th", "5th"))
     ]
@@ -303,7 +297,7 @@ def rank_histogram(ranks: Mapping[str, Sequence[int]], *, features: int = 12) ->
 def _lines(x: Sequence[object], series: Mapping[str, Sequence[float]], hover: str) -> list[Figure]:
     return [
         {
-            "name": _text(name),
+            "name": _escape(name),
             "x": x,
             "y": _numbers(values),
             "mode": "lines+markers" if len(x) <= 60 else "lines",
@@ -366,14 +360,14 @@ def _axis(title: str = "", **settings: Any) -> Figure:
 
 
 def _names_axis(names: Sequence[str], title: str = "", **settings: Any) -> Figure:
-    """Names at positions 0, 1, ..., so that two which look alike once cut stay two."""
+    """Names at positions 0, 1, ..., so that two names that shorten alike stay separate."""
     half = _LABEL_CHARACTERS // 2
-    # Related names tend to differ at one end or the other.
-    cut = [n if len(n) <= _LABEL_CHARACTERS else f"{n[:half]}…{n[1 - half :]}" for n in names]
+    # Shorten in the middle, since related names tend to differ at the start or the end.
+    short = [n if len(n) <= _LABEL_CHARACTERS else f"{n[:half]}…{n[1 - half :]}" for n in names]
     return _axis(
         title,
         tickvals=list(range(len(names))),
-        ticktext=[_text(name) for name in cut],
+        ticktext=[_escape(name) for name in short],
         tickfont={"color": _INK},
         showgrid=False,
         **settings,
@@ -383,13 +377,13 @@ def _names_axis(names: Sequence[str], title: str = "", **settings: Any) -> Figur
 def _whole_percent(share: float) -> str:
     if share == 0:
         return ""
-    return _text("<1") if share < 0.01 else str(int(share * 100))
+    return _escape("<1") if share < 0.01 else str(int(share * 100))
 
 
 def _numbers(values: Iterable[float]) -> list[float]:
     return [float(value) for value in values]
 
 
-def _text(name: str) -> str:
+def _escape(name: str) -> str:
     # Plotly decodes &amp;, &lt; and &gt;, but would show &quot; as it stands.
     return html.escape(name, quote=False)

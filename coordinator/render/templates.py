@@ -1,4 +1,4 @@
-"""What the pages of reports and the console share: safe templates, and how figures are written."""
+"""The Jinja environment and number formats that reports and the console share."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from edge_sdk.text import counted, format_bytes, format_seconds
 
 
 def environment(package: str, filters: Mapping[str, Callable[..., object]]) -> jinja2.Environment:
-    """The package's `templates` folder. All that they print is escaped."""
+    """Load the package's `templates` folder, with all output escaped."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(package),
         autoescape=True,
@@ -24,7 +24,7 @@ def environment(package: str, filters: Mapping[str, Callable[..., object]]) -> j
 
 
 def reading(value: float | str | None, feature: str) -> str:
-    """The value of a flow's feature, as a person would say it."""
+    """The value of a flow's feature, formatted with its unit."""
     if isinstance(value, str):
         return value or "empty"
     return "missing" if value is None or math.isnan(value) else wording(feature).unit(value)
@@ -35,7 +35,7 @@ def _count(number: int, noun: str = "") -> str:
 
 
 def _percent(share: float) -> str:
-    """A share that never rounds to all or none unless it is."""
+    """A percentage that reads 0% or 100% only if it is exactly that."""
     if share in (0, 1):
         return f"{share:.0%}"
     if share < 0.0001:
@@ -46,7 +46,7 @@ def _percent(share: float) -> str:
 
 
 def _score(value: float) -> str:
-    """A figure from 0 to 1, with the digits that it takes to tell it from either end."""
+    """A figure from 0 to 1, with enough digits to distinguish it from 0 and from 1."""
     nearest_end = min(value, 1 - value)
     digits = max(3, -math.floor(math.log10(nearest_end))) if nearest_end > 0 else 3
     return f"{value:.{min(digits, 5)}f}"

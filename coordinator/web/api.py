@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from hmac import compare_digest
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -22,7 +23,7 @@ View = Callable[[Service, A], object]
 _Number = Annotated[int, Meta(ge=0, le=1 << 62)]
 
 
-class Nothing(Struct, forbid_unknown_fields=True):
+class _NoArguments(Struct, forbid_unknown_fields=True):
     pass
 
 
@@ -31,16 +32,20 @@ class PageQuery(Struct, forbid_unknown_fields=True):
     before: _Number = 1 << 62
 
 
-class One(Struct, forbid_unknown_fields=True):
+class _NumberArgument(Struct, forbid_unknown_fields=True):
     number: _Number
 
 
-class Target(Struct, forbid_unknown_fields=True):
+class _OptionalNumber(Struct, forbid_unknown_fields=True):
     number: _Number | None = None
 
 
-class SwitchBody(Struct, forbid_unknown_fields=True):
+class _Approval(Struct, forbid_unknown_fields=True):
     required: bool
+
+
+def is_token(service: Service, text: str) -> bool:
+    return text.isascii() and compare_digest(text, service.token)
 
 
 def reply(value: object, status: int = 200) -> web.Response:
@@ -76,14 +81,18 @@ async def health(request: web.Request) -> web.Response:
 
 def status(service: Service) -> dict[str, Any]:
     state, members, controls = service.database, service.presence.members, service.policy.controls
-    # In the order that a release passes through them, so that none is missed as it moves.
+    # Read in the order of a release's states, so that one that advances meanwhile is not missed.
     in_use = {name: state.release(name) for name in ("waiting", "canary", "live")}
     live = (record.epoch, record.number) if (record := in_use["live"]) else NO_RELEASE
     run, problems = state.get(TrainingRun), service.problems
-    online = {name: it.presence.status for name, it in members.items() if it.presence.online}
-    if estranged := sum(REWRITTEN in it.problem for it in online.values()):
+    online = {
+        name: gateway.presence.status
+        for name, gateway in members.items()
+        if gateway.presence.online
+    }
+    if forked := sum(REWRITTEN in gateway.problem for gateway in online.values()):
         problems["ledger"] = (
-            f"{estranged:,} of the gateways saw another history in the ledger, and stay out: after"
+            f"{forked:,} of the gateways saw another history in the ledger, and stay out: after"
             " a restore from backup, run `fedward fleet epoch`"
         )
     return {
@@ -96,29 +105,24 @@ def status(service: Service) -> dict[str, Any]:
         "approval": controls.approval,
         "releases": {name: record and record.number for name, record in in_use.items()},
         "run": run and {"number": run.number, "reason": run.reason, "failures": run.failures},
-        "enrolled": sum(not it.presence.revoked for it in members.values()),
+        "enrolled": sum(not gateway.presence.revoked for gateway in members.values()),
         "online": len(online),
-        "behind": sum(it.awaits(live) for it in members.values()),
-        "silent": sorted(name for name, it in members.items() if it.silent),
-        "troubled": sorted(name for name, it in online.items() if it.problem),
+        "behind": sum(gateway.awaits(live) for gateway in members.values()),
+        "silent": sorted(name for name, gateway in members.items() if gateway.silent),
+        "troubled": sorted(name for name, gateway in online.items() if gateway.problem),
         "refused": service.rounds.refused,
         "ledger_size": service.rounds.ledger.head.size,
     }
 
 
-@_route("GET", "/api/status", Nothing)
-def _status(service: Service, _: Nothing) -> object:
-    return status(service)
-
-
-@_route("GET", "/api/gateways", Nothing)
-def _gateways(service: Service, _: Nothing) -> list[dict[str, Any]]:
+@_route("GET", "/api/gateways", _NoArguments)
+def _gateways(service: Service, _: _NoArguments) -> list[dict[str, Any]]:
     return [
-        {"name": name, "silent": it.silent}
-        | vars(it.presence)
-        | {"status": msgspec.structs.asdict(it.presence.status)}
-        | {"bytes_up": it.bytes_up, "bytes_down": it.bytes_down, "last_round": it.last_round}
-        for name, it in sorted(service.presence.members.items())
+        {"name": name, "silent": gateway.silent}
+        | vars(gateway.presence)
+        | {"status": msgspec.structs.asdict(gateway.presence.status)}
+        | {key: getattr(gateway, key) for key in ("bytes_up", "bytes_down", "last_round")}
+        for name, gateway in sorted(service.presence.members.items())
     ]
 
 
@@ -127,22 +131,23 @@ def _rounds(service: Service, page: PageQuery) -> object:
     return service.database.latest(RoundRecord, page.limit, before=page.before)
 
 
-@_route("GET", "/api/rounds/{number}", One)
-def _round(service: Service, one: One) -> object:
-    if not (record := service.database.find(RoundRecord, one.number)):
-        raise web.HTTPNotFound(text=f"there is no record of round {one.number}")
-    return msgspec.structs.asdict(record) | {"gateways": service.database.parts(one.number)}
+@_route("GET", "/api/rounds/{number}", _NumberArgument)
+def _round(service: Service, arguments: _NumberArgument) -> object:
+    if not (record := service.database.find(RoundRecord, arguments.number)):
+        raise web.HTTPNotFound(text=f"there is no record of round {arguments.number}")
+    return msgspec.structs.asdict(record) | {"gateways": service.database.parts(arguments.number)}
 
 
 @_route("GET", "/api/releases", PageQuery)
 def _releases(service: Service, page: PageQuery) -> object:
-    return list(map(_brief, service.database.latest(ReleaseRecord, page.limit, before=page.before)))
+    releases = service.database.latest(ReleaseRecord, page.limit, before=page.before)
+    return list(map(_without_evaluation, releases))
 
 
-@_route("GET", "/api/releases/{number}", One)
-def _release(service: Service, one: One) -> object:
-    if not (record := service.database.find(ReleaseRecord, one.number)):
-        raise web.HTTPNotFound(text=f"there is no record of release {one.number}")
+@_route("GET", "/api/releases/{number}", _NumberArgument)
+def _release(service: Service, arguments: _NumberArgument) -> object:
+    if not (record := service.database.find(ReleaseRecord, arguments.number)):
+        raise web.HTTPNotFound(text=f"there is no record of release {arguments.number}")
     return record
 
 
@@ -157,41 +162,33 @@ def _ledger(service: Service, page: PageQuery) -> object:
     return [{"position": position, "entry": entry} for position, entry in entries]
 
 
-@_route("POST", "/api/pause", Nothing)
-def _pause(service: Service, _: Nothing) -> object:
-    service.policy.pause(True)
-    return status(service)
+def _control(path: str, shape: type[A], change: View[A]) -> None:
+    """Serve a POST that makes a change, and answers with the new status."""
+
+    @_route("POST", path, shape)
+    def view(service: Service, arguments: A) -> object:
+        change(service, arguments)
+        return status(service)
 
 
-@_route("POST", "/api/resume", Nothing)
-def _resume(service: Service, _: Nothing) -> object:
-    service.policy.pause(False)
-    return status(service)
+_route("GET", "/api/status", _NoArguments)(lambda service, _: status(service))
+_control("/api/pause", _NoArguments, lambda service, _: service.policy.pause(True))
+_control("/api/resume", _NoArguments, lambda service, _: service.policy.pause(False))
+_control("/api/train", _NoArguments, lambda service, _: service.policy.ask_for_training())
+_control("/api/approval", _Approval, lambda s, body: s.policy.require_approval(body.required))
 
 
-@_route("POST", "/api/train", Nothing)
-def _train(service: Service, _: Nothing) -> object:
-    service.policy.ask_for_training()
-    return status(service)
+@_route("POST", "/api/approve", _NumberArgument)
+def _approve(service: Service, arguments: _NumberArgument) -> object:
+    return _without_evaluation(service.rollout.approve(arguments.number))
 
 
-@_route("POST", "/api/approval", SwitchBody)
-def _approval(service: Service, switch: SwitchBody) -> object:
-    service.policy.require_approval(switch.required)
-    return status(service)
+@_route("POST", "/api/rollback", _OptionalNumber)
+def _roll_back(service: Service, arguments: _OptionalNumber) -> object:
+    return _without_evaluation(service.rollout.roll_back(arguments.number))
 
 
-@_route("POST", "/api/approve", One)
-def _approve(service: Service, one: One) -> object:
-    return _brief(service.rollout.approve(one.number))
-
-
-@_route("POST", "/api/rollback", Target)
-def _roll_back(service: Service, target: Target) -> object:
-    return _brief(service.rollout.roll_back(target.number))
-
-
-def _brief(release: ReleaseRecord) -> dict[str, Any]:
+def _without_evaluation(release: ReleaseRecord) -> dict[str, Any]:
     fields = msgspec.structs.asdict(release)
     del fields["evaluation"]
     return fields

@@ -1,18 +1,17 @@
-"""The aiohttp application, its guard, and a thread to serve it on."""
+"""The web server: the aiohttp application, its token check, and its thread."""
 
 import asyncio
 import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from hmac import compare_digest
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from coordinator.service import Service
-from coordinator.web import api, console, metrics
+from coordinator.web import api, metrics
+from coordinator.web.console import routes as console
 from edge_sdk.errors import FedwardError, InputError
 
 _OPEN_PATHS = {"/health", *console.PATHS}  # the console has a login of its own
@@ -20,25 +19,22 @@ _MAX_BODY_BYTES = 4096
 
 
 def make_app(service: Service, *, synthetic: bool = False) -> web.Application:
-    """Every path but those in `_OPEN_PATHS` needs the service's token, known or not."""
-    app = web.Application(middlewares=[_guard, _explain], client_max_size=_MAX_BODY_BYTES)
+    """Every path but those in `_OPEN_PATHS` needs the token, even one that does not exist."""
+    app = web.Application(
+        middlewares=[_require_token, _errors_as_json], client_max_size=_MAX_BODY_BYTES
+    )
     app[api.SERVICE] = service
     app.add_routes(api.routes)
     app.router.add_get("/metrics", metrics.handle)
-    pages = console.Console(service, partial(is_token, service), synthetic=synthetic)
-    app.add_routes(pages.routes())
+    app.add_routes(console.Console(service, synthetic=synthetic).routes())
     return app
 
 
-def is_token(service: Service, shown: str) -> bool:
-    return shown.isascii() and compare_digest(shown, service.token)
-
-
 @web.middleware
-async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    scheme, _, shown = request.headers.get("Authorization", "").partition(" ")
-    admitted = scheme.lower() == "bearer" and is_token(request.app[api.SERVICE], shown.strip())
-    if admitted or request.path in _OPEN_PATHS:
+async def _require_token(request: web.Request, handler: Handler) -> web.StreamResponse:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    allowed = scheme.lower() == "bearer" and api.is_token(request.app[api.SERVICE], token.strip())
+    if allowed or request.path in _OPEN_PATHS:
         return await handler(request)
     refusal = api.reply({"error": "this needs the coordinator's token"}, 401)
     refusal.headers["WWW-Authenticate"] = "Bearer"
@@ -46,7 +42,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 @web.middleware
-async def _explain(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except web.HTTPClientError as error:
@@ -60,7 +56,7 @@ async def _explain(request: web.Request, handler: Handler) -> web.StreamResponse
 @contextmanager
 def serving(service: Service, *, synthetic: bool = False) -> Iterator[None]:
     """Serve at the address in the service's settings. Raises `InputError` if that is taken."""
-    where, loop = service.settings.web, asyncio.new_event_loop()
+    bind, loop = service.settings.web, asyncio.new_event_loop()
     app = make_app(service, synthetic=synthetic)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
     with ExitStack() as stack:
@@ -69,10 +65,10 @@ def serving(service: Service, *, synthetic: bool = False) -> Iterator[None]:
         loop.run_until_complete(runner.setup())
         stack.callback(lambda: loop.run_until_complete(runner.cleanup()))
         try:
-            loop.run_until_complete(web.TCPSite(runner, where.listen, where.port).start())
+            loop.run_until_complete(web.TCPSite(runner, bind.listen, bind.port).start())
         except OSError as error:
             raise InputError(
-                f"cannot listen on {where.listen}:{where.port}, so change [web]: {error.strerror}"
+                f"cannot listen on {bind.listen}:{bind.port}, so change [web]: {error.strerror}"
             ) from None
         thread = threading.Thread(target=loop.run_forever, name="fedward-web", daemon=True)
         thread.start()

@@ -1,4 +1,4 @@
-"""Asks the coordinator that runs on this machine, with the token from its state folder."""
+"""A client for the local coordinator's API, which reads the token from its state folder."""
 
 import json
 from contextlib import closing
@@ -10,13 +10,13 @@ from edge_sdk.errors import FleetError, InputError
 
 
 def ask(settings: CoordinatorSettings, method: str, path: str) -> Any:
-    """Raises `FleetError` if it does not answer, and `InputError` if it refuses."""
+    """Raises `FleetError` if the coordinator does not answer, and `InputError` if it refuses."""
     web = settings.web
     if not settings.token_file.exists():
         raise FleetError(f"{settings.state}: no coordinator has run here")
     headers = {"Authorization": f"Bearer {read_token(settings.token_file)}"}
     try:
-        # Not urllib, which would take the token to a proxy or after a redirect.
+        # Not urllib, which would send the token to a proxy or to a redirect's target.
         with closing(HTTPConnection(web.host, web.port, timeout=60)) as connection:
             connection.request(method, f"/api/{path}", headers=headers)
             response = connection.getresponse()

@@ -1,93 +1,100 @@
-"""Prometheus's text format. A label is never a round's number, so the series stay bounded."""
+"""The coordinator's Prometheus metrics.
+
+No label holds a round's number, so the number of series stays bounded.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
+from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from coordinator.fleet.presence import GatewayPresence
 from coordinator.service import Service
 from coordinator.store.records import Observation
 from coordinator.web.api import SERVICE, status
 
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_OF_A_GATEWAY: list[tuple[str, str, Callable[[GatewayPresence], float]]] = [
-    ("online", "Whether its heartbeats arrive.", lambda it: it.presence.online),
-    ("silent", "Whether it is expected, and is not heard.", lambda it: it.silent),
-    ("problem", "Whether it reports a problem.", lambda it: bool(it.presence.status.problem)),
-    ("release", "The release that it holds, or 0.", lambda it: it.presence.release[1]),
-    ("inference_seconds", "Its time a flow.", lambda it: it.presence.status.inference_us / 1e6),
-    ("flows_total", "Flows that it has scored.", lambda it: it.presence.status.flows),
-    ("incidents_total", "Incidents that it has raised.", lambda it: it.presence.status.incidents),
-    ("bytes_up_total", "Bytes from it in rounds.", lambda it: it.bytes_up),
-    ("bytes_down_total", "Bytes to it in rounds.", lambda it: it.bytes_down),
+_PER_GATEWAY: list[tuple[str, str, Callable[[GatewayPresence], float]]] = [
+    ("online", "Whether heartbeats arrive.", lambda g: g.presence.online),
+    ("silent", "Whether expected heartbeats are missing.", lambda g: g.silent),
+    ("problem", "Whether a problem is reported.", lambda g: bool(g.presence.status.problem)),
+    ("release", "The installed release, or 0.", lambda g: g.presence.release[1]),
+    ("inference_seconds", "Time per flow.", lambda g: g.presence.status.inference_us / 1e6),
+    ("flows_total", "Flows scored.", lambda g: g.presence.status.flows),
+    ("incidents_total", "Incidents raised.", lambda g: g.presence.status.incidents),
+    ("bytes_up_total", "Bytes sent in rounds.", lambda g: g.bytes_up),
+    ("bytes_down_total", "Bytes received in rounds.", lambda g: g.bytes_down),
 ]
+_PER_ROUND = {
+    "seconds": "Duration of the last round.",
+    "participants": "Gateways in the last round's sums.",
+    "bytes_up": "Bytes from gateways in the last round.",
+    "bytes_down": "Bytes to gateways in the last round.",
+}
 
 
 async def handle(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
-    families = chain(_fleet(service), _rounds(service), _gateways(service))
-    text = await asyncio.to_thread("".join, families)
-    return web.Response(body=text.encode(), headers={"Content-Type": _CONTENT_TYPE})
+    body = await asyncio.to_thread(generate_latest, _Collector(request.app[SERVICE]))
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
-def _family(name: str, meaning: str, samples: Mapping[Any, float], *labels: str) -> str:
-    name, kind = f"fedward_{name}", "counter" if name.endswith("_total") else "gauge"
-    lines = [f"# HELP {name} {meaning}", f"# TYPE {name} {kind}"]
-    for values, number in samples.items():
-        pairs = (f'{k}="{v.translate(_ESCAPES)}"' for k, v in zip(labels, values, strict=True))
-        selector = f"{{{','.join(pairs)}}}" if labels else ""
-        lines.append(f"{name}{selector} {float(number)!r}")
-    return "\n".join(lines) + "\n"
+@dataclass
+class _Collector:
+    service: Service
+
+    def collect(self) -> Iterator[Metric]:
+        for families in (_fleet, _rounds, _gateways):
+            yield from families(self.service)
 
 
-def _fleet(service: Service) -> Iterator[str]:
+def _family(name: str, text: str, samples: Mapping[Any, float], *labels: str) -> Metric:
+    """`samples` is keyed by the label's value, or by a tuple unless there is exactly one label."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"fedward_{name}", text, labels=labels)
+    for key, number in samples.items():
+        family.add_metric([key] if len(labels) == 1 else key, number)
+    return family
+
+
+def _fleet(service: Service) -> Iterator[Metric]:
     now = status(service)
     yield _family("paused", "Whether the operator has paused the fleet.", {(): now["paused"]})
-    yield _family("problems", "Parts that are failing.", {(): len(now["problems"])})
-    yield _family("ledger_entries", "The ledger's size.", {(): now["ledger_size"]})
-    releases = {(state,): number or 0 for state, number in now["releases"].items()}
+    yield _family("problems", "Components that are failing.", {(): len(now["problems"])})
+    yield _family("ledger_entries", "Entries in the ledger.", {(): now["ledger_size"]})
+    releases = {state: number or 0 for state, number in now["releases"].items()}
     yield _family("release", "The release in each state, or 0.", releases, "state")
-    refused = {(reason,): count for reason, count in now["refused"].items()}
-    yield _family("refused_messages_total", "Messages that were dropped.", refused, "reason")
+    yield _family("refused_messages_total", "Messages dropped.", now["refused"], "reason")
     for observation in service.database.latest(Observation):
         if drift := observation.drift:
             shifts = drift.features | {"scores": drift.scores, "faithfulness": drift.faithfulness}
-            samples = {(name,): shift for name, shift in shifts.items()}
-            yield _family("drift", "Shift from the release's baseline, 0 to 1.", samples, "of")
-            rate = {(): drift.referral_rate}
-            yield _family("referral_rate", "The share of observed flows referred.", rate)
+            yield _family("drift", "Shift from the release's baseline, 0 to 1.", shifts, "of")
+            yield _family("referral_rate", "Share of flows referred.", {(): drift.referral_rate})
 
 
-def _rounds(service: Service) -> Iterator[str]:
-    latest = service.round_log.latest.items()
-    totals = {(kind, state): count for (kind, state), count in service.round_log.totals.items()}
+def _rounds(service: Service) -> Iterator[Metric]:
+    latest, totals = service.round_log.latest.items(), dict(service.round_log.totals)
     yield _family("rounds_total", "Rounds that have ended.", totals, "kind", "state")
-    for name, meaning in {
-        "seconds": "The length of the last round.",
-        "participants": "Gateways in the last round's sums.",
-        "bytes_up": "Bytes from gateways in the last round.",
-        "bytes_down": "Bytes to gateways in the last round.",
-    }.items():
-        samples = {(kind,): getattr(record, name) for kind, record in latest}
-        yield _family(f"round_{name}", meaning, samples, "kind")
-    stages = {(kind, stage): s for kind, it in latest for stage, s in it.stage_seconds.items()}
-    meaning = "The slowest gateway's time in the last round."
-    yield _family("round_stage_seconds", meaning, stages, "kind", "stage")
+    for name, text in _PER_ROUND.items():
+        samples = {kind: getattr(record, name) for kind, record in latest}
+        yield _family(f"round_{name}", text, samples, "kind")
+    stages = {(kind, stage): s for kind, r in latest for stage, s in r.stage_seconds.items()}
+    text = "The slowest gateway's time per stage in the last round."
+    yield _family("round_stage_seconds", text, stages, "kind", "stage")
 
 
-def _gateways(service: Service) -> Iterator[str]:
-    members = {name: it for name, it in service.presence.members.items() if not it.presence.revoked}
-    for name, meaning, read in _OF_A_GATEWAY:
-        samples = {(gateway,): read(it) for gateway, it in members.items()}
-        yield _family(f"gateway_{name}", meaning, samples, "gateway")
+def _gateways(service: Service) -> Iterator[Metric]:
+    gateways = {name: g for name, g in service.presence.members.items() if not g.presence.revoked}
+    for metric, text, read in _PER_GATEWAY:
+        samples = {name: read(gateway) for name, gateway in gateways.items()}
+        yield _family(f"gateway_{metric}", text, samples, "gateway")
     stages = {
         (name, stage): seconds
-        for name, it in members.items()
-        for stage, seconds in (it.last_round.stage_seconds if it.last_round else {}).items()
+        for name, gateway in gateways.items()
+        if gateway.last_round
+        for stage, seconds in gateway.last_round.stage_seconds.items()
     }
-    meaning = "Its time in its last round."
-    yield _family("gateway_stage_seconds", meaning, stages, "gateway", "stage")
+    text = "Time per stage in the gateway's last round."
+    yield _family("gateway_stage_seconds", text, stages, "gateway", "stage")

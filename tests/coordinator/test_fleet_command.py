@@ -53,7 +53,7 @@ def test_three_commands_give_folders_that_load_and_keep_secrets_private():
         assert path.suffix != ".key" or path.stat().st_mode & 0o077 == 0
 
 
-def test_only_requests_and_certificates_need_to_travel():
+def test_only_requests_and_certificates_need_to_be_copied():
     fleet("request", "far", "--out", "gateway")
     fleet("request", "coordinator", "--out", "host")
     Path("inbox").mkdir()
@@ -124,7 +124,7 @@ def test_a_new_epoch_revokes_the_old_key():
         (["mosquitto", "host,DNS:other"], "neither a host name"),
     ],
 )
-def test_a_slip_gets_one_clear_line(arguments, message):
+def test_a_usage_mistake_gets_one_clear_line(arguments, message):
     with pytest.raises(InputError, match=message):
         fleet(*arguments)
 
@@ -143,9 +143,9 @@ def test_a_key_folder_that_cannot_be_used_says_why():
     assert "certifies another key" in refusal("d")
     (KEYS / "a/private.key").write_bytes(b"")
     assert "private.key: not an intact" in refusal("a")
-    fleet("create", "ward", "--authority", "rival", "--coordinator", "rivals")
-    fleet("revoke", "coordinator", "--authority", "rival")
-    shutil.copy("rival/revocations", "keys/b")
+    fleet("create", "ward", "--authority", "other", "--coordinator", "others")
+    fleet("revoke", "coordinator", "--authority", "other")
+    shutil.copy("other/revocations", "keys/b")
     assert "revocations: the revocation list is not from this fleet" in refusal("b")
 
 
@@ -208,7 +208,7 @@ def test_the_generated_mosquitto_refuses_the_revoked_and_tls_refuses_another_bro
             wait_until(lambda: problem in gateway.problem)  # noqa: B023
 
 
-def test_each_change_of_keys_says_that_mosquitto_needs_it_too(require):
+def test_each_change_of_keys_prints_a_reminder_to_update_mosquitto(require):
     require(find("openssl"), "openssl is not installed")
     fleet("mosquitto", "127.0.0.1")
     for change in ["certify", "keys"], ["revoke", "a"], ["epoch"]:
@@ -240,7 +240,7 @@ def test_the_generated_acl_confines_a_gateway_to_its_own_topics(secured):
     assert heard == {"coordinator": [b"a up/a"], "a": [b"coordinator down/a"]}
 
 
-def test_the_password_never_travels_without_tls():
+def test_the_password_is_never_sent_without_tls():
     (KEYS / "a/broker-ca.crt").touch()
     assert party("a", "mqtt://127.0.0.1")[1].password is None
 

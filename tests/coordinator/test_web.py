@@ -56,7 +56,7 @@ def test_everything_but_health_needs_the_token(fleet, token):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_bad_request_is_told_why(fleet, method, path, body, status, cause):
+def test_a_bad_request_gets_an_error_that_names_the_cause(fleet, method, path, body, status, cause):
     answer = fetch(fleet, method, path, body)
     assert answer[0] == status
     assert cause in answer[1]

@@ -1,5 +1,1 @@
-"""The console: pages for people, behind a login. docs/console.md describes them."""
-
-from coordinator.web.console.site import PATHS, Console
-
-__all__ = ["PATHS", "Console"]
+"""The web console: one module per page, behind a login."""

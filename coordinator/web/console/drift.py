@@ -1,4 +1,4 @@
-"""The drift page: the latest observation against its baseline, and those before it."""
+"""The drift page: recent observations, compared with their baselines."""
 
 from typing import Any
 
@@ -17,13 +17,13 @@ def show(service: Service, _: Struct) -> dict[str, Any]:
     measured = [it for it in observed if it.drift]
     found = [it.drift for it in measured if it.drift]
     shifts = {
-        "Furthest feature": [max(it.features.values()) for it in found],
+        "Most shifted feature": [max(it.features.values()) for it in found],
         "Scores": [it.scores for it in found],
         "Faithfulness": [it.faithfulness for it in found],
     }
     flagged = {
         name: [it.actions[action] / it.rows for it in observed]
-        for name, action in (("Alerts", "intrusion"), ("In doubt", "refer"))
+        for name, action in (("Alerts", "intrusion"), ("Referrals", "refer"))
     }
     return {
         "observed": observed,

@@ -14,7 +14,7 @@ from edge_sdk.incidents.wording import wording
 _HISTOGRAMS, _FEATURES = 30, 12
 
 
-class ExplanationsQuery(Struct):
+class TimeQuery(Struct):
     at: float | None = None
 
 
@@ -26,15 +26,15 @@ class _Histogram(NamedTuple):
 
     @property
     def alerts(self) -> int:
-        return sum(places[0] for places in self.ranks.values())
+        return sum(counts[0] for counts in self.ranks.values())
 
     @property
     def leader(self) -> str:
         return max(self.ranks, key=lambda name: self.ranks[name][0])
 
 
-def show(service: Service, view: ExplanationsQuery) -> dict[str, Any]:
-    every = [
+def show(service: Service, view: TimeQuery) -> dict[str, Any]:
+    histograms = [
         _Histogram(it.time, f"Traffic under release {it.release}", it.ranks, it.faithfulness)
         for it in service.database.latest(Observation, _HISTOGRAMS)
     ] + [
@@ -47,15 +47,15 @@ def show(service: Service, view: ExplanationsQuery) -> dict[str, Any]:
         for it in service.database.latest(ReleaseRecord, _HISTOGRAMS)
         if it.number == it.model_of and it.state in ("live", "retired")
     ]
-    latest = sorted((it for it in every if it.alerts), key=lambda it: -it.time)[:_HISTOGRAMS]
+    latest = sorted((it for it in histograms if it.alerts), key=lambda it: -it.time)[:_HISTOGRAMS]
     if not latest:
         return {"histograms": [], "figures": {}}
     shown = next((it for it in latest if it.time == view.at), None)
     ranks: Ranks = {}
     for histogram in [shown] if shown else latest:
-        for name, places in histogram.ranks.items():
+        for name, counts in histogram.ranks.items():
             heading = wording(name).heading
-            ranks[heading] = np.add(ranks.get(heading, 0), places).tolist()
+            ranks[heading] = np.add(ranks.get(heading, 0), counts).tolist()
     figures = {
         "ranks": charts.rank_histogram(ranks, features=_FEATURES),
         "history": _history(latest[::-1]),
@@ -65,7 +65,7 @@ def show(service: Service, view: ExplanationsQuery) -> dict[str, Any]:
 
 def _history(histograms: list[_Histogram]) -> charts.Figure:
     shares = [
-        Counter({name: sum(places) / it.alerts for name, places in it.ranks.items()})
+        Counter({name: sum(counts) / it.alerts for name, counts in it.ranks.items()})
         for it in histograms
     ]
     commonest = sum(shares, Counter[str]()).most_common(_FEATURES)

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from coordinator.fleet.presence import GatewayPresence
 from coordinator.service import Service
-from coordinator.web.console.paging import page_of
+from coordinator.web.console.rendering import page_of
 
-# The most pressing first.
+# The style of each health state, most urgent first.
 _TONES = {
     "silent": "bad",
     "problem": "bad",
@@ -53,7 +53,7 @@ class _GatewayRow(NamedTuple):
 
 
 def show(service: Service, view: FleetQuery) -> dict[str, Any]:
-    rows = [_row(name, member) for name, member in sorted(service.presence.members.items())]
+    rows = [_row(name, gateway) for name, gateway in sorted(service.presence.members.items())]
     active = [row for row in rows if row.health != "revoked"]
     online = [row for row in active if row.health not in ("silent", "not yet heard")]
     latencies = [row.latency_us for row in online if row.latency_us]
@@ -81,17 +81,21 @@ def show(service: Service, view: FleetQuery) -> dict[str, Any]:
     }
 
 
-def _row(name: str, member: GatewayPresence) -> _GatewayRow:
-    presence, status, part = member.presence, member.presence.status, member.last_round
+def _row(name: str, gateway: GatewayPresence) -> _GatewayRow:
+    presence, status, last_round = gateway.presence, gateway.presence.status, gateway.last_round
     if presence.revoked:
         health = "revoked"
     elif not presence.online:
-        health = "silent" if member.silent else "not yet heard"
+        health = "silent" if gateway.silent else "not yet heard"
     elif status.problem:
         health = "problem"
     else:
-        health = "updating" if member.is_behind else "healthy"
-    left_out = f"Left out of its last round: {part.left_out}" if part and part.left_out else ""
+        health = "updating" if gateway.is_behind else "healthy"
+    left_out = (
+        f"Left out of its last round: {last_round.left_out}"
+        if last_round and last_round.left_out
+        else ""
+    )
     return _GatewayRow(
         name,
         health,
@@ -101,7 +105,7 @@ def _row(name: str, member: GatewayPresence) -> _GatewayRow:
         status.flows,
         status.incidents,
         status.inference_us,
-        sum(part.stage_seconds.values()) if part else 0,
-        member.bytes_up,
-        member.bytes_down,
+        sum(last_round.stage_seconds.values()) if last_round else 0,
+        gateway.bytes_up,
+        gateway.bytes_down,
     )

@@ -1,4 +1,4 @@
-"""The ledger page: its entries in words, newest first."""
+"""The ledger page: a description of each entry, newest first."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple
@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from coordinator.service import Service
 from coordinator.store.ledger import Enrolment, Entry, PolicyEntry, Revocation, RoundEntry, Weights
-from coordinator.web.console.paging import PAGE_ROWS
+from coordinator.web.console.rendering import PAGE_ROWS
 from edge_sdk.protocol.messages import Terms
 from edge_sdk.text import counted
 
@@ -41,7 +41,7 @@ def show(service: Service, view: LedgerQuery) -> dict[str, Any]:
                 datetime.fromisoformat(entry.time).timestamp(),
                 str(entry.__struct_config__.tag),
                 entry.by if isinstance(entry, PolicyEntry) else "",
-                *_in_words(entry),
+                *_describe(entry),
             )
             for position, entry in found[:PAGE_ROWS]
         ],
@@ -50,8 +50,8 @@ def show(service: Service, view: LedgerQuery) -> dict[str, Any]:
     }
 
 
-def _in_words(entry: Entry) -> tuple[str, str]:
-    """What happened, and the digest that pins it down."""
+def _describe(entry: Entry) -> tuple[str, str]:
+    """A description of the entry, and the digest that it records."""
     match entry:
         case Enrolment(certificate):
             what = f"the key of {certificate.role} {certificate.name} was admitted"
@@ -69,5 +69,5 @@ def _in_words(entry: Entry) -> tuple[str, str]:
             return change, ""
         case Terms(rho, referrals):
             costs = f"gateways count a miss as {rho:g} false alarms"
-            return f"{costs}, and refer at most {referrals:,} a day", ""
+            return f"{costs}, and refer at most {referrals:,} per day", ""
     return f"release {entry.number} was published", entry.sha256

@@ -1,4 +1,4 @@
-"""The policy page: what another ratio of costs or referral budget would do, and applying them."""
+"""The policy page: previews and applies a cost ratio and a referral budget."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -13,16 +13,16 @@ from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.errors import InputError
 
-MOST_BUDGET = 10_000
+_MAX_BUDGET = 10_000
 _DAYS = 7
 _RHO = "\N{GREEK SMALL LETTER RHO}"
 
 _Rho = Annotated[float, Meta(ge=0.01, le=1000)]
-_Budget = Annotated[int, Meta(ge=0, le=MOST_BUDGET)]
+_Budget = Annotated[int, Meta(ge=0, le=_MAX_BUDGET)]
 
 
 class PolicyQuery(Struct):
-    """Those left out are the ones in force."""
+    """A value that is left out defaults to the current one."""
 
     rho: _Rho | None = None
     budget: _Budget | None = None
@@ -34,7 +34,7 @@ class PolicyForm(Struct):
 
 
 class _PolicyEffect(NamedTuple):
-    """For each 1,000 held-out rows."""
+    """Per 1,000 held-out rows."""
 
     cost: float
     referrals: float
@@ -49,26 +49,26 @@ def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
     figures, outcomes, loads = {}, None, None
     if live:
         sweep = {*np.linspace(1, max(10, 1.5 * chosen.rho), 46).tolist(), now.rho, chosen.rho}
-        at = {rho: _outcome(live.evaluation, _with(costs, rho)) for rho in sorted(sweep)}
+        at = {rho: _effect(live.evaluation, _with_rho(costs, rho)) for rho in sorted(sweep)}
         outcomes, x = (at[now.rho], at[chosen.rho]), _RHO
         figures["cost"] = charts.choice({k: it.cost for k, it in at.items()}, chosen.rho, x=x)
         referrals = {k: it.referrals for k, it in at.items()}
         figures["referrals"] = charts.choice(referrals, chosen.rho, x=x)
-    most = max(20, 2 * now.budget, 2 * chosen.budget)
-    if days := service.cases.referral_days(_DAYS, most):
-        budgets = {*range(0, most + 1, most // 20), now.budget, chosen.budget}
-        # Cases inside the budget, and the cost of those outside it, on the mean day.
+    largest = max(20, 2 * now.budget, 2 * chosen.budget)
+    if days := service.cases.referral_days(_DAYS, largest):
+        budgets = {*range(0, largest + 1, largest // 20), now.budget, chosen.budget}
+        # Cases inside the budget, and the cost of those outside it, averaged over days.
         load = {
             n: np.mean([(len(top[:n]), max(cost - sum(top[:n]), 0)) for cost, top in days], axis=0)
             for n in sorted(budgets)
         }
-        loads, x = (load[now.budget], load[chosen.budget]), "Budget, in cases a day"
+        loads, x = (load[now.budget], load[chosen.budget]), "Budget, in cases per day"
         figures["inside"] = charts.choice({n: it[0] for n, it in load.items()}, chosen.budget, x=x)
         figures["outside"] = charts.choice({n: it[1] for n, it in load.items()}, chosen.budget, x=x)
     return {
         "now": now,
         "chosen": chosen,
-        "most_budget": MOST_BUDGET,
+        "most_budget": _MAX_BUDGET,
         "live": live,
         "outcomes": outcomes,
         "loads": loads,
@@ -78,18 +78,18 @@ def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
 
 
 def apply(service: Service, form: PolicyForm, user: str) -> str:
-    costs = _with(service.policy.controls.costs, form.rho)
+    costs = _with_rho(service.policy.controls.costs, form.rho)
     if costs.miss > 1e6:
         raise InputError(f"at {_RHO} = {form.rho:g}, a miss would cost more than 1,000,000")
     service.policy.set_costs_and_budget(costs, form.budget, by=user)
     return f"In force: {_RHO} = {form.rho:g}, and a budget of {form.budget:,} a day."
 
 
-def _with(costs: Costs, rho: float) -> Costs:
+def _with_rho(costs: Costs, rho: float) -> Costs:
     return replace(costs, miss=rho * costs.false_alarm)
 
 
-def _outcome(evaluation: HeldOutEvaluation, costs: Costs) -> _PolicyEffect:
+def _effect(evaluation: HeldOutEvaluation, costs: Costs) -> _PolicyEffect:
     p = evaluation.calibration.probability(LOGITS)
     benign, attack = outputs = np.array(evaluation.outputs)
     actions, thousands = costs.decide(p), max(outputs.sum(), 1) / 1000

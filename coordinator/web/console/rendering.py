@@ -1,11 +1,12 @@
-"""Pages and their files, under a policy that lets a browser load and run nothing else."""
+"""Renders the console's pages and serves their assets, under a Content Security Policy."""
 
 import asyncio
 import gzip
 import re
 from functools import cache
 from hashlib import sha256
-from importlib.resources import files
+from math import ceil
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -16,7 +17,7 @@ from edge_sdk.text import format_number, format_seconds, format_utc
 ASSETS = ("icon.svg", "fedward.css", "console.css", "console.js", "charts.js", "plotly.js")
 _TYPES = {"svg": "image/svg+xml", "css": "text/css", "js": "text/javascript"}
 
-# The hash is that of no text: Plotly adds an empty <style>, and fills it by script.
+# The hash is that of the empty string: Plotly adds an empty <style>, and fills it by script.
 _POLICY = (
     "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data:;"
     " style-src 'self' 'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU=';"
@@ -31,6 +32,8 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 
+PAGE_ROWS = 50
+
 
 def page(template: str, status: int = 200, /, **values: object) -> web.Response:
     text = _PAGES.get_template(template).render(values, map_styles=_map_styles)
@@ -42,43 +45,39 @@ def redirect(path: str) -> web.Response:
 
 
 async def asset(request: web.Request) -> web.Response:
-    """A browser may keep one for good, since its address changes with its content."""
+    """Serve a static file. It may be cached indefinitely, since its URL includes its hash."""
     name = request.path.rpartition("/")[2]
-    packed = "gzip" in request.headers.get("Accept-Encoding", "")
+    compress = "gzip" in request.headers.get("Accept-Encoding", "")
     headers = {"Cache-Control": "max-age=31536000, immutable", "Vary": "Accept-Encoding"}
     return web.Response(
-        body=await asyncio.to_thread(_packed if packed else _content, name),
+        body=await asyncio.to_thread(_body, name, compress),
         content_type=_TYPES[name.rpartition(".")[2]],
         charset="utf-8",
-        headers=_HEADERS | headers | ({"Content-Encoding": "gzip"} if packed else {}),
+        headers=_HEADERS | headers | ({"Content-Encoding": "gzip"} if compress else {}),
     )
 
 
 @cache
-def _address(name: str) -> str:
-    return f"/static/{name}?{sha256(_content(name)).hexdigest()[:12]}"
+def _asset_url(name: str) -> str:
+    return f"/static/{name}?{sha256(charts.static(name).encode()).hexdigest()[:12]}"
 
 
 @cache
-def _packed(name: str) -> bytes:
-    return gzip.compress(_content(name), 1)
-
-
-def _content(name: str) -> bytes:
-    static = files("coordinator.render") / "static" / name
-    return charts.scripts()[0].encode() if name == "plotly.js" else static.read_bytes()
+def _body(name: str, compress: bool) -> bytes:
+    content = charts.static(name).encode()
+    return gzip.compress(content, 1) if compress else content
 
 
 @cache
 def _map_styles() -> list[str]:
     """Plotly adds inline styles for maps, which would be refused, unless these ids are taken."""
-    return re.findall(r'getElementById\("([0-9a-f]{64})"\)', charts.scripts()[0])
+    return re.findall(r'getElementById\("([0-9a-f]{64})"\)', charts.static("plotly.js"))
 
 
 def _when(seconds: float) -> str:
     try:
         return f"{format_utc(seconds)} UTC"
-    except (OverflowError, ValueError, OSError):  # a sensor's clock can say anything
+    except (OverflowError, ValueError, OSError):  # a sensor's timestamp can be out of range
         return "unknown"
 
 
@@ -90,7 +89,7 @@ _PAGES = templates.environment(
     "coordinator.web.console",
     {
         "ago": lambda seconds: f"{format_seconds(round(seconds))} ago",
-        "asset": _address,
+        "asset": _asset_url,
         "capital": _capital,
         "feature": lambda name: wording.wording(name).heading,
         "figure": charts.to_json,
@@ -100,3 +99,20 @@ _PAGES = templates.environment(
         "when": _when,
     },
 )
+
+
+class Page(NamedTuple):
+    """Page `number` of `pages` holds rows `start` to `end`, exclusive, out of `rows`."""
+
+    number: int
+    pages: int
+    start: int
+    end: int
+    rows: int
+
+
+def page_of(rows: int, asked: int) -> Page:
+    """The nearest page that exists, since a list may have shrunk after a link to it was made."""
+    pages = max(ceil(rows / PAGE_ROWS), 1)
+    number = min(max(asked, 1), pages)
+    return Page(number, pages, (number - 1) * PAGE_ROWS, min(number * PAGE_ROWS, rows), rows)

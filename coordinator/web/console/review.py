@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from coordinator.review.cases import Answer
 from coordinator.service import Service
-from coordinator.web.console.paging import PAGE_ROWS, page_of
+from coordinator.web.console.rendering import PAGE_ROWS, page_of
 from edge_sdk.incidents.answers import QUIET_DAYS
 
 
@@ -16,11 +16,11 @@ class ReviewQuery(Struct):
     page: int = 1
 
 
-class Which(Struct):
+class CaseQuery(Struct):
     case: int
 
 
-class Reply(Which):
+class AnswerForm(CaseQuery):
     verdict: Literal["attack", "benign", "allow"]
     class_: str = field(default="", name="class")
     until: date | None = None
@@ -34,7 +34,7 @@ def show(service: Service, view: ReviewQuery) -> dict[str, Any]:
     return {"counts": counts, "page": page, "cases": cases}
 
 
-def show_case(service: Service, view: Which) -> dict[str, Any]:
+def show_case(service: Service, view: CaseQuery) -> dict[str, Any]:
     case = service.cases.get(view.case)
     return {
         "case": case,
@@ -44,7 +44,7 @@ def show_case(service: Service, view: Which) -> dict[str, Any]:
     }
 
 
-def answer(service: Service, form: Reply, user: str) -> str:
+def answer(service: Service, form: AnswerForm, user: str) -> str:
     class_ = form.class_ if form.verdict == "attack" else ""
     case = service.cases.answer(
         form.case, Answer(form.verdict, user, class_, form.until, form.note)
@@ -52,5 +52,5 @@ def answer(service: Service, form: Reply, user: str) -> str:
     return f"Case {case.id} is answered: {case.answer}."
 
 
-def undo(service: Service, form: Which, user: str) -> str:
+def undo(service: Service, form: CaseQuery, user: str) -> str:
     return f"Case {service.cases.undo(form.case, user).id} is waiting again."

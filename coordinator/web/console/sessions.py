@@ -1,4 +1,4 @@
-"""Who is logged in. Sessions are held in memory, so a restart logs everyone out."""
+"""Login sessions. They are held in memory, so a restart logs everyone out."""
 
 import secrets
 import time
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 LIFETIME_S = 12 * 3600
-_MOST = 1000
+_MAX_SESSIONS = 1000
 
 
 class FlashMessage(NamedTuple):
@@ -36,11 +36,11 @@ class Sessions:
         return session if session and time.time() < session.ends_at else None
 
     def begin(self, user: str, request: web.Request, response: web.StreamResponse) -> None:
-        if len(self._open) >= _MOST:
+        if len(self._open) >= _MAX_SESSIONS:
             del self._open[next(iter(self._open))]
         key = secrets.token_urlsafe(32)
         self._open[key] = Session(user, time.time() + LIFETIME_S)
-        # Behind a proxy that ends TLS, only the browser can tell that it is in use.
+        # Behind a proxy that terminates TLS, only the Origin header shows that TLS is in use.
         secure = request.headers.get("Origin", "").startswith("https:")
         response.set_cookie(self._cookie, key, httponly=True, samesite="Strict", secure=secure)
 
@@ -50,7 +50,7 @@ class Sessions:
 
 
 def is_same_origin(request: web.Request) -> bool:
-    """Whether one of the console's own pages sent it. SameSite alone would trust other ports."""
+    """Whether a console page sent the request. SameSite alone would trust other ports."""
     if site := request.headers.get("Sec-Fetch-Site"):
         return site == "same-origin"
     # Over plain HTTP, browsers send that header only to loopback.

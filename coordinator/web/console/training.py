@@ -25,7 +25,7 @@ def show(service: Service, _: Struct) -> dict[str, Any]:
     rounds = state.latest(RoundRecord, KEPT_ROUNDS)
     steps = [it for it in reversed(rounds) if it.step is not None and it.state == "finished"]
     run = steps[-1].run if steps else None
-    live, on_trial = state.release("live"), state.release("canary")
+    live, canary = state.release("live"), state.release("canary")
     listed = [*state.latest(ReleaseRecord, KEPT_MODELS), *filter(None, [live])]
     releases = list({it.number: it for it in listed}.values())
     return {
@@ -37,9 +37,7 @@ def show(service: Service, _: Struct) -> dict[str, Any]:
         "fallbacks": {
             it.number
             for it in releases
-            if live
-            and it.state in ("live", "retired")
-            and (on_trial or it.model_of != live.model_of)
+            if live and it.state in ("live", "retired") and (canary or it.model_of != live.model_of)
         },
         "rounds": rounds[:_LISTED_ROUNDS],
     }

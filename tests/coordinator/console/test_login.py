@@ -1,6 +1,7 @@
 import time
 
-from coordinator.web.console import PATHS, sessions
+from coordinator.web.console import sessions
+from coordinator.web.console.routes import PATHS
 from tests.consoles import Client
 from tests.gateways import until
 

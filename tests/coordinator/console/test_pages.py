@@ -18,7 +18,7 @@ from tests.consoles import Client
 from tests.gateways import until
 
 
-def test_a_new_fleets_pages_say_what_is_to_come(client):
+def test_every_page_of_a_new_fleet_has_an_empty_state(client):
     for path, text in {
         "/": "No gateway is enrolled",
         "/review": "Nothing is waiting",

@@ -1,4 +1,4 @@
-"""The console's paths. Only the login and the static files are served without a session."""
+"""The console's routes. Only the login and the static files are served without a session."""
 
 import asyncio
 import sqlite3
@@ -12,12 +12,13 @@ from aiohttp import web
 from msgspec import Struct
 
 from coordinator.service import Service
+from coordinator.web.api import is_token
 from coordinator.web.console import drift, explanations, fleet, ledger, policy, review, training
 from coordinator.web.console.rendering import ASSETS, asset, page, redirect
 from coordinator.web.console.sessions import FlashMessage, Session, Sessions, is_same_origin
 from edge_sdk.errors import FedwardError, InputError
 
-_LONGEST_NAME = 64
+_MAX_NAME_LENGTH = 64
 
 
 class _PageRoute(NamedTuple):
@@ -27,28 +28,26 @@ class _PageRoute(NamedTuple):
 
 
 class _Action(NamedTuple):
-    """`do` takes the form and the user's name, and says what it did. The page `then` follows."""
+    """`run` takes the form and the user's name, and returns the message to show on `next_page`."""
 
     form: type[Struct]
-    do: Callable[[Service, Any, str], str]
-    then: str
+    run: Callable[[Service, Any, str], str]
+    next_page: str
 
 
 _PAGES = {
     "/": _PageRoute("fleet.html", fleet.FleetQuery, fleet.show),
     "/review": _PageRoute("review.html", review.ReviewQuery, review.show),
-    "/review/case": _PageRoute("case.html", review.Which, review.show_case),
+    "/review/case": _PageRoute("case.html", review.CaseQuery, review.show_case),
     "/training": _PageRoute("training.html", Struct, training.show),
-    "/explanations": _PageRoute(
-        "explanations.html", explanations.ExplanationsQuery, explanations.show
-    ),
+    "/explanations": _PageRoute("explanations.html", explanations.TimeQuery, explanations.show),
     "/drift": _PageRoute("drift.html", Struct, drift.show),
     "/policy": _PageRoute("policy.html", policy.PolicyQuery, policy.show),
     "/ledger": _PageRoute("ledger.html", ledger.LedgerQuery, ledger.show),
 }
 _ACTIONS = {
-    "/review/answer": _Action(review.Reply, review.answer, "/review"),
-    "/review/undo": _Action(review.Which, review.undo, "/review"),
+    "/review/answer": _Action(review.AnswerForm, review.answer, "/review"),
+    "/review/undo": _Action(review.CaseQuery, review.undo, "/review"),
     "/training/start": _Action(Struct, training.start, "/training"),
     "/training/pause": _Action(training.SwitchForm, training.pause, "/training"),
     "/training/approval": _Action(training.SwitchForm, training.require_approval, "/training"),
@@ -59,43 +58,36 @@ _ACTIONS = {
 _STATIC = [f"/static/{name}" for name in ASSETS]
 
 PATHS = frozenset({*_PAGES, *_ACTIONS, *_STATIC, "/login", "/logout"})
-"""The console guards these itself. Its cookie opens no other path."""
+"""These need a console session instead of the token. A session gives access to no other path."""
 
 
 class Console:
-    """One coordinator's console.
+    """One coordinator's console. With `synthetic`, every page has a notice about the data."""
 
-    Args:
-        is_token: Whether a text is the coordinator's token.
-        synthetic: Every page says that the fleet's traffic is made up.
-    """
-
-    def __init__(
-        self, service: Service, is_token: Callable[[str], bool], *, synthetic: bool
-    ) -> None:
-        self._service, self._is_token, self._synthetic = service, is_token, synthetic
+    def __init__(self, service: Service, *, synthetic: bool) -> None:
+        self._service, self._synthetic = service, synthetic
         self._sessions = Sessions(service.identity.fleet, service.settings.web.port)
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            *(web.get(path, partial(self._show, it)) for path, it in _PAGES.items()),
-            *(web.post(path, partial(self._act, it)) for path, it in _ACTIONS.items()),
+            *(web.get(path, partial(self._show, route)) for path, route in _PAGES.items()),
+            *(web.post(path, partial(self._act, route)) for path, route in _ACTIONS.items()),
             *(web.get(path, asset) for path in _STATIC),
-            web.get("/login", self._ask_who),
+            web.get("/login", self._show_login),
             web.post("/login", self._log_in),
             web.post("/logout", self._log_out),
         ]
 
-    async def _ask_who(self, _: web.Request) -> web.Response:
+    async def _show_login(self, _: web.Request) -> web.Response:
         return self._login_page()
 
     async def _log_in(self, request: web.Request) -> web.Response:
         form = await _form(request)
         name = " ".join(form.get("name", "").split())
-        if not self._is_token(form.get("token", "").strip()):
+        if not is_token(self._service, form.get("token", "").strip()):
             return self._login_page(403, name, "That is not this coordinator's token.")
-        if not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
-            return self._login_page(400, "", f"Give a name of up to {_LONGEST_NAME} characters.")
+        if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
+            return self._login_page(400, "", f"Give a name of up to {_MAX_NAME_LENGTH} characters.")
         self._sessions.begin(name, request, response := redirect("/"))
         return response
 
@@ -104,16 +96,16 @@ class Console:
         self._sessions.end(request, response := redirect("/login"))
         return response
 
-    async def _show(self, it: _PageRoute, request: web.Request) -> web.Response:
+    async def _show(self, route: _PageRoute, request: web.Request) -> web.Response:
         if not (session := self._sessions.find(request)):
             return redirect("/login")
-        return await asyncio.to_thread(self._render, it, request, session)
+        return await asyncio.to_thread(self._render, route, request, session)
 
-    def _render(self, it: _PageRoute, request: web.Request, session: Session) -> web.Response:
+    def _render(self, route: _PageRoute, request: web.Request, session: Session) -> web.Response:
         service, message = self._service, None
-        if "Fedward-Refresh" not in request.headers:  # another tab must not take this one's message
+        if "Fedward-Refresh" not in request.headers:  # a refresh must not use up the message
             message, session.message = session.message, None
-        around = {
+        common = {
             "url": request.rel_url,
             "user": session.user,
             "message": message,
@@ -123,31 +115,31 @@ class Console:
             "waiting": service.cases.waiting(),
         }
         try:
-            view = _parse(request.query, it.query)
-            return page(it.template, view=view, **around, **it.show(service, view))
+            view = _parse(request.query, route.query)
+            return page(route.template, view=view, **common, **route.show(service, view))
         except InputError as error:
-            return page("problem.html", 404, problem=str(error), **around)
+            return page("problem.html", 404, problem=str(error), **common)
 
-    async def _act(self, it: _Action, request: web.Request) -> web.Response:
+    async def _act(self, route: _Action, request: web.Request) -> web.Response:
         fields = await _form(request)
         if not (session := self._sessions.find(request)):
             return redirect("/login")
         try:
             done = await asyncio.to_thread(
-                it.do, self._service, _parse(fields, it.form), session.user
+                route.run, self._service, _parse(fields, route.form), session.user
             )
             session.message = FlashMessage("good", done)
         except (FedwardError, sqlite3.Error) as error:
             session.message = FlashMessage("bad", f"That was not done: {error}.")
-        return redirect(it.then)
+        return redirect(route.next_page)
 
     def _login_page(self, status: int = 200, name: str = "", problem: str = "") -> web.Response:
-        always = {"longest": _LONGEST_NAME, "synthetic": self._synthetic}
-        return page("login.html", status, name=name, problem=problem, **always)
+        common = {"longest": _MAX_NAME_LENGTH, "synthetic": self._synthetic}
+        return page("login.html", status, name=name, problem=problem, **common)
 
 
 async def _form(request: web.Request) -> dict[str, str]:
-    """Every POST begins here, so that none is obeyed from another site's page."""
+    """Every POST reads its form here, so that every cross-origin POST is refused."""
     if not is_same_origin(request):
         raise web.HTTPForbidden(text="only the console's own pages may send this")
     return dict(parse_qsl((await request.read()).decode(errors="replace")))
