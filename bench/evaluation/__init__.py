@@ -1,1 +1,1 @@
-"""`fedward evaluate`: studies, the runs that they need, and their report."""
+"""`fedward evaluate`: the studies, their experiments, and their report."""

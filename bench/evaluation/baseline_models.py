@@ -1,4 +1,4 @@
-"""Other people's detectors, untuned, on the pooled training rows and the same features."""
+"""Standard classifiers, untuned, trained on the pooled rows with the same features."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ CLASSIC = ("decision tree", "SVM", "random forest", "LightGBM")
 NETWORKS = ("CNN", "LSTM")
 
 SVM_ROWS = 10_000  # a kernel's cost grows with the square of the rows
-_SCHEDULE = ((600, 3e-3), (200, 5e-4))  # a network's steps, and their rate
+_SCHEDULE = ((600, 3e-3), (200, 5e-4))  # (steps, learning rate) for the networks
 
 
 def predict(name: str, data: Dataset, seed: int) -> Predictions:
@@ -29,11 +29,11 @@ def predict(name: str, data: Dataset, seed: int) -> Predictions:
     return Predictions.of(0.5 + 0.5 * np.tanh(np.floor(100 * odds.astype(float)) / 200), classes)
 
 
-Guesses = tuple[NDArray[Any], NDArray[Any]]
+_Outputs = tuple[NDArray[Any], NDArray[Any]]
 """For each test row, the log-odds of an attack and the likeliest class of attack."""
 
 
-def _trees(name: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> Guesses:
+def _trees(name: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> _Outputs:
     from lightgbm import LGBMClassifier
     from sklearn.ensemble import RandomForestClassifier
     from sklearn.tree import DecisionTreeClassifier
@@ -50,12 +50,12 @@ def _trees(name: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> Gue
     return odds, shares[:, 1:].argmax(1) + 1
 
 
-def _svm(_: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> Guesses:
+def _svm(_: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> _Outputs:
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import OneHotEncoder, StandardScaler
     from sklearn.svm import SVC
 
-    # Attacks and benign rows in turn come first, so that the rarer side is never left out.
+    # Always include one attack and one benign row, so that the rarer kind is never left out.
     shuffled = np.random.default_rng(seed).permutation(len(labels))
     firsts = np.unique(labels[shuffled] > 0, return_index=True)[1]
     chosen = np.union1d(shuffled[firsts], shuffled[:SVM_ROWS])
@@ -69,13 +69,13 @@ def _svm(_: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> Guesses:
     if names.size:
         coder = OneHotEncoder(max_categories=16, handle_unknown="ignore", sparse_output=False)
         inputs = np.hstack([inputs, coder.fit(names[:count]).transform(names)])
-    known, unknown, attack = inputs[:count], inputs[count:], labels > 0
+    training, test, attack = inputs[:count], inputs[count:], labels > 0
 
-    margins = SVC(C=10).fit(known, attack).decision_function(inputs)[:, None]
+    margins = SVC(C=10).fit(training, attack).decision_function(inputs)[:, None]
     odds = LogisticRegression().fit(margins[:count], attack).decision_function(margins[count:])
     if len(kinds := np.unique(labels[attack])) == 1:
         return odds, kinds
-    return odds, SVC(C=10).fit(known[attack], labels[attack]).predict(unknown)
+    return odds, SVC(C=10).fit(training[attack], labels[attack]).predict(test)
 
 
 def _columns(data: Dataset, part: Split) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -85,7 +85,7 @@ def _columns(data: Dataset, part: Split) -> tuple[NDArray[Any], NDArray[Any]]:
     return numbers.clip(-limit, limit).astype(np.float32), names
 
 
-def _network(name: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> Guesses:
+def _network(name: str, data: Dataset, labels: NDArray[np.intp], seed: int) -> _Outputs:
     """One half of `cnn-lstm`, reading a row's features as a sequence, in floats."""
     from edge_sdk.models.recurrent import Recurrent
 

@@ -1,4 +1,4 @@
-"""A known table as canonical flow columns: what a gateway's sensor would have given."""
+"""Maps a known table's columns to the canonical flow columns that a gateway's sensor gives."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -28,7 +28,7 @@ _MAPPINGS = msgspec.toml.decode(
 
 
 def canonical_columns(data: Dataset) -> tuple[str, ...]:
-    """Those that the data can give. A table of an unknown layout gives none."""
+    """The canonical columns that the data provides. An unknown layout provides none."""
     return tuple(_batch(data.layout, data.test.take(np.arange(0))))
 
 

@@ -1,4 +1,4 @@
-"""Figures with their uncertainty: from the choice of seed, and from the choice of test rows."""
+"""Metrics with their uncertainty, over seeds and over resamples of the test rows."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ class Estimate(Struct, frozen=True, omit_defaults=True):
 
     Attributes:
         sd: Between seeds, where there are several.
-        interval: 95%, of the mean, as the test rows are resampled.
+        interval: The mean's 95% interval, from a bootstrap over the test rows.
     """
 
     mean: float
@@ -38,8 +38,8 @@ class Estimate(Struct, frozen=True, omit_defaults=True):
         return cls(fmean(numbers), stdev(numbers) if len(numbers) > 1 else None, interval)
 
 
-class Judge:
-    """Sets predictions against a data set's test rows."""
+class Evaluator:
+    """Compares predictions with the labels of a data set's test rows."""
 
     def __init__(self, data: Dataset) -> None:
         self.classes = all_classes(data.classes, data.test.labels)
@@ -52,7 +52,7 @@ class Judge:
         return next(self._figures(predictions, [np.ones(len(self.truth))]))
 
     def estimates(self, seeds: Sequence[Predictions], *names: str) -> dict[str, Estimate]:
-        """The named figures, or else all. Every learner meets the same resamples."""
+        """The named metrics, or else all. Every learner is scored on the same resamples."""
         figures = list(map(self.figures, seeds))
         resampled = [list(self._figures(predictions, self._resamples())) for predictions in seeds]
         estimates = {}
@@ -63,7 +63,7 @@ class Judge:
         return estimates
 
     def cost(self, predictions: Predictions, weights: Any = None) -> float:
-        """A row, where each counts for its weight."""
+        """The mean cost per row, optionally weighted."""
         weights = 1.0 if weights is None else weights * len(weights) / (weights.sum() or 1)
         return Costs().mean(predictions.p, weights * ~self.attack, weights * self.attack)
 
@@ -101,17 +101,17 @@ class Judge:
 
 
 def by_class(confusion: NDArray[Any]) -> dict[str, NDArray[np.float64]]:
-    """For each class, how well it is named, and the share of it that is called any attack."""
-    right, true, said = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+    """Per class: precision, recall, F1, and the share that is predicted as any attack."""
+    correct, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     return {
-        "precision": right / said.clip(1),
-        "recall": right / true.clip(1),
-        "f1": 2 * right / (true + said).clip(1),
+        "precision": correct / predicted.clip(1),
+        "recall": correct / true.clip(1),
+        "f1": 2 * correct / (true + predicted).clip(1),
         "called_attack": confusion[:, 1:].sum(1) / true.clip(1),
     }
 
 
-def at_most(share: float, rows: int) -> float:
-    """The top of Wilson's 95% interval. A bootstrap of no false alarms would promise none."""
+def wilson_upper_bound(share: float, rows: int) -> float:
+    """The top of Wilson's 95% interval. With no false alarms, a bootstrap would give 0."""
     spread = _Z * math.sqrt(share * (1 - share) / rows + (_Z / (2 * rows)) ** 2)
     return (share + _Z**2 / (2 * rows) + spread) / (1 + _Z**2 / rows)

@@ -1,4 +1,4 @@
-"""Hands runs to an executor, and keeps each result on disk so that none is worked out twice."""
+"""Runs experiments in local processes or on a Dask cluster, and caches their results on disk."""
 
 import hashlib
 import logging
@@ -17,38 +17,38 @@ import msgspec
 from tqdm import tqdm
 
 from bench.evaluation.experiments import Experiment, ExperimentResult
-from bench.evaluation.learners import perform
+from bench.evaluation.learners import run_experiment
 from edge_sdk.cli import needs_extra
 from edge_sdk.errors import FedwardError
+from edge_sdk.storage import write_atomically
 
 _FORMAT = 1  # part of each file's name, so that a result in another format is never opened
 
 
 def results_of(
-    runs: Iterable[Experiment], executor: Executor, folder: Path
+    experiments: Iterable[Experiment], executor: Executor, folder: Path
 ) -> dict[Experiment, ExperimentResult]:
-    """Each run's result. One is stored as soon as it ends, and outlives any later failure."""
+    """Each result is stored as soon as it is ready, so a later failure does not lose it."""
     folder.mkdir(parents=True, exist_ok=True)
-    paths = {run: folder / f"{_name(run)}.run" for run in runs}
-    results = {run: result for run, path in paths.items() if (result := _stored(path))}
-    futures = {executor.submit(perform, run): run for run in paths if run not in results}
+    paths = {each: folder / f"{_name(each)}.run" for each in experiments}
+    results = {each: result for each, path in paths.items() if (result := _stored(path))}
+    futures = {executor.submit(run_experiment, each): each for each in paths if each not in results}
     interval = 0.2 if sys.stderr.isatty() else 10  # a log is not redrawn, so it gets few lines
     try:
         with tqdm(total=len(paths), initial=len(results), unit="run", mininterval=interval) as bar:
             for future in as_completed(futures):
-                run = futures[future]
-                results[run] = future.result()
-                draft = paths[run].with_suffix(f".{os.getpid()}")
-                draft.write_bytes(msgspec.msgpack.encode(results[run]))
-                draft.replace(paths[run])
+                experiment = futures[future]
+                results[experiment] = result = future.result()
+                write_atomically(paths[experiment], msgspec.msgpack.encode(result), mode=0o644)
                 bar.update()
     except BrokenExecutor:
         raise FedwardError("a worker died, perhaps short of memory: try fewer --workers") from None
     return results
 
 
-def _name(run: Experiment) -> str:
-    return hashlib.sha256(msgspec.json.encode([_FORMAT, version("fedward"), run])).hexdigest()[:24]
+def _name(experiment: Experiment) -> str:
+    key = msgspec.json.encode([_FORMAT, version("fedward"), experiment])
+    return hashlib.sha256(key).hexdigest()[:24]
 
 
 def _stored(path: Path) -> ExperimentResult | None:
@@ -60,8 +60,8 @@ def _stored(path: Path) -> ExperimentResult | None:
 
 @contextmanager
 def local_workers(count: int) -> Iterator[Executor]:
-    """Processes of this machine. They leave progress and remarks on the files to their parent."""
-    os.environ["TQDM_DISABLE"] = "1"  # read when tqdm is imported, so it reaches children alone
+    """Processes on this machine. Only their parent shows progress and logs warnings."""
+    os.environ["TQDM_DISABLE"] = "1"  # read when tqdm is imported, so only children see it
     executor = ProcessPoolExecutor(count, get_context("spawn"), initializer=_start_worker)
     try:
         yield executor
@@ -71,14 +71,14 @@ def local_workers(count: int) -> Iterator[Executor]:
 
 def _start_worker() -> None:
     logging.disable()
-    # Otherwise Ctrl-C ends only the run in hand, and the worker takes up the next.
+    # Otherwise Ctrl-C ends only the current experiment, and the worker starts the next.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would then leak
+    tqdm.set_lock(threading.RLock())  # the default is a semaphore, which would then leak
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def _end_with_parent() -> None:
-    """A parent that is killed tells nobody, and its workers would hold their rows for ever."""
+    """Otherwise the workers of a killed parent would keep running and hold their memory."""
     if parent := parent_process():
         parent.join()
         os._exit(1)

@@ -1,4 +1,4 @@
-"""The unit of work: one learner on one data set with one seed. It is small enough to send."""
+"""An experiment, which is one learner on one data set with one seed, and its result."""
 
 import hashlib
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class LabelledFiles(Struct, frozen=True):
     """Labelled files, by absolute path, and how to read them.
 
     Attributes:
-        digest: Of their contents, so that a changed file is never taken for the one that ran.
+        digest: Of their contents, so that a stored result is never reused for a changed file.
         columns: Read only these canonical columns.
     """
 
@@ -45,39 +45,31 @@ class LabelledFiles(Struct, frozen=True):
         label: str | None = None,
         benign: Sequence[str] = (),
     ) -> "LabelledFiles":
-        names, held = (
-            tuple(str(file.absolute()) for file in files),
-            str(test.absolute()) if test else None,
-        )
+        names = tuple(str(file.absolute()) for file in files)
+        held = str(test.absolute()) if test else None
         return cls(names, held, label, tuple(benign), _digest(names, held))
 
     def read(self, architecture: Architecture) -> Dataset:
-        """Raises InputError if the files cannot be used, or are not the ones first named."""
-        data = _read(self.files, self.test, self.label, self.benign, self.digest, architecture)
+        """Raises InputError if the files cannot be used, or have changed."""
+        data = _read(replace(self, columns=()), architecture)
         return as_canonical(data, self.columns) if self.columns else data
 
 
 @lru_cache(maxsize=3)
-def _read(
-    files: tuple[str, ...],
-    test: str | None,
-    label: str | None,
-    benign: tuple[str, ...],
-    digest: str,
-    architecture: Architecture,
-) -> Dataset:
-    if _digest(files, test) != digest:
-        raise InputError(f"{files[0]}: the data differs from what this evaluation began with")
-    paths, held = list(map(Path, files)), Path(test) if test else None
-    return Dataset.read(paths, held, label=label, benign=benign, architecture=architecture)
+def _read(source: LabelledFiles, architecture: Architecture) -> Dataset:
+    if _digest(source.files, source.test) != source.digest:
+        raise InputError(f"{source.files[0]}: the data has changed since the evaluation began")
+    paths, test = list(map(Path, source.files)), Path(source.test) if source.test else None
+    return Dataset.read(
+        paths, test, label=source.label, benign=source.benign, architecture=architecture
+    )
 
 
 def _digest(files: tuple[str, ...], test: str | None) -> str:
     digest = hashlib.sha256()
     for source in map(Path, (*files, test) if test else files):
-        for path in (
-            filter(Path.is_file, sorted(source.rglob("*"))) if source.is_dir() else [source]
-        ):
+        paths = filter(Path.is_file, sorted(source.rglob("*"))) if source.is_dir() else [source]
+        for path in paths:
             with path.open("rb") as file:
                 while block := file.read(1 << 20):
                     digest.update(block)
@@ -86,12 +78,14 @@ def _digest(files: tuple[str, ...], test: str | None) -> str:
 
 
 class Experiment(Struct, frozen=True):
-    """All that decides a result. The seed is in the recipe's plan.
+    """Everything that determines a result, small enough to send to a worker.
+
+    The seed is in the recipe's plan.
 
     Attributes:
         learner: A name in `learners.LEARNERS`.
-        label_noise: The share of training rows whose label is turned round.
-        withheld: For `new class`, the class.
+        label_noise: The share of training rows whose label is flipped.
+        withheld: The class that the `new class` learner first trains without.
     """
 
     source: LabelledFiles
@@ -101,9 +95,9 @@ class Experiment(Struct, frozen=True):
     withheld: str = ""
 
 
-def seeded(run: Experiment, seed: int) -> Experiment:
-    plan = replace(run.recipe.plan, seed=seed)
-    return replace(run, recipe=replace(run.recipe, plan=plan))
+def seeded(experiment: Experiment, seed: int) -> Experiment:
+    plan = replace(experiment.recipe.plan, seed=seed)
+    return replace(experiment, recipe=replace(experiment.recipe, plan=plan))
 
 
 class Predictions(Struct, frozen=True):
@@ -119,7 +113,7 @@ class Predictions(Struct, frozen=True):
 
     @classmethod
     def by(cls, model: Model, test: Split) -> "Predictions":
-        """Through the int8 graph, as a gateway scores."""
+        """Score through the int8 graph, as a gateway does."""
         scorer = Scorer(model)
         outputs = scorer.outputs(test.features.cells)
         return cls.of(scorer.probabilities[outputs[:, 0]], scorer.classify(outputs))
@@ -134,10 +128,10 @@ class Predictions(Struct, frozen=True):
 
 
 class ExperimentResult(Struct, frozen=True):
-    """What a run leaves.
+    """An experiment's output.
 
     Attributes:
-        predictions: One, unless the learner's own description says otherwise.
+        predictions: One set, unless the learner's docstring says otherwise.
         model: A federated run's release, with its `report`.
     """
 

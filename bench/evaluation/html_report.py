@@ -15,6 +15,8 @@ _HEADINGS = {
     "insertion_auc": "Insertion AUC",
     "ece": "ECE",
     "uce": "UCE",
+    "bytes_up_a_parameter": "Bytes up per parameter",
+    "megabytes_a_gateway": "Megabytes per gateway",
 }
 
 
@@ -26,8 +28,8 @@ def render(evaluation: Evaluation) -> str:
         f"{name}-{key}": charts.series(
             plot.series, x=plot.x, y=plot.y, dots=plot.dots, log_x=plot.log_x
         )
-        for name, finding in evaluation.studies.items()
-        for key, plot in finding.plots.items()
+        for name, study in evaluation.studies.items()
+        for key, plot in study.plots.items()
     }
     return render_page(
         "evaluation.html",

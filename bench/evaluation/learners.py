@@ -1,4 +1,4 @@
-"""What a worker does with a run: fedward's detector, trained in each way that studies compare."""
+"""The learners: each way of training a detector that the studies compare."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -28,75 +28,73 @@ from edge_sdk.models.export import export_graph
 from edge_sdk.protocol.tasks import GroupSum, Task
 
 NEW_CLASS_ROWS, NEW_CLASS_ROUNDS = 500, 10
-FIRST_LABELS, ANSWERS, _SITTINGS = 1000, 200, 4
+FIRST_LABELS, ANSWERS, _REVIEW_SESSIONS = 1000, 200, 4
 _POOLED_BATCH = 512
 
 
-def perform(run: Experiment) -> ExperimentResult:
-    data = run.source.read(run.recipe.plan.architecture)
-    if run.label_noise:
-        data = mislabelled(data, run.label_noise, _rng(run))
-    return LEARNERS[run.learner](data, run)
+def run_experiment(experiment: Experiment) -> ExperimentResult:
+    data = experiment.source.read(experiment.recipe.plan.architecture)
+    if experiment.label_noise:
+        data = mislabelled(data, experiment.label_noise, _rng(experiment))
+    return LEARNERS[experiment.learner](data, experiment)
 
 
 def mislabelled(data: Dataset, share: float, rng: np.random.Generator) -> Dataset:
-    """A share of the training rows turned round: attacks to benign, and benign to any attack."""
+    """Flip a share of the training labels: attack to benign, and benign to a random attack."""
     labels = data.training.labels.copy()
-    turned = rng.choice(len(labels), round(share * len(labels)), replace=False)
-    attacks = rng.choice(np.array(data.classes[1:], object), len(turned))
-    labels[turned] = np.where(labels[turned] == BENIGN, attacks, BENIGN)
+    flipped = rng.choice(len(labels), round(share * len(labels)), replace=False)
+    attacks = rng.choice(np.array(data.classes[1:], object), len(flipped))
+    labels[flipped] = np.where(labels[flipped] == BENIGN, attacks, BENIGN)
     return replace(data, training=replace(data.training, labels=labels))
 
 
-def dealt(data: Dataset, run: Experiment) -> list[Split]:
-    """The sites' rows, as the federated run with the same seed deals them."""
-    return data.deal(run.recipe.gateways, alpha=run.recipe.alpha, rng=_rng(run))
+def site_splits(data: Dataset, experiment: Experiment) -> list[Split]:
+    """Each site's rows, split as in the federated experiment with the same seed."""
+    return data.deal(
+        experiment.recipe.gateways, alpha=experiment.recipe.alpha, rng=_rng(experiment)
+    )
 
 
-def _federated(data: Dataset, run: Experiment) -> ExperimentResult:
+def _federated(data: Dataset, experiment: Experiment) -> ExperimentResult:
     """Exactly what `fedward simulate` does."""
     with TemporaryDirectory() as folder:
         out = Path(folder)
-        report = simulate(data, run.recipe.plan, _setup(run), out, files=(), synthetic=False)
+        report = simulate(
+            data, experiment.recipe.plan, _setup(experiment), out, files=(), synthetic=False
+        )
         model = Detector.load(out / "model.fwb").scorer.model
     return ExperimentResult([Predictions.by(model, data.test)], model, report)
 
 
-def _central(data: Dataset, run: Experiment) -> ExperimentResult:
-    """All rows in one place, in larger batches, since one learner stands in for a whole round."""
-    plan = run.recipe.plan
+def _central(data: Dataset, experiment: Experiment) -> ExperimentResult:
+    """Train on the pooled rows, in larger batches, since one learner replaces a whole round."""
+    plan = experiment.recipe.plan
     size = min(plan.local.batch_size * plan.per_round, max(_POOLED_BATCH, plan.local.batch_size))
     plan = structs.replace(plan, local=structs.replace(plan.local, batch_size=size))
-    return ExperimentResult(
-        [Predictions.by(_train_in_one_place(data, data.training, plan), data.test)]
-    )
+    model = _train_one_site(data, data.training, plan)
+    return ExperimentResult([Predictions.by(model, data.test)])
 
 
-def _alone(data: Dataset, run: Experiment) -> ExperimentResult:
-    """A prediction for each site."""
-    plan = _one_sites_share(run)
-    return ExperimentResult(
-        [_taught_by(data, part, plan, data.test)[0] for part in dealt(data, run)]
-    )
+def _alone(data: Dataset, experiment: Experiment) -> ExperimentResult:
+    """One set of predictions per site."""
+    plan = _single_site_plan(experiment)
+    parts = site_splits(data, experiment)
+    return ExperimentResult([_train_and_predict(data, part, plan, data.test)[0] for part in parts])
 
 
-def _new_class(data: Dataset, run: Experiment) -> ExperimentResult:
+def _new_class(data: Dataset, experiment: Experiment) -> ExperimentResult:
     """Predictions before and after the site of median size labels a class that none had."""
-    plan, withheld = run.recipe.plan, data.training.labels == run.withheld
-    parts = dealt(replace(data, training=data.training.take(~withheld)), run)
+    plan, withheld = experiment.recipe.plan, data.training.labels == experiment.withheld
+    parts = site_splits(replace(data, training=data.training.take(~withheld)), experiment)
     sites = [_site(data, part) for part in parts]
 
     before = _released(data, sites, plan)
-    finder = int(np.argsort([len(part.labels) for part in parts])[len(parts) // 2])
-    own = parts[finder]
-    found = data.training.take(_rng(run).permutation(np.flatnonzero(withheld))[:NEW_CLASS_ROWS])
-    sites[finder] = Site(
-        data.layout,
-        np.vstack([own.features.cells, found.features.cells]),
-        np.hstack([own.labels, found.labels]),
-        min_rows=1,
+    median_site = int(np.argsort([len(part.labels) for part in parts])[len(parts) // 2])
+    found = data.training.take(
+        _rng(experiment).permutation(np.flatnonzero(withheld))[:NEW_CLASS_ROWS]
     )
-    # Afresh, as a coordinator does: a settled network is too sure of itself for one site to move.
+    sites[median_site] = _site(data, parts[median_site], found)
+    # Train from scratch, as a coordinator does: one site barely moves a converged network.
     after = _released(data, sites, structs.replace(plan, rounds=NEW_CLASS_ROUNDS))
     return ExperimentResult([Predictions.by(model, data.test) for model in (before, after)])
 
@@ -106,63 +104,62 @@ def _released(data: Dataset, sites: list[Site], plan: Plan) -> Model:
         return Detector.from_bytes(run_fleet(fleet, data, plan).bundle).scorer.model
 
 
-def _answers(data: Dataset, run: Experiment) -> ExperimentResult:
+def _answers(data: Dataset, experiment: Experiment) -> ExperimentResult:
     """Predictions from a site's first labels, then with random ones added, then with answers."""
-    plan, costs = _one_sites_share(run), Costs()
-    # An answer quiets its repeats, so neither side spends a label on a row twice.
+    plan, costs = _single_site_plan(experiment), Costs()
+    # An answer also covers a row's duplicates, so neither strategy labels a row twice.
     firsts = np.unique(fingerprints(data.training.features.cells), return_index=True)[1]
     pool = data.training.take(np.sort(firsts))
-    shuffled = _rng(run).permutation(len(firsts))
+    shuffled = _rng(experiment).permutation(len(firsts))
 
-    def taught(rows: Any, *judged: Split) -> list[Predictions]:
-        return _taught_by(data, pool.take(np.sort(rows)), plan, *judged)
+    def train(rows: Any, *tests: Split) -> list[Predictions]:
+        return _train_and_predict(data, pool.take(np.sort(rows)), plan, *tests)
 
     labelled, referred = shuffled[:FIRST_LABELS], 0
-    before, traffic = taught(labelled, data.test, pool)
-    (at_random,) = taught(shuffled[: FIRST_LABELS + ANSWERS], data.test)
-    for _ in range(_SITTINGS):
-        at_stake = np.minimum(traffic.p * costs.miss, (1 - traffic.p) * costs.false_alarm)
-        at_stake[labelled] = -1
-        asked = shuffled[np.argsort(-at_stake[shuffled], kind="stable")[: ANSWERS // _SITTINGS]]
+    before, traffic = train(labelled, data.test, pool)
+    (at_random,) = train(shuffled[: FIRST_LABELS + ANSWERS], data.test)
+    for _ in range(_REVIEW_SESSIONS):
+        risk = np.minimum(traffic.p * costs.miss, (1 - traffic.p) * costs.false_alarm)
+        risk[labelled] = -1
+        asked = shuffled[np.argsort(-risk[shuffled], kind="stable")[: ANSWERS // _REVIEW_SESSIONS]]
         referred += int((costs.decide(traffic.p[asked]) == REFER).sum())
         labelled = np.append(labelled, asked)
-        answered, traffic = taught(labelled, data.test, pool)
+        answered, traffic = train(labelled, data.test, pool)
     return ExperimentResult([before, at_random, answered], facts={"referred": referred})
 
 
-def _explanations(data: Dataset, run: Experiment) -> ExperimentResult:
-    """No predictions: what `fedward bench explain` finds, which needs the float weights."""
-    subject = TimedDetector.federated(data, run.recipe.plan, _setup(run))
-    detector = subject.detector
-    return ExperimentResult(
-        [], detector.scorer.model, facts=compare(subject, at_most=100, passes=5)
-    )
+def _explanations(data: Dataset, experiment: Experiment) -> ExperimentResult:
+    """No predictions, only the results of `fedward bench explain`, which needs float weights."""
+    timed = TimedDetector.federated(data, experiment.recipe.plan, _setup(experiment))
+    facts = compare(timed, at_most=100, passes=5)
+    return ExperimentResult([], timed.detector.scorer.model, facts=facts)
 
 
-def _baseline(data: Dataset, run: Experiment) -> ExperimentResult:
-    return ExperimentResult([baseline_models.predict(run.learner, data, run.recipe.plan.seed)])
+def _baseline(data: Dataset, experiment: Experiment) -> ExperimentResult:
+    seed = experiment.recipe.plan.seed
+    return ExperimentResult([baseline_models.predict(experiment.learner, data, seed)])
 
 
-def _one_sites_share(run: Experiment) -> Plan:
-    """As many rounds as a site takes part in, in the fleet."""
-    plan = run.recipe.plan
-    turns = max(run.recipe.gateways // plan.per_round, 1)
+def _single_site_plan(experiment: Experiment) -> Plan:
+    """The plan, cut to the number of rounds that one site of the fleet takes part in."""
+    plan = experiment.recipe.plan
+    turns = max(experiment.recipe.gateways // plan.per_round, 1)
     return structs.replace(plan, rounds=-(-plan.rounds // turns))
 
 
-def _taught_by(data: Dataset, part: Split, plan: Plan, *judged: Split) -> list[Predictions]:
-    """What one site's own detector says of each of `judged`."""
+def _train_and_predict(data: Dataset, part: Split, plan: Plan, *tests: Split) -> list[Predictions]:
+    """Train on one site's rows, and predict each of `tests`."""
     try:
-        model = _train_in_one_place(data, part, plan)
+        model = _train_one_site(data, part, plan)
     except (FleetError, InputError):
-        # Its rows are all of one kind, or all alike, so it can only give its commonest label.
+        # Its rows are all of one kind, or all alike, so predict its commonest label.
         label = np.bincount(label_indexes(part.labels, data.classes)).argmax()
-        return [Predictions.of(np.full(len(j.labels), float(label > 0)), label) for j in judged]
-    return [Predictions.by(model, each) for each in judged]
+        return [Predictions.of(np.full(len(j.labels), float(label > 0)), label) for j in tests]
+    return [Predictions.by(model, each) for each in tests]
 
 
-def _train_in_one_place(data: Dataset, part: Split, plan: Plan) -> Model:
-    """The fleet's own steps, with one site that answers directly and is held to no one."""
+def _train_one_site(data: Dataset, part: Split, plan: Plan) -> Model:
+    """Run the fleet's training steps on one site, with no masking and no proximal term."""
     site, names = _site(data, part), ["site"]
 
     def ask(task: Task, _: Sequence[str], group_size: int) -> RoundResult:
@@ -178,16 +175,17 @@ def _train_in_one_place(data: Dataset, part: Split, plan: Plan) -> Model:
     return federation.finish(names, Model(training.schema, training.classes, graph))[0]
 
 
-def _site(data: Dataset, part: Split) -> Site:
-    return Site(data.layout, part.features.cells, part.labels, min_rows=1)
+def _site(data: Dataset, *parts: Split) -> Site:
+    cells = np.vstack([part.features.cells for part in parts])
+    return Site(data.layout, cells, np.hstack([part.labels for part in parts]), min_rows=1)
 
 
-def _setup(run: Experiment) -> Setup:
-    return Setup(run.recipe.gateways, run.recipe.alpha)
+def _setup(experiment: Experiment) -> Setup:
+    return Setup(experiment.recipe.gateways, experiment.recipe.alpha)
 
 
-def _rng(run: Experiment) -> np.random.Generator:
-    return np.random.default_rng(run.recipe.plan.seed)
+def _rng(experiment: Experiment) -> np.random.Generator:
+    return np.random.default_rng(experiment.recipe.plan.seed)
 
 
 LEARNERS: dict[str, Callable[[Dataset, Experiment], ExperimentResult]] = {

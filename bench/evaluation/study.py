@@ -1,4 +1,4 @@
-"""What a study is given, and what it gives back: the shape of `evaluation.json`."""
+"""A study's input and its result, which define the format of `evaluation.json`."""
 
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
@@ -8,13 +8,14 @@ from typing import Any
 from msgspec import Struct, structs
 
 from bench.data.dataset import Dataset
-from bench.evaluation.estimates import Estimate, Judge
+from bench.evaluation.estimates import Estimate, Evaluator
 from bench.evaluation.experiments import Experiment, ExperimentResult, LabelledFiles, Predictions
 from bench.recipes import Recipe
 from bench.report.results import Scores
 from edge_sdk.errors import InputError
 
 Row = Mapping[str, Estimate | float | None]
+BRIEF = ("f1", "fpr", "class_accuracy", "ece", "expected_cost")  # the columns of a comparison
 
 
 class Table(Struct, frozen=True):
@@ -36,7 +37,7 @@ class Plot(Struct, frozen=True):
 
 
 class StudyResult(Struct, frozen=True, omit_defaults=True):
-    """A study's outcome. `scores` are of the first seed, for the charts that show one run."""
+    """A study's outcome. `scores` are from the first seed, for the charts that show one run."""
 
     title: str
     summary: str
@@ -59,17 +60,17 @@ class Evaluation(Struct, frozen=True, kw_only=True):
     recipe: Recipe
     seeds: int
     warnings: list[str]
-    skipped: dict[str, str]  # why the data or the install did not allow each
+    skipped: dict[str, str]  # the reason for each study that could not run
     studies: dict[str, StudyResult]
 
 
-class UnsuitedError(InputError):
-    """A study cannot be made with this data, or with this install."""
+class StudyUnavailableError(InputError):
+    """A study cannot run on this data, or with this install."""
 
 
 def need_torch() -> None:
     if find_spec("torch") is None:
-        raise UnsuitedError("it needs torch: install fedward with the [torch] extra")
+        raise StudyUnavailableError("it needs torch: install fedward with the [torch] extra")
 
 
 @dataclass(frozen=True)
@@ -77,39 +78,40 @@ class Subject:
     """What is being evaluated.
 
     Attributes:
-        rounds: The user's own number, which other recipes then take too.
+        rounds: The user's `--rounds`, which also applies to any other recipe that a study trains.
         target: Other data, to transfer to.
     """
 
-    run: Experiment
+    experiment: Experiment
     data: Dataset
-    judge: Judge
+    evaluator: Evaluator
     rounds: int | None = None
     target: LabelledFiles | None = None
 
     @property
     def name(self) -> str:
-        return self.run.recipe.plan.architecture.name
+        return self.experiment.recipe.plan.architecture.name
 
     def varied(self, **changes: Any) -> Experiment:
-        return structs.replace(self.run, **changes)
+        return structs.replace(self.experiment, **changes)
 
     def with_recipe(self, **changes: Any) -> Experiment:
-        return self.varied(recipe=structs.replace(self.run.recipe, **changes))
+        return self.varied(recipe=structs.replace(self.experiment.recipe, **changes))
 
     def compared(
         self, results: Mapping[str, list[ExperimentResult]], *names: str
     ) -> dict[str, dict[str, Estimate]]:
-        """A table's rows, from runs that each made one prediction."""
-        return {key: self.judge.estimates(nth(seeds), *names) for key, seeds in results.items()}
+        """A table's rows, from experiments that each made one set of predictions."""
+        estimate = self.evaluator.estimates
+        return {key: estimate(predictions_of(seeds), *names) for key, seeds in results.items()}
 
 
-def nth(seeds: list[ExperimentResult], index: int = 0) -> list[Predictions]:
+def predictions_of(seeds: list[ExperimentResult], index: int = 0) -> list[Predictions]:
     return [result.predictions[index] for result in seeds]
 
 
 Study = Generator[dict[str, Experiment], dict[str, list[ExperimentResult]], StudyResult]
-"""Yields once, to name the runs that it needs, and is sent each one's results, a seed apiece.
+"""Yields once, to name the experiments that it needs, and is sent their results, one per seed.
 
-So all studies' runs are known before any starts, and can share an executor and each other's work.
+All experiments are thus known before any starts, so studies share an executor and common results.
 """

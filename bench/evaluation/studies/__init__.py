@@ -1,4 +1,4 @@
-"""The studies by name, and an evaluation from end to end."""
+"""The registry of studies, and `evaluate`, which runs them."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,32 +6,45 @@ from concurrent.futures import Executor
 from importlib.metadata import version
 from pathlib import Path
 
-from bench.evaluation.estimates import Judge
+from bench.evaluation.estimates import Evaluator
 from bench.evaluation.executors import results_of
 from bench.evaluation.experiments import Experiment, LabelledFiles, seeded
-from bench.evaluation.studies import adaptation, cost, detection, leakage, robustness
-from bench.evaluation.study import Evaluation, Study, StudyResult, Subject, UnsuitedError
+from bench.evaluation.studies import (
+    alone,
+    answers,
+    baselines,
+    canonical,
+    cost,
+    detection,
+    explanations,
+    leakage,
+    new_class,
+    personal,
+    robustness,
+    transfer,
+)
+from bench.evaluation.study import Evaluation, Study, StudyResult, StudyUnavailableError, Subject
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 
 STUDIES: dict[str, Callable[[Subject], Study]] = {
     "detection": detection.detection,
     "leakage": leakage.leakage,
-    "baselines": detection.baselines,
-    "networks": detection.networks,
-    "alone": detection.alone,
-    "canonical": detection.canonical,
+    "baselines": baselines.baselines,
+    "networks": baselines.networks,
+    "alone": alone.alone,
+    "canonical": canonical.canonical,
     "cost": cost.cost,
     "cost-steps": cost.cost_steps,
-    "explanations": cost.explanations,
+    "explanations": explanations.explanations,
     "skew": robustness.skew,
     "label-noise": robustness.label_noise,
     "input-noise": robustness.input_noise,
     "gateways": robustness.gateways,
-    "transfer": adaptation.transfer,
-    "personal": adaptation.personal,
-    "new-class": adaptation.new_class,
-    "answers": adaptation.answers,
+    "transfer": transfer.transfer,
+    "personal": personal.personal,
+    "new-class": new_class.new_class,
+    "answers": answers.answers,
 }
 USUAL = ("detection", "leakage", "baselines", "alone", "canonical", "cost")
 
@@ -47,9 +60,9 @@ def evaluate(
     target: LabelledFiles | None = None,
     synthetic: bool = False,
 ) -> Evaluation:
-    """Make the named studies, which may include the sets `usual` and `all`, and `detection`.
+    """Run the named studies, which may include the sets `usual` and `all`, and `detection`.
 
-    Results of runs are kept in `folder`, and any found there are not worked out again.
+    Experiments' results are cached in `folder`, and any found there are reused.
 
     Raises:
         InputError: The data cannot be used, or does not suit a study that was named by itself.
@@ -62,8 +75,8 @@ def evaluate(
 
     source = run.source
     data = source.read(run.recipe.plan.architecture)
-    subject = Subject(run, data, Judge(data), rounds, target)
-    if subject.judge.attack.all() or not subject.judge.attack.any():
+    subject = Subject(run, data, Evaluator(data), rounds, target)
+    if subject.evaluator.attack.all() or not subject.evaluator.attack.any():
         raise InputError(
             f"{source.test or source.files[0]}: the test rows must be both benign and attacks"
         )
@@ -72,27 +85,24 @@ def evaluate(
         try:
             needs[name] = next(study := STUDIES[name](subject))
             studies[name] = study
-        except UnsuitedError as error:
+        except StudyUnavailableError as error:
             if name in names:
-                raise InputError(f"cannot make the study {name}: {error}") from None
+                raise InputError(f"cannot run the study {name}: {error}") from None
             skipped[name] = str(error)
     warnings = leakage.warnings(data)
     for warning in warnings:
         logging.getLogger(__name__).warning("%s", warning)
 
-    runs = (
-        seeded(r, seed) for need in needs.values() for r in need.values() for seed in range(seeds)
-    )
-    results = results_of(runs, executor, folder)
+    def per_seed(experiment: Experiment) -> list[Experiment]:
+        return [seeded(experiment, seed) for seed in range(seeds)]
+
+    every = (each for need in needs.values() for each in need.values())
+    results = results_of((run for each in every for run in per_seed(each)), executor, folder)
     findings: dict[str, StudyResult] = {}
     for name, study in studies.items():
+        needed = needs[name].items()
         try:
-            study.send(
-                {
-                    key: [results[seeded(needed, seed)] for seed in range(seeds)]
-                    for key, needed in needs[name].items()
-                }
-            )
+            study.send({key: [results[run] for run in per_seed(each)] for key, each in needed})
         except StopIteration as end:
             findings[name] = end.value
     return Evaluation(

@@ -1,4 +1,4 @@
-"""Studies of what the verdicts cost, and of the reasons given for them."""
+"""Studies `cost` and `cost-steps`: the expected cost of the detector's decisions."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 from bench import recipes
 from bench.evaluation.estimates import Estimate
 from bench.evaluation.experiments import ExperimentResult, Predictions
-from bench.evaluation.study import Plot, Row, Study, StudyResult, Subject, Table, need_torch, nth
+from bench.evaluation.studies.explanations import faithfulness_of, sample_rows
+from bench.evaluation.study import (
+    Plot,
+    Study,
+    StudyResult,
+    Subject,
+    Table,
+    need_torch,
+    predictions_of,
+)
 from bench.report.scoring import entropy
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.detect.scorer import Scorer
@@ -20,26 +29,25 @@ Actions = NDArray[np.intp]
 
 # "Explainable AI Analytics for Intrusion Detection in Healthcare IoT"
 _PAPER_COSTS, _PAPER_COVERAGE, _PAPER_ROUNDS, _PAPER_MU = Costs(referral=1), 0.9, 120, 0.01
-_EXPLAINED = 500
 
 
 def cost(subject: Subject) -> Study:
-    seeds = nth((yield {"detector": subject.run})["detector"])
-    attack, base = subject.judge.attack, Costs()
+    seeds = predictions_of((yield {"detector": subject.experiment})["detector"])
+    attack, base = subject.evaluator.attack, Costs()
 
     def mean(figure: Callable[[Predictions], Any]) -> Estimate:
         return Estimate.of(map(figure, seeds))
 
     def policies(costs: Costs) -> dict[str, Estimate]:
         return {
-            "alarm_at_0.5": mean(lambda s: _paid(_above(s.p, 0.5), attack, costs).mean()),
-            "cost_threshold": mean(lambda s: _paid(_cheaper(s.p, costs), attack, costs).mean()),
-            "with_referrals": mean(lambda s: _paid(costs.decide(s.p), attack, costs).mean()),
+            "alarm_at_0.5": mean(lambda s: _cost_of(_above(s.p, 0.5), attack, costs).mean()),
+            "cost_threshold": mean(lambda s: _cost_of(_cheaper(s.p, costs), attack, costs).mean()),
+            "with_referrals": mean(lambda s: _cost_of(costs.decide(s.p), attack, costs).mean()),
             "referred": mean(lambda s: (costs.decide(s.p) == REFER).mean()),
         }
 
     def at_threshold(threshold: float) -> float:
-        return mean(lambda s: _paid(_above(s.p, threshold), attack, base).mean()).mean
+        return mean(lambda s: _cost_of(_above(s.p, threshold), attack, base).mean()).mean
 
     def risk(coverage: float) -> float:
         kept = (_most_certain(s.p, coverage) for s in seeds)
@@ -50,17 +58,17 @@ def cost(subject: Subject) -> Study:
     usual = policies(base)
     referring = usual["with_referrals"].mean
     return StudyResult(
-        "What its decisions cost",
+        "Cost of decisions",
         f"Where a miss costs 5, a false alarm 1 and a referral 0.25, a row costs {referring:.4f} "
         f"and {usual['referred'].mean:.2%} of rows are referred. Alarming at 0.5 costs "
-        f"{usual['alarm_at_0.5'].mean:.4f}. The analyst is taken to be right.",
-        {"sweep": Table("Cost a row, as a miss grows dearer", "ρ is a miss's cost.", rows)},  # noqa: RUF001
+        f"{usual['alarm_at_0.5'].mean:.4f}. The analyst is assumed to be right.",
+        {"sweep": Table("Cost per row, as the cost of a miss rises", "ρ is a miss's cost.", rows)},  # noqa: RUF001
         {
             "threshold": Plot(
                 "Cost against threshold",
                 "A calibrated detector is cheapest near one sixth.",
                 "Alarm at this probability",
-                "Cost a row",
+                "Cost per row",
                 {
                     "one threshold": [(t / 50, at_threshold(t / 50)) for t in range(1, 50)],
                     "with referrals": [(0.02, referring), (0.98, referring)],
@@ -81,16 +89,16 @@ def cost_steps(subject: Subject) -> Study:
     need_torch()
     plan = replace(recipes.load("bilstm").plan, rounds=subject.rounds or _PAPER_ROUNDS)
     results = yield {
-        "detector": subject.run,
+        "detector": subject.experiment,
         "FedAvg": subject.with_recipe(plan=replace(plan, local=replace(plan.local, mu=0.0))),
         "FedProx": subject.with_recipe(plan=replace(plan, local=replace(plan.local, mu=_PAPER_MU))),
     }
-    attack, costs = subject.judge.attack, _PAPER_COSTS
-    cells = subject.run.source.read(plan.architecture).test.features.cells
+    attack, costs = subject.evaluator.attack, _PAPER_COSTS
+    cells = subject.experiment.source.read(plan.architecture).test.features.cells
 
     def outcomes(name: str, policy: Callable[[Any], Actions], costs: Costs = costs) -> list[Any]:
-        actions = [policy(seed.p) for seed in nth(results[name])]
-        return [(_paid(each, attack, costs).mean(), (each == REFER).mean()) for each in actions]
+        actions = [policy(seed.p) for seed in predictions_of(results[name])]
+        return [(_cost_of(each, attack, costs).mean(), (each == REFER).mean()) for each in actions]
 
     steps = {
         "FedAvg, alarm at 0.5": outcomes("FedAvg", lambda p: _above(p, 0.5)),
@@ -111,15 +119,15 @@ def cost_steps(subject: Subject) -> Study:
         saving = 1 - paid.mean / first if first else 0.0
         return {"expected_cost": paid, "referred": referred, "saving": saving}
 
-    table = {words: row(seeds) for words, seeds in steps.items()}
+    table = {label: row(seeds) for label, seeds in steps.items()}
     savings = [each["saving"] for each in table.values()]
     for each, share in zip(table.values(), np.diff(savings, prepend=0).tolist(), strict=True):
         each["this_step"] = share
-    ours = {words: row(seeds) for words, seeds in triage.items()}
+    triage_table = {label: row(seeds) for label, seeds in triage.items()}
     return StudyResult(
         "Cost, step by step",
         f"Against bilstm with FedAvg that alarms at 0.5, the published steps change the cost by "
-        f"{-savings[-1]:+.0%}, and {name} with fedward's triage by {-ours[name]['saving']:+.0%}.",
+        f"{-savings[-1]:+.0%}, and {name} with fedward's triage by {-triage_table[name]['saving']:+.0%}.",
         {
             "published": Table(
                 "The published steps, on bilstm",
@@ -128,7 +136,7 @@ def cost_steps(subject: Subject) -> Study:
                 table,
             ),
             "triage": Table(
-                "fedward's triage", "The cheapest action; a referral costs 0.25.", ours
+                "fedward's triage", "The cheapest action; a referral costs 0.25.", triage_table
             ),
             "detectors": Table(
                 "The detectors compared",
@@ -139,81 +147,16 @@ def cost_steps(subject: Subject) -> Study:
     )
 
 
-def explanations(subject: Subject) -> Study:
-    results = (yield {"methods": subject.varied(learner="explanations")})["methods"]
-    facts, model = [result.facts for result in results], results[0].model
-    assert model
-    rows: dict[str, dict[str, Estimate]] = {}
-    for method in facts[0]["insertion_auc"]:
-        rows[method] = {"insertion_auc": Estimate.of(f["insertion_auc"][method] for f in facts)}
-        if (key := f"{method}_us") in facts[0]["one_explanation"]:
-            rows[method]["milliseconds"] = Estimate.of(
-                f["one_explanation"][key] / 1e3 for f in facts
-            )
-
-    scorer = Scorer(model)
-    cells = _sample(subject.data.test.features.cells)
-    p = scorer.probabilities[scorer.outputs(cells)[:, 0]]
-    confidence, faithfulness = np.maximum(p, 1 - p), _faithfulness(scorer, cells)
-    r = None
-    if np.ptp(confidence) and np.ptp(faithfulness):
-        r = float(np.corrcoef(confidence, faithfulness)[0, 1])
-    correlation: dict[str, Row] = {"fedward": {"rows": len(cells), "correlation": r}}
-    return StudyResult(
-        "Its reasons",
-        f"On flagged rows, fedward's explanations have an insertion AUC of "
-        f"{rows['fedward']['insertion_auc'].mean:.3f}, and a random ranking has "
-        f"{rows['random']['insertion_auc'].mean:.3f}.",
-        {
-            "methods": Table("Each method", "Times are rough: other runs share the machine.", rows),
-            "confidence": Table("Faithfulness and confidence", "Pearson's r.", correlation),
-        },
-        {
-            "insertion": Plot(
-                "Insertion curves",
-                "Features return to a usual benign row, the most important first.",
-                "Features put back",
-                "Probability of the verdict",
-                {
-                    name: list(enumerate(curve))
-                    for name, curve in facts[0]["insertion_curve"].items()
-                },
-            ),
-            "latency": Plot(
-                "Faithfulness against latency",
-                "The top left corner is best.",
-                "Milliseconds an explanation",
-                "Insertion AUC",
-                {
-                    name: [(row["milliseconds"].mean, row["insertion_auc"].mean)]
-                    for name, row in rows.items()
-                    if "milliseconds" in row
-                },
-                dots=True,
-                log_x=True,
-            ),
-            "confidence": Plot(
-                "Faithfulness against confidence",
-                "A dot for each of a sample of test rows, flagged or not.",
-                "Probability of the verdict",
-                "Insertion AUC",
-                {"rows": list(zip(confidence.tolist(), faithfulness.tolist(), strict=True))},
-                dots=True,
-            ),
-        },
-    )
-
-
 def _above(p: NDArray[np.float64], threshold: float) -> Actions:
     return np.where(p >= threshold, ALERT, PASS)
 
 
 def _cheaper(p: NDArray[np.float64], costs: Costs) -> Actions:
-    """With no analyst to refer to."""
+    """The cheaper of alert and pass, with no referrals."""
     return _above(p, costs.false_alarm / (costs.false_alarm + costs.miss))
 
 
-def _paid(actions: Actions, attack: NDArray[np.bool_], costs: Costs) -> NDArray[np.float64]:
+def _cost_of(actions: Actions, attack: NDArray[np.bool_], costs: Costs) -> NDArray[np.float64]:
     return np.choose(actions, [attack * costs.miss, ~attack * costs.false_alarm, costs.referral])
 
 
@@ -234,21 +177,15 @@ def _doubly_gated(
 ) -> tuple[float, float]:
     """Cost and share referred, where entropy and faithfulness each refer half of the tenth.
 
-    Only a sample, which sets the floor, and the mistakes need to be explained to know the cost.
+    The cost needs explanations only for a sample, which sets the threshold, and the mistakes.
     """
     assert result.model
     scorer, referred = Scorer(result.model), 1 - _PAPER_COVERAGE
     actions = _gated(result.predictions[0].p, 1 - referred / 2)
-    decided, paid = actions != REFER, _paid(actions, attack, _PAPER_COSTS)
-    floor = np.quantile(_faithfulness(scorer, _sample(cells[decided])), referred / (2 - referred))
+    decided, paid = actions != REFER, _cost_of(actions, attack, _PAPER_COSTS)
+    threshold = np.quantile(
+        faithfulness_of(scorer, sample_rows(cells[decided])), referred / (2 - referred)
+    )
     mistakes = decided & (paid > 0)
-    stand = _faithfulness(scorer, cells[mistakes]) >= floor
-    return paid[mistakes][stand].sum() / len(paid) + referred * _PAPER_COSTS.referral, referred
-
-
-def _sample(cells: Cells) -> Cells:
-    return cells[np.random.default_rng(0).permutation(len(cells))[:_EXPLAINED]]
-
-
-def _faithfulness(scorer: Scorer, cells: Cells) -> NDArray[np.float64]:
-    return np.array([scorer.attribute(row).faithfulness for row in cells])
+    kept = faithfulness_of(scorer, cells[mistakes]) >= threshold
+    return paid[mistakes][kept].sum() / len(paid) + referred * _PAPER_COSTS.referral, referred

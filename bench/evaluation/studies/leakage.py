@@ -1,4 +1,4 @@
-"""Signs that a test is easier than real traffic would be."""
+"""Study `leakage`, and warnings: signs that a test is easier than real traffic."""
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from edge_sdk.features.schema import histograms
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.rows import fingerprints
 
-_TELLING = 0.95  # balanced accuracy, which a lopsided test set cannot inflate
-_REPEATING = 0.01  # of the test rows; a few agree by chance
+_LEAKING_ACCURACY = 0.95  # balanced, so that an imbalanced test set cannot inflate it
+_REPEATED_SHARE = 0.01  # of the test rows; a few agree by chance
 _SHOWN = 5
 
 
@@ -23,12 +23,12 @@ def warnings(data: Dataset) -> list[str]:
         f"the column {name!r} alone nearly predicts the label (balanced accuracy {score:.3f}): "
         "check that it describes the traffic, and not how the data was made"
         for name, score in list(single_columns(data).items())[:_SHOWN]
-        if score >= _TELLING
+        if score >= _LEAKING_ACCURACY
     ]
-    if (repeats := repeated(data)).mean() >= _REPEATING:
+    if (repeats := repeated(data)).mean() >= _REPEATED_SHARE:
         found.append(
             f"{repeats.sum():,} of {len(repeats):,} test rows ({repeats.mean():.1%}) repeat a "
-            "training row, to the precision that the detector reads: they test memory, not learning"
+            "training row, to the precision that the detector reads: they test memorisation"
         )
     if unknown := sorted(set(data.test.labels.tolist()) - set(data.classes)):
         found.append(f"only the test rows have these classes: {', '.join(unknown)}")
@@ -39,16 +39,18 @@ def single_columns(data: Dataset) -> dict[str, float]:
     """Each column's balanced accuracy on the test rows, as a look-up table. The best is first."""
     columns, attack = columns_of(data.layout), data.training.labels != BENIGN
     cells = data.training.features.cells[:, : len(columns)]
-    leanings = (
+    differences = (
         histograms(cells[attack]) / attack.sum() - histograms(cells[~attack]) / (~attack).sum()
     )
     truth, scores = data.test.labels != BENIGN, dict[str, float]()
-    for column, leaning, tested in zip(columns, leanings, data.test.features.cells.T, strict=False):
-        if column.kind == "number" and len(seen := np.flatnonzero(leaning)):
-            # A number that training never saw goes with its neighbours.
-            leaning = np.interp(np.arange(CELLS), seen, np.sign(leaning[seen]))
-        right = (leaning[tested] > 0) == truth
-        score = float(right[truth].mean() + right[~truth].mean()) / 2
+    for column, difference, tested in zip(
+        columns, differences, data.test.features.cells.T, strict=False
+    ):
+        if column.kind == "number" and len(seen := np.flatnonzero(difference)):
+            # A value that is absent from the training rows is classified like its neighbours.
+            difference = np.interp(np.arange(CELLS), seen, np.sign(difference[seen]))
+        correct = (difference[tested] > 0) == truth
+        score = float(correct[truth].mean() + correct[~truth].mean()) / 2
         scores[column.name] = max(score, scores.get(column.name, 0))
     return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
@@ -60,8 +62,8 @@ def repeated(data: Dataset) -> np.ndarray:
 
 
 def leakage(subject: Subject) -> Study:
-    results = yield {"detector": subject.run}
-    data, attack = subject.data, subject.judge.attack
+    results = yield {"detector": subject.experiment}
+    data, attack = subject.data, subject.evaluator.attack
     seeds: list[Predictions] = [result.predictions[0] for result in results["detector"]]
     repeats = repeated(data)
     rows: dict[str, Row] = {
@@ -76,7 +78,7 @@ def leakage(subject: Subject) -> Study:
     best = list(single_columns(data).items())[:_SHOWN]
     always = f1(data.test.labels, np.ones(len(attack)))
     return StudyResult(
-        "How hard is the test?",
+        "Label leakage",
         f"{attack.mean():.1%} of the test rows are attacks, so alarming at everything scores F1 "
         f"{always:.3f}. The best single column has a balanced accuracy of {best[0][1]:.3f}.",
         {

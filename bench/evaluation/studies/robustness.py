@@ -1,10 +1,9 @@
-"""Studies that make training or testing harder, one thing at a time."""
+"""Studies `skew`, `label-noise`, `input-noise` and `gateways`: one harder condition each."""
 
 import numpy as np
 
 from bench.evaluation.experiments import Experiment, ExperimentResult, Predictions
-from bench.evaluation.studies.detection import BRIEF
-from bench.evaluation.study import Study, StudyResult, Subject, Table, nth
+from bench.evaluation.study import BRIEF, Study, StudyResult, Subject, Table, predictions_of
 from edge_sdk.detect.scorer import Scorer, likeliest_attack
 from edge_sdk.features.encoder import ONE
 from edge_sdk.features.grid import Cells
@@ -14,51 +13,52 @@ _BLOCK = 4096
 
 
 def skew(subject: Subject) -> Study:
-    return _against_usual(
+    return _compare(
         subject,
         "Sites that differ more",
-        "Each class is dealt to the sites by a Dirichlet draw: the lower, the less evenly.",
+        "Each class is split among the sites by a Dirichlet draw. A lower value is less even.",
         {
             f"Dirichlet {alpha:g}": subject.with_recipe(alpha=alpha)
-            for alpha in (subject.run.recipe.alpha, 0.1)
+            for alpha in (subject.experiment.recipe.alpha, 0.1)
         },
     )
 
 
 def label_noise(subject: Subject) -> Study:
-    return _against_usual(
+    return _compare(
         subject,
         "Wrong labels",
-        "Training rows, those that calibrate included, are turned from attack to benign or back.",
-        {"as labelled": subject.run, "5% wrong": subject.varied(label_noise=0.05)},
+        "Training labels, including those for calibration, are flipped between attack and benign.",
+        {"as labelled": subject.experiment, "5% wrong": subject.varied(label_noise=0.05)},
     )
 
 
 def gateways(subject: Subject) -> Study:
-    counts = (subject.run.recipe.gateways, 10, 15, 20)
-    return _against_usual(
+    counts = (subject.experiment.recipe.gateways, 10, 15, 20)
+    return _compare(
         subject,
         "The size of the fleet",
-        "The same rows are dealt to more gateways, or to fewer.",
+        "The same rows are split among more gateways, or fewer.",
         {f"{count} gateways": subject.with_recipe(gateways=count) for count in counts},
     )
 
 
 def input_noise(subject: Subject) -> Study:
-    results = (yield {"detector": subject.run})["detector"]
+    results = (yield {"detector": subject.experiment})["detector"]
     cells = subject.data.test.features.cells
     return _changes(
         subject,
         "Noisy inputs",
-        "Each of the graph's inputs, which spans 0 to 1, moves up or down at random by so much.",
-        {"none": nth(results)}
+        "Each of the graph's inputs, which spans 0 to 1, moves up or down at random by this amount.",
+        {"none": predictions_of(results)}
         | {
-            f"±{size}": [_jolted(result, cells, size) for result in results] for size in _AMPLITUDES
+            f"±{size}": [_with_noise(result, cells, size) for result in results]
+            for size in _AMPLITUDES
         },
     )
 
 
-def _jolted(result: ExperimentResult, cells: Cells, size: float) -> Predictions:
+def _with_noise(result: ExperimentResult, cells: Cells, size: float) -> Predictions:
     assert result.model
     scorer, rng, blocks = Scorer(result.model), np.random.default_rng(0), []
     for block in np.array_split(cells, len(cells) // _BLOCK + 1):
@@ -70,16 +70,18 @@ def _jolted(result: ExperimentResult, cells: Cells, size: float) -> Predictions:
     return Predictions.of(scorer.probabilities[outputs[:, 0]], likeliest_attack(outputs))
 
 
-def _against_usual(subject: Subject, title: str, note: str, runs: dict[str, Experiment]) -> Study:
+def _compare(subject: Subject, title: str, note: str, runs: dict[str, Experiment]) -> Study:
     results = yield runs
-    return _changes(subject, title, note, {name: nth(seeds) for name, seeds in results.items()})
+    return _changes(
+        subject, title, note, {name: predictions_of(seeds) for name, seeds in results.items()}
+    )
 
 
 def _changes(
     subject: Subject, title: str, note: str, sets: dict[str, list[Predictions]]
 ) -> StudyResult:
-    """The first of `sets` is the usual one."""
-    rows = {name: subject.judge.estimates(seeds, *BRIEF) for name, seeds in sets.items()}
+    """Compare the rest of `sets` with the first."""
+    rows = {name: subject.evaluator.estimates(seeds, *BRIEF) for name, seeds in sets.items()}
     (usual, before), *rest = ((name, row["f1"].mean) for name, row in rows.items())
     changes = "".join(f"; {name}, {f1:.4f} ({f1 - before:+.4f})" for name, f1 in rest)
     summary = f"F1: {usual}, {before:.4f}{changes}."

@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 from bench.evaluation import baseline_models, learners
 from bench.evaluation.executors import results_of
 from bench.evaluation.experiments import Experiment, LabelledFiles, seeded
-from bench.evaluation.studies import USUAL, cost, evaluate
+from bench.evaluation.studies import USUAL, evaluate, explanations
 from bench.recipes import Recipe
 from coordinator.releases import release_gate
 from coordinator.training.federation import Plan
@@ -43,7 +43,7 @@ def stored(out):
     return {path.name: path.stat().st_mtime_ns for path in (out / "runs").iterdir()}
 
 
-def test_one_command_makes_the_usual_studies(out):
+def test_one_command_runs_the_usual_studies(out):
     evaluation = json.loads((out / "evaluation.json").read_text())
     assert [*evaluation["skipped"]] == ["canonical"]
     assert {*evaluation["studies"], "canonical"} == set(USUAL)
@@ -70,7 +70,7 @@ def test_the_page_draws_every_chart_offline_and_keeps_a_label_as_text(out, requi
     assert errors == []
 
 
-def test_a_second_go_on_a_dask_cluster_does_only_what_is_missing(fedward, file, out, tmp_path):
+def test_a_second_run_on_a_dask_cluster_does_only_what_is_missing(fedward, file, out, tmp_path):
     from distributed import LocalCluster
 
     out = shutil.copytree(out, tmp_path / "out")
@@ -106,7 +106,7 @@ def test_the_other_studies(file, out, tmp_path):
     assert learned["caught_before"].mean < 0.5 < 0.9 < learned["caught_after"].mean
 
 
-def test_a_detector_that_the_gate_would_refuse_is_said_to_be(file, tmp_path, monkeypatch):
+def test_the_summary_says_when_the_gate_would_refuse_the_detector(file, tmp_path, monkeypatch):
     monkeypatch.setattr(release_gate, "MAX_ECE", -1)
     with ThreadPoolExecutor(1) as executor:
         run = Experiment(LabelledFiles.of([file]), Recipe(Plan(rounds=1), gateways=3))
@@ -114,7 +114,7 @@ def test_a_detector_that_the_gate_would_refuse_is_said_to_be(file, tmp_path, mon
     assert "A running fleet would not release 1 of 1: at seed 0, its " in finding.summary
 
 
-def test_runs_that_ended_outlive_a_failure(file, tmp_path, monkeypatch):
+def test_finished_results_are_kept_after_a_failure(file, tmp_path, monkeypatch):
     good = Experiment(LabelledFiles.of([file]), RECIPE, "decision tree")
     monkeypatch.setitem(learners.LEARNERS, "failing", lambda *_: wait_for_a_result(tmp_path))
     with ThreadPoolExecutor(1) as executor, pytest.raises(InputError, match="interrupted"):
@@ -147,25 +147,25 @@ def test_a_worker_refuses_a_file_that_has_changed(tmp_path):
     path = write_table(tmp_path / "rows.csv", table(200))
     run = Experiment(LabelledFiles.of([path]), RECIPE, "decision tree")
     write_table(path, table(200, seed=1))
-    with pytest.raises(InputError, match="the data differs"):
-        learners.perform(run)
+    with pytest.raises(InputError, match="the data has changed"):
+        learners.run_experiment(run)
 
 
 @pytest.mark.parametrize(
     ("study", "message"),
     [
         ("baseline", "no study is called 'baseline': choose from detection, "),
-        ("transfer", "cannot make the study transfer: .* --transfer-to"),
+        ("transfer", "cannot run the study transfer: .* --transfer-to"),
     ],
 )
-def test_a_study_that_cannot_be_made_is_refused_before_any_run(file, tmp_path, study, message):
+def test_a_study_that_cannot_run_is_refused_before_any_run(file, tmp_path, study, message):
     with pytest.raises(InputError, match=message):
         evaluate(Experiment(LabelledFiles.of([file]), RECIPE), [study], None, tmp_path, seeds=1)
 
 
 def test_the_studies_that_need_torch(file, out, tmp_path, monkeypatch):
     monkeypatch.setattr(baseline_models, "_SCHEDULE", ((60, 0.01),))
-    monkeypatch.setattr(cost, "_EXPLAINED", 40)
+    monkeypatch.setattr(explanations, "_EXPLAINED", 40)
     runs = shutil.copytree(out / "runs", tmp_path / "runs")
     with ThreadPoolExecutor(1) as executor:
         run, names = Experiment(LabelledFiles.of([file]), RECIPE), ["networks", "cost-steps"]

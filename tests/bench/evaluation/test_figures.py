@@ -9,7 +9,7 @@ from sklearn import metrics as reference
 
 from bench.data.dataset import Dataset, Split
 from bench.evaluation.column_mapping import as_canonical, canonical_columns
-from bench.evaluation.estimates import Judge, at_most
+from bench.evaluation.estimates import Evaluator, wilson_upper_bound
 from bench.evaluation.experiments import Predictions
 from bench.evaluation.learners import mislabelled
 from bench.evaluation.studies import leakage
@@ -32,57 +32,57 @@ def data():
     return dataset(table(2000, 0), table(2000, 1))
 
 
-def guesses(judge, seed):
+def guesses(evaluator, seed):
     rng = np.random.default_rng(seed)
-    p = 1 / (1 + np.exp(-rng.normal(4 * judge.attack - 2, 2)))
-    return Predictions.of(p, np.where(rng.random(len(p)) < 0.8, judge.truth.clip(1), 1))
+    p = 1 / (1 + np.exp(-rng.normal(4 * evaluator.attack - 2, 2)))
+    return Predictions.of(p, np.where(rng.random(len(p)) < 0.8, evaluator.truth.clip(1), 1))
 
 
 def test_figures_agree_with_scikit_learn(data):
-    judge = Judge(data)
-    said = guesses(judge, 0)
-    figures, p, attack = judge.figures(said), said.p, judge.attack
+    evaluator = Evaluator(data)
+    predicted = guesses(evaluator, 0)
+    figures, p, attack = evaluator.figures(predicted), predicted.p, evaluator.attack
     assert figures["f1"] == pytest.approx(reference.f1_score(attack, p >= 0.5))
     assert figures["auc"] == pytest.approx(reference.roc_auc_score(attack, p))
     assert figures["macro_f1"] == pytest.approx(
-        reference.f1_score(judge.truth, said.classes, average="macro")
+        reference.f1_score(evaluator.truth, predicted.classes, average="macro")
     )
     paid = np.where(p < 0.05, 5 * attack, np.where(p > 0.75, ~attack, 0.25))
     assert figures["expected_cost"] == pytest.approx(paid.mean())
 
 
 def test_an_interval_is_as_wide_as_the_binomial_one_and_sd_is_between_seeds(data):
-    judge = Judge(data)
-    seeds = [guesses(judge, 0), guesses(judge, 1)]
-    one = judge.estimates(seeds[:1], "accuracy")["accuracy"]
+    evaluator = Evaluator(data)
+    seeds = [guesses(evaluator, 0), guesses(evaluator, 1)]
+    one = evaluator.estimates(seeds[:1], "accuracy")["accuracy"]
     exact = binomtest(round(2000 * one.mean), 2000).proportion_ci()
     assert one.interval == pytest.approx(tuple(exact), abs=0.004)
     assert one.sd is None
-    each = [judge.figures(seed)["accuracy"] for seed in seeds]
-    assert judge.estimates(seeds)["accuracy"].sd == pytest.approx(np.std(each, ddof=1))
+    each = [evaluator.figures(seed)["accuracy"] for seed in seeds]
+    assert evaluator.estimates(seeds)["accuracy"].sd == pytest.approx(np.std(each, ddof=1))
 
 
-def test_mistakes_that_come_in_a_run_widen_the_interval_of_rows_in_time_order(data):
+def test_consecutive_mistakes_widen_the_interval_of_rows_in_time_order(data):
     widths = []
     for ordered in (False, True):
         layout = type(TABLE)(TABLE.name, TABLE.numbers, ordered=ordered)
-        judge = Judge(replace(data, layout=layout))
-        said = Predictions.of(1.0 * (judge.attack ^ (np.arange(2000) < 200)), 1)
-        widths.append(np.ptp(judge.estimates([said])["accuracy"].interval))
+        evaluator = Evaluator(replace(data, layout=layout))
+        predicted = Predictions.of(1.0 * (evaluator.attack ^ (np.arange(2000) < 200)), 1)
+        widths.append(np.ptp(evaluator.estimates([predicted])["accuracy"].interval))
     assert widths[1] > 3 * widths[0]
 
 
 @pytest.mark.parametrize("alarms", [0, 7])
 def test_the_bound_on_false_alarms_is_wilsons(alarms):
     expected = binomtest(alarms, 500).proportion_ci(method="wilson").high
-    assert at_most(alarms / 500, 500) == pytest.approx(expected, rel=1e-3)
+    assert wilson_upper_bound(alarms / 500, 500) == pytest.approx(expected, rel=1e-3)
 
 
-def test_sound_data_gets_no_warning(data):
+def test_clean_data_gets_no_warning(data):
     assert leakage.warnings(data) == []
 
 
-def test_a_column_that_nearly_gives_the_label_away_is_named():
+def test_a_column_that_nearly_predicts_the_label_is_named():
     parts = table(2000, 0), table(2000, 1)
     for batch in parts:
         batch["noise"][20:] += 1000 * (batch["label"] != "benign")[20:]
@@ -98,7 +98,7 @@ def test_rows_that_repeat_across_the_split_are_counted():
     assert "100 of 500 test rows (20.0%) repeat a training row" in warning
 
 
-def test_label_noise_turns_round_the_stated_share_of_training_rows_alone(data):
+def test_label_noise_flips_the_stated_share_of_training_labels_only(data):
     noisy = mislabelled(data, 0.05, np.random.default_rng(0))
     assert ((noisy.training.labels == "benign") != (data.training.labels == "benign")).sum() == 100
     assert noisy.test is data.test
