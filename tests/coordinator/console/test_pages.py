@@ -34,7 +34,7 @@ def test_every_page_of_a_new_fleet_has_an_empty_state(client):
         assert text in client.words(path)
 
 
-def test_gateways_in_trouble_come_first(fresh, client, tmp_path):
+def test_gateways_with_problems_are_listed_first(fresh, client, tmp_path):
     fresh.policy.pause(True)
     authority = CertificateAuthority.load(tmp_path / "authority").authority
     with ExitStack() as stack:
