@@ -1,7 +1,7 @@
 """Metrics with their uncertainty, over seeds and over resamples of the test rows."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -38,6 +38,9 @@ class Estimate(Struct, frozen=True, omit_defaults=True):
         return cls(fmean(numbers), stdev(numbers) if len(numbers) > 1 else None, interval)
 
 
+Estimates = dict[str, dict[str, Estimate]]
+
+
 class Evaluator:
     """Compares predictions with the labels of a data set's test rows."""
 
@@ -62,6 +65,9 @@ class Evaluator:
             estimates[name] = Estimate.of((seed[name] for seed in figures), (low, high))
         return estimates
 
+    def table(self, sets: Mapping[str, Sequence[Predictions]], *names: str) -> Estimates:
+        return {key: self.estimates(seeds, *names) for key, seeds in sets.items()}
+
     def cost(self, predictions: Predictions, weights: Any = None) -> float:
         """The mean cost per row, optionally weighted."""
         weights = 1.0 if weights is None else weights * len(weights) / (weights.sum() or 1)
@@ -69,9 +75,8 @@ class Evaluator:
 
     def confusion(self, predictions: Predictions, weights: Any = None) -> NDArray[Any]:
         size = len(self.classes)
-        return np.bincount(self.truth * size + predictions.classes, weights, size**2).reshape(
-            size, size
-        )
+        cells = self.truth * size + predictions.classes
+        return np.bincount(cells, weights, size**2).reshape(size, size)
 
     def _resamples(self) -> Iterator[NDArray[np.int64]]:
         """How often each row is drawn."""

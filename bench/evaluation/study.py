@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from bench.data.dataset import Dataset
-from bench.evaluation.estimates import Estimate, Evaluator
+from bench.evaluation.estimates import Estimate, Estimates, Evaluator
 from bench.evaluation.experiments import Experiment, ExperimentResult, LabelledFiles, Predictions
 from bench.recipes import Recipe
 from bench.report.results import Scores
@@ -41,7 +41,7 @@ class StudyResult(Struct, frozen=True, omit_defaults=True):
 
     title: str
     summary: str
-    tables: dict[str, Table]
+    tables: dict[str, Table] = {}
     plots: dict[str, Plot] = {}
     scores: Scores | None = None
 
@@ -64,13 +64,21 @@ class Evaluation(Struct, frozen=True, kw_only=True):
     studies: dict[str, StudyResult]
 
 
-class StudyUnavailableError(InputError):
+class CannotRunError(InputError):
     """A study cannot run on this data, or with this install."""
 
 
 def need_torch() -> None:
     if find_spec("torch") is None:
-        raise StudyUnavailableError("it needs torch: install fedward with the [torch] extra")
+        raise CannotRunError("it needs torch: install fedward with the [torch] extra")
+
+
+class SeedResults(list[ExperimentResult]):
+    """One experiment's results, one per seed."""
+
+    def predictions(self, index: int = 0) -> list[Predictions]:
+        """Each seed's set of predictions with this index."""
+        return [result.predictions[index] for result in self]
 
 
 @dataclass(frozen=True)
@@ -98,19 +106,13 @@ class Subject:
     def with_recipe(self, **changes: Any) -> Experiment:
         return self.varied(recipe=structs.replace(self.experiment.recipe, **changes))
 
-    def compared(
-        self, results: Mapping[str, list[ExperimentResult]], *names: str
-    ) -> dict[str, dict[str, Estimate]]:
+    def compared(self, results: Mapping[str, SeedResults], *names: str) -> Estimates:
         """A table's rows, from experiments that each made one set of predictions."""
-        estimate = self.evaluator.estimates
-        return {key: estimate(predictions_of(seeds), *names) for key, seeds in results.items()}
+        sets = {key: seeds.predictions() for key, seeds in results.items()}
+        return self.evaluator.table(sets, *names)
 
 
-def predictions_of(seeds: list[ExperimentResult], index: int = 0) -> list[Predictions]:
-    return [result.predictions[index] for result in seeds]
-
-
-Study = Generator[dict[str, Experiment], dict[str, list[ExperimentResult]], StudyResult]
+Study = Generator[dict[str, Experiment], dict[str, SeedResults], StudyResult]
 """Yields once, to name the experiments that it needs, and is sent their results, one per seed.
 
 All experiments are thus known before any starts, so studies share an executor and common results.

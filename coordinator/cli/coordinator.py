@@ -1,13 +1,19 @@
 """`fedward coordinator`: run the daemon, and control it through its API."""
 
 import json
+import logging
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
-from edge_sdk.cli import RunByDefault, settings_argument
+from edge_sdk.cli import RunByDefault, needs_extra, settings_argument
+from edge_sdk.errors import FleetError
+from edge_sdk.text import printable
 
 _NUMBER = click.IntRange(1, 1 << 62)
 
@@ -21,11 +27,6 @@ def command() -> None:
 @settings_argument
 def run(settings: Path) -> None:
     """Run until SIGTERM or Ctrl-C. This is the default."""
-    import logging
-    from collections.abc import Iterator
-    from contextlib import contextmanager
-
-    from edge_sdk.cli import needs_extra
     from edge_sdk.service.systemd import run_until_stopped
 
     with needs_extra("coordinator"):
@@ -52,8 +53,6 @@ def run(settings: Path) -> None:
 @click.option("--wait", is_flag=True, help="First wait until a release is live, or no work is due.")
 def status(settings: Path, as_json: bool, wait: bool) -> None:
     """Show a running coordinator's status. The exit status is 1 if it has a problem."""
-    from edge_sdk.text import printable
-
     if wait:
         _wait_for_release(settings)
     now = _ask(settings, "GET", "status")
@@ -115,11 +114,6 @@ def rollback(settings: Path, release: int | None) -> None:
 
 
 def _wait_for_release(settings: Path) -> None:
-    import time
-
-    from edge_sdk.errors import FleetError
-    from edge_sdk.text import printable
-
     printed, deadline = "", time.monotonic() + 30  # the daemon may still be starting
     while True:
         try:

@@ -96,9 +96,9 @@ def request_(names: tuple[str, ...], out: Path | None, share: "Sharing | None") 
 @_coordinator_option
 def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator: Path) -> None:
     """Certify gateways. Each PATH is a request, or a folder with requests anywhere under it."""
-    from coordinator.pki.enrolment import CertificateAuthority, fingerprint, read_requests
+    from coordinator.pki.enrolment import fingerprint, read_requests
 
-    ca = CertificateAuthority.load(authority)
+    ca = _load(authority)
     before = ca.authority.revocations
     requests = read_requests(paths, ca.authority)
     for path, issued in ca.certify(requests, "gateway", replace=replace).items():
@@ -115,9 +115,7 @@ def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator
 @_coordinator_option
 def revoke(names: tuple[str, ...], authority: Path, coordinator: Path) -> None:
     """Revoke gateways' keys permanently. With new keys they can enrol again."""
-    from coordinator.pki.enrolment import CertificateAuthority
-
-    ca = CertificateAuthority.load(authority)
+    ca = _load(authority)
     ca.revoke(names)
     click.echo(f"Revoked: {', '.join(names)}")
     _publish_revocations(ca, coordinator)
@@ -132,9 +130,7 @@ def revoke(names: tuple[str, ...], authority: Path, coordinator: Path) -> None:
 @_request_option
 def epoch(authority: Path, coordinator: Path, request: Path | None) -> None:
     """Give the coordinator a new key, and revoke the old. Needed after a restore from backup."""
-    from coordinator.pki.enrolment import CertificateAuthority
-
-    ca = CertificateAuthority.load(authority)
+    ca = _load(authority)
     _open_epoch(ca, coordinator, request)
     _remind_of_broker(ca)
     _hint("Restart the coordinator. Gateways follow the new epoch by themselves.")
@@ -144,9 +140,9 @@ def epoch(authority: Path, coordinator: Path, request: Path | None) -> None:
 @_authority_option
 def list_(authority: Path) -> None:
     """List every certificate that the authority has issued."""
-    from coordinator.pki.enrolment import CertificateAuthority, fingerprint
+    from coordinator.pki.enrolment import fingerprint
 
-    ca = CertificateAuthority.load(authority)
+    ca = _load(authority)
     issued, active = ca.authority.issued, ca.active()
     width = max(len(each.name) for each in issued)
     click.echo(f"{'name':<{width}}  {'key':<29}  state")
@@ -175,15 +171,20 @@ def mosquitto(
 
     Run it again after you certify, revoke or begin an epoch, and reload the broker.
     """
-    from coordinator.pki.enrolment import CertificateAuthority
     from coordinator.pki.mosquitto import configure
     from edge_sdk.mqtt.broker import Address
     from edge_sdk.service.key_files import BROKER_CA
 
-    ca = CertificateAuthority.load(authority)
+    ca = _load(authority)
     path = configure(ca, out, hosts, listen=listen, port=port, websocket_port=websocket_port)
     click.echo(f"Configuration: {path}")
     _hint(f"Copy {out / BROKER_CA} to every key folder, and use {Address('mqtts', hosts[0], port)}")
+
+
+def _load(folder: Path) -> "CertificateAuthority":
+    from coordinator.pki.enrolment import CertificateAuthority
+
+    return CertificateAuthority.load(folder)
 
 
 def _open_epoch(ca: "CertificateAuthority", coordinator: Path, request: Path | None) -> None:

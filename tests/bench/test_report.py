@@ -190,7 +190,7 @@ def test_the_headline_and_figures_come_from_the_report():
     assert "caught 97.5% of attack flows and raised a false alarm on 0.12% of benign ones." in text
     assert "390 of 400 attack flows" in text
     assert "2 of 1,600 benign flows" in text
-    assert "23 kB For each gateway: 1.15 bytes a parameter" in text
+    assert "23 kB Per gateway: 1.15 bytes per parameter" in text
     assert "beacon 100 87.0% 9" in text
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 from bench.evaluation.estimates import Evaluator
@@ -23,7 +24,14 @@ from bench.evaluation.studies import (
     robustness,
     transfer,
 )
-from bench.evaluation.study import Evaluation, Study, StudyResult, StudyUnavailableError, Subject
+from bench.evaluation.study import (
+    CannotRunError,
+    Evaluation,
+    SeedResults,
+    Study,
+    StudyResult,
+    Subject,
+)
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 
@@ -77,15 +85,14 @@ def evaluate(
     data = source.read(run.recipe.plan.architecture)
     subject = Subject(run, data, Evaluator(data), rounds, target)
     if subject.evaluator.attack.all() or not subject.evaluator.attack.any():
-        raise InputError(
-            f"{source.test or source.files[0]}: the test rows must be both benign and attacks"
-        )
+        file = source.test or source.files[0]
+        raise InputError(f"{file}: the test rows must be both benign and attacks")
     studies, needs, skipped = {}, {}, {}
     for name in filter(wanted.__contains__, STUDIES):
         try:
             needs[name] = next(study := STUDIES[name](subject))
             studies[name] = study
-        except StudyUnavailableError as error:
+        except CannotRunError as error:
             if name in names:
                 raise InputError(f"cannot run the study {name}: {error}") from None
             skipped[name] = str(error)
@@ -93,16 +100,14 @@ def evaluate(
     for warning in warnings:
         logging.getLogger(__name__).warning("%s", warning)
 
-    def per_seed(experiment: Experiment) -> list[Experiment]:
-        return [seeded(experiment, seed) for seed in range(seeds)]
-
-    every = (each for need in needs.values() for each in need.values())
-    results = results_of((run for each in every for run in per_seed(each)), executor, folder)
+    every = [each for need in needs.values() for each in need.values()]
+    runs = {each: [seeded(each, seed) for seed in range(seeds)] for each in every}
+    stored = results_of(chain(*runs.values()), executor, folder)
+    results = {each: SeedResults(stored[one] for one in runs[each]) for each in every}
     findings: dict[str, StudyResult] = {}
     for name, study in studies.items():
-        needed = needs[name].items()
         try:
-            study.send({key: [results[run] for run in per_seed(each)] for key, each in needed})
+            study.send({key: results[each] for key, each in needs[name].items()})
         except StopIteration as end:
             findings[name] = end.value
     return Evaluation(

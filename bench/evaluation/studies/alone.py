@@ -7,15 +7,7 @@ import numpy as np
 from bench.evaluation.estimates import Estimate
 from bench.evaluation.experiments import seeded
 from bench.evaluation.learners import site_splits
-from bench.evaluation.study import (
-    Plot,
-    Row,
-    Study,
-    StudyResult,
-    Subject,
-    Table,
-    predictions_of,
-)
+from bench.evaluation.study import Plot, Row, Study, StudyResult, Subject, Table
 
 
 def alone(subject: Subject) -> Study:
@@ -23,9 +15,8 @@ def alone(subject: Subject) -> Study:
     evaluator, names = subject.evaluator, ("f1", "fpr", "class_accuracy")
     ranked, sizes = [], list[tuple[float, float]]()
     unseen: dict[str, list[tuple[float, float]]] = {}
-    for seed, (fleet, sites) in enumerate(
-        zip(predictions_of(results["fleet"]), results["alone"], strict=True)
-    ):
+    together = results["fleet"].predictions()
+    for seed, (fleet, sites) in enumerate(zip(together, results["alone"], strict=True)):
         parts = site_splits(subject.data, seeded(subject.experiment, seed))
         figures = list(map(evaluator.figures, sites.predictions))
         ranked.append(sorted(figures, key=lambda site: site["f1"]))
@@ -38,40 +29,34 @@ def alone(subject: Subject) -> Study:
 
     # With an even number of sites, the better of the middle two.
     places = {"best site": -1, "median site": len(ranked[0]) // 2, "worst site": 0}
-    table = {"the fleet": evaluator.estimates(predictions_of(results["fleet"]), *names)} | {
-        words: {name: Estimate.of(sites[place][name] for sites in ranked) for name in names}
-        for words, place in places.items()
-    }
-    together = table["the fleet"]["f1"].mean
-    tables = {"figures": Table("Ranked by F1", "All are tested on the same rows.", table)}
+    table = {"the fleet": evaluator.estimates(together, *names)}
+    for row, place in places.items():
+        table[row] = {name: Estimate.of(sites[place][name] for sites in ranked) for name in names}
+    fleet_f1 = table["the fleet"]["f1"].mean
+    result = StudyResult(
+        "Federated against local training",
+        f"Together the sites score F1 {fleet_f1:.4f}. Alone, with the same detector and its own "
+        f"rows, the median site scores {table['median site']['f1'].mean:.4f}.",
+    )
+    result.tables["figures"] = Table("Ranked by F1", "All are tested on the same rows.", table)
     if unseen:
         cases = dict(sorted(unseen.items())) | {"all of these": list(chain(*unseen.values()))}
-        tables["unseen"] = Table(
+        result.tables["unseen"] = Table(
             "Attacks that a site never saw",
             "The share caught, averaged over each site and seed that has no row of the class.",
             {label: _caught(pairs) for label, pairs in cases.items()},
         )
-    rows_held = [size for size, _ in sizes]
-    return StudyResult(
-        "Federated against local training",
-        f"Together the sites score F1 {together:.4f}. Alone, with the same detector and its own "
-        f"rows, the median site scores {table['median site']['f1'].mean:.4f}.",
-        tables,
-        {
-            "sites": Plot(
-                "Each site alone",
-                "A site whose rows are all of one kind always predicts that kind.",
-                "Rows that the site holds",
-                "F1",
-                {
-                    "a site": sizes,
-                    "the fleet": [(float(sum(rows_held)) / len(ranked), together)],
-                },
-                dots=True,
-                log_x=True,
-            )
-        },
+    fleet_rows = sum(size for size, _ in sizes) / len(ranked)
+    result.plots["sites"] = Plot(
+        "Each site alone",
+        "A site whose rows are all of one kind always predicts that kind.",
+        "Rows that the site holds",
+        "F1",
+        {"a site": sizes, "the fleet": [(fleet_rows, fleet_f1)]},
+        dots=True,
+        log_x=True,
     )
+    return result
 
 
 def _caught(pairs: list[tuple[float, float]]) -> Row:

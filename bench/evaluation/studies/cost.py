@@ -11,15 +11,7 @@ from bench import recipes
 from bench.evaluation.estimates import Estimate
 from bench.evaluation.experiments import ExperimentResult, Predictions
 from bench.evaluation.studies.explanations import faithfulness_of, sample_rows
-from bench.evaluation.study import (
-    Plot,
-    Study,
-    StudyResult,
-    Subject,
-    Table,
-    need_torch,
-    predictions_of,
-)
+from bench.evaluation.study import Plot, Study, StudyResult, Subject, Table, need_torch
 from bench.report.scoring import entropy
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.detect.scorer import Scorer
@@ -32,7 +24,7 @@ _PAPER_COSTS, _PAPER_COVERAGE, _PAPER_ROUNDS, _PAPER_MU = Costs(referral=1), 0.9
 
 
 def cost(subject: Subject) -> Study:
-    seeds = predictions_of((yield {"detector": subject.experiment})["detector"])
+    seeds = (yield {"detector": subject.experiment})["detector"].predictions()
     attack, base = subject.evaluator.attack, Costs()
 
     def mean(figure: Callable[[Predictions], Any]) -> Estimate:
@@ -57,32 +49,31 @@ def cost(subject: Subject) -> Study:
     rows = {f"ρ = {rho}": policies(Costs(miss=rho)) for rho in range(1, 11)}  # noqa: RUF001
     usual = policies(base)
     referring = usual["with_referrals"].mean
-    return StudyResult(
+    result = StudyResult(
         "Cost of decisions",
         f"Where a miss costs 5, a false alarm 1 and a referral 0.25, a row costs {referring:.4f} "
         f"and {usual['referred'].mean:.2%} of rows are referred. Alarming at 0.5 costs "
         f"{usual['alarm_at_0.5'].mean:.4f}. The analyst is assumed to be right.",
-        {"sweep": Table("Cost per row, as the cost of a miss rises", "ρ is a miss's cost.", rows)},  # noqa: RUF001
+    )
+    result.tables["sweep"] = Table("Cost per row", "ρ is the cost of a miss.", rows)  # noqa: RUF001
+    result.plots["threshold"] = Plot(
+        "Cost against threshold",
+        "A calibrated detector is cheapest near one sixth.",
+        "Alarm at this probability",
+        "Cost per row",
         {
-            "threshold": Plot(
-                "Cost against threshold",
-                "A calibrated detector is cheapest near one sixth.",
-                "Alarm at this probability",
-                "Cost per row",
-                {
-                    "one threshold": [(t / 50, at_threshold(t / 50)) for t in range(1, 50)],
-                    "with referrals": [(0.02, referring), (0.98, referring)],
-                },
-            ),
-            "coverage": Plot(
-                "Risk against coverage",
-                "Referring the least certain rows first should leave few mistakes in the rest.",
-                "Share of rows decided without an analyst",
-                "Share of those that are wrong",
-                {"risk": [(c / 200, risk(c / 200)) for c in range(100, 201)]},
-            ),
+            "one threshold": [(t / 50, at_threshold(t / 50)) for t in range(1, 50)],
+            "with referrals": [(0.02, referring), (0.98, referring)],
         },
     )
+    result.plots["coverage"] = Plot(
+        "Risk against coverage",
+        "Referring the least certain rows first should leave few mistakes in the rest.",
+        "Share of rows decided without an analyst",
+        "Share of those that are wrong",
+        {"risk": [(c / 200, risk(c / 200)) for c in range(100, 201)]},
+    )
+    return result
 
 
 def cost_steps(subject: Subject) -> Study:
@@ -97,7 +88,7 @@ def cost_steps(subject: Subject) -> Study:
     cells = subject.experiment.source.read(plan.architecture).test.features.cells
 
     def outcomes(name: str, policy: Callable[[Any], Actions], costs: Costs = costs) -> list[Any]:
-        actions = [policy(seed.p) for seed in predictions_of(results[name])]
+        actions = [policy(seed.p) for seed in results[name].predictions()]
         return [(_cost_of(each, attack, costs).mean(), (each == REFER).mean()) for each in actions]
 
     steps = {
@@ -123,28 +114,24 @@ def cost_steps(subject: Subject) -> Study:
     savings = [each["saving"] for each in table.values()]
     for each, share in zip(table.values(), np.diff(savings, prepend=0).tolist(), strict=True):
         each["this_step"] = share
-    triage_table = {label: row(seeds) for label, seeds in triage.items()}
-    return StudyResult(
+    ours = {label: row(seeds) for label, seeds in triage.items()}
+    result = StudyResult(
         "Cost, step by step",
         f"Against bilstm with FedAvg that alarms at 0.5, the published steps change the cost by "
-        f"{-savings[-1]:+.0%}, and {name} with fedward's triage by {-triage_table[name]['saving']:+.0%}.",
-        {
-            "published": Table(
-                "The published steps, on bilstm",
-                "A miss costs 5; a false alarm and a referral cost 1. A gate refers a tenth of "
-                "the rows, and two gates share that tenth. Savings are shares of the first cost.",
-                table,
-            ),
-            "triage": Table(
-                "fedward's triage", "The cheapest action; a referral costs 0.25.", triage_table
-            ),
-            "detectors": Table(
-                "The detectors compared",
-                f"bilstm trained for {plan.rounds} rounds.",
-                subject.compared(results, "f1", "fpr", "ece", "uce"),
-            ),
-        },
+        f"{-savings[-1]:+.0%}, and {name} with fedward's triage by {-ours[name]['saving']:+.0%}.",
     )
+    result.tables["published"] = Table(
+        "The published steps, on bilstm",
+        "A miss costs 5; a false alarm and a referral cost 1. A gate refers a tenth of "
+        "the rows, and two gates share that tenth. Savings are shares of the first cost.",
+        table,
+    )
+    note = "The cheapest action; a referral costs 0.25."
+    result.tables["triage"] = Table("fedward's triage", note, ours)
+    compared = subject.compared(results, "f1", "fpr", "ece", "uce")
+    note = f"bilstm trained for {plan.rounds} rounds."
+    result.tables["detectors"] = Table("The detectors compared", note, compared)
+    return result
 
 
 def _above(p: NDArray[np.float64], threshold: float) -> Actions:
@@ -183,9 +170,8 @@ def _doubly_gated(
     scorer, referred = Scorer(result.model), 1 - _PAPER_COVERAGE
     actions = _gated(result.predictions[0].p, 1 - referred / 2)
     decided, paid = actions != REFER, _cost_of(actions, attack, _PAPER_COSTS)
-    threshold = np.quantile(
-        faithfulness_of(scorer, sample_rows(cells[decided])), referred / (2 - referred)
-    )
+    sampled = faithfulness_of(scorer, sample_rows(cells[decided]))
+    threshold = np.quantile(sampled, referred / (2 - referred))
     mistakes = decided & (paid > 0)
     kept = faithfulness_of(scorer, cells[mistakes]) >= threshold
     return paid[mistakes][kept].sum() / len(paid) + referred * _PAPER_COSTS.referral, referred

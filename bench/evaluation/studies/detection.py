@@ -4,16 +4,8 @@ from statistics import fmean
 
 import numpy as np
 
-from bench.evaluation.estimates import Estimate, by_class, wilson_upper_bound
-from bench.evaluation.study import (
-    Plot,
-    Row,
-    Study,
-    StudyResult,
-    Subject,
-    Table,
-    predictions_of,
-)
+from bench.evaluation.estimates import Estimate, Estimates, by_class, wilson_upper_bound
+from bench.evaluation.study import Plot, Row, Study, StudyResult, Subject, Table
 
 _ATTACK_RATES = {"1 in 100": 1e-2, "1 in 1,000": 1e-3, "1 in 10,000": 1e-4}
 
@@ -22,8 +14,8 @@ def detection(subject: Subject) -> Study:
     results = (yield {"detector": subject.experiment})["detector"]
     evaluator, name = subject.evaluator, subject.name
     reports = [result.report for result in results if result.report]
-    figures = evaluator.estimates(predictions_of(results))
-    classes = [by_class(evaluator.confusion(seed)) for seed in predictions_of(results)]
+    figures = evaluator.estimates(results.predictions())
+    classes = [by_class(evaluator.confusion(seed)) for seed in results.predictions()]
     sizes = np.bincount(evaluator.truth, minlength=len(evaluator.classes)).tolist()
     fpr, recall = figures["fpr"].mean, figures["recall"].mean
     sent, received, turns = (
@@ -39,65 +31,47 @@ def detection(subject: Subject) -> Study:
             f" A running fleet would not release {len(refused)} of {len(reports)}: "
             f"at seed {refused[0].seed}, {refused[0].objections[0]}."
         )
-    return StudyResult(
-        "Detection",
-        summary,
+    tables = metric_tables({name: figures})
+    result = StudyResult("Detection", summary, tables, scores=reports[0].test)
+    tables["false_alarms"] = Table(
+        "In a million flows, at realistic attack rates",
+        "Real traffic is nearly all benign. These apply the test's rates to it, "
+        "before alarms merge into incidents. “At most” is the top of a 95% interval.",
         {
-            **metric_tables({name: figures}),
-            "false_alarms": Table(
-                "In a million flows, at realistic attack rates",
-                "Real traffic is nearly all benign. These apply the test's rates to it, "
-                "before alarms merge into incidents. “At most” is the top of a 95% interval.",
-                {
-                    f"attacks are {words}": {
-                        "false_alarms": round(1e6 * (1 - rate) * fpr),
-                        "at_most": round(1e6 * (1 - rate) * wilson_upper_bound(fpr, sizes[0])),
-                        "attacks_caught": round(1e6 * rate * recall),
-                        "precision": rate * recall / (rate * recall + (1 - rate) * fpr or 1),
-                    }
-                    for words, rate in _ATTACK_RATES.items()
-                },
-            ),
-            "classes": Table(
-                "Metrics per class",
-                "Precision, recall and F1 are for predicting the exact class.",
-                {
-                    label: {"rows": sizes[index]}
-                    | {key: Estimate.of(seed[key][index] for seed in classes) for key in classes[0]}
-                    for index, label in enumerate(evaluator.classes)
-                    if sizes[index]
-                },
-            ),
-            "traffic": Table(
-                "Training traffic",
-                "MQTT payloads, with the keys and shares that masking needs.",
-                {
-                    name: {
-                        "parameters": reports[0].parameters,
-                        "bytes_up_a_parameter": sent / turns / reports[0].parameters,
-                        "megabytes_a_gateway": (sent + received) / reports[0].gateways / 1e6,
-                    }
-                },
-            ),
+            f"attacks are {words}": {
+                "false_alarms": round(1e6 * (1 - rate) * fpr),
+                "at_most": round(1e6 * (1 - rate) * wilson_upper_bound(fpr, sizes[0])),
+                "attacks_caught": round(1e6 * rate * recall),
+                "precision": rate * recall / (rate * recall + (1 - rate) * fpr or 1),
+            }
+            for words, rate in _ATTACK_RATES.items()
         },
-        {
-            "convergence": Plot(
-                "F1 by round",
-                "On rows that each round's gateways hold out. A curve still rising at the end "
-                "means that more rounds would help.",
-                "Round",
-                "F1",
-                {
-                    f"seed {report.seed}": [(r.number, r.f1) for r in report.rounds if r.f1]
-                    for report in reports
-                },
-            )
-        },
-        reports[0].test,
     )
+    per_class: dict[str, Row] = {
+        label: {"rows": sizes[index]}
+        | {key: Estimate.of(seed[key][index] for seed in classes) for key in classes[0]}
+        for index, label in enumerate(evaluator.classes)
+        if sizes[index]
+    }
+    note = "Precision, recall and F1 are for predicting the exact class."
+    tables["classes"] = Table("Metrics per class", note, per_class)
+    traffic = {
+        "parameters": reports[0].parameters,
+        "bytes_up_a_parameter": sent / turns / reports[0].parameters,
+        "megabytes_a_gateway": (sent + received) / reports[0].gateways / 1e6,
+    }
+    note = "MQTT payloads, with the keys and shares that masking needs."
+    tables["traffic"] = Table("Training traffic", note, {name: traffic})
+    curves: dict[str, list[tuple[float, float]]] = {
+        f"seed {report.seed}": [(r.number, r.f1) for r in report.rounds if r.f1]
+        for report in reports
+    }
+    note = "On rows that each round's gateways hold out. If a curve is still rising, add rounds."
+    result.plots["convergence"] = Plot("F1 by round", note, "Round", "F1", curves)
+    return result
 
 
-def metric_tables(rows: dict[str, dict[str, Estimate]]) -> dict[str, Table]:
+def metric_tables(rows: Estimates) -> dict[str, Table]:
     """Every metric of each detector in `rows`, over two tables."""
 
     def columns(*names: str) -> dict[str, Row]:

@@ -4,7 +4,6 @@ import numpy as np
 
 from bench.data.dataset import Dataset
 from bench.evaluation.estimates import Estimate
-from bench.evaluation.experiments import Predictions
 from bench.evaluation.study import Row, Study, StudyResult, Subject, Table
 from bench.report.scoring import f1
 from edge_sdk.features.extract import columns_of
@@ -62,9 +61,8 @@ def repeated(data: Dataset) -> np.ndarray:
 
 
 def leakage(subject: Subject) -> Study:
-    results = yield {"detector": subject.experiment}
+    seeds = (yield {"detector": subject.experiment})["detector"].predictions()
     data, attack = subject.data, subject.evaluator.attack
-    seeds: list[Predictions] = [result.predictions[0] for result in results["detector"]]
     repeats = repeated(data)
     rows: dict[str, Row] = {
         name: {
@@ -77,20 +75,14 @@ def leakage(subject: Subject) -> Study:
     }
     best = list(single_columns(data).items())[:_SHOWN]
     always = f1(data.test.labels, np.ones(len(attack)))
-    return StudyResult(
+    result = StudyResult(
         "Label leakage",
         f"{attack.mean():.1%} of the test rows are attacks, so alarming at everything scores F1 "
         f"{always:.3f}. The best single column has a balanced accuracy of {best[0][1]:.3f}.",
-        {
-            "columns": Table(
-                "One column alone",
-                "A look-up table learned from the training rows. Guessing scores 0.5.",
-                {name: {"balanced_accuracy": score} for name, score in best},
-            ),
-            "repeats": Table(
-                "Test rows that repeat a training row",
-                "The detector reads numbers to about 2%, so rows that close count as repeats.",
-                rows,
-            ),
-        },
     )
+    note = "A look-up table learned from the training rows. Guessing scores 0.5."
+    columns = {name: {"balanced_accuracy": score} for name, score in best}
+    result.tables["columns"] = Table("One column alone", note, columns)
+    note = "The detector reads numbers to about 2%, so rows that close count as repeats."
+    result.tables["repeats"] = Table("Test rows that repeat a training row", note, rows)
+    return result

@@ -24,21 +24,15 @@ def personal(subject: Subject) -> Study:
             mix = (held / sizes)[evaluator.truth]
             sides = release, Predictions.by(own.model, data.test) if own else release
             pairs.append([[evaluator.cost(side, w) for w in (mix, None)] for side in sides])
+    names, means = ("the fleet's release", "after personalising"), np.mean(pairs, 0).tolist()
     rows: dict[str, Row] = {
         name: {"cost_on_its_own_mix": own_mix, "cost_on_all_classes": everything}
-        for name, (own_mix, everything) in zip(
-            ("the fleet's release", "after personalising"), np.mean(pairs, 0).tolist(), strict=True
-        )
+        for name, (own_mix, everything) in zip(names, means, strict=True)
     }
-    return StudyResult(
-        "Personalised detectors",
+    summary = (
         f"In {kept} of {len(pairs)} cases, a site's refit of the last layer and the calibration "
-        "cost clearly less on its held-out rows, and was kept.",
-        {
-            "figures": Table(
-                "Cost per test row, averaged over sites and seeds",
-                "For a site's own mix, test rows are weighted to its shares of the classes.",
-                rows,
-            )
-        },
+        "cost clearly less on its held-out rows, and was kept."
     )
+    note = "For a site's own mix, test rows are weighted to its shares of the classes."
+    table = Table("Cost per test row, averaged over sites and seeds", note, rows)
+    return StudyResult("Personalised detectors", summary, {"figures": table})

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from bench.evaluation.experiments import Experiment, ExperimentResult, Predictions
-from bench.evaluation.study import BRIEF, Study, StudyResult, Subject, Table, predictions_of
+from bench.evaluation.estimates import Estimates
+from bench.evaluation.experiments import ExperimentResult, Predictions
+from bench.evaluation.study import BRIEF, Study, StudyResult, Subject, Table
 from edge_sdk.detect.scorer import Scorer, likeliest_attack
 from edge_sdk.features.encoder import ONE
 from edge_sdk.features.grid import Cells
@@ -13,49 +14,33 @@ _BLOCK = 4096
 
 
 def skew(subject: Subject) -> Study:
-    return _compare(
-        subject,
-        "Sites that differ more",
-        "Each class is split among the sites by a Dirichlet draw. A lower value is less even.",
-        {
-            f"Dirichlet {alpha:g}": subject.with_recipe(alpha=alpha)
-            for alpha in (subject.experiment.recipe.alpha, 0.1)
-        },
-    )
+    alphas = subject.experiment.recipe.alpha, 0.1
+    results = yield {f"Dirichlet {alpha:g}": subject.with_recipe(alpha=alpha) for alpha in alphas}
+    note = "Each class is split among the sites by a Dirichlet draw. A lower value is less even."
+    return _changes("Sites that differ more", note, subject.compared(results, *BRIEF))
 
 
 def label_noise(subject: Subject) -> Study:
-    return _compare(
-        subject,
-        "Wrong labels",
-        "Training labels, including those for calibration, are flipped between attack and benign.",
-        {"as labelled": subject.experiment, "5% wrong": subject.varied(label_noise=0.05)},
-    )
+    noisy = subject.varied(label_noise=0.05)
+    results = yield {"as labelled": subject.experiment, "5% wrong": noisy}
+    note = "Training labels, including calibration's, are flipped between attack and benign."
+    return _changes("Wrong labels", note, subject.compared(results, *BRIEF))
 
 
 def gateways(subject: Subject) -> Study:
-    counts = (subject.experiment.recipe.gateways, 10, 15, 20)
-    return _compare(
-        subject,
-        "The size of the fleet",
-        "The same rows are split among more gateways, or fewer.",
-        {f"{count} gateways": subject.with_recipe(gateways=count) for count in counts},
-    )
+    counts = subject.experiment.recipe.gateways, 10, 15, 20
+    results = yield {f"{count} gateways": subject.with_recipe(gateways=count) for count in counts}
+    note = "The same rows are split among more gateways, or fewer."
+    return _changes("The size of the fleet", note, subject.compared(results, *BRIEF))
 
 
 def input_noise(subject: Subject) -> Study:
     results = (yield {"detector": subject.experiment})["detector"]
-    cells = subject.data.test.features.cells
-    return _changes(
-        subject,
-        "Noisy inputs",
-        "Each of the graph's inputs, which spans 0 to 1, moves up or down at random by this amount.",
-        {"none": predictions_of(results)}
-        | {
-            f"±{size}": [_with_noise(result, cells, size) for result in results]
-            for size in _AMPLITUDES
-        },
-    )
+    cells, sets = subject.data.test.features.cells, {"none": results.predictions()}
+    for size in _AMPLITUDES:
+        sets[f"±{size}"] = [_with_noise(result, cells, size) for result in results]
+    note = "Each input of the graph, which spans 0 to 1, moves up or down at random by this amount."
+    return _changes("Noisy inputs", note, subject.evaluator.table(sets, *BRIEF))
 
 
 def _with_noise(result: ExperimentResult, cells: Cells, size: float) -> Predictions:
@@ -70,18 +55,8 @@ def _with_noise(result: ExperimentResult, cells: Cells, size: float) -> Predicti
     return Predictions.of(scorer.probabilities[outputs[:, 0]], likeliest_attack(outputs))
 
 
-def _compare(subject: Subject, title: str, note: str, runs: dict[str, Experiment]) -> Study:
-    results = yield runs
-    return _changes(
-        subject, title, note, {name: predictions_of(seeds) for name, seeds in results.items()}
-    )
-
-
-def _changes(
-    subject: Subject, title: str, note: str, sets: dict[str, list[Predictions]]
-) -> StudyResult:
-    """Compare the rest of `sets` with the first."""
-    rows = {name: subject.evaluator.estimates(seeds, *BRIEF) for name, seeds in sets.items()}
+def _changes(title: str, note: str, rows: Estimates) -> StudyResult:
+    """Compare the rest of `rows` with the first."""
     (usual, before), *rest = ((name, row["f1"].mean) for name, row in rows.items())
     changes = "".join(f"; {name}, {f1:.4f} ({f1 - before:+.4f})" for name, f1 in rest)
     summary = f"F1: {usual}, {before:.4f}{changes}."
