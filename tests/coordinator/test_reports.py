@@ -28,7 +28,7 @@ def fleet(tmp_path):
 def share(fleet, *incidents):
     texts = (each if isinstance(each, bytes) else json.encode(each) for each in incidents)
     report = IncidentReport(tuple(SharedIncident(text, b"", "") for text in texts))
-    fleet._act("g00", fleet.members["g00"].share(report, fleet.now))
+    fleet._handle_outputs("g00", fleet.members["g00"].share(report, fleet.now))
 
 
 @pytest.mark.parametrize("lost", [Kind.REPORT, Kind.RECEIPT])

@@ -111,5 +111,5 @@ def test_without_torch_the_extra_is_named(monkeypatch):
 
 
 def test_torch_is_not_loaded_until_a_recurrent_detector_trains():
-    code = "import sys, edge_sdk.learn.site, edge_sdk.export.tflite; exit('torch' in sys.modules)"
+    code = "import sys, edge_sdk.learn.site, edge_sdk.models.export; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
