@@ -67,8 +67,8 @@ def synthetic_coordinator(folder: Path, port: int = 0) -> Iterator[Service]:
     settings = central.CoordinatorSettings(
         keys=folder / "coordinator/keys",
         state=folder / "coordinator/state",
-        web=central.Web(port=port),
-        broker=central.Mqtt(port=0),
+        web=central.WebSettings(port=port),
+        broker=central.BrokerSettings(port=0),
         schedule=_SCHEDULE,
         training=_PLAN,
     )

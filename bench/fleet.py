@@ -1,7 +1,8 @@
 """Runs a fleet in one process, with real keys, state machines and a real broker."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,12 +10,79 @@ from functools import partial
 
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.fleet.mqtt import Rounds
+from coordinator.fleet.sessions import Presence
+from coordinator.store.ledger import Ledger
+from coordinator.store.schema import open_in_memory
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.tasks import Worker
 from edge_sdk.service.event_loop import EventLoop
-from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
+from edge_sdk.trust.identity import COORDINATOR, Authority, Certificate, Identity
+
+_POLL_S = 0.01
+
+
+class LocalRounds(Rounds):
+    """`Rounds` for a script: it enrols `certificates`, keeps its ledger in memory, and can wait."""
+
+    def __init__(
+        self, identity: Identity, broker: Broker, certificates: Iterable[Certificate] = ()
+    ) -> None:
+        self._database = open_in_memory()
+        super().__init__(identity, broker, Ledger(self._database, identity))
+        self._registry.enrol(certificates)
+
+    def __enter__(self) -> "LocalRounds":
+        super().__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._database.close()
+
+    def wait_for_release(
+        self, names: Sequence[str] | None = None, *, timeout_s: float = 60.0
+    ) -> list[str]:
+        """Wait until these gateways, or all that are online, have the release meant for them.
+
+        Returns those that do not report holding it: they rejected it, or time ran out.
+        """
+        names = self.online() if names is None else names
+        self._wait(names, lambda it: it.release >= it.meant or it.rejected == it.meant, timeout_s)
+        return self._wait(names, lambda it: it.release >= it.meant, 0)
+
+    def wait_for_gateways(self, names: Sequence[str], *, timeout_s: float = 60.0) -> list[str]:
+        """Wait until these gateways are online. Returns those that still are not."""
+        return self._wait(names, lambda it: it.online, timeout_s)
+
+    def wait_for_broker(self, *, timeout_s: float = 5.0) -> None:
+        """Raise `FleetError` unless the broker is connected within this time."""
+        deadline = time.monotonic() + timeout_s
+        while not self._link.connected:
+            if time.monotonic() >= deadline or self._closed.wait(_POLL_S):
+                where = self._link.problem or f"{self._broker}: no answer"
+                raise FleetError(f"cannot reach the broker at {where}")
+
+    def online(self) -> list[str]:
+        return [name for name, presence in self.gateways().items() if presence.online]
+
+    @property
+    def cpu_seconds(self) -> float:
+        """Processor time that the protocol and its MQTT client have used."""
+        return self._loop.call(time.thread_time)
+
+    def _wait(
+        self, names: Sequence[str], done: Callable[[Presence], bool], timeout_s: float
+    ) -> list[str]:
+        deadline, waiting = time.monotonic() + timeout_s, list(names)
+        while True:
+            known = self.gateways()
+            waiting = [name for name in waiting if name not in known or not done(known[name])]
+            if not waiting or time.monotonic() >= deadline:
+                return waiting
+            if self._closed.wait(_POLL_S * (1 + len(waiting) / 50)):
+                raise FleetError("the connection to the fleet is closed")
 
 
 @dataclass(frozen=True)
@@ -27,7 +95,7 @@ class LocalFleet:
         releases: The last bundle that each gateway has received.
     """
 
-    rounds: Rounds
+    rounds: LocalRounds
     names: list[str]
     identity: Identity
     releases: dict[str, bytes]
@@ -64,7 +132,9 @@ def local_fleet(
     releases: dict[str, bytes] = {}
     with ExitStack() as stack:
         broker = broker or stack.enter_context(embedded_broker())
-        rounds = stack.enter_context(Rounds(identity, broker, [g.certificate for g in gateways]))
+        rounds = stack.enter_context(
+            LocalRounds(identity, broker, [g.certificate for g in gateways])
+        )
         rounds.wait_for_broker(timeout_s=timeout_s)
         executor = ThreadPoolExecutor(threads, "fedward-work")
         stack.callback(executor.shutdown, cancel_futures=True)

@@ -1,4 +1,4 @@
-"""The coordinator daemon: its parts, and the two threads that drive them."""
+"""The coordinator daemon: it builds the parts, and drives them from two threads."""
 
 import logging
 import secrets
@@ -21,9 +21,12 @@ from coordinator.review.forwarding import CaseForwarder
 from coordinator.scheduling.round_log import RoundLog
 from coordinator.scheduling.scheduler import Scheduler
 from coordinator.settings import CoordinatorSettings, read_token
-from coordinator.store.database import CoordinatorDatabase, open_database
+from coordinator.store.database import CoordinatorDatabase
+from coordinator.store.ledger import Ledger
+from coordinator.store.schema import open_database
 from edge_sdk.errors import FedwardError
 from edge_sdk.mqtt.broker import Broker, broker_of
+from edge_sdk.protocol.backoff import retry_wait_s
 from edge_sdk.service.key_files import load_identity, load_revocations
 from edge_sdk.storage import lock_folder, write_atomically
 from edge_sdk.text import printable
@@ -51,7 +54,7 @@ class Service:
     It waits for neither the broker nor the gateways.
 
     Attributes:
-        token: What a client of the web server must show.
+        token: The bearer token of the web server.
         broker: Where gateways on this machine can connect.
     """
 
@@ -64,7 +67,7 @@ class Service:
         self._tick_s = min(settings.schedule.retry_s / 5, 1)
         self._ticked_at = self._connected_at = time.monotonic()
         self._failures, self._retry_at = 0, 0.0
-        self._circumstances: object = None
+        self._retry_conditions: object = None
 
     def __enter__(self) -> "Service":
         settings, identity = self.settings, self.identity
@@ -72,16 +75,13 @@ class Service:
             stack.enter_context(lock_folder(settings.state, "coordinator"))
             stack.enter_context(self._embedded)
             self.token = _token(settings.token_file)
-            connection = stack.enter_context(open_database(settings.database))
+            path = settings.database
+            ledger = Ledger(stack.enter_context(closing(open_database(path))), identity)
             self.broker = self._open_broker()
-            self.rounds = Rounds(identity, self.broker, database=connection)
-            self.database = stack.enter_context(
-                closing(CoordinatorDatabase(self.rounds.ledger, settings.database))
-            )
-            self.policy = FleetPolicy(settings, self.database)
-            cases = Cases(self.rounds.ledger, settings.database, lambda: self.policy.budget)
-            self.cases = stack.enter_context(closing(cases))
-            self.rounds.file_in(self.cases)
+            self.database = stack.enter_context(closing(CoordinatorDatabase(ledger, path)))
+            self.policy = policy = FleetPolicy(settings, self.database)
+            self.cases = stack.enter_context(closing(Cases(ledger, path, lambda: policy.budget)))
+            self.rounds = Rounds(identity, self.broker, ledger, self.cases)
             self._forwarders = [
                 stack.enter_context(CaseForwarder(self.cases, s)) for s in settings.sinks
             ]
@@ -99,9 +99,9 @@ class Service:
             threads = stack.enter_context(ExitStack())
             stack.enter_context(self.rounds)
             stack.callback(self._stopping.set)
-            self._keep_up()
-            threads.enter_context(self._repeating("upkeep", self._keep_up))
-            threads.enter_context(self._repeating("scheduler", self._work))
+            self._maintain()
+            threads.enter_context(self._repeating("upkeep", self._maintain))
+            threads.enter_context(self._repeating("scheduler", self._run_scheduler))
             self._stack = stack.pop_all()
         return self
 
@@ -155,7 +155,7 @@ class Service:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
-    def _keep_up(self) -> bool:
+    def _maintain(self) -> bool:
         now = time.monotonic()
         elapsed, self._ticked_at = now - self._ticked_at, now
         with self._attempt("keys"):
@@ -175,11 +175,11 @@ class Service:
                 self._open_broker()
         return False
 
-    def _work(self) -> bool:
-        # A wait grows with each failure, but a newcomer or the operator may be the cure.
-        circumstances = self.presence.arrived_at, self.policy.controls
-        if circumstances != self._circumstances:
-            self._circumstances, self._retry_at = circumstances, 0
+    def _run_scheduler(self) -> bool:
+        # A new gateway or a change of policy may fix a failure, so it ends the wait.
+        conditions = self.presence.arrived_at, self.policy.controls
+        if conditions != self._retry_conditions:
+            self._retry_conditions, self._retry_at = conditions, 0
         if self.rounds.problem or time.monotonic() < self._retry_at:
             return False
         with self._attempt("rounds"):
@@ -187,9 +187,9 @@ class Service:
             if worked:
                 self._failures = 0
             return worked
-        wait_s = self.settings.schedule.retry_s * 2 ** min(self._failures, 30)
-        self._failures += 1
-        self._retry_at = time.monotonic() + min(wait_s, _LONGEST_WAIT_S)
+        first_s = self.settings.schedule.retry_s
+        wait_s = retry_wait_s(self._failures, first_s=first_s, longest_s=_LONGEST_WAIT_S)
+        self._failures, self._retry_at = self._failures + 1, time.monotonic() + wait_s
         return False
 
     @contextmanager

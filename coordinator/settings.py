@@ -1,4 +1,4 @@
-"""The coordinator's TOML file."""
+"""The coordinator's settings, read from its TOML file."""
 
 import re
 from pathlib import Path
@@ -22,7 +22,7 @@ _Port = Annotated[int, Meta(ge=1, le=65_535)]
 _Host = Annotated[str, Meta(min_length=1)]  # an empty one would mean every interface
 
 
-class Web(Struct, frozen=True, forbid_unknown_fields=True):
+class WebSettings(Struct, frozen=True, forbid_unknown_fields=True):
     listen: _Host = "127.0.0.1"
     port: _Port = 8470
 
@@ -36,7 +36,7 @@ class Web(Struct, frozen=True, forbid_unknown_fields=True):
         return str(Address("http", self.host, self.port))
 
 
-class Mqtt(Struct, frozen=True, forbid_unknown_fields=True):
+class BrokerSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """The broker at `url`, or without one, the embedded broker on `listen` and `port`."""
 
     url: str = ""
@@ -63,7 +63,7 @@ class Schedule(Struct, frozen=True, forbid_unknown_fields=True):
     retry_s: _Amount = 5
 
 
-class Releasing(Struct, frozen=True, forbid_unknown_fields=True):
+class ReleaseSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """What a candidate must pass. docs/reference.md explains each key."""
 
     approval: bool = False
@@ -79,12 +79,12 @@ class CoordinatorSettings(Struct, frozen=True, forbid_unknown_fields=True):
     keys: Path = Path("keys/coordinator")
     state: Path = Path("state/coordinator")
     classes: Annotated[tuple[str, ...], Meta(min_length=2, max_length=MAX_CLASSES)] = CLASSES
-    web: Web = Web()
-    broker: Mqtt = Mqtt()
+    web: WebSettings = WebSettings()
+    broker: BrokerSettings = BrokerSettings()
     schedule: Schedule = Schedule()
     training: Plan = Plan()
     costs: Costs = Costs()
-    release: Releasing = Releasing()
+    release: ReleaseSettings = ReleaseSettings()
     sink: tuple[Sink, ...] | None = None
 
     def __post_init__(self) -> None:

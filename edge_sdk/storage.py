@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import mkstemp
@@ -73,6 +73,7 @@ def open_sqlite(
     journal: Literal["WAL", "TRUNCATE"] | None,
     schema: str = "",
     version: int = 0,
+    migrations: Mapping[int, str] | None = None,
     pragmas: str = "",
     timeout_s: float = 5,
 ) -> "sqlite3.Connection":
@@ -82,6 +83,7 @@ def open_sqlite(
         journal: The journal mode, or None to open an existing file read-only.
         schema: The statements that create a new file's tables. With a schema, an existing
             file's integrity and format `version` are checked before anything is written.
+        migrations: For each older format, the statements that bring a file up to `version`.
         pragmas: Further settings, applied first.
 
     Raises:
@@ -97,16 +99,17 @@ def open_sqlite(
     database = sqlite3.connect(uri, timeout=timeout_s, check_same_thread=False, uri=True)
     try:
         database.executescript(pragmas)
-        stored = version
+        stored, scripts = version, {0: schema, **(migrations or {})}
         if schema:
             (stored,) = database.execute("PRAGMA user_version").fetchone()
             if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("the file is damaged")
-            check_format(f"{path}:", stored or version, version)
+            check_format(f"{path}:", version if stored in scripts else stored, version)
         if journal:
             database.executescript(f"PRAGMA journal_mode = {journal}; PRAGMA synchronous = FULL")
-        if schema and not stored:
-            database.executescript(f"BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT")
+        if schema and stored != version:
+            script = scripts[stored]
+            database.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT")
     except BaseException:
         with closing(database):
             raise

@@ -1,7 +1,6 @@
 """Runs the protocol's state machines on a simulated network and clock, in one thread."""
 
 import heapq
-import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,9 +8,11 @@ from itertools import count
 from time import process_time
 from typing import Any, NamedTuple
 
-from coordinator.fleet.server import FleetServer
+from coordinator.fleet.server import FleetServer, ReceivedReport
+from coordinator.review.cases import Cases
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
+from coordinator.store.schema import open_in_memory
 from coordinator.training.round_result import RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.member import Install, Member, Output, Work
@@ -50,17 +51,20 @@ class SimulatedFleet:
         self.releases: dict[str, bytes] = {}
         self._queue: list[tuple[float, int, str, bytes]] = []
         self._order, self._next_tick = count(), _TICK_S
-        self.database = sqlite3.connect(":memory:")
+        self.database = open_in_memory()
         self.start_coordinator(self.authority.enrol(COORDINATOR, "coordinator"))
         for name in workers:
             self.start_gateway(name, **settings)
         self.wait(0)
 
-    def start_coordinator(self, identity: Identity) -> None:
+    def start_coordinator(
+        self, identity: Identity, open_cases: Callable[[Ledger], Cases] | None = None
+    ) -> None:
         """Start afresh from `database`, as after a crash."""
         self.identity, self.ledger = identity, Ledger(self.database, identity)
         self.registry = Registry(self.ledger, identity)
-        self.server = FleetServer(identity, self.ledger, self.registry)
+        self.cases = open_cases(self.ledger) if open_cases else None
+        self.server = FleetServer(identity, self.ledger, self.registry, self.cases)
         self.post(self.server.connected(self.now))
 
     def start_gateway(self, name: str, **settings: Any) -> None:
@@ -78,6 +82,7 @@ class SimulatedFleet:
     ) -> RoundResult:
         with self._timed(COORDINATOR):
             outgoing = self.server.start(
+                self.registry.next_round(),
                 task,
                 list(self.members) if invited is None else invited,
                 self.now,
@@ -89,7 +94,9 @@ class SimulatedFleet:
         if not self.wait(6 * deadline_s, until=lambda: self.server.finished):
             raise FleetError("the round outlasted its deadlines")
         with self._timed(COORDINATOR):
-            return self.server.conclude(self.now)
+            result = self.server.conclude(self.now)
+            self.registry.record_round(task, result)
+        return result
 
     def wait(self, seconds: float, until: Callable[[], object] = bool) -> bool:
         """Advance the clock. Returns True as soon as `until` holds."""
@@ -118,8 +125,14 @@ class SimulatedFleet:
                 outputs = member.receive(wire, self.now)
             self._handle_outputs(recipient, outputs)
 
-    def post(self, outgoing: Iterable[Outgoing]) -> None:
-        for to, wire in outgoing:
+    def post(self, outputs: Iterable[Outgoing | ReceivedReport]) -> None:
+        for output in outputs:
+            if isinstance(output, ReceivedReport):
+                assert self.cases is not None
+                filed = self.cases.file_report(output.gateway, output.report)
+                self.post(self.server.report_filed(output, *filed))
+                continue
+            to, wire = output
             for name in [to] if to else self.members:
                 self._send(Packet(COORDINATOR, name, wire))
 

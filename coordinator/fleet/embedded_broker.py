@@ -13,7 +13,7 @@ from edge_sdk.mqtt.broker import Address, Broker
 from edge_sdk.mqtt.connection import MAX_PACKET_BYTES
 
 # rumqttd keeps a log for each subscription, delivered or not, and by default lets it reach 1 GB.
-# Here a gateway's holds one large model, and the coordinator's a thousand uploads.
+# Here a gateway's log holds one large model, and the coordinator's a thousand uploads.
 _CONFIGURATION = """
 id = 0
 
@@ -45,7 +45,7 @@ def embedded_broker(host: str = "127.0.0.1", port: int = 0) -> Iterator[Broker]:
     """Run a broker in a child process that ends with the block, or with this process.
 
     It has no passwords and no ACLs: whoever reaches it can disturb the fleet's traffic, though
-    not read or forge it. Its memory levels off at about 110 MB plus 2 to 3 MB a gateway.
+    not read or forge it. Its memory levels off at about 110 MB plus 2 to 3 MB per gateway.
 
     Args:
         host: The address to listen on.

@@ -1,15 +1,14 @@
-"""The coordinator in the fleet: its state machine, on a broker, behind blocking calls."""
+"""Connects `FleetServer` to a broker and to storage, behind blocking calls."""
 
-import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
-from coordinator.fleet.server import FleetServer
+from coordinator.fleet.server import FleetServer, ReceivedReport, ReviewPort
 from coordinator.fleet.sessions import Presence
-from coordinator.review.cases import Cases
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
 from coordinator.training.round_result import RoundResult
@@ -19,12 +18,10 @@ from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
 from edge_sdk.protocol.messages import Terms
 from edge_sdk.protocol.secagg_server import Outgoing
 from edge_sdk.protocol.tasks import Task
-from edge_sdk.service.event_loop import EventLoop
+from edge_sdk.service.event_loop import EventLoop, guarded
 from edge_sdk.trust.bundle_file import ReleaseId
-from edge_sdk.trust.identity import Certificate, Identity, Revocations
+from edge_sdk.trust.identity import Identity, Revocations
 from edge_sdk.trust.refusal import Reason
-
-_POLL_S = 0.01
 
 
 class Rounds:
@@ -33,43 +30,29 @@ class Rounds:
     Any thread may call its methods, and they answer while a round runs. Entering does not wait
     for the broker, which may come and go. Leaving makes a blocked call raise `FleetError`.
 
+    Rounds and incident reports are committed off the network thread. A gateway that the
+    authority certified is enrolled when it first introduces itself.
+
     Args:
-        certificates: Gateways to enrol now. Any other that the authority certified is enrolled
-            when it first introduces itself.
-        database: Where the ledger and the registry live; see `Ledger` for how to open it. With
-            None they last only as long as this object.
-
-    Attributes:
-        ledger: Rounds, releases, enrolments and revocations are recorded without being asked.
-            Append `Weights` and `Policy` entries to it, from any thread.
-
-    Raises:
-        InputError: The database is damaged, too new, or another coordinator's.
+        ledger: Rounds, releases, enrolments and revocations are recorded in it.
+        cases: Takes the incidents that gateways share, and supplies the answers to them.
     """
 
     def __init__(
-        self,
-        identity: Identity,
-        broker: Broker,
-        certificates: Iterable[Certificate] = (),
-        *,
-        database: sqlite3.Connection | None = None,
+        self, identity: Identity, broker: Broker, ledger: Ledger, cases: ReviewPort | None = None
     ) -> None:
-        self._identity, self._broker = identity, broker
-        self._stack = ExitStack()
-        if database is None:
-            database = sqlite3.connect(":memory:", check_same_thread=False)
-            self._stack.callback(database.close)
-        self.ledger = Ledger(database, identity)
-        self._registry = Registry(self.ledger, identity)
-        self._registry.enrol(certificates)
-        self._hub = FleetServer(identity, self.ledger, self._registry)
+        self._identity, self._broker, self.ledger, self._cases = identity, broker, ledger, cases
+        self._registry = Registry(ledger, identity)
+        self._server = FleetServer(identity, ledger, self._registry, cases)
         self._outcome: Future[RoundResult] | None = None
-        self._closed = threading.Event()
+        self._closed, self._round_lock = threading.Event(), threading.Lock()
+        self._filing: set[str] = set()  # gateways with a report on its way to storage
 
     def __enter__(self) -> "Rounds":
-        fleet, hub = self._identity.fleet, self._hub
-        with self._stack as stack:
+        fleet, server = self._identity.fleet, self._server
+        with ExitStack() as stack:
+            self._filer = ThreadPoolExecutor(1, "fedward-reports")
+            stack.callback(self._filer.shutdown, cancel_futures=True)
             stack.callback(self._abandon)
             self._loop = stack.enter_context(EventLoop())
             self._link = Connection(
@@ -77,9 +60,9 @@ class Rounds:
                 self._broker,
                 f"{fleet}-{self._identity.name}",
                 [up_topic(fleet, "+")],
-                on_connect=lambda: self._post(hub.connected(time.monotonic())),
-                on_message=lambda wire: self._post(hub.receive(wire, time.monotonic())),
-                on_tick=lambda: self._post(hub.tick(time.monotonic())),
+                on_connect=lambda: self._dispatch(server.connected(time.monotonic())),
+                on_message=lambda wire: self._dispatch(server.receive(wire, time.monotonic())),
+                on_tick=lambda: self._dispatch(server.tick(time.monotonic())),
             )
             self._loop.soon(self._link.open)
             stack.callback(self._loop.call, self._link.close)
@@ -88,10 +71,6 @@ class Rounds:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
-
-    def file_in(self, cases: Cases) -> None:
-        """Take the incidents that gateways share, and bring them the answers to their cases."""
-        self._hub.cases = cases
 
     def run(
         self,
@@ -108,7 +87,7 @@ class Rounds:
 
         Args:
             deadline_s: How long gateways have to fetch the task and compute their answers. The
-                round moves on as soon as all have answered or declined, so invite the `online`.
+                round moves on as soon as all have answered or declined, so invite those online.
             stage_deadline_s: How long each of the four later stages waits for a silent gateway.
                 By default 30 s, or `deadline_s` if that is shorter.
 
@@ -118,8 +97,9 @@ class Rounds:
         """
         outcome: Future[RoundResult] = Future()
 
-        def start() -> None:
-            mail = self._hub.start(
+        def start(number: int) -> None:
+            outgoing = self._server.start(
+                number,
                 task,
                 invited,
                 time.monotonic(),
@@ -128,62 +108,46 @@ class Rounds:
                 stage_deadline_s=stage_deadline_s or min(deadline_s, 30.0),
             )
             self._outcome = outcome
-            self._post(mail)
+            self._dispatch(outgoing)
 
-        self._loop.call(start)
-        return outcome.result()
+        if not self._round_lock.acquire(blocking=False):
+            raise FleetError("a round is already running")
+        try:
+            if self._closed.is_set():
+                raise FleetError("the connection to the fleet is closed")
+            self._loop.call(partial(start, self._registry.next_round()))
+            result = outcome.result()
+            self._registry.record_round(task, result)
+            return result
+        finally:
+            self._round_lock.release()
 
     def publish(self, bundle: bytes, to: Sequence[str] | None = None) -> None:
         """Record a signed release as meant for these gateways, or for all, and start sending it.
 
-        It returns once the release is stored. A gateway that is away, or joins later, gets it
-        when it appears, also after a restart of the coordinator. Publishing the same bundle again
-        widens its audience. No gateway goes back: to undo a release, publish a later one.
-        A new epoch starts with no release: sign the last one's payload again, and publish that.
+        It returns once the ledger has the release. A gateway that is away, or joins later, gets
+        it when it appears. Publish the same bundle again after a restart, or to reach more
+        gateways. No gateway goes back: to undo a release, publish a later one. A new epoch starts
+        with no release: sign the last one's payload again, and publish that.
 
         Raises:
             BundleError: Another key signed it, or its number does not follow `last_release`.
         """
-        self._loop.call(lambda: self._post(self._hub.publish(bundle, to, time.monotonic())))
+        self._loop.call(lambda: self._dispatch(self._server.publish(bundle, to, time.monotonic())))
 
     def set_terms(self, terms: Terms) -> None:
-        """Record how gateways are to decide. Each hears of it after its next heartbeat."""
+        """Record how gateways are to decide. Each gateway gets them after its next heartbeat."""
         self._loop.call(lambda: self._registry.set_terms(terms))
 
     @property
     def last_release(self) -> ReleaseId:
         """(epoch, number) of the highest release ever published; (0, 0) before the first."""
-        return self._registry.last_release()
-
-    def wait_for_release(
-        self, names: Sequence[str] | None = None, *, timeout_s: float = 60.0
-    ) -> list[str]:
-        """Wait until these gateways, or all that are online, have the release meant for them.
-
-        Returns those that do not report holding it: they rejected it, or time ran out.
-        """
-        names = self.online() if names is None else names
-        self._wait(names, lambda it: it.release >= it.meant or it.rejected == it.meant, timeout_s)
-        return self._wait(names, lambda it: it.release >= it.meant, 0)
-
-    def wait_for_gateways(self, names: Sequence[str], *, timeout_s: float = 60.0) -> list[str]:
-        """Wait until these gateways are online. Returns those that still are not."""
-        return self._wait(names, lambda it: it.online, timeout_s)
-
-    def wait_for_broker(self, *, timeout_s: float = 5.0) -> None:
-        """Raise `FleetError` unless the broker is connected within this time."""
-        deadline = time.monotonic() + timeout_s
-        while not self._link.connected:
-            if time.monotonic() >= deadline or self._closed.wait(_POLL_S):
-                where = self._link.problem or f"{self._broker}: no answer"
-                raise FleetError(f"cannot reach the broker at {where}")
+        return self._registry.last_release
 
     def gateways(self) -> dict[str, Presence]:
         """Every gateway that was ever enrolled."""
-        return self._presence(list(self._registry.gateways))
-
-    def online(self) -> list[str]:
-        return [name for name, presence in self.gateways().items() if presence.online]
+        now = time.monotonic()
+        return {name: self._server.presence(name, now) for name in list(self._registry.gateways)}
 
     def revoke(self, revocations: Revocations) -> None:
         """Adopt the authority's list if it is later than the one held, with immediate effect.
@@ -191,7 +155,7 @@ class Rounds:
         Raises:
             ProtocolError: The list is not from this fleet's authority.
         """
-        self._loop.call(lambda: self._post(self._hub.revoke(revocations, time.monotonic())))
+        self._loop.call(lambda: self._dispatch(self._server.revoke(revocations, time.monotonic())))
 
     @property
     def problem(self) -> str:
@@ -201,40 +165,33 @@ class Rounds:
     @property
     def refused(self) -> dict[Reason, int]:
         """How many messages were dropped, by reason."""
-        return dict(self._hub.refused)
+        return dict(self._server.refused)
 
-    @property
-    def cpu_seconds(self) -> float:
-        """Processor time that the protocol and its MQTT client have used."""
-        return self._loop.call(time.thread_time)
-
-    def _presence(self, names: Iterable[str]) -> dict[str, Presence]:
-        now, known = time.monotonic(), self._registry.gateways
-        return {name: self._hub.presence(name, now) for name in names if name in known}
-
-    def _wait(
-        self, names: Sequence[str], done: Callable[[Presence], bool], timeout_s: float
-    ) -> list[str]:
-        deadline, waiting = time.monotonic() + timeout_s, list(names)
-        while True:
-            known = self._presence(waiting)
-            waiting = [name for name in waiting if name not in known or not done(known[name])]
-            if not waiting or time.monotonic() >= deadline:
-                return waiting
-            if self._closed.wait(_POLL_S * (1 + len(waiting) / 50)):
-                raise FleetError("the connection to the fleet is closed")
-
-    def _post(self, mail: Iterable[Outgoing]) -> None:
-        for name, wire in mail:
-            self._link.send(down_topic(self._identity.fleet, name), wire)
-        if self._outcome and self._hub.finished:
+    def _dispatch(self, outputs: Iterable[Outgoing | ReceivedReport]) -> None:
+        for output in outputs:
+            if isinstance(output, Outgoing):
+                self._link.send(down_topic(self._identity.fleet, output.to), output.wire)
+            elif output.gateway in self._filing:
+                # This bounds the queue. A gateway repeats its report until it has a receipt.
+                self._server.refused["stale"] += 1
+            else:
+                self._filing.add(output.gateway)
+                self._filer.submit(guarded, self._file, output)
+        if self._outcome and self._server.finished:
             outcome, self._outcome = self._outcome, None
-            try:
-                outcome.set_result(self._hub.conclude(time.monotonic()))
-            except Exception as error:
-                outcome.set_exception(error)
+            outcome.set_result(self._server.conclude(time.monotonic()))
+
+    def _file(self, received: ReceivedReport) -> None:
+        assert self._cases is not None
+        try:
+            filed = self._cases.file_report(received.gateway, received.report)
+        finally:
+            self._loop.soon(lambda: self._filing.discard(received.gateway))
+        self._loop.soon(lambda: self._dispatch(self._server.report_filed(received, *filed)))
 
     def _abandon(self) -> None:
         self._closed.set()
         if self._outcome:
             self._outcome.set_exception(FleetError("the coordinator closed in mid-round"))
+        with self._round_lock:  # a round that has just ended may still be writing to the ledger
+            pass

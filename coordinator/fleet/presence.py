@@ -1,7 +1,7 @@
-"""What heartbeats and rounds have shown of each gateway since the coordinator started."""
+"""Tracks each gateway's liveness, incident rate and traffic since the coordinator started."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
@@ -11,13 +11,13 @@ from edge_sdk.trust.bundle_file import ReleaseId
 
 log = logging.getLogger(__name__)
 
-# A gateway that is there answers the roll call at once, or within three default heartbeats.
+# A running gateway answers the roll call at once, or within three default heartbeats.
 _ROLL_CALL_S = 180
 
 
 @dataclass
 class GatewayPresence:
-    """One gateway.
+    """A gateway's latest `Presence`, with its history.
 
     Attributes:
         recent: Its incidents and seconds between the last two calls of `PresenceTable.update`.
@@ -49,7 +49,7 @@ class PresenceTable:
     """One thread updates it, and any may read it. Times are on a monotonic clock.
 
     Attributes:
-        arrived_at: When a gateway was last heard for the first time.
+        arrived_at: When the newest gateway sent its first heartbeat.
     """
 
     def __init__(self, now: float) -> None:
@@ -78,17 +78,19 @@ class PresenceTable:
             member.silent = silent
         self.members = members
 
-    def took_part(self, parts: Mapping[str, Participation], now: float) -> None:
+    def record_round(
+        self, parts: Mapping[str, Participation], timed_out: set[str], now: float
+    ) -> None:
         for name, part in parts.items():
             member = self.members[name]
             member.bytes_up += part.bytes_up
             member.bytes_down += part.bytes_down
             member.last_round = part
-            if part.left_out.startswith("no answer"):
+            if name in timed_out:
                 member.missed_at = now
 
     def ready(self) -> list[str]:
-        """Those worth inviting. One that missed a round must be heard again first."""
+        """The gateways to invite. One that missed a round must send a heartbeat first."""
         members = self.members.items()
         return [name for name, it in members if it.presence.online and it.heard_at > it.missed_at]
 
@@ -110,12 +112,8 @@ def _count_incidents(member: GatewayPresence, before: Presence, elapsed: float) 
     restarted = now.status.incidents < before.status.incidents
     incidents = now.status.incidents - (0 if restarted else before.status.incidents)
     member.recent = Exposure(incidents, elapsed)
-    member.past = added([member.past, member.recent])
+    member.past = total_exposure([member.past, member.recent])
 
 
-def added(exposures: Iterable[Exposure]) -> Exposure:
-    total = Exposure()
-    for each in exposures:
-        total.incidents += each.incidents
-        total.seconds += each.seconds
-    return total
+def total_exposure(exposures: Sequence[Exposure]) -> Exposure:
+    return Exposure(sum(it.incidents for it in exposures), sum(it.seconds for it in exposures))

@@ -1,14 +1,14 @@
-"""The coordinator's contact with each gateway, and how tasks and bundles reach it."""
+"""The coordinator's session with each gateway, and chunked transfers over it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
+from typing import Protocol
 
 from nacl.public import Box
 from nacl.utils import random
 
-from coordinator.store.ledger import Ledger
 from edge_sdk.protocol.envelope import EVERYONE, Header, Kind, box_between, seal, seal_chunks
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import (
@@ -22,8 +22,20 @@ from edge_sdk.protocol.secagg_server import Outgoing
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import WireStruct, encode
 from edge_sdk.trust.identity import Certificate, Identity, Trust
+from edge_sdk.trust.merkle import Checkpoint
 
 _MISSED_HEARTBEATS = 3
+# Gateways that predate `HeartbeatStatus.ledger_conflict` send only these words, in `problem`.
+_OLD_LEDGER_CONFLICT = "the coordinator rewrote its ledger"
+
+
+class LedgerProofs(Protocol):
+    """The part of `Ledger` that the server reads. All of it is held in memory."""
+
+    head: Checkpoint
+
+    def inclusion_proof(self, position: int, size: int) -> tuple[bytes, ...]: ...
+    def proof_between(self, one_size: int, other_size: int) -> tuple[bytes, ...]: ...
 
 
 @dataclass
@@ -49,7 +61,7 @@ class GatewaySession:
             return False
         return now - self.heard_at <= _MISSED_HEARTBEATS * self.heartbeat.interval_s
 
-    def letter(
+    def seal_message(
         self, kind: Kind, number: int, group: bytes, body: WireStruct, *, introduce: bool = True
     ) -> Outgoing:
         """A message that only this gateway can read."""
@@ -58,12 +70,10 @@ class GatewaySession:
         header = Header(kind, me.epoch, number, group, me.name, name, certificate=certificate)
         return Outgoing(name, seal(me, header, bytes(self.box.encrypt(encode(body)))))
 
-    def catch_up(self, ledger: Ledger, size: int, trust: Trust) -> CatchUp:
-        """What it needs to accept the checkpoint of this size."""
-        since, behind = (
-            self.sync_state.ledger_size,
-            self.sync_state.revocations < trust.revocations.number,
-        )
+    def catch_up(self, ledger: LedgerProofs, size: int, trust: Trust) -> CatchUp:
+        """What the gateway needs to accept the checkpoint of this size."""
+        since = self.sync_state.ledger_size
+        behind = self.sync_state.revocations < trust.revocations.number
         return CatchUp(
             since, ledger.proof_between(since, size), trust.revocations if behind else None
         )
@@ -83,27 +93,27 @@ class ChunkedTransfer:
         content: bytes,
         offer: Callable[[GatewaySession, bool], Outgoing],
     ) -> None:
-        """`offer` writes to one gateway, and is told whether chunks will follow."""
+        """`offer` makes one gateway's offer. Its flag says whether chunks will follow."""
         self.blob, ciphertext = encrypt_blob(content)
         header = Header(Kind.BLOB, me.epoch, number, self.blob.sha256, me.name, EVERYONE)
         self._chunks, self._offer = seal_chunks(me, header, ciphertext), offer
 
-    def send(self, contact: GatewaySession, parts: Iterable[int] | None = None) -> list[Outgoing]:
+    def send(self, session: GatewaySession, parts: Iterable[int] | None = None) -> list[Outgoing]:
         """The offer, then these chunks, or with None all of them."""
         wanted = None if parts is None else set(parts)
         chunks = (chunk for n, chunk in enumerate(self._chunks) if wanted is None or n in wanted)
         return [
-            self._offer(contact, True),
-            *(Outgoing(contact.certificate.name, c) for c in chunks),
+            self._offer(session, True),
+            *(Outgoing(session.certificate.name, c) for c in chunks),
         ]
 
-    def remind(self, contact: GatewaySession) -> Outgoing:
-        return self._offer(contact, False)
+    def remind(self, session: GatewaySession) -> Outgoing:
+        return self._offer(session, False)
 
 
 @dataclass(frozen=True)
 class Presence:
-    """An enrolled gateway, as of its last heartbeat since the coordinator started.
+    """A snapshot of an enrolled gateway, as of its last heartbeat since the coordinator started.
 
     Attributes:
         meant: The release that it should hold.
@@ -120,3 +130,7 @@ class Presence:
     release: ReleaseId = NO_RELEASE
     rejected: ReleaseId = NO_RELEASE
     status: HeartbeatStatus = field(default_factory=HeartbeatStatus)
+
+    @property
+    def ledger_conflict(self) -> bool:
+        return self.status.ledger_conflict or _OLD_LEDGER_CONFLICT in self.status.problem

@@ -1,66 +1,73 @@
-"""A release's trial on a small share of a large fleet."""
+"""Canary trials: a release runs on a small share of a large fleet before the rest get it."""
 
 from collections.abc import Mapping
 from math import ceil, sqrt
 from random import sample
 
-from coordinator.fleet.presence import GatewayPresence, added
-from coordinator.settings import Releasing
+from coordinator.fleet.presence import GatewayPresence, total_exposure
+from coordinator.settings import ReleaseSettings
 from coordinator.store.records import Exposure, Trial
 from edge_sdk.trust.bundle_file import ReleaseId
 
-_JUMP = 2  # times the expected incidents
-_PATIENCE = 4  # times the trial's length
+_INCIDENT_FACTOR = 2  # times the expected incidents
+_TIMEOUT_FACTOR = 4  # times the trial's length
 
 
 def begin(
-    members: Mapping[str, GatewayPresence], live: ReleaseId, rules: Releasing
+    members: Mapping[str, GatewayPresence], live: ReleaseId, rules: ReleaseSettings
 ) -> Trial | None:
     """Choose canaries among those that follow releases. None in a fleet too small for a trial."""
     online = {name: it.presence for name, it in members.items() if it.presence.online}
-    # One that is pinned, or is saving its link, would not run it, and so would halt it.
-    willing = [
+    # A gateway that is pinned or on a metered link would not run the release, failing the trial.
+    eligible = [
         name
         for name, it in online.items()
         if it.release == live and {"trial", "release"}.isdisjoint(it.status.declines)
     ]
-    if len(online) < rules.canary_from or not willing:
+    if len(online) < rules.canary_from or not eligible:
         return None
-    canaries = sorted(sample(willing, ceil(rules.canary_share * len(willing))))
-    return Trial(canaries, added(members[name].past for name in canaries), Exposure(), Exposure())
+    canaries = sorted(sample(eligible, ceil(rules.canary_share * len(eligible))))
+    return Trial(
+        canaries, total_exposure([members[name].past for name in canaries]), Exposure(), Exposure()
+    )
 
 
 def watch(
     trial: Trial, release: ReleaseId, members: Mapping[str, GatewayPresence], elapsed: float
 ) -> None:
-    """Add what the roster's last update showed."""
+    """Add the incidents and time of the presence table's last update."""
     during = [it.recent for it in members.values() if it.presence.release == release]
     others = [it.recent for it in members.values() if it.presence.release != release]
-    trial.during, trial.others = added([trial.during, *during]), added([trial.others, *others])
+    trial.during, trial.others = (
+        total_exposure([trial.during, *during]),
+        total_exposure([trial.others, *others]),
+    )
     trial.watched_s += elapsed
 
 
 def objection(
-    trial: Trial, release: ReleaseId, members: Mapping[str, GatewayPresence], rules: Releasing
+    trial: Trial, release: ReleaseId, members: Mapping[str, GatewayPresence], rules: ReleaseSettings
 ) -> str:
-    """Why the release must halt; empty if nothing says so."""
-    # An attack on the whole fleet raises the others too, and a noisy site was noisy before.
+    """Why the release must halt; empty if there is no reason."""
+    # An attack on the whole fleet raises the others' rate too, and a noisy site was noisy before.
     expected = max(trial.others.rate, trial.before.rate) * trial.during.seconds
     # In simulated trials of 5 canaries among 50, chance passed this under once in 10,000 where
     # incidents came singly and a day of the canaries' past was known. With no past, or in bursts,
     # it did so in up to 8 of 100. A needless halt is the safe mistake.
-    if trial.during.incidents > _JUMP * expected + 3 * sqrt(expected) + 3:
+    if trial.during.incidents > _INCIDENT_FACTOR * expected + 3 * sqrt(expected) + 3:
         raised = trial.during.incidents
         return f"its canaries raised {raised:,} incidents where {expected:,.0f} were expected"
     rejections = [it.presence for it in members.values() if it.presence.rejected == release]
     if 2 * len(rejections) >= len(trial.canaries):
         return f"{len(rejections)} of its canaries rejected it: {rejections[0].status.problem}"
-    if trial.watched_s > _PATIENCE * 3600 * rules.canary_hours and not has_passed(trial, rules):
+    if trial.watched_s > _TIMEOUT_FACTOR * 3600 * rules.canary_hours and not has_passed(
+        trial, rules
+    ):
         return "too few of its canaries ran it"
     return ""
 
 
-def has_passed(trial: Trial, rules: Releasing) -> bool:
-    """It has lasted its time, and its canaries have run it for half of that."""
+def has_passed(trial: Trial, rules: ReleaseSettings) -> bool:
+    """Whether the trial is over, and the canaries ran the release for at least half of it."""
     length = 3600 * rules.canary_hours
     return trial.watched_s >= length and 2 * trial.during.seconds >= length * len(trial.canaries)

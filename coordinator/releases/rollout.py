@@ -1,8 +1,8 @@
-"""From a judged candidate to the fleet's release, and the operator's controls over that.
+"""The one owner of releases: it moves each through its states, and publishes those in use.
 
     waiting -> canary -> live -> retired        A small fleet skips `canary`.
        |         |
-    dropped    halted                           The gate's `refused` go nowhere.
+    dropped    halted                           `refused`, by the release gate, is final.
 
 A decision is stored first and published afterwards, so a crash between the two loses nothing.
 """
@@ -31,10 +31,10 @@ _MODEL_OF = attrgetter("model_of")
 
 
 class Rollout:
-    """Any thread may call it. A control that cannot be obeyed raises `InputError`.
+    """Any thread may call it. A request that cannot be carried out raises `InputError`.
 
     Attributes:
-        lock: Hold it to keep releases as they are.
+        lock: Neither releases nor the policy change while this is held.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Rollout:
         self._settings, self._identity = settings, identity
         self._rounds, self._database, self._presence = rounds, database, presence
         self._policy, self.lock = policy, policy.lock
-        self._published: tuple[int, ReleaseState] | None = None
+        self._published: dict[ReleaseState, int] = {}
 
     def approve(self, number: int, *, by: str = "") -> ReleaseRecord:
         """Ship the waiting candidate, which the caller names so as not to approve a later one."""
@@ -88,27 +88,33 @@ class Rollout:
             return reissued
 
     def offer(self, changes: Changes, candidate: ReleaseRecord, model: bytes) -> None:
-        """Store a judged candidate, in place of any that still waits. Call it under `lock`."""
+        """Store an evaluated candidate, in place of any that still waits. Call it under `lock`."""
         if candidate.state == "waiting":
-            self._leave(changes, "waiting", "dropped", f"release {candidate.number} replaced it")
+            self._change_state(
+                changes, "waiting", "dropped", f"release {candidate.number} replaced it"
+            )
         changes.release(candidate, model)
         changes.prune_releases()
 
     def tick(self, elapsed: float) -> None:
-        """Call it after each update of the presence table."""
+        """Advance trials and releases. Call it after each update of the presence table."""
         with self.lock:
-            live, controls = self._database.release("live"), self._policy.controls
-            if live and live.epoch != self._identity.epoch:
-                self._reissue(live, f"release {live.number} signed again for a new epoch")
-            elif live and (on_trial := self._database.release("canary")):
-                self._watch(on_trial, live, elapsed, paused=controls.paused)
-            elif not (controls.paused or controls.approval) and (
-                waiting := self._database.release("waiting")
-            ):
-                self._ship(waiting)
-            self._publish()
+            try:
+                self._advance(elapsed)
+            finally:
+                self._publish()  # gateways still get the live release while the disk is full
             if terms := self._policy.terms:
                 self._rounds.set_terms(terms)
+
+    def _advance(self, elapsed: float) -> None:
+        live, controls = self._database.release("live"), self._policy.controls
+        held = controls.paused or controls.approval
+        if live and live.epoch != self._identity.epoch:
+            self._reissue(live, f"release {live.number} signed again for a new epoch")
+        elif live and (on_trial := self._database.release("canary")):
+            self._watch(on_trial, live, elapsed, paused=controls.paused)
+        elif not held and (waiting := self._database.release("waiting")):
+            self._ship(waiting)
 
     def _ship(self, record: ReleaseRecord, *entries: PolicyEntry) -> None:
         if live := self._database.release("live"):
@@ -139,35 +145,40 @@ class Rollout:
             self._reissue(live, f"release {record.number} was halted: {objection}")
 
     def _reissue(self, old: ReleaseRecord, why: str, by: str = "") -> ReleaseRecord:
-        """No gateway goes back to a lower number, so the old model takes the next."""
+        """No gateway goes back to a lower number, so the old model gets a new number."""
         number, epoch = self._database.next_id(ReleaseRecord), self._identity.epoch
         record = replace(old, number=number, epoch=epoch, time=time.time(), origin=why)
         record.note, record.trial = "", None
         with self._database.change(PolicyEntry(why, by=by)) as changes:
-            self._leave(changes, "canary", "halted", why)
-            self._leave(changes, "waiting", "dropped", why)
+            self._change_state(changes, "canary", "halted", why)
+            self._change_state(changes, "waiting", "dropped", why)
             self._make_live(changes, record)
         log.warning("%s", why)
         return record
 
     def _make_live(self, changes: Changes, record: ReleaseRecord) -> None:
-        self._leave(changes, "live", "retired", "")
+        self._change_state(changes, "live", "retired", "")
         record.state = "live"
         changes.release(record)
         changes.prune_releases()
 
-    def _leave(self, changes: Changes, old: ReleaseState, new: ReleaseState, note: str) -> None:
+    def _change_state(
+        self, changes: Changes, old: ReleaseState, new: ReleaseState, note: str
+    ) -> None:
         if record := self._database.release(old):
             changes.release(replace(record, state=new, note=note))
 
     def _publish(self) -> None:
-        record = self._database.release("canary") or self._database.release("live")
-        if not record or (record.number, record.state) == self._published:
-            return
-        # Signatures are deterministic, so after a restart this is the very bundle again.
-        bundle = sign_release(self._identity, record.number, self._database.model(record) or b"")
-        canaries = record.trial.canaries if record.trial and record.state == "canary" else None
-        self._rounds.publish(bundle, canaries)
-        self._published = record.number, record.state
-        audience = f"on trial at {len(canaries)} gateways" if canaries else "live"
-        log.info("release %d is %s", record.number, audience)
+        for record in filter(None, map(self._database.release, ("live", "canary"))):
+            is_published = self._published.get(record.state) == record.number
+            if is_published or record.epoch != self._identity.epoch:
+                continue
+            # Signatures are deterministic, so after a restart this is the bundle in the ledger.
+            bundle = sign_release(
+                self._identity, record.number, self._database.model(record) or b""
+            )
+            canaries = record.trial.canaries if record.trial and record.state == "canary" else None
+            self._rounds.publish(bundle, canaries)
+            self._published[record.state] = record.number
+            audience = f"on trial at {len(canaries)} gateways" if canaries else "live"
+            log.info("release %d is %s", record.number, audience)

@@ -1,4 +1,4 @@
-"""Shared incidents, on to the operator's own sinks."""
+"""Forwards shared incidents to the operator's sinks."""
 
 from coordinator.review.cases import Cases
 from edge_sdk.service.health import Health

@@ -19,7 +19,7 @@ class RoundLog:
 
     Attributes:
         run: The training run that the next rounds serve.
-        last: With `parts`, the latest round since `forget`.
+        last: With `parts`, the latest round since `begin_step`.
         latest: The last round of each kind that has ended.
         totals: Rounds since the start, by kind and by whether they finished.
     """
@@ -45,7 +45,7 @@ class RoundLog:
                 record.state, record.problem = "failed", "the coordinator stopped in mid-round"
                 self._save(record)
 
-    def forget(self, run: int | None) -> None:
+    def begin_step(self, run: int | None) -> None:
         self.run, self.last, self.parts = run, None, {}
 
     def __call__(self, task: Task, invited: Sequence[str], **options: Any) -> RoundResult:
@@ -70,14 +70,14 @@ class RoundLog:
             **options,
         )
         self.parts = _summarise(result, record)
-        self._presence.took_part(self.parts, time.monotonic())
+        self._presence.record_round(self.parts, result.timed_out, time.monotonic())
         self.latest = self.latest | {record.kind: record}
         self.totals = self.totals + Counter([(record.kind, record.state)])
         self._save(record, self.parts)
         return result
 
     def fail(self, why: str) -> None:
-        """The step that the last round served came to nothing."""
+        """Mark the last round as failed, because the step that it was part of failed."""
         if (record := self.last) and record.state != "failed":
             was: Counter[tuple[str, str]] = Counter([(record.kind, record.state)])
             record.state, record.problem = "failed", why

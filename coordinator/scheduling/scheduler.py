@@ -1,4 +1,4 @@
-"""The fleet's work, a step at a time: survey, training rounds, judging, and observation.
+"""Runs the fleet's work a step at a time: survey, training rounds, evaluation, observation.
 
 Each step reads the stored state and commits what it achieved, so that a crash, a full disk or a
 failed round costs that step alone.
@@ -40,8 +40,8 @@ from edge_sdk.learn.rows import Rows, label_indexes
 
 log = logging.getLogger(__name__)
 
-_MAX_STUCK = 20  # failures in a row; with the default waits, about half a day
-_MAX_STRIKES = 2
+_MAX_FAILURES = 20  # consecutive failures; with the default waits, about half a day
+_MAX_MISSED_ROUNDS = 2
 
 
 class Scheduler:
@@ -80,19 +80,19 @@ class Scheduler:
         return self._database.get(ScheduleState) or ScheduleState()
 
     def step(self) -> bool:
-        """Do the next thing that is due, and say whether there was one.
+        """Do the next thing that is due, and return whether there was one.
 
         Raises:
             FedwardError: The fleet could not do it. Try again later.
             sqlite3.Error: It could not be stored.
         """
         ready = self._presence.ready()
-        if obstacle := self._obstacle(ready):
-            self.activity, self.resting = obstacle, False
+        if reason := self._reason_to_wait(ready):
+            self.activity, self.resting = reason, False
             return False
         state, live = self.state, self._database.release("live")
         run = self._database.get(TrainingRun) or self._begin(state, ready, live)
-        self._round_log.forget(run.number if run else None)
+        self._round_log.begin_step(run.number if run else None)
         self.resting = run is None
         try:
             if run:
@@ -106,7 +106,7 @@ class Scheduler:
                 self._note_failure(run, str(error))
             raise
 
-    def _obstacle(self, ready: list[str]) -> str:
+    def _reason_to_wait(self, ready: list[str]) -> str:
         if self._policy.controls.paused:
             return "paused"
         if on_trial := self._database.release("canary"):
@@ -140,7 +140,7 @@ class Scheduler:
                 changes.set(state)
             log.info("run %d begins: %s", run.number, run.reason)
         elif labels.keys() - state.labels.keys():
-            # Too few newcomers for a run. A later change of their labels is still news.
+            # Too few newcomers for a run. Record their labels, so that a later change starts one.
             state.labels = labels | state.labels
             with self._database.change() as changes:
                 changes.set(state)
@@ -151,7 +151,7 @@ class Scheduler:
         rounds = self._settings.training.rounds
         if run.recalibrates and live:
             self.activity = f"recalibrating release {live.number}"
-            self._judge(run, federation, ready, self._model(live), live)
+            self._evaluate(run, federation, ready, self._model(live), live)
         elif training is None:
             self.activity = "surveying"
             self._save(run, federation.survey(ready, FLOWS, self._settings.classes))
@@ -160,14 +160,14 @@ class Scheduler:
             self._train(run, federation, ready, training)
         else:
             self.activity = "evaluating a candidate"
-            self._judge(run, federation, ready, federation.export(ready, training), live)
+            self._evaluate(run, federation, ready, federation.export(ready, training), live)
 
     def _train(
         self, run: TrainingRun, federation: Federation, ready: list[str], training: Training
     ) -> None:
-        able = [name for name in ready if run.strikes.get(name, 0) < _MAX_STRIKES]
-        enough = len(able) >= self._schedule.min_gateways
-        progress = federation.train(able if enough else ready, training)
+        responsive = [name for name in ready if run.strikes.get(name, 0) < _MAX_MISSED_ROUNDS]
+        enough = len(responsive) >= self._schedule.min_gateways
+        progress = federation.train(responsive if enough else ready, training)
         record = self._round_log.last
         assert record is not None
         record.step, record.loss, record.f1 = training.rounds, progress.loss, progress.f1
@@ -196,13 +196,13 @@ class Scheduler:
         run = self._after_round(run, run.training, stuck=run.stuck + 1)
         run.failures += 1
         with self._database.change() as changes:
-            # Until its survey, a fleet's first run has nothing to lose by going on trying.
-            if run.stuck >= _MAX_STUCK and (run.training or run.number > 1):
+            # A fleet's first run keeps retrying until its survey succeeds.
+            if run.stuck >= _MAX_FAILURES and (run.training or run.number > 1):
                 self._end(changes, f"run {run.number} was given up: {why}")
             else:
                 changes.set(run)
 
-    def _judge(
+    def _evaluate(
         self,
         run: TrainingRun,
         federation: Federation,
@@ -213,23 +213,23 @@ class Scheduler:
         current = self._model(live) if live else None
         model, groups = federation.finish(ready, model, current)
         costs = self._policy.controls.costs
-        ruling = check_release(model, current, groups, costs=costs, trusted=self._trusted)
+        gate = check_release(model, current, groups, costs=costs, trusted=self._trusted)
         counts, last = total(groups), self._round_log.last
         assert last is not None
         with self._rollout.lock:
             if self._database.release("live") != live or self._database.release("canary"):
-                return  # the operator has changed its current meanwhile, so it is judged again
+                return  # the live release changed meanwhile, so the next step evaluates again
             number = self._database.next_id(ReleaseRecord)
             candidate = ReleaseRecord(
                 number=number,
                 epoch=last.epoch,
                 time=time.time(),
-                state="refused" if ruling.objections else "waiting",
+                state="refused" if gate.objections else "waiting",
                 origin=f"{'recalibrated' if run.recalibrates else 'trained'}: {run.reason}",
                 model_of=number,
                 run=run.number,
-                note="; ".join(ruling.objections),
-                ruling=ruling,
+                note="; ".join(gate.objections),
+                ruling=gate,
                 evaluation=HeldOutEvaluation(
                     model.classes,
                     model.calibration,
@@ -238,14 +238,14 @@ class Scheduler:
                     _ranks(model, counts),
                 ),
             )
-            verdict = f"was refused: {candidate.note}" if ruling.objections else "passed the gate"
+            outcome = f"was refused: {candidate.note}" if gate.objections else "passed the gate"
             with self._database.change() as changes:
                 self._rollout.offer(changes, candidate, model.encode())
-                self._end(changes, f"release {number} {verdict}")
+                self._end(changes, f"release {number} {outcome}")
 
     def _end(self, changes: Changes, outcome: str) -> None:
         state, now = self.state, time.time()
-        # The first baseline should cover a whole period, like the observations held against it.
+        # The first baseline should cover a whole period, like the observations compared with it.
         observed_at = state.observed_at or now
         changes.set(replace(state, ended_at=now, observed_at=observed_at, outcome=outcome))
         changes.unset(TrainingRun)
@@ -258,7 +258,7 @@ class Scheduler:
         if not (invited := triggers.observers(state, flows, self._schedule, now)):
             return False
         self.activity, self.resting = "observing", False
-        # Stored first: gateways give up their sample to answer, so a failure is not tried again.
+        # Stored first: gateways discard their sample as they answer, so a failure is not retried.
         state.observed_at = now
         state.observed |= flows
         with self._database.change() as changes:

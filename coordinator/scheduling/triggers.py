@@ -1,4 +1,4 @@
-"""Whether there is a reason to work. Heartbeats decide, so a resting fleet sends nothing else."""
+"""Decides from heartbeats alone whether a run or an observation is due."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ def next_run(
     has_model: bool,
     now: float,
 ) -> TrainingRun | None:
-    """The run to begin now, given the count of `flows` and mark of `labels` of each at hand."""
+    """The run to begin now, given each ready gateway's flow count and label version."""
     number = state.runs + 1
     if controls.trainings_asked > state.trainings_asked:
         return TrainingRun(number, "the operator asked for it")
@@ -34,8 +34,10 @@ def next_run(
     newcomers = flows.keys() - state.trained.keys()
     if len(newcomers) >= _NEWCOMER_SHARE * len(flows):
         return TrainingRun(number, f"new gateways: {len(newcomers):,}")
-    if taught := [name for name, mark in labels.items() if state.labels.get(name, mark) != mark]:
-        return TrainingRun(number, f"gateways with new labels: {len(taught):,}")
+    if relabelled := [
+        name for name, mark in labels.items() if state.labels.get(name, mark) != mark
+    ]:
+        return TrainingRun(number, f"gateways with new labels: {len(relabelled):,}")
     is_old = _since(state.trained_at, now) >= schedule.refresh_days * _DAY
     if is_old and (newcomers or _busy(flows, state.trained)):
         return TrainingRun(number, "the gateways have new traffic")
@@ -45,7 +47,7 @@ def next_run(
 def observers(
     state: ScheduleState, flows: Mapping[str, int], schedule: Schedule, now: float
 ) -> list[str]:
-    """Whom to ask about their traffic now. A gateway with none is not sent the model in vain."""
+    """The gateways to observe now. One with no new traffic is not sent the model."""
     if _since(state.observed_at, now) < schedule.observe_hours * _HOUR:
         return []
     busy = _busy(flows, state.observed)
@@ -53,10 +55,10 @@ def observers(
 
 
 def _busy(flows: Mapping[str, int], before: Mapping[str, int]) -> list[str]:
-    # A count starts again from 0 with its gateway.
+    # A gateway's count returns to 0 when it restarts, so any difference means new flows.
     return [name for name, count in flows.items() if count and count != before.get(name)]
 
 
 def _since(then: float, now: float) -> float:
-    # A clock that is set back must not put the fleet to sleep until it has caught up.
+    # A clock that is set back must not delay all work until it has caught up.
     return abs(now - then)

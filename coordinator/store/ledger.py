@@ -1,20 +1,18 @@
-"""The coordinator's record: an append-only Merkle log in SQLite, signed after every entry."""
+"""The ledger: an append-only Merkle log in SQLite, signed after every entry."""
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timezone
 
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from edge_sdk.errors import InputError, check_format
+from edge_sdk.errors import InputError
 from edge_sdk.protocol.messages import ReleaseEntry, Terms
 from edge_sdk.trust.identity import Certificate, Identity, Revocations
 from edge_sdk.trust.merkle import Checkpoint, Frontier, MerkleTree, sign_checkpoint
-
-FORMAT_VERSION = 1
 
 
 class Enrolment(Struct, frozen=True, tag="enrolment"):
@@ -42,7 +40,7 @@ class RoundEntry(Struct, frozen=True, tag="round"):
 
 
 class Weights(Struct, frozen=True, tag="weights"):
-    """The weights that the coordinator made of a round's sums."""
+    """The weights that the coordinator computed from a round's sums."""
 
     epoch: int
     round: int
@@ -65,35 +63,23 @@ Entry = Enrolment | Revocation | RoundEntry | Weights | ReleaseEntry | Terms | P
 
 
 class Ledger:
-    """The log in a database, whose tables `ledger` and `ledger_format` it owns.
+    """Any thread may use it. All writes to the coordinator's database go through `transaction`.
 
-    Any thread may use it, so open the connection with `check_same_thread=False`, and give it a
-    connection that nothing else uses. For an entry to survive a power cut, that connection needs
-    `synchronous=FULL`. Only one `Ledger` may write to a database at a time.
+    Give it a connection from `schema` that nothing else uses. Only one `Ledger` may write to a
+    database at a time.
 
     Attributes:
         head: The latest checkpoint. Its entries are committed before it appears here.
 
     Raises:
-        InputError: The ledger is damaged, too new, another fleet's, or from a later epoch.
+        InputError: The ledger is damaged, another fleet's, or from a later epoch.
     """
 
-    def __init__(self, database: sqlite3.Connection, keeper: Identity) -> None:
-        self._database, self._keeper = database, keeper
+    def __init__(self, database: sqlite3.Connection, signer: Identity) -> None:
+        self._database, self._signer = database, signer
         self._lock = threading.RLock()
-        with self.transaction():
-            database.execute("CREATE TABLE IF NOT EXISTS ledger_format (version INTEGER NOT NULL)")
-            stored = database.execute("SELECT version FROM ledger_format").fetchone()
-            if stored is None:
-                database.execute("INSERT INTO ledger_format VALUES (?)", (FORMAT_VERSION,))
-            else:
-                check_format("the coordinator's ledger", stored[0], FORMAT_VERSION)
-            database.execute(
-                "CREATE TABLE IF NOT EXISTS ledger (position INTEGER PRIMARY KEY,"
-                " entry BLOB NOT NULL, checkpoint TEXT NOT NULL)"
-            )
         self._tree = MerkleTree(entry for entry, _ in stored_entries(database))
-        self.head = sign_checkpoint(keeper, len(self._tree), self._tree.frontier.root)
+        self.head = sign_checkpoint(signer, len(self._tree), self._tree.frontier.root)
         last = database.execute("SELECT checkpoint FROM ledger ORDER BY position DESC").fetchone()
         if last is None or last[0] != self.head.note:
             self._take_over(last and last[0])
@@ -104,19 +90,16 @@ class Ledger:
             if state != self.head.note.split("\n")[1:3]:
                 raise InputError("the coordinator's ledger does not match its last checkpoint")
             _, fleet, _, epoch = name.split("/")
-            if fleet != self._keeper.fleet or int(epoch) >= self._keeper.epoch:
+            if fleet != self._signer.fleet or int(epoch) >= self._signer.epoch:
                 raise InputError(
                     f"the ledger was last signed by another key, in epoch {epoch} of {fleet};"
-                    f" this key is for epoch {self._keeper.epoch} of {self._keeper.fleet}"
+                    f" this key is for epoch {self._signer.epoch} of {self._signer.fleet}"
                 )
-        self.append(Enrolment(self._keeper.certificate))
+        self.append(Enrolment(self._signer.certificate))
 
     @contextmanager
     def transaction(self, *entries: Entry) -> Iterator[sqlite3.Connection]:
-        """Append entries, and make other changes with them: all are committed, or none.
-
-        Inside the block, `head.size` is the position that the first entry will take.
-        """
+        """Append entries, and make other changes with them: all are committed, or none."""
         with self._lock:
             signed = self._sign(entries) if entries else []
             with self._database:
@@ -135,27 +118,27 @@ class Ledger:
         for entry in entries:
             line = json.encode(replace(entry, time=time))
             frontier.append(line)
-            signed.append((line, sign_checkpoint(self._keeper, frontier.size, frontier.root)))
+            signed.append((line, sign_checkpoint(self._signer, frontier.size, frontier.root)))
         return signed
 
-    def append(self, entry: Entry) -> None:
-        """Stamp an entry with the time, and commit it."""
-        with self.transaction(entry):
+    def append(self, *entries: Entry) -> None:
+        """Stamp entries with the time, and commit them."""
+        with self.transaction(*entries):
             pass
 
-    def latest(self, count: int) -> list[Entry]:
-        """The last entries, newest first."""
+    def entries(self, kind: str, start: int) -> list[tuple[bytes, int]]:
+        """Entries with this tag from position `start` on, as hashed, each with its position."""
+        wanted, prefixes = kind_filter([kind])
+        query = f"SELECT entry, position FROM ledger WHERE position >= ? AND {wanted} ORDER BY 2"
         with self._lock:
-            query = "SELECT entry FROM ledger ORDER BY position DESC LIMIT ?"
-            rows = self._database.execute(query, (count,)).fetchall()
-        return [json.decode(entry, type=Entry) for (entry,) in rows]
+            return self._database.execute(query, (start, *prefixes)).fetchall()
 
     def inclusion_proof(self, position: int, size: int) -> tuple[bytes, ...]:
         with self._lock:
             return self._tree.inclusion_proof(position, size)
 
     def proof_between(self, one_size: int, other_size: int) -> tuple[bytes, ...]:
-        """Links two sizes, in either order. It is empty for a size that was never reached."""
+        """A consistency proof for two sizes, in either order. Empty if one was never reached."""
         old, new = sorted((one_size, other_size))
         with self._lock:
             return self._tree.consistency_proof(old, new) if new <= len(self._tree) else ()
@@ -164,3 +147,9 @@ class Ledger:
 def stored_entries(database: sqlite3.Connection) -> Iterator[tuple[bytes, str]]:
     """Each entry in order, with the checkpoint that was signed after it."""
     return iter(database.execute("SELECT entry, checkpoint FROM ledger ORDER BY position"))
+
+
+def kind_filter(kinds: Sequence[str]) -> tuple[str, list[bytes]]:
+    """An SQL condition, with its arguments, for entries with these tags. No tags means all."""
+    prefixes = [f'{{"type":"{kind}"'.encode() for kind in kinds] or [b"{"]
+    return " OR ".join(f"substr(entry, 1, {len(each)}) = ?" for each in prefixes), prefixes

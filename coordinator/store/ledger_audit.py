@@ -1,6 +1,6 @@
-"""The ledger as a file, and its verification with nothing but the authority's public key.
+"""Exports the ledger to a file, and verifies an export with only the authority's public key.
 
-An export is JSON lines: a heading, then each entry exactly as it was hashed, with the checkpoint
+An export is JSON lines: a header, then each entry exactly as it was hashed, with the checkpoint
 that was signed after it.
 """
 
@@ -14,22 +14,23 @@ from pathlib import Path
 from msgspec import DecodeError, Raw, Struct, json
 
 from coordinator.store.ledger import (
-    FORMAT_VERSION,
     Enrolment,
     Entry,
     Revocation,
     RoundEntry,
     stored_entries,
 )
+from coordinator.store.schema import FORMAT_VERSION
 from edge_sdk.errors import InputError, ProtocolError, check_format
 from edge_sdk.protocol.member_state import read_state
 from edge_sdk.protocol.messages import ReleaseEntry
 from edge_sdk.service.key_files import read_text
+from edge_sdk.storage import open_sqlite
 from edge_sdk.trust.identity import Certificate, Trust
 from edge_sdk.trust.merkle import MerkleTree, open_checkpoint, origin
 from edge_sdk.trust.refusal import require
 
-_FORMAT = "fedward ledger"
+_FORMAT, _EXPORT_VERSION = "fedward ledger", 1
 _MAX_LINE_BYTES = 16_000_000  # a round of 100,000 gateways takes under a third of this
 
 
@@ -47,12 +48,12 @@ class _LedgerLine(Struct):
 def export(path: Path) -> Iterator[bytes]:
     """The lines of an export of a coordinator's database, which may be in use."""
     try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
+        with closing(open_sqlite(path, journal=None)) as database:
             database.execute("BEGIN")
-            (version,) = database.execute("SELECT max(version) FROM ledger_format").fetchone()
-            check_format(f"{path}: the ledger", version, FORMAT_VERSION)
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            check_format(f"{path}: the ledger", max(version, FORMAT_VERSION), FORMAT_VERSION)
             (count,) = database.execute("SELECT count(*) FROM ledger").fetchone()
-            yield json.encode(_LedgerHeader(_FORMAT, FORMAT_VERSION, count)) + b"\n"
+            yield json.encode(_LedgerHeader(_FORMAT, _EXPORT_VERSION, count)) + b"\n"
             for entry, checkpoint in stored_entries(database):
                 yield json.encode(_LedgerLine(Raw(entry), checkpoint)) + b"\n"
     except sqlite3.Error as error:
@@ -86,20 +87,20 @@ class _Auditor:
     def __init__(self, authority: bytes) -> None:
         self._authority = authority
         self.trust: Trust | None = None
-        self.keepers: list[Certificate] = []
+        self.signers: list[Certificate] = []
         self.tree, self.counts, self.checkpoint = MerkleTree(), Counter[str](), ""
         self._latest: dict[type, tuple[int, int]] = {}
 
-    def take(self, line: _LedgerLine) -> None:
+    def check_entry(self, line: _LedgerLine) -> None:
         entry: Entry = json.decode(line.entry, type=Entry)
         if isinstance(entry, Enrolment):
             self._enrol(entry.certificate)
-        require(self.keepers and self.trust, "no coordinator is enrolled before it")
+        require(self.signers and self.trust, "no coordinator is enrolled before it")
         assert self.trust is not None
-        keeper = self.keepers[-1]
-        self.trust.check_not_revoked(keeper)
+        signer = self.signers[-1]
+        self.trust.check_not_revoked(signer)
         self.tree.append(bytes(line.entry))
-        signed = open_checkpoint(line.checkpoint, keeper)
+        signed = open_checkpoint(line.checkpoint, signer)
         require(signed.size == len(self.tree), f"it was signed as entry {signed.size}")
         require(signed.root == self.tree.frontier.root, "it is not the entry that was signed")
         if isinstance(entry, Revocation):
@@ -116,15 +117,15 @@ class _Auditor:
         self.trust = self.trust or Trust(self._authority, certificate.fleet)
         self.trust.check(certificate, certificate.role)
         if certificate.role == "coordinator":
-            later = not self.keepers or certificate.epoch > self.keepers[-1].epoch
+            later = not self.signers or certificate.epoch > self.signers[-1].epoch
             require(later, "it goes back to an earlier epoch")
-            self.keepers.append(certificate)
+            self.signers.append(certificate)
 
     def compare(self, note: str) -> None:
-        keeper = next((k for k in self.keepers if note.startswith(origin(k) + "\n")), None)
-        if keeper is None:
+        signer = next((k for k in self.signers if note.startswith(origin(k) + "\n")), None)
+        if signer is None:
             raise ProtocolError("it is not a checkpoint of any coordinator in this ledger")
-        seen, size = open_checkpoint(note, keeper), len(self.tree)
+        seen, size = open_checkpoint(note, signer), len(self.tree)
         require(seen.size <= size, f"it vouches for {seen.size} entries and the export has {size}")
         require(
             seen.root == self.tree.root(seen.size),
@@ -144,19 +145,17 @@ def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) 
     with path.open("rb") as file:
         lines = filter(bytes.strip, iter(lambda: file.readline(_MAX_LINE_BYTES), b""))
         try:
-            heading = json.decode(
-                next(lines, b"").removeprefix(b"\xef\xbb\xbf"), type=_LedgerHeader
-            )
-            require(heading.format == _FORMAT, "another format")
+            header = json.decode(next(lines, b"").removeprefix(b"\xef\xbb\xbf"), type=_LedgerHeader)
+            require(header.format == _FORMAT, "another format")
         except (ValueError, RecursionError, ProtocolError) as error:
             raise InputError(f"{path}: not a file from `fedward ledger export`") from error
-        check_format(f"{path}: the export", heading.version, FORMAT_VERSION)
+        check_format(f"{path}: the export", header.version, _EXPORT_VERSION)
         for number, line in enumerate(lines, 1):
             try:
-                auditor.take(json.decode(line, type=_LedgerLine))
+                auditor.check_entry(json.decode(line, type=_LedgerLine))
             except (DecodeError, UnicodeDecodeError, RecursionError, ProtocolError) as error:
                 raise InputError(f"{path}: entry {number} is bad: {error}") from error
-    if not auditor.keepers or len(auditor.tree) < heading.entries:
+    if not auditor.signers or len(auditor.tree) < header.entries:
         raise InputError(f"{path}: entry {len(auditor.tree) + 1} is missing: the file is cut short")
     for source, notes in checkpoints.items():
         try:
@@ -164,4 +163,4 @@ def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) 
                 auditor.compare(note)
         except ProtocolError as error:
             raise InputError(f"{source}: does not fit {path}: {error}") from error
-    return LedgerAudit(auditor.keepers[0].fleet, auditor.counts, auditor.checkpoint)
+    return LedgerAudit(auditor.signers[0].fleet, auditor.counts, auditor.checkpoint)

@@ -1,8 +1,10 @@
-"""What the daemon stores, and its API shows. Times are seconds since 1970."""
+"""The records that the daemon stores and its API shows.
+
+Field names are part of the database format and of the JSON. Times are seconds since 1970.
+"""
 
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
 from coordinator.training.drift import Drift
@@ -20,9 +22,9 @@ class RoundRecord(Struct, kw_only=True):
     """One attempt at a round.
 
     Attributes:
-        number: With `epoch`, its name in the ledger. None if it never came to an end.
+        number: With `epoch`, identifies it in the ledger. None if it never ended.
         run: The training run that it served, of which it was training round `step`.
-        problem: Why it gave nothing; empty if it gave a sum, or is running.
+        problem: Why it failed; empty if it finished or is running.
         stage_seconds: The slowest gateway's, for each stage.
         loss: With `f1`, of the weights that it began with, on held-out rows.
     """
@@ -72,7 +74,7 @@ class HeldOutEvaluation(Struct):
 
 
 class Exposure(Struct):
-    """Incidents that some gateways raised, in so many gateway-seconds."""
+    """The incidents that some gateways raised, and the gateway-seconds that they ran for."""
 
     incidents: int = 0
     seconds: float = 0
@@ -83,7 +85,7 @@ class Exposure(Struct):
 
 
 class Trial(Struct):
-    """A release on its canaries, beside their own past and the other gateways' present."""
+    """A canary trial: incidents at the canaries before and during it, and at the others."""
 
     canaries: list[str]
     before: Exposure
@@ -92,23 +94,23 @@ class Trial(Struct):
     watched_s: float = 0
 
 
-class GateResult(msgspec.Struct, frozen=True):
-    """The gate's figures, each the median group's, and its objections. With none, it ships."""
+class GateResult(Struct, frozen=True):
+    """The release gate's figures, each the median group's. With no objections, it passes."""
 
     objections: list[str]
-    cost: float  # expected, a row
-    rival_cost: float  # of the current release, or else of the best action taken blindly
+    cost: float  # expected cost per row
+    rival_cost: float  # of the current release, or else of the best action that ignores the flow
     ece: float
     faithfulness: float | None
 
 
 class ReleaseRecord(Struct, kw_only=True):
-    """A candidate, and what became of it. It keeps its number whether or not it ships.
+    """A candidate release and its state. It keeps its number whether or not it ships.
 
     Attributes:
         origin: Why it was made.
         model_of: The release that first held this model; its own number unless it is a copy.
-        note: Why it is in its state, where that needs saying.
+        note: Why it is in its state, if there is a special reason.
     """
 
     number: int
@@ -125,7 +127,7 @@ class ReleaseRecord(Struct, kw_only=True):
 
 
 class Observation(Struct, kw_only=True):
-    """What a release made of recent traffic. The first of each is its baseline: no `drift`."""
+    """A release's results on recent traffic. The first is its baseline, and has no `drift`."""
 
     id: int
     time: float
@@ -138,7 +140,7 @@ class Observation(Struct, kw_only=True):
 
 
 class Controls(Struct):
-    """The operator's switches. `policy` is the settings that the ledger last recorded."""
+    """The stored form of `FleetPolicy`. `policy` holds the settings last put in the ledger."""
 
     paused: bool = False
     approval: bool = False
@@ -153,8 +155,8 @@ class TrainingRun(Struct):
 
     Attributes:
         training: None until the survey is done, and in a recalibration.
-        failures: Steps that have failed, in all; `stuck` counts those in a row.
-        strikes: Rounds in a row that each gateway declined or missed.
+        failures: All failed steps; `stuck` counts the consecutive ones.
+        strikes: Consecutive rounds that each gateway declined or missed.
     """
 
     number: int
@@ -167,13 +169,14 @@ class TrainingRun(Struct):
 
 
 class ScheduleState(Struct):
-    """What the fleet has already dealt with, so that only news makes it work again.
+    """What earlier runs have covered, so that only a change starts another.
 
     Attributes:
         trained: Each gateway's count of flows when the last training began.
-        labels: The mark of each one's labels then.
-        observed: Their counts of flows at the last observation.
-        drift: The latest finding that calls for work; `answered` is what has had its work.
+        labels: Each gateway's label version at that time.
+        observed: Each gateway's count of flows at the last observation.
+        drift: The latest drift that needs a run.
+        answered: The drifted quantities that have already caused a run.
     """
 
     runs: int = 0

@@ -1,35 +1,25 @@
-"""What the coordinator must not forget: its gateways, revocations, rounds, releases and terms."""
+"""The fleet's gateways, revocations, terms and published releases, as the ledger records them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from hashlib import sha256
+from typing import NamedTuple
 
 from msgspec import json
 from msgspec.structs import replace
 
-from coordinator.store.ledger import Enrolment, Ledger, Revocation
+from coordinator.store.ledger import Enrolment, Ledger, Revocation, RoundEntry
+from coordinator.training.round_result import RoundResult
 from edge_sdk.errors import BundleError
 from edge_sdk.protocol.messages import MAX_BLOB_BYTES, ReleaseEntry, Terms, TermsOffer
+from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release
-from edge_sdk.trust.encoding import decode, encode
+from edge_sdk.trust.encoding import digest
 from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
 
 _WHOLE_FLEET = ""
 
-_TABLES = (
-    "fleet_gateways (name TEXT PRIMARY KEY, certificate BLOB NOT NULL)",
-    "fleet_revocations (number INTEGER PRIMARY KEY, list BLOB NOT NULL)",
-    "fleet_rounds (epoch INTEGER PRIMARY KEY, last INTEGER NOT NULL)",
-    # `bundle` becomes NULL once no gateway is meant to have it.
-    "fleet_releases (epoch INTEGER, number INTEGER, sha256 TEXT NOT NULL,"
-    " position INTEGER NOT NULL, bundle BLOB, PRIMARY KEY (epoch, number))",
-    "fleet_targets (name TEXT PRIMARY KEY, epoch INTEGER NOT NULL, number INTEGER NOT NULL)",
-    "fleet_terms (position INTEGER PRIMARY KEY)",
-)
 
-
-@dataclass(frozen=True)
-class StoredRelease:
+class PublishedRelease(NamedTuple):
     """A bundle, and the entry at `position` in the ledger that records it."""
 
     bundle: bytes
@@ -38,29 +28,26 @@ class StoredRelease:
 
 
 class Registry:
-    """Tables named `fleet_*` in the ledger's database, under the ledger's format version.
+    """A view of the ledger, in memory. Each change is committed there before it takes effect.
 
-    Each change is committed together with its ledger entry, before it takes effect.
+    One thread uses it. `next_round` and `record_round` may be called from another.
 
     Attributes:
         gateways: The latest certificate of every gateway ever enrolled, revoked or not.
+        last_release: The highest release that was ever published.
     """
 
     def __init__(self, ledger: Ledger, identity: Identity) -> None:
         self._ledger, self._identity = ledger, identity
         self.trust = Trust(identity.authority, identity.fleet)
-        with ledger.transaction() as database:
-            for table in _TABLES:
-                database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
-            rows = database.execute("SELECT name, certificate FROM fleet_gateways")
-            self.gateways = {name: decode(stored, Certificate) for name, stored in rows}
-            for (stored,) in database.execute("SELECT list FROM fleet_revocations"):
-                self.trust.adopt(decode(stored, Revocations))
-            # An earlier epoch's key is revoked, so gateways would refuse what it signed.
-            query = "SELECT name, epoch, number FROM fleet_targets WHERE epoch = ?"
-            rows = database.execute(query, (identity.epoch,))
-            self._targets = {name: (epoch, number) for name, epoch, number in rows}
-        self._load_terms()
+        self.gateways: dict[str, Certificate] = {}
+        self.last_release = NO_RELEASE
+        self._terms: tuple[bytes, int] | None = None
+        self._release_entries: dict[str, tuple[bytes, int]] = {}  # by the bundle's hash
+        self._targets: dict[str, ReleaseId] = {}
+        self._published: dict[ReleaseId, PublishedRelease] = {}
+        self._entries_read = 0
+        self._read_ledger()
 
     def enrol(self, certificates: Iterable[Certificate]) -> None:
         """Admit gateways. A known name changes its key only for one that was certified later.
@@ -68,52 +55,34 @@ class Registry:
         Raises:
             RefusedError: One is not a gateway of this fleet, or is revoked. None is admitted.
         """
-        news: dict[str, Certificate] = {}
+        new: dict[str, Certificate] = {}
         for certificate in certificates:
-            known = news.get(certificate.name) or self.gateways.get(certificate.name)
+            known = new.get(certificate.name) or self.gateways.get(certificate.name)
             if not known or certificate.epoch > known.epoch:
                 self.trust.check(certificate, "gateway")
-                news[certificate.name] = certificate
-        if not news:
-            return
-        with self._ledger.transaction(*map(Enrolment, news.values())) as database:
-            rows = [(name, encode(certificate)) for name, certificate in news.items()]
-            database.executemany("REPLACE INTO fleet_gateways VALUES (?, ?)", rows)
-        self.gateways.update(news)
+                new[certificate.name] = certificate
+        if new:
+            self._record(*map(Enrolment, new.values()))
 
     def revoke(self, revocations: Revocations) -> bool:
-        """Adopt a list if it is later than the one held, and say whether it was."""
-        if not self.trust.is_newer(revocations):
-            return False
-        with self._ledger.transaction(Revocation(revocations)) as database:
-            database.execute("DELETE FROM fleet_revocations")
-            row = revocations.number, encode(revocations)
-            database.execute("INSERT INTO fleet_revocations VALUES (?, ?)", row)
-        self.trust.adopt(revocations)
-        return True
+        """Adopt a list if it is later than the one held, and return whether it was."""
+        if is_newer := self.trust.is_newer(revocations):
+            self._record(Revocation(revocations))
+        return is_newer
 
     def set_terms(self, terms: Terms) -> None:
-        """Record them, unless they are the ones in force."""
-        if self._terms and replace(json.decode(self._terms[0], type=Terms), time="") == terms:
-            return
-        with self._ledger.transaction(terms) as database:
-            database.execute("INSERT INTO fleet_terms VALUES (?)", (self._ledger.head.size,))
-        self._load_terms()
+        """Record the terms, unless they are already in force."""
+        if not self._terms or replace(json.decode(self._terms[0], type=Terms), time="") != terms:
+            self._record(terms)
 
     def terms_after(self, position: int, size: int) -> TermsOffer | None:
-        """Any that are later than this entry, proved to be in the ledger of this size."""
+        """Any terms later than this position, with proof that the ledger of this size has them."""
         if not self._terms or self._terms[1] <= position:
             return None
         return TermsOffer(*self._terms, self._ledger.inclusion_proof(self._terms[1], size))
 
-    def _load_terms(self) -> None:
-        with self._ledger.transaction() as database:
-            query = "SELECT entry, position FROM fleet_terms JOIN ledger USING (position)"
-            latest = database.execute(f"{query} ORDER BY position DESC").fetchone()
-        self._terms: tuple[bytes, int] | None = latest
-
     def next_round(self) -> int:
-        """A number that this epoch has never used, and that no crash can bring back."""
+        """A round number that this epoch has never used, even before a crash."""
         epoch = (self._identity.epoch,)
         with self._ledger.transaction() as database:
             database.execute("INSERT OR IGNORE INTO fleet_rounds VALUES (?, 0)", epoch)
@@ -121,66 +90,64 @@ class Registry:
             query = "SELECT last FROM fleet_rounds WHERE epoch = ?"
             return int(database.execute(query, epoch).fetchone()[0])
 
-    def last_release(self) -> ReleaseId:
-        """The highest release that was ever published."""
-        with self._ledger.transaction() as database:
-            query = "SELECT epoch, number FROM fleet_releases ORDER BY epoch DESC, number DESC"
-            last: ReleaseId | None = database.execute(query).fetchone()
-        return last or NO_RELEASE
+    def record_round(self, task: Task, result: RoundResult) -> None:
+        sums, epoch = result.groups, self._identity.epoch
+        summed = digest(*((each.counts.tobytes(), each.update.tobytes()) for each in sums)).hex()
+        model, groups = sha256(task.model).hexdigest(), tuple(each.members for each in sums)
+        self._ledger.append(RoundEntry(epoch, result.number, task.kind, model, groups, summed))
 
-    def publish(self, bundle: bytes, to: Sequence[str] | None) -> ReleaseId:
-        """Record a release, and whom it is meant for: these gateways, or with None, all.
+    def publish(self, bundle: bytes, to: Sequence[str] | None) -> None:
+        """Record a release's hash, and offer it to these gateways, or with None, to all.
+
+        The bundle is held only in memory: its owner publishes it again after a restart.
 
         Raises:
-            BundleError: It is not this coordinator's release, is too large, or is no later than
-                the last release without being that very bundle.
+            BundleError: It is not this coordinator's release, is too large, or does not follow
+                the last release and is not a recorded bundle that is still in use.
         """
         release = open_release(bundle, self._identity.authority)
         if release.signer != self._identity.certificate:
             raise BundleError(f"the bundle is from epoch {release.epoch}: sign its payload again")
         if len(bundle) > MAX_BLOB_BYTES - 64:
             raise BundleError(f"gateways take bundles of under {MAX_BLOB_BYTES:,} bytes")
-        digest, last = sha256(bundle).hexdigest(), self.last_release()
-        with self._ledger.transaction() as database:
-            query = "SELECT 1 FROM fleet_releases WHERE sha256 = ? AND bundle IS NOT NULL"
-            is_known = database.execute(query, (digest,)).fetchone()
-        if not is_known and release.id <= last:
+        hashed, last = sha256(bundle).hexdigest(), self.last_release
+        if release.id > last:
+            self._record(ReleaseEntry(*release.id, hashed))
+        elif hashed not in self._release_entries or release.id < self.meant_for(_WHOLE_FLEET):
             raise BundleError(
                 f"release {release.number} of epoch {release.epoch} does not follow"
                 f" release {last[1]} of epoch {last[0]}"
             )
-        # A gateway never goes back, so each is meant to have the highest ever meant for it.
-        targets = dict(self._targets)
+        self._published[release.id] = PublishedRelease(bundle, *self._release_entries[hashed])
         for name in [_WHOLE_FLEET] if to is None else to:
-            targets[name] = max(release.id, targets.get(name, NO_RELEASE))
-        fleet_wide = targets.get(_WHOLE_FLEET, NO_RELEASE)
-        targets = {
-            name: target
-            for name, target in targets.items()
-            if target > fleet_wide or name == _WHOLE_FLEET
-        }
-        entries = [] if is_known else [ReleaseEntry(*release.id, digest)]
-        with self._ledger.transaction(*entries) as database:
-            row = *release.id, digest, self._ledger.head.size, bundle
-            database.execute("INSERT OR IGNORE INTO fleet_releases VALUES (?, ?, ?, ?, ?)", row)
-            database.execute("DELETE FROM fleet_targets")
-            rows = [(name, *target) for name, target in targets.items()]
-            database.executemany("INSERT INTO fleet_targets VALUES (?, ?, ?)", rows)
-            database.execute(
-                "UPDATE fleet_releases SET bundle = NULL WHERE bundle IS NOT NULL"
-                " AND (epoch, number) NOT IN (SELECT epoch, number FROM fleet_targets)"
-            )
-        self._targets = targets
-        return release.id
+            self._targets[name] = max(release.id, self._targets.get(name, NO_RELEASE))
+        in_use = set(map(self.meant_for, self._targets))
+        self._published = {each: self._published[each] for each in in_use}
 
     def meant_for(self, name: str) -> ReleaseId:
-        return self._targets.get(name) or self._targets.get(_WHOLE_FLEET, NO_RELEASE)
+        """The highest release ever offered to this gateway, since gateways never go back."""
+        return max(self._targets.get(each, NO_RELEASE) for each in (name, _WHOLE_FLEET))
 
-    def release(self, release: ReleaseId) -> StoredRelease:
+    def release(self, release: ReleaseId) -> PublishedRelease:
         """A release that some gateway is meant to have."""
-        with self._ledger.transaction() as database:
-            query = (
-                "SELECT bundle, entry, position FROM fleet_releases JOIN ledger USING (position)"
-                " WHERE epoch = ? AND number = ?"
-            )
-            return StoredRelease(*database.execute(query, release).fetchone())
+        return self._published[release]
+
+    def _record(self, *entries: Enrolment | Revocation | Terms | ReleaseEntry) -> None:
+        self._ledger.append(*entries)
+        self._read_ledger()
+
+    def _read_ledger(self) -> None:
+        ledger, start, end = self._ledger, self._entries_read, self._ledger.head.size
+        for entry, _ in ledger.entries("enrolment", start):
+            certificate = json.decode(entry, type=Enrolment).certificate
+            if certificate.role == "gateway":
+                self.gateways[certificate.name] = certificate
+        for entry, _ in ledger.entries("revocation", start)[-1:]:
+            self.trust.adopt(json.decode(entry, type=Revocation).revocations)
+        for entry, position in ledger.entries("release", start):
+            release = json.decode(entry, type=ReleaseEntry)
+            self._release_entries[release.sha256] = entry, position
+            self.last_release = release.epoch, release.number
+        if terms := ledger.entries("terms", start):
+            self._terms = terms[-1]
+        self._entries_read = end

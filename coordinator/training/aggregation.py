@@ -1,7 +1,7 @@
 """Combines groups' sums so that a few poisoned groups cannot steer the result.
 
-Masks hide which gateway lied, so a group is the smallest thing that can be distrusted. Smaller
-groups isolate more liars, and hide each honest gateway among fewer.
+Masks hide which gateway sent false data, so only a whole group can be discounted. Smaller groups
+isolate more poisoners, but hide each honest gateway among fewer others.
 """
 
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def training_group_size(gateways: int) -> int:
 
 
 def evaluation_group_size(gateways: int) -> int:
-    """Aims for three groups at least, which outvote one liar, from nine gateways on."""
+    """Aims for three groups at least, which outvote one poisoner, from nine gateways on."""
     if gateways >= _LARGE_ROUND:
         return SMALL_GROUP
     return -(-gateways // 3) if gateways >= 9 else LARGE_GROUP
@@ -62,8 +62,8 @@ def total(groups: Sequence[Counts]) -> Counts:
     }
 
 
-def quiet(groups: Sequence[Counts]) -> list[Counts]:
-    """Less any that claim far more noise than most, and so would raise the floor for all."""
+def without_noisy(groups: Sequence[Counts]) -> list[Counts]:
+    """Drop groups that claim far more noise than most, which would raise the floor for all."""
     usual = np.sort([group["variance"] for group in groups])[len(groups) // 2]
     return [group for group in groups if group["variance"] <= _OUTLIER**2 * usual]
 
@@ -79,10 +79,10 @@ def capped(groups: Sequence[Counts], sizes: Sequence[float]) -> list[Counts]:
     ]
 
 
-def credible(groups: Sequence[Counts]) -> list[Counts]:
-    """The groups of an evaluation, less any whose loss is far above the median group's.
+def without_outliers(groups: Sequence[Counts]) -> list[Counts]:
+    """Drop the groups of an evaluation whose loss is far above the median group's.
 
-    A liar can hide false errors among many true rows, so each group's summed loss is capped too.
+    A poisoner can hide false errors among many true rows, so each group's total loss is capped.
     """
     outputs = [group["outputs"].clip(0) for group in groups]
     losses = np.array([(each * np.logaddexp(0, [LOGITS, -LOGITS])).sum() for each in outputs])

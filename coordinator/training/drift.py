@@ -1,4 +1,4 @@
-"""How far traffic has moved from what a release first observed."""
+"""Measures how far traffic has drifted from a release's first observation."""
 
 import numpy as np
 from msgspec import Struct
@@ -20,7 +20,7 @@ class Drift(Struct, frozen=True):
     """Each shift is the share of rows that changed bins, less what chance explains: 0 to 1.
 
     Attributes:
-        moved: What passed its limit: features first, the furthest moved leading.
+        moved: The quantities past their limits. Features come first, by falling shift.
     """
 
     features: dict[str, float]

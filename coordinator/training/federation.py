@@ -1,4 +1,4 @@
-"""From masked sums to a detector: survey, FedProx rounds, export, calibration, evaluation."""
+"""Trains a detector from masked sums: survey, FedProx rounds, export, calibration, evaluation."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -43,10 +43,10 @@ from edge_sdk.protocol.tasks import GroupSum, Task
 
 _CLIPPED_SHARE = 0.01
 _LEAST_WEIGHT = 0.1  # of a group's mean member
-# An L1 penalty takes from each weight a share of what a round's steps can add. Like any prior it
-# counts for as much as so many rows, up to a limit that leaves a small fleet something to learn.
+# An L1 penalty takes from each weight a share of what a round's steps can add. As a prior, it
+# is worth a fixed number of rows. The cap lets a small fleet still learn.
 _PENALTY_ROWS, _MOST_PENALTY = 4000, 0.3
-_SAFE_MOMENTUM = 0.7  # more piles up privacy's noise, or a few gateways' whims
+_SAFE_MOMENTUM = 0.7  # more accumulates privacy noise, or the variance of a few gateways
 _SITE_LENGTH = 3.0  # of an update in the first round, under site-level privacy
 _FLOOR_QUANTILE = 0.05  # of held-out alerts' faithfulness
 
@@ -121,7 +121,7 @@ class RoundSums(NamedTuple):
 class Progress(NamedTuple):
     """A training round. Loss and F1 are of the weights that it began with, on held-out rows.
 
-    They are None where no gateway told them, as none with `epsilon` does.
+    They are None if no gateway reported them. Gateways with `epsilon` never do.
     """
 
     answer: RoundSums
@@ -138,7 +138,7 @@ class TrainedModel(NamedTuple):
 
 
 def _for_privacy(local: LocalTraining) -> LocalTraining:
-    """Noise shortens each of Adam's steps, and grows with their number: take few, long ones."""
+    """Noise shortens Adam's steps and grows with their number, so this takes few long ones."""
     return replace(
         local,
         steps=min(local.steps, 5),
@@ -191,15 +191,15 @@ class Federation:
 
     def survey(self, gateways: Sequence[str], layout: Layout, classes: tuple[str, ...]) -> Training:
         """Agree a schema and class weights, and start from random weights."""
-        question = Survey(
+        query = Survey(
             layout=layout,
             classes=classes,
             max_rows=100_000,
             seed=self._seed(),
             privacy_share=_SURVEY_SHARE,
         )
-        answer = self._ask(question, gateways, aggregation.training_group_size(len(gateways)))
-        groups = aggregation.quiet(answer.counts)
+        answer = self._ask(query, gateways, aggregation.training_group_size(len(gateways)))
+        groups = aggregation.without_noisy(answer.counts)
         claimed = [max(c["classes"].sum(), c["cells"].sum((0, 2)).max()) for c in groups]
         counts = aggregation.total(aggregation.capped(groups, claimed))
         sizes, (benign, attack) = counts["classes"], counts["cells"]
@@ -210,7 +210,7 @@ class Federation:
         if private := bool(counts["variance"]):
             schema = private_bins.with_wide_edges(schema)
         local = _for_privacy(self._plan.local) if private else self._plan.local
-        # Roots, because full inverse frequencies let a handful of rows jolt every update. The
+        # Square roots, because inverse frequencies let a few rows dominate every update. The
         # floor keeps them within a gateway's `MAX_CLASS_RATIO`.
         class_weights = np.maximum(sizes, sizes.sum() / 1000) ** -0.5
         class_weights *= sizes.sum() / (class_weights @ sizes)
@@ -233,7 +233,7 @@ class Federation:
     def train(self, gateways: Sequence[str], training: Training) -> Progress:
         """Advance `training` by one round among a sample of the gateways."""
         plan = self._plan
-        # Gateways take turns, shuffled anew each cycle, so that all rows count and pay alike.
+        # Gateways take turns, shuffled anew each cycle, so all rows weigh and spend the same.
         per_round = len(gateways) if plan.site_epsilon else plan.per_round
         turns = max(len(gateways) // per_round, 1)
         cycle, turn = divmod(training.rounds, turns)
@@ -242,7 +242,7 @@ class Federation:
 
         local = _for_privacy(plan.local) if training.private else plan.local
         done = min(training.rounds / max(plan.rounds - 1, 1), 1)
-        question = Train(
+        query = Train(
             layout=training.schema.layout,
             classes=training.classes,
             max_rows=256,
@@ -258,13 +258,13 @@ class Federation:
         size, scale, noise = aggregation.training_group_size(len(invited)), training.scale, 0.0
         if plan.site_epsilon:
             # Each group's sum carries the full noise, so the fewer groups the better.
-            size, scale = MAX_GROUP, _SITE_LENGTH * question.local.rate / local.rate
+            size, scale = MAX_GROUP, _SITE_LENGTH * query.local.rate / local.rate
             noise = Accountant(plan.site_epsilon).multiplier(1, steps=plan.rounds)
-        steadiness = 0 if training.private or noise else 1 - 1 / max(len(invited), 1)
-        momentum = min(plan.momentum, max(steadiness, _SAFE_MOMENTUM))
+        most_momentum = 0 if training.private or noise else 1 - 1 / max(len(invited), 1)
+        momentum = min(plan.momentum, max(most_momentum, _SAFE_MOMENTUM))
         ahead = training.weights + momentum * training.velocity
         answer = self._ask(
-            question,
+            query,
             invited,
             size,
             model=ahead.astype("<f2").tobytes(),
@@ -285,7 +285,7 @@ class Federation:
         training.weights = training.weights + training.velocity
         if isinstance(network := training.network, Compact) and not noise:
             share = min(_PENALTY_ROWS / (training.reference_rows * len(gateways)), _MOST_PENALTY)
-            step = share * question.local.rate * local.steps
+            step = share * query.local.rate * local.steps
             training.weights = network.soft_thresholded(training.weights, step)
         clipped = np.median([group.clipped / len(group.members) for group in answer.groups])
         excess = max(float(clipped), 0) / len(update) / _CLIPPED_SHARE
@@ -302,11 +302,11 @@ class Federation:
     def export(self, gateways: Sequence[str], training: Training) -> Model:
         """The weights as an int8 model, not yet calibrated.
 
-        It scores novelty too, if a group answers for that: gateways with `epsilon` do not.
+        It scores novelty too, if a group supplies moments. Gateways with `epsilon` do not.
         """
         schema, classes = training.schema, training.classes
         model = Model(schema, classes, export_graph(training.network, training.weights))
-        question = Moments(
+        query = Moments(
             layout=schema.layout,
             classes=classes,
             max_rows=novelty.MAX_ROWS,
@@ -314,16 +314,16 @@ class Federation:
             schema=schema,
         )
         try:
-            answer = self._ask(question, gateways, aggregation.training_group_size(len(gateways)))
+            answer = self._ask(query, gateways, aggregation.training_group_size(len(gateways)))
             fitted = novelty.fit_novelty(schema, aggregation.total(answer.counts)["moments"])
         except (FleetError, InputError):
             return model
         return replace(model, novelty=fitted)
 
     def finish(
-        self, gateways: Sequence[str], model: Model, rival: Model | None = None
+        self, gateways: Sequence[str], model: Model, current: Model | None = None
     ) -> tuple[Model, list[Counts]]:
-        """Calibrate a model, new or old, and then evaluate it, beside a rival if there is one.
+        """Calibrate a model, new or old, and then evaluate it, beside any `current` release.
 
         Returns it ready for release, with the evaluation's counts for each credible group.
         """
@@ -332,33 +332,33 @@ class Federation:
         pinned = attacks_are_generated(groups)
         calibration = pinned_calibration(benign) if pinned else fit_calibration(benign, attack)
         model = replace(model, calibration=calibration)
-        groups = self._evaluate(gateways, model, rival, 32)
+        groups = self._evaluate(gateways, model, current, 32)
         explained = aggregation.total(groups)["faithfulness"].cumsum()
         floor = explained.searchsorted(_FLOOR_QUANTILE * explained[-1]) / FAITHFULNESS_BINS
         return replace(model, faithfulness_floor=float(floor)), groups
 
     def observe(self, gateways: Sequence[str], model: Model) -> Counts:
-        """What a model makes of the traffic that gateways have seen since the last time."""
-        question = Observe(max_rows=2000, max_explained=8, **self._scoring(model))
+        """A model's results on the traffic that gateways have seen since the last observation."""
+        query = Observe(max_rows=2000, max_explained=8, **self._scoring(model))
         answer = self._ask(
-            question, gateways, group_size=aggregation.LARGE_GROUP, model=model.encode()
+            query, gateways, group_size=aggregation.LARGE_GROUP, model=model.encode()
         )
         return aggregation.total(answer.counts)
 
     def _evaluate(
-        self, gateways: Sequence[str], model: Model, rival: Model | None, max_explained: int
+        self, gateways: Sequence[str], model: Model, current: Model | None, max_explained: int
     ) -> list[Counts]:
-        question = Evaluate(
+        query = Evaluate(
             max_rows=20_000,
             max_explained=max_explained,
             privacy_share=_EVALUATION_SHARE,
-            baseline=rival.encode() if rival else None,
+            baseline=current.encode() if current else None,
             **self._scoring(model),
         )
         # The candidate is not signed as a release, so no gateway can be made to install it.
         size = aggregation.evaluation_group_size(len(gateways))
-        answer = self._ask(question, gateways, size, model=model.encode())
-        return aggregation.credible(aggregation.quiet(answer.counts))
+        answer = self._ask(query, gateways, size, model=model.encode())
+        return aggregation.without_outliers(aggregation.without_noisy(answer.counts))
 
     def _scoring(self, model: Model) -> dict[str, Any]:
         return {
@@ -372,22 +372,20 @@ class Federation:
         return int(self._rng.integers(1 << 32))
 
     def _ask(
-        self, question: Query, gateways: Sequence[str], group_size: int, **task: Any
+        self, query: Query, gateways: Sequence[str], group_size: int, **task: Any
     ) -> RoundSums:
-        settings = msgspec.msgpack.encode(question)
+        settings = msgspec.msgpack.encode(query)
         result = self._run(
-            Task(question.kind, settings, counts_size=question.size, **task),
+            Task(query.kind, settings, counts_size=query.size, **task),
             gateways,
             group_size=group_size,
         )
         answer = RoundSums(result, [], [])
         for group in result.groups:
-            if question.is_possible(counts := question.unpack(group.counts), len(group.members)):
+            if query.is_possible(counts := query.unpack(group.counts), len(group.members)):
                 answer.groups.append(group)
                 answer.counts.append(counts)
         if not answer.groups:
             reasons = sorted(set(result.left_out.values())) or ["its counts were impossible"]
-            raise FleetError(
-                f"no group finished the {question.kind} round: {'; '.join(reasons[:3])}"
-            )
+            raise FleetError(f"no group finished the {query.kind} round: {'; '.join(reasons[:3])}")
         return answer

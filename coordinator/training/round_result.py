@@ -1,6 +1,6 @@
-"""What the coordinator can tell about a round, and about a gateway."""
+"""The result of one masked round: its sums, its costs, and who was left out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from edge_sdk.protocol.messages import Stage
 from edge_sdk.protocol.tasks import GroupSum
@@ -27,6 +27,7 @@ class RoundResult:
         groups: The sum of each group that finished. It may be empty.
         left_out: For each other gateway, one line that says why. A gateway's own words follow
             "declined: ", so show them as text.
+        timed_out: The gateways in `left_out` that missed a deadline.
     """
 
     number: int
@@ -34,6 +35,7 @@ class RoundResult:
     seconds: float
     gateways: dict[str, GatewayCost]
     left_out: dict[str, str]
+    timed_out: set[str] = field(default_factory=set)
 
     @property
     def participants(self) -> list[str]:

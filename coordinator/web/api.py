@@ -11,7 +11,6 @@ from msgspec import Meta, Struct
 
 from coordinator.service import Service
 from coordinator.store.records import Observation, ReleaseRecord, RoundRecord, TrainingRun
-from edge_sdk.protocol.member_state import REWRITTEN
 from edge_sdk.trust.bundle_file import NO_RELEASE
 
 SERVICE = web.AppKey("service", Service)
@@ -90,7 +89,7 @@ def status(service: Service) -> dict[str, Any]:
         for name, gateway in members.items()
         if gateway.presence.online
     }
-    if forked := sum(REWRITTEN in gateway.problem for gateway in online.values()):
+    if forked := sum(members[name].presence.ledger_conflict for name in online):
         problems["ledger"] = (
             f"{forked:,} of the gateways saw another history in the ledger, and stay out: after"
             " a restore from backup, run `fedward fleet epoch`"

@@ -147,7 +147,7 @@ class Member:
             self.state.sync_state,
             stored.checkpoint.root,
             self.heartbeat_timer.interval_s,
-            replace(self.status, problem=problem),
+            replace(self.status, problem=problem, ledger_conflict=bool(stored.contradiction)),
             self.installer.release,
             self.installer.rejected,
             stored.revocations

@@ -195,6 +195,7 @@ class HeartbeatStatus(WireStruct, frozen=True):
         declines: Kinds of task, or `release`, that it is not to be sent, as on a metered link.
             With `trial` it is not to be a canary.
         labels: Drawn at random whenever its labelled rows change. 0 means unknown.
+        ledger_conflict: It has seen two histories of the ledger, and waits for a new epoch.
     """
 
     inference_us: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
@@ -203,6 +204,7 @@ class HeartbeatStatus(WireStruct, frozen=True):
     flows: Number = 0
     declines: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
     labels: Number = 0
+    ledger_conflict: bool = False
 
 
 class Heartbeat(WireStruct, frozen=True):

@@ -63,6 +63,7 @@ class Candidate:
     signed_keys: bytes
     stage_seconds: dict[Stage, float] = field(default_factory=dict)
     left_out: str = ""
+    timed_out: bool = False
 
 
 class SecAggGroup:
@@ -181,6 +182,7 @@ class SecAggGroup:
     def _advance(self, now: float) -> list[Outgoing]:
         for index in self._waiting:
             self._members[index].left_out = f"no answer at the {self._stage} stage"
+            self._members[index].timed_out = True
         answered, self._waiting = sorted(self._answered), {}
         self._uploads.clear()
         if len(answered) < self._threshold:
@@ -301,6 +303,7 @@ class SecAggServer:
         self.awaited = set(invited)
         self._candidates: dict[str, Candidate] = {}
         self._absent: dict[str, str] = {}
+        self._never_advertised: set[str] = set()
         self._groups: list[SecAggGroup] = []
         self._group_of: dict[str, SecAggGroup] = {}
 
@@ -317,6 +320,12 @@ class SecAggServer:
         """Why each invited gateway is in no sum."""
         candidates = self._candidates.items()
         return self._absent | {name: each.left_out for name, each in candidates if each.left_out}
+
+    @property
+    def timed_out(self) -> set[str]:
+        """The gateways that are left out because they missed a deadline."""
+        late = {name for name, each in self._candidates.items() if each.timed_out and each.left_out}
+        return self._never_advertised | late
 
     def stage_seconds(self, name: str) -> dict[Stage, float]:
         return self._candidates[name].stage_seconds if name in self._candidates else {}
@@ -359,6 +368,7 @@ class SecAggServer:
     def tick(self, now: float) -> list[Outgoing]:
         if self.awaited and now >= self._closes_at:
             self._absent |= dict.fromkeys(self.awaited, "no answer at the advertise stage")
+            self._never_advertised = set(self.awaited)
             self.awaited.clear()
             return self._form_groups(now)
         return [message for group in self._groups for message in group.tick(now)]

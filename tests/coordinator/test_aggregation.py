@@ -40,14 +40,14 @@ def test_noise_is_floored_but_a_detectors_errors_are_not():
 
 
 def test_a_group_that_claims_noise_alone_is_left_out():
-    kept = aggregation.quiet([evaluation(), evaluation(variance=10**8), evaluation()])
+    kept = aggregation.without_noisy([evaluation(), evaluation(variance=10**8), evaluation()])
     assert [group["variance"] for group in kept] == [0, 0]
 
 
 def test_false_errors_are_dropped_if_blatant_and_scaled_down_if_padded():
     honest = [evaluation(), evaluation()]
-    assert len(aggregation.credible([*honest, evaluation(wrong=1000)])) == 2
-    padded = aggregation.credible([*honest, evaluation(right=40_000, wrong=800)])
+    assert len(aggregation.without_outliers([*honest, evaluation(wrong=1000)])) == 2
+    padded = aggregation.without_outliers([*honest, evaluation(right=40_000, wrong=800)])
     assert [group["outputs"][0, 40] for group in padded] == [10, 10, pytest.approx(30, abs=3)]
 
 

@@ -1,7 +1,7 @@
 from coordinator.fleet.presence import GatewayPresence
 from coordinator.fleet.sessions import Presence
 from coordinator.releases import canary
-from coordinator.settings import Releasing
+from coordinator.settings import ReleaseSettings
 from edge_sdk.protocol.messages import HeartbeatStatus
 
 LIVE = 1, 1
@@ -16,5 +16,7 @@ def member(*declines):
 def test_a_gateway_that_would_not_run_a_release_is_no_canary():
     members = {f"pinned-{n}": member("trial") for n in range(25)}
     members |= {f"metered-{n}": member("train", "release") for n in range(25)}
-    assert canary.begin(members, LIVE, Releasing()) is None
-    assert canary.begin(members | {"free": member("train")}, LIVE, Releasing()).canaries == ["free"]
+    assert canary.begin(members, LIVE, ReleaseSettings()) is None
+    assert canary.begin(members | {"free": member("train")}, LIVE, ReleaseSettings()).canaries == [
+        "free"
+    ]

@@ -7,10 +7,10 @@ import pytest
 from msgspec import json
 
 from bench.data.history import incident
-from coordinator.review import tables
+from coordinator.review import filing
 from coordinator.review.cases import Answer, CaseCounts, Cases, Filed
-from coordinator.store.database import open_database
 from coordinator.store.ledger import Ledger
+from coordinator.store.schema import open_database
 from edge_sdk.errors import InputError
 from edge_sdk.trust.identity import Authority
 
@@ -21,7 +21,7 @@ DAY_S = 86_400
 @pytest.fixture
 def opened(tmp_path):
     """The cases and their ledger."""
-    with open_database(path := tmp_path / "coordinator.db") as database:
+    with closing(open_database(path := tmp_path / "coordinator.db")) as database:
         ledger = Ledger(database, Authority.create("ward").enrol("coordinator", "coordinator"))
         with closing(Cases(ledger, path, lambda: 3)) as cases:
             yield cases, ledger
@@ -34,8 +34,8 @@ def cases(opened):
 
 def verdicts(cases, gateway):
     """Fetched and settled."""
-    fetched = cases.verdicts(gateway)
-    cases.settled(gateway, [each.token for each in fetched])
+    fetched = cases.answers_for(gateway)
+    cases.acknowledge(gateway, [each.token for each in fetched])
     return ["undone" if it.undone else json.decode(it.answer)["verdict"] for it in fetched]
 
 
@@ -52,13 +52,13 @@ def test_an_update_on_2000_hubs_is_one_case_and_an_attack_during_it_is_another(c
     assert [(it.gateway, it.about) for it in attack.examples] == [("hub7", upload)]
     assert attack.summary == (
         "exfiltration to outside network 1111 on tcp port 443,"
-        " about 9 MB sent and 4 kB received a flow"
+        " about 9 MB sent and 4 kB received per flow"
     )
     assert cases.queue(count=1, offset=2) == [mimic]
 
     cases.answer(update.id, Answer("benign", "ana"))
-    assert len(cases.take_calls()) == 2000
-    assert len(cases.verdicts("hub7")) == 1
+    assert len(cases.take_gateways_to_notify()) == 2000
+    assert len(cases.answers_for("hub7")) == 1
     assert cases.queue() == [attack, mimic]
     assert cases.counts() == CaseCounts(waiting=2, answered=1, over_budget=0, incidents=2002)
 
@@ -83,7 +83,7 @@ def test_an_answer_covers_later_incidents_until_its_last_day_or_its_undoing(open
     assert [verdicts(cases, name) for name in "abca"] == [["allow"], ["allow"], [], []]
     assert cases.undo(case.id, "ben").answer is None
     assert [verdicts(cases, name) for name in "abc"] == [["undone"], ["undone"], []]
-    assert {each.change for each in ledger.latest(2)} == {
+    assert {json.decode(entry)["change"] for entry, _ in ledger.entries("policy", 0)} == {
         f"ana answered case 1 allow until {tomorrow}",
         "ben undid the answer to case 1",
     }
@@ -108,8 +108,8 @@ def test_the_days_budget_goes_to_the_costliest_referrals(cases):
 
 
 def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkeypatch):
-    monkeypatch.setattr(tables, "KEPT_FOR_A_GATEWAY", 5)
-    monkeypatch.setattr(tables, "KEPT_INCIDENTS", 8)
+    monkeypatch.setattr(filing, "KEPT_PER_GATEWAY", 5)
+    monkeypatch.setattr(filing, "KEPT_INCIDENTS", 8)
     cases.add([Filed("quiet", incident(cost=99.0))])
     cases.add(Filed("loud", incident(n, port=n)) for n in range(50))
     assert (cases.counts().waiting, cases.queue()[0].cost) == (6, 99)
@@ -121,7 +121,7 @@ def test_old_incidents_go_with_their_case_and_its_verdicts(cases):
     cases.add([Filed("a", incident())], now=time.time() - 91 * DAY_S)
     cases.answer(1, Answer("benign"))
     cases.expire()
-    assert (cases.counts(), cases.verdicts("a")) == (CaseCounts(0, 0, 0, 0), ())
+    assert (cases.counts(), cases.answers_for("a")) == (CaseCounts(0, 0, 0, 0), ())
 
 
 def test_bad_requests_get_one_line(cases):

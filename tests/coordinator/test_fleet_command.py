@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from bench.fleet import LocalRounds
 from coordinator.cli.fleet import command
-from coordinator.fleet.mqtt import Rounds
 from edge_sdk.errors import InputError
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.connection import Connection
@@ -187,7 +187,7 @@ def party(name, url):
 @pytest.mark.parametrize("scheme", ["mqtts", "wss"])
 def test_a_fleet_runs_on_the_generated_mosquitto(secured, scheme):
     with ExitStack() as stack:
-        rounds = stack.enter_context(Rounds(*party("coordinator", secured[scheme])))
+        rounds = stack.enter_context(LocalRounds(*party("coordinator", secured[scheme])))
         rounds.wait_for_broker(timeout_s=30)
         for name in "abc":
             store = FileStore(KEYS / name / "state")

@@ -6,6 +6,7 @@ import pytest
 
 from coordinator.store import ledger_audit
 from coordinator.store.ledger import Ledger, PolicyEntry, RoundEntry, Weights
+from coordinator.store.schema import open_in_memory
 from edge_sdk.errors import InputError
 from edge_sdk.service import key_files
 from edge_sdk.trust.bundle_file import sign_release
@@ -107,7 +108,6 @@ def test_a_gateways_checkpoint_exposes_a_fork_and_a_missing_end(fleet, tmp_path)
             "does not match its last checkpoint",
         ),
         ("DELETE FROM ledger WHERE position = 4", "does not match its last checkpoint"),
-        ("UPDATE ledger_format SET version = 2", "format 2 .* upgrade"),
     ],
 )
 def test_a_coordinator_does_not_start_on_a_ledger_that_it_cannot_vouch_for(fleet, damage, message):
@@ -118,7 +118,7 @@ def test_a_coordinator_does_not_start_on_a_ledger_that_it_cannot_vouch_for(fleet
 
 
 def test_a_failed_transaction_leaves_no_entry():
-    with closing(sqlite3.connect(":memory:")) as database:
+    with closing(open_in_memory()) as database:
         keeper = Authority.create("ward").enrol("coordinator", "coordinator")
         ledger = Ledger(database, keeper)
         with pytest.raises(ZeroDivisionError), ledger.transaction(PolicyEntry("never")):

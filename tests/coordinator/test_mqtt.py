@@ -9,9 +9,8 @@ import pytest
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
-from bench.fleet import local_fleet
+from bench.fleet import LocalRounds, local_fleet
 from coordinator.fleet.embedded_broker import embedded_broker
-from coordinator.fleet.mqtt import Rounds
 from edge_sdk.errors import BundleError, FleetError, InputError
 from edge_sdk.mqtt import connection
 from edge_sdk.mqtt.broker import Broker
@@ -150,7 +149,9 @@ def test_gateways_may_start_before_the_broker_and_the_coordinator(server):
         gateway.report(HeartbeatStatus(inference_us=np.float32(3), problem="line\nbreak"))
         wait_until(lambda: "Connection refused" in gateway.problem)
         server.restart()
-        rounds = stack.enter_context(Rounds(authority.enrol("coordinator", "coordinator"), broker))
+        rounds = stack.enter_context(
+            LocalRounds(authority.enrol("coordinator", "coordinator"), broker)
+        )
         assert rounds.wait_for_gateways(names) == []
         assert rounds.gateways()["c"].status == HeartbeatStatus(3.0, 0, "line break")
         assert_exact(rounds.run(task(3), rounds.online()).groups[0])
@@ -169,7 +170,7 @@ def test_training_for_several_keep_alive_periods_holds_up_nothing_else(server, m
         return worker("a")(task)
 
     with ExitStack() as stack:
-        rounds = stack.enter_context(Rounds(coordinator, broker))
+        rounds = stack.enter_context(LocalRounds(coordinator, broker))
         for name, work in {"a": slow, "b": worker("b"), "c": worker("c")}.items():
             on_release = (lambda _: released.set()) if name == "a" else len
             stack.enter_context(
@@ -220,7 +221,7 @@ def test_closing_ends_a_running_round(embedded):
     authority = Authority.create("closing")
     coordinator, absent = authority.enrol("coordinator", "coordinator"), authority.enrol("absent")
     with ThreadPoolExecutor() as pool, outsider(embedded, "fedward/closing/down/+") as (_, seen):
-        with Rounds(coordinator, embedded, [absent.certificate]) as rounds:
+        with LocalRounds(coordinator, embedded, [absent.certificate]) as rounds:
             running = pool.submit(rounds.run, task(3), ["absent"])
             wait_until(lambda: seen)
             with pytest.raises(FleetError, match="already running"):
@@ -231,7 +232,9 @@ def test_closing_ends_a_running_round(embedded):
 
 def test_a_missing_broker_gets_one_clear_line():
     broker = Broker.parse(f"mqtt://127.0.0.1:{free_ports(1)[0]}")
-    with Rounds(Authority.create("ward").enrol("coordinator", "coordinator"), broker) as rounds:
+    with LocalRounds(
+        Authority.create("ward").enrol("coordinator", "coordinator"), broker
+    ) as rounds:
         wait_until(lambda: rounds.problem)
         with pytest.raises(
             FleetError, match=f"cannot reach the broker at {broker}: Connection ref"

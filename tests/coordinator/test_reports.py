@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from bench.data.history import incident
 from coordinator.review.cases import Cases
-from coordinator.store.database import open_database
+from coordinator.store.schema import open_database
 from edge_sdk.gateway.pseudonyms import Pseudonyms
 from edge_sdk.protocol.envelope import Kind
 from edge_sdk.protocol.messages import IncidentReport, SharedIncident
@@ -18,9 +18,10 @@ from tests.edge_sdk.protocol.fleets import kind_of, record, wired
 @pytest.fixture
 def fleet(tmp_path):
     fleet, path = wired(2), tmp_path / "coordinator.db"
-    with closing(fleet.database), open_database(path) as fleet.database:
-        fleet.start_coordinator(fleet.authority.enrol("coordinator", "coordinator"))
-        with closing(Cases(fleet.ledger, path, lambda: 20)) as fleet.server.cases:
+    with closing(fleet.database), closing(open_database(path)) as fleet.database:
+        identity = fleet.authority.enrol("coordinator", "coordinator")
+        fleet.start_coordinator(identity, lambda ledger: Cases(ledger, path, lambda: 20))
+        with closing(fleet.cases):
             fleet.wait(5)
             yield fleet
 
@@ -42,7 +43,7 @@ def test_a_report_is_repeated_until_its_receipt_and_filed_once(fleet, lost):
     fleet.carry = carry
     share(fleet, incident())
     fleet.wait(400)
-    assert (seen.count(Kind.REPORT), fleet.server.cases.counts().incidents) == (4, 1)
+    assert (seen.count(Kind.REPORT), fleet.cases.counts().incidents) == (4, 1)
 
 
 @pytest.mark.parametrize("kind", [Kind.REPORT, Kind.RECEIPT])
@@ -64,9 +65,9 @@ def test_a_replayed_report_is_not_heard(fleet):
     packets = record(fleet)
     share(fleet, incident())
     fleet.wait(70)
-    fleet.server.cases.add([], now=1e12)
+    fleet.cases.add([], now=1e12)
     fleet.deliver("coordinator", packets[0].wire)
-    assert (kind_of(packets[0]), fleet.server.cases.queue()) == (Kind.REPORT, [])
+    assert (kind_of(packets[0]), fleet.cases.queue()) == (Kind.REPORT, [])
     assert fleet.server.refused["stale"] == 1
 
 
@@ -93,7 +94,7 @@ def test_unsound_incidents_do_not_hold_up_the_others(fleet):
     share(fleet, *unsound, incident(class_="<b>\n"))
     fleet.wait(1)
     assert fleet.server.refused["malformed"] == len(unsound)
-    assert [case.summary[:6] for case in fleet.server.cases.queue()] == ["<b>\\n "]
+    assert [case.summary[:6] for case in fleet.cases.queue()] == ["<b>\\n "]
 
 
 def test_tokens_hold_at_one_site_and_destinations_across_the_fleet():

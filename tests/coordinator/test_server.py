@@ -7,12 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from coordinator.store.ledger import PolicyEntry
-from coordinator.store.registry import StoredRelease
+from coordinator.store.registry import PublishedRelease
 from edge_sdk.errors import BundleError, InputError
 from edge_sdk.protocol.envelope import Kind
 from edge_sdk.protocol.member import Member
 from edge_sdk.protocol.member_state import REWRITTEN, VolatileStore
-from edge_sdk.protocol.messages import STAGES, HeartbeatStatus, ReleaseEntry, Terms
+from edge_sdk.protocol.messages import STAGES, HeartbeatStatus, Terms
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 from tests.edge_sdk.protocol.fleets import (
@@ -53,7 +53,13 @@ def backup(fleet):
 
 def start(fleet, members):
     mail = fleet.server.start(
-        task(members), names(members), fleet.now, group_size=20, deadline_s=30, stage_deadline_s=30
+        fleet.registry.next_round(),
+        task(members),
+        names(members),
+        fleet.now,
+        group_size=20,
+        deadline_s=30,
+        stage_deadline_s=30,
     )
     fleet.post(mail)
 
@@ -90,6 +96,8 @@ def test_new_and_returning_gateways_catch_up_to_the_release_meant_for_them():
     assert fleet.releases == {"g00": canary}
 
     fleet.start_coordinator(fleet.identity)
+    publish(fleet, 1)
+    publish(fleet, 2, to=["g00", "g01"])
     mend(fleet)
     join(fleet, "new")
     fleet.wait(70)
@@ -98,7 +106,7 @@ def test_new_and_returning_gateways_catch_up_to_the_release_meant_for_them():
     fleet.post(fleet.server.publish(canary, None, fleet.now))
     fleet.wait(1)
     assert {presence(fleet, name).release for name in fleet.members} == {(1, 2)}
-    assert sum(isinstance(entry, ReleaseEntry) for entry in fleet.ledger.latest(99)) == 2
+    assert len(fleet.ledger.entries("release", 0)) == 2
 
 
 def test_a_gateway_that_lost_its_bundle_gets_it_again():
@@ -142,7 +150,7 @@ def test_a_gateway_installs_only_a_release_that_the_ledger_holds(cheat, monkeypa
         if cheat == "unlogged":
             digests = (sha256(each).hexdigest().encode() for each in (stored.bundle, other))
             entry = entry.replace(*digests)
-        return StoredRelease(other, entry, stored.position)
+        return PublishedRelease(other, entry, stored.position)
 
     monkeypatch.setattr(fleet.registry, "release", dishonest)
     publish(fleet, 1)
@@ -276,6 +284,7 @@ def test_a_rewritten_history_halts_gateways_until_a_new_epoch(regrown):
         fleet.ledger.append(PolicyEntry("another history"))
     fleet.wait(5)
     assert presence(fleet, "g00").status.problem == REWRITTEN
+    assert presence(fleet, "g00").status.ledger_conflict
 
     fleet.start_gateway("g00")
     publish(fleet, 1)
@@ -289,6 +298,24 @@ def test_a_rewritten_history_halts_gateways_until_a_new_epoch(regrown):
     fleet.wait(5)
     assert fleet.releases["g00"] == bundle
     assert presence(fleet, "g00").status.problem == ""
+
+
+def test_a_gateway_that_sends_only_the_old_words_is_known_to_have_a_ledger_conflict():
+    fleet = wired(1)
+    assert not presence(fleet, "g00").ledger_conflict
+    words = "the coordinator rewrote its ledger; this gateway stays out until a new epoch"
+    fleet.members["g00"].status = HeartbeatStatus(problem=f"{words}; the sensor is quiet")
+    fleet.wait(70)
+    assert not presence(fleet, "g00").status.ledger_conflict
+    assert presence(fleet, "g00").ledger_conflict
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_only_a_gateway_that_is_left_out_for_silence_has_timed_out(stage):
+    fleet = wired(4)
+    silence(fleet, {"g00": STAGES[stage][1]})
+    result = fleet.run(task(4), [*names(4), "unknown"])
+    assert result.timed_out == {"g00"} - set(result.participants)
 
 
 def test_the_coordinator_of_an_earlier_epoch_is_ignored():
@@ -320,15 +347,15 @@ def test_a_gateway_with_a_full_disk_declines_and_recovers(monkeypatch):
     assert fleet.releases["g00"] == bundle
 
 
-def test_a_coordinator_with_a_full_disk_publishes_nothing_and_recovers():
+def test_a_coordinator_that_cannot_write_publishes_nothing_and_recovers():
     fleet = wired(3)
     head, bundle = fleet.ledger.head, sign_release(fleet.identity, 1, bytes(100_000))
-    fleet.database.execute("PRAGMA max_page_count = 1")
-    with pytest.raises(sqlite3.OperationalError, match="full"):
+    fleet.database.execute("PRAGMA query_only = ON")
+    with pytest.raises(sqlite3.OperationalError, match="readonly"):
         fleet.server.publish(bundle, None, fleet.now)
     fleet.wait(70)
     assert (fleet.ledger.head, fleet.releases) == (head, {})
-    fleet.database.execute("PRAGMA max_page_count = 100000")
+    fleet.database.execute("PRAGMA query_only = OFF")
     assert publish(fleet, 1) == fleet.releases["g00"]
 
 

@@ -263,8 +263,8 @@ def test_state_that_is_in_use_too_new_or_damaged_gets_one_clear_line(fleet):
         twin.start()
     fleet.coordinator.close()
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(InputError, match=r"has format 2 .* upgrade fedward"):
+        database.execute("PRAGMA user_version = 3")
+    with pytest.raises(InputError, match=r"has format 3 .* upgrade fedward"):
         fleet.start()
     path.write_bytes(b"\xff" * 8192)
     with pytest.raises(InputError, match="restore a backup"):

@@ -16,7 +16,7 @@ from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.review.cases import Answer
 from coordinator.service import Service
-from coordinator.settings import CoordinatorSettings, Mqtt, Schedule
+from coordinator.settings import BrokerSettings, CoordinatorSettings, Schedule
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.mqtt.connection import Connection
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
@@ -51,7 +51,7 @@ class Fleet:
         self.identity = key_files.load_identity(folder / "keys", "coordinator")
 
     def coordinator(self, **more):
-        folder, broker = self.folder, Mqtt(str(self.broker))
+        folder, broker = self.folder, BrokerSettings(str(self.broker))
         return Service(
             CoordinatorSettings(folder / "keys", folder / "state", broker=broker, **more)
         )
@@ -145,7 +145,7 @@ def test_what_the_coordinator_can_find_of_a_site(fleet, share):
                 until(lambda: lines_of(fleet.folder / "state/eve.json"))
             gateway._membership._report()
             service.rounds._loop.call(
-                lambda: service.rounds._post(service.rounds._hub.connected(0))
+                lambda: service.rounds._dispatch(service.rounds._server.connected(0))
             )
             until(lambda: (it := service.rounds.gateways().get("a")) and it.status.incidents)
             until(lambda: len(of_kind(wires, Kind.WELCOME)) >= 2)
@@ -167,7 +167,7 @@ def test_under_counts_a_round_on_the_same_traffic_names_nothing_either(fleet):
         service = stack.enter_context(fleet.coordinator(schedule=Schedule(min_gateways=9)))
         for name in names:
             stack.enter_context(fleet.gateway(name)).feed(attack(count=200))
-        assert not service.rounds.wait_for_gateways(names)
+        until(lambda: set(names) <= set(service.presence.ready()))
         observed = Federation(service.rounds.run, Plan()).observe(names, ward_model())
         assert observed["actions"].sum() == 600
         until(lambda: len(of_kind(wires, Kind.REVEAL)) >= 3)
@@ -204,13 +204,13 @@ def test_one_answer_quiets_every_gateway_teaches_it_and_can_be_undone(fleet):
             assert [label for label, _ in gateway._review_queue.answered_rows()] == ["benign"]
         a.feed(attack(START + 1))
         assert sum(a.status().suppressed.values()) > 0
-        until(lambda: not any(map(service.cases.verdicts, levels)))
+        until(lambda: not any(map(service.cases.answers_for, levels)))
         assert answer_at(c).verdict == "attack"
 
         earlier = list(wires)
         service.cases.undo(case.id, "ben")
         assert "ben (through the fleet) undid" in a.notice("undo").message
-        until(lambda: not any(map(service.cases.verdicts, levels)))
+        until(lambda: not any(map(service.cases.answers_for, levels)))
         assert (answer_at(a), a._review_queue.answered_rows(), answer_at(c).verdict) == (
             None,
             [],
@@ -244,7 +244,7 @@ def test_incidents_and_answers_outlast_outages_and_are_not_repeated(fleet):
     with fleet.capture() as (wires, _), fleet.coordinator() as service:
         with fleet.gateway("a", "full") as gateway:
             assert "answered" in gateway.notice("answer").message
-            until(lambda: not service.cases.verdicts("a"))
+            until(lambda: not service.cases.answers_for("a"))
         assert not any(b"examples" in each for each in fleet.in_coordinators_reach(wires)[1])
     assert lines_of(fleet.folder / "state/eve.json") == forwarded
 
@@ -255,7 +255,7 @@ def test_an_attack_that_goes_on_is_answered_once_at_its_gateway(fleet):
         service.cases.answer(until(service.cases.queue)[0].id, Answer("attack", "ana"))
         gateway.notice("answer")
         gateway.feed(attack(START + 9000))
-        until(lambda: service.cases.counts().incidents == 2 and not service.cases.verdicts("a"))
+        until(lambda: service.cases.counts().incidents == 2 and not service.cases.answers_for("a"))
         assert (service.cases.queue(), len(gateway._review_queue.answered_rows())) == ([], 1)
 
 

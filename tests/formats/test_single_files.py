@@ -11,11 +11,12 @@ from coordinator.pki.enrolment import CertificateAuthority, RequestFile
 from coordinator.store import ledger_audit
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
+from coordinator.store.schema import open_database
 from edge_sdk import Detector, Gateway, InputError
 from edge_sdk.gateway.control_socket import ask
 from edge_sdk.protocol.member_state import read_state
 from edge_sdk.service import key_files
-from edge_sdk.trust.bundle_file import open_release
+from edge_sdk.trust.bundle_file import open_release, sign_release
 from tests.gateways import configure
 from tests.samples import table
 
@@ -71,13 +72,22 @@ def test_every_sample_of_format_1_still_reads(samples):
     assert read_state((samples / "state.json").read_bytes()).release == (1, 1)
     notes = {samples: ledger_audit.read_checkpoints(samples / "state.json")}
     audit = ledger_audit.verify(samples / "ledger.jsonl", authority, notes)
-    with closing(sqlite3.connect(":memory:")) as database:
+    with closing(sqlite3.connect(path := samples / "coordinator.db")) as database:
         database.executescript((samples / "coordinator.sql").read_text(encoding="utf-8"))
+        database.execute("PRAGMA user_version = 1")
+        (bundle,) = database.execute("SELECT bundle FROM fleet_releases").fetchone()
+        gateways = {name for (name,) in database.execute("SELECT name FROM fleet_gateways")}
+    with closing(open_database(path)) as database:
         coordinator = key_files.load_identity(samples / "coordinator", "coordinator")
         ledger = Ledger(database, coordinator)
-        bundle = Registry(ledger, coordinator).release((1, 1)).bundle
+        registry = Registry(ledger, coordinator)
+        # The migration drops the signed copy, because signing its payload again gives it back.
+        registry.publish(sign_release(coordinator, 1, b"sample"), None)
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
     assert ledger.head.note == audit.checkpoint
+    assert registry.release((1, 1)).bundle == bundle
     assert open_release(bundle, authority).payload == b"sample"
+    assert (set(registry.gateways), registry.trust.revocations.number) == (gateways, 1)
 
 
 @pytest.mark.parametrize(

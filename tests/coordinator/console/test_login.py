@@ -43,7 +43,7 @@ def test_nothing_is_shown_or_changed_without_a_login_or_from_another_origin(serv
     # The same requests do work, from the console's own origin.
     for path, form in FORMS.items():
         client.send("POST", path, form)
-    assert [entry.by for entry in service.rounds.ledger.latest(8) if hasattr(entry, "by")] == [
+    assert [entry.by for _, entry in service.database.ledger(8) if hasattr(entry, "by")] == [
         "Night shift"
     ] * 7  # no release waited for approval
 

@@ -10,9 +10,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from bench.data.sensors import port_scan
+from bench.fleet import LocalRounds
 from bench.ward import ward_flows, write_conn_log
 from coordinator.fleet.embedded_broker import embedded_broker
-from coordinator.fleet.mqtt import Rounds
 from coordinator.pki.enrolment import certificate_file, write_request
 from coordinator.training.federation import Federation, Plan
 from edge_sdk import FedwardError
@@ -52,7 +52,7 @@ class Fleet:
     def start_afresh(self):
         """Start the coordinator, with an empty ledger."""
         self.running.close()
-        self.rounds = self.running.enter_context(Rounds(self.coordinator, self.broker))
+        self.rounds = self.running.enter_context(LocalRounds(self.coordinator, self.broker))
 
     def gateway(self, name, fleet="", more="", limits=""):
         """Its keys and state last from one call to the next."""
