@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,17 @@ def require():
     def check(present, reason):
         if not present:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def require_peers(require):
+    """Require the libraries that fedward is checked against."""
+
+    def check(*modules):
+        for module in modules:
+            require(find_spec(module), f"no {module}: install fedward with the [peers] extra")
 
     return check
 

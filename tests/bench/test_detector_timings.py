@@ -29,9 +29,8 @@ def test_the_release_finds_unseen_attacks(trained):
     assert (alerts == (test.labels != "benign")).mean() > 0.97
 
 
-def test_every_method_ranks_features_better_than_chance(trained):
-    for peer in ("shap", "captum"):
-        pytest.importorskip(peer)
+def test_every_method_ranks_features_better_than_chance(trained, require_peers):
+    require_peers("shap", "captum")
     results = compare(trained, at_most=12, passes=1)
     areas = dict(results["insertion_auc"])
     chance = areas.pop("random")
@@ -43,8 +42,8 @@ def test_every_method_ranks_features_better_than_chance(trained):
         assert len(results["insertion_curve"][name]) == results["features"] + 1
 
 
-def test_the_timed_peers_compute_the_same_function(trained):
-    pytest.importorskip("onnxruntime")
+def test_the_timed_peers_compute_the_same_function(trained, require_peers):
+    require_peers("onnx", "onnxruntime")
     encoder = trained.detector.scorer.encoder
     inputs = encoder.encode(trained.data.test.features.cells)
     expected, floats = trained.network.logits(trained.weights, inputs), inputs / np.float32(ONE)
@@ -55,8 +54,8 @@ def test_the_timed_peers_compute_the_same_function(trained):
 
 
 @pytest.mark.parametrize("trained", ["compact"], indirect=True)
-def test_inference_is_timed_against_each_peer(trained):
-    pytest.importorskip("onnxruntime")
+def test_inference_is_timed_against_each_peer(trained, require_peers):
+    require_peers("onnx", "onnxruntime")
     results = inference.compare(trained, passes=1)
     assert {"fedward_us", "onnxruntime_us", "torch_us"} < set(results["graph_256_at_a_time"])
     assert results["training_step"]["largest_gradient_difference"] < 1e-5

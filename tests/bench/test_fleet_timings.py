@@ -1,8 +1,6 @@
 import json
-from importlib.util import find_spec
 
 import numpy as np
-import pytest
 
 from bench.harness.round_cost import fedward_round
 
@@ -19,8 +17,8 @@ def test_the_timed_round_gives_the_mean():
     assert fedward_round(updates).rms_error_of_mean < 0.002
 
 
-@pytest.mark.skipif(not find_spec("flwr"), reason="Flower comes with the [peers] extra")
-def test_flowers_timed_round_gives_the_mean(fedward):
+def test_flowers_timed_round_gives_the_mean(fedward, require_peers):
+    require_peers("flwr")
     options = "--gateways", 4, "--parameters", 20_000, "--heats", 1, "--json"
     result = json.loads(fedward("bench", "secagg", *options).stdout)
     assert result["flower"]["rms_error_of_mean"] < 1e-5

@@ -14,3 +14,11 @@ def test_the_pipeline_benchmark_measures_files_latency_and_memory(fedward, tmp_p
     assert all(each["flagged_share"] > 0.9 for each in results["under_attack"].values())
     assert results["submit_to_callback"]["median_ms"] > 0
     assert results["daemon"]["peak_mb_after_20000_sources"] >= results["daemon"]["idle_mb"]
+
+
+def test_a_capture_is_timed_against_nfstream(fedward, tmp_path, require_peers):
+    require_peers("nfstream")
+    options = "--flows=2000", "--model", write_model(tmp_path / "model.fwb"), "--only=capture"
+    speeds = json.loads(fedward("bench", "pipeline", *options, "--json").stdout)["capture"]
+    assert set(speeds) == {"fedward_packets_a_second", "nfstream_packets_a_second"}
+    assert min(speeds.values()) > 0

@@ -87,6 +87,18 @@ def test_metrics_agree_with_the_api(fleet):
     assert {name: float(samples[f"fedward_{name}"]) for name in expected} == expected
 
 
+def test_metrics_keep_their_names_and_types(fleet):
+    text = fetch(fleet, "GET", "/metrics")[1]
+    types = dict(re.findall(r"^# TYPE fedward_(\w+) (\w+)$", text, re.M))
+    counters = """refused_messages rounds gateway_flows gateway_incidents gateway_bytes_up
+        gateway_bytes_down"""
+    gauges = """paused problems ledger_entries release round_seconds round_participants
+        round_bytes_up round_bytes_down round_stage_seconds gateway_online gateway_silent
+        gateway_problem gateway_release gateway_inference_seconds gateway_stage_seconds"""
+    expected = {f"{name}_total": "counter" for name in counters.split()}
+    assert types.items() >= (expected | dict.fromkeys(gauges.split(), "gauge")).items()
+
+
 def test_a_port_in_use_gets_one_clear_line(fleet):
     with pytest.raises(InputError, match=r"cannot listen on 127.0.0.1"), serving(fleet.service):
         pass
