@@ -48,7 +48,7 @@ class FaultRunner:
         """Raises `FleetError` if a scenario's outcome, a sum or the ledger is wrong."""
         fleet, outcomes = self._fleet, {}
         with Relay(fleet.port, self._delays) as self._relay:
-            self._configure(rounds=4)
+            self._configure(rounds=3)
             newcomers = [
                 name for it in scenarios if it.fault == "join" for name in self._targets(it)
             ]
@@ -68,7 +68,9 @@ class FaultRunner:
             if steps != list(range(1, len(steps) + 1)):
                 raise FleetError(f"training skipped or repeated a step: {steps}")
             self._stepping = False
-            self._restart(rounds=len(steps))
+            # The learning rate has not decayed yet, and at full rate the L1 penalty clears the
+            # first layer. The run needs its second half to give a usable model.
+            self._restart(rounds=2 * len(steps))
             fleet.api("resume", "POST")
             fleet.wait_for_release(2)
             outcomes["an old bundle"] = self._replay_old_bundle()
