@@ -59,7 +59,7 @@ class Outcome:
     rounds: list[TrainingRound]
     evaluation: Counts
     gate_result: GateResult
-    epsilon: float | None  # the largest privacy loss of any row
+    epsilon: float | None = None  # the largest privacy loss of any row
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def _sites(data: Dataset, setup: Setup, seed: int) -> Iterator[list[Site]]:
             return Site(data.layout, cells, labels, min_rows=1, budget=rows, site_budget=whole)
 
         rng = np.random.default_rng(seed)
-        yield list(map(site, data.deal(setup.gateways, alpha=setup.alpha, rng=rng)))
+        yield list(map(site, data.partition(setup.gateways, alpha=setup.alpha, rng=rng)))
 
 
 def _epsilon_spent(sites: Sequence[Site]) -> float | None:
@@ -126,9 +126,7 @@ def run_fleet(fleet: LocalFleet, data: Dataset, plan: Plan) -> Outcome:
     fleet.rounds.publish(sign_release(fleet.identity, 1, model.encode()))
     if waiting := fleet.rounds.wait_for_release(fleet.names):
         raise FleetError(f"the release did not reach {waiting[0]}")
-    return Outcome(
-        fleet.releases[fleet.names[0]], training, rounds, total(groups), gate_result, None
-    )
+    return Outcome(fleet.releases[fleet.names[0]], training, rounds, total(groups), gate_result)
 
 
 def simulate(

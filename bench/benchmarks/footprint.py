@@ -9,7 +9,7 @@ import os
 import random
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -55,7 +55,7 @@ _PARTS = ("training", "flash", "link")
 def command(profile: str, only: tuple[str, ...]) -> Results:
     chosen = chosen_profile(profile)
     limits = msgspec.convert(chosen.limits, Limits)
-    measures: Results = {
+    measures: dict[str, Callable[[Path], Results]] = {
         "training": lambda folder: while_training(
             folder, profile, rounds=15, memory_mb=chosen.memory_mb
         ),
@@ -76,9 +76,7 @@ def _zeros(task: Task) -> Contribution:
     )
 
 
-def while_training(
-    folder: Path, profile: str, *, rounds: int, memory_mb: float
-) -> dict[str, float | str]:
+def while_training(folder: Path, profile: str, *, rounds: int, memory_mb: float) -> Results:
     """A real daemon's memory and incident latency, before and during training in a fleet.
 
     The other two gateways answer with zeros, so that they use little CPU. No round can
@@ -101,21 +99,16 @@ def while_training(
             f'[fleet]\nbroker = "{fleet.broker}"\nkeys = "keys"\n[limits]\nlink_mb_a_month = 1e6\n'
         )
 
-        def train() -> None:
-            federation = Federation(fleet.rounds.run, Plan(rounds=rounds))
-            federation.train_weights([*fleet.names, "timed"], FLOWS, CLASSES)
-
-        with (
-            MemoryLimit(memory_mb) as limit,
-            daemon(settings, limit.launcher) as (pid, _),
-        ):
+        federation = Federation(fleet.rounds.run, Plan(rounds=rounds))
+        names = [*fleet.names, "timed"]
+        with MemoryLimit(memory_mb) as limit, daemon(settings, limit.launcher) as (pid, _):
             limit.watch(pid)
             fleet.rounds.wait_for_gateways(["timed"])
             _wait_until_idle(pid)
             idle_mb = megabytes(pid, "VmRSS")
             latencies = _latencies(folder / "state/gateway.sock")
             before = [next(latencies) for _ in range(1000)]
-            training, during = pool.submit(train), []
+            training, during = pool.submit(federation.train_weights, names, FLOWS, CLASSES), []
             while not training.done():
                 during.append(next(latencies))
             training.result()

@@ -62,7 +62,7 @@ def _runners(
 
     network, scorer = trained.network, trained.detector.scorer
     kernels = _ONNX_KERNELS if "onnxruntime" in peers else {}
-    runners: Results = {"fedward": partial(partial, scorer.runtime.run)}
+    runners: dict[str, Any] = {"fedward": partial(partial, scorer.runtime.run)}
     if isinstance(network, Compact):
         for name, seven_bit in kernels.items():
             session = onnx_int8(network, trained.weights, seven_bit=seven_bit)
@@ -89,7 +89,7 @@ def _training_step(trained: TimedDetector, peers: set[str], passes: int) -> dict
         np.full(len(rows), 1 / len(rows), np.float32),
     )
     ours = ProximalAdam(trained.weights, settings)
-    calls: Results = {"fedward": lambda: ours.step(network.gradient(ours.weights, *batch))}
+    calls: dict[str, Any] = {"fedward": lambda: ours.step(network.gradient(ours.weights, *batch))}
     if "torch" not in peers or not isinstance(network, Compact):
         return speed_figures(time_interleaved(calls, passes=passes))
 

@@ -126,7 +126,7 @@ def capture_to_incidents(
     return {f"{name}_packets_a_second": median(each) for name, each in speeds.items()}
 
 
-def flood(trial: int) -> Results:
+def flood(trial: int) -> dict[str, Any]:
     """One flow that opens an incident, timed so that the previous trial's incident closes."""
     ends = {
         "src_ip": _ATTACKER,

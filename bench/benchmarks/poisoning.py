@@ -119,7 +119,7 @@ def _candidate(
     poisoners: int = 0,
 ) -> tuple[Model | None, list[str]]:
     """One run's model, or None if the run failed, and the objections to releasing it."""
-    parts = data.deal(gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
+    parts = data.partition(gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
     # The largest sites are compromised: they have the most weight, and the most rows to poison.
     parts.sort(key=lambda part: -len(part.labels))
     workers = [Poisoner(attack, data, part).work for part in parts[:poisoners]] + [

@@ -7,8 +7,6 @@ synthetic ward.
 
 import time
 from collections.abc import Mapping, Sequence
-from functools import partial
-from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -21,7 +19,7 @@ from sklearn.metrics import roc_auc_score
 
 from bench.benchmarks._command import Results, benchmark
 from bench.fleet import local_fleet
-from bench.harness.stopwatch import time_interleaved
+from bench.harness.stopwatch import in_turn, time_interleaved
 from bench.ward import ward_flows, write_conn_log
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.bundle import Model
@@ -87,12 +85,8 @@ def _speed(seed: int) -> Results:
 
     batches = list(chunks(flows))[:-1]
     streams = {"one": [select(flows, slice(n, n + 1)) for n in range(5000)], "many": batches}
-    seconds = time_interleaved(
-        {
-            name: partial(next, map(Detector(model).score, cycle(stream)))
-            for name, stream in streams.items()
-        }
-    )
+    calls = {name: in_turn(Detector(model).score, stream) for name, stream in streams.items()}
+    seconds = time_interleaved(calls)
     return {
         "synthetic_flows": _TIMED_FLOWS,
         "learn_seconds": learning,

@@ -91,7 +91,7 @@ class Dataset:
             layout, classes, whole.take(~held), whole.take(firsts[held[firsts]]), "at random"
         )
 
-    def deal(self, count: int, *, alpha: float, rng: np.random.Generator) -> list[Split]:
+    def partition(self, count: int, *, alpha: float, rng: np.random.Generator) -> list[Split]:
         """Partition each class by a Dirichlet draw. A lower `alpha` gives a less even partition."""
         names = self.training.labels
         if len(names) < count * _MIN_ROWS:

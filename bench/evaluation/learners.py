@@ -50,7 +50,7 @@ def mislabelled(data: Dataset, share: float, rng: np.random.Generator) -> Datase
 
 def site_splits(data: Dataset, experiment: Experiment) -> list[Split]:
     """Each site's rows, split as in the federated experiment with the same seed."""
-    return data.deal(
+    return data.partition(
         experiment.recipe.gateways, alpha=experiment.recipe.alpha, rng=_rng(experiment)
     )
 

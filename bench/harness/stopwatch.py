@@ -1,9 +1,12 @@
 """Times fedward and its peers under the same conditions."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from statistics import median
+from typing import Any
 
 import click
 
@@ -49,3 +52,8 @@ def speed_figures(seconds: Mapping[str, float], *, per: int = 1) -> dict[str, fl
         for name, time in seconds.items()
         if name != "fedward"
     }
+
+
+def in_turn(function: Callable[[Any], object], items: Iterable[Any]) -> Callable[[], object]:
+    """A call that applies `function` to the next item each time, starting again at the end."""
+    return partial(next, map(function, cycle(items)))

@@ -3,14 +3,13 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bench.data.dataset import Dataset
-from bench.harness.stopwatch import has_peer, speed_figures, time_interleaved
+from bench.harness.stopwatch import has_peer, in_turn, speed_figures, time_interleaved
 from bench.simulation import Setup, federate
 from coordinator.training.federation import Plan
 from edge_sdk import Detector
@@ -73,9 +72,6 @@ def compare(trained: TimedDetector, *, at_most: int = _ROWS, passes: int = 15) -
     rows, cells = rng.permutation(verdicts.flagged)[:at_most].tolist(), verdicts.features.cells
     if not rows:
         raise InputError("the detector flags no test row, so there is nothing to explain")
-
-    def in_turn(explain: Callable[[Any], object], items: Any) -> Callable[[], object]:
-        return partial(next, map(explain, cycle(items)))
 
     peers = _peers(trained)
     calls = {"fedward": in_turn(partial(detector.explain, verdicts), rows)}

@@ -41,7 +41,7 @@ def test_an_overfitted_model_is_caught(data):
 
 
 def poisoned_f1(data, attack):
-    parts = data.deal(50, alpha=5, rng=np.random.default_rng(0))
+    parts = data.partition(50, alpha=5, rng=np.random.default_rng(0))
     fleet = UnmaskedFleet(
         [Poisoner(attack, data, part).work for part in parts[:2]]
         + [Site(data.layout, p.features.cells, p.labels).work for p in parts[2:]]
