@@ -1,1 +1,1 @@
-"""A running gateway. `lifecycle` wires its parts together."""
+"""A running gateway, whose parts `lifecycle` assembles."""

@@ -24,7 +24,7 @@ class _SignedHead(Struct, frozen=True):
     size: int
     peaks: list[bytes]
     note: str
-    keeper: Certificate
+    keeper: Certificate  # the signer; field names are part of the stored format
 
 
 class AuditResult(Struct, frozen=True, tag="audit"):

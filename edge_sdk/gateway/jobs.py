@@ -61,13 +61,13 @@ class JobResult(Struct, kw_only=True):
     Attributes:
         error: For the site's operator. It may name files and hosts.
         refusal: What is wrong with the task itself, which the coordinator may be told.
-        remarks: Damage found in the labelled files.
+        file_problems: Damage found in the labelled files.
         set_aside: Sentences on traffic that was not learned as ordinary.
     """
 
     error: str = ""
     refusal: str = ""
-    remarks: list[str] = []
+    file_problems: list[str] = []
     set_aside: list[str] = []
     model: bytes = b""
     flows: int = 0

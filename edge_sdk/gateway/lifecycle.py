@@ -142,7 +142,8 @@ class Gateway:
         )
         self._detection_thread = Worker("detect", self._detection.step, health)
         self._trainer = Trainer(
-            lambda: self._effective_settings,
+            settings,
+            lambda: self._effective_settings.costs,
             database,
             self._detection.sample,
             self._review_queue,
@@ -155,15 +156,18 @@ class Gateway:
         if member and unobserved:
             from edge_sdk.gateway import membership
 
-            parts = (
+            self._membership = membership.Membership(
+                settings,
+                member,
                 database,
                 self._models,
                 self._detection,
                 self._trainer,
                 self._audit_log,
                 self._review_queue,
+                unobserved,
+                health,
             )
-            self._membership = membership.Membership(settings, member, *parts, unobserved, health)
             servers += self._membership.servers
             if self._membership.sharer:
                 self._events.readers.append(self._membership.sharer)

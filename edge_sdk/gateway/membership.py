@@ -16,7 +16,6 @@ from edge_sdk.gateway.sample import unpack_runs
 from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.gateway.state_folder import FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
-from edge_sdk.incidents.events import Severity
 from edge_sdk.learn.site import Unobserved
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
@@ -131,10 +130,9 @@ class Membership:
         try:
             self._models.install_release(bundle, trial)
         except BundleError as error:
-            severity: Severity = "info" if isinstance(error, PinnedError) else "medium"
-            self._health.notify(
-                "release refused", f"a release was not installed: {error}", severity
-            )
+            is_pin = isinstance(error, PinnedError)
+            message = f"a release was not installed: {error}"
+            self._health.notify("release refused", message, "info" if is_pin else "medium")
             raise
         self._update_heartbeat()  # or the next heartbeat would still report `no detector`
         self._trainer.learner.wake()  # the new release needs its own personalised copy

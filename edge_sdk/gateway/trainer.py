@@ -16,6 +16,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from edge_sdk.detect import runtime
+from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import FedwardError, FleetError, ProtocolError
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.jobs import Job, JobResult, LearnJob, PersonaliseJob, SiteData, TaskJob
@@ -30,14 +31,14 @@ from edge_sdk.service.workers import Worker
 
 _RELEARN_PERIODS = 7
 _LONGEST_S = 3600
-_MOST_REMARKS = 20
+_MAX_NOTICES = 20
 
 
 class Trainer:
     """Any thread may call it. Jobs run one at a time, so that the memory cap holds.
 
     Args:
-        settings: Returns the settings in force, which follow the fleet's terms.
+        costs: Returns the costs in force, which may follow the fleet's terms.
 
     Attributes:
         learner: The thread that calls `learn_if_due`, for as long as its `with` block lasts.
@@ -45,18 +46,20 @@ class Trainer:
 
     def __init__(
         self,
-        settings: Callable[[], GatewaySettings],
+        settings: GatewaySettings,
+        costs: Callable[[], Costs],
         database: GatewayDatabase,
         sample: Sample,
         review_queue: ReviewQueue,
         models: ModelStore,
         health: Health,
     ) -> None:
-        self._settings, self._database, self._sample = settings, database, sample
+        self._settings, self._costs = settings, costs
+        self._database, self._sample = database, sample
         self._review_queue, self._models, self._health = review_queue, models, health
         self.learner = Worker("learn", self.learn_if_due, health)
         self._job_lock = threading.Lock()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._stopped = False
         self._prepared = (0, b"")
         self._notified: set[str] = set()
@@ -66,15 +69,15 @@ class Trainer:
     def stop(self) -> None:
         """Kill the running job, and accept no more."""
         self._stopped = True
-        if child := self._child:
-            child.kill()
+        if process := self._process:
+            process.kill()
 
     def learn_if_due(self) -> float | None:
         """Learn after the learning period, after new answers, and every seven periods.
 
         Returns the seconds until the next call.
         """
-        settings, watched_s = self._settings(), self._sample.watched_s
+        settings, watched_s = self._settings, self._sample.watched_s
         if not (settings.learning.own and settings.limits.trains and runtime.CAN_BUILD):
             return None
         period_s = 3600 * settings.learning.hours
@@ -100,32 +103,27 @@ class Trainer:
 
     def _personalise_if_due(self) -> None:
         """Personalise after a new release, new answers or changed labelled files."""
-        models, folder, costs = (
-            self._models,
-            self._settings().learning.labelled,
-            self._settings().costs,
-        )
-        release, answered_rows = models.release_digest, self._review_queue.answered_rows()
+        models, folder, costs = self._models, self._settings.learning.labelled, self._costs()
+        release, answers = models.release_digest, self._review_queue.answered_rows()
         if not release or self._stopped:
             return
         files = _listing(folder)
-        inputs = zlib.crc32(msgpack.encode((release, answered_rows, files, costs)))
+        inputs = zlib.crc32(msgpack.encode((release, answers, files, costs)))
         done = self._database.value("personalised") == f"{inputs} {models.is_personal}"
         if done or inputs == self._tried_personal:
             return
         self._tried_personal, result = inputs, JobResult()
-        if answered_rows or files:
+        if answers or files:
+            job = PersonaliseJob(replace(self._site_data(), answered_rows=answers), costs)
             with suppress(FleetError):
-                result = self._run(
-                    PersonaliseJob(replace(self._site_data(), answered_rows=answered_rows), costs)
-                )
+                result = self._run(job)
         if self._stopped:
             return
         # A copy fitted to an answer that was undone is removed, even if no new copy is made.
         if models.install_personal(release, result.model) and result.model:
             fitted = f"fitted release {models.release[1]} to {result.flows:,} of this site's flows"
             self._health.notify("personalised", fitted)
-        if result.flows or not (answered_rows or files):
+        if result.flows or not (answers or files):
             self._database.put("state", "personalised", f"{inputs} {models.is_personal}")
 
     def labels_mark(self) -> int:
@@ -133,13 +131,11 @@ class Trainer:
 
         It is 0 where the fleet could not learn from a change, or must not be told of one.
         """
-        settings, fleet = self._settings(), self._settings().fleet
+        settings, fleet = self._settings, self._settings.fleet
         if not fleet or not settings.limits.trains or fleet.epsilon or fleet.site_epsilon:
             return 0
-        labels = msgpack.encode(
-            (self._review_queue.answered_rows(), _listing(settings.learning.labelled))
-        )
-        if (digest := zlib.crc32(labels)) != self._database.value("labels"):
+        labels = self._review_queue.answered_rows(), _listing(settings.learning.labelled)
+        if (digest := zlib.crc32(msgpack.encode(labels))) != self._database.value("labels"):
             with self._database.atomic:
                 self._database.put("state", "labels mark", 1 + secrets.randbits(48))
                 self._database.put("state", "labels", digest)
@@ -148,7 +144,7 @@ class Trainer:
 
     def answer(self, task: Task) -> Contribution | None:
         """Work on one of the fleet's tasks. Error messages are safe to send to the coordinator."""
-        settings, fleet, runs = self._settings(), self._settings().fleet, self._sample.runs_taken
+        settings, fleet, runs = self._settings, self._settings.fleet, self._sample.runs_taken
         assert fleet
         if not settings.limits.trains:
             raise FedwardError("it does not train")
@@ -176,13 +172,13 @@ class Trainer:
     def _site_data(self) -> SiteData:
         whole_hosts = [
             spelling(rule.host)
-            for rule in self._settings().allow
+            for rule in self._settings.allow
             if not (rule.peer or rule.class_ or rule.until) and rule.port is None
         ]
         return SiteData(
             runs=self._sample.packed(),
             answered_rows=self._review_queue.answered_rows(),
-            labelled=str(self._settings().learning.labelled or ""),
+            labelled=str(self._settings.learning.labelled or ""),
             fleet=self._models.model("fleet"),
             trusted=whole_hosts,
         )
@@ -191,49 +187,49 @@ class Trainer:
         """Raises `FleetError`, which reveals nothing of the site. The cause becomes an alarm."""
         with self._job_lock:
             try:
-                result = self._in_child(job)
+                result = self._run_in_process(job)
             except (OSError, subprocess.TimeoutExpired) as error:
                 result = JobResult(error=str(error))
         if self._stopped:
             raise FleetError("it is stopping")
         kind = str(job.__struct_config__.tag)
-        for remark in result.remarks[:_MOST_REMARKS]:
-            self._notify_once("labelled files", remark)
-        for remark in result.set_aside[:_MOST_REMARKS]:
-            self._notify_once("set aside", remark)
+        for message in result.file_problems[:_MAX_NOTICES]:
+            self._notify_once("labelled files", message)
+        for message in result.set_aside[:_MAX_NOTICES]:
+            self._notify_once("set aside", message)
         if result.error:
             self._health.raise_alarm(kind, f"{kind} failed: {result.error}")
             raise FleetError(f"its {kind} failed; the gateway's own log says why")
         self._health.clear_alarm(kind)
         return result
 
-    def _in_child(self, job: Job) -> JobResult:
-        cap_mb = self._settings().limits.training_mb
+    def _run_in_process(self, job: Job) -> JobResult:
+        cap_mb = self._settings.limits.training_mb
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
-            "OMP_NUM_THREADS": str(self._settings().limits.training_threads),
+            "OMP_NUM_THREADS": str(self._settings.limits.training_threads),
         }
         pipe = subprocess.PIPE
         command = [sys.executable, "-m", "edge_sdk.gateway.training_process"]
         with subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, cwd="/"
-        ) as child:
+        ) as process:
             try:
-                self._child = child
+                self._process = process
                 if self._stopped:
                     return JobResult()
-                os.setpriority(os.PRIO_PROCESS, child.pid, 19)
-                resource.prlimit(child.pid, resource.RLIMIT_DATA, (cap_mb << 20, cap_mb << 20))
+                os.setpriority(os.PRIO_PROCESS, process.pid, 19)
+                resource.prlimit(process.pid, resource.RLIMIT_DATA, (cap_mb << 20, cap_mb << 20))
                 # If the device runs out of memory, the kernel kills this process first.
                 with suppress(OSError):
-                    Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
-                output, stderr = child.communicate(msgpack.encode(job), _LONGEST_S)
+                    Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")
+                output, stderr = process.communicate(msgpack.encode(job), _LONGEST_S)
             finally:
-                child.kill()
-        if child.returncode:
+                process.kill()
+        if process.returncode:
             last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            cause = last_line or f"it ended with status {child.returncode}"
+            cause = last_line or f"it ended with status {process.returncode}"
             return JobResult(error=f"{cause} (limits.training_mb is {cap_mb})")
         return msgpack.decode(output, type=JobResult)
 

@@ -127,12 +127,14 @@ def _from_files(
         try:
             if path.is_file():
                 _, batch = read_labelled(
-                    [path], layout=layout, on_problem=lambda it: result.remarks.append(str(it))
+                    [path],
+                    layout=layout,
+                    on_problem=lambda it: result.file_problems.append(str(it)),
                 )
                 cells = Extractor(layout, architecture).extract(batch).cells
                 parts.append(TrainingRows(cells, batch["label"]))
         except (FedwardError, OSError) as error:
-            result.remarks.append(f"not learned from: {error}")
+            result.file_problems.append(f"not learned from: {error}")
     return parts
 
 

@@ -82,7 +82,7 @@ class Connection:
         self._client: Client | None = None
         self._stream: Any = None
         self._events, self._refusal = 0, ""
-        self._arrived: list[bytes | None] = []  # None stands for the subscription's grant
+        self._arrived: list[bytes | None] = []  # None means that the subscription was granted
         self._unacknowledged: dict[int, tuple[str, bytes]] = {}
         self._in_flight: set[tuple[str, bytes]] = set()
         self._node = random.randrange(len(broker.addresses))  # spreads a fleet over a cluster
@@ -252,5 +252,5 @@ class Connection:
 
 def _enable_tcp_option(stream: Any, option: int) -> None:
     """paho's WebSocket stream keeps the real socket inside it."""
-    with suppress(OSError):  # the connection has just gone, which the next read will show
+    with suppress(OSError):  # the connection has just closed, which the next read will show
         getattr(stream, "_socket", stream).setsockopt(socket.IPPROTO_TCP, option, 1)

@@ -106,7 +106,7 @@ def _main() -> None:
             return result
 
         if Path(TRAIN_IN_DAEMON).exists():
-            Trainer._in_child = in_daemon  # type: ignore[method-assign, assignment]
+            Trainer._run_in_process = in_daemon  # type: ignore[method-assign, assignment]
         Trainer.answer = misbehaving_answer  # type: ignore[method-assign, assignment]
         Member.worked = recording_worked  # type: ignore[method-assign, assignment]
     main()

@@ -331,7 +331,7 @@ def test_a_lone_gateway_learns_its_own_detector_in_a_low_priority_process(tmp_pa
 
     settings = configure(tmp_path, f"[learning]\nhours = {watched_s / 3601}", model=False)
     with Watched(settings) as gateway:
-        child = until(lambda: gateway._trainer._child).pid
+        child = until(lambda: gateway._trainer._process).pid
         cap = gateway.settings.limits.training_mb << 20
         until(lambda: resource.prlimit(child, resource.RLIMIT_DATA)[0] == cap)
         assert os.getpriority(os.PRIO_PROCESS, child) == 19

@@ -31,7 +31,7 @@ def test_a_personalised_copy_replaces_its_own_release_and_no_other(tmp_path):
     with Watched(settings) as gateway:
         assert gateway.status().detectors == {"personalised": 1}
         gateway._trainer.learn_if_due()
-        assert gateway._trainer._child is None
+        assert gateway._trainer._process is None
 
     (tmp_path / "labelled/conn.log").unlink()
     with Watched(settings) as gateway:
@@ -62,5 +62,5 @@ def test_a_benign_answer_alone_cannot_disable_the_release(tmp_path):
         id_ = until(lambda: [it for it in gateway.incidents if it.host == "10.20.9.9"])[0].id
         gateway.ask("answer", id=id_, answer={"verdict": "benign"})
         gateway._trainer.learn_if_due()
-        assert gateway._trainer._child.returncode == 0
+        assert gateway._trainer._process.returncode == 0
         assert (gateway.status().detectors, gateway.status().problems) == ({"fleet": 1}, [])
