@@ -50,18 +50,15 @@ def mislabelled(data: Dataset, share: float, rng: np.random.Generator) -> Datase
 
 def site_splits(data: Dataset, experiment: Experiment) -> list[Split]:
     """Each site's rows, split as in the federated experiment with the same seed."""
-    return data.partition(
-        experiment.recipe.gateways, alpha=experiment.recipe.alpha, rng=_rng(experiment)
-    )
+    recipe = experiment.recipe
+    return data.partition(recipe.gateways, alpha=recipe.alpha, rng=_rng(experiment))
 
 
 def _federated(data: Dataset, experiment: Experiment) -> ExperimentResult:
     """Exactly what `fedward simulate` does."""
     with TemporaryDirectory() as folder:
-        out = Path(folder)
-        report = simulate(
-            data, experiment.recipe.plan, _setup(experiment), out, files=(), synthetic=False
-        )
+        out, plan = Path(folder), experiment.recipe.plan
+        report = simulate(data, plan, _setup(experiment), out, files=(), synthetic=False)
         model = Detector.load(out / "model.fwb").scorer.model
     return ExperimentResult([Predictions.by(model, data.test)], model, report)
 
@@ -90,10 +87,8 @@ def _new_class(data: Dataset, experiment: Experiment) -> ExperimentResult:
 
     before = _released(data, sites, plan)
     median_site = int(np.argsort([len(part.labels) for part in parts])[len(parts) // 2])
-    found = data.training.take(
-        _rng(experiment).permutation(np.flatnonzero(withheld))[:NEW_CLASS_ROWS]
-    )
-    sites[median_site] = _site(data, parts[median_site], found)
+    found = _rng(experiment).permutation(np.flatnonzero(withheld))[:NEW_CLASS_ROWS]
+    sites[median_site] = _site(data, parts[median_site], data.training.take(found))
     # Train from scratch, as a coordinator does: one site barely moves a converged network.
     after = _released(data, sites, structs.replace(plan, rounds=NEW_CLASS_ROUNDS))
     return ExperimentResult([Predictions.by(model, data.test) for model in (before, after)])
@@ -154,7 +149,7 @@ def _train_and_predict(data: Dataset, part: Split, plan: Plan, *tests: Split) ->
     except (FleetError, InputError):
         # Its rows are all of one kind, or all alike, so predict its commonest label.
         label = np.bincount(label_indexes(part.labels, data.classes)).argmax()
-        return [Predictions.of(np.full(len(j.labels), float(label > 0)), label) for j in tests]
+        return [Predictions.of(np.full(len(t.labels), float(label > 0)), label) for t in tests]
     return [Predictions.by(model, each) for each in tests]
 
 

@@ -26,7 +26,7 @@ class _NoArguments(Struct, forbid_unknown_fields=True):
     pass
 
 
-class PageQuery(Struct, forbid_unknown_fields=True):
+class _PageQuery(Struct, forbid_unknown_fields=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     before: _Number = 1 << 62
 
@@ -79,17 +79,14 @@ async def health(request: web.Request) -> web.Response:
 
 
 def status(service: Service) -> dict[str, Any]:
-    state, members, controls = service.database, service.presence.members, service.policy.controls
+    database, members = service.database, service.presence.members
+    controls = service.policy.controls
     # Read in the order of a release's states, so that one that advances meanwhile is not missed.
-    in_use = {name: state.release(name) for name in ("waiting", "canary", "live")}
+    in_use = {name: database.release(name) for name in ("waiting", "canary", "live")}
     live = (record.epoch, record.number) if (record := in_use["live"]) else NO_RELEASE
-    run, problems = state.get(TrainingRun), service.problems
-    online = {
-        name: gateway.presence.status
-        for name, gateway in members.items()
-        if gateway.presence.online
-    }
-    if forked := sum(members[name].presence.ledger_conflict for name in online):
+    run, problems = database.get(TrainingRun), service.problems
+    online = {name: each.presence for name, each in members.items() if each.presence.online}
+    if forked := sum(presence.ledger_conflict for presence in online.values()):
         problems["ledger"] = (
             f"{forked:,} of the gateways saw another history in the ledger, and stay out: after"
             " a restore from backup, run `fedward fleet epoch`"
@@ -108,7 +105,7 @@ def status(service: Service) -> dict[str, Any]:
         "online": len(online),
         "behind": sum(gateway.awaits(live) for gateway in members.values()),
         "silent": sorted(name for name, gateway in members.items() if gateway.silent),
-        "troubled": sorted(name for name, gateway in online.items() if gateway.problem),
+        "troubled": sorted(name for name, presence in online.items() if presence.status.problem),
         "refused": service.rounds.refused,
         "ledger_size": service.rounds.ledger.head.size,
     }
@@ -125,8 +122,8 @@ def _gateways(service: Service, _: _NoArguments) -> list[dict[str, Any]]:
     ]
 
 
-@_route("GET", "/api/rounds", PageQuery)
-def _rounds(service: Service, page: PageQuery) -> object:
+@_route("GET", "/api/rounds", _PageQuery)
+def _rounds(service: Service, page: _PageQuery) -> object:
     return service.database.latest(RoundRecord, page.limit, before=page.before)
 
 
@@ -137,8 +134,8 @@ def _round(service: Service, arguments: _NumberArgument) -> object:
     return msgspec.structs.asdict(record) | {"gateways": service.database.parts(arguments.number)}
 
 
-@_route("GET", "/api/releases", PageQuery)
-def _releases(service: Service, page: PageQuery) -> object:
+@_route("GET", "/api/releases", _PageQuery)
+def _releases(service: Service, page: _PageQuery) -> object:
     releases = service.database.latest(ReleaseRecord, page.limit, before=page.before)
     return list(map(_without_evaluation, releases))
 
@@ -150,13 +147,13 @@ def _release(service: Service, arguments: _NumberArgument) -> object:
     return record
 
 
-@_route("GET", "/api/observations", PageQuery)
-def _observations(service: Service, page: PageQuery) -> object:
+@_route("GET", "/api/observations", _PageQuery)
+def _observations(service: Service, page: _PageQuery) -> object:
     return service.database.latest(Observation, page.limit, before=page.before)
 
 
-@_route("GET", "/api/ledger", PageQuery)
-def _ledger(service: Service, page: PageQuery) -> object:
+@_route("GET", "/api/ledger", _PageQuery)
+def _ledger(service: Service, page: _PageQuery) -> object:
     entries = service.database.ledger(page.limit, before=page.before)
     return [{"position": position, "entry": entry} for position, entry in entries]
 

@@ -13,16 +13,18 @@ _OBSERVATIONS = 90
 
 
 def show(service: Service, _: Struct) -> dict[str, Any]:
-    observed = [it for it in service.database.latest(Observation, _OBSERVATIONS)[::-1] if it.rows]
-    measured = [it for it in observed if it.drift]
-    found = [it.drift for it in measured if it.drift]
+    observed = [
+        each for each in service.database.latest(Observation, _OBSERVATIONS)[::-1] if each.rows
+    ]
+    measured = [each for each in observed if each.drift]
+    found = [each.drift for each in measured if each.drift]
     shifts = {
-        "Most shifted feature": [max(it.features.values()) for it in found],
-        "Scores": [it.scores for it in found],
-        "Faithfulness": [it.faithfulness for it in found],
+        "Most shifted feature": [max(each.features.values()) for each in found],
+        "Scores": [each.scores for each in found],
+        "Faithfulness": [each.faithfulness for each in found],
     }
     flagged = {
-        name: [it.actions[action] / it.rows for it in observed]
+        name: [each.actions[action] / each.rows for each in observed]
         for name, action in (("Alerts", "intrusion"), ("Referrals", "refer"))
     }
     return {
@@ -35,7 +37,7 @@ def show(service: Service, _: Struct) -> dict[str, Any]:
             "faithfulness": drift.FAITHFULNESS_LIMIT,
         },
         "figures": {
-            "shifts": charts.by_time([it.time for it in measured], shifts),
-            "actions": charts.by_time([it.time for it in observed], flagged),
+            "shifts": charts.by_time([each.time for each in measured], shifts),
+            "actions": charts.by_time([each.time for each in observed], flagged),
         },
     }

@@ -51,8 +51,8 @@ def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
         sweep = {*np.linspace(1, max(10, 1.5 * chosen.rho), 46).tolist(), now.rho, chosen.rho}
         at = {rho: _effect(live.evaluation, _with_rho(costs, rho)) for rho in sorted(sweep)}
         outcomes, x = (at[now.rho], at[chosen.rho]), _RHO
-        figures["cost"] = charts.choice({k: it.cost for k, it in at.items()}, chosen.rho, x=x)
-        referrals = {k: it.referrals for k, it in at.items()}
+        figures["cost"] = charts.choice({k: each.cost for k, each in at.items()}, chosen.rho, x=x)
+        referrals = {k: each.referrals for k, each in at.items()}
         figures["referrals"] = charts.choice(referrals, chosen.rho, x=x)
     largest = max(20, 2 * now.budget, 2 * chosen.budget)
     if days := service.cases.referral_days(_DAYS, largest):
@@ -63,8 +63,12 @@ def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
             for n in sorted(budgets)
         }
         loads, x = (load[now.budget], load[chosen.budget]), "Budget, in cases per day"
-        figures["inside"] = charts.choice({n: it[0] for n, it in load.items()}, chosen.budget, x=x)
-        figures["outside"] = charts.choice({n: it[1] for n, it in load.items()}, chosen.budget, x=x)
+        figures["inside"] = charts.choice(
+            {n: each[0] for n, each in load.items()}, chosen.budget, x=x
+        )
+        figures["outside"] = charts.choice(
+            {n: each[1] for n, each in load.items()}, chosen.budget, x=x
+        )
     return {
         "now": now,
         "chosen": chosen,
@@ -82,7 +86,7 @@ def apply(service: Service, form: PolicyForm, user: str) -> str:
     if costs.miss > 1e6:
         raise InputError(f"at {_RHO} = {form.rho:g}, a miss would cost more than 1,000,000")
     service.policy.set_costs_and_budget(costs, form.budget, by=user)
-    return f"In force: {_RHO} = {form.rho:g}, and a budget of {form.budget:,} a day."
+    return f"In force: {_RHO} = {form.rho:g}, and a budget of {form.budget:,} per day."
 
 
 def _with_rho(costs: Costs, rho: float) -> Costs:

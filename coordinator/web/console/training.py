@@ -21,23 +21,27 @@ class ReleaseForm(Struct):
 
 
 def show(service: Service, _: Struct) -> dict[str, Any]:
-    state = service.database
-    rounds = state.latest(RoundRecord, KEPT_ROUNDS)
-    steps = [it for it in reversed(rounds) if it.step is not None and it.state == "finished"]
+    database = service.database
+    rounds = database.latest(RoundRecord, KEPT_ROUNDS)
+    steps = [
+        each for each in reversed(rounds) if each.step is not None and each.state == "finished"
+    ]
     run = steps[-1].run if steps else None
-    live, canary = state.release("live"), state.release("canary")
-    listed = [*state.latest(ReleaseRecord, KEPT_MODELS), *filter(None, [live])]
-    releases = list({it.number: it for it in listed}.values())
+    live, canary = database.release("live"), database.release("canary")
+    listed = [*database.latest(ReleaseRecord, KEPT_MODELS), *filter(None, [live])]
+    releases = list({each.number: each for each in listed}.values())
     return {
         "activity": service.activity,
         "controls": service.policy.controls,
         "run": run,
-        "figures": charts.training({it.step or 0: it for it in steps if it.run == run}),
+        "figures": charts.training({each.step or 0: each for each in steps if each.run == run}),
         "releases": releases,
         "fallbacks": {
-            it.number
-            for it in releases
-            if live and it.state in ("live", "retired") and (canary or it.model_of != live.model_of)
+            each.number
+            for each in releases
+            if live
+            and each.state in ("live", "retired")
+            and (canary or each.model_of != live.model_of)
         },
         "rounds": rounds[:_LISTED_ROUNDS],
     }

@@ -113,7 +113,7 @@ def test_a_policy_is_previewed_from_the_fleets_own_counts(service, client):
     text = client.words("/policy?rho=2&budget=4")
     assert f"Referrals {referred:.3g} In 1,000 rows; now" in text
     assert "4 would be inside it" in text
-    assert f"would cost {outside:.2f} a day" in text
+    assert f"would cost {outside:.2f} per day" in text
     assert service.policy.budget == 20
 
     assert "not done" in client.act("/policy/apply", rho=0, budget=4)
