@@ -68,8 +68,8 @@ class FaultRunner:
             if steps != list(range(1, len(steps) + 1)):
                 raise FleetError(f"training skipped or repeated a step: {steps}")
             self._stepping = False
-            # The learning rate has not decayed yet, and at full rate the L1 penalty clears the
-            # first layer. The run needs its second half to give a usable model.
+            # The learning rate has not decayed yet, and at the full rate the L1 penalty can clear
+            # the first layer. The run therefore continues for as many rounds again.
             self._restart(rounds=2 * len(steps))
             fleet.api("resume", "POST")
             fleet.wait_for_release(2)
@@ -83,7 +83,8 @@ class FaultRunner:
 
     def _configure(self, rounds: int) -> None:
         schedule = f"retry_s = 0.5\n{self._deadlines}"
-        training = f"rounds = {rounds}\nper_round = 100\nlocal.steps = 100"
+        # With 30 steps, 3 rounds pass the gate, and a longer run halves their expected cost.
+        training = f"rounds = {rounds}\nper_round = 100\nlocal.steps = 30"
         minimum = f"min_gateways = {max(len(self._fleet.gateways) - 1, 3)}"
         settings = f"[schedule]\n{schedule}\n{minimum}\n[training]\n{training}"
         self._fleet.configure(settings, port=self._relay.port)
