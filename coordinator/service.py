@@ -201,12 +201,10 @@ class Service:
             expected = isinstance(error, FedwardError | sqlite3.Error | OSError)
             in_storage = isinstance(error, sqlite3.Error)
             place = f"{self.settings.database}: " if in_storage else ""
-            problem = _Problem(
-                printable(f"{place}{error}" if expected else repr(error)), in_storage
-            )
-            if problem != self._problems.get(part) and not self._stopping.is_set():
-                log.warning("%s", problem.text, exc_info=not expected)
-            self._problems[part] = problem
+            text = printable(f"{place}{error}" if expected else repr(error))
+            if (text, in_storage) != self._problems.get(part) and not self._stopping.is_set():
+                log.warning("%s", text, exc_info=not expected)
+            self._problems[part] = _Problem(text, in_storage)
         else:
             self._problems.pop(part, None)
 

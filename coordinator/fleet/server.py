@@ -104,13 +104,8 @@ class FleetServer:
         registry: RegistryPort,
         answers: ReviewPort | None = None,
     ) -> None:
-        self._identity, self._ledger, self._registry, self._answers = (
-            identity,
-            ledger,
-            registry,
-            answers,
-        )
-        self._trust = registry.trust
+        self._identity, self._ledger, self._registry = identity, ledger, registry
+        self._answers, self._trust = answers, registry.trust
         self.refused = Refusals("the coordinator")
         self._sessions: dict[str, GatewaySession] = {}
         self._running: _RunningRound | None = None
@@ -266,20 +261,12 @@ class FleetServer:
         return outgoing
 
     def presence(self, name: str, now: float) -> Presence:
-        certificate, session = self._registry.gateways[name], self._sessions.get(name)
-        meant, revoked = self._registry.meant_for(name), self._trust.is_revoked(certificate)
-        if not session or not (heartbeat := session.heartbeat):
+        revoked = self._trust.is_revoked(self._registry.gateways[name])
+        meant, session = self._registry.meant_for(name), self._sessions.get(name)
+        if not session or not (last := session.heartbeat):
             return Presence(meant, revoked)
         online, silent_s = session.is_online(now), now - session.heard_at
-        return Presence(
-            meant,
-            revoked,
-            online,
-            silent_s,
-            heartbeat.release,
-            heartbeat.rejected,
-            heartbeat.status,
-        )
+        return Presence(meant, revoked, online, silent_s, last.release, last.rejected, last.status)
 
     def _roll_call(self, name: str) -> Outgoing:
         me = self._identity
@@ -310,7 +297,7 @@ class FleetServer:
         session = self._session(header.sender)
         message.verify(session.certificate)
         require(header.epoch == self._identity.epoch, "a message from another epoch", "stale")
-        # Peers check a relayed header field by field, and would blame the roster for any extra.
+        # Peers check a relayed header field by field, and refuse a roster that has extra ones.
         plain = not header.certificate and (header.kind is Kind.MASKED or header.parts == 1)
         require(plain and header.part < header.parts, "a header with stray fields", "malformed")
         return message, session

@@ -11,13 +11,7 @@ from nacl.utils import random
 
 from edge_sdk.protocol.envelope import EVERYONE, Header, Kind, box_between, seal, seal_chunks
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
-from edge_sdk.protocol.messages import (
-    CatchUp,
-    Heartbeat,
-    HeartbeatStatus,
-    SyncState,
-    encrypt_blob,
-)
+from edge_sdk.protocol.messages import CatchUp, Heartbeat, HeartbeatStatus, SyncState, encrypt_blob
 from edge_sdk.protocol.secagg_server import Outgoing
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import WireStruct, encode
@@ -102,10 +96,8 @@ class ChunkedTransfer:
         """The offer, then these chunks, or with None all of them."""
         wanted = None if parts is None else set(parts)
         chunks = (chunk for n, chunk in enumerate(self._chunks) if wanted is None or n in wanted)
-        return [
-            self._offer(session, True),
-            *(Outgoing(session.certificate.name, c) for c in chunks),
-        ]
+        name = session.certificate.name
+        return [self._offer(session, True), *(Outgoing(name, chunk) for chunk in chunks)]
 
     def remind(self, session: GatewaySession) -> Outgoing:
         return self._offer(session, False)

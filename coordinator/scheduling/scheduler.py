@@ -65,13 +65,8 @@ class Scheduler:
         policy: FleetPolicy,
     ) -> None:
         self._settings, self._schedule = settings, settings.schedule
-        self._database, self._presence, self._round_log, self._rollout = (
-            database,
-            presence,
-            round_log,
-            rollout,
-        )
-        self._policy, self._trusted = policy, _trusted_rows(settings)
+        self._database, self._presence, self._round_log = database, presence, round_log
+        self._rollout, self._policy, self._trusted = rollout, policy, _trusted_rows(settings)
         self._federation: tuple[int, Federation] | None = None
         self.activity, self.resting = "starting", False
 
@@ -135,15 +130,12 @@ class Scheduler:
                 state.trained_at = now
                 state.trained |= flows
                 state.labels |= labels
-            with self._database.change() as changes:
-                changes.set(run)
-                changes.set(state)
+            self._database.save(run, state)
             log.info("run %d begins: %s", run.number, run.reason)
         elif labels.keys() - state.labels.keys():
             # Too few newcomers for a run. Record their labels, so that a later change starts one.
             state.labels = labels | state.labels
-            with self._database.change() as changes:
-                changes.set(state)
+            self._database.save(state)
         return run
 
     def _advance(self, run: TrainingRun, ready: list[str], live: ReleaseRecord | None) -> None:
@@ -154,7 +146,8 @@ class Scheduler:
             self._evaluate(run, federation, ready, self._model(live), live)
         elif training is None:
             self.activity = "surveying"
-            self._save(run, federation.survey(ready, FLOWS, self._settings.classes))
+            surveyed = federation.survey(ready, FLOWS, self._settings.classes)
+            self._database.save(self._after_round(run, surveyed))
         elif training.rounds < rounds:
             self.activity = f"training: round {training.rounds + 1} of {rounds}"
             self._train(run, federation, ready, training)
@@ -175,10 +168,6 @@ class Scheduler:
         entry = Weights(record.epoch, progress.answer.result.number, digest)
         with self._database.change(entry) as changes:
             changes.round(record)
-            changes.set(self._after_round(run, training))
-
-    def _save(self, run: TrainingRun, training: Training) -> None:
-        with self._database.change() as changes:
             changes.set(self._after_round(run, training))
 
     def _after_round(
@@ -261,8 +250,7 @@ class Scheduler:
         # Stored first: gateways discard their sample as they answer, so a failure is not retried.
         state.observed_at = now
         state.observed |= flows
-        with self._database.change() as changes:
-            changes.set(state)
+        self._database.save(state)
         model, number = self._model(live), self._database.next_id(Observation)
         counts = self._federation_for(-number, 0).observe(invited, model)
         baseline = self._database.baseline(live)

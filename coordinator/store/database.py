@@ -102,6 +102,12 @@ class CoordinatorDatabase(DatabaseReader):
         with self._ledger.transaction(*entries) as database:
             yield Changes(database)
 
+    def save(self, *values: Struct) -> None:
+        """Commit the one value of each of these types."""
+        with self.change() as changes:
+            for value in values:
+                changes.set(value)
+
     def get(self, kind: type[S]) -> S | None:
         return self._one("SELECT value FROM singles WHERE kind = ?", _SINGLES[kind], kind)
 

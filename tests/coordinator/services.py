@@ -31,7 +31,7 @@ def rows(seed):
     return Extractor(FLOWS).extract(ward).cells, ward["label"]
 
 
-class Stand:
+class ThreadGateway:
     """Stands in for a gateway. `answer` may be replaced."""
 
     def __init__(self, fleet, name, **options):
@@ -63,10 +63,10 @@ class Fleet(ExitStack):
         self.folder, self.gateways, self._ports = folder, {}, free_ports(2)
         self.coordinator = self.enter_context(ExitStack())
         if not (folder / "keys").exists():
-            office = CertificateAuthority.create("test", folder / "keys/authority")
-            office.open_epoch(folder / "keys/coordinator")
+            authority = CertificateAuthority.create("test", folder / "keys/authority")
+            authority.open_epoch(folder / "keys/coordinator")
             asked = [write_request(name, folder / "keys" / name)[0] for name in "abcdef"]
-            office.certify(read_requests(asked, office.authority), "gateway", replace=False)
+            authority.certify(read_requests(asked, authority.authority), "gateway", replace=False)
 
     def start(self, *, schedule="", more="", rounds=4):
         """Start the coordinator, or start it again."""
@@ -83,7 +83,7 @@ class Fleet(ExitStack):
 
     def join(self, names=THREE, *, answer=None, **options):
         for name in names:
-            gateway = self.gateways[name] = Stand(self, name, **options)
+            gateway = self.gateways[name] = ThreadGateway(self, name, **options)
             gateway.answer = answer or gateway.answer
             self.enter_context(gateway.running).enter_context(gateway.participant)
         self.until(lambda: set(names) <= set(self.service.presence.ready()))

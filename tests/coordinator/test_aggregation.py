@@ -54,13 +54,13 @@ def test_false_errors_are_dropped_if_blatant_and_scaled_down_if_padded():
 def test_one_gateways_survey_cannot_outweigh_a_large_fleet():
     honest = site(100)
 
-    def liar(task):
+    def poisoner(task):
         question = read_query(task)
         counts = question.unpack(honest.work(task).counts)
         assert isinstance(question, Survey)
         return Contribution(question.pack(counts | {"classes": [90_000, 0, 0]}))
 
-    fleet = [liar, *(site(100, seed).work for seed in range(49))]
+    fleet = [poisoner, *(site(100, seed).work for seed in range(49))]
     training = federate(fleet, rounds=0)[2]
     assert training.reference_rows < 130
 

@@ -13,7 +13,7 @@ def member(*declines):
     )
 
 
-def test_a_gateway_that_would_not_run_a_release_is_no_canary():
+def test_a_gateway_that_declines_releases_is_not_chosen_as_a_canary():
     members = {f"pinned-{n}": member("trial") for n in range(25)}
     members |= {f"metered-{n}": member("train", "release") for n in range(25)}
     assert canary.begin(members, LIVE, ReleaseSettings()) is None

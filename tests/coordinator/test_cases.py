@@ -39,17 +39,19 @@ def verdicts(cases, gateway):
     return ["undone" if it.undone else json.decode(it.answer)["verdict"] for it in fetched]
 
 
-def test_an_update_on_2000_hubs_is_one_case_and_an_attack_during_it_is_another(cases):
+def test_an_update_at_2000_gateways_is_one_case_and_an_attack_during_it_is_another(cases):
     rng = random.Random(0)
     sizes = [rng.randint(6_000_000, 14_000_000) for _ in range(2000)]
-    cases.add(Filed(f"hub{n}", incident(received=it), b"", UPDATES) for n, it in enumerate(sizes))
+    cases.add(
+        Filed(f"gateway{n}", incident(received=it), b"", UPDATES) for n, it in enumerate(sizes)
+    )
     upload = incident(2, sent=9_000_000, received=4000, cost=9.0)
-    cases.add([Filed("hub7", upload, b"", UPDATES)])
-    cases.add([Filed("hub8", incident(3), b"", "outside network 2222")])
+    cases.add([Filed("gateway7", upload, b"", UPDATES)])
+    cases.add([Filed("gateway8", incident(3), b"", "outside network 2222")])
 
     update, attack, mimic = cases.queue()
     assert (update.gateways, update.incidents, update.flows, update.cost) == (2000,) * 3 + (8000,)
-    assert [(it.gateway, it.about) for it in attack.examples] == [("hub7", upload)]
+    assert [(it.gateway, it.about) for it in attack.examples] == [("gateway7", upload)]
     assert attack.summary == (
         "exfiltration to outside network 1111 on tcp port 443,"
         " about 9 MB sent and 4 kB received per flow"
@@ -58,7 +60,7 @@ def test_an_update_on_2000_hubs_is_one_case_and_an_attack_during_it_is_another(c
 
     cases.answer(update.id, Answer("benign", "ana"))
     assert len(cases.take_gateways_to_notify()) == 2000
-    assert len(cases.answers_for("hub7")) == 1
+    assert len(cases.answers_for("gateway7")) == 1
     assert cases.queue() == [attack, mimic]
     assert cases.counts() == CaseCounts(waiting=2, answered=1, over_budget=0, incidents=2002)
 
@@ -90,7 +92,9 @@ def test_an_answer_covers_later_incidents_until_its_last_day_or_its_undoing(open
 
 
 @pytest.mark.parametrize(("verdict", "then"), [("benign", ["undone"]), ("attack", [])])
-def test_an_excuse_does_not_cover_what_an_incident_turns_into(cases, verdict, then):
+def test_a_benign_label_lapses_when_an_incident_changes_case_but_an_attack_label_stays(
+    cases, verdict, then
+):
     cases.add([Filed("a", incident())])
     cases.answer(1, Answer(verdict))
     assert verdicts(cases, "a") == [verdict]
@@ -113,11 +117,11 @@ def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkey
     cases.add([Filed("quiet", incident(cost=99.0))])
     cases.add(Filed("loud", incident(n, port=n)) for n in range(50))
     assert (cases.counts().waiting, cases.queue()[0].cost) == (6, 99)
-    cases.add(Filed(f"hub{n}", incident(port=80)) for n in range(6))
+    cases.add(Filed(f"gateway{n}", incident(port=80)) for n in range(6))
     assert cases.counts() == CaseCounts(3, 0, 0, 8)
 
 
-def test_old_incidents_go_with_their_case_and_its_verdicts(cases):
+def test_old_incidents_are_deleted_with_their_case_and_its_answers(cases):
     cases.add([Filed("a", incident())], now=time.time() - 91 * DAY_S)
     cases.answer(1, Answer("benign"))
     cases.expire()

@@ -27,15 +27,15 @@ def test_three_poisoners_in_a_round_of_fifty_do_not_move_the_weights():
     assert not training.velocity.any()
 
 
-def test_a_group_with_false_errors_has_no_say_in_calibration_or_at_the_gate():
+def test_a_group_with_false_errors_is_excluded_from_calibration_and_the_gate():
     honest = site(500)
 
-    def liar(task):
+    def poisoner(task):
         question, answer = read_query(task), honest.work(task)
         if isinstance(question, Evaluate):
             question.unpack(answer.counts)["outputs"][0, 60] = 10_000
         return answer
 
-    federation, names, training = federate([liar, *[honest.work] * 8], rounds=3)
+    federation, names, training = federate([poisoner, *[honest.work] * 8], rounds=3)
     _, groups = federation.finish(names, federation.export(names, training))
     assert [group["outputs"].sum() < 500 for group in groups] == [True, True]

@@ -110,7 +110,7 @@ def test_a_gateways_checkpoint_exposes_a_fork_and_a_missing_end(fleet, tmp_path)
         ("DELETE FROM ledger WHERE position = 4", "does not match its last checkpoint"),
     ],
 )
-def test_a_coordinator_does_not_start_on_a_ledger_that_it_cannot_vouch_for(fleet, damage, message):
+def test_a_coordinator_does_not_start_on_a_damaged_ledger(fleet, damage, message):
     with fleet.database:
         fleet.database.execute(damage)
     with pytest.raises(InputError, match=message):
@@ -119,10 +119,10 @@ def test_a_coordinator_does_not_start_on_a_ledger_that_it_cannot_vouch_for(fleet
 
 def test_a_failed_transaction_leaves_no_entry():
     with closing(open_in_memory()) as database:
-        keeper = Authority.create("ward").enrol("coordinator", "coordinator")
-        ledger = Ledger(database, keeper)
+        signer = Authority.create("ward").enrol("coordinator", "coordinator")
+        ledger = Ledger(database, signer)
         with pytest.raises(ZeroDivisionError), ledger.transaction(PolicyEntry("never")):
             raise ZeroDivisionError
         ledger.append(PolicyEntry("paused"))
         assert ledger.head.size == 2
-        assert Ledger(database, keeper).head == ledger.head
+        assert Ledger(database, signer).head == ledger.head

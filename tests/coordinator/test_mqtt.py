@@ -108,7 +108,7 @@ def test_the_broker_sees_no_model_update_or_bundle(broker):
     assert not any(piece in capture for piece in [*pieces, b"private"])
 
 
-def test_upload_is_within_a_quarter_of_a_byte_for_each_parameter(embedded):
+def test_upload_is_within_a_quarter_of_a_byte_per_parameter(embedded):
     answer = Contribution(np.arange(64), np.ones(12_000, np.float32))
     with local_fleet([lambda _: answer] * 10, embedded) as fleet:
         with outsider(embedded, f"fedward/{fleet.identity.fleet}/up/+") as (_, seen):

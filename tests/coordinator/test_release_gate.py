@@ -14,8 +14,10 @@ GOOD, ROWS = train(TABLE, table(), steps=100)[0], indexed(seed=1)
 BAD = train(TABLE, table() | {"label": table(seed=2)["label"]}, steps=20)[0]
 
 
-def group(candidate, rival=GOOD, *, faithfulness=90, variance=0):
-    ours, theirs = (output_counts(ROWS, Scorer(m).outputs(ROWS.cells)) for m in (candidate, rival))
+def group(candidate, current=GOOD, *, faithfulness=90, variance=0):
+    ours, theirs = (
+        output_counts(ROWS, Scorer(m).outputs(ROWS.cells)) for m in (candidate, current)
+    )
     return {
         "variance": np.array(variance),
         "sources": np.array([1, 0]),
@@ -43,21 +45,21 @@ def test_a_first_release_must_beat_acting_blindly():
 
 
 def test_bad_calibration_or_faithfulness_is_an_objection():
-    timid = replace(GOOD, calibration=Calibration(slope=0.2))
-    assert "calibration error" in objections(timid, None, [group(timid)])
+    underconfident = replace(GOOD, calibration=Calibration(slope=0.2))
+    assert "calibration error" in objections(underconfident, None, [group(underconfident)])
     assert "faithfulness" in objections(GOOD, None, [group(GOOD, faithfulness=40)])
 
 
 def test_one_group_in_three_can_neither_force_nor_block_a_release():
-    praise, slander = group(GOOD, BAD), group(BAD, GOOD, faithfulness=0)
-    assert "expected cost" in objections(BAD, GOOD, [group(BAD), praise, group(BAD)])
-    assert not objections(GOOD, BAD, [group(GOOD, BAD), slander, group(GOOD, BAD)])
+    falsely_good, falsely_bad = group(GOOD, BAD), group(BAD, GOOD, faithfulness=0)
+    assert "expected cost" in objections(BAD, GOOD, [group(BAD), falsely_good, group(BAD)])
+    assert not objections(GOOD, BAD, [group(GOOD, BAD), falsely_bad, group(GOOD, BAD)])
 
 
-def test_the_trusted_rows_overrule_a_whole_fleet_of_liars():
-    lies = [group(GOOD, BAD)] * 3
-    assert not objections(BAD, GOOD, lies)
-    assert "trusted rows" in objections(BAD, GOOD, lies, trusted=ROWS)
+def test_the_trusted_rows_overrule_false_counts_from_the_whole_fleet():
+    false_counts = [group(GOOD, BAD)] * 3
+    assert not objections(BAD, GOOD, false_counts)
+    assert "trusted rows" in objections(BAD, GOOD, false_counts, trusted=ROWS)
 
 
 def test_counts_that_are_mostly_noise_release_nothing():

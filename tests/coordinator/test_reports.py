@@ -61,7 +61,7 @@ def test_a_changed_byte_in_a_report_or_its_receipt_is_refused(fleet, kind):
     assert party.receive(wire, fleet.now)
 
 
-def test_a_replayed_report_is_not_heard(fleet):
+def test_a_replayed_report_is_refused(fleet):
     packets = record(fleet)
     share(fleet, incident())
     fleet.wait(70)
@@ -80,8 +80,8 @@ def test_a_revoked_coordinator_is_sent_no_incident(fleet):
     assert Kind.REPORT not in map(kind_of, packets)
 
 
-def test_unsound_incidents_do_not_hold_up_the_others(fleet):
-    unsound = [
+def test_invalid_incidents_do_not_hold_up_the_others(fleet):
+    invalid = [
         b"\xff",
         b'{"a":' * 3000,
         incident(examples=[]),
@@ -91,9 +91,9 @@ def test_unsound_incidents_do_not_hold_up_the_others(fleet):
         incident(last=1e300),
         incident(peer="no\0address"),
     ]
-    share(fleet, *unsound, incident(class_="<b>\n"))
+    share(fleet, *invalid, incident(class_="<b>\n"))
     fleet.wait(1)
-    assert fleet.server.refused["malformed"] == len(unsound)
+    assert fleet.server.refused["malformed"] == len(invalid)
     assert [case.summary[:6] for case in fleet.cases.queue()] == ["<b>\\n "]
 
 

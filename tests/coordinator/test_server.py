@@ -52,7 +52,7 @@ def backup(fleet):
 
 
 def start(fleet, members):
-    mail = fleet.server.start(
+    outgoing = fleet.server.start(
         fleet.registry.next_round(),
         task(members),
         names(members),
@@ -61,7 +61,7 @@ def start(fleet, members):
         deadline_s=30,
         stage_deadline_s=30,
     )
-    fleet.post(mail)
+    fleet.post(outgoing)
 
 
 def test_heartbeats_carry_the_status_privately_and_are_small():
@@ -227,12 +227,12 @@ def test_a_gateway_that_joins_in_mid_round_waits_for_the_next():
     assert fleet.run(task(4)).participants == names(4)
 
 
-def test_a_stranger_changes_nothing_and_is_counted():
+def test_an_uncertified_sender_changes_nothing_and_is_counted():
     fleet = wired(3)
     head = fleet.ledger.head
     for name in ("g00", "intruder"):
-        stranger = Member(Authority.create("wired").enrol(name), VolatileStore())
-        fleet.deliver("coordinator", *stranger.connected(0))
+        uncertified = Member(Authority.create("wired").enrol(name), VolatileStore())
+        fleet.deliver("coordinator", *uncertified.connected(0))
     assert (fleet.server.refused, fleet.ledger.head) == ({"stranger": 2}, head)
     assert fleet.run(task(3), [*names(3), "intruder"]).left_out == {
         "intruder": "intruder is not enrolled"
@@ -256,7 +256,7 @@ def test_a_revoked_gateway_is_shut_out_for_good_and_a_new_key_lets_it_back():
     assert fleet.run(task(4)).left_out == {}
 
 
-def test_a_list_brought_to_one_gateway_by_hand_reaches_the_fleet():
+def test_a_revocation_list_copied_to_one_gateway_reaches_the_fleet():
     fleet = wired(4)
     fleet.members["g01"].state.adopt(fleet.authority.revoke(fleet.identities["g00"].certificate))
     fleet.wait(1)

@@ -46,7 +46,7 @@ def fleet(trained, tmp_path):
         yield fleet
 
 
-def test_after_a_release_it_rests_through_a_restart_and_leaves_no_thread(fleet):
+def test_a_restarted_coordinator_trains_only_for_a_reason_and_leaves_no_thread(fleet):
     before = set(threading.enumerate())
     fleet.start(schedule="rest_hours = 1e-6").join().all_run(1)
     fleet.until(lambda: fleet.get("status")["activity"] == "resting: release 1 passed the gate")
@@ -114,7 +114,7 @@ def test_no_rows_and_nan_updates_end_in_stated_reasons_and_others_take_over(new)
     assert "NaN" in new.get(f"rounds/{step['id']}")["gateways"]["a"]["left_out"]
 
 
-def test_a_silent_gateway_is_reported_and_so_is_what_the_fleet_waits_for(fleet, fedward):
+def test_status_names_a_silent_gateway_and_why_the_fleet_waits(fleet, fedward):
     fleet.start().join()
     fleet.gateways["b"].running.close()
     fleet.until(lambda: fleet.get("status")["silent"] == ["b"])
@@ -152,7 +152,7 @@ def test_the_operator_pauses_approves_and_rolls_back(fleet, fedward):
     assert fleet.get("status")["releases"]["live"] == 3
 
 
-def test_a_quiet_canary_leads_to_the_whole_fleet(fleet):
+def test_a_release_that_passes_its_trial_goes_to_the_whole_fleet(fleet):
     fleet.start(more=CANARIES.format(hours=2 / 3600)).join("abcdef").all_run(1)
     fleet.offer()
     fleet.all_run(2)
@@ -167,6 +167,8 @@ def test_a_jump_in_incidents_halts_a_canary_even_across_a_restart(fleet):
     canaries = fleet.until(lambda: fleet.get("releases/2")["trial"])["canaries"]
     fleet.start(more=CANARIES.format(hours=1))
     fleet.until(lambda: (now := fleet.get("status"))["online"] == 6 and not now["behind"])
+    meant = {name: [1, 2 if name in canaries else 1] for name in "abcdef"}
+    assert {it["name"]: it["meant"] for it in fleet.get("gateways")} == meant
     fleet.gateways[canaries[0]].participant.report(HeartbeatStatus(incidents=50))
     fleet.all_run(3)
     assert "its canaries raised 50 incidents" in fleet.get("releases/2")["note"]
@@ -201,10 +203,10 @@ def test_drift_names_the_feature_that_moved_and_starts_training(fleet):
 
 def test_drift_in_the_scores_alone_recalibrates_without_training(fleet):
     fleet.start(schedule="rest_hours = 1e-6").join().all_run(1)
-    agenda = fleet.service.scheduler.state
-    agenda.drift = Drift({}, 0.1, 0, 0, 0, ["the scores"])
+    state = fleet.service.scheduler.state
+    state.drift = Drift({}, 0.1, 0, 0, 0, ["the scores"])
     with fleet.service.database.change() as changes:
-        changes.set(agenda)
+        changes.set(state)
     fleet.all_run(2)
     assert fleet.get("releases/2")["origin"] == "recalibrated: drift in the scores"
     assert [each["kind"] for each in fleet.get("rounds") if each["run"] == 2] == ["evaluate"] * 2
@@ -236,9 +238,9 @@ def test_other_users_cannot_read_the_database(new):
 
 def test_a_revocation_list_is_taken_from_the_key_folder(fleet):
     fleet.start().join()
-    office = CertificateAuthority.load(fleet.folder / "keys/authority")
-    office.revoke(["c"])
-    office.write_revocations(fleet.folder / "keys/coordinator")
+    ca = CertificateAuthority.load(fleet.folder / "keys/authority")
+    ca.revoke(["c"])
+    ca.write_revocations(fleet.folder / "keys/coordinator")
     fleet.until(lambda: fleet.get("status")["refused"].get("revoked"))
     fleet.until(lambda: fleet.get("status")["enrolled"] == 2)
 

@@ -44,10 +44,8 @@ def broker():
 class Fleet:
     def __init__(self, folder, broker):
         self.folder, self.broker = folder, broker
-        self.office = CertificateAuthority.create(
-            f"fleet-{abs(hash(folder))}", folder / "authority"
-        )
-        self.office.open_epoch(folder / "keys")
+        self.ca = CertificateAuthority.create(f"fleet-{abs(hash(folder))}", folder / "authority")
+        self.ca.open_epoch(folder / "keys")
         self.identity = key_files.load_identity(folder / "keys", "coordinator")
 
     def coordinator(self, **more):
@@ -60,8 +58,8 @@ class Fleet:
         folder = self.folder / name
         if not folder.exists():
             path, _ = write_request(name, folder / "keys")
-            requests = read_requests([path], self.office.authority)
-            self.office.certify(requests, "gateway", replace=False)
+            requests = read_requests([path], self.ca.authority)
+            self.ca.certify(requests, "gateway", replace=False)
             (folder / "fleet.fwb").write_bytes(
                 sign_release(self.identity, 1, ward_model().encode())
             )
@@ -89,7 +87,7 @@ class Fleet:
         opened = []
         for message in map(Envelope.parse, wires):
             if message.header.sender != "coordinator" and message.body:
-                box = box_between(self.identity, self.office.active()[message.header.sender])
+                box = box_between(self.identity, self.ca.active()[message.header.sender])
                 with suppress(CryptoError):  # not every body is for the coordinator
                     opened.append(box.decrypt(message.body))
         assert opened
@@ -160,7 +158,7 @@ def test_what_the_coordinator_can_find_of_a_site(fleet, share):
         assert (f"{PORT}," in "".join(database.iterdump())) == bool(share)
 
 
-def test_under_counts_a_round_on_the_same_traffic_names_nothing_either(fleet):
+def test_sharing_only_counts_reveals_no_name_in_a_round_either(fleet):
     names = ["a", "b", "c"]
     with ExitStack() as stack:
         wires, _ = stack.enter_context(fleet.capture())
@@ -260,7 +258,7 @@ def test_an_attack_that_goes_on_is_answered_once_at_its_gateway(fleet):
 
 
 @pytest.mark.parametrize("crashes", [False, True])
-def test_raising_the_setting_shares_nothing_from_before(fleet, crashes):
+def test_raising_the_sharing_level_shares_no_earlier_incident(fleet, crashes):
     with fleet.gateway("a", "full"):
         pass
     with fleet.gateway("a", "counts") as gateway:

@@ -16,7 +16,7 @@ def drift(*moved):
 
 
 @pytest.mark.parametrize(
-    ("agenda", "flows", "days", "expected"),
+    ("state", "flows", "days", "expected"),
     [
         (RESTING, TWENTY, 365, None),
         (RESTING, TWENTY | {"g0": 200}, 6, None),
@@ -29,8 +29,8 @@ def drift(*moved):
         (drift("the scores"), TWENTY, 1, ("drift in the scores", True)),
     ],
 )
-def test_only_news_makes_a_resting_fleet_work(agenda, flows, days, expected):
-    run = next_run(agenda, Controls(), flows, {}, Schedule(), has_model=True, now=NOW + days * DAY)
+def test_only_a_change_starts_a_run_in_a_resting_fleet(state, flows, days, expected):
+    run = next_run(state, Controls(), flows, {}, Schedule(), has_model=True, now=NOW + days * DAY)
     assert (run and (run.reason, run.recalibrates)) == expected
 
 
@@ -43,6 +43,6 @@ def test_only_news_makes_a_resting_fleet_work(agenda, flows, days, expected):
     ],
 )
 def test_new_labels_at_one_gateway_start_a_run_after_the_rest(labels, days, expected):
-    agenda, now = replace(RESTING, labels={"g0": 7, "g1": 8}), NOW + days * DAY
-    run = next_run(agenda, Controls(), TWENTY, labels, Schedule(), has_model=True, now=now)
+    state, now = replace(RESTING, labels={"g0": 7, "g1": 8}), NOW + days * DAY
+    run = next_run(state, Controls(), TWENTY, labels, Schedule(), has_model=True, now=now)
     assert (run and run.reason) == expected
