@@ -27,6 +27,11 @@ class Flow(msgspec.Struct, omit_defaults=True, gc=False):
         ts: Its start, in seconds since 1970.
         proto: A name such as `tcp`; `parse_flow` takes a protocol number too.
         device: The firmware's own id for the source, if it has one.
+        dst_name: The name that the source looked up to get `dst_ip`, or else sent to it.
+        named_by: Where that name came from: `dns`, `tls` (SNI) or `http` (Host).
+        query: The name that a DNS flow asks for.
+        uid: The sensor's own id for the flow.
+        ended: How a TCP connection ended: `closed`, `reset`, `refused`, `unanswered` or `open`.
     """
 
     ts: _Seconds
@@ -42,6 +47,12 @@ class Flow(msgspec.Struct, omit_defaults=True, gc=False):
     dst_bytes: _Count
     src_mac: str | None = ""
     device: str | None = ""
+    dst_mac: str | None = ""
+    dst_name: str | None = ""
+    named_by: str | None = ""
+    query: str | None = ""
+    uid: str | None = ""
+    ended: str | None = ""
 
 
 class _LabelledFlow(Flow, gc=False):
@@ -57,7 +68,12 @@ _SPELLINGS = {
     "dst_ip": _values.address,
     "src_mac": _values.mac,
     "device": _values.name,
+    "dst_mac": _values.mac,
+    **dict.fromkeys(("dst_name", "named_by", "query", "uid", "ended"), _values.name),
 }
+OPTIONAL_COLUMNS = Flow.__struct_fields__[-len(Flow.__struct_defaults__) :]
+"""Text columns that a batch has only if one of its flows has a value."""
+
 _DTYPES = [
     object if name in _SPELLINGS else np.float64 if name in ("ts", "duration") else np.int64
     for name in Flow.__struct_fields__
@@ -101,7 +117,7 @@ def stack_flows(flows: Sequence[Flow], rows: Iterable[int] | None = None) -> Bat
         zip(*map(msgspec.structs.astuple, flows), strict=True) if flows else [()] * len(_DTYPES)
     )
     batch = dict(zip(Flow.__struct_fields__, map(np.array, columns, _DTYPES), strict=True))
-    for optional in "src_mac", "device":
+    for optional in OPTIONAL_COLUMNS:
         if not any(batch[optional]):
             del batch[optional]
     batch["row"] = np.fromiter(range(len(flows)) if rows is None else rows, np.int64)
