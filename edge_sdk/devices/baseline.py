@@ -1,0 +1,216 @@
+"""What each of a site's devices normally does, and how a flow stands against that."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.devices.absence import Absences
+from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks
+from edge_sdk.devices.behaviours import UPKEEP, Behaviour, Naming, Novelty, Standing
+from edge_sdk.devices.catalogue import Catalogue
+from edge_sdk.devices.identity import DeviceEvent, KnownDevice
+from edge_sdk.devices.measures import DAY, HOUR, MINUTE, FanCounters, Measurement
+from edge_sdk.devices.running import Floats, Slots
+from edge_sdk.flows.layout import Batch
+
+LEARNING_S = DAY
+"""How long a device is learned, unless the settings say otherwise."""
+
+NEW_FOR_S = 30 * DAY
+"""An unanswered change stays new to the detector this long, or a beacon's first call would
+excuse the rest."""
+
+_LONGEST_STEP_S = 15 * MINUTE  # a longer gap in the feed is the sensor's, and is not counted
+_CALLS_OF_A_PATTERN = 3
+
+
+class Assessment(NamedTuple):
+    """One batch against the baseline. Each array has an entry for each flow.
+
+    Attributes:
+        slots: The flow's behaviour, for `Baseline.describe`, `convict` and `accept`. A slot holds
+            only until the next batch.
+        familiar: It is known and inside its envelope, or a passing contact of a roaming service.
+        changed: It is the first flow of a new behaviour, which has not been reported before.
+        events: What happened to devices up to the batch's end.
+    """
+
+    slots: Slots
+    standing: NDArray[np.uint8]
+    familiar: NDArray[np.bool_]
+    changed: NDArray[np.bool_]
+    measured: Measurement
+    events: list[DeviceEvent]
+
+
+class BehaviourReport(NamedTuple):
+    """A behaviour, for people. `peer` is a local device's current address, a name or a network."""
+
+    device: KnownDevice | None
+    behaviour: Behaviour
+    peer: str
+    standing: Standing
+    novelty: Novelty
+    naming: Naming
+    first_seen: float
+    last_seen: float
+
+
+class Baseline:
+    """Use it from one thread, and give it a stream's batches in order.
+
+    Attributes:
+        clock: The seconds for which it has watched. It runs only while flows come.
+        findings: By device key, what the device's flows looked like while it was learned.
+        unreported_findings: The keys of those that no batch has carried as an event yet.
+    """
+
+    def __init__(
+        self,
+        *,
+        home_networks: Iterable[str] = PRIVATE_NETWORKS,
+        period_s: float = LEARNING_S,
+    ) -> None:
+        self.new_for_s = NEW_FOR_S
+        self.catalogue = Catalogue(HomeNetworks(home_networks), period_s)
+        self.clock = 0.0
+        self.findings: dict[str, str] = {}
+        self.unreported_findings: set[str] = set()
+        self._fans, self._absences = FanCounters(), Absences(self.catalogue)
+        self._latest = self._last_end = np.nan
+        self._aged_at = 0.0
+
+    def assess(self, batch: Batch) -> Assessment:
+        """Judge the flows, and learn from those of devices in their learning period."""
+        catalogue, end = self.catalogue, batch["ts"] + batch["duration"]
+        clock = self._advance(end)
+        slots = catalogue.file(batch, clock)
+        table, times = catalogue.table.rows, catalogue.devices.times.rows
+        devices = table["device"][slots]
+        measured = Measurement(batch, slots, table, clock < times["learned_at"][devices])
+        self._fans.make_room(len(times))
+        measured.count_unlearned(self._fans, times["confirmed"][devices])
+
+        standing, changed = measured.standing, np.zeros(len(slots), bool)
+        (new,) = ((standing == Standing.NEW) & ~measured.rows["reported"]).nonzero()
+        if len(new):
+            changed[new[np.unique(slots[new], return_index=True)[1]]] = True
+            table["reported"][slots[new]] = True
+        passing = (standing == Standing.ROAMING) & (measured["calls"] < _CALLS_OF_A_PATTERN)
+
+        if len(slots):
+            self._absences.note_calls(measured, clock, end)
+            self._absences.find_outages(measured, end)
+            self._absences.find_silences(self.clock, self._latest)
+        if self.unreported_findings:
+            self._report_findings(batch, measured, slots)
+        if self.clock - self._aged_at >= HOUR:
+            self._age()
+        events, catalogue.devices.events = catalogue.devices.events, []
+        familiar = passing | (standing == Standing.KNOWN)
+        return Assessment(slots, standing, familiar, changed, measured, events)
+
+    def end_learning(self, period_s: float = LEARNING_S) -> None:
+        """Judge from now on. A device that came late still gets the rest of `period_s`."""
+        self.catalogue.period_s, times = period_s, self.catalogue.devices.times.rows
+        enough = self.clock - times["watched_from"] >= min(period_s, self.clock / 2)
+        times["learned_at"] = np.where(enough, self.clock, times["watched_from"] + period_s)
+
+    def convict(self, slots: Slots) -> None:
+        """These behaviours are intrusions, so time alone will not make them known."""
+        self.catalogue.table.rows["convicted"][slots] = True
+
+    def accept(self, slots: Slots) -> None:
+        """An analyst has found these behaviours harmless, so they are known from now on."""
+        table = self.catalogue.table.rows
+        slots = slots[table["standing"][slots] != Standing.UNJUDGED]
+        table["standing"][slots], table["convicted"][slots] = Standing.KNOWN, False
+        for slot in set(table["device"][slots].tolist()):
+            device = self.catalogue.devices.by_slot[slot]
+            self.catalogue.profiles[device].repertoire = None
+            if not any(each.standing is Standing.FINDING for each in self.behaviours_of(device)):
+                self.findings.pop(device.key, None)
+
+    def add_finding(self, flows: Batch, looks_like: str) -> None:
+        """These flows were learned, but look like an attack. Their devices each get a finding."""
+        catalogue = self.catalogue
+        slots = np.unique(catalogue.file(flows, np.full(len(flows["ts"]), self.clock)))
+        table = catalogue.table.rows
+        slots = slots[table["standing"][slots] == Standing.KNOWN]
+        table["standing"][slots] = Standing.FINDING
+        for slot in set(table["device"][slots].tolist()) - {catalogue.nobody.slot}:
+            device = catalogue.devices.by_slot[slot]
+            catalogue.profiles[device].repertoire = None
+            self.findings[device.key] = looks_like
+            self.unreported_findings.add(device.key)
+
+    def devices(self) -> Iterator[KnownDevice]:
+        """Those that have been confirmed, in the order that they were first seen."""
+        table = self.catalogue.devices
+        return (each for n, each in table.by_slot.items() if table.times.rows["confirmed"][n])
+
+    def forget(self, device: KnownDevice) -> None:
+        """If it is seen again, it is a new device with a new learning period."""
+        self.findings.pop(device.key, None)
+        self.unreported_findings.discard(device.key)
+        self.catalogue.remove(device)
+
+    def describe(self, slot: int) -> BehaviourReport:
+        catalogue = self.catalogue
+        row, behaviour = catalogue.table.rows[slot], catalogue.behaviours[slot]
+        device, peer = catalogue.devices.by_slot[row["device"]], behaviour.peer
+        local = catalogue.devices.by_key.get(peer)
+        return BehaviourReport(
+            None if device is catalogue.nobody else device,
+            behaviour,
+            local.address if local else peer,
+            Standing(row["standing"]),
+            Novelty(row["novelty"]),
+            Naming(row["naming"]),
+            float(row["first_seen"]),
+            float(row["last_end"]),
+        )
+
+    def behaviours_of(self, device: KnownDevice) -> list[BehaviourReport]:
+        """All but its network upkeep, and a general-purpose host's Internet traffic."""
+        slots = self.catalogue.profiles[device].slots
+        every = (self.describe(n) for each, n in slots.items() if each.peer not in ("", UPKEEP))
+        return [each for each in every if each.standing is not Standing.UNJUDGED]
+
+    def watched_s(self, device: KnownDevice) -> float:
+        return self.clock - float(self.catalogue.devices.times.rows["watched_from"][device.slot])
+
+    def _advance(self, end: Floats) -> Floats:
+        """The clock at each flow. One flow with a wrong time does not move it."""
+        if not len(end):
+            return end
+        ends = np.concatenate([[self._latest, self._last_end], end])
+        agreed = np.fmin(ends[1:], ends[:-1])  # by two flows in a row
+        if not agreed[-1] > self._latest - HOUR:  # the first batch, or time has been set back
+            agreed[0] = agreed[1:].min()
+        else:
+            agreed[0] = self._latest
+        latest = np.maximum.accumulate(agreed)
+        clock: Floats = self.clock + np.minimum(latest[1:] - latest[:-1], _LONGEST_STEP_S).cumsum()
+        self.clock, self._latest, self._last_end = clock.item(-1), latest.item(-1), end.item(-1)
+        return clock
+
+    def _report_findings(self, batch: Batch, measured: Measurement, slots: Slots) -> None:
+        """A finding is reported with the first flow that shows it again."""
+        devices = self.catalogue.devices
+        (rows,) = (measured.rows["standing"] == Standing.FINDING).nonzero()
+        for row in rows[np.unique(measured.rows["device"][rows], return_index=True)[1]].tolist():
+            device = devices.by_slot[measured.rows["device"].item(row)]
+            if device.key in self.unreported_findings:
+                self.unreported_findings.remove(device.key)
+                ts, looks_like = batch["ts"].item(row), self.findings[device.key]
+                event = DeviceEvent("finding", ts, device, looks_like, behaviour=slots.item(row))
+                devices.events.append(event)
+
+    def _age(self) -> None:
+        self._aged_at, table = self.clock, self.catalogue.table.rows
+        unlearned: NDArray[Any] = np.isin(table["standing"], (Standing.NEW, Standing.ROAMING))
+        old = unlearned & ~table["convicted"] & (self.clock - table["created"] > self.new_for_s)
+        self.accept(old.nonzero()[0])

@@ -1,0 +1,192 @@
+"""What a flow is to its device: which behaviour, and whether the device has shown it before.
+
+This runs once for each new combination of addresses, name and port, and never for each flow.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from edge_sdk.devices import services
+from edge_sdk.devices.addresses import Scope, provider_of
+
+UPKEEP, TIME_SERVERS = "network upkeep", "time servers"
+ANY_PORT = -1
+
+# What the learning period must show before a service counts as roaming.
+_ROAMING_PROVIDERS, _ROAMING_PORTS = 3, 4
+# Names that differ in their first label alone, and names that differ further up.
+_ROAMING_SIBLINGS, _ROAMING_BRANCHES = 2, 4
+_SHORTEST_DOMAIN = len("com.au") + 1  # anything shorter may be a public suffix
+_NUMBERED_LABEL = re.compile(r"(?<![^.])\d+(?=\.)")
+
+
+class Behaviour(NamedTuple):
+    """`peer` is a local device's key, a group's address, a name, or else a network."""
+
+    inbound: bool
+    proto: str
+    port: int
+    peer: str
+    scope: Scope
+
+    @property
+    def service(self) -> tuple[bool, str, int]:
+        return self.inbound, self.proto, self.port
+
+    @property
+    def is_named(self) -> bool:
+        return self.scope is Scope.INTERNET and "/" not in self.peer and " " not in self.peer
+
+    @property
+    def pool(self) -> "Behaviour":
+        """The behaviour that sums this service over all the device's Internet peers."""
+        port = ANY_PORT if services.is_unassigned(self.proto, self.port) else self.port
+        return self._replace(port=port, peer="")
+
+
+class Standing(IntEnum):
+    """What the baseline says of a flow."""
+
+    KNOWN = 0  # learned, and inside its envelope
+    OUTSIDE = 1  # learned, but outside its envelope
+    ROAMING = 2  # a new peer or port of a service whose peers or ports keep changing
+    NEW = 3
+    UNJUDGED = 4  # its device is still being learned, or talks to anyone on the Internet
+    FINDING = 5  # it looked like an attack already while its device was learned
+
+
+class Novelty(IntEnum):
+    """What is new about a behaviour, from the least to the most."""
+
+    NOTHING = 0
+    PAIR = 1  # the device has used both the peer and the service, but not together
+    PEER = 2
+    SERVICE = 3
+    PEER_AND_SERVICE = 4
+    FIRST_INTERNET = 5
+    FIRST_INBOUND = 6
+
+
+class Naming(IntEnum):
+    """How an Internet peer was identified."""
+
+    NOT_NEEDED = 0  # it is local, or the feed has no names for this device
+    LOOKED_UP = 1
+    UNNAMED = 2  # though the device looks up its other peers
+    FORGED = 3  # it claimed a known peer's name, at an address that the name never had
+
+
+def peer_name(name: str) -> str:
+    """Numbered servers of one pool are one peer."""
+    return _NUMBERED_LABEL.sub("*", name.lower().rstrip("."))
+
+
+def domain_of(name: str) -> str:
+    return ".".join(name.split(".")[-2:])
+
+
+@dataclass(slots=True)
+class Repertoire:
+    """A summary of what a device has learned, from which a new behaviour is judged.
+
+    Attributes:
+        named_providers: For a service and a provider, the named peer that was found there.
+        unnamed_services: Those that roam among servers which the device never looks up.
+    """
+
+    peers: set[str] = field(default_factory=set)
+    services: set[tuple[bool, str, int]] = field(default_factory=set)
+    roaming_services: set[tuple[bool, str, int]] = field(default_factory=set)
+    roaming_domains: set[str] = field(default_factory=set)
+    roaming_ports: set[tuple[str, str]] = field(default_factory=set)  # protocol and peer
+    unnamed_services: set[tuple[bool, str, int]] = field(default_factory=set)
+    named_providers: dict[tuple[tuple[bool, str, int], str], str] = field(default_factory=dict)
+    uses_internet: bool = False
+    uses_names: bool = False
+
+    @classmethod
+    def of(cls, learned: Iterable[Behaviour], networks: dict[str, str]) -> "Repertoire":
+        """`networks` gives the named peer that each Internet network has served."""
+        self, peer_providers = cls(), defaultdict(set)
+        for network, peer in networks.items():
+            peer_providers[peer].add(provider_of(network))
+        providers: defaultdict[tuple[bool, str, int], set[str]] = defaultdict(set)
+        ports: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+        names, unnamed = set(), Counter[tuple[bool, str, int]]()
+        for each in learned:
+            if each.peer in ("", UPKEEP):
+                continue
+            self.peers.add(each.peer)
+            self.services.add(each.service)
+            if each.scope is Scope.INTERNET:
+                self.uses_internet = True
+                if each.is_named:
+                    names.add(each.peer)
+                    for provider in peer_providers[each.peer]:
+                        self.named_providers[each.service, provider] = each.peer
+                else:
+                    unnamed[each.service] += 1
+                providers[each.service] |= peer_providers[each.peer] or {provider_of(each.peer)}
+            if services.is_unassigned(each.proto, each.port):
+                peer = "" if each.scope is Scope.INTERNET else each.peer
+                ports[each.proto, peer].add(each.port)
+        self.uses_names = bool(names)
+        self.roaming_services = {s for s, at in providers.items() if len(at) >= _ROAMING_PROVIDERS}
+        self.unnamed_services = {s for s, count in unnamed.items() if count >= _ROAMING_PROVIDERS}
+        self.roaming_services |= self.unnamed_services
+        self.roaming_ports = {key for key, used in ports.items() if len(used) >= _ROAMING_PORTS}
+        self.roaming_domains = _branching_domains(names)
+        return self
+
+    def novelty(self, new: Behaviour) -> Novelty:
+        if new.inbound and not any(inbound for inbound, _, _ in self.services):
+            return Novelty.FIRST_INBOUND
+        if new.scope is Scope.INTERNET and not self.uses_internet:
+            return Novelty.FIRST_INTERNET
+        if new.service in self.services:
+            return Novelty.PAIR if new.peer in self.peers else Novelty.PEER
+        return Novelty.SERVICE if new.peer in self.peers else Novelty.PEER_AND_SERVICE
+
+    def expects_name(self, proto: str, port: int) -> bool:
+        """Whether the device would have looked up an Internet peer of this service."""
+        roams = services.is_unassigned(proto, port) and (proto, "") in self.roaming_ports
+        by_address = services.kind_of(proto, port) in ("names", "ping")
+        return self.uses_names and not (
+            roams or by_address or (False, proto, port) in self.unnamed_services
+        )
+
+    def roams_to(self, new: Behaviour) -> bool:
+        kind = services.kind_of(new.proto, new.port)
+        if kind in services.ADMINISTRATION:
+            return False
+        unassigned = services.is_unassigned(new.proto, new.port)
+        if new.scope is not Scope.INTERNET:
+            return unassigned and (new.proto, new.peer) in self.roaming_ports
+        if not new.inbound and kind in ("names", "time"):
+            return self.uses_internet  # firmware has fallback servers for both
+        if new.is_named and new.peer not in self.peers:
+            labels = new.peer.split(".")
+            return any(".".join(labels[n:]) in self.roaming_domains for n in range(1, len(labels)))
+        if kind == "ping" and new.peer in self.peers:
+            return True
+        return new.service in self.roaming_services or (
+            unassigned and (new.proto, "") in self.roaming_ports
+        )
+
+
+def _branching_domains(names: set[str]) -> set[str]:
+    """The domains under which a device has used several names."""
+    siblings = Counter(name.partition(".")[2] for name in names)
+    suffixes = {name.split(".", n)[-1] for name in names for n in range(name.count("."))}
+    branches = Counter(suffix.partition(".")[2] for suffix in suffixes)
+    return {
+        domain
+        for domain, count in branches.items()
+        if "." in domain
+        and len(domain) >= _SHORTEST_DOMAIN
+        and (siblings[domain] >= _ROAMING_SIBLINGS or count >= _ROAMING_BRANCHES)
+    }

@@ -1,0 +1,425 @@
+"""Files each flow under a behaviour of a device, and keeps the number of behaviours bounded."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import compress, repeat
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.devices import services
+from edge_sdk.devices.addresses import HomeNetworks, Scope, network_of, provider_of
+from edge_sdk.devices.behaviours import (
+    ANY_PORT,
+    TIME_SERVERS,
+    UPKEEP,
+    Behaviour,
+    Naming,
+    Novelty,
+    Repertoire,
+    Standing,
+    domain_of,
+    peer_name,
+)
+from edge_sdk.devices.identity import DeviceEvent, DeviceTable, KnownDevice
+from edge_sdk.devices.measures import BLANK_BEHAVIOUR, DIRECTIONS, SHARED_COUNTERS
+from edge_sdk.devices.running import Slots, SlotTable
+from edge_sdk.flows.layout import Batch
+
+MAX_DEVICES = 20_000
+"""Confirmed ones. Past it, a new device is guarded by the detector alone."""
+
+_MAX_UNCONFIRMED = 8192
+_MAX_BEHAVIOURS = 250_000
+# For each device. The second applies while the table is over `_MAX_BEHAVIOURS`.
+_UNLEARNED_EACH = (256, 16)
+_LEARNED_EACH, _NETWORKS_EACH = 512, 256
+_SPARE_KEYS = 16_384
+_GENERAL_PURPOSE_DOMAINS = 32
+_CONFIRMED_AFTER_S = 60
+_SERVER_CLIENTS = 3  # with so many, one more client is no change for a server
+
+_CLAIMS = ("tls", "http")
+_KEY_COLUMNS = ("src_ip", "dst_ip", "proto", "dst_port")
+_OPTIONAL_KEY_COLUMNS = ("src_mac", "device", "dst_name", "named_by", "query")
+
+
+class _Flow(NamedTuple):
+    src_ip: str
+    dst_ip: str
+    proto: str
+    dst_port: int
+    src_mac: str
+    device: str
+    dst_name: str
+    named_by: str
+    query: str
+    src_port: int
+    ts: float
+    clock: float
+    conversed: bool
+
+
+@dataclass(slots=True)
+class Profile:
+    """One device's behaviours.
+
+    Attributes:
+        networks: For each Internet network, the named peer that it served. It names the flows
+            whose look-up the sensor missed.
+        looked_up: The named peers that came from DNS, and not only from what the device sent.
+        clients: For each service that it offers, the types or keys of its first few clients.
+    """
+
+    slots: dict[Behaviour, int] = field(default_factory=dict)
+    networks: dict[str, str] = field(default_factory=dict)
+    clients: dict[tuple[str, int], list[str]] = field(default_factory=dict)
+    domains: list[int] = field(default_factory=list)  # checksums, while it is learned
+    looked_up: list[str] = field(default_factory=list)
+    repertoire: Repertoire | None = None
+
+
+class Catalogue:
+    """The devices and their behaviours. Times named `clock` are on the baseline's clock.
+
+    Attributes:
+        nobody: Stands in for the device where neither end of a flow is one. Its learning period
+            is the site's: until that ends, no device is reported as new.
+        forgotten: Behaviours and unconfirmed devices that were dropped to stay within the limits.
+    """
+
+    def __init__(self, home: HomeNetworks, period_s: float) -> None:
+        self.home, self.period_s = home, period_s
+        self.devices = DeviceTable()
+        self.table = SlotTable(BLANK_BEHAVIOUR)
+        self.table.take()  # so that no behaviour has slot 0, which stands for none
+        self.behaviours: dict[int, Behaviour] = {}
+        self.profiles: defaultdict[KnownDevice, Profile] = defaultdict(Profile)
+        self.nobody = self.devices.add("", 0, clock=0, period=period_s)
+        self.forgotten = 0
+        self._slots: dict[tuple[Any, ...], int] = {}
+        self._moves = 0
+        self._grown: set[KnownDevice] = set()
+
+    def file(self, batch: Batch, clock: NDArray[np.float64]) -> Slots:
+        """Each flow's row in `table`."""
+        self._make_room()
+        names = _KEY_COLUMNS + _OPTIONAL_KEY_COLUMNS
+        keys = zip(*(batch[n].tolist() if n in batch else repeat("") for n in names))  # noqa: B905
+        slots = np.fromiter(map(self._slots.get, keys, repeat(-1)), np.intp, len(clock))
+        (rows,) = (slots < 0).nonzero()
+        if len(rows):
+            flows = {name: column[rows] for name, column in batch.items()}
+            flows["clock"] = clock[rows]
+            flows["conversed"] = (flows["src_packets"] > 2) & (flows["dst_packets"] > 1)
+            columns = [flows[n].tolist() if n in flows else repeat("") for n in _Flow._fields]
+            size = len(names)
+            slots[rows] = [
+                self._slots.get(values[:size]) or self._file_anew(_Flow._make(values), size)
+                for values in zip(*columns)  # noqa: B905
+            ]
+        return slots
+
+    def is_learning(self, device: KnownDevice, clock: float) -> bool:
+        return bool(clock < self.devices.times.rows["learned_at"][device.slot])
+
+    def learned(self, device: KnownDevice) -> list[Behaviour]:
+        slots = self.profiles[device].slots
+        known = self.table.rows["standing"][list(slots.values())] == Standing.KNOWN
+        return [each for each in compress(slots, known.tolist()) if each.peer]
+
+    def repertoire(self, device: KnownDevice) -> Repertoire:
+        profile = self.profiles[device]
+        if profile.repertoire is None:
+            profile.repertoire = Repertoire.of(self.learned(device), profile.networks)
+        return profile.repertoire
+
+    def add(self, device: KnownDevice, behaviour: Behaviour, **values: Any) -> int:
+        slot = self.profiles[device].slots[behaviour] = self.table.take()
+        self.behaviours[slot] = behaviour
+        row = self.table.rows[slot]
+        row["device"] = device.slot
+        for name, value in values.items():
+            row[name] = value
+        self._grown.add(device)
+        return slot
+
+    def drop(self, device: KnownDevice, behaviours: list[Behaviour]) -> None:
+        profile = self.profiles[device]
+        slots = [profile.slots.pop(behaviour) for behaviour in behaviours]
+        for slot in slots:
+            del self.behaviours[slot]
+        self.table.free(slots)
+        self._slots.clear()
+
+    def remove(self, device: KnownDevice) -> None:
+        self.drop(device, list(self.profiles[device].slots))
+        del self.profiles[device]
+        self._grown.discard(device)
+        self.devices.remove(device)
+
+    def make_general_purpose(self, device: KnownDevice) -> None:
+        """From now on its Internet peers are someone's browsing history, and are not kept."""
+        profile, device.general_purpose = self.profiles[device], True
+        profile.networks, profile.domains, profile.looked_up, profile.repertoire = {}, [], [], None
+        for behaviour, slot in profile.slots.items():
+            if behaviour.scope is Scope.INTERNET and not behaviour.inbound:
+                self.table.rows["standing"][slot] = Standing.UNJUDGED
+
+    def _file_anew(self, flow: _Flow, key_size: int) -> int:
+        src, dst = self.home.scope(flow.src_ip), self.home.scope(flow.dst_ip)
+        if dst is Scope.LOCAL and flow.dst_ip.endswith(".255"):
+            dst = Scope.GROUP
+        sender = self._sender(flow) if src is Scope.LOCAL else None
+        receiver = self.devices.by_address.get(flow.dst_ip) if dst is Scope.LOCAL else None
+        if dst is Scope.LOCAL and not receiver and flow.conversed:
+            receiver = self._add_device(flow.dst_ip, flow)
+        if self._moves != self.devices.moves:
+            self._moves = self.devices.moves
+            self._slots.clear()
+
+        to_group = dst is Scope.GROUP
+        if services.is_upkeep(flow.proto, flow.src_port, flow.dst_port, to_group=to_group):
+            return self._upkeep(sender or receiver or self.nobody, flow, inbound=not sender)
+        if receiver and self._is_late_reply(flow, receiver, sender):
+            return self._upkeep(receiver, flow, inbound=True)
+
+        if receiver and flow.conversed:
+            self._confirm(receiver, flow)
+        if sender:
+            slot = self._outbound(flow, sender, receiver, dst)
+            if not self._confirm(sender, flow):
+                return slot
+        elif receiver:
+            behaviour = Behaviour(True, flow.proto, flow.dst_port, network_of(flow.src_ip), src)
+            slot = self._slot(receiver, behaviour, flow)
+        else:
+            behaviour = Behaviour(False, *flow[2:4], f"{flow.src_ip} {flow.dst_ip}", dst)
+            slot = self._slot(self.nobody, behaviour, flow)
+        self._slots[flow[:key_size]] = slot
+        return slot
+
+    def _sender(self, flow: _Flow) -> KnownDevice:
+        device = self.devices.find(flow.src_ip, flow.src_mac, flow.device, flow.ts)
+        if not device:
+            device = self._add_device(flow.src_ip, flow)
+            self.devices.name(device, flow.src_mac, flow.device)
+        return device
+
+    def _add_device(self, address: str, flow: _Flow) -> KnownDevice:
+        return self.devices.add(address, flow.ts, clock=flow.clock, period=self.period_s)
+
+    def _confirm(self, device: KnownDevice, flow: _Flow) -> bool:
+        times = self.devices.times.rows
+        if times["confirmed"][device.slot]:
+            return True
+        if not flow.conversed and flow.ts - device.first_seen < _CONFIRMED_AFTER_S:
+            return False
+        if len(self.devices.by_slot) > MAX_DEVICES and times["confirmed"].sum() >= MAX_DEVICES:
+            return False
+        times["confirmed"][device.slot] = True
+        if not self.is_learning(self.nobody, flow.clock):
+            self.devices.events.append(DeviceEvent("new device", flow.ts, device))
+        return True
+
+    def _is_late_reply(self, flow: _Flow, receiver: KnownDevice, src: KnownDevice | None) -> bool:
+        """Packets of the receiver's own connection, after the sensor had closed its record."""
+        if not services.is_unassigned(flow.proto, flow.dst_port):
+            return False
+        profile = self.profiles[receiver]
+        network = src.key if src else network_of(flow.src_ip)
+        for peer in network, profile.networks.get(network, TIME_SERVERS):
+            called = Behaviour(False, flow.proto, flow.src_port, peer, Scope(bool(src)))
+            if called in profile.slots:
+                return True
+        if src or self.is_learning(receiver, flow.clock):
+            return False
+        # The connection may be older than the baseline, and its server one never seen.
+        return (False, flow.proto, flow.src_port) in self.repertoire(receiver).services
+
+    def _upkeep(self, device: KnownDevice, flow: _Flow, *, inbound: bool) -> int:
+        behaviour = Behaviour(inbound, flow.proto, ANY_PORT, UPKEEP, Scope.GROUP)
+        return self.profiles[device].slots.get(behaviour) or self._create(
+            device, behaviour, flow, Standing.KNOWN
+        )
+
+    def _outbound(
+        self, flow: _Flow, sender: KnownDevice, receiver: KnownDevice | None, scope: Scope
+    ) -> int:
+        learning = self.is_learning(sender, flow.clock)
+        if learning and not sender.general_purpose and (name := flow.query or flow.dst_name):
+            self._count_domain(sender, name)
+        peer, naming = receiver.key if receiver else flow.dst_ip, Naming.NOT_NEEDED
+        if scope is Scope.INTERNET:
+            peer, naming = self._internet_peer(flow, sender, learning=learning)
+        behaviour = Behaviour(False, flow.proto, flow.dst_port, peer, scope)
+        return self._slot(sender, behaviour, flow, naming, receiver)
+
+    def _count_domain(self, device: KnownDevice, name: str) -> None:
+        domains, domain = self.profiles[device].domains, crc32(domain_of(name.lower()).encode())
+        if domain not in domains and "." in name and not name.endswith((".local", ".arpa")):
+            domains.append(domain)
+            if len(domains) >= _GENERAL_PURPOSE_DOMAINS:
+                self.make_general_purpose(device)
+
+    def _internet_peer(
+        self, flow: _Flow, device: KnownDevice, *, learning: bool
+    ) -> tuple[str, Naming]:
+        if services.kind_of(flow.proto, flow.dst_port) == "time":
+            return TIME_SERVERS, Naming.NOT_NEEDED
+        network, profile = network_of(flow.dst_ip), self.profiles[device]
+        if device.general_purpose:
+            return network, Naming.LOOKED_UP if flow.dst_name else Naming.NOT_NEEDED
+        networks, name = profile.networks, peer_name(flow.dst_name)
+        if learning:
+            if name and flow.named_by not in _CLAIMS and name not in profile.looked_up:
+                profile.looked_up = [*profile.looked_up[-_NETWORKS_EACH:], name]
+        else:
+            repertoire, service = self.repertoire(device), (False, flow.proto, flow.dst_port)
+            nearby = repertoire.named_providers.get((service, provider_of(network)), "")
+            if not name and not (name := networks.get(network, nearby)):
+                expected = repertoire.expects_name(flow.proto, flow.dst_port)
+                return network, Naming.UNNAMED if expected else Naming.NOT_NEEDED
+            if name not in repertoire.peers:
+                if len(networks) < _NETWORKS_EACH:
+                    networks.setdefault(network, name)
+                return name, Naming.LOOKED_UP
+            # An intruder can send any name, but cannot make the resolver return its address.
+            if flow.named_by in _CLAIMS and name not in (nearby, networks.get(network)):
+                return network, Naming.FORGED if name in profile.looked_up else Naming.NOT_NEEDED
+        if not (name := name or networks.get(network, "")):
+            return network, Naming.NOT_NEEDED
+        networks.pop(network, None)
+        networks[network] = name
+        if len(networks) > _NETWORKS_EACH:
+            del networks[next(iter(networks))]
+        return name, Naming.LOOKED_UP
+
+    def _slot(
+        self,
+        device: KnownDevice,
+        behaviour: Behaviour,
+        flow: _Flow,
+        naming: Naming = Naming.NOT_NEEDED,
+        receiver: KnownDevice | None = None,
+    ) -> int:
+        slots = self.profiles[device].slots
+        if slot := slots.get(behaviour):
+            return slot
+        # The device may have been learned while the feed had no name for this peer.
+        unnamed = behaviour.is_named and behaviour._replace(peer=network_of(flow.dst_ip))
+        standings = self.table.rows["standing"]
+        if unnamed and unnamed in slots and standings[slots[unnamed]] == Standing.KNOWN:
+            slots[behaviour] = slot = slots.pop(unnamed)
+            self.behaviours[slot], self.profiles[device].repertoire = behaviour, None
+            return slot
+        standing, novelty = self._judge(device, behaviour, flow, receiver)
+        if naming in (Naming.UNNAMED, Naming.FORGED):
+            standing = Standing.NEW
+        return self._create(device, behaviour, flow, standing, novelty=novelty, naming=naming)
+
+    def _judge(
+        self, device: KnownDevice, new: Behaviour, flow: _Flow, receiver: KnownDevice | None
+    ) -> tuple[Standing, Novelty]:
+        browsing = device.general_purpose and new.scope is Scope.INTERNET and not new.inbound
+        if browsing or device is self.nobody:
+            return Standing.UNJUDGED, Novelty.NOTHING
+        learning = self.is_learning(device, flow.clock)
+        if receiver and learning:
+            if not self._admits(receiver, device, new, flow.clock):
+                serves = self.profiles[receiver].clients
+                return Standing.NEW, Novelty.PEER if serves else Novelty.FIRST_INBOUND
+        elif receiver and services.kind_of(new.proto, new.port) in ("names", "time"):
+            clients = self.profiles[receiver].clients.get((new.proto, new.port), ())
+            if len(clients) > 1:
+                return Standing.ROAMING, Novelty.PEER  # the site's own resolver or time server
+        if learning:
+            self.profiles[device].repertoire = None
+            return Standing.KNOWN, Novelty.NOTHING
+        repertoire = self.repertoire(device)
+        novelty = repertoire.novelty(new)
+        serves_nobody = receiver and not self.profiles[receiver].clients
+        if receiver and serves_nobody and not self.is_learning(receiver, flow.clock):
+            novelty = Novelty.FIRST_INBOUND
+        return Standing.ROAMING if repertoire.roams_to(new) else Standing.NEW, novelty
+
+    def _admits(
+        self, server: KnownDevice, client: KnownDevice, new: Behaviour, clock: float
+    ) -> bool:
+        """Whether a client that is still being learned may use this service unremarked."""
+        offered, service = self.profiles[server].clients, (new.proto, new.port)
+        clients, kind = offered.get(service, []), services.kind_of(*service)
+        if not self.is_learning(server, clock):
+            shared = len(clients) >= _SERVER_CLIENTS and kind != "login"
+            return shared or client.type in clients or kind in ("names", "time")
+        if len(clients) < _SERVER_CLIENTS and len(offered) < _LEARNED_EACH:
+            offered[service] = [*clients, client.key]
+        return True
+
+    def _create(
+        self,
+        device: KnownDevice,
+        behaviour: Behaviour,
+        flow: _Flow,
+        standing: Standing,
+        **values: Any,
+    ) -> int:
+        from_outside = behaviour.inbound or device is self.nobody
+        kind = "upkeep" if behaviour.peer == UPKEEP else services.kind_of(*flow[2:4])
+        if behaviour.scope is Scope.INTERNET and standing is not Standing.UNJUDGED:
+            pool = behaviour.pool
+            values["pool"] = self.profiles[device].slots.get(pool) or self.add(device, pool)
+        return self.add(
+            device,
+            behaviour,
+            standing=standing,
+            source=_shared(flow.src_ip) if from_outside else SHARED_COUNTERS + device.slot,
+            target=_shared(flow.dst_ip),
+            kind=services.SERVICE_KINDS.index(kind),
+            direction=len(DIRECTIONS) - 1 if behaviour.inbound else behaviour.scope,
+            created=flow.clock,
+            first_seen=flow.ts,
+            **values,
+        )
+
+    def _make_room(self) -> None:
+        """Between batches, since a slot must not change its meaning within one."""
+        if len(self._slots) > _SPARE_KEYS + 2 * len(self.table):
+            self._slots.clear()
+        if not self._grown:
+            return
+        quota = _UNLEARNED_EACH[len(self.table) > _MAX_BEHAVIOURS]
+        for device in self._grown:
+            if len(self.profiles[device].slots) > quota:
+                self._trim(device, 16 * quota if device is self.nobody else quota)
+        self._grown.clear()
+        times = self.devices.times.rows
+        if len(self.devices.by_slot) - np.count_nonzero(times["confirmed"]) > _MAX_UNCONFIRMED:
+            unconfirmed = [d for n, d in self.devices.by_slot.items() if not times["confirmed"][n]]
+            for device in unconfirmed[1 : -_MAX_UNCONFIRMED // 2]:  # the first is `nobody`
+                self.remove(device)
+                self.forgotten += 1
+
+    def _trim(self, device: KnownDevice, quota: int) -> None:
+        """Drop the behaviours with the fewest calls: a scan's targets, and not a beacon."""
+        profile = self.profiles[device]
+        behaviours = [each for each in profile.slots if each.peer]
+        rows = self.table.rows.take([profile.slots[each] for each in behaviours])
+        order = np.lexsort((rows["last_end"], rows["totals"][:, 1]))
+        learned = np.isin(rows["standing"], (Standing.KNOWN, Standing.FINDING))
+        # A poller's local peers are many, and each of them matters.
+        remote = rows["direction"] != Scope.LOCAL
+        for chosen, most in (
+            (~learned, quota),
+            (learned & remote, _LEARNED_EACH),
+            (learned & ~remote, 2 * MAX_DEVICES),
+        ):
+            if len(candidates := order[chosen[order]]) > most:
+                self.drop(device, [behaviours[n] for n in candidates[: -most // 2]])
+                self.forgotten += len(candidates) - most // 2
+
+
+def _shared(address: str) -> int:
+    return crc32(address.encode()) % SHARED_COUNTERS

@@ -1,0 +1,165 @@
+"""A baseline as bytes. It names addresses and servers, so it must stay at the site."""
+
+import zlib
+
+import msgspec
+import numpy as np
+from msgspec import Struct, msgpack
+from numpy.typing import NDArray
+
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.behaviours import Behaviour, Standing
+from edge_sdk.devices.catalogue import Profile
+from edge_sdk.devices.identity import KnownDevice
+from edge_sdk.devices.measures import SHARED_COUNTERS
+from edge_sdk.errors import InputError, decode_versioned
+
+FORMAT_VERSION = 2
+"""Version 1 is `Habits`, which the first release stored in its place."""
+
+_MAX_BYTES = 256 << 20
+# The names and types are the format. Windows are left out: they start again after a restart.
+_TIMES = np.dtype(
+    [
+        *((name, "<f8") for name in ("last_seen", "watched_from", "learned_at", "last_call")),
+        ("longest_pause", "<f8", (1,)),
+        *((name, "?") for name in ("is_silent", "confirmed")),
+    ]
+)
+_BEHAVIOUR = np.dtype(
+    [
+        *((name, "<i4") for name in ("source", "target")),
+        *((name, "u1") for name in ("standing", "kind", "direction", "naming", "novelty")),
+        *((name, "?") for name in ("reported", "convicted")),
+        *((name, "<f8") for name in ("created", "first_seen", "last_start", "last_end")),
+        ("peaks", "<f4", (3, 3)),
+        ("largest", "<f4", (3,)),
+        ("sizes", "<u2", (16,)),
+        ("totals", "<f4", (8,)),
+    ]
+)
+
+
+class _StoredDevice(Struct, omit_defaults=True):
+    key: str
+    first_seen: float
+    addresses: list[str]
+    behaviours: list[Behaviour]
+    mac: str = ""
+    id: str = ""
+    general_purpose: bool = False
+    type: str = ""
+    networks: dict[str, str] = {}
+    clients: list[tuple[tuple[str, int], list[str]]] = []
+    looked_up: list[str] = []
+    domains: list[int] = []
+
+
+class _Contents(Struct):
+    clock: float
+    period_s: float
+    site_learned_at: float
+    home_networks: list[str]
+    routers: list[str]
+    findings: dict[str, str]
+    unreported_findings: list[str]
+    devices: list[_StoredDevice]
+    times: bytes
+    behaviours: bytes
+
+
+class _StoredBaseline(Struct):
+    version: int
+    compressed: bytes
+
+
+def encode_baseline(baseline: Baseline) -> bytes:
+    catalogue = baseline.catalogue
+    times, standings = catalogue.devices.times.rows, catalogue.table.rows["standing"].tolist()
+    devices, stored, slots = list(baseline.devices()), [], list[int]()
+    for device in devices:
+        profile = catalogue.profiles[device]
+        kept = {b: n for b, n in profile.slots.items() if standings[n] != Standing.UNJUDGED}
+        slots += kept.values()
+        stored.append(
+            _StoredDevice(
+                *(device.key, device.first_seen, device.addresses, list(kept)),
+                *(device.mac, device.id, device.general_purpose, device.type),
+                *(profile.networks, list(profile.clients.items()), profile.looked_up),
+                domains=profile.domains if catalogue.is_learning(device, baseline.clock) else [],
+            )
+        )
+    contents = _Contents(
+        clock=baseline.clock,
+        period_s=catalogue.period_s,
+        site_learned_at=times["learned_at"].item(catalogue.nobody.slot),
+        home_networks=catalogue.home.networks,
+        routers=sorted(catalogue.devices.routers),
+        findings=baseline.findings,
+        unreported_findings=sorted(baseline.unreported_findings),
+        devices=stored,
+        times=_pack(times.take([device.slot for device in devices]), _TIMES),
+        behaviours=_pack(catalogue.table.rows.take(slots), _BEHAVIOUR),
+    )
+    return msgpack.encode(_StoredBaseline(FORMAT_VERSION, zlib.compress(msgpack.encode(contents))))
+
+
+def decode_baseline(data: bytes) -> Baseline:
+    """Raises `InputError` if the data is damaged, or from a newer fedward."""
+    try:
+        what = "the stored baseline"
+        outer = decode_versioned(msgpack.decode, data, _StoredBaseline, what, FORMAT_VERSION)
+        packed = zlib.decompressobj().decompress(outer.compressed, _MAX_BYTES)
+        return _restore(msgpack.decode(packed, type=_Contents))
+    except (msgspec.DecodeError, zlib.error, ValueError, KeyError, RecursionError) as error:
+        raise InputError(f"the stored baseline is damaged: {error}") from None
+
+
+def _restore(contents: _Contents) -> Baseline:
+    baseline = Baseline(home_networks=contents.home_networks, period_s=contents.period_s)
+    baseline.clock, baseline.findings = contents.clock, contents.findings
+    baseline.unreported_findings = set(contents.unreported_findings)
+    catalogue = baseline.catalogue
+    table = catalogue.devices
+    table.routers = set(contents.routers)
+    table.times.rows["learned_at"][catalogue.nobody.slot] = contents.site_learned_at
+
+    devices: list[KnownDevice] = []
+    slots, pools = [], []
+    for each in contents.devices:
+        device = KnownDevice(table.times.take(), each.key, each.first_seen, each.addresses)
+        device.general_purpose, device.type = each.general_purpose, each.type
+        table.by_slot[device.slot] = table.by_key[device.key] = device
+        table.by_address |= dict.fromkeys(each.addresses, device)
+        table.name(device, each.mac, each.id)
+        devices.append(device)
+        profile = Profile({}, each.networks, dict(each.clients), each.domains, each.looked_up)
+        catalogue.profiles[device] = profile
+        slots += [catalogue.add(device, behaviour) for behaviour in each.behaviours]
+        pools += [profile.slots.get(b.pool, 0) if b.peer else 0 for b in each.behaviours]
+
+    _unpack(contents.times, _TIMES, table.times.rows, [device.slot for device in devices])
+    rows = catalogue.table.rows
+    _unpack(contents.behaviours, _BEHAVIOUR, rows, slots)
+    rows["pool"][slots] = pools
+    # Devices have other slots than they had before.
+    is_own = rows["source"] >= SHARED_COUNTERS
+    rows["source"][is_own] = SHARED_COUNTERS + rows["device"][is_own]
+    rows["source"].clip(0, out=rows["source"])
+    rows["target"] %= SHARED_COUNTERS
+    return baseline
+
+
+def _pack(rows: NDArray[np.void], stored: np.dtype[np.void]) -> bytes:
+    """Byte by byte across all records, which compresses far better than record by record."""
+    records = rows[list(stored.names or ())].astype(stored)
+    return records.view(np.uint8).reshape(-1, stored.itemsize).T.tobytes()
+
+
+def _unpack(
+    packed: bytes, stored: np.dtype[np.void], rows: NDArray[np.void], slots: list[int]
+) -> None:
+    columns = np.frombuffer(packed, np.uint8).reshape(stored.itemsize, len(slots))
+    records = np.frombuffer(columns.T.tobytes(), stored)
+    for name in stored.names or ():
+        rows[name][slots] = records[name]
