@@ -27,3 +27,12 @@ MAX_INTERFACES = 1_024
 MAX_OPEN_FLOWS = 16_384
 BATCH_FLOWS = 4_096
 """Flows in one batch from a capture."""
+
+MAX_DOMAIN_CHARS = 253
+"""A name in DNS, by its standard."""
+
+MAX_NAMED_ADDRESSES, MAX_NAMED_CONNECTIONS = 49_152, 24_576
+"""Entries of a name table, over all sources."""
+
+MAX_DEVICE_TEXT_CHARS, MAX_URL_CHARS = 96, 255
+MAX_ANNOUNCEMENTS_PER_MINUTE = 30_000

@@ -1,0 +1,241 @@
+"""Remembers the names that each source looked up or sent, and gives them to its flows."""
+
+import math
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import repeat
+from operator import itemgetter
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.errors import InputError, decode_versioned
+from edge_sdk.flows._source_table import SourceTable
+from edge_sdk.flows.batches import text_column
+from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.limits import MAX_DOMAIN_CHARS, MAX_NAMED_ADDRESSES, MAX_NAMED_CONNECTIONS
+
+SentAs = Literal["query", "tls", "http"]
+
+FEW_DOMAINS = 16
+"""A source that looks up more is used by a person, so its names are never stored."""
+
+DNS_PORT = 53
+
+_VERSION = 1
+_STORED_PER_SOURCE = 64
+_HISTORY = 8
+"""Names kept for one address or connection. Flows are reported long after they begin."""
+
+_SLACK_S = 0.002
+"""Sensors round times, and a mirror port can reorder packets that are this close."""
+
+_NOT_IN_NAMES = re.compile(r"[^a-z0-9_.*-]")
+_ADDRESS_OR_NOTHING = re.compile(r"[0-9.]*|-|\[.*|.*:.*")
+_PORT_SUFFIX = re.compile(r":[0-9]*\Z")
+_DOMAIN = re.compile(r"[^.]*\.(?:[^.]{1,3}\.[^.]{2}|[^.]*)\Z")  # example.com, example.co.uk
+
+_History = tuple[Any, ...]
+"""Time, name, time, name and so on, newest first. It is flat to save memory."""
+
+_NO_HISTORY: _History = (-math.inf, "")
+_Connection = tuple[str, int, int, bool]
+"""The destination, the two ports, and whether the name is a query."""
+
+
+def spell_name(text: str) -> str:
+    """A name in lower case, with no final dot, and with `?` for what no host name holds."""
+    return _NOT_IN_NAMES.sub("?", text.strip().lower()[:MAX_DOMAIN_CHARS].rstrip("."))
+
+
+def server_name(text: str) -> str:
+    """The name in an SNI or a Host header, without its port. An address is no name."""
+    text = _PORT_SUFFIX.sub("", text.strip()[: MAX_DOMAIN_CHARS + len(":65535")])
+    return "" if _ADDRESS_OR_NOTHING.fullmatch(text) else spell_name(text)
+
+
+class _Stored(msgspec.Struct, frozen=True):
+    """`names` has each address and its name, by source. `browsing` lists the other sources."""
+
+    version: int
+    names: dict[str, dict[str, str]] = {}
+    browsing: list[str] = []
+
+
+class NameTable:
+    """Shared by the readers of one stream, on one thread. Give it names in canonical spelling.
+
+    A name holds until the source is given the same address for another name. Devices keep using
+    an address for days after its TTL, so TTLs are ignored.
+
+    Attributes:
+        changes: Rises whenever `encode` may give something new.
+    """
+
+    def __init__(self) -> None:
+        self.changes = 0
+        self._looked_up: SourceTable[str, _History] = SourceTable(MAX_NAMED_ADDRESSES)
+        self._sent: SourceTable[_Connection, _History] = SourceTable(MAX_NAMED_CONNECTIONS)
+
+    @property
+    def evicted(self) -> int:
+        """Look-ups of active sources that were forgotten for lack of room, since the start."""
+        return self._looked_up.evicted
+
+    def looked_up(self, ts: float, source: str, name: str, addresses: Iterable[str]) -> None:
+        """`source` asked for `name`, and got these addresses, through any CNAMEs."""
+        table = self._looked_up
+        entries = table.entries(source, ts)
+        for address in addresses:
+            history = entries.get(address, ())
+            if not history or history[1] != name or ts < history[0]:
+                history = _with(history, ts, name)
+                self.changes += entries.domains is not None
+            table.put(entries, address, history)
+        if entries.domains is not None and (domain := _domain(name)) not in entries.domains:
+            few = len(entries.domains) < FEW_DOMAINS
+            entries.domains = (*entries.domains, domain) if few else None
+            self.changes += 1
+
+    def sent(
+        self,
+        ts: float,
+        source: str,
+        src_port: int,
+        dst_ip: str,
+        dst_port: int,
+        name: str,
+        sent_as: SentAs,
+    ) -> None:
+        """`source` sent `name` on one connection: as a DNS query, an SNI or a Host header."""
+        entries = self._sent.entries(source, ts)
+        key = dst_ip, src_port, dst_port, sent_as == "query"
+        self._sent.put(entries, key, _with(entries.get(key, ()), ts, (name, sent_as)))
+
+    def name_flows(self, batch: Batch) -> Batch:
+        """The flows with `dst_name`, `named_by` and `query`, where they have none yet."""
+        rows = len(batch["ts"])
+        if not rows or not (self._looked_up.sources or self._sent.sources):
+            return batch
+        names, named_by, queries = (text_column("", rows) for _ in range(3))
+        histories = self._name_by_dns(batch, names)
+        named_by[names != ""] = "dns"
+        for row, (name, sent_as) in self._sent_names(batch):
+            if sent_as == "query":
+                queries[row] = name
+            elif not names[row]:
+                names[row], named_by[row] = name, sent_as
+            elif name in histories[row]:
+                # Of several names that were looked up for one address, this is the one in use.
+                names[row] = name
+        if "dst_name" in batch:
+            own = batch["dst_name"] != ""
+            names[own] = batch["dst_name"][own]
+            named_by[own] = batch["named_by"][own] if "named_by" in batch else ""
+        if "query" in batch:
+            queries = np.where(batch["query"] != "", batch["query"], queries)
+        found = {"dst_name": names, "named_by": named_by, "query": queries}
+        return batch | {name: column for name, column in found.items() if any(column)}
+
+    def encode(self) -> bytes:
+        """The latest look-ups of the sources that look up few domains."""
+        stored = _Stored(_VERSION)
+        for source, entries in self._looked_up.sources.items():
+            if entries.domains is None:
+                stored.browsing.append(source)
+            else:
+                latest = list(entries)[-_STORED_PER_SOURCE:]
+                stored.names[source] = {address: entries[address][1] for address in latest}
+        return msgspec.msgpack.encode(stored)
+
+    @classmethod
+    def decode(cls, encoded: bytes, now: float) -> "NameTable":
+        """Raises InputError if the bytes are damaged or too new."""
+        what = "the stored name table"
+        try:
+            stored = decode_versioned(msgspec.msgpack.decode, encoded, _Stored, what, _VERSION)
+        except msgspec.DecodeError as error:
+            raise InputError(f"{what} is damaged: {error}") from None
+        table = cls()
+        for source, names in stored.names.items():
+            for address, name in names.items():
+                table.looked_up(0.0, source, name, [address])
+            table._looked_up.entries(source, now).used = True
+        for source in stored.browsing:
+            entries = table._looked_up.entries(source, now)
+            entries.used, entries.domains = True, None
+        table.changes = 0
+        return table
+
+    def _name_by_dns(self, batch: Batch, names: NDArray[Any]) -> list[_History]:
+        """Fill in the name that held when each flow began."""
+        began = batch["ts"] + _SLACK_S
+        histories = _find(self._looked_up, batch["src_ip"], batch["dst_ip"].tolist())
+        names[:] = list(map(itemgetter(1), histories))
+        since = np.fromiter(map(itemgetter(0), histories), np.float64, len(histories))
+        for row in np.flatnonzero(since > began).tolist():
+            names[row] = _latest(histories[row], began[row]) or ""
+        named, now = names != "", float(np.median(began))
+        for source, address in set(
+            zip(batch["src_ip"][named], batch["dst_ip"][named], strict=True)
+        ):
+            self._looked_up.touch(source, address, now)
+        return histories
+
+    def _sent_names(self, batch: Batch) -> Iterable[tuple[int, tuple[str, SentAs]]]:
+        """The first name that each flow sent, or else the one that its connection sent earlier."""
+        if not self._sent.sources:
+            return ()
+        is_query = batch["dst_port"] == DNS_PORT
+        rows = np.flatnonzero(is_query | (batch["proto"] == "tcp"))
+        ends = (batch[name][rows].tolist() for name in ("dst_ip", "src_port", "dst_port"))
+        keys = zip(*ends, is_query[rows].tolist(), strict=True)
+        histories = _find(self._sent, batch["src_ip"][rows], keys)
+        sent = list(map(itemgetter(1), histories))
+        starts = batch["ts"][rows] - _SLACK_S
+        # Zeek's duration leaves out some packets, so allow a second more.
+        stops = starts + batch["duration"][rows] + 1
+        times = np.fromiter(map(itemgetter(0), histories), np.float64, len(rows))
+        several = np.fromiter(map(len, histories), np.intp, len(rows)) > 2
+        for at in np.flatnonzero(several | (times > stops)).tolist():
+            sent[at] = _first(histories[at], starts[at], stops[at])
+        return filter(itemgetter(1), zip(rows.tolist(), sent, strict=True))
+
+
+def _find(
+    table: SourceTable[Any, _History], sources: NDArray[Any], keys: Iterable[Any]
+) -> list[_History]:
+    nothing: dict[Any, _History] = {}
+    entries = map(table.sources.get, sources.tolist(), repeat(nothing))
+    return list(map(dict.get, entries, keys, repeat(_NO_HISTORY)))
+
+
+def _with(history: _History, ts: float, value: object) -> _History:
+    """Logs are not quite in time order, so a value can belong further back."""
+    at = 0
+    while at < len(history) and history[at] > ts:
+        at += 2
+    return (*history[:at], ts, value, *history[at:])[: 2 * _HISTORY]
+
+
+def _latest(history: _History, until: float) -> Any:
+    for at in range(0, len(history), 2):
+        if history[at] <= until:
+            return history[at + 1]
+    return None
+
+
+def _first(history: _History, start: float, stop: float) -> Any:
+    for at in range(len(history) - 2, -1, -2):
+        if start <= history[at] <= stop:
+            return history[at + 1]
+    return _latest(history, start)
+
+
+@lru_cache(1024)
+def _domain(name: str) -> int:
+    found = _DOMAIN.search(name[-2 * 64 :])
+    return hash(found[0] if found else name)
