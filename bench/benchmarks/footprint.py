@@ -170,8 +170,8 @@ def quiet_day(folder: Path, profile: str) -> dict[str, float]:
             time.sleep(0.02)  # lets the detection thread finish the batch
             if part % 6 == 0:
                 gateway._detection.sample.tick(final=True)
-            if part % 36 == 0:
-                gateway._detection._store_habits()
+            if part % 3 != 1:  # a small baseline is saved every quarter of an hour
+                gateway._detection.baseline_store.tick(part * size, final=True)
             gateway._database.commit()
         incidents = gateway.status().incidents
     return {

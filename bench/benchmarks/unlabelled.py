@@ -32,7 +32,7 @@ from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows import BENIGN, FLOWS, Batch, read_flows, read_labelled
 from edge_sdk.flows.batches import chunks, concatenate, select, text_column
 from edge_sdk.incidents.triage import DAY_S, SitePolicy, Triage
-from edge_sdk.learn.alone import learn, take_as_ordinary
+from edge_sdk.learn.alone import learn
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.site import Site
 from edge_sdk.learn.unlabelled import CLASSES, MIN_FLOWS, training_rows
@@ -169,9 +169,10 @@ def recovery(capture: LabelledCapture, *, seed: int) -> Results:
         "malicious_set_aside": float(excluded[capture.malicious & earlier].mean()),
         "benign_set_aside": float(excluded[capture.benign & earlier].mean()),
     }
-    for name, run in (("unscreened", infected), ("screened", ordinary)):
-        flagged = _flagged(take_as_ordinary([run], seed=seed), capture.flows)
-        figures[f"later_flagged_{name}"] = float(flagged[capture.malicious & ~earlier].mean())
+    for name, trusted in ("unscreened", set(infected["src_ip"])), ("screened", set()):
+        later = select(capture.flows, ~earlier)
+        flagged = _flagged(learn([infected], trusted=trusted, seed=seed).model, later)
+        figures[f"later_flagged_{name}"] = float(flagged[capture.malicious[~earlier]].mean())
     return figures
 
 

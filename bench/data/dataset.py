@@ -37,14 +37,14 @@ class Split:
             Extractor(layout, architecture).extract(select(batch, rows))
             for rows in (batch["file"] == file for file in np.unique(batch["file"]))
         ]
-        cells, numbers, texts = zip(*files, strict=True)
+        cells, numbers, texts, _ = zip(*files, strict=True)
         joined = Features(
             np.vstack(cells), np.hstack(numbers), list(map(np.hstack, zip(*texts, strict=True)))
         )
         return cls(joined, batch["label"], batch["row"], batch)
 
     def take(self, chosen: NDArray[Any]) -> "Split":
-        cells, numbers, texts = self.features
+        cells, numbers, texts, _ = self.features
         features = Features(cells[chosen], numbers[:, chosen], [text[chosen] for text in texts])
         batch = select(self.batch, chosen)
         return Split(features, self.labels[chosen], self.rows[chosen], batch)

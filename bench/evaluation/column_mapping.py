@@ -36,7 +36,7 @@ def as_canonical(data: Dataset, columns: Collection[str]) -> Dataset:
     """The same rows and the same split, with these columns alone and no context."""
     numbers, categories, ports = (
         tuple(name for name in names if name in columns)
-        for names in (FLOWS.numbers, FLOWS.categories, FLOWS.ports)
+        for names in (FLOWS.numbers, FLOWS.categories, ("dst_port",))
     )
     layout = Layout("canonical", numbers, categories, ports, ordered=data.layout.ordered)
     training, test = (

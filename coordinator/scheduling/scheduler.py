@@ -141,7 +141,8 @@ class Scheduler:
     def _advance(self, run: TrainingRun, ready: list[str], live: ReleaseRecord | None) -> None:
         federation, training = self._federation_for(run.number, run.failures), run.training
         rounds = self._settings.training.rounds
-        if run.recalibrates and live:
+        # Gateways keep no rows for the features of version 0.1, so such a release is replaced.
+        if run.recalibrates and live and self._model(live).schema.layout == FLOWS:
             self.activity = f"recalibrating release {live.number}"
             self._evaluate(run, federation, ready, self._model(live), live)
         elif training is None:
@@ -200,9 +201,12 @@ class Scheduler:
         live: ReleaseRecord | None,
     ) -> None:
         current = self._model(live) if live else None
+        if current and current.schema.layout != model.schema.layout:
+            current = None  # the two cannot be scored on the same rows
+        trusted = self._trusted if model.schema.layout == FLOWS else None
         model, groups = federation.finish(ready, model, current)
         costs = self._policy.controls.costs
-        gate = check_release(model, current, groups, costs=costs, trusted=self._trusted)
+        gate = check_release(model, current, groups, costs=costs, trusted=trusted)
         counts, last = total(groups), self._round_log.last
         assert last is not None
         with self._rollout.lock:

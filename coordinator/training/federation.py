@@ -17,7 +17,7 @@ from edge_sdk.detect.metrics import rates
 from edge_sdk.errors import FleetError, InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.schema import Schema, agree_schema
-from edge_sdk.flows.layout import Layout
+from edge_sdk.flows.layout import FLOWS, Layout
 from edge_sdk.learn import private_bins
 from edge_sdk.learn.adversarial import Ranks, Sketch
 from edge_sdk.learn.fedprox import LocalTraining
@@ -302,10 +302,13 @@ class Federation:
     def export(self, gateways: Sequence[str], training: Training) -> Model:
         """The weights as an int8 model, not yet calibrated.
 
-        It scores novelty too, if a group supplies moments. Gateways with `epsilon` do not.
+        A model of a table scores novelty too, if a group supplies moments. Gateways with
+        `epsilon` do not. For canonical flows, each site's baseline says what is new.
         """
         schema, classes = training.schema, training.classes
         model = Model(schema, classes, export_graph(training.network, training.weights))
+        if schema.layout == FLOWS:
+            return model
         query = Moments(
             layout=schema.layout,
             classes=classes,

@@ -6,14 +6,11 @@ from typing import TYPE_CHECKING
 import click
 
 from edge_sdk.errors import InputError
-from edge_sdk.text import format_utc
 
 if TYPE_CHECKING:
     from edge_sdk.flows import Batch
-    from edge_sdk.learn.screening import Suspect
 
 MAX_FLOWS = 5_000_000
-_SHOWN = 20  # hosts
 
 
 @click.command("learn")
@@ -24,12 +21,13 @@ _SHOWN = 20  # hosts
 def command(
     files: tuple[str, ...], out: Path, screen_with: Path | None, trust: tuple[str, ...]
 ) -> None:
-    """Learn a detector from a site's ordinary traffic. It needs no labels.
+    """Learn what a site's devices normally do, and a detector. It needs no labels.
 
     A FILE is a sensor's log, a folder of rotated logs, a capture, or - for standard input. Give
     at least a day of traffic if you can. What already looks like an attack is set aside and listed.
     """
     from edge_sdk import Detector
+    from edge_sdk.devices.baseline import Baseline
     from edge_sdk.flows import FLOWS
     from edge_sdk.learn.alone import learn
     from edge_sdk.text import counted
@@ -43,25 +41,25 @@ def command(
         raise InputError(f"{out}: is a file to learn from; give --out another name")
     trusted = set(map(_address, trust))
     fleet = Detector.load(screen_with).scorer.model if screen_with else None
-    if fleet and fleet.schema.layout != FLOWS:
+    if fleet and fleet.schema.layout.name != FLOWS.name:
         raise InputError(f"{screen_with}: reads a table ({fleet.schema.layout.name}), not flows")
 
-    runs = _read(files)
+    runs, baseline = _read(files), Baseline()
     try:
-        model, flows, set_aside = learn(runs, fleet=fleet, trusted=trusted)
+        model, flows, set_aside = learn(runs, fleet=fleet, trusted=trusted, baseline=baseline)
     except InputError as error:
         raise InputError(f"{', '.join(files)}: {error}") from None
     # Without a fleet there is no authority, so the signature only detects damage.
     out.write_bytes(sign_release(Authority.create("site").enrol("site"), 1, model.encode()))
 
-    click.echo(f"Learned from {counted(flows, 'flow')}, and wrote {out}")
+    devices = counted(len(list(baseline.devices())), "device")
+    click.echo(f"Learned from {counted(flows, 'flow')} of {devices}, and wrote {out}")
+    click.echo("The file names this site's addresses and servers, so keep it at the site.")
     if set_aside:
         total = counted(sum(suspect.flows for suspect in set_aside), "flow")
         click.echo(f"Set aside {total} that already look like an attack:")
-        for suspect in set_aside[:_SHOWN]:
-            click.echo(f"  {_describe(suspect)}")
-        if len(set_aside) > _SHOWN:
-            click.echo(f"  and {counted(len(set_aside) - _SHOWN, 'more host')}")
+        for suspect in set_aside:
+            click.echo(f"  {suspect}")
         click.echo("Check them. If a host is benign, learn again with --trust ADDRESS.")
 
 
@@ -87,17 +85,5 @@ def _read(files: tuple[str, ...]) -> "list[Batch]":
             if count > MAX_FLOWS:
                 raise InputError(f"{file}: learning takes {MAX_FLOWS:,} flows at most: give fewer")
         if batches:
-            runs.append(concatenate(batches))
+            runs.append(concatenate(batches, fill_missing=True))
     return runs
-
-
-def _describe(suspect: "Suspect") -> str:
-    def among(commonest: str, count: int) -> str:
-        return f"{commonest} (and {count - 1:,} more)" if count > 1 else commonest
-
-    first, last = (format_utc(ts, "%Y-%m-%d %H:%M") for ts in (suspect.first, suspect.last))
-    return (
-        f"{suspect.host}: {suspect.looks_like}, {suspect.flows:,} flows"
-        f" to {among(suspect.peer, suspect.peers)}"
-        f" on {among(suspect.service, suspect.services)}, {first} to {last} UTC"
-    )

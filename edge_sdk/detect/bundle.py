@@ -37,6 +37,10 @@ class Model(msgspec.Struct, frozen=True):
         graph: A full-int8 .tflite file.
         faithfulness_floor: A low quantile of faithfulness on the fleet's held-out alerts.
         novelty: With it, a row far from all benign traffic is referred, whatever its `p`.
+        generated: The classes that it knows from generated attacks alone. A device's baseline
+            mutes these, and no others, on the device's usual traffic.
+        baseline: The site's devices, in a bundle from `fedward learn`. It names addresses, so a
+            fleet's release never has one.
     """
 
     schema: Schema
@@ -45,6 +49,8 @@ class Model(msgspec.Struct, frozen=True):
     calibration: Calibration = Calibration()
     faithfulness_floor: float = 0.0
     novelty: Novelty | None = None
+    generated: tuple[str, ...] = ()
+    baseline: bytes = b""
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -15,14 +15,20 @@ from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import ACTIONS, PASS, REFER, Costs
 from edge_sdk.detect.novelty import Distance
 from edge_sdk.detect.scorer import TOP, Scorer
-from edge_sdk.errors import BundleError
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.behaviours import Standing
+from edge_sdk.devices.stored import decode_baseline, encode_baseline
+from edge_sdk.errors import BundleError, InputError
 from edge_sdk.features.context import FlowContext
+from edge_sdk.features.device_context import DeviceContext
 from edge_sdk.features.extract import Extractor, Features
-from edge_sdk.features.habits import Habits
+from edge_sdk.features.habits import Habits, decode_habits
 from edge_sdk.flows.layout import Batch
 from edge_sdk.trust.bundle_file import open_release
 
 MAX_BUNDLE_BYTES = 32 << 20
+
+_LEAST = np.iinfo(np.int8).min  # of the graph's outputs
 
 
 @dataclass(slots=True)
@@ -33,8 +39,8 @@ class Verdicts:
         p: The calibrated probability of an attack.
         classes: The likeliest class of attack where `p` is at least .5, else `benign`.
         actions: `benign`, `intrusion` or `refer`, by the cost rule.
-        novel: Whether the row is unlike all benign traffic. That turns `benign` into `refer`,
-            and changes nothing else.
+        novel: Whether the flow is new for its device or a standing finding, or a table's row
+            is unlike all benign ones. That turns `benign` into `refer`, and changes nothing else.
     """
 
     p: NDArray[np.float64]
@@ -70,7 +76,7 @@ class Explanation(Struct, frozen=True):
 class Detector:
     """Scores one stream of records. Any thread may call it.
 
-    It remembers each host's recent rows, so give it a stream's batches in order, and load
+    It learns what each device does, so give it a stream's batches in order, and load
     another detector for another stream.
     """
 
@@ -84,6 +90,7 @@ class Detector:
         benign, *attacks = model.classes
         self._classes = np.array([benign] * len(attacks) + attacks, object)
         self._class_starts = len(attacks) * (self.scorer.classify(every_output) > 0)
+        self._is_generated = np.isin(attacks, model.generated)
         usual = self._costs.decide(self.scorer.probabilities)
         self._actions, self._actions_if_novel = np.array(ACTIONS, object)[
             [usual, np.where(usual == PASS, REFER, usual)]
@@ -129,15 +136,24 @@ class Detector:
     @cached_property
     def _extractor(self) -> Extractor:
         # Built on demand: it takes megabytes, and a gateway's detectors share an ensemble's.
-        return Extractor(self.layout, self.scorer.model.schema.architecture)
+        model = self.scorer.model
+        return Extractor(self.layout, model.schema.architecture, baseline_in(model))
+
+    @property
+    def baseline(self) -> Baseline | None:
+        """The devices that `score` has seen. A detector of tables has none."""
+        context = self._extractor.context
+        return context.baseline if isinstance(context, DeviceContext) else None
 
     def habits(self) -> bytes:
-        """Which peers and services each host has used, to store across a restart.
+        """What it has learned of each device, to store across a restart.
 
         It holds addresses, so keep it at the site. A detector of tables has none: it is empty.
         """
         context = self._extractor.context
         with self._lock:
+            if isinstance(context, DeviceContext):
+                return encode_baseline(context.baseline)
             return context.habits.encode() if isinstance(context, FlowContext) else b""
 
     def restore_habits(self, stored: bytes) -> None:
@@ -147,9 +163,16 @@ class Detector:
             InputError: It is damaged or too new. The detector is left as it was.
         """
         context = self._extractor.context
-        if stored and isinstance(context, FlowContext):
-            with self._lock:
-                context.habits = Habits.decode(stored)
+        if not stored or not isinstance(context, DeviceContext | FlowContext):
+            return
+        loaded = decode_habits(stored)
+        with self._lock:
+            if isinstance(context, FlowContext):
+                context.habits = loaded if isinstance(loaded, Habits) else context.habits
+            elif isinstance(loaded, Habits):
+                context.baseline.expect(loaded.hosts())
+            else:
+                context.baseline = loaded
 
     def score(self, batch: Batch) -> Verdicts:
         """Score each row.
@@ -158,18 +181,25 @@ class Detector:
             InputError: The batch lacks a column of `layout`.
         """
         with self._lock:
-            features = self._extractor.extract(batch)
-        return self.judge(features)
+            verdicts = self.judge(features := self._extractor.extract(batch))
+            if features.assessment and self.baseline and verdicts.novel.any():
+                self.baseline.convict(features.assessment.slots[verdicts.actions == "intrusion"])
+        return verdicts
 
     def judge(self, features: Features) -> Verdicts:
         """Score rows whose features were extracted elsewhere, as when detectors share a stream."""
         outputs = self.scorer.outputs(features.cells)
         odds = outputs[:, 0].astype(np.intp)
-        if self._distance:
+        attacks = outputs[:, 1:].argmax(1)
+        if assessment := features.assessment:
+            is_finding = assessment.standing == Standing.FINDING
+            novel = is_finding | (assessment.standing == Standing.NEW)
+            odds[(assessment.familiar | is_finding) & self._is_generated.take(attacks)] = _LEAST
+        elif self._distance:
             novel = self._distance(features.cells) > self._novel_above
         else:
             novel = np.zeros(len(odds), bool)
-        classes = self._classes.take(self._class_starts.take(odds) + outputs[:, 1:].argmax(1))
+        classes = self._classes.take(self._class_starts.take(odds) + attacks)
         actions = self._actions.take(odds)
         if len(rows := novel.nonzero()[0]):
             actions[rows] = self._actions_if_novel.take(odds[rows])
@@ -185,3 +215,11 @@ class Detector:
             value = verdicts.features.value(row, encoding.column)
             top.append(Reason(name, value, encoding.usual, round(float(contributions[index]), 3)))
         return Explanation(top, round(faithfulness, 4))
+
+
+def baseline_in(model: Model) -> Baseline | None:
+    """A new copy of the baseline that a site's bundle holds."""
+    try:
+        return decode_baseline(model.baseline) if model.baseline else None
+    except InputError as error:
+        raise BundleError(str(error)) from None

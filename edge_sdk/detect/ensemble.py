@@ -6,17 +6,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.detect.detector import Detector, Explanation
+from edge_sdk.detect.detector import Detector, Explanation, Verdicts, baseline_in
 from edge_sdk.detect.scorer import likeliest_attack
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.behaviours import Standing
 from edge_sdk.errors import BundleError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.context import FlowContext
+from edge_sdk.features.device_context import DeviceContext
 from edge_sdk.features.extract import Extractor, Features
-from edge_sdk.flows.layout import FLOWS, Batch
+from edge_sdk.features.grid import Cells
+from edge_sdk.features.habits import Habits
+from edge_sdk.flows.batches import text_column
+from edge_sdk.flows.layout import BENIGN, FLOWS, FLOWS_1, Batch, Layout
 
 
 def check_reads_flows(detector: Detector) -> Detector:
-    if detector.layout != FLOWS:
+    if detector.layout.name != FLOWS.name:
         raise BundleError(
             f"this detector reads a table ({detector.layout.name}), not a sensor's flows:"
             " use it with `fedward score`"
@@ -25,20 +31,31 @@ def check_reads_flows(detector: Detector) -> Detector:
 
 
 class EnsembleScores:
-    """The detectors' combined scores for one batch. With no detector, `p` is 0."""
+    """The detectors' combined scores for one batch. With no detector, `p` is 0.
 
-    def __init__(self, detectors: Sequence[Detector], features: Features) -> None:
-        self.cells = features.cells
-        self._verdicts = [(detector, detector.judge(features)) for detector in detectors]
+    Attributes:
+        cells: The flows' cells in the current layout, whichever the detectors read.
+        assessment: The flows against their devices' baselines.
+    """
+
+    def __init__(self, features: Features, verdicts: Sequence[tuple[Detector, Verdicts]]) -> None:
+        assert features.assessment
+        self.cells, self.assessment, self._verdicts = features.cells, features.assessment, verdicts
         self.p: NDArray[np.float64] = np.zeros(len(self.cells))
-        self.novel = np.zeros(len(self.cells), bool)
-        for _, verdicts in self._verdicts:
-            self.p = np.maximum(self.p, verdicts.p)
-            self.novel |= verdicts.novel
+        standing = self.assessment.standing
+        self.novel = (standing == Standing.NEW) | (standing == Standing.FINDING)
+        for _, each in verdicts:
+            self.p = np.maximum(self.p, each.p)
+            self.novel |= each.novel
+
+    @property
+    def first_cells(self) -> Cells:
+        """The cells that the first detector read."""
+        return self._verdicts[0][1].features.cells if self._verdicts else self.cells
 
     def attacks(self, rows: NDArray[np.intp]) -> NDArray[Any]:
         """The likeliest class of attack for these rows, however unlikely an attack is."""
-        names = np.empty(len(rows), object)
+        names = text_column(BENIGN, len(rows))
         for detector, verdicts in reversed(self._verdicts):
             highest = verdicts.p[rows] == self.p[rows]
             classes = np.array(detector.scorer.model.classes, object)
@@ -55,25 +72,47 @@ class EnsembleScores:
 class Ensemble:
     """Extracts features once for all detectors. Call `score` from one thread.
 
+    Args:
+        baseline: By default, the one in a detector's bundle, or else an empty one.
+
     Attributes:
-        detectors: Any thread may replace it; the next batch goes to the new ones. All but the
-            first must be `compact`, whose cells are a prefix of every other architecture's.
+        detectors: Any thread may replace it; the next batch goes to the new ones. Of one layout,
+            all but the first must be `compact`, whose cells begin every other architecture's.
+        habits: What bundles of version 0.1 remember in place of the baseline.
     """
 
-    def __init__(self, detectors: Mapping[str, Detector]) -> None:
+    def __init__(self, detectors: Mapping[str, Detector], baseline: Baseline | None = None) -> None:
         self.detectors = detectors
-        self._architecture = Architecture()
-        self._extractor = Extractor(FLOWS)
+        self.baseline = baseline or self.bundled_baseline() or Baseline()
+        self.habits: Habits | None = None
+        self._extractors: dict[Layout, tuple[Architecture, Extractor]] = {}
 
     @property
-    def context(self) -> FlowContext:
-        assert isinstance(self._extractor.context, FlowContext)
-        return self._extractor.context
+    def reads_habits(self) -> bool:
+        return any(each.layout == FLOWS_1 for each in self.detectors.values())
+
+    def bundled_baseline(self) -> Baseline | None:
+        stored = (baseline_in(each.scorer.model) for each in self.detectors.values())
+        return next(filter(None, stored), None)
 
     def score(self, batch: Batch) -> EnsembleScores:
         detectors = list(self.detectors.values())
-        if detectors and detectors[0].scorer.model.schema.architecture != self._architecture:
-            self._architecture = detectors[0].scorer.model.schema.architecture
-            previous, self._extractor = self._extractor, Extractor(FLOWS, self._architecture)
-            self._extractor.continue_from(previous)
-        return EnsembleScores(detectors, self._extractor.extract(batch))
+        wanted = {FLOWS: Architecture()}
+        for detector in reversed(detectors):
+            wanted[detector.layout] = detector.scorer.model.schema.architecture
+        features = {
+            layout: self._extractor(layout, architecture).extract(batch)
+            for layout, architecture in wanted.items()
+        }
+        verdicts = [(each, each.judge(features[each.layout])) for each in detectors]
+        return EnsembleScores(features[FLOWS], verdicts)
+
+    def _extractor(self, layout: Layout, architecture: Architecture) -> Extractor:
+        if layout not in self._extractors or self._extractors[layout][0] != architecture:
+            self._extractors[layout] = architecture, Extractor(layout, architecture, self.baseline)
+        extractor = self._extractors[layout][1]
+        if isinstance(context := extractor.context, DeviceContext):
+            context.baseline = self.baseline
+        elif isinstance(context, FlowContext):
+            context.habits = self.habits = self.habits or context.habits
+        return extractor

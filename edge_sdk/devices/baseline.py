@@ -1,18 +1,22 @@
 """What each of a site's devices normally does, and how a flow stands against that."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.devices.absence import Absences
-from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks
+from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks, Scope
 from edge_sdk.devices.behaviours import UPKEEP, Behaviour, Naming, Novelty, Standing
 from edge_sdk.devices.catalogue import Catalogue
+from edge_sdk.devices.findings import Suspect
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice
 from edge_sdk.devices.measures import DAY, HOUR, MINUTE, FanCounters, Measurement
 from edge_sdk.devices.running import Floats, Slots
+from edge_sdk.errors import InputError
+from edge_sdk.flows.flow import stack_flows
 from edge_sdk.flows.layout import Batch
 
 LEARNING_S = DAY
@@ -84,12 +88,15 @@ class Baseline:
 
     def assess(self, batch: Batch) -> Assessment:
         """Judge the flows, and learn from those of devices in their learning period."""
-        catalogue, end = self.catalogue, batch["ts"] + batch["duration"]
+        catalogue, end = self.catalogue, np.fmax(batch["ts"] + np.fmax(batch["duration"], 0), 0)
         clock = self._advance(end)
-        slots = catalogue.file(batch, clock)
+        try:
+            slots = catalogue.file(batch, clock)
+        except OSError:
+            raise InputError("src_ip and dst_ip must hold IP addresses") from None
         table, times = catalogue.table.rows, catalogue.devices.times.rows
         devices = table["device"][slots]
-        measured = Measurement(batch, slots, table, clock < times["learned_at"][devices])
+        measured = Measurement(batch, end, slots, table, clock < times["learned_at"][devices])
         self._fans.make_room(len(times))
         measured.count_unlearned(self._fans, times["confirmed"][devices])
 
@@ -112,11 +119,26 @@ class Baseline:
         familiar = passing | (standing == Standing.KNOWN)
         return Assessment(slots, standing, familiar, changed, measured, events)
 
+    def learn_without_end(self) -> float:
+        """Learn from every flow until `end_learning`. Returns the period that it had."""
+        period_s, self.catalogue.period_s = self.catalogue.period_s, np.inf
+        self.catalogue.devices.times.rows["learned_at"] = np.inf
+        return period_s
+
     def end_learning(self, period_s: float = LEARNING_S) -> None:
         """Judge from now on. A device that came late still gets the rest of `period_s`."""
         self.catalogue.period_s, times = period_s, self.catalogue.devices.times.rows
         enough = self.clock - times["watched_from"] >= min(period_s, self.clock / 2)
         times["learned_at"] = np.where(enough, self.clock, times["watched_from"] + period_s)
+
+    def expect(self, first_seen: Mapping[str, float]) -> None:
+        """These addresses are no new devices, though what they do has yet to be learned."""
+        catalogue, table = self.catalogue, self.catalogue.devices
+        for address, ts in first_seen.items():
+            with suppress(OSError):  # it is no address
+                if catalogue.home.scope(address) is Scope.LOCAL and address not in table.by_address:
+                    device = table.add(address, ts, clock=self.clock, period=catalogue.period_s)
+                    table.times.rows["confirmed"][device.slot] = True
 
     def convict(self, slots: Slots) -> None:
         """These behaviours are intrusions, so time alone will not make them known."""
@@ -133,17 +155,17 @@ class Baseline:
             if not any(each.standing is Standing.FINDING for each in self.behaviours_of(device)):
                 self.findings.pop(device.key, None)
 
-    def add_finding(self, flows: Batch, looks_like: str) -> None:
+    def add_finding(self, suspect: Suspect) -> None:
         """These flows were learned, but look like an attack. Their devices each get a finding."""
-        catalogue = self.catalogue
-        slots = np.unique(catalogue.file(flows, np.full(len(flows["ts"]), self.clock)))
+        catalogue, clock = self.catalogue, np.full(len(suspect.examples), self.clock)
+        slots = np.unique(catalogue.file(stack_flows(suspect.examples), clock))
         table = catalogue.table.rows
         slots = slots[table["standing"][slots] == Standing.KNOWN]
         table["standing"][slots] = Standing.FINDING
         for slot in set(table["device"][slots].tolist()) - {catalogue.nobody.slot}:
             device = catalogue.devices.by_slot[slot]
             catalogue.profiles[device].repertoire = None
-            self.findings[device.key] = looks_like
+            self.findings[device.key] = suspect.looks_like
             self.unreported_findings.add(device.key)
 
     def devices(self) -> Iterator[KnownDevice]:

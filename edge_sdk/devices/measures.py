@@ -28,7 +28,7 @@ MEASURES = (
     # Of all the source's flows that have not been learned.
     *("new_contacts_minute", "new_contacts_hour", "new_flows_minute", "new_failed_share"),
     "unknown_sources_minute",  # flows to this target from sources that may be spoofed
-    "since_last_flow",  # of this behaviour
+    *("since_last_flow", "flows_total"),  # of this behaviour
 )
 _AT = {name: index for index, name in enumerate(MEASURES)}
 
@@ -101,6 +101,7 @@ class Measurement:
     def __init__(
         self,
         batch: Batch,
+        end: Floats,
         slots: Slots,
         table: NDArray[Any],
         learning: NDArray[np.bool_],
@@ -116,11 +117,12 @@ class Measurement:
         # A refused TCP connection has one bare reset for each attempt.
         refused = (answers <= sent) & (batch["dst_bytes"] <= 40 * answers)
         self.failed = (answers == 0) | refused
-        self._end = batch["ts"] + batch["duration"]
+        self._end = end
         self._amounts = np.array(
             [np.ones(len(slots)), batch["src_bytes"], batch["dst_bytes"], self.failed], np.float64
         )
-        self._request = self._amounts[1] / np.maximum(sent, 1)
+        np.fmax(self._amounts, 0, out=self._amounts)  # one NaN would spoil every later sum
+        self._request = self._amounts[1] / np.fmax(sent, 1)
         self._count_behaviours()
 
     def __getitem__(self, name: str) -> Floats:
@@ -161,7 +163,7 @@ class Measurement:
         if len(amounts) == len(self._amounts):
             # A long connection's bytes are logged at its end, but were spread over all of it.
             duration = self._batch["duration"][rows].take(by.order)
-            totals[:, 1:3] *= (spans / np.maximum(duration, spans))[:, None]
+            totals[:, 1:3] *= (spans / np.fmax(duration, spans))[:, None]
         for span, restart in enumerate(restarts):
             totals[span] = by.totals(totals[span], stored[:, span], restart)
         return by.unsort(totals), np.minimum(abs(end - before), DAY)
@@ -181,7 +183,7 @@ class Measurement:
             spreads = np.sqrt(np.abs([sums[1] / gaps - period**2, sums[3] / flows - mean_size**2]))
         spreads[0, gaps < 2] = spreads[1, flows < 2] = np.nan
         self.values[8:13, ordered] = gaps + 1, np.exp(period), *spreads.round(3), total
-        self.values[4:8, rows] = np.nan
+        self.values[4:8, rows], self.values[20, ordered] = np.nan, flows
         self._widen(by, self._windows[..., ordered], ordered)
 
         # A sweep of one Internet network is one behaviour, but many contacts.

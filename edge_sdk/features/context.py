@@ -137,7 +137,7 @@ class Windows:
     def __init__(self, layout: Layout, architecture: Architecture, width: int) -> None:
         self._host, self._steps = layout.host, architecture.steps(layout)
         # Only flows carry times.
-        self._seconds = architecture.seconds if layout == FLOWS else None
+        self._seconds = architecture.seconds if layout.name == FLOWS.name else None
         self._history = History(self._steps - 1)
         self._cells = self._history.add_columns(width, np.uint16, absent=ABSENT)
         self._times = (

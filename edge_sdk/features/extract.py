@@ -5,11 +5,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.devices.baseline import Assessment, Baseline
 from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.context import FlowContext, TableContext, Windows
-from edge_sdk.features.grid import Cells, number_cells, port_cells, text_cells
-from edge_sdk.flows.layout import FLOWS, Batch, Layout
+from edge_sdk.features.device_context import VOCABULARIES, DeviceContext, texts_of
+from edge_sdk.features.grid import MISSING, Cells, number_cells, port_cells, text_cells
+from edge_sdk.flows.layout import FLOWS, FLOWS_1, Batch, Layout
 
 
 class Column(NamedTuple):
@@ -23,6 +25,7 @@ class Features(NamedTuple):
     cells: Cells  # (rows, columns), and in a window the same columns again for each earlier row
     numbers: NDArray[np.float64]  # (number columns, rows), in their own units
     texts: list[NDArray[Any]]  # the columns after those, which hold names: ports, then texts
+    assessment: Assessment | None = None  # for canonical flows
 
     def value(self, row: int, column: int) -> float | str | None:
         """What a person would read in a `number` or `text` column."""
@@ -39,38 +42,59 @@ def readable(number: float) -> float | None:
 
 
 def columns_of(layout: Layout) -> list[Column]:
-    derived = FlowContext.names if layout == FLOWS else TableContext.names(layout)
+    derived, texts = TableContext.names(layout), layout.categories
+    if layout == FLOWS:
+        derived, texts = DeviceContext.names, (*texts, *VOCABULARIES)
+    elif layout == FLOWS_1:
+        derived = FlowContext.names
     return [
         *(Column(name, "number") for name in (*layout.numbers, *layout.ports, *derived)),
         *(Column(name, "port") for name in layout.ports),
-        *(Column(name, "text") for name in layout.categories),
+        *(Column(name, "text") for name in texts),
     ]
 
 
-class Extractor:
-    """Turns one stream's batches into features. It remembers context, so order matters."""
+def convert_cells(cells: Cells, source: Layout, target: Layout) -> Cells:
+    """One row's cells for another layout. The columns that `source` lacks are missing."""
+    had = {column: index for index, column in enumerate(columns_of(source))}
+    converted = np.full((len(cells), len(columns_of(target))), MISSING, np.uint16)
+    for index, column in enumerate(columns_of(target)):
+        if column in had:
+            converted[:, index] = cells[:, had[column]]
+    return converted
 
-    def __init__(self, layout: Layout, architecture: Architecture = Architecture()) -> None:
+
+class Extractor:
+    """Turns one stream's batches into features. It remembers context, so order matters.
+
+    Args:
+        baseline: What canonical flows are measured against. By default it starts empty.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        architecture: Architecture = Architecture(),
+        baseline: Baseline | None = None,
+    ) -> None:
         self._layout, self._architecture = layout, architecture
         self._given = (*layout.numbers, *layout.ports)
         self._columns = columns_of(layout)
         self._number_count = sum(column.kind == "number" for column in self._columns)
         self._needed = {*self._given, *layout.categories}
-        self.context: FlowContext | TableContext | None = None
-        if layout == FLOWS or layout.context:
-            self.context = FlowContext() if layout == FLOWS else TableContext(layout)
+        self.context: DeviceContext | FlowContext | TableContext | None = None
+        if layout in (FLOWS, FLOWS_1):
+            self.context = (
+                DeviceContext(baseline or Baseline()) if layout == FLOWS else FlowContext()
+            )
+        elif layout.context:
+            self.context = TableContext(layout)
+        if self.context:
             self._needed.update(self.context.columns)
         self._windows: Windows | None = None
         if architecture.steps(layout) > 1:
             self._windows = Windows(layout, architecture, len(self._columns))
             self._needed.update(self._windows.columns)
-
-    def continue_from(self, previous: "Extractor") -> None:
-        """Take over what another extractor remembers of the stream, as far as it fits."""
-        if previous._layout == self._layout:
-            self.context = previous.context
-            if previous._architecture == self._architecture:
-                self._windows = previous._windows
 
     def extract(self, batch: Batch) -> Features:
         try:
@@ -90,8 +114,9 @@ class Extractor:
                 numbers[index] = batch[name]
             except (TypeError, ValueError) as error:
                 raise InputError(f"column {name} must hold numbers: {error}") from None
+        assessment = None
         if self.context:
-            self.context.derive(batch, numbers[:given], numbers[given:])
+            assessment = self.context.derive(batch, numbers[:given], numbers[given:])
 
         cells = np.empty((numbers.shape[1], len(self._columns)), np.uint16)
         columns = cells.T
@@ -103,6 +128,8 @@ class Extractor:
         for name in self._layout.categories:
             columns[count + len(names)] = text_cells(texts := batch[name])
             names.append(texts)
+        if assessment:
+            names += texts_of(assessment, columns[count + len(names) :])
         if self._windows:
             cells = np.ascontiguousarray(self._windows.extend(batch, cells))
-        return Features(cells, numbers, names)
+        return Features(cells, numbers, names, assessment)

@@ -1,14 +1,20 @@
-"""Which peers and services each host has used, and since when: a long memory of bounded size."""
+"""Which peers and services each host has used, and since when.
+
+Only bundles of version 0.1 read these features. Later ones use the devices' baseline.
+"""
 
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import compress
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.stored import decode_baseline
 from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.features.arithmetic import Arithmetic, Column
 from edge_sdk.features.history import BLOCK
@@ -90,6 +96,10 @@ class Habits:
         habits.make_room()
         return habits
 
+    def hosts(self) -> dict[str, float]:
+        """When each host was first seen."""
+        return {k: self._first.item(n) for k, n in self._slots.items() if isinstance(k, str)}
+
     def has_room(self, flows: int) -> bool:
         """Whether `make_room` is sure to forget nothing after so many more flows."""
         return len(self._free) >= 3 * (BLOCK + flows)
@@ -108,3 +118,10 @@ class Habits:
         least = ~(worth > np.sort(worth)[len(worth) // 2])
         self._first[slots[least]] = np.nan
         self._free.extend(map(self._slots.pop, compress(keys, least.tolist())))
+
+
+def decode_habits(data: bytes) -> Habits | Baseline:
+    """Either version of what `Detector.habits` returns. Raises `InputError` if it is neither."""
+    with suppress(InputError):
+        return Habits.decode(data)
+    return decode_baseline(data)

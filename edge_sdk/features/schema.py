@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from edge_sdk.errors import InputError
 from edge_sdk.features import grid
 from edge_sdk.features.architecture import Architecture
+from edge_sdk.features.device_context import VOCABULARIES
 from edge_sdk.features.extract import Column, columns_of, readable
 from edge_sdk.features.grid import CELLS, MISSING, Cells
 from edge_sdk.flows.layout import Layout
@@ -17,7 +18,8 @@ BINS = 16
 MAX_CATEGORIES = 31
 
 # Sums carry no names, so a usual text can be shown only if it can be guessed.
-_GUESSES = {grid.text_cell(text): text for text in ("", "tcp", "udp", "icmp")}
+_WORDS = ("", "tcp", "udp", "icmp", *(word for words in VOCABULARIES.values() for word in words))
+_GUESSES = {grid.text_cell(text): text for text in _WORDS}
 
 Shares = NDArray[np.float64]
 """(2, bins): how benign rows and attack rows spread over a feature's bins. Each sums to 1."""

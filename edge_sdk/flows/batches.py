@@ -45,3 +45,9 @@ def concatenate(batches: Sequence[Batch], *, fill_missing: bool = False) -> Batc
 def in_time_order(batches: Sequence[Batch]) -> Batch:
     merged = concatenate(batches)
     return select(merged, merged["ts"].argsort(kind="stable"))
+
+
+def number_keys(keys: Iterator[object]) -> NDArray[np.intp]:
+    """A small number for each key, equal for equal keys."""
+    numbers: dict[object, int] = {}
+    return np.fromiter((numbers.setdefault(key, len(numbers)) for key in keys), np.intp)

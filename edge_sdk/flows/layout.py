@@ -38,8 +38,11 @@ FLOWS = Layout(
     name="flows",
     numbers=("duration", "src_packets", "dst_packets", "src_bytes", "dst_bytes"),
     categories=("proto",),
-    ports=("dst_port",),
     ordered=True,
     host="src_ip",
 )
-"""Canonical flows. They also carry `ts`, `dst_ip` and `src_port`, which are never features."""
+"""Canonical flows. Their times, addresses, names and ports are never features themselves: they
+are measured against the device's baseline, so that a detector works at any site."""
+
+FLOWS_1 = msgspec.structs.replace(FLOWS, ports=("dst_port",))
+"""Canonical flows as the bundles of version 0.1 read them: with the port, and with no baseline."""

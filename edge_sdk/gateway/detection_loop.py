@@ -1,15 +1,13 @@
 """Turns the inputs' flows into incidents. It waits for no disk, sink or network."""
 
 import time
-import zlib
 from collections.abc import Callable, Sequence
 
 from edge_sdk.detect.ensemble import Ensemble
-from edge_sdk.errors import InputError
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.habits import Habits
 from edge_sdk.flows import Batch
 from edge_sdk.flows.batches import chunks
+from edge_sdk.gateway.baseline_store import BaselineStore
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.inputs import FlowSource, SubmittedSource
 from edge_sdk.gateway.sample import Sample
@@ -19,7 +17,6 @@ from edge_sdk.service.health import Health
 
 _POLL_S = 0.2
 _TICK_S = 1.0
-_HABITS_S = 6 * 3600
 
 
 class DetectionLoop:
@@ -61,7 +58,7 @@ class DetectionLoop:
         )
         period_s = 3600 * settings.learning.hours
         self.sample = Sample(database, flows=limits.sample_flows, period_s=period_s)
-        self.stepped_at = self._ticked_at = self._habits_at = time.monotonic()
+        self.stepped_at = self._ticked_at = time.monotonic()
         self.inference_us = 0.0
         self._settings, self._ensemble, self._database = settings, ensemble, database
         self._health, self._context, self._publish, self._observe = (
@@ -70,14 +67,7 @@ class DetectionLoop:
             publish,
             observe,
         )
-        self._flows_in_habits = 0
-        try:
-            if stored := database.value("habits"):
-                ensemble.context.habits = Habits.decode(zlib.decompress(stored))
-        except (InputError, zlib.error) as error:
-            health.raise_alarm(
-                "damaged state", f"hosts' habits are learned again: {error}", of="habits"
-            )
+        self.baseline_store = BaselineStore(settings, ensemble, database, health)
 
     def step(self) -> float:
         """Take one batch from each source. Returns how long the next step may wait."""
@@ -100,7 +90,7 @@ class DetectionLoop:
             source.save_position(self._database)
         self._publish(self.triage.close_all())
         self.sample.tick(final=True)
-        self._store_habits()
+        self.baseline_store.tick(self.triage.counts.flows, final=True)
 
     def _process(self, source: FlowSource, batch: Batch | None) -> None:
         if not batch:
@@ -115,7 +105,7 @@ class DetectionLoop:
             reports += self.triage.take(part, scores)
             self.sample.add(part | {"action": self.triage.actions}, scores.cells)
             if self._observe:
-                self._observe(scores.cells)
+                self._observe(scores.first_cells)
         # Saved together, so that after a crash a log's incidents are neither lost nor repeated.
         with self._database.atomic:
             self._publish(reports)
@@ -129,13 +119,4 @@ class DetectionLoop:
         for source in self.sources:
             if source is not self.submitted or source.flows or len(self.sources) == 1:
                 source.check(60 * self._settings.silence_minutes)
-        if now - self._habits_at >= _HABITS_S:
-            self._habits_at = now
-            self._store_habits()
-
-    def _store_habits(self) -> None:
-        if self.triage.counts.flows > self._flows_in_habits:
-            self._flows_in_habits = self.triage.counts.flows
-            habits = zlib.compress(self._ensemble.context.habits.encode(), 1)
-            if self._database.has_flash_for(len(habits)):
-                self._database.put("state", "habits", habits)
+        self.baseline_store.tick(self.triage.counts.flows)

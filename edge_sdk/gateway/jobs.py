@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs
+from edge_sdk.devices.findings import Suspect
 from edge_sdk.protocol.tasks import Task
 
 
@@ -22,6 +23,7 @@ class SiteData(Struct, frozen=True):
     labelled: str
     fleet: Model | None
     trusted: list[str]
+    home_networks: list[str]
 
 
 class LearnJob(Struct, frozen=True, tag="learning"):
@@ -62,13 +64,13 @@ class JobResult(Struct, kw_only=True):
         error: For the site's operator. It may name files and hosts.
         refusal: What is wrong with the task itself, which the coordinator may be told.
         file_problems: Damage found in the labelled files.
-        set_aside: Sentences on traffic that was not learned as ordinary.
+        set_aside: Traffic that was not learned as ordinary.
     """
 
     error: str = ""
     refusal: str = ""
     file_problems: list[str] = []
-    set_aside: list[str] = []
+    set_aside: list[Suspect] = []
     model: bytes = b""
     flows: int = 0
     counts: bytes = b""  # int64

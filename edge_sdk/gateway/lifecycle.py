@@ -146,6 +146,7 @@ class Gateway:
             lambda: self._effective_settings.costs,
             database,
             self._detection.sample,
+            self._detection.baseline_store,
             self._review_queue,
             self._models,
             health,

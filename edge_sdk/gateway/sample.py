@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import DecodeError, Struct, msgpack
 
-from edge_sdk.features.extract import columns_of
+from edge_sdk.features.extract import columns_of, convert_cells
 from edge_sdk.features.grid import Cells
-from edge_sdk.flows.layout import FLOWS, Batch
+from edge_sdk.flows.layout import FLOWS, FLOWS_1, Batch, Layout
 from edge_sdk.gateway.database import GatewayDatabase
 
 RUNS = 24
@@ -27,9 +27,15 @@ _DTYPES: dict[str, Any] = {
     "action": np.uint8,
 }
 _WIDTH = len(columns_of(FLOWS))
-# Stored with the cells, so this spelling is part of the format whatever `Column` is called.
-_SPELLED = ", ".join(f"Column(name='{name}', kind='{kind}')" for name, kind in columns_of(FLOWS))
-_COLUMNS = zlib.crc32(f"[{_SPELLED}]".encode())
+
+
+def _checksum(layout: Layout) -> int:
+    """It is stored with the cells, so this spelling is part of the format."""
+    spelled = (f"Column(name='{name}', kind='{kind}')" for name, kind in columns_of(layout))
+    return zlib.crc32(f"[{', '.join(spelled)}]".encode())
+
+
+_COLUMNS, _COLUMNS_1 = _checksum(FLOWS), _checksum(FLOWS_1)
 
 
 class SampledRun(NamedTuple):
@@ -55,11 +61,14 @@ def pack_cells(cells: Cells) -> bytes:
 
 
 def unpack_cells(packed: bytes) -> Cells:
-    """Raises `ValueError` if they are damaged, or were made by another version's features."""
+    """Raises `ValueError` if they are damaged, or were made by a later version's features."""
     stored = msgpack.decode(packed, type=_Cells)
-    if stored.columns != _COLUMNS:
+    if stored.columns not in (_COLUMNS, _COLUMNS_1):
         raise ValueError("the features have changed")
-    return np.frombuffer(stored.by_column, "<u2").reshape(stored.width, -1).T.astype(np.uint16, "C")
+    cells = np.frombuffer(stored.by_column, "<u2").reshape(stored.width, -1).T
+    if stored.columns == _COLUMNS_1:
+        return convert_cells(cells, FLOWS_1, FLOWS)
+    return cells.astype(np.uint16, "C")
 
 
 def unpack_runs(packed: Iterable[bytes]) -> list[SampledRun]:

@@ -18,6 +18,8 @@ from msgspec.structs import replace
 from edge_sdk.detect import runtime
 from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import FedwardError, FleetError, ProtocolError
+from edge_sdk.flows import FLOWS
+from edge_sdk.gateway.baseline_store import BaselineStore
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.jobs import Job, JobResult, LearnJob, PersonaliseJob, SiteData, TaskJob
 from edge_sdk.gateway.model_store import ModelStore
@@ -50,12 +52,13 @@ class Trainer:
         costs: Callable[[], Costs],
         database: GatewayDatabase,
         sample: Sample,
+        baseline: BaselineStore,
         review_queue: ReviewQueue,
         models: ModelStore,
         health: Health,
     ) -> None:
         self._settings, self._costs = settings, costs
-        self._database, self._sample = database, sample
+        self._database, self._sample, self._baseline = database, sample, baseline
         self._review_queue, self._models, self._health = review_queue, models, health
         self.learner = Worker("learn", self.learn_if_due, health)
         self._job_lock = threading.Lock()
@@ -86,7 +89,8 @@ class Trainer:
         if watched_s < period_s or self._stopped:
             return pause_s
         answers = zlib.crc32(msgpack.encode(self._review_queue.answered_rows()))
-        has_own = "own" in self._models.numbers
+        own = self._models.model("own")
+        has_own = own is not None and own.schema.layout == FLOWS  # and not from version 0.1
         fresh = watched_s - self._database.value("learned at", 0) < _RELEARN_PERIODS * period_s
         current = has_own and fresh and answers == self._database.value("learned answers")
         # After a failure, only new rows are worth another try.
@@ -181,6 +185,7 @@ class Trainer:
             labelled=str(self._settings.learning.labelled or ""),
             fleet=self._models.model("fleet"),
             trusted=whole_hosts,
+            home_networks=list(self._models.ensemble.baseline.catalogue.home.networks),
         )
 
     def _run(self, job: Job) -> JobResult:
@@ -195,8 +200,9 @@ class Trainer:
         kind = str(job.__struct_config__.tag)
         for message in result.file_problems[:_MAX_NOTICES]:
             self._notify_once("labelled files", message)
-        for message in result.set_aside[:_MAX_NOTICES]:
-            self._notify_once("set aside", message)
+        self._baseline.suspects.extend(result.set_aside)
+        for suspect in result.set_aside[:_MAX_NOTICES]:
+            self._notify_once("set aside", f"not learned, as it looks like an attack: {suspect}")
         if result.error:
             self._health.raise_alarm(kind, f"{kind} failed: {result.error}")
             raise FleetError(f"its {kind} failed; the gateway's own log says why")

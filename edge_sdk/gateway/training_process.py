@@ -10,14 +10,16 @@ from typing import TypeVar
 
 import numpy as np
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from edge_sdk.detect import runtime
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import ALERT, PASS
+from edge_sdk.devices.baseline import Baseline
 from edge_sdk.errors import FedwardError, ProtocolError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, columns_of
-from edge_sdk.flows import BENIGN, FLOWS, Batch, Layout, read_labelled
+from edge_sdk.flows import BENIGN, FLOWS, Layout, read_labelled
 from edge_sdk.flows.batches import select, text_column
 from edge_sdk.gateway.database import connect
 from edge_sdk.gateway.jobs import Job, JobResult, LearnJob, PersonaliseJob, SiteData, TaskJob
@@ -25,12 +27,17 @@ from edge_sdk.gateway.sample import pack_cells, unpack_cells, unpack_runs
 from edge_sdk.gateway.state_folder import DATABASE, PRIVACY_MARK, SITE_PRIVACY_MARK
 from edge_sdk.learn.alone import learn
 from edge_sdk.learn.queries import Survey, read_query
-from edge_sdk.learn.screening import Suspect, screen
+from edge_sdk.learn.screening import screen
 from edge_sdk.learn.site import Site
-from edge_sdk.learn.unlabelled import MIN_FLOWS, TrainingRows, training_rows
+from edge_sdk.learn.unlabelled import (
+    MIN_FLOWS,
+    TrainingRows,
+    against_own_baseline,
+    generic_rows,
+    training_rows,
+)
 from edge_sdk.privacy.budget import RowBudget, SiteBudget
 from edge_sdk.storage import write_atomically
-from edge_sdk.synthetic.benign import benign_flows
 
 _MAX_PREPARED_BYTES = 4 << 20  # which the gateway holds between tasks
 
@@ -51,9 +58,12 @@ def learn_own(job: LearnJob, result: JobResult) -> None:
     ]
     width = len(columns_of(FLOWS))
     answered_rows = _joined(_from_answers(job.data, width), width)
-    learned = learn(runs, labelled=answered_rows, fleet=job.data.fleet, trusted=job.data.trusted)
-    result.model, result.flows = learned.model.encode(), learned.flows
-    result.set_aside = list(map(_describe, learned.set_aside))
+    data, baseline = job.data, Baseline(home_networks=job.data.home_networks)
+    model, result.flows, result.set_aside = learn(
+        runs, labelled=answered_rows, fleet=data.fleet, trusted=data.trusted, baseline=baseline
+    )
+    # The gateway's own baseline has seen every flow, and not just a sample.
+    result.model = replace(model, baseline=b"").encode()
 
 
 def personalise_release(job: PersonaliseJob, result: JobResult) -> None:
@@ -61,6 +71,8 @@ def personalise_release(job: PersonaliseJob, result: JobResult) -> None:
 
     release = job.data.fleet
     assert release
+    if release.schema.layout != FLOWS:
+        return  # it is from version 0.1, whose features the sample no longer holds
     architecture = release.schema.architecture
     width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
     # Answers cover only flagged flows. Without ordinary ones, all traffic would look suspect.
@@ -82,7 +94,7 @@ def answer(job: TaskJob, result: JobResult) -> None:
         architecture = schema.architecture
     elif not isinstance(query, Survey):
         architecture = Model.decode(job.task.model).schema.architecture
-    parts = _from_files(job.data, layout, architecture, result)
+    parts = _from_files(job.data, layout, architecture, result, private=job.epsilon is not None)
     generated = not parts
     width = len(columns_of(layout)) * architecture.steps(layout)
     if layout == FLOWS:
@@ -120,8 +132,14 @@ def _from_answers(data: SiteData, width: int) -> list[TrainingRows]:
 
 
 def _from_files(
-    data: SiteData, layout: Layout, architecture: Architecture, result: JobResult
+    data: SiteData,
+    layout: Layout,
+    architecture: Architecture,
+    result: JobResult,
+    *,
+    private: bool = False,
 ) -> list[TrainingRows]:
+    """With `private`, a flow is one row, since privacy is accounted per row."""
     parts = []
     for path in sorted(Path(data.labelled).rglob("[!.]*")) if data.labelled else ():
         try:
@@ -133,6 +151,8 @@ def _from_files(
                 )
                 cells = Extractor(layout, architecture).extract(batch).cells
                 parts.append(TrainingRows(cells, batch["label"]))
+                if layout == FLOWS and not private:
+                    parts.append(against_own_baseline(batch, architecture, data.home_networks))
         except (FedwardError, OSError) as error:
             result.file_problems.append(f"not learned from: {error}")
     return parts
@@ -153,16 +173,16 @@ def _from_sample(job: TaskJob, architecture: Architecture, result: JobResult) ->
         ):  # screening builds a model
             return []
         runs = [select(flows, kept) for flows, _, kept in sampled]
-        runs, suspects = screen(runs, fleet=job.data.fleet, trusted=job.data.trusted)
-        result.set_aside = list(map(_describe, suspects))
-        rows = training_rows(runs, architecture=architecture)
+        fleet, trusted, home = job.data.fleet, job.data.trusted, job.data.home_networks
+        runs, result.set_aside = screen(runs, fleet=fleet, trusted=trusted, home_networks=home)
+        rows = training_rows(runs, architecture=architecture, home_networks=home)
     elif architecture.steps(FLOWS) == 1:
         # Privacy is accounted per row, so a flow must be one row, the same in every round.
         # Replaying it among attacks would make it many. Attacks are added to synthetic traffic.
         own = [
             TrainingRows(cells[kept], text_column(BENIGN, kept.sum())) for _, cells, kept in sampled
         ]
-        synthetic = training_rows([_synthetic_traffic(job.seed)], seed=job.seed)
+        synthetic = generic_rows(job.seed)
         rows = _joined([*own, synthetic], synthetic.cells.shape[1])
     else:
         return []
@@ -170,18 +190,6 @@ def _from_sample(job: TaskJob, architecture: Architecture, result: JobResult) ->
     if len(packed := zlib.compress(packed, 1)) <= _MAX_PREPARED_BYTES:
         result.prepared = packed
     return [rows]
-
-
-def _synthetic_traffic(seed: int) -> Batch:
-    count = 4000
-    site = {
-        "ts": np.arange(count) * 60.0,
-        "src_ip": np.array([f"10.0.0.{n % 200}" for n in range(count)], object),
-        "dst_ip": text_column("10.0.1.1", count),
-        "proto": text_column("tcp", count),
-        "dst_port": np.full(count, 443),
-    }
-    return benign_flows(site, flows=10_000, seed=seed)
 
 
 @contextmanager
@@ -205,13 +213,6 @@ def _budget(
 def _joined(parts: list[TrainingRows], width: int) -> TrainingRows:
     none = TrainingRows(np.empty((0, width), np.uint16), text_column(BENIGN, 0))
     return TrainingRows(*map(np.concatenate, zip(none, *parts, strict=True)))
-
-
-def _describe(suspect: Suspect) -> str:
-    return (
-        f"{suspect.flows:,} flows from {suspect.host}, mostly to {suspect.peer} on"
-        f" {suspect.service}, look like an attack ({suspect.looks_like}) and were not learned"
-    )
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import Encoding, histograms
-from edge_sdk.flows.layout import Layout
+from edge_sdk.flows.layout import FLOWS, Layout
 from edge_sdk.learn.adversarial import Perturber, ranks_from
 from edge_sdk.learn.fedprox import PrivateSteps, train_locally
 from edge_sdk.learn.isolation import check_schema, outputs_one_by_one
@@ -118,7 +118,8 @@ class Site:
         cells, indexes = self._held_out if held else self._training
         rows = Rows(cells, label_indexes(self._names, query.classes)[indexes])
         if self.budget:
-            return rows.take(self.budget.spend(self._fingerprints, query.privacy_share))
+            share, features = query.privacy_share, 2 if query.layout == FLOWS else 1
+            return rows.take(self.budget.spend(self._fingerprints, share, features=features))
         return rows
 
     def _histograms(self, query: Query, counts: dict[str, Any]) -> Contribution:

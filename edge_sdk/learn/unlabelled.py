@@ -7,37 +7,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
+from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks, Scope
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.behaviours import Naming, Standing
+from edge_sdk.devices.services import SERVICE_KINDS
 from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
-from edge_sdk.features.context import FlowContext
 from edge_sdk.features.encoder import Encoder
-from edge_sdk.features.extract import Extractor
+from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.habits import WEEK
 from edge_sdk.features.schema import agree_schema, histograms
-from edge_sdk.flows.batches import chunks, in_time_order, select, text_column
+from edge_sdk.flows.batches import chunks, concatenate, number_keys, select, text_column
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
 from edge_sdk.learn.fedprox import train_centrally
 from edge_sdk.learn.rows import OTHER, Rows, label_indexes
 from edge_sdk.models.export import export_graph
 from edge_sdk.models.networks import network_for
-from edge_sdk.synthetic.attacks import ATTACKS, attack_flows
-from edge_sdk.synthetic.benign import benign_flows, failed_connections
+from edge_sdk.synthetic import site
+from edge_sdk.synthetic.scenarios import LEARNED, UNLEARNED, Scenario
+from edge_sdk.synthetic.staging import stage
 
-CLASSES = (BENIGN, *ATTACKS, OTHER)
+GENERATED = tuple(dict.fromkeys(each.label for each in LEARNED if each.label != BENIGN))
+"""The classes of generated attacks."""
+
+CLASSES = (BENIGN, *GENERATED, OTHER)
 """A fleet's classes, unless it chooses its own."""
 
 MIN_FLOWS = 10
 
-# The traffic is replayed several times, each time with different generated flows.
-_REPLAYS = 6
-_REPLAY_FLOWS = 30_000
-_ATTACK_FLOWS, _BENIGN_FLOWS = 8_000, 2_000  # per replay
-_KEEP_EVERY = 2  # generated flows: samples of many episodes teach more than a few whole ones
-_OWN_FLOWS = 2_000  # kept per replay; as many again from the traffic as it came
-_GAP_S = 3600.0  # seconds between two copies of a short capture
+_MOST_FLOWS = 120_000  # of a larger site, some devices are left out
+_EPISODE_ROWS = 10  # samples of many episodes teach more than a few whole ones
+_OWN_ROWS = 2_500  # from each replay of ordinary traffic
+_LEARNED_SHARES = (0.15, 0.5)  # of the flows, after which a replay's baseline begins to judge
+_REGULAR = 0.7  # the standard deviation of the logarithm of the time between calls
+_ALWAYS_REGULAR = [SERVICE_KINDS.index(kind) for kind in ("names", "time", "ping")]
+_NAME_COLUMNS = ("dst_name", "named_by", "query")
 
-_SCHEDULE = ((900, 3e-3), (400, 1e-3), (200, 2e-4))  # steps, and their rate
+_SCHEDULE = ((1200, 3e-3), (500, 1e-3), (300, 2e-4))  # steps, and their rate
 
 
 class TrainingRows(NamedTuple):
@@ -48,9 +54,15 @@ class TrainingRows(NamedTuple):
 
 
 def training_rows(
-    runs: Sequence[Batch], *, seed: int = 0, architecture: Architecture = Architecture()
+    runs: Sequence[Batch],
+    *,
+    seed: int = 0,
+    architecture: Architecture = Architecture(),
+    home_networks: Sequence[str] = PRIVATE_NETWORKS,
 ) -> TrainingRows:
-    """About 50,000 rows, in time order, that take the site's flows as benign.
+    """About 50,000 rows that take the site's flows as benign, among generated attacks.
+
+    The rows of one episode lie together, so that holding out the last rows leaks none.
 
     Args:
         runs: Stretches of canonical flows, each unbroken and in the order that it came. Labels
@@ -61,20 +73,48 @@ def training_rows(
     """
     require_enough_flows(runs)
     rng = np.random.default_rng(seed)
-    runs = [run for run in runs if len(run["ts"])]
-    cells = np.vstack([cells_of(run, architecture) for run in runs])
-    chosen = _favour_rare(runs, _REPLAYS * _OWN_FLOWS, rng)
-    times = np.concatenate([run["ts"] for run in runs])
-    parts = [(times[chosen], cells[chosen], text_column(BENIGN, len(chosen)))]
+    own = _some_devices(one_stream(runs), rng)
+    replay = _Replay(architecture, [*home_networks, site.NETWORK], rng)
+    generic = site.generic_site(rng)
+    generic["ts"] += own["ts"].max()
+    for share in _LEARNED_SHARES:
+        replay.ordinary(own, share)
+    if any(own["dst_name"]):
+        replay.ordinary(
+            {n: c for n, c in own.items() if n not in _NAME_COLUMNS}, _LEARNED_SHARES[0]
+        )
+    everything = one_stream([own, generic])
+    replay.scenarios(LEARNED, everything)
+    replay.scenarios(UNLEARNED, everything)
+    return replay.rows()
 
-    whole = in_time_order(runs)
-    length = min(len(times), _REPLAY_FLOWS)
-    for replay, start in enumerate(np.linspace(0, len(times) - length, _REPLAYS).astype(int)):
-        stretch = select(whole, slice(start, start + length))
-        parts.append(_replay(stretch, architecture, rng, settled=replay % 2 == 1))
-    times, cells, labels = map(np.concatenate, zip(*parts, strict=True))
-    order = times.argsort(kind="stable")
-    return TrainingRows(cells[order], labels[order])
+
+def generic_rows(
+    seed: int, scenarios: Sequence[Sequence[Scenario]] = (LEARNED, UNLEARNED)
+) -> TrainingRows:
+    """As `training_rows`, but from generic devices alone, so that they tell nothing of a site."""
+    rng = np.random.default_rng(seed)
+    replay = _Replay(Architecture(), PRIVATE_NETWORKS, rng)
+    generic = one_stream([site.generic_site(rng)])
+    for each in scenarios:
+        replay.scenarios(each, generic)
+    return replay.rows()
+
+
+def against_own_baseline(
+    labelled: Batch, architecture: Architecture, home_networks: Sequence[str]
+) -> TrainingRows:
+    """Labelled flows as a gateway would see them after learning the benign ones.
+
+    A short file is otherwise seen only as by a gateway on its first day.
+    """
+    baseline = Baseline(home_networks=home_networks, period_s=np.inf)
+    for chunk in chunks(select(labelled, labelled["label"] == BENIGN)):
+        baseline.assess(chunk)
+    baseline.end_learning()
+    extractor = Extractor(FLOWS, architecture, baseline)
+    cells = [extractor.extract(chunk).cells for chunk in chunks(labelled)]
+    return TrainingRows(np.vstack(cells), labelled["label"])
 
 
 def require_enough_flows(runs: Sequence[Batch]) -> None:
@@ -82,63 +122,133 @@ def require_enough_flows(runs: Sequence[Batch]) -> None:
         raise InputError(f"learning needs at least {MIN_FLOWS} ordinary flows, got {count}")
 
 
-def cells_of(
-    run: Batch, architecture: Architecture = Architecture(), *, settled: bool = False
-) -> Cells:
-    """The cells that a newly started detector would see.
-
-    Args:
-        settled: Make it a detector to which every peer and service is long familiar.
-    """
-    extractor = Extractor(FLOWS, architecture)
-    if settled:
-        earlier = Extractor(FLOWS)
-        for chunk in chunks(run | {"ts": run["ts"] - WEEK}):
-            earlier.extract(chunk)
-        assert isinstance(extractor.context, FlowContext)
-        assert isinstance(earlier.context, FlowContext)
-        extractor.context.habits = earlier.context.habits
-    return np.vstack([extractor.extract(chunk).cells for chunk in chunks(run)])
-
-
-def _replay(
-    stretch: Batch, architecture: Architecture, rng: np.random.Generator, *, settled: bool
-) -> tuple[NDArray[np.float64], Cells, NDArray[Any]]:
-    """Replay a stretch among generated flows. Returns some rows' times, cells and labels.
-
-    A `settled` replay teaches that an attack is still one when it has run from the start.
-    """
-    # A short capture is repeated under other hosts' names, or attacks would overlap.
-    count, start = len(stretch["ts"]), stretch["ts"][0]
-    period = stretch["ts"][-1] - start + _GAP_S
-    copy, row = np.divmod(np.arange(count * (_REPLAY_FLOWS // count)), count)
-    own = select(stretch, row)
-    own["ts"] = own["ts"] + copy * period
-    own["src_ip"] = own["src_ip"] + np.array([f"/{n}" for n in range(copy[-1] + 1)], object)[copy]
-    own["label"] = text_column(BENIGN, len(row))
-    own["kept"] = np.bincount(_favour_rare([own], _OWN_FLOWS, rng), minlength=len(row))
-
-    seed = int(rng.integers(2**32))
-    generated = (
-        attack_flows(own, flows=_ATTACK_FLOWS, seed=seed),
-        benign_flows(own, flows=_BENIGN_FLOWS, seed=seed + 1),
-        failed_connections(own, rng),
+def one_stream(runs: Sequence[Batch]) -> Batch:
+    """The runs by their start, as one batch that has a `dst_name`."""
+    runs = sorted((run for run in runs if len(run["ts"])), key=lambda run: np.median(run["ts"]))
+    blanks = [{"row": np.arange(n := len(r["ts"])), "dst_name": text_column("", n)} for r in runs]
+    texts = {name for run in runs for name, column in run.items() if column.dtype == object}
+    kept = texts | set.intersection(*map(set, runs))
+    return concatenate(
+        [b | {n: c for n, c in r.items() if n in kept} for b, r in zip(blanks, runs, strict=True)],
+        fill_missing=True,
     )
-    thinned = (g | {"kept": rng.integers(_KEEP_EVERY, size=len(g["ts"])) == 0} for g in generated)
-    played = in_time_order([own, *thinned])
-    kept = np.arange(len(played["ts"])).repeat(played["kept"])
-    cells = cells_of(played, architecture, settled=settled)[kept]
-    return start + (played["ts"][kept] - start) % period, cells, played["label"][kept]
 
 
-def _favour_rare(runs: Sequence[Batch], count: int, rng: np.random.Generator) -> NDArray[np.intp]:
-    """Sample rows so that a service used once a day is represented beside one used every second."""
-    ports = np.concatenate([run["dst_port"] for run in runs])
-    _, service, flows = np.unique(ports, return_inverse=True, return_counts=True)
-    weights = np.maximum(flows[service], len(ports) / 1000) ** -0.5
-    # Evenly spaced draws, so that no row is left out by chance.
-    marks = (np.arange(count) + rng.random()) / count * weights.sum()
-    return np.asarray(weights.cumsum().searchsorted(marks)).clip(max=len(ports) - 1)
+def _some_devices(flows: Batch, rng: np.random.Generator) -> Batch:
+    """Whole histories of some hosts teach more than fragments of all."""
+    if len(flows["ts"]) <= _MOST_FLOWS:
+        return flows
+    hosts = number_keys(iter(flows["src_ip"]))
+    counts = np.bincount(hosts)
+    order = rng.permutation(len(counts))
+    before = counts.clip(max=_MOST_FLOWS // 4)[order].cumsum()
+    (rows,) = np.isin(hosts, order[before <= _MOST_FLOWS]).nonzero()
+    return select(flows, rows[_ranks(hosts[rows]) < _MOST_FLOWS // 4])
+
+
+def _ranks(groups: NDArray[Any], keys: NDArray[Any] | None = None) -> NDArray[np.intp]:
+    """Each row's place within its group: by `keys`, or else in order."""
+    order = groups.argsort(kind="stable") if keys is None else np.lexsort((keys, groups))
+    ranks = np.empty(len(order), np.intp)
+    ranks[order] = np.arange(len(order)) - groups[order].searchsorted(groups[order])
+    return ranks
+
+
+class _Replay:
+    """Plays flows through a new baseline, as a gateway would see them, and keeps some rows."""
+
+    def __init__(
+        self, architecture: Architecture, home_networks: Sequence[str], rng: np.random.Generator
+    ) -> None:
+        self._architecture, self._home_networks, self._rng = architecture, home_networks, rng
+        self._parts: list[tuple[NDArray[np.float64], Cells, NDArray[Any]]] = []
+
+    def rows(self) -> TrainingRows:
+        places, cells, labels = map(np.concatenate, zip(*self._parts, strict=True))
+        order = places.argsort(kind="stable")
+        return TrainingRows(cells[order], labels[order])
+
+    def ordinary(self, flows: Batch, learned_share: float) -> None:
+        """The later flows show what is new in the site's own traffic, and yet harmless."""
+        cut = max(round(learned_share * len(flows["ts"])), 1)
+        extractor, baseline = self._learn(select(flows, slice(cut)))
+        baseline.end_learning()
+        if cut < len(flows["ts"]):
+            self._keep_ordinary(self._play(extractor, select(flows, slice(cut, None))))
+
+    def scenarios(self, scenarios: Sequence[Scenario], ordinary: Batch) -> None:
+        newcomers = scenarios is UNLEARNED
+        extractor, baseline = self._learn(select(ordinary, slice(0)) if newcomers else ordinary)
+        if not newcomers:
+            baseline.end_learning()
+        home, scopes = HomeNetworks(self._home_networks), {}
+        for address in {*ordinary["src_ip"], *ordinary["dst_ip"]}:
+            scopes[address] = home.scope(address)
+        src, dst = (np.array([*map(scopes.get, ordinary[n])]) for n in ("src_ip", "dst_ip"))
+        opened = (src == Scope.LOCAL) & (dst != Scope.GROUP)
+        own = select(ordinary | {"is_local": dst == Scope.LOCAL}, opened)
+
+        staged = stage(scenarios, own, self._rng, newcomers=newcomers)
+        played = self._play(extractor, staged)
+        labels = np.array([each.label for each in scenarios], object)[staged["scenario"]]
+        kept = (labels == BENIGN) | ~(
+            played["familiar"] | (_is_like_a_move(played) & (labels == "beacon"))
+        )
+        for index, scenario in enumerate(scenarios):
+            for name, least, most in scenario.bounds:
+                within = ~((played[name] < least) | (played[name] > most))
+                if least > 0:
+                    within &= ~np.isnan(played[name])
+                kept &= within | (staged["scenario"] != index)
+        (rows,) = kept.nonzero()
+        episodes = staged["episode"][rows]
+        # An episode's first telling flows decide how soon it is caught, so they are favoured.
+        keys = np.log1p(_ranks(episodes)) + self._rng.normal(0, 2, len(rows))
+        rows = rows[_ranks(episodes, keys) < _EPISODE_ROWS]
+        places = staged["episode"][rows] / (staged["episode"].max() + 1)
+        self._parts.append((places, played["cells"][rows], labels[rows]))
+
+    def _learn(self, flows: Batch) -> tuple[Extractor, Baseline]:
+        baseline = Baseline(home_networks=self._home_networks, period_s=np.inf)
+        baseline.new_for_s = np.inf  # or one episode would become part of the next one's baseline
+        extractor = Extractor(FLOWS, self._architecture, baseline)
+        if len(flows["ts"]):
+            self._keep_ordinary(self._play(extractor, flows))
+        return extractor, baseline
+
+    def _play(self, extractor: Extractor, flows: Batch) -> Batch:
+        names, parts = [column.name for column in columns_of(FLOWS)], []
+        for chunk in chunks(flows):
+            cells, numbers, _, assessment = extractor.extract(chunk)
+            assert assessment
+            parts.append(
+                dict(zip(names, numbers.astype(np.float32), strict=False))
+                | {"cells": cells, "familiar": assessment.familiar, "slot": assessment.slots}
+                | {"standing": assessment.standing}
+                | {name: assessment.measured.rows[name] for name in ("naming", "kind", "direction")}
+            )
+        return concatenate(parts)
+
+    def _keep_ordinary(self, played: Batch) -> None:
+        """A behaviour seen once a day is kept beside one seen every second."""
+        groups = played["slot"] * len(Standing) + played["standing"]
+        luck = self._rng.random(len(groups))
+        ranks = _ranks(groups, luck)
+        rows = np.sort((ranks + luck).argsort()[:_OWN_ROWS])
+        # A harmless new server that is called regularly cannot be told from a beacon, and must
+        # not teach that beacons are harmless.
+        is_new = np.isin(played["standing"], (Standing.NEW, Standing.ROAMING))
+        regular = (played["irregularity"] < _REGULAR) & (played["direction"] == Scope.INTERNET)
+        ambiguous = is_new & regular & ~_is_like_a_move(played)
+        ambiguous &= ~np.isin(played["kind"], _ALWAYS_REGULAR)
+        rows = rows[~(ambiguous | (is_new & (ranks >= 3 * _EPISODE_ROWS)))[rows]]
+        labels = text_column(BENIGN, len(rows))
+        self._parts.append((rows / len(groups), played["cells"][rows], labels))
+
+
+def _is_like_a_move(played: Batch) -> NDArray[np.bool_]:
+    """Without names, calls with a service's usual sizes are that service at a new address."""
+    return np.asarray((played["size_mismatch"] == 0) & (played["naming"] == Naming.NOT_NEEDED))
 
 
 def fit(labelled: TrainingRows, *, seed: int) -> Model:
@@ -149,4 +259,4 @@ def fit(labelled: TrainingRows, *, seed: int) -> Model:
     schema = agree_schema(FLOWS, histograms(rows.cells[~attack]), histograms(rows.cells[attack]))
     network = network_for(schema, len(classes))
     weights = train_centrally(network, Encoder(schema), rows, len(classes), _SCHEDULE, seed=seed)
-    return Model(schema, classes, export_graph(network, weights))
+    return Model(schema, classes, export_graph(network, weights), generated=GENERATED)

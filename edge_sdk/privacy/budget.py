@@ -17,6 +17,7 @@ MAX_ROWS = 2_000_000
 """Rows whose spending is remembered. Past that, the oldest that are no longer held go first."""
 
 _VERSION = 1
+_NEWEST_FEATURES = 2  # the version of the rows' record is that of the features last charged
 _TOO_NEW = "the record of privacy spending is from a newer fedward"
 _EXHAUSTED = -1.0  # an arrival so early that the whole allowance has been spent since
 
@@ -55,31 +56,41 @@ class RowBudget:
             "SELECT count(*), count(arrival), coalesce(max(arrival), 0) FROM privacy_rows"
         ).fetchone()
         match execute("SELECT * FROM privacy_pools").fetchall():
-            case [(int(version), *_)] if version > _VERSION:
+            case [(int(version), *_)] if version > _NEWEST_FEATURES:
                 raise InputError(_TOO_NEW)
-            case [(_, before, float(total), counted, pending)] if (
+            case [(version, before, float(total), counted, pending)] if (
                 counted == known == dated and isinstance(latest, int | float) and latest <= total
             ):
                 lost = lost or bool(pending)
             case _:
-                before, total, lost = epsilon, 0.0, lost or existed
+                version, before, total, lost = _VERSION, epsilon, 0.0, lost or existed
         # Shares of one epsilon mean nothing under another.
         if lost or before != epsilon:
             execute("UPDATE privacy_rows SET arrival = ?", [_EXHAUSTED])
         execute("DELETE FROM privacy_pools")
-        state = _VERSION, epsilon, total, known, lost
+        state = version, epsilon, total, known, lost
         execute("INSERT INTO privacy_pools VALUES (?, ?, ?, ?, ?)", state)
 
-    def spend(self, fingerprints: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:
-        """Charge a share of the allowance, and commit. Returns which rows could pay it."""
+    def spend(
+        self, fingerprints: NDArray[np.uint64], share: float, *, features: int = 1
+    ) -> NDArray[np.bool_]:
+        """Charge a share of the allowance, and commit. Returns which rows could pay it.
+
+        Args:
+            features: The version of the cells. When it changes, a flow that has been charged
+                gets another fingerprint, so unknown rows count as having been there longest.
+        """
         rows, database = fingerprints.view(np.int64), self._database
         with _transaction(database):
-            total, lost = database.execute("SELECT total, lost FROM privacy_pools").fetchone()
+            state = database.execute("SELECT version, total, lost FROM privacy_pools")
+            version, total, lost = state.fetchone()
             known = np.fromiter(
                 database.execute("SELECT * FROM privacy_rows ORDER BY row"), "i8,f8"
             )
             is_known = np.isin(rows, known["f0"])
             arrival = _EXHAUSTED if lost else total
+            if features != version:
+                arrival = float(known["f1"].min(initial=arrival))
             arrivals = np.full(len(rows), arrival)
             arrivals[is_known] = known["f1"][known["f0"].searchsorted(rows[is_known])]
             database.executemany(
@@ -90,9 +101,9 @@ class RowBudget:
                 gone = np.sort(known[~np.isin(known["f0"], rows)], order="f1")["f0"][:excess]
                 database.executemany("DELETE FROM privacy_rows WHERE row = ?", zip(gone.tolist()))
             database.execute(
-                "UPDATE privacy_pools"
-                " SET total = ?, lost = 0, known = (SELECT count(*) FROM privacy_rows)",
-                [total + share],
+                "UPDATE privacy_pools SET version = ?, total = ?, lost = 0,"
+                " known = (SELECT count(*) FROM privacy_rows)",
+                [features, total + share],
             )
         spent = OBSERVED_SHARE + total + share - arrivals
         can_pay: NDArray[np.bool_] = spent <= 1 + 1e-9

@@ -21,7 +21,7 @@ _BANNER_GRAB = _SYN_PROBE._replace(
 _UDP_PROBE = Exchange("udp", (1, 200), (20, 500), (1, 2.4), (0.1, 2), answered=(-0.1, 0.15))
 _PING = Exchange("icmp", (56, 56), (56, 56), (1, 3), (0.2, 1), answered=(-0.1, 0.5))
 _BARE_PING = _PING._replace(sent=(1, 32), answered=(0, 0))
-_SCANS = (
+SCANS = (
     Tactic(_SYN_PROBE, (1e-4, 2), _TCP_SERVICES, any_port=0.3, targets=SWEEP),
     Tactic(_CONNECT_PROBE, (1e-3, 10), _TCP_SERVICES, any_port=0.3, targets=SWEEP),
     Tactic(_BANNER_GRAB, (1e-2, 5), _TCP_SERVICES, any_port=0.1, targets=SWEEP),
@@ -40,7 +40,7 @@ _REQUEST_FLOOD = Exchange(
     "tcp", (60, 900), (100, 2e4), (1, 5), answered=(0.4, 1.4), tries=(1, 4), variation=(0, 0.2)
 )
 _SLOW_REQUESTS = Exchange("tcp", (5, 60), turns=(5, 60), pause=(5, 20), variation=(0, 0.3))
-_FLOODS = (
+FLOODS = (
     Tactic(_SYN_FLOOD, (1e-6, 1e-2), _TCP_SERVICES, any_port=0.2, inside=0.5),
     Tactic(_SYN_FLOOD, (1e-6, 1e-2), _WEB, any_port=0.3, inside=0.5, spoofed=True),
     Tactic(_UDP_FLOOD, (1e-6, 1e-2), _UDP_SERVICES, any_port=0.5, inside=0.5),
@@ -56,7 +56,7 @@ _LOGIN = Exchange(
 )
 _ENCRYPTED_LOGIN = _LOGIN._replace(sent=(120, 500), received=(150, 700), turns=(5, 14))
 _WEB_LOGIN = _LOGIN._replace(sent=(150, 900), received=(200, 6000), turns=(1, 3))
-_BRUTE_FORCE = (
+BRUTE_FORCE = (
     Tactic(_LOGIN, (0.05, 15), LOGINS, any_port=0.05, inside=0.6, targets=(1, 1, 4, 30)),
     Tactic(_ENCRYPTED_LOGIN, (0.1, 20), (22, 22, 2222, 3389, 8883), inside=0.6, targets=(1, 8)),
     Tactic(_WEB_LOGIN, (0.05, 3), _WEB, inside=0.6),
@@ -71,8 +71,9 @@ _DEAD_SERVER = Exchange("tcp", answered=(0, 0), refused=(-3, 2), tries=(1, 7), v
 _FAILING_SERVER = _CHECK_IN._replace(answered=(0.05, 0.7), refused=(-1, 1), variation=(0, 0.5))
 _UDP_CHECK_IN = Exchange("udp", (4, 400), (4, 400), (1, 3), (0.5, 5), (-2, 3), variation=(0, 0.1))
 _SERVERS = (1, 1, 1, 2, 3, 6)  # malware often carries a list of servers to fall back on
-_CONTROL = (*_WEB, 23, 1080, 1337, 4444, 6667, 9001)
-_BEACONS = (
+CONTROL = (23, 1080, 1337, 4444, 6667, 9001)
+_CONTROL = (*_WEB, *CONTROL)
+BEACONS = (
     Tactic(_CHECK_IN, (2, 3600), _CONTROL, any_port=0.5, targets=_SERVERS),
     Tactic(_TLS_CHECK_IN, (2, 3600), (443, 8443), any_port=0.4, targets=_SERVERS),
     Tactic(_HELD_OPEN, (30, 3600), _CONTROL, any_port=0.6),
@@ -88,7 +89,7 @@ _DNS_TUNNEL = Exchange("udp", (110, 260), (120, 400), (1, 40), (0.01, 1), variat
 _ICMP_TUNNEL = Exchange(
     "icmp", (400, 1400), (8, 1400), (20, 5000), (0.005, 1), (0, 3), variation=(0, 0.3)
 )
-_EXFILTRATION = (
+EXFILTRATION = (
     Tactic(_UPLOAD, (5, 900), (*_WEB, 21, 22, 25, 445), any_port=0.3),
     Tactic(_CHUNKS, (0.5, 300), _WEB, any_port=0.3, targets=(1, 1, 3)),
     Tactic(_DNS_TUNNEL, (0.02, 10), (53,), inside=0.5),
@@ -96,14 +97,14 @@ _EXFILTRATION = (
 )
 
 _FAMILIES = {
-    "scan": Family(0.30, 40, _SCANS),
-    "flood": Family(0.24, 50, _FLOODS),
-    "brute force": Family(0.14, 25, _BRUTE_FORCE),
-    "beacon": Family(0.24, 20, _BEACONS),
-    "exfiltration": Family(0.08, 10, _EXFILTRATION),
+    "scan": Family(0.30, 40, SCANS),
+    "flood": Family(0.24, 50, FLOODS),
+    "brute force": Family(0.14, 25, BRUTE_FORCE),
+    "beacon": Family(0.24, 20, BEACONS),
+    "exfiltration": Family(0.08, 10, EXFILTRATION),
 }
 ATTACKS = tuple(_FAMILIES)
-"""The labels of generated flows."""
+"""The labels of `attack_flows`."""
 
 # Some episodes use a port that their host really uses, or a detector would trust every such port.
 _FAMILIAR_PORT_SHARE = 0.4

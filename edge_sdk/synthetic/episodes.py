@@ -278,7 +278,7 @@ def _generate(
     inside = episodes.uniform((0, 1)) < tactic.inside
     could_reuse_port = (site.protos[rows] == tactic.exchange.proto) & (not tactic.port_scan)
     familiar = episodes.each(could_reuse_port & (rng.random(len(rows)) < own_port_share))
-    ports = np.where(familiar, episodes.each(site.ports[rows]), _ports(tactic, episodes, rng))
+    ports = np.where(familiar, episodes.each(site.ports[rows]), ports_of(tactic, episodes, rng))
     return exchanges(tactic.exchange, episodes, rng, dst_port=ports, ipv6=ipv6) | {
         "ts": (site.ts[0] + elapsed).round(6).clip(site.ts[0], site.ts[-1]),
         "src_ip": sources,
@@ -286,7 +286,7 @@ def _generate(
     }
 
 
-def _ports(tactic: Tactic, episodes: Episodes, rng: np.random.Generator) -> NDArray[Any]:
+def ports_of(tactic: Tactic, episodes: Episodes, rng: np.random.Generator) -> NDArray[Any]:
     if tactic.port_scan:
         in_turn = 1 + (episodes.scale((1, 6e4)) + episodes.step) % 65535
         shuffled = rng.integers(1, episodes.pick((1024, 10_000, 65_536)))
@@ -295,6 +295,12 @@ def _ports(tactic: Tactic, episodes: Episodes, rng: np.random.Generator) -> NDAr
         episodes.pick((True, False)), episodes.scale((20, 65535)), episodes.uniform((1024, 65535))
     )
     return np.where(episodes.uniform((0, 1)) < tactic.any_port, other, episodes.pick(tactic.ports))
+
+
+def outside_addresses(networks: NDArray[Any], hosts: NDArray[Any] | int) -> NDArray[Any]:
+    """Internet addresses, with each number in a provider of its own. Nothing is sent to them."""
+    pairs = zip(networks.tolist(), np.broadcast_to(hosts, len(networks)).tolist(), strict=True)
+    return np.array([f"{11 + n % 83}.{n % 251}.{n % 241}.{host}" for n, host in pairs], object)
 
 
 def _apportion(total: int, weights: NDArray[Any], rng: np.random.Generator) -> NDArray[np.int64]:

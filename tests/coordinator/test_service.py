@@ -51,7 +51,7 @@ def test_a_restarted_coordinator_trains_only_for_a_reason_and_leaves_no_thread(f
     fleet.start(schedule="rest_hours = 1e-6").join().all_run(1)
     fleet.until(lambda: fleet.get("status")["activity"] == "resting: release 1 passed the gate")
     kinds = [each["kind"] for each in fleet.get("rounds")[::-1]]
-    assert kinds == ["survey", *["train"] * 4, "moments", "evaluate", "evaluate"]
+    assert kinds == ["survey", *["train"] * 4, "evaluate", "evaluate"]
     parts = fleet.get("rounds/2")["gateways"]
     assert list(parts["a"]["stage_seconds"]) == list(STAGES)
     assert sum(part["bytes_up"] for part in parts.values()) == fleet.get("rounds/2")["bytes_up"] > 0

@@ -38,7 +38,7 @@ def test_the_fleet_is_still_paused_in_mid_run(paused):
 
 def test_the_policy_is_still_in_force(paused):
     page = paused.console("/policy")
-    assert re.search(r"In force: \S+ = 12, and a budget of 7 cases a day", words(page))
+    assert re.search(r"In force: \S+ = 12, and a budget of 7 cases per day", words(page))
 
 
 def test_gateways_are_still_enrolled_or_revoked(paused):

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from edge_sdk import Detector, read_flows
-from edge_sdk.features.extract import Extractor
+from edge_sdk.features.extract import Extractor, convert_cells
 from edge_sdk.flows import FLOWS
+from edge_sdk.flows.layout import FLOWS_1
 from edge_sdk.gateway.sample import unpack_cells, unpack_runs
 from edge_sdk.learn.rows import fingerprints
 from edge_sdk.privacy.budget import RowBudget, SiteBudget
@@ -90,6 +91,7 @@ def test_the_log_is_read_on_and_answers_and_the_fleets_terms_still_apply(fleet, 
     start_icu(fleet)
     fleet.append_flows("icu", [flow for host in hosts for flow in scan(host, LAST_FLOW + 600)])
 
+    fleet.until(lambda: len(fleet.ask("icu", "status")["suppressed"]) > 1)
     status = fleet.ask("icu", "status")
     assert status["flows"] == 180
     for verdict in "benign", "allow":
@@ -125,7 +127,11 @@ def test_every_sampled_flow_and_answered_row_is_still_of_use(ward):
     times = np.concatenate([run.flows["ts"] for run in runs])
     np.testing.assert_array_equal(times[:1200], logged["ts"][:1200])
     cells = np.vstack([run.cells for run in runs])
-    np.testing.assert_array_equal(cells[:1200], Extractor(FLOWS).extract(logged).cells[:1200])
+    now = Extractor(FLOWS).extract(logged).cells[:1200]
+    in_both = convert_cells(np.ones((1, 64), np.uint16), FLOWS_1, FLOWS)[0] > 0
+    assert in_both.sum() == 8
+    np.testing.assert_array_equal(cells[:1200, in_both], now[:, in_both])
+    assert not cells[:, ~in_both].any()
 
     answered = stored_rows(ward, "icu", "SELECT cells FROM answers")
     assert [len(unpack_cells(cells)) > 0 for (cells,) in answered] == [True] * 3
@@ -144,7 +150,7 @@ def test_it_learns_from_the_stored_sample_without_watching_again(fleet, ward):
 
 def test_privacy_spending_is_the_same(ward):
     (batch,) = read_flows(ward / "labelled/conn.log")
-    spent = fingerprints(Extractor(FLOWS).extract(batch).cells)
+    spent = fingerprints(Extractor(FLOWS_1).extract(batch).cells)
     rows = np.append(spent, np.uint64(1))
     with closing(sqlite3.connect(ward / "state/lab/gateway.db")) as database:
         assert SiteBudget(database, 100).spent == pytest.approx(0.11273869)
@@ -152,3 +158,13 @@ def test_privacy_spending_is_the_same(ward):
         # Each stored row has spent its whole allowance, and no more. The last row is new.
         assert budget.spend(rows, 0).all()
         assert budget.spend(rows, 0.001).tolist() == [False] * len(spent) + [True]
+
+
+def test_new_features_give_no_flow_a_new_privacy_allowance(ward):
+    (batch,) = read_flows(ward / "labelled/conn.log")
+    rows = fingerprints(Extractor(FLOWS).extract(batch).cells)
+    with closing(sqlite3.connect(ward / "state/lab/gateway.db")) as database:
+        budget = RowBudget(database, 50)
+        assert not budget.spend(rows, 0.001, features=2).any()
+        later = np.append(rows, np.uint64(1))
+        assert budget.spend(later, 0.001, features=2).tolist() == [False] * len(rows) + [True]

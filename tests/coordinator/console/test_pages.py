@@ -85,12 +85,12 @@ def test_the_rank_histogram_is_one_observations_or_the_sum_of_all(service, clien
 
     (last,) = service.database.latest(Observation)
     with service.database.change() as changes:
-        changes.observation(replace(last, ranks={"dst_port": [9000, 0, 0, 0, 0]}))
+        changes.observation(replace(last, ranks={"dst_bytes": [9000, 0, 0, 0, 0]}))
     earlier = [it.ranks for it in service.database.latest(Observation, 3, before=last.id)]
     earlier += [it.evaluation.ranks for it in service.database.latest(ReleaseRecord, 2)]
-    assert first_reasons(f"/explanations?at={last.time}") == ("Service port", 9000)
-    total = 9000 + sum(ranks["dst_port"][0] for ranks in earlier)
-    assert first_reasons("/explanations") == ("Service port", total)
+    assert first_reasons(f"/explanations?at={last.time}") == ("Bytes received", 9000)
+    total = 9000 + sum(ranks["dst_bytes"][0] for ranks in earlier)
+    assert first_reasons("/explanations") == ("Bytes received", total)
 
 
 def test_drift_names_the_feature_that_moved(service, client):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from edge_sdk import InputError
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.features.history import MAX_HOSTS
-from edge_sdk.flows.layout import FLOWS, Layout
+from edge_sdk.flows.layout import FLOWS_1, Layout
 
 VITALS = Layout("table", numbers=("duration",), ordered=True, host="src_ip", context=("duration",))
 
@@ -38,7 +38,7 @@ def named(layout, batch):
 
 def test_context_matches_a_plain_loop():
     batch = flows(np.random.default_rng(1).integers(4, size=1500))
-    got, earlier, new_port = named(FLOWS, batch), {}, {}
+    got, earlier, new_port = named(FLOWS_1, batch), {}, {}
     for row, host in enumerate(batch["src_ip"]):
         before = earlier.setdefault(host, [])[-16:]
         earlier[host].append(row)
@@ -56,7 +56,7 @@ def test_context_matches_a_plain_loop():
         assert got["gap"][row] == pytest.approx(gap, nan_ok=True)
 
 
-@pytest.mark.parametrize("layout", [FLOWS, VITALS], ids=["flows", "table"])
+@pytest.mark.parametrize("layout", [FLOWS_1, VITALS], ids=["flows", "table"])
 @settings(max_examples=6)
 @given(hosts=st.sampled_from([3, 50_000]), cuts=st.lists(st.integers(0, 12_000), max_size=30))
 def test_features_do_not_depend_on_how_the_stream_is_cut(layout, hosts, cuts):
@@ -69,7 +69,7 @@ def test_features_do_not_depend_on_how_the_stream_is_cut(layout, hosts, cuts):
 
 def test_a_flood_of_spoofed_sources_does_not_erase_a_devices_history():
     hosts = ["pump"] * 20 + list(range(5 * MAX_HOSTS)) + ["pump", 0]
-    assert named(FLOWS, flows(hosts))["host_flows"][-2:].tolist() == [16, 1]
+    assert named(FLOWS_1, flows(hosts))["host_flows"][-2:].tolist() == [16, 1]
 
 
 def test_a_tables_context_shows_a_shift_against_the_hosts_own_level():
@@ -94,10 +94,10 @@ def test_a_bad_batch_is_refused_by_cause(change, cause):
     batch = flows([1, 2])
     change(batch)
     with pytest.raises(InputError, match=cause):
-        Extractor(FLOWS).extract(batch)
+        Extractor(FLOWS_1).extract(batch)
 
 
-@pytest.mark.parametrize("layout", [FLOWS, VITALS], ids=["flows", "table"])
+@pytest.mark.parametrize("layout", [FLOWS_1, VITALS], ids=["flows", "table"])
 def test_single_flows_get_exactly_the_features_of_a_batch(layout):
     rng = np.random.default_rng(3)
     batch = flows(rng.integers(5, size=400))

@@ -6,7 +6,7 @@ from edge_sdk import InputError
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.features.habits import MAX_HABITS, WEEK, Habits
 from edge_sdk.flows.batches import concatenate, select
-from edge_sdk.flows.layout import FLOWS
+from edge_sdk.flows.layout import FLOWS_1
 
 DAY = 86_400
 
@@ -19,14 +19,14 @@ def calls(ts, peer="server", port=443, host="pump"):
         "dst_ip": np.resize(np.array(peer, object), count),
         "dst_port": np.resize(port, count),
         "proto": np.full(count, "tcp", object),
-        **{name: np.ones(count) for name in FLOWS.numbers},
+        **{name: np.ones(count) for name in FLOWS_1.numbers},
     }
 
 
 def familiarity(batch, extractor=None):
     """A (peer, service) pair for each flow."""
-    names = [name for name, _ in columns_of(FLOWS)]
-    numbers = (extractor or Extractor(FLOWS)).extract(batch).numbers
+    names = [name for name, _ in columns_of(FLOWS_1)]
+    numbers = (extractor or Extractor(FLOWS_1)).extract(batch).numbers
     return numbers[[names.index("peer_familiarity"), names.index("service_familiarity")]].T
 
 
@@ -55,7 +55,7 @@ def test_familiarity_grows_with_time_and_not_with_use():
 
 
 def test_a_long_scan_neither_erases_a_habit_nor_grows_the_memory():
-    extractor = Extractor(FLOWS)
+    extractor = Extractor(FLOWS_1)
     extractor.extract(concatenate([calls([0, DAY]), scan(3 * MAX_HABITS, DAY)]))
     assert familiarity(calls([2 * DAY]), extractor).tolist() == [[100, 100]]
     assert familiarity(calls([2 * DAY], peer="target 0"), extractor)[0, 0] < 1
@@ -68,14 +68,14 @@ def test_what_is_forgotten_does_not_depend_on_how_the_stream_is_cut():
     batch["dst_ip"] = rng.choice(batch["dst_ip"], len(batch["ts"]))
     batch["dst_port"] = rng.integers(9000, size=len(batch["ts"]))
     cuts = np.cumsum(rng.choice([1, 1, 2, 700], 300))
-    extractor = Extractor(FLOWS)
+    extractor = Extractor(FLOWS_1)
     parts = np.split(np.arange(len(batch["ts"])), cuts)
     pieces = [familiarity(select(batch, rows), extractor) for rows in parts]
     np.testing.assert_array_equal(np.vstack(pieces), familiarity(batch))
 
 
 def test_stored_habits_are_restored():
-    before, after = Extractor(FLOWS), Extractor(FLOWS)
+    before, after = Extractor(FLOWS_1), Extractor(FLOWS_1)
     before.extract(concatenate([calls([0]), calls([DAY], peer="newer", port=22)]))
     after.context.habits = Habits.decode(before.context.habits.encode())
     later = calls([2 * DAY] * 3, peer=["server", "newer", "unknown"], port=[22, 443, 23])

@@ -30,14 +30,12 @@ def test_a_window_is_a_row_and_then_its_own_hosts_earlier_rows():
         assert (window[len(earlier) :] == ABSENT).all()
 
 
-def test_windows_do_not_depend_on_batches_labels_or_a_swap_of_extractors():
+def test_windows_do_not_depend_on_batches_or_labels():
     batch = stream(2500)
     whole = Extractor(STREAM, BILSTM).extract(batch).cells
     del batch["label"]
     pieces, extractor = [], Extractor(STREAM, BILSTM)
     for start, stop in [(0, 1), (1, 1), (1, 1100), (1100, 2500)]:
-        extractor, previous = Extractor(STREAM, BILSTM), extractor
-        extractor.continue_from(previous)
         pieces.append(extractor.extract(part(batch, start, stop)).cells)
     np.testing.assert_array_equal(np.vstack(pieces), whole)
 

@@ -337,7 +337,7 @@ def test_a_lone_gateway_learns_its_own_detector_in_a_low_priority_process(tmp_pa
         assert os.getpriority(os.PRIO_PROCESS, child) == 19
         until(lambda: gateway.status().detectors, 600)
         assert not Path(f"/proc/{child}").exists()
-        assert "100 flows from 10.20.1.11" in gateway.notice("set aside").message
+        assert "10.20.1.11: scan, 100 flows" in gateway.notice("set aside").message
     with Watched(settings) as gateway:
         assert (gateway.status().detectors, gateway.status().problems) == ({"own": 1}, [])
         gateway.feed(port_scan(100, START))

@@ -24,7 +24,7 @@ def test_a_personalised_copy_replaces_its_own_release_and_no_other(tmp_path):
     write_conn_log(flows, tmp_path / "labelled/conn.log")
     settings = configure(tmp_path, LABELLED)
     with Watched(settings) as gateway:
-        assert "fitted release 1 to 8,000" in gateway.notice("personalised").message
+        assert "fitted release 1 to 16,000" in gateway.notice("personalised").message
         assert (gateway.status().detectors, gateway.status().problems) == ({"personalised": 1}, [])
         assert gateway._models.model("fleet").graph == ward_model().graph
         assert scans_convicted(gateway) < 0.3

@@ -104,7 +104,7 @@ def test_a_new_epsilon_exhausts_the_rows_that_have_paid(path):
 
 
 def test_a_newer_record_is_refused(path):
-    database(path).executescript("UPDATE privacy_pools SET version = 2")
+    database(path).executescript("UPDATE privacy_pools SET version = 3")
     with pytest.raises(InputError, match="newer"):
         RowBudget(database(path), 1)
 

@@ -2,17 +2,18 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk import Costs, Detector, InputError
 from edge_sdk.detect.bundle import LOGITS
+from edge_sdk.features.extract import Extractor
+from edge_sdk.flows import FLOWS
 from edge_sdk.flows.batches import in_time_order, select, text_column
 from edge_sdk.learn.alone import learn, take_as_ordinary
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.thresholds import pinned_calibration
-from edge_sdk.learn.unlabelled import TrainingRows, cells_of, training_rows
-from edge_sdk.synthetic.attacks import ATTACKS
-from edge_sdk.synthetic.benign import failed_connections
+from edge_sdk.learn.unlabelled import GENERATED, TrainingRows, training_rows
 
 PUMP, INVENTORY = "10.20.1.12", "10.20.0.16"
 WARD = ward_flows(12_000)
@@ -52,37 +53,29 @@ def test_later_ordinary_flows_pass_and_attacks_do_not(model):
     assert flagged(model, WARD)[WARD["label"] != "benign"].mean() > 0.85
 
 
-def test_failed_calls_are_a_few_of_the_sites_own_left_unanswered():
-    def callers(batch):
-        return set(zip(batch["src_ip"], batch["dst_ip"], batch["dst_port"], strict=True))
-
-    failed = failed_connections(ORDINARY, np.random.default_rng(0))
-    assert 10 < len(failed["ts"]) < len(ORDINARY["ts"]) / 100
-    assert callers(failed) <= callers(select(ORDINARY, ORDINARY["dst_packets"] > 2))
-    assert (set(failed["dst_packets"]), set(failed["label"])) == ({0, 1}, {"benign"})
+def test_only_a_sites_baseline_holds_addresses(model):
+    hosts = {*EARLIER["src_ip"], *EARLIER["dst_ip"]}
+    assert {each.address for each in Detector(model).baseline.devices()} <= hosts
+    assert len(list(Detector(model).baseline.devices())) > 40
+    assert not any(host.encode() in replace(model, baseline=b"").encode() for host in hosts)
 
 
-def test_a_model_holds_no_address(model):
-    encoded = model.encode()
-    assert b"dst_port" in encoded
-    assert not any(host.encode() in encoded for host in {*EARLIER["src_ip"], *EARLIER["dst_ip"]})
-
-
-def test_a_detector_passes_its_habits_to_the_next(model):
-    first, second, fresh = (Detector(model) for _ in range(3))
-    first.score(EARLIER)
+def test_a_detector_passes_its_baseline_to_the_next(model):
+    first, second = Detector(model), Detector(replace(model, baseline=b""))
+    beacon = calls("198.18.0.7", 443, every=600, packets=(9, 8), sizes=(1100, 3900))
+    assert first.score(select(beacon, slice(2))).actions.tolist() == ["refer", "refer"]
     second.restore_habits(first.habits())
-    stranger = select(calls("198.18.0.7", 7011), slice(-1, None))
-    kept, restored, lost = (d.score(stranger).features.numbers[-2:] for d in (first, second, fresh))
-    assert kept.tolist() == restored.tolist()
-    assert restored.max() < 5 < lost.min()
+    assert second.score(select(beacon, slice(2, 4))).classes.tolist() == ["beacon", "beacon"]
 
 
-def test_screening_recovers_a_beacon_that_would_be_learned_as_normal():
-    earlier = select(INFECTED, slice(6000))
-    assert flagged(take_as_ordinary([earlier]), INFECTED)[BEACON].mean() < 0.1
+def test_screening_makes_a_finding_of_a_beacon_that_would_be_learned_as_normal():
+    earlier, later = select(INFECTED, slice(6000)), select(INFECTED, slice(6000, None))
+    assert not flagged(learn([earlier], trusted=[PUMP]).model, later)[BEACON[6000:]].any()
     model, flows, (suspect,) = learn([earlier], trusted=[INVENTORY])
-    assert flagged(model, INFECTED)[BEACON].mean() > 0.95
+    verdicts = Detector(model).score(later)
+    assert set(verdicts.actions[BEACON[6000:]]) == {"refer"}
+    (event,) = verdicts.features.assessment.events
+    assert (event.kind, event.device.address, event.detail) == ("finding", PUMP, "beacon")
     assert (suspect.host, suspect.peer, suspect.service) == (PUMP, "198.18.0.7", "tcp/7011")
     assert suspect.flows == BEACON[:6000].sum() == 6000 - flows
 
@@ -98,7 +91,7 @@ def test_screening_keeps_benign_flows_that_resemble_a_beacon(habit):
 
 def test_a_fleets_detector_screens_out_what_only_it_knows():
     shares = calls("198.18.0.7", 443, every=2, packets=(9, 8), sizes=(1100, 3900))
-    answers = TrainingRows(cells_of(shares)[:200], text_column("mining", 200))
+    answers = TrainingRows(Extractor(FLOWS).extract(shares).cells[:200], text_column("mining", 200))
     fleet = take_as_ordinary([EARLIER], answers)
     assert Detector(fleet).score(shares).classes[-1] == "mining"
     assert screen([shares], fleet=fleet).set_aside[0].looks_like == "mining"
@@ -107,7 +100,7 @@ def test_a_fleets_detector_screens_out_what_only_it_knows():
 def test_training_rows_hold_every_class_early_and_late_and_ignore_labels():
     cells, labels = training_rows([select(WARD, slice(0)), select(WARD, slice(300))])
     for part in np.array_split(labels, 2):
-        assert set(part) == {"benign", *ATTACKS}
+        assert set(part) == {"benign", *GENERATED}
     unlabelled = {name: column[:300] for name, column in WARD.items() if name != "label"}
     np.testing.assert_array_equal(training_rows([unlabelled]).cells, cells)
 

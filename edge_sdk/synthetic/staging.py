@@ -1,0 +1,193 @@
+"""Stages scenarios on a site's devices.
+
+Each episode has days of its own, so that it is measured against the device's baseline and not
+against another episode.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.flows.batches import concatenate, number_keys, select, text_column
+from edge_sdk.flows.layout import BENIGN, Batch
+from edge_sdk.synthetic.episodes import (
+    Episodes,
+    Tactic,
+    exchanges,
+    outside_addresses,
+    ports_of,
+)
+from edge_sdk.synthetic.scenarios import Scenario, Target
+
+_EPISODE_S = 4 * 86_400.0
+_SHAPE = ("duration", "src_port", "src_packets", "dst_packets", "src_bytes", "dst_bytes")
+
+
+def stage(
+    scenarios: Sequence[Scenario], ordinary: Batch, rng: np.random.Generator, *, newcomers: bool
+) -> Batch:
+    """The episodes' flows in time order, after those of `ordinary`.
+
+    Beside the canonical columns they have `scenario`, an index into `scenarios`, and `episode`.
+
+    Args:
+        ordinary: Flows that local devices opened, with `is_local` for their other end.
+        newcomers: Give each episode a device of its own, in place of one of the site's.
+    """
+    site, parts, count = _Site(ordinary), [], 0
+    for index, scenario in enumerate(scenarios):
+        for tactic in scenario.tactics:
+            for target in scenario.targets:
+                part = _episodes(scenario, tactic, target, site, rng, newcomers=newcomers)
+                part["episode"] += count
+                parts.append(part | {"scenario": np.full(len(part["ts"]), index)})
+                count += scenario.episodes
+    staged = concatenate(parts)
+    staged["episode"] = episode = rng.permutation(count)[staged["episode"]]
+    if newcomers:
+        own = staged["src_ip"] == ""
+        addresses = np.array([f"10.255.{n // 250}.{n % 250 + 1}" for n in range(count)], object)
+        staged["src_ip"][own] = addresses[episode[own]]
+    starts = _EPISODE_S * (1 + np.arange(count)) + rng.uniform(0, 86_400, count)
+    staged["ts"] += ordinary["ts"].max() + starts[episode]
+    return select(staged, staged["ts"].argsort(kind="stable"))
+
+
+class _Site:
+    """Draws a site's flows so that every device, and every behaviour of it, has its turn."""
+
+    def __init__(self, ordinary: Batch) -> None:
+        self.flows = ordinary
+        peers = np.where(ordinary["dst_name"] != "", ordinary["dst_name"], ordinary["is_local"])
+        keys = zip(ordinary["src_ip"], ordinary["proto"], ordinary["dst_port"], peers, strict=True)
+        self._behaviours = number_keys(keys)
+        hosts = number_keys(iter(ordinary["src_ip"]))
+        weights = np.bincount(self._behaviours)[self._behaviours] ** -0.75
+        self._weights = weights / np.bincount(hosts, weights)[hosts]
+        self._by_behaviour = self._behaviours.argsort(kind="stable")
+        self.locals = np.unique([*ordinary["src_ip"], *ordinary["dst_ip"][ordinary["is_local"]]])
+
+    def draw(self, count: int, suits: NDArray[np.bool_], rng: np.random.Generator) -> NDArray[Any]:
+        weights = self._weights * (suits if suits.any() else 1)
+        return rng.choice(len(weights), count, p=weights / weights.sum())
+
+    def like(self, rows: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
+        """For each row, another of the same behaviour."""
+        ordered, wanted = self._behaviours[self._by_behaviour], self._behaviours[rows]
+        places = rng.integers(ordered.searchsorted(wanted), ordered.searchsorted(wanted, "right"))
+        alike: NDArray[Any] = self._by_behaviour[places]
+        return alike
+
+
+def _episodes(
+    scenario: Scenario,
+    tactic: Tactic,
+    target: Target,
+    site: _Site,
+    rng: np.random.Generator,
+    *,
+    newcomers: bool,
+) -> Batch:
+    own, proto = site.flows, tactic.exchange.proto
+    fewest, most = np.log(scenario.flows)
+    sizes = np.rint(np.exp(rng.uniform(fewest, most, scenario.episodes)))
+    episodes = Episodes(sizes.astype(np.int64), rng)
+    suits = (own["proto"] == proto) | (proto == "own") | (target != "own")
+    if tactic.ports == (53,) and target == "own":
+        suits &= own["dst_port"] == 53
+    rows = episodes.each(site.draw(len(sizes), suits, rng))
+
+    if proto == "own":
+        alike = site.like(rows, rng)
+        flows = {name: own[name][alike] for name in _SHAPE}
+        flows["proto"], flows["dst_port"] = own["proto"][rows], own["dst_port"][rows]
+    else:
+        ports = ports_of(tactic, episodes, rng)
+        keeps_port = (own["proto"][rows] == proto) & (not tactic.port_scan)
+        if target != "own":
+            # Attacks hide on the device's own ports, but what is harmless there is not theirs.
+            hides = scenario.label in ("beacon", "exfiltration") and tactic.ports != (53,)
+            keeps_port &= hides & (episodes.uniform((0, 1)) < 0.4) & (not newcomers)
+            keeps_port &= ~np.isin(own["dst_port"][rows], (53, 123))
+        ports = np.where(keeps_port, own["dst_port"][rows], ports)
+        flows = exchanges(tactic.exchange, episodes, rng, dst_port=ports)
+
+    gap = np.minimum(episodes.scale(tactic.gap), (_EPISODE_S - 2 * 86_400) / episodes.each(sizes))
+    jitter = episodes.scale(scenario.jitter)
+    pauses = np.where(
+        jitter > 2,
+        rng.lognormal(-1, 1.6, episodes.flows).clip(max=10),
+        1 + jitter * (rng.random(episodes.flows) - 0.5),
+    )
+    elapsed = (gap * pauses).cumsum()
+    flows["ts"] = elapsed - elapsed[np.arange(episodes.flows) - episodes.step]
+    flows["episode"] = episodes.each(np.arange(len(sizes)))
+    flows |= _addresses(scenario, tactic, target, site, rows, episodes, rng, newcomers=newcomers)
+
+    # The query is known where the feed has names. Its length follows from the request's.
+    asks = (flows["dst_port"] == 53) & (episodes.uniform((0, 1)) < 0.5)
+    lengths = (flows["src_bytes"] // flows["src_packets"].clip(1) - 46).clip(1, 253) * asks
+    flows["query"] = np.array(["x" * length for length in range(254)], object)[lengths]
+    return flows
+
+
+def _addresses(
+    scenario: Scenario,
+    tactic: Tactic,
+    target: Target,
+    site: _Site,
+    rows: NDArray[Any],
+    episodes: Episodes,
+    rng: np.random.Generator,
+    *,
+    newcomers: bool,
+) -> Batch:
+    own, count = site.flows, episodes.flows
+    hosts = text_column("", count) if newcomers else own["src_ip"][rows]
+    turn = episodes.step % episodes.pick(tactic.targets)
+    first = episodes.uniform((0, 1 << 21)).astype(np.int64)
+    # Some sweeps stay within one network, and others hop from each to the next.
+    hops = episodes.pick((0, 1, 1)) * turn
+    outside = outside_addresses(first + hops, 1 + (turn - hops) % 254)
+    unused = np.array([f"10.254.{128 + n // 250}.{n % 250 + 1}" for n in range(1000)], object)
+    neighbours = unused[(first + turn) % len(unused)]
+    if not newcomers:
+        present = site.locals[(first + turn) % len(site.locals)].astype(object)
+        is_present = (turn < len(site.locals)) & (episodes.uniform((0, 1)) < 0.8)
+        neighbours = np.where(is_present & (present != hosts), present, neighbours)
+
+    names, named_by = text_column("", count), text_column("", count)
+    peers = neighbours if target == "neighbour" else outside
+    if target == "own":
+        peers, names = own["dst_ip"][rows], own["dst_name"][rows]
+    elif target == "moved":
+        peers = np.where(own["is_local"][rows], neighbours, outside)
+    elif target == "inbound":
+        hosts, peers = outside_addresses(first, 1), own["src_ip"][rows]
+    elif target == "outside" and scenario.label not in ("scan", "flood"):
+        names, named_by = _names(scenario, own["dst_name"][rows], first + turn, episodes, newcomers)
+    if tactic.spoofed:
+        hosts = outside_addresses(first + 7919 * episodes.step, 1 + episodes.step % 254)
+    return {"src_ip": hosts, "dst_ip": peers, "dst_name": names, "named_by": named_by}
+
+
+def _names(
+    scenario: Scenario,
+    known: NDArray[Any],
+    numbers: NDArray[Any],
+    episodes: Episodes,
+    newcomers: bool,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """No name, a new domain, a new name beside a known one, or a known one that is forged."""
+    is_attack = scenario.label != BENIGN
+    choice = episodes.pick((0, 0, 1, 2, 2, 3) if is_attack else (0, 0, 1, 2))
+    if newcomers:
+        # A device that keeps calling a dead server which it looked up is merely abandoned.
+        choice = choice.clip(max=0 if is_attack else 1)
+    names = [
+        ("", f"n{n}.example", f"n{n}.{name.partition('.')[2] or 'example'}", name)[chosen]
+        for chosen, name, n in zip(choice.tolist(), known, numbers.tolist(), strict=True)
+    ]
+    return np.array(names, object), np.array(["", "dns", "dns", "tls"], object)[choice]
