@@ -1,5 +1,6 @@
 """Text for people: escaping, plurals, numbers and times."""
 
+from collections.abc import Sequence
 from datetime import datetime, timezone
 
 MAX_TEXT = 300
@@ -28,6 +29,12 @@ def quoted(value: object) -> str:
 def listed(values: list[str], most: int = 8) -> str:
     more = f" and {len(values) - most} more" if len(values) > most else ""
     return ", ".join(map(quoted, values[:most])) + more
+
+
+def in_prose(items: Sequence[str], most: int = 8) -> str:
+    """As in "a, b and c", or "a, b and 7 more"."""
+    shown = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else list(items)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def one_line(text: str) -> str:

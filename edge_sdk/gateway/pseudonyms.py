@@ -8,8 +8,7 @@ from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
 from edge_sdk.flows.flow import Flow
-from edge_sdk.incidents.events import Example, Incident
-from edge_sdk.incidents.grouping import LISTED
+from edge_sdk.incidents.events import LISTED, Example, Incident
 from edge_sdk.incidents.wording import sentence
 
 # Sinks and SIEMs need an address where one belongs. RFC 6666 keeps 100::/64 off every network.
@@ -51,6 +50,8 @@ class Pseudonyms:
             novel=incident.novel,
             reason=sentence(examples[0].top, incident.novel),
             examples=examples,
+            kind=incident.kind,
+            unknown_source=incident.unknown_source,
         )
 
     def destination(self, incident: Incident) -> str:

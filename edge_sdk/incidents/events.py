@@ -6,9 +6,38 @@ from msgspec import Struct, field
 
 from edge_sdk.detect.detector import Reason
 from edge_sdk.flows.flow import Flow
-from edge_sdk.text import printable
+from edge_sdk.incidents.scope import AnswerScope
+from edge_sdk.text import in_prose, printable
 
 Severity = Literal["info", "low", "medium", "high", "critical"]
+IncidentKind = Literal[
+    "attack",
+    "violation",
+    "change",
+    "new device",
+    "silent",
+    "outage",
+    "takeover",
+    "finding",
+    "noise",
+]
+
+LISTED = 8
+"""Sources, peers and ports that an incident lists."""
+
+_TITLES: dict[str, str] = {
+    "violation": "rule broken by {}",
+    "change": "change at {}",
+    "new device": "new device {}",
+    "silent": "silence of {}",
+    "outage": "outage of {}",
+    "takeover": "address takeover at {}",
+    "finding": "standing finding on {}",
+    "noise": "noise from unknown sources",
+}
+_MANY_FLOWS = {"flood": 10, "scan": 3}  # fewer flows are not called by these names
+_POSSIBLE_P = 0.05
+_SCAN_WEIGHT = 0.5  # a scan only looks for a way in, so other attacks on a device come first
 
 
 class Example(Struct, frozen=True):
@@ -36,7 +65,17 @@ class Incident(Struct, frozen=True, kw_only=True, tag="incident"):
         p: The highest probability of an attack among its flows.
         cost: The expected cost of ignoring it: `p` times the cost of a miss on this device.
         novel: Some of its flows are unlike all that the detector was trained on.
-        reason: Why it was flagged, in a sentence.
+        reason: Why it was flagged, in a few sentences.
+        examples: Never empty. Where no flow shows what happened, as with a silent device, the
+            example has no packets and only carries the address.
+        kind: `attack` once the detector has flagged a flow. For the other kinds, `class_`
+            repeats the kind.
+        devices: The first few devices that it is about, and their `addresses`.
+        names: The first few peers' names.
+        target: The main peer and port, in words.
+        changes: What was new, in a sentence each.
+        unknown_source: No device of the site is known to have taken part.
+        scope: What an answer would cover. Version 0.1 stored none.
     """
 
     id: str
@@ -57,11 +96,30 @@ class Incident(Struct, frozen=True, kw_only=True, tag="incident"):
     novel: bool
     reason: str
     examples: list[Example]
+    kind: IncidentKind = "attack"
+    devices: list[str] = []
+    addresses: list[str] = []
+    names: list[str] = []
+    target: str = ""
+    changes: list[str] = []
+    unknown_source: bool = False
+    scope: AnswerScope | None = None
+
+    @property
+    def importance(self) -> float:
+        """From 0 to 2: known devices come before unknown sources, then costly before cheap."""
+        cost = self.cost * (_SCAN_WEIGHT if self.class_ == "scan" else 1)
+        return bool(self.host and not self.unknown_source) + cost / (1 + cost)
 
     @property
     def title(self) -> str:
-        what = self.class_ if self.action == "intrusion" else f"possible {self.class_}"
-        target = self.peers[0] if len(self.peers) == 1 else "several hosts"
+        if self.kind != "attack":
+            return _TITLES[self.kind].format(in_prose(self.devices, 3) or self.host)
+        if self.flows < _MANY_FLOWS.get(self.class_, 0) or self.p < _POSSIBLE_P:
+            what = "suspicious traffic"
+        else:
+            what = self.class_ if self.action == "intrusion" else f"possible {self.class_}"
+        target = self.target or (self.peers[0] if len(self.peers) == 1 else "several hosts")
         return f"{what} from {self.host or 'many sources'} to {target}"
 
     def __str__(self) -> str:

@@ -15,13 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.flows.layout import Batch
+from edge_sdk.incidents.events import LISTED
 
 QUIET_S = 600.0
 """An incident closes after this long without a flow."""
 
 BURST_S = 10.0
-LISTED = 8
-"""Sources, peers and ports that an incident lists. With more hosts, it names no host."""
 
 _EARLY_FLOWS = 4  # too few to tell the class by, however slowly they come
 _MAX_SPOOFED_FLOWS = 3  # an unknown source with more flows gets its same_host incident
