@@ -4,6 +4,8 @@ import sys
 
 import click
 
+from edge_sdk.cli._options import no_payloads
+
 
 @click.command("flows")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
@@ -13,16 +15,27 @@ import click
     help="Size of the link header that Suricata, Argus or NFStream counted in each packet.  "
     "[default: 14, or 0 if the packets are too small for Ethernet]",
 )
-def command(files: tuple[str, ...], link_bytes: int | None) -> None:
-    """Print sensor logs or captures as JSON lines, one per flow.
+@no_payloads
+def command(files: tuple[str, ...], link_bytes: int | None, no_payloads: bool) -> None:
+    """Print sensor logs or captures as JSON lines, one per flow or announcement.
 
     Reads Zeek conn.log, Suricata EVE, Argus, nfdump CSV, CICFlowMeter, NFStream, pcap and
     pcapng, gzipped or not. A FILE may be a folder of rotated logs, or - for standard input.
     """
-    from edge_sdk.flows import FLOWS, read_flows
+    from msgspec import json
+
+    from edge_sdk.flows import FLOWS, NameTable, read_flows
     from edge_sdk.flows.flow import json_lines
 
+    names, output = NameTable(), sys.stdout.buffer
     for file in files:
-        for batch in read_flows(file, FLOWS, link_bytes=link_bytes):
-            sys.stdout.buffer.write(json_lines(batch))
-            sys.stdout.buffer.flush()
+        for batch in read_flows(
+            file,
+            FLOWS,
+            link_bytes=link_bytes,
+            names=names,
+            on_announcement=lambda said: output.write(json.encode(said) + b"\n"),
+            payloads=not no_payloads,
+        ):
+            output.write(json_lines(batch))
+            output.flush()

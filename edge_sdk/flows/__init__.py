@@ -1,20 +1,26 @@
 """Reads files, logs and network interfaces into columnar batches."""
 
+from edge_sdk.flows.announcements import Announcement
 from edge_sdk.flows.capture import LiveCapture
 from edge_sdk.flows.flow import Flow, parse_flow, stack_flows, to_batch
 from edge_sdk.flows.follow import LogFollower
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
+from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.problems import Problem
 from edge_sdk.flows.reader import read_flows, read_labelled
+from edge_sdk.flows.submitted import LookUp
 
 __all__ = [
     "BENIGN",
     "FLOWS",
+    "Announcement",
     "Batch",
     "Flow",
     "Layout",
     "LiveCapture",
     "LogFollower",
+    "LookUp",
+    "NameTable",
     "Problem",
     "parse_flow",
     "read_flows",

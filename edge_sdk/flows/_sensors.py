@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from edge_sdk.flows import _values
 from edge_sdk.flows._direction import ICMP_COUNTERPARTS
+from edge_sdk.flows._optional_columns import OPTIONAL_FIELDS, optional_columns
 from edge_sdk.flows._records import Floats, Records
 from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.limits import MAX_COUNT, MAX_SECONDS
 from edge_sdk.text import listed, quoted
 
-_TEXT_FIELDS = {"event", "proto", "ip_proto", "src_ip", "dst_ip", "src_mac", "device"}
+_TEXT_FIELDS = {"event", "proto", "ip_proto", "src_ip", "dst_ip", *OPTIONAL_FIELDS}
 _ETHERNET_BYTES = 14
 _ROWS_TO_INFER_LINK = 1_000
 _SPREADSHEET_DAYS = 36_526, 73_051  # from 2000 to 2100
@@ -156,10 +157,7 @@ class SensorColumns:
             self._remove_link_headers(flows, records.good)
         elif sensor.layer == "payload":
             self._add_headers(records, flows)
-        for field, parse in ("src_mac", _values.mac), ("device", _values.name):
-            if field in columns and any(records.columns[columns[field]]):
-                flows[field] = records.convert(columns[field], parse)
-        return flows
+        return flows | optional_columns(records, columns, flows)
 
     def _times(self, records: Records) -> Batch:
         columns, ticks = self._columns, self._sensor.ticks

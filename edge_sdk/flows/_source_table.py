@@ -1,26 +1,27 @@
-"""Holds entries for each source address in bounded memory, so that a flood evicts only itself."""
+"""Holds histories for each source address in bounded memory, so that a flood evicts only itself."""
 
 from collections.abc import Hashable
-from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any
 
-Key = TypeVar("Key", bound=Hashable)
-Value = TypeVar("Value")
+History = tuple[Any, ...]
+"""Time, value, time, value and so on, newest first. It is flat to save memory."""
+
+LONGEST_HISTORY = 2 * 32
 
 _FAIR_SHARE = 32
-"""Entries that a source keeps, however many others have."""
+"""Values that a source keeps, however many others have."""
 
 _SOURCE_COST = 2
-"""A source takes about the memory of this many entries."""
+"""A source takes about the memory of this many values."""
 
 _UNUSED_IDLE_S, _IDLE_S = 3600, 30 * 86_400
 
 
-class SourceEntries(dict[Key, Value]):
-    """One source's entries, least recently used first.
+class SourceEntries(dict[Any, History]):
+    """One source's histories, least recently used first.
 
     Attributes:
-        last: When an entry was last added or used.
+        last: When one was last added to or used.
         used: Whether one ever named a flow.
         domains: Hashes of the domains that it looked up, or None once they are many.
     """
@@ -32,23 +33,38 @@ class SourceEntries(dict[Key, Value]):
         self.used = False
         self.domains: tuple[int, ...] | None = ()
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.values())) // 2
 
-class SourceTable(Generic[Key, Value]):
-    """When it is full, idle sources go, then the busiest ones' oldest entries, then new sources.
+    def trim(self, size: int) -> None:
+        """Keep the two latest values of the histories that were used last."""
+        kept = []
+        for key, history in reversed(self.items()):
+            size -= len(history[:4]) // 2
+            if size < 0:
+                break
+            kept.append((key, history[:4]))
+        self.clear()  # which, unlike deleting keys, frees the memory
+        self.update(reversed(kept))
+
+
+class SourceTable:
+    """When it is full, idle sources go, then the busiest ones' oldest values, then new sources.
 
     Attributes:
         sources: In the order in which they first appeared.
-        evicted: Entries that were dropped while their source was active.
+        evicted: Values that were dropped while their source was active.
     """
 
     def __init__(self, limit: int) -> None:
-        self.sources: dict[str, SourceEntries[Key, Value]] = {}
+        self.sources: dict[str, SourceEntries] = {}
         self.evicted = 0
         self._limit = limit
         self._size = 0
 
-    def entries(self, source: str, now: float) -> SourceEntries[Key, Value]:
-        """The entries of a source, with room for some more. Pass each new one to `put`."""
+    def entries(self, source: str, now: float) -> SourceEntries:
+        """The histories of a source, with room for some more values."""
         if self._size >= self._limit:
             self._make_room(now)
         entries = self.sources.get(source)
@@ -58,38 +74,44 @@ class SourceTable(Generic[Key, Value]):
         entries.last = now
         return entries
 
-    def put(self, entries: SourceEntries[Key, Value], key: Key, value: Value) -> None:
-        self._size += entries.pop(key, None) is None
-        entries[key] = value
+    def add(self, entries: SourceEntries, key: Hashable, ts: float, value: object) -> bool:
+        """Returns False if the value held already."""
+        history = entries.pop(key, ())
+        at = 0
+        # Logs are not quite in time order, so a value can belong further back.
+        while at < len(history) and history[at] > ts:
+            at += 2
+        if at < len(history) and history[at + 1] == value:
+            entries[key] = history
+            return False
+        entries[key] = (*history[:at], ts, value, *history[at:])[:LONGEST_HISTORY]
+        self._size += len(history) < LONGEST_HISTORY
+        return True
 
-    def touch(self, source: str, key: Key, now: float) -> None:
+    def touch(self, source: str, key: Hashable, now: float) -> None:
         entries = self.sources[source]
         entries[key] = entries.pop(key)
         entries.used, entries.last = True, now
 
     def _make_room(self, now: float) -> None:
         wanted = self._limit * 7 // 8
-        for source, entries in list(self.sources.items()):
-            # The upper bound keeps one time far in the future from emptying the table.
-            if (_IDLE_S if entries.used else _UNUSED_IDLE_S) < now - entries.last < 2 * _IDLE_S:
-                self._size -= len(self.sources.pop(source)) + _SOURCE_COST
-        before = self._size
-        share = max(map(len, self.sources.values()), default=0)
-        while self._size > wanted and share > _FAIR_SHARE:
-            share = max(share * 7 // 8, _FAIR_SHARE)
-            for source, entries in self.sources.items():
-                if len(entries) > share:
-                    self._size -= len(entries) - share
-                    self.sources[source] = _newest(entries, share)
+        # The upper bound keeps one time far in the future from emptying the table.
+        self.sources = {
+            source: entries
+            for source, entries in self.sources.items()
+            if not (_IDLE_S if entries.used else _UNUSED_IDLE_S) < now - entries.last < 2 * _IDLE_S
+        }
+        sizes = [entries.size for entries in self.sources.values()]
+        before, room = sum(sizes), wanted - _SOURCE_COST * len(sizes)
+        share = max(sizes, default=0)
+        while share > _FAIR_SHARE and sum(min(size, share) for size in sizes) > room:
+            share = max(share * 3 // 4, _FAIR_SHARE)
+        for place, entries in enumerate(self.sources.values()):
+            if sizes[place] > share:
+                entries.trim(share)
+                sizes[place] = entries.size
+        self._size = sum(sizes) + _SOURCE_COST * len(sizes)
         while self._size > wanted:
-            self._size -= len(self.sources.popitem()[1]) + _SOURCE_COST
-            before -= _SOURCE_COST
-        self.evicted += before - self._size
-
-
-def _newest(entries: SourceEntries[Key, Value], count: int) -> SourceEntries[Key, Value]:
-    """A copy, because a dict that shrinks keeps its memory."""
-    kept: SourceEntries[Key, Value] = SourceEntries()
-    kept.update(islice(entries.items(), len(entries) - count, None))
-    kept.last, kept.used, kept.domains = entries.last, entries.used, entries.domains
-    return kept
+            self.sources.popitem()
+            self._size -= sizes.pop() + _SOURCE_COST
+        self.evicted += before - sum(sizes)

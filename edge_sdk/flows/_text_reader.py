@@ -14,10 +14,12 @@ from edge_sdk.flows._jsonlines import JsonLines, find_keys
 from edge_sdk.flows._labels import LabelChoice, Labeller
 from edge_sdk.flows._records import Records
 from edge_sdk.flows._sensors import SensorColumns, match_header, match_keys, why_not_flows
+from edge_sdk.flows._side_records import SideRecords
 from edge_sdk.flows._tables import TABLES, TableColumns, infer_layout, known_table
 from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 from edge_sdk.flows.limits import MAX_LINE_BYTES
+from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import Tally
 
 _SAMPLE_CELLS = 100_000
@@ -47,6 +49,7 @@ class TextReader:
     Attributes:
         layout: What the batches hold, once known.
         line, row: The numbers of the next line, from 1, and of the next record, from 0.
+        side: Reads the records that are not flows, but give names or announcements.
         header: The line that names the columns, if there is one.
     """
 
@@ -57,7 +60,9 @@ class TextReader:
         *,
         training: LabelChoice | None = None,
         link_bytes: int | None = None,
+        payloads: PayloadReader | None = None,
     ) -> None:
+        self.side = SideRecords(payloads, tally)
         self.layout = layout
         self.line, self.row = 1, 0
         self.header = ""
@@ -75,6 +80,11 @@ class TextReader:
         """Convert whole lines. `later`, the rest of the file, helps to infer a table's columns."""
         # Zeek logs that were joined end to end can each have other columns.
         for part in re.split(r"(?m)^(?=#fields\t)", text) if "#fields\t" in text else [text]:
+            if self.layout is None or self.layout.name == FLOWS.name:
+                taken, part = self.side.take(part, self.line)
+                self.line, self.row = self.line + taken, self.row + taken
+                if not part:
+                    continue
             if self._format is None or part.startswith("#fields\t"):
                 part = self._recognise(self._preamble + part, later or [])
             if part and self._format:

@@ -3,6 +3,7 @@
 import math
 import re
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -54,6 +55,16 @@ def name(cell: str) -> str:
     if len(cell) > MAX_NAME_CHARS:
         raise ValueError(f"is longer than {MAX_NAME_CHARS} characters")
     return "" if cell.strip().lower() in MISSING else cell.strip()
+
+
+def one_of(*words: str) -> Callable[[str], str]:
+    def parse(cell: str) -> str:
+        word = name(cell).lower()
+        if word and word not in words:
+            raise ValueError(f"is not one of {', '.join(words)}")
+        return word
+
+    return parse
 
 
 def mac(cell: str) -> str:

@@ -1,6 +1,6 @@
 """Validates single flows, and converts them to and from batches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Annotated, Any
 
@@ -12,6 +12,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows import _values
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_COUNT, MAX_LINE_BYTES, MAX_SECONDS
+from edge_sdk.flows.names import server_name, spell_name
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem
 from edge_sdk.text import quoted
 
@@ -62,20 +63,24 @@ class _LabelledFlow(Flow, gc=False):
 FlowLike = Flow | Mapping[str, Any] | str | bytes
 
 _DECODER = msgspec.json.Decoder(Flow, strict=False)
-_SPELLINGS = {
+SPELLINGS: dict[str, Callable[[str], str]] = {
     "proto": _values.protocol,
     "src_ip": _values.address,
     "dst_ip": _values.address,
     "src_mac": _values.mac,
     "device": _values.name,
     "dst_mac": _values.mac,
-    **dict.fromkeys(("dst_name", "named_by", "query", "uid", "ended"), _values.name),
+    "dst_name": server_name,
+    "named_by": _values.one_of("dns", "tls", "http"),
+    "query": spell_name,
+    "uid": _values.name,
+    "ended": _values.one_of("closed", "reset", "refused", "unanswered", "open"),
 }
 OPTIONAL_COLUMNS = Flow.__struct_fields__[-len(Flow.__struct_defaults__) :]
 """Text columns that a batch has only if one of its flows has a value."""
 
 _DTYPES = [
-    object if name in _SPELLINGS else np.float64 if name in ("ts", "duration") else np.int64
+    object if name in SPELLINGS else np.float64 if name in ("ts", "duration") else np.int64
     for name in Flow.__struct_fields__
 ]
 
@@ -102,10 +107,12 @@ def parse_flow(flow: FlowLike) -> Flow:
             raise ValueError(f"longer than the limit, {MAX_LINE_BYTES:,} bytes")
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise InputError(f"not a flow: {error}") from None
-    for name, spell in _SPELLINGS.items():
+    for name, spell in SPELLINGS.items():
         value = getattr(checked, name)
         try:
-            setattr(checked, name, "" if value is None else spell(str(value)))
+            setattr(
+                checked, name, spell(str(value)) if value or name not in OPTIONAL_COLUMNS else ""
+            )
         except ValueError as error:
             raise InputError(f"not a flow: {name} {quoted(value)} {error}") from None
     return checked

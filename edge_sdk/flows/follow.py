@@ -14,14 +14,19 @@ import msgspec
 
 from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.flows._pcap import is_capture
+from edge_sdk.flows._side_logs import latest_end, live_side_logs
 from edge_sdk.flows._text_reader import TextReader, decode
+from edge_sdk.flows.announcements import OnAnnouncement
 from edge_sdk.flows.batches import concatenate
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.limits import FOLLOWED_BYTES, MAX_LINE_BYTES
+from edge_sdk.flows.names import NameTable
+from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem
 
 _VERSION = 1
 _BLOCKS_PER_POLL = 8
+_SIDE_POLLS = 64
 _FINISHED_KEPT = 16
 _GRACE_S = 5
 """How long a rotated file must be idle, once a newer one has lines, to count as finished."""
@@ -160,6 +165,9 @@ class LogFollower(AbstractContextManager["LogFollower"]):
     together with the results of each batch. A follower that is given a position resumes there,
     and first reads any files that were rotated in the meantime.
 
+    Zeek's dns, ssl, http and dhcp logs beside a conn.log are followed with it. `names`,
+    `on_announcement` and `payloads` are as for `read_flows`.
+
     Raises:
         InputError: The path is not a regular file, or the position is damaged or too new.
     """
@@ -171,6 +179,9 @@ class LogFollower(AbstractContextManager["LogFollower"]):
         *,
         on_problem: OnProblem = log_problem,
         link_bytes: int | None = None,
+        names: NameTable | None = None,
+        on_announcement: OnAnnouncement | None = None,
+        payloads: bool = True,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._path = Path(path).absolute()
@@ -181,6 +192,7 @@ class LogFollower(AbstractContextManager["LogFollower"]):
                 raise InputError(f"{path}: a capture cannot be followed: use `fedward detect`")
         self._tally = Tally(str(path), on_problem)
         self._link_bytes = link_bytes
+        self._payloads = PayloadReader(names, on_announcement) if payloads else None
         self._clock = clock
         self._logs: list[_LogFile] = []
         self._unreadable = False
@@ -196,6 +208,22 @@ class LogFollower(AbstractContextManager["LogFollower"]):
                     log = self._open(path)
                     self._finish(log, log.mark_of_start())
             self._modified_ns -= 10**9
+        # These keep no position. Reading them again restores the names of flows still to come.
+        since = (
+            msgspec.msgpack.encode(_Position(_VERSION, stored.modified_ns)) if position else None
+        )
+        self._beside = [
+            LogFollower(
+                side,
+                since,
+                on_problem=on_problem,
+                names=self._payloads.names,
+                on_announcement=on_announcement,
+                clock=clock,
+            )
+            for side in live_side_logs(self._path)
+            if self._payloads
+        ]
 
     @property
     def position(self) -> bytes:
@@ -227,14 +255,34 @@ class LogFollower(AbstractContextManager["LogFollower"]):
                 self._logs.remove(log)
                 self._finish(log, log.mark())
         self._tally.report()
-        return concatenate(batches, fill_missing=True) if batches else None
+        return self._named(concatenate(batches, fill_missing=True) if batches else None)
 
     def close(self) -> None:
+        for follower in self._beside:
+            follower.close()
         for log in self._logs:
             log.close()
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _named(self, batch: Batch | None) -> Batch | None:
+        if not self._payloads:
+            return batch
+        for follower in self._beside:
+            follower._read_until(latest_end(batch) if batch else None)
+        self._payloads.report(self._tally)
+        return batch and self._payloads.names.name_flows(batch)
+
+    def _read_until(self, until: float | None) -> None:
+        """Read a side log as far as the flows have come, or a little if there are none."""
+        for _ in range(1 if until is None else _SIDE_POLLS):
+            offsets = [log.offset for log in self._logs]
+            if until is not None and any(log.text.side.reached > until for log in self._logs):
+                return
+            self.poll()
+            if offsets == [log.offset for log in self._logs]:
+                return
 
     def _check_rotation(self) -> None:
         """Detect truncation and rotation, and find the files that hold unread lines."""
@@ -329,7 +377,7 @@ class LogFollower(AbstractContextManager["LogFollower"]):
         return any(os.path.samestat(status, log.stat()) for log in self._logs)
 
     def _open(self, path: Path) -> _LogFile:
-        text = TextReader(self._tally, FLOWS, link_bytes=self._link_bytes)
+        text = TextReader(self._tally, FLOWS, link_bytes=self._link_bytes, payloads=self._payloads)
         return _LogFile(path, text, self._tally, self._clock())
 
     def _finish(self, log: _LogFile, mark: Mark) -> None:

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import repeat
+from itertools import islice, repeat
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError, decode_versioned
-from edge_sdk.flows._source_table import SourceTable
+from edge_sdk.flows._source_table import LONGEST_HISTORY, History, SourceTable
+from edge_sdk.flows._values import MISSING
 from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_DOMAIN_CHARS, MAX_NAMED_ADDRESSES, MAX_NAMED_CONNECTIONS
@@ -27,28 +28,22 @@ DNS_PORT = 53
 
 _VERSION = 1
 _STORED_PER_SOURCE = 64
-_HISTORY = 8
-"""Names kept for one address or connection. Flows are reported long after they begin."""
 
 _SLACK_S = 0.002
 """Sensors round times, and a mirror port can reorder packets that are this close."""
 
 _NOT_IN_NAMES = re.compile(r"[^a-z0-9_.*-]")
-_ADDRESS_OR_NOTHING = re.compile(r"[0-9.]*|-|\[.*|.*:.*")
+_ADDRESS_OR_NOTHING = re.compile(r"[0-9.]*|\[.*|.*:.*")
 _PORT_SUFFIX = re.compile(r":[0-9]*\Z")
 _DOMAIN = re.compile(r"[^.]*\.(?:[^.]{1,3}\.[^.]{2}|[^.]*)\Z")  # example.com, example.co.uk
 
-_History = tuple[Any, ...]
-"""Time, name, time, name and so on, newest first. It is flat to save memory."""
-
-_NO_HISTORY: _History = (-math.inf, "")
-_Connection = tuple[str, int, int, bool]
-"""The destination, the two ports, and whether the name is a query."""
+_NO_HISTORY: History = (-math.inf, "")
 
 
 def spell_name(text: str) -> str:
     """A name in lower case, with no final dot, and with `?` for what no host name holds."""
-    return _NOT_IN_NAMES.sub("?", text.strip().lower()[:MAX_DOMAIN_CHARS].rstrip("."))
+    name = _NOT_IN_NAMES.sub("?", text.strip().lower()[:MAX_DOMAIN_CHARS].rstrip("."))
+    return "" if name in MISSING or text == "(empty)" else name
 
 
 def server_name(text: str) -> str:
@@ -77,8 +72,9 @@ class NameTable:
 
     def __init__(self) -> None:
         self.changes = 0
-        self._looked_up: SourceTable[str, _History] = SourceTable(MAX_NAMED_ADDRESSES)
-        self._sent: SourceTable[_Connection, _History] = SourceTable(MAX_NAMED_CONNECTIONS)
+        self._looked_up = SourceTable(MAX_NAMED_ADDRESSES)
+        self._sent = SourceTable(MAX_NAMED_CONNECTIONS)
+        self._queries: dict[str, str] = {}
 
     @property
     def evicted(self) -> int:
@@ -90,11 +86,8 @@ class NameTable:
         table = self._looked_up
         entries = table.entries(source, ts)
         for address in addresses:
-            history = entries.get(address, ())
-            if not history or history[1] != name or ts < history[0]:
-                history = _with(history, ts, name)
-                self.changes += entries.domains is not None
-            table.put(entries, address, history)
+            if table.add(entries, address, ts, name) and entries.domains is not None:
+                self.changes += 1
         if entries.domains is not None and (domain := _domain(name)) not in entries.domains:
             few = len(entries.domains) < FEW_DOMAINS
             entries.domains = (*entries.domains, domain) if few else None
@@ -111,16 +104,27 @@ class NameTable:
         sent_as: SentAs,
     ) -> None:
         """`source` sent `name` on one connection: as a DNS query, an SNI or a Host header."""
-        entries = self._sent.entries(source, ts)
         key = dst_ip, src_port, dst_port, sent_as == "query"
-        self._sent.put(entries, key, _with(entries.get(key, ()), ts, (name, sent_as)))
+        self._sent.add(self._sent.entries(source, ts), key, ts, (name, sent_as))
+
+    def asked(self, uids: Sequence[str], queries: Sequence[str]) -> None:
+        """The queries of the flows that have these ids from their sensor. The first one counts."""
+        first = dict(zip(reversed(uids), reversed(queries), strict=True))
+        first.pop("", None)
+        if len(self._queries) + len(first) > MAX_NAMED_CONNECTIONS:
+            self._queries = dict(islice(self._queries.items(), len(self._queries) // 2, None))
+        earlier = {uid: self._queries[uid] for uid in first.keys() & self._queries.keys()}
+        self._queries.update(first)
+        self._queries.update(earlier)
 
     def name_flows(self, batch: Batch) -> Batch:
         """The flows with `dst_name`, `named_by` and `query`, where they have none yet."""
         rows = len(batch["ts"])
-        if not rows or not (self._looked_up.sources or self._sent.sources):
+        if not rows or not (self._looked_up.sources or self._sent.sources or self._queries):
             return batch
         names, named_by, queries = (text_column("", rows) for _ in range(3))
+        if self._queries and "uid" in batch:
+            queries[:] = list(map(self._queries.get, batch["uid"].tolist(), repeat("")))
         histories = self._name_by_dns(batch, names)
         named_by[names != ""] = "dns"
         for row, (name, sent_as) in self._sent_names(batch):
@@ -170,14 +174,14 @@ class NameTable:
         table.changes = 0
         return table
 
-    def _name_by_dns(self, batch: Batch, names: NDArray[Any]) -> list[_History]:
+    def _name_by_dns(self, batch: Batch, names: NDArray[Any]) -> list[History]:
         """Fill in the name that held when each flow began."""
         began = batch["ts"] + _SLACK_S
         histories = _find(self._looked_up, batch["src_ip"], batch["dst_ip"].tolist())
         names[:] = list(map(itemgetter(1), histories))
         since = np.fromiter(map(itemgetter(0), histories), np.float64, len(histories))
         for row in np.flatnonzero(since > began).tolist():
-            names[row] = _latest(histories[row], began[row]) or ""
+            names[row] = _latest(histories[row], began[row])
         named, now = names != "", float(np.median(began))
         for source, address in set(
             zip(batch["src_ip"][named], batch["dst_ip"][named], strict=True)
@@ -205,30 +209,21 @@ class NameTable:
         return filter(itemgetter(1), zip(rows.tolist(), sent, strict=True))
 
 
-def _find(
-    table: SourceTable[Any, _History], sources: NDArray[Any], keys: Iterable[Any]
-) -> list[_History]:
-    nothing: dict[Any, _History] = {}
+def _find(table: SourceTable, sources: NDArray[Any], keys: Iterable[Any]) -> list[History]:
+    nothing: dict[Any, History] = {}
     entries = map(table.sources.get, sources.tolist(), repeat(nothing))
     return list(map(dict.get, entries, keys, repeat(_NO_HISTORY)))
 
 
-def _with(history: _History, ts: float, value: object) -> _History:
-    """Logs are not quite in time order, so a value can belong further back."""
-    at = 0
-    while at < len(history) and history[at] > ts:
-        at += 2
-    return (*history[:at], ts, value, *history[at:])[: 2 * _HISTORY]
-
-
-def _latest(history: _History, until: float) -> Any:
+def _latest(history: History, until: float) -> Any:
     for at in range(0, len(history), 2):
         if history[at] <= until:
             return history[at + 1]
-    return None
+    # A full history has lost its oldest values, and the likeliest is the next one.
+    return history[-1] if len(history) == LONGEST_HISTORY else ""
 
 
-def _first(history: _History, start: float, stop: float) -> Any:
+def _first(history: History, start: float, stop: float) -> Any:
     for at in range(len(history) - 2, -1, -2):
         if start <= history[at] <= stop:
             return history[at + 1]

@@ -2,11 +2,12 @@
 
 import gzip
 import io
+import math
 import os
 import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -18,15 +19,20 @@ import numpy as np
 from edge_sdk.errors import InputError
 from edge_sdk.flows._labels import BENIGN_WORDS, LabelChoice, normalise_label
 from edge_sdk.flows._pcap import is_capture, read_capture
+from edge_sdk.flows._side_logs import SideFiles, latest_end
 from edge_sdk.flows._text_reader import TextReader, decode
+from edge_sdk.flows.announcements import OnAnnouncement
 from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
 from edge_sdk.flows.limits import BLOCK_BYTES, MAX_LINE_BYTES
+from edge_sdk.flows.names import NameTable
+from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Problem, Tally, log_problem
 from edge_sdk.text import counted, listed
 
 Source = str | os.PathLike[str]
 
+_NEEDED_TO_NAME = {"ts", "duration", "proto", "src_ip", "src_port", "dst_ip", "dst_port"}
 _PIPE_WAIT_S = 0.2
 _UNSUPPORTED = {
     (b"\x0c\xa5", b"\xa5\x0c"): "is a binary nfdump file: convert it with nfdump -r FILE -o csv",
@@ -42,6 +48,9 @@ def read_flows(
     *,
     on_problem: OnProblem = log_problem,
     link_bytes: int | None = None,
+    names: NameTable | None = None,
+    on_announcement: OnAnnouncement | None = None,
+    payloads: bool = True,
 ) -> Iterator[Batch]:
     """Stream a file, a folder of rotated logs or "-" as batches, in file order.
 
@@ -53,19 +62,51 @@ def read_flows(
         on_problem: Called once per file for its damaged rows, and if a file is cut off.
         link_bytes: The link header's size, for sensors that count it. By default it is
             Ethernet's 14, or 0 if the file's packets are too small for that.
+        names: Give the same table for all the files of one stream.
+        on_announcement: Called with what devices say of themselves.
+        payloads: Whether to read names and announcements, from packets or a sensor's records.
 
     Raises:
         InputError: The source cannot be read, or lacks what the layout needs.
     """
+    reader = PayloadReader(names, on_announcement) if payloads else None
+    beside = SideFiles(source, _texts, reader, on_problem)
+    for batch in _read(source, layout, on_problem, link_bytes, reader, beside.paths):
+        if reader and batch.keys() >= _NEEDED_TO_NAME:
+            beside.read_until(latest_end(batch))
+            batch = reader.names.name_flows(batch)
+        yield batch
+    if reader:
+        beside.read_until(math.inf)
+        reader.report(Tally(str(source), on_problem))
+
+
+def _texts(path: Path, on_problem: OnProblem) -> Iterator[str]:
+    return map(decode, _whole_lines(_File(path, None, on_problem)._blocks(), str(path)))
+
+
+def _read(
+    source: Source,
+    layout: Layout | None,
+    on_problem: OnProblem,
+    link_bytes: int | None,
+    payloads: PayloadReader | None,
+    side_logs: Container[Path],
+) -> Iterator[Batch]:
     if source == "-" or not Path(source).is_dir():
-        yield from _File(source, layout, on_problem, link_bytes=link_bytes)
+        yield from _File(source, layout, on_problem, link_bytes=link_bytes, payloads=payloads)
         return
     # Sensors keep other logs beside their flow logs.
     skipped, any_read = [], False
     for path in _files_in(Path(source)):
+        if path in side_logs:
+            continue
         started = False
         try:
-            for batch in _File(path, layout or FLOWS, on_problem, link_bytes=link_bytes):
+            file = _File(
+                path, layout or FLOWS, on_problem, link_bytes=link_bytes, payloads=payloads
+            )
+            for batch in file:
                 started = True
                 yield batch
             any_read = True
@@ -171,9 +212,13 @@ class _File:
         *,
         training: LabelChoice | None = None,
         link_bytes: int | None = None,
+        payloads: PayloadReader | None = None,
     ) -> None:
         self.tally = Tally("standard input" if path == "-" else str(path), on_problem)
-        self.text = TextReader(self.tally, layout, training=training, link_bytes=link_bytes)
+        self.text = TextReader(
+            self.tally, layout, training=training, link_bytes=link_bytes, payloads=payloads
+        )
+        self._payloads = payloads
         self.ends_mid_line = False
         self._path = str(path)
         self._on_problem = on_problem
@@ -259,7 +304,7 @@ class _File:
                 self.tally.warn("is cut off in its last row; read what comes before that")
         yield from self.text.flush()
         if not self.text.recognised:
-            raise InputError(f"{self.tally.source}: is empty")
+            raise InputError(f"{self.tally.source}: {self.text.side.why_no_flows or 'is empty'}")
 
 
 def _whole_lines(blocks: Iterable[bytes], source: str) -> Iterator[bytes]:

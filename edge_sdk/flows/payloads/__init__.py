@@ -7,8 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.flows.announcements import Announcement, Announcer, OnAnnouncement
+from edge_sdk.flows.limits import MAX_ANNOUNCEMENTS_PER_MINUTE
 from edge_sdk.flows.names import DNS_PORT, NameTable
 from edge_sdk.flows.payloads import discovery, dns, medical, neighbours, web
+from edge_sdk.flows.problems import Tally
+from edge_sdk.flows.submitted import LookUp
+from edge_sdk.text import counted
 
 PAYLOAD_BYTES = 2_048
 """As much of a payload as the parsers can use."""
@@ -103,6 +107,23 @@ class PayloadReader:
         if self.announce:
             for announcement in neighbours.arp(ts, payload):
                 self.announce(announcement)
+
+    def take(self, record: LookUp | Announcement) -> None:
+        """Take a record that a program gave, as `parse_record` returned it."""
+        if isinstance(record, LookUp):
+            self.names.looked_up(record.ts, record.src_ip, record.name, record.addresses)
+        elif self.announce:
+            self.announce(record)
+
+    def report(self, tally: Tally) -> None:
+        """Say how many announcements were shed since the last report."""
+        if self.announce and (shed := self.announce.shed):
+            self.announce.shed = 0
+            tally.warn(
+                f"left out {counted(shed, 'announcement')}, "
+                f"over the limit of {MAX_ANNOUNCEMENTS_PER_MINUTE:,} a minute",
+                shed,
+            )
 
 
 def _announcements(
