@@ -122,7 +122,7 @@ class SideRecords:
         self.kinds: set[str] = set()
         self._payloads, self._tally = payloads, tally
         self._section: tuple[str, Delimited] | None = None
-        self._is_zeek = False
+        self._is_zeek = self._in_table = False
 
     @property
     def why_no_flows(self) -> str:
@@ -140,13 +140,17 @@ class SideRecords:
         lines, unless the flows' own parser passes over them.
         """
         if text.startswith("#fields\t"):
+            self._in_table = True
             names = text[: text.index("\n")].split("\t")[1:]
             kind = _kind_of_log(names)
+            # A table of someone's own can have such a header too, but has no `#path` above it.
+            kind = "" if kind == _OTHER and not self._is_zeek else kind
             self._section = (kind, Delimited(names, "\t", quotes=False)) if kind else None
+        self._is_zeek = self._is_zeek or "#path\t" in text
         if self._section:
             self._read_section(*self._section, text, line)
             return text.count("\n"), ""
-        if "{" not in text:
+        if self._in_table or "{" not in text:
             return 0, text
         if '"event_type"' in text:
             if self._payloads:

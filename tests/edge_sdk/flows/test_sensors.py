@@ -31,6 +31,7 @@ def test_a_zeek_row_becomes_a_canonical_flow(saved):
         "dst_packets": (2, np.int64),
         "src_bytes": (100, np.int64),
         "dst_bytes": (1200, np.int64),
+        "uid": ("C100", object),
         "row": (0, np.int64),
     }
 
@@ -214,7 +215,7 @@ def test_a_date_that_could_be_read_two_ways_is_refused(saved):
         "Ward 3, January,,,,,,,,,,\n,,,,,,,,,,,\n" + CSV + ",,,,,,,,,,,\n",
         "sep=,\n" + CSV.replace("\n", ",\n"),
         "".join(f'"{line}"\n' for line in CSV.replace(",", '","').splitlines()),
-        CSV.replace("C2000", '"two\nlines, quoted"'),
+        CSV.replace("\n", ',"two\nlines, quoted"\n').replace('"two\nlines, quoted"', "note", 1),
         ZEEK_HEADER + zeek_rows([100]) + "#close\tnow\n" + ZEEK_HEADER + zeek_rows([2000, 300]),
     ],
 )
