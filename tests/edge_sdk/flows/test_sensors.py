@@ -122,6 +122,7 @@ def test_zeek_tsv_zeek_json_and_eve_give_the_same_flow(saved):
     record = dict(zip(ZEEK_FIELDS.split(), row.split(), strict=True))
     expected, _ = read(saved(ZEEK_HEADER + row))
     assert read(saved(json.dumps(record | {"ts": 1700000100500}))) == (expected, [])
+    del expected[0]["uid"]
     assert read(saved(eve())) == (expected, [])
     assert read(saved(eve(end="2023-11-14T22:15:00.75Z"))) == (expected, [])
     assert read(saved(eve(start="2023-11-14 23:15:00.5+01"))) == (expected, [])
