@@ -20,6 +20,7 @@ _IOT23_GAP = "   "  # IoT-23 appends its label columns with this in place of the
 _MAX_LINES_PER_ROW = 20
 _DECIMAL_COMMA = re.compile(r'(?m)(^|;)[" ]*-?[\d.]+,\d+[" ]*(;|$)')
 _DECIMAL_POINT = re.compile(r'(?m)(^|;)[" ]*-?(0\.\d+|\d+\.(\d\d?|\d{4,}))[" ]*(;|$)')
+_TOTAL = re.compile(r"(?i:(?:grand |sub)?totals?|sum|average|mean):?")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 
 
@@ -37,7 +38,8 @@ class Delimited:
         self._places = {name: place for place, name in enumerate(self.names)}
         # Comments, blank rows and a repeated header can all have a row's width.
         blank, repeated = rf"[ {re.escape(separator)}]*\n", re.escape(separator.join(header[:2]))
-        self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{repeated})")
+        total = rf"[ {re.escape(separator)}]*{_TOTAL.pattern}{re.escape(separator)}"
+        self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{repeated}|{total})")
         self._trailer_lines = 0
         self._decimal_comma = False
 
@@ -54,7 +56,9 @@ class Delimited:
         else:
             count, cells, places = 0, [], []
             for offset, found in self._rows(text.split("\n")[:-1]):
-                if len(found) >= width and not "".join(found[width:]).strip():
+                if _is_totals_row(found, width):
+                    tally.summary.pass_over("rows of totals", 1)
+                elif len(found) >= width and not "".join(found[width:]).strip():
                     cells += [*found[:width], "\n"]
                     places.append((count, offset))
                 else:
@@ -97,6 +101,8 @@ class Delimited:
             if start < end:
                 continue
             line = line.lstrip("\ufeff")
+            if line.lstrip().startswith("#") and not self._quotes:
+                continue
             if line == "Summary":  # nfdump's totals
                 self._trailer_lines = 3
             if self._trailer_lines:
@@ -133,10 +139,10 @@ def find_header(text: str, source: str) -> tuple[Delimited, int] | None:
     """
     lines = text.split("\n", MAX_PREAMBLE_LINES)[:-1]
     for number, line in enumerate(lines):
-        if fields := re.match(rf'"?#fields"?([{_SEPARATORS}])', line, re.IGNORECASE):
-            header = _checked_header(_split(line, fields[1])[1:], source)
+        if fields := re.match(rf'\s*"?#fields"?([{_SEPARATORS}])', line, re.IGNORECASE):
+            header = _checked_header(_split(line.lstrip(), fields[1])[1:], source)
             return Delimited(header, fields[1], quotes=fields[1] != "\t" or '"' in line), number + 1
-    filled = [line for line in lines if line.strip(_SEPARATORS + " ") and line[0] != "#"]
+    filled = [line for line in lines if line.strip(_SEPARATORS + " ") and line.lstrip()[:1] != "#"]
     if not filled and len(lines) < MAX_PREAMBLE_LINES:
         return None
     if any(re.match(r"Date (flow start|first seen)\s", line) for line in filled):
@@ -189,6 +195,12 @@ def _shape(lines: list[str], separator: str) -> tuple[int, int]:
     counts = Counter(width for width in widths if width > 1)
     width = max(counts, key=lambda width: (counts[width], width), default=1)
     return width, (width - 1) * widths.count(width)
+
+
+def _is_totals_row(cells: list[str], width: int) -> bool:
+    """A row that starts with a word such as Total, and has nothing in some columns."""
+    first = next(filter(None, map(str.strip, cells)), "")
+    return bool(_TOTAL.fullmatch(first)) and sum(map(bool, map(str.strip, cells))) < width
 
 
 def _is_data(cells: list[str]) -> bool:

@@ -1,9 +1,12 @@
 """Decides which end opened a flow, as Zeek does, and pairs NetFlow's one-way records."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from edge_sdk.flows.batches import concatenate, select
+from edge_sdk.flows._duplicates import Duplicates
+from edge_sdk.flows.batches import concatenate, select, text_column
 from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.summary import FeedSummary
 
 # The ports of the protocols that Zeek analyses by default, which it treats as server ports.
 SERVER_PORTS = {
@@ -29,6 +32,11 @@ ICMP_COUNTERPARTS = {
     for one, other in (pair, pair[::-1])
 }
 
+_IS_SERVER = {
+    proto: np.isin(np.arange(65536, dtype=np.uint16), list(ports))
+    for proto, ports in SERVER_PORTS.items()
+}
+
 _WINDOW_ROWS = 10_000
 """How far apart in the file a record and its reply may be."""
 _MAX_GAP_S = 60
@@ -40,21 +48,42 @@ def sent_by_server(proto: str, src_port: int, dst_port: int) -> bool:
     return src_port in servers and dst_port not in servers
 
 
+def from_server(flows: Batch) -> NDArray[np.bool_]:
+    """As `sent_by_server`, for a batch."""
+    found = np.zeros(len(flows["proto"]), bool)
+    for proto, is_server in _IS_SERVER.items():
+        rows = np.flatnonzero(is_server[flows["src_port"]] & ~is_server[flows["dst_port"]])
+        found[rows] |= flows["proto"][rows] == proto
+    return found
+
+
+def orient(flows: Batch, unsure: NDArray[np.bool_]) -> Batch:
+    """Turn round those of the `unsure` flows whose source is, by its port, the server."""
+    rows = np.flatnonzero(from_server(flows) & unsure)
+    _reverse(flows, rows[flows["dst_ip"][rows] != "255.255.255.255"])
+    return flows
+
+
 class Pairer:
     """Joins one-way records. It holds back the newest, whose replies may be in the next block."""
 
-    def __init__(self) -> None:
+    def __init__(self, summary: FeedSummary) -> None:
         self._held: list[Batch] = []
+        # Two exporters' clocks differ. Times within half a second share one of these two slots.
+        self._duplicates = [Duplicates(summary, 1.0, offset_s) for offset_s in (0, 0.5)]
 
     def pair(self, batch: Batch) -> Batch:
+        newest = batch["row"][-1]
+        for duplicates in self._duplicates:
+            batch = duplicates.remove(batch)
         flows = _pair_replies(concatenate([*self._held, batch], fill_missing=True))
-        settled = int(np.searchsorted(flows["row"], batch["row"][-1] - _WINDOW_ROWS))
+        settled = int(np.searchsorted(flows["row"], newest - _WINDOW_ROWS))
         self._held = [select(flows, slice(settled, None))]
         return _orient(select(flows, slice(settled)))
 
     def flush(self) -> list[Batch]:
         held, self._held = self._held, []
-        return [_orient(batch) for batch in held]
+        return [_orient(batch) for batch in held if len(batch["row"])]
 
 
 def _pair_replies(flows: Batch) -> Batch:
@@ -86,13 +115,15 @@ def _pair_replies(flows: Batch) -> Batch:
 
 def _orient(flows: Batch) -> Batch:
     """Times are often whole seconds, so an answered flow's direction is taken from its ports."""
-    ports = flows["proto"], flows["src_port"].tolist(), flows["dst_port"].tolist()
-    from_server = np.fromiter(map(sent_by_server, *ports), bool, len(flows["row"]))
-    _reverse(flows, np.flatnonzero(from_server & (flows["dst_packets"] > 0)))
-    return flows
+    return orient(flows, flows["dst_packets"] > 0)
 
 
-def _reverse(flows: Batch, rows: np.typing.NDArray[np.intp]) -> None:
-    for name in "ip", "port", "packets", "bytes":
+def _reverse(flows: Batch, rows: NDArray[np.intp]) -> None:
+    names = ["ip", "port", "packets", "bytes"]
+    if len(rows) and flows.keys() & {"src_mac", "dst_mac"}:
+        names.append("mac")
+        for name in "src_mac", "dst_mac":
+            flows.setdefault(name, text_column("", len(flows["proto"])))
+    for name in names:
         src, dst = flows[f"src_{name}"], flows[f"dst_{name}"]
         src[rows], dst[rows] = dst[rows], src[rows]

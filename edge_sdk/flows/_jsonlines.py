@@ -1,5 +1,6 @@
 """Parses JSON lines, decoding only the wanted keys."""
 
+import re
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
@@ -12,13 +13,29 @@ from edge_sdk.flows.limits import MAX_PREAMBLE_LINES
 from edge_sdk.flows.problems import Tally
 
 _NOT_JSON = (msgspec.DecodeError, RecursionError)
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_SYSLOG_PREFIX = re.compile(r"(?m)^(?:<\d+>[^{\n]*|[^{,\t\n]*: ?)(?=\{)")
+_ENVELOPE_KEYS = "message", "MESSAGE", "log", "_raw"  # Filebeat, journald, Docker and Splunk
+_ZEEK_ID = re.compile(r"id[_/]((?:orig|resp)_[hp])")
 
 
 class JsonLines:
-    """The parser of one file's records. In a wanted name, `a/b` is the key `b` inside `a`."""
+    """The parser of one file's records. In a wanted name, `a/b` is the key `b` inside `a`.
 
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
+    Args:
+        prefixed: Whether lines begin with a syslog header.
+        envelope: The key whose text is the record, where a log shipper has wrapped each one.
+    """
+
+    def __init__(self, names: list[str], *, prefixed: bool = False, envelope: str = "") -> None:
+        # Zeek's `id.orig_h` can be `id_orig_h`, or nested.
+        self._spellings = {
+            f"id.{found[1]}": name for name in names if (found := _ZEEK_ID.fullmatch(name))
+        }
+        self._spellings = {usual: n for usual, n in self._spellings.items() if usual not in names}
+        self.names = [*names, *self._spellings]
+        self._prefixed, self._envelope = prefixed, envelope
+        self._wanted: Wanted = {}
         self._decoder: msgspec.json.Decoder[Any] | None = None
         self._getters: dict[str, attrgetter[Any]] = {}
 
@@ -26,10 +43,12 @@ class JsonLines:
         self, text: str, wanted: Wanted, tally: Tally, *, lines: range, row: int
     ) -> tuple[Records, int]:
         """Parse the whole lines numbered `lines`; also count their rows, numbered from `row`."""
-        if self._decoder is None:
-            struct, paths = _struct(wanted)
-            self._decoder = msgspec.json.Decoder(struct)
-            self._getters = {name: attrgetter(path) for name, path in paths.items()}
+        if self._decoder is None or wanted != self._wanted:
+            spelled = {name: self._spellings.get(name, name) for name in wanted}
+            struct, paths = _struct({spelled[name]: wanted[name] for name in wanted})
+            self._decoder, self._wanted = msgspec.json.Decoder(struct), wanted
+            self._getters = {name: attrgetter(paths[spelled[name]]) for name in wanted}
+        text = self.unwrap(text)
         count, decoded = len(lines), []
         with suppress(*_NOT_JSON):
             decoded = self._decoder.decode_lines(text)
@@ -48,20 +67,55 @@ class JsonLines:
                 count += 1
             rows, offsets = np.array(places, np.int64).reshape(-1, 2).T
         columns = {name: list(map(getter, decoded)) for name, getter in self._getters.items()}
-        return Records(columns, rows=row + rows, lines=lines.start + offsets, tally=tally), count
+        records = Records(
+            columns, rows=row + rows, lines=lines.start + offsets, tally=tally, is_json=True
+        )
+        return records, count
+
+    def unwrap(self, text: str) -> str:
+        """The records alone, each on the line where it was."""
+        if self._prefixed:
+            text = _SYSLOG_PREFIX.sub("", text)
+        if self._envelope:
+            lines = text.split("\n")
+            text = "\n".join(_content(_object(line), self._envelope) or line for line in lines)
+        return text
 
 
 def find_keys(text: str) -> JsonLines | None:
     """The parser for a file that starts with `text`, if it holds one JSON object per line."""
     lines = [line for line in text.split("\n", MAX_PREAMBLE_LINES)[:-1] if line.strip()]
-    objects = []
-    for line in lines:
-        with suppress(*_NOT_JSON):
-            objects.append(msgspec.json.decode(line, type=dict[str, msgspec.Raw]))
+    prefixed = any(map(_SYSLOG_PREFIX.match, lines))
+    bare = [_SYSLOG_PREFIX.sub("", line) for line in lines] if prefixed else lines
+    objects = [record for record in map(_object, bare) if record is not None]
     # A table may have a stray line of JSON, and a JSON file may have a title.
     if not objects or len(objects) < len(lines) / 4:
         return None
-    return JsonLines(list(dict.fromkeys(name for record in objects for name in record)))
+    envelope = ""
+    for key in _ENVELOPE_KEYS:
+        inner = [found for record in objects if (found := _object(_content(record, key)))]
+        if len(inner) > len(objects) / 2:
+            envelope, objects = key, inner
+            break
+    names = dict.fromkeys(name for record in objects for name in record)
+    for record in objects:
+        names |= dict.fromkeys(f"id/{name}" for name in _object(record.get("id", "")) or ())
+    return JsonLines(list(names), prefixed=prefixed, envelope=envelope)
+
+
+def _object(text: str | msgspec.Raw) -> dict[str, msgspec.Raw] | None:
+    with suppress(*_NOT_JSON):
+        return _OBJECT.decode(text)
+    return None
+
+
+def _content(record: dict[str, msgspec.Raw] | None, key: str) -> str:
+    """The text under a key, on one line, or "" if there is none."""
+    with suppress(*_NOT_JSON):
+        if record and key in record:
+            text = msgspec.json.decode(record[key], type=str).replace("\n", " ")
+            return _SYSLOG_PREFIX.sub("", text)
+    return ""
 
 
 def _struct(wanted: Wanted) -> tuple[Any, dict[str, str]]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,7 @@ Floats = NDArray[np.float64]
 Wanted = Mapping[str, bool]
 """The file's columns to parse, and whether each should hold numbers."""
 
+_NOT_WHOLE = "is not a whole number"
 _UNSET = {"-": math.nan, "": math.nan, None: math.nan}
 _THOUSANDS = re.compile(r" *-?[1-9]\d{0,2}(\.\d{3})+ *")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(Z|[-+]\d\d:?\d\d)", re.ASCII)
@@ -43,17 +45,27 @@ class Records:
         tally: Tally,
         separator: str = ",",
         decimal_comma: bool = False,
+        is_json: bool = False,
     ) -> None:
         self.columns = columns
         self.good = np.ones(len(rows), bool)
         self._rows = rows
         self._lines = lines
         self._tally = tally
+        self.summary = tally.summary
         self._separator = separator
         self._decimal_comma = decimal_comma
+        self._is_json = is_json
 
-    def skip(self, unwanted: NDArray[np.bool_]) -> None:
+    def skip(self, unwanted: NDArray[np.bool_], cause: str) -> None:
         """Leave out records that are valid, but are not flows."""
+        self.summary.pass_over(cause, int(np.count_nonzero(unwanted & self.good)))
+        self.good &= ~unwanted
+
+    def skip_kinds(self, unwanted: NDArray[np.bool_], kinds: NDArray[Any], noun: str) -> None:
+        """As `skip`, counting each of the records' kinds apart."""
+        for kind, count in Counter(kinds[unwanted & self.good].tolist()).items():
+            self.summary.pass_over(f"{quoted(kind)} {noun}", count)
         self.good &= ~unwanted
 
     def reject(self, damaged: NDArray[np.bool_], column: str, cause: str) -> None:
@@ -99,6 +111,22 @@ class Records:
             return _floats(list(map(_UNSET.get, cells, cells)))
         return self.convert(column, lambda cell: parse(cell, self._separator), float)
 
+    def whole_numbers(
+        self,
+        column: str,
+        parse: Callable[[str, str], float] = _values.number,
+        *,
+        exempt: NDArray[np.bool_] | None = None,
+    ) -> Floats:
+        """Counts or ports, in which a point can only mark thousands or precede zeros."""
+        cells = self.columns[column]
+        if not self._is_json and "." in "".join(cells) and _points_mark_thousands(cells):
+            cells[:] = [c.replace(".", "") if _THOUSANDS.fullmatch(c) else c for c in cells]
+        values = self.numbers(column, parse, whole=True)
+        fractions = abs(values - np.rint(values)) > 1e-6
+        self.reject(fractions if exempt is None else fractions & ~exempt, column, _NOT_WHOLE)
+        return values
+
     def times(self, column: str, *, day_first: bool = False) -> Floats:
         cells = self.columns[column]
         with suppress(ValueError, TypeError):
@@ -109,6 +137,14 @@ class Records:
         """The converted columns and `row`, for the records that are left."""
         columns = {**columns, "row": self._rows}
         return columns if self.good.all() else select(columns, self.good)
+
+
+def _points_mark_thousands(cells: list[str]) -> bool:
+    """`2.000` is 2 only where every number of its column has decimals, and all are zeros."""
+    return any(
+        cell.strip().isdigit() or (_THOUSANDS.fullmatch(cell) and not cell.strip().endswith(".000"))
+        for cell in cells
+    )
 
 
 def _floats(cells: list[Any]) -> Floats:

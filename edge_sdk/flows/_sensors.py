@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.flows import _values
-from edge_sdk.flows._direction import ICMP_COUNTERPARTS
+from edge_sdk.flows._direction import ICMP_COUNTERPARTS, orient
+from edge_sdk.flows._open_connections import INTERIM_NAME
 from edge_sdk.flows._optional_columns import OPTIONAL_FIELDS, optional_columns
 from edge_sdk.flows._records import Floats, Records
 from edge_sdk.flows._values import key
@@ -18,8 +20,11 @@ from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.limits import MAX_COUNT, MAX_SECONDS
 from edge_sdk.text import listed, quoted
 
-_TEXT_FIELDS = {"event", "proto", "ip_proto", "src_ip", "dst_ip", *OPTIONAL_FIELDS}
+_TEXT_FIELDS = {"event", "path", "direction", "proto", "ip_proto", "src_ip", "dst_ip"}
+_TEXT_FIELDS.update(OPTIONAL_FIELDS)
 _ETHERNET_BYTES = 14
+_SMALLEST_FRAME_BYTES = 42
+_WRAP_S = 2**32 / 1000  # NetFlow times are milliseconds in 32 bits.
 _ROWS_TO_INFER_LINK = 1_000
 _SPREADSHEET_DAYS = 36_526, 73_051  # from 2000 to 2100
 _COUNTERPART = np.array([ICMP_COUNTERPARTS.get(kind, -1) for kind in range(256)])
@@ -33,6 +38,7 @@ class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         optional: The same, for fields that a file may lack.
         json_keys: Top-level keys that mark its JSON form, if it has one.
         only: For an auxiliary field, the value that marks a flow among other records.
+        otherwise: The entry for a file that has none of those records.
         not_ip: Protocols of records that are not IP flows.
         ticks: How many units of `ts` or `duration` make a second, where that is not one.
         dates: Whether its CSV usually has dates, which a spreadsheet may save as numbers of days.
@@ -40,6 +46,7 @@ class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         layer: What its byte counts include.
         icmp: Where ICMP's type and code are, if not where Zeek has them.
         one_way: Whether each direction has its own record.
+        first_sender: Whether a record's source is whoever sent its first packet.
         table_to_train: Whether to train on a labelled file's own columns, which hold more.
         aliases: For each class, a pattern of its other names. The class "" means unlabelled.
     """
@@ -48,6 +55,7 @@ class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     optional: dict[str, tuple[str, ...]] = {}
     json_keys: tuple[str, ...] = ()
     only: dict[str, str] = {}
+    otherwise: str = ""
     not_ip: tuple[str, ...] = ()
     ticks: dict[str, int] = {}
     dates: bool = False
@@ -55,6 +63,7 @@ class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     layer: Literal["ip", "frame", "payload"] = "ip"
     icmp: Literal["fields", "src_port", "dst_port"] | None = None
     one_way: bool = False
+    first_sender: bool = False
     table_to_train: bool = False
     aliases: dict[str, str] = {}
 
@@ -77,9 +86,12 @@ def match_keys(names: list[str]) -> tuple[Sensor, dict[str, str]] | None:
     """As `match_header`, for JSON, where any record may omit a key that later ones have."""
     for sensor in SENSORS.values():
         if sensor.json_keys and set(names).issuperset(sensor.json_keys):
-            fields = sensor.columns | sensor.optional
-            return sensor, {field: spellings[0] for field, spellings in fields.items()}
+            return sensor, json_columns(sensor)
     return None
+
+
+def json_columns(sensor: Sensor) -> dict[str, str]:
+    return {field: names[0] for field, names in (sensor.columns | sensor.optional).items()}
 
 
 def why_not_flows(names: list[str]) -> str:
@@ -87,9 +99,10 @@ def why_not_flows(names: list[str]) -> str:
     found = {name: _found(sensor.columns, names) for name, sensor in SENSORS.items()}
     nearest = max(found, key=lambda name: len(found[name]))
     if len(found[nearest]) < 5 or nearest == "fedward":
+        known = ", ".join(name for name in list(SENSORS)[1:] if " " not in name)
         return (
             "is not a sensor's flow log, with each flow's time, addresses, ports, packets and "
-            f"bytes (known: {', '.join(list(SENSORS)[1:])}, pcap)"
+            f"bytes (known: {known}, pcap)"
         )
     columns = SENSORS[nearest].columns
     missing = [columns[field][0] for field in columns if field not in found[nearest]]
@@ -122,6 +135,9 @@ class SensorColumns:
         self._sensor = sensor
         self._columns = columns
         self._link_bytes = link_bytes
+        self._layer = sensor.layer
+        self._duration_ticks = sensor.ticks.get("duration", 1)
+        self._units_known = "packet_rate" not in columns
         self._rows_seen = 0
         self._warned_of_days = False
         self._warn = warn
@@ -129,10 +145,12 @@ class SensorColumns:
     def __call__(self, records: Records) -> Batch:
         sensor, columns = self._sensor, self._columns
         for field, value in sensor.only.items():
-            records.skip(records.convert(columns[field], str.lower) != value)
+            kinds = records.convert(columns[field], str.lower)
+            records.skip_kinds(kinds != value, kinds, "events")
         proto = records.convert(columns["proto"], _values.protocol)
-        for name in sensor.not_ip:
-            records.skip(proto == name)
+        if sensor.not_ip:
+            not_ip = np.fromiter(map(set(sensor.not_ip).__contains__, proto), bool, len(proto))
+            records.skip_kinds(not_ip, proto, "instead of IP")
         if "ip_proto" in columns and (unnamed := proto == "unknown_transport").any():
             numbered = records.convert(
                 columns["ip_proto"],
@@ -140,10 +158,15 @@ class SensorColumns:
             )
             proto[unnamed] = numbered[unnamed]
 
+        if not self._units_known:
+            self._find_units(records)
         flows = {**self._times(records), "proto": proto}
+        dotted = proto == "icmp" if sensor.icmp == "dst_port" else None
         for side in "src", "dst":
             flows[f"{side}_ip"] = records.convert(columns[f"{side}_ip"], _values.address)
-            flows[f"{side}_port"] = self._amount(records, f"{side}_port", 65535, _values.port)
+            flows[f"{side}_port"] = self._amount(
+                records, f"{side}_port", 65535, _values.port, exempt=dotted
+            )
         for unit in "packets", "bytes":
             flows[f"src_{unit}"] = sent = self._amount(records, f"src_{unit}")
             is_total = key(columns.get(f"dst_{unit}", "")) in ("totpkts", "totbytes")
@@ -153,11 +176,48 @@ class SensorColumns:
         for name in "port", "packets", "bytes":
             for side in "src", "dst":
                 flows[f"{side}_{name}"] = np.rint(flows[f"{side}_{name}"]).astype(np.int64)
-        if sensor.layer == "frame":
+        if self._layer == "frame":
             self._remove_link_headers(flows, records.good)
-        elif sensor.layer == "payload":
+        elif self._layer == "payload":
             self._add_headers(records, flows)
-        return flows | optional_columns(records, columns, flows)
+        flows |= optional_columns(records, columns, flows)
+        if "path" in columns and any(records.columns[columns["path"]]):
+            interim = records.convert(columns["path"], INTERIM_NAME.fullmatch, bool)
+            if interim.any():
+                flows["interim"] = interim
+        if sensor.first_sender:
+            orient(flows, ~self._may_be_opener(records, flows))
+        elif "direction" in columns:
+            orient(flows, records.convert(columns["direction"], lambda cell: "?" in cell, bool))
+        return flows
+
+    def _find_units(self, records: Records) -> None:
+        """CICFlowMeter's ports to other languages keep its columns, but not always its units."""
+        duration, rate, sent, received, src_bytes = (
+            records.numbers(self._columns[field])
+            for field in ("duration", "packet_rate", "src_packets", "dst_packets", "src_bytes")
+        )
+        # The Python port counts whole frames, where the original counts payload.
+        is_port = self._columns["packet_rate"] == "flow_pkts_s"
+        if is_port and not (src_bytes < _SMALLEST_FRAME_BYTES * sent).any():
+            self._layer = "frame"
+        ticks = duration * rate / (sent + received)
+        if len(ticks := ticks[np.isfinite(ticks) & (ticks > 0)]):
+            self._duration_ticks = 1000 ** int(
+                np.clip(np.rint(np.log10(np.median(ticks)) / 3), 0, 3)
+            )
+            self._units_known = True
+
+    def _may_be_opener(self, records: Records, flows: Batch) -> NDArray[np.bool_]:
+        """The flows whose first packet may have been a bare SYN, as in a scan from port 53."""
+        packets = flows["src_packets"] + flows["dst_packets"]
+        if not self._columns.keys() >= {"syns", "acks", "resets"}:
+            lone: NDArray[np.bool_] = (packets == 1) & (flows["proto"] == "tcp")
+            return lone
+        syns, acks, resets = (records.numbers(self._columns[n]) for n in ("syns", "acks", "resets"))
+        refused = (resets > 0) & (packets == 2)
+        began: NDArray[np.bool_] = (syns > 1) | ((syns > 0) & ((acks == 0) | refused))
+        return began
 
     def _times(self, records: Records) -> Batch:
         columns, ticks = self._columns, self._sensor.ticks
@@ -170,10 +230,31 @@ class SensorColumns:
             duration = np.round(np.clip(records.times(column), 0, 3 * MAX_SECONDS) - ts, 6)
         else:
             column = columns["duration"]
-            duration = records.numbers(column, whole="duration" in ticks) / ticks.get("duration", 1)
+            duration = records.numbers(column, whole=self._duration_ticks > 1)
+            duration /= self._duration_ticks
+        self._repair_times(records, ts, duration)
         records.reject(duration > MAX_SECONDS, column, "is out of range")
         # Unset is 0, and so is the negative duration of packets that came out of order.
         return {"ts": ts, "duration": np.fmax(duration, 0)}
+
+    def _repair_times(self, records: Records, ts: Floats, duration: Floats) -> None:
+        columns = self._columns
+        if (long := (duration > 86_400) & records.good).any():
+            # An end that is a moment before the start wraps round to 49.7 days.
+            right = np.where(abs(duration - _WRAP_S) < 3600, 0, duration)
+            if "last" in columns:
+                stated = _other_times(records, columns["last"], long) - ts
+                right = np.where(
+                    (stated >= 0) & (stated < right - 3600) | (right == 0), stated, right
+                )
+            wrong = long & (right != duration)
+            duration[wrong] = right[wrong]
+            records.summary.repair("an impossible duration", int(wrong.sum()))
+        if "received" in columns and (unset := (abs(ts) < 86_400) & records.good).any():
+            received = _other_times(records, columns["received"], unset)
+            unset &= received > 86_400
+            ts[unset] = (received - np.nan_to_num(duration))[unset]
+            records.summary.repair("no time but the collector's", int(unset.sum()))
 
     def _read_days(self, records: Records, ts: Floats) -> None:
         """A spreadsheet's number for a date could also be a clock that was never set."""
@@ -198,10 +279,11 @@ class SensorColumns:
         parse: Callable[[str, str], float] = _values.number,
         *,
         less: Floats | int = 0,
+        exempt: NDArray[np.bool_] | None = None,
     ) -> Floats:
         if field not in self._columns:
             return np.zeros(len(records.good))
-        values = records.numbers(self._columns[field], parse, whole=True) - less
+        values = records.whole_numbers(self._columns[field], parse, exempt=exempt) - less
         wrong = (values < 0) | (values > most)
         records.reject(wrong, self._columns[field], "is out of range")
         values[wrong | np.isnan(values)] = 0
@@ -252,6 +334,15 @@ class SensorColumns:
             stated = records.numbers(self._columns[f"{side}_headers"], whole=True)
             headers = np.fmin(np.fmax(stated, 20 * packets), 60 * packets).astype(np.int64)
             flows[f"{side}_bytes"] += ip * packets + np.where(tcp, headers, 8 * packets)
+
+
+def _other_times(records: Records, column: str, rows: NDArray[np.bool_]) -> Floats:
+    """The times of some rows, from a column that a flow can do without. NaN where unreadable."""
+    times, cells = np.full(len(rows), np.nan), records.columns[column]
+    for at in np.flatnonzero(rows).tolist():
+        with suppress(ValueError):
+            times[at] = _values.time(cells[at])
+    return times
 
 
 def _ip_header_bytes(flows: Batch) -> NDArray[Any]:

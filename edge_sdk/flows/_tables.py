@@ -40,6 +40,7 @@ _IDENTIFYING_VALUE = re.compile(
 )
 _KIND_SHARE = 0.8
 """The share of a column's filled cells that decides its kind; the rest count as damage."""
+_ROWS_ABOVE_TOTALS = 5
 _ENOUGH_ROWS = 50
 """With fewer, a column can look like an id or leak the label by chance."""
 
@@ -196,17 +197,41 @@ class TableColumns:
                     f"it lacks {listed(missing, 3)}"
                 )
             raise InputError(f"{source}: lacks columns that the detector needs: {listed(missing)}")
+        self._sums, self._rows = np.zeros(len(layout.numbers)), 0
         self._columns = {name: by_key[key(name)] for name in needed}
         self.wanted = {column: name not in self._texts for name, column in self._columns.items()}
 
     def __call__(self, records: Records) -> Batch:
         batch = {name: records.convert(self._columns[name]) for name in self._texts}
-        for names, parse in (
-            (self.layout.numbers, _values.number),
-            (self.layout.ports, _values.port),
-        ):
-            for name in names:
-                batch[name] = values = records.numbers(self._columns[name], parse)
-                # CICFlowMeter's rate is infinite for a flow of zero duration.
-                values[np.isinf(values)] = np.nan
+        for name in self.layout.numbers:
+            batch[name] = records.numbers(self._columns[name])
+        for name in self.layout.ports:
+            batch[name] = records.whole_numbers(self._columns[name], _values.port)
+        blank = np.ones(len(records.good), bool)
+        for name in self._texts:
+            if blank.any():
+                blank &= batch[name] == ""
+        has_number = np.zeros_like(blank)
+        for name in (*self.layout.numbers, *self.layout.ports):
+            # CICFlowMeter's rate is infinite for a flow of zero duration.
+            batch[name][np.isinf(batch[name])] = np.nan
+            has_number |= ~np.isnan(batch[name])
+        records.skip(blank & ~has_number, "rows with no values")
+        if self.layout.numbers:
+            numbers = np.array([batch[name][records.good] for name in self.layout.numbers])
+            self._skip_totals(records, numbers, blank)
         return batch
+
+    def _skip_totals(
+        self, records: Records, numbers: NDArray[np.float64], blank: NDArray[np.bool_]
+    ) -> None:
+        """Leave out a last row that holds only the sums of the rows above it."""
+        if not numbers.size:
+            return
+        last, final = np.flatnonzero(records.good)[-1], numbers[:, -1]
+        above = self._sums + np.nansum(numbers[:, :-1], axis=1)
+        self._sums, self._rows = above + np.nan_to_num(final), self._rows + numbers.shape[1]
+        filled = ~np.isnan(final) & (final != 0)
+        is_sum = filled.sum() > 1 and np.allclose(final[filled], above[filled], rtol=1e-4)
+        if is_sum and blank[last] and self._rows > _ROWS_ABOVE_TOTALS:
+            records.skip(np.arange(len(blank)) == last, "rows of totals")

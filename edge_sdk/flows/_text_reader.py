@@ -12,8 +12,17 @@ from edge_sdk.flows._delimited import Delimited, find_header
 from edge_sdk.flows._direction import Pairer
 from edge_sdk.flows._jsonlines import JsonLines, find_keys
 from edge_sdk.flows._labels import LabelChoice, Labeller
+from edge_sdk.flows._open_connections import INTERIM_NAME
 from edge_sdk.flows._records import Records
-from edge_sdk.flows._sensors import SensorColumns, match_header, match_keys, why_not_flows
+from edge_sdk.flows._sensors import (
+    SENSORS,
+    Sensor,
+    SensorColumns,
+    json_columns,
+    match_header,
+    match_keys,
+    why_not_flows,
+)
 from edge_sdk.flows._side_records import SideRecords
 from edge_sdk.flows._tables import TABLES, TableColumns, infer_layout, known_table
 from edge_sdk.flows.batches import text_column
@@ -21,8 +30,10 @@ from edge_sdk.flows.layout import FLOWS, Batch, Layout
 from edge_sdk.flows.limits import MAX_LINE_BYTES
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import Tally
+from edge_sdk.text import listed
 
 _SAMPLE_CELLS = 100_000
+_EVE_FLOW_EVENT = re.compile(r'"event_type" ?: ?"((?:net)?flow)"')
 
 
 def decode(block: bytes) -> str:
@@ -41,6 +52,7 @@ class _Format(NamedTuple):
     labeller: Labeller
     file_label: str = ""  # of every row, where the file's name gives it
     pairer: Pairer | None = None
+    sensor: Sensor | None = None
 
 
 class TextReader:
@@ -71,6 +83,9 @@ class TextReader:
         self._link_bytes = link_bytes
         self._preamble = ""
         self._format: _Format | None = None
+        self._named_interim = bool(INTERIM_NAME.search(PurePath(tally.source).name))
+        self._interim, self._log_name = False, ""
+        self._event_seen = False
 
     @property
     def recognised(self) -> bool:
@@ -80,14 +95,20 @@ class TextReader:
         """Convert whole lines. `later`, the rest of the file, helps to infer a table's columns."""
         # Zeek logs that were joined end to end can each have other columns.
         for part in re.split(r"(?m)^(?=#fields\t)", text) if "#fields\t" in text else [text]:
+            log_name = self._log_name
+            if "#path\t" in part:  # It belongs to the header that comes next.
+                self._log_name = part.rpartition("#path\t")[2].partition("\n")[0].strip()
             if self.layout is None or self.layout.name == FLOWS.name:
                 taken, part = self.side.take(part, self.line)
                 self.line, self.row = self.line + taken, self.row + taken
                 if not part:
                     continue
             if self._format is None or part.startswith("#fields\t"):
+                self._interim = self._named_interim or bool(INTERIM_NAME.fullmatch(log_name))
                 part = self._recognise(self._preamble + part, later or [])
             if part and self._format:
+                if not self._event_seen:
+                    yield from self._choose_events(self._format, part)
                 batch = self._convert(self._format, part)
                 if len(batch["row"]):
                     yield batch
@@ -95,6 +116,35 @@ class TextReader:
     def flush(self) -> list[Batch]:
         """The flows that were held back to wait for their replies."""
         return self._format.pairer.flush() if self._format and self._format.pairer else []
+
+    def _choose_events(self, form: _Format, text: str) -> list[Batch]:
+        """Read EVE's netflow events until a flow event comes: a log with both has flows twice."""
+        usual = SENSORS["Suricata"]
+        other = SENSORS[usual.otherwise]
+        if not isinstance(form.parser, JsonLines) or form.sensor not in (usual, other):
+            self._event_seen = True
+            return []
+        events = set(_EVE_FLOW_EVENT.findall(form.parser.unwrap(text)))
+        self._event_seen = usual.only["event"] in events
+        sensor = usual if self._event_seen else other
+        if not events or sensor is form.sensor:
+            return []
+        held = self.flush()
+        self._format = self._sensor_format(form.parser, sensor, json_columns(sensor))
+        return held
+
+    def _sensor_format(
+        self, parser: Delimited | JsonLines, sensor: Sensor, fields: dict[str, str]
+    ) -> _Format:
+        tally, choice = self._tally, self._training or LabelChoice()
+        columns = SensorColumns(sensor, fields, self._link_bytes, tally.warn)
+        labeller = Labeller(tally.source, parser.names, choice, aliases=sensor.aliases)
+        # A sensor has many columns that flows do not need, but these were added by the user.
+        used = {*fields.values(), *labeller.columns, "row"}
+        if sensor is SENSORS["fedward"] and (extra := [n for n in parser.names if n not in used]):
+            tally.warn(f"does not use {listed(extra, 20)}: a flow has no such field")
+        pairer = Pairer(tally.summary) if sensor.one_way else None
+        return _Format(parser, columns, labeller, pairer=pairer, sensor=sensor)
 
     def _recognise(self, text: str, later: list[str]) -> str:
         """Take the header off `text` and return the rest."""
@@ -130,9 +180,7 @@ class TextReader:
         if as_flows:
             if sensor is None:
                 raise InputError(f"{source}: {why_not_flows(names)}")
-            columns = SensorColumns(sensor, fields, self._link_bytes, self._tally.warn)
-            labeller = Labeller(source, names, choice, aliases=sensor.aliases)
-            return _Format(parser, columns, labeller, pairer=Pairer() if sensor.one_way else None)
+            return self._sensor_format(parser, sensor, fields)
         if is_json and layout:
             raise InputError(f"{source}: is JSON, but the detector reads a table ({layout.name})")
 
@@ -161,6 +209,8 @@ class TextReader:
             columns["label"] = form.labeller(records)
         elif form.file_label:
             columns["label"] = text_column(form.file_label, len(records.good))
+        if self._interim and form.sensor is SENSORS["Zeek"]:
+            columns["interim"] = np.ones(len(records.good), bool)
         self.line, self.row = lines.stop, self.row + rows
         batch = records.batch(columns)
         return form.pairer.pair(batch) if form.pairer and len(batch["row"]) else batch

@@ -133,7 +133,8 @@ def address(cell: str) -> str:
 def time(cell: str, separator: str = ",", *, day_first: bool = False) -> float:
     """Seconds since 1970, from a number or a date. A date with no zone is in local time."""
     cell = cell.strip()
-    if cell == "XXXXXXXXXX.XXXXXX":  # Zeek's own reference logs mask their times.
+    # Zeek's own reference logs mask their times, and nfdump writes an unset one as zeros.
+    if cell == "XXXXXXXXXX.XXXXXX" or cell.startswith("0000-00-00"):
         return 0.0
     date = _DATE.fullmatch(cell)
     try:

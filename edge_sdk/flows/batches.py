@@ -30,16 +30,20 @@ def concatenate(batches: Sequence[Batch], *, fill_missing: bool = False) -> Batc
 
     Args:
         fill_missing: Keep the other columns too, and fill them with "". This suits the readers'
-            batches, in which only text columns are optional.
+            batches, in which only text columns and `interim` are optional.
     """
     names = dict.fromkeys(name for batch in batches for name in batch)
     return {
         name: np.concatenate(
-            [b[name] if name in b else text_column("", len(b["row"])) for b in batches]
+            [b[name] if name in b else _blank(name, len(b["row"])) for b in batches]
         )
         for name in names
         if fill_missing or all(name in batch for batch in batches)
     }
+
+
+def _blank(name: str, rows: int) -> NDArray[Any]:
+    return np.zeros(rows, bool) if name == "interim" else text_column("", rows)
 
 
 def in_time_order(batches: Sequence[Batch]) -> Batch:

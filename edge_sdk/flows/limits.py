@@ -23,6 +23,12 @@ MAX_SECONDS = 1e10
 MAX_PACKET_BYTES = 16 << 20
 """One record or block of a capture file."""
 
+REMEMBERED_FLOWS = 32_768
+"""How far apart two copies of a flow may be, and still be found."""
+
+MAX_MERGED_FILES = 32
+"""A folder's files that cover the same time, and are read side by side."""
+
 MAX_INTERFACES = 1_024
 MAX_OPEN_FLOWS = 16_384
 BATCH_FLOWS = 4_096

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from edge_sdk.flows.summary import FeedSummary
 from edge_sdk.text import counted
 
 
@@ -33,11 +34,22 @@ def log_problem(problem: Problem) -> None:
 
 
 class Tally:
-    """Counts one source's damaged records, to report them as one problem."""
+    """Counts one source's damaged records, to report them as one problem.
+
+    Attributes:
+        summary: Counts the records that are valid, but were passed over or repaired.
+    """
 
     def __init__(
-        self, source: str, on_problem: OnProblem, *, record: str = "row", place: str = "line"
+        self,
+        source: str,
+        on_problem: OnProblem,
+        *,
+        record: str = "row",
+        place: str = "line",
+        summary: FeedSummary | None = None,
     ) -> None:
+        self.summary = FeedSummary() if summary is None else summary
         self.source = source
         self.count = 0
         self._on_problem = on_problem

@@ -4,11 +4,11 @@ import gzip
 import io
 import math
 import os
-import re
 import sys
 import zlib
-from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from select import select as wait_for_io
@@ -17,23 +17,29 @@ from typing import cast
 import numpy as np
 
 from edge_sdk.errors import InputError
+from edge_sdk.flows._duplicates import Duplicates
+from edge_sdk.flows._folders import files_in, first_end, merge
 from edge_sdk.flows._labels import BENIGN_WORDS, LabelChoice, normalise_label
+from edge_sdk.flows._open_connections import INTERIM_NAME, OpenConnections
 from edge_sdk.flows._pcap import is_capture, read_capture
 from edge_sdk.flows._side_logs import SideFiles, latest_end
 from edge_sdk.flows._text_reader import TextReader, decode
 from edge_sdk.flows.announcements import OnAnnouncement
 from edge_sdk.flows.batches import concatenate, select
+from edge_sdk.flows.clock import StreamClock
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
 from edge_sdk.flows.limits import BLOCK_BYTES, MAX_LINE_BYTES
 from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Problem, Tally, log_problem
+from edge_sdk.flows.summary import FeedSummary
 from edge_sdk.text import counted, listed
 
 Source = str | os.PathLike[str]
 
-_NEEDED_TO_NAME = {"ts", "duration", "proto", "src_ip", "src_port", "dst_ip", "dst_port"}
 _PIPE_WAIT_S = 0.2
+_PEEK_BYTES = 1 << 15
+_CAUSES_SHOWN = 5
 _UNSUPPORTED = {
     (b"\x0c\xa5", b"\xa5\x0c"): "is a binary nfdump file: convert it with nfdump -r FILE -o csv",
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or a zip file: save or unpack it as CSV",
@@ -51,8 +57,9 @@ def read_flows(
     names: NameTable | None = None,
     on_announcement: OnAnnouncement | None = None,
     payloads: bool = True,
+    summary: FeedSummary | None = None,
 ) -> Iterator[Batch]:
-    """Stream a file, a folder of rotated logs or "-" as batches, in file order.
+    """Stream a file or "-" as batches in file order, or a folder's logs in time order.
 
     Every batch has `row`, each record's number in its file, and `label` if the file has labels.
 
@@ -65,61 +72,129 @@ def read_flows(
         names: Give the same table for all the files of one stream.
         on_announcement: Called with what devices say of themselves.
         payloads: Whether to read names and announcements, from packets or a sensor's records.
+        summary: An empty one, to count the records that were left out or repaired.
 
     Raises:
-        InputError: The source cannot be read, or lacks what the layout needs.
+        InputError: The source cannot be read, lacks what the layout needs, or has records of
+            which none is a flow.
     """
+    name, summary = source_name(source), FeedSummary() if summary is None else summary
     reader = PayloadReader(names, on_announcement) if payloads else None
     beside = SideFiles(source, _texts, reader, on_problem)
-    for batch in _read(source, layout, on_problem, link_bytes, reader, beside.paths):
-        if reader and batch.keys() >= _NEEDED_TO_NAME:
-            beside.read_until(latest_end(batch))
-            batch = reader.names.name_flows(batch)
-        yield batch
+    file = partial(
+        _File, on_problem=on_problem, link_bytes=link_bytes, payloads=reader, summary=summary
+    )
+    batches: Iterable[Batch]
+    if source != "-" and Path(source).is_dir():
+        side_logs = {path.resolve() for path in beside.paths}
+        batches = _read_folder(
+            Path(source), partial(file, layout=layout or FLOWS), on_problem, side_logs
+        )
+    else:
+        batches = file(source, layout)
+    any_read = False
+    for batch in _each_flow_once(batches, summary, live=source == "-"):
+        if len(batch["row"]):
+            any_read = True
+            if reader and _is_flows(batch):
+                beside.read_until(latest_end(batch))
+                batch = reader.names.name_flows(batch)
+            yield batch
     if reader:
         beside.read_until(math.inf)
-        reader.report(Tally(str(source), on_problem))
+        reader.report(Tally(name, on_problem))
+    _report(name, summary, on_problem, any_read=any_read)
 
 
 def _texts(path: Path, on_problem: OnProblem) -> Iterator[str]:
     return map(decode, _whole_lines(_File(path, None, on_problem)._blocks(), str(path)))
 
 
-def _read(
-    source: Source,
-    layout: Layout | None,
+def source_name(source: Source) -> str:
+    return "standard input" if source == "-" else str(source)
+
+
+def _is_flows(batch: Batch) -> bool:
+    """Whether a batch holds canonical flows. A table never keeps its rows' times."""
+    return "ts" in batch and "dst_ip" in batch
+
+
+def _report(name: str, summary: FeedSummary, on_problem: OnProblem, *, any_read: bool) -> None:
+    notes = summary.notes()
+    if summary.passed_over and not any_read:
+        raise InputError(f"{name}: holds no flows; {notes['passed over']}")
+    for message in notes.values():
+        on_problem(Problem(name, message))
+
+
+def _each_flow_once(
+    batches: Iterable[Batch], summary: FeedSummary, *, live: bool
+) -> Iterator[Batch]:
+    connections, duplicates = OpenConnections(summary, live=live), Duplicates(summary)
+    for batch in batches:
+        if _is_flows(batch):
+            yield from map(duplicates.remove, connections.count_once(batch))
+        else:
+            yield batch
+    yield from map(duplicates.remove, connections.flush())
+
+
+class _SkippedFiles:
+    """Collects the files of a folder that were not read, to name them by cause."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._names: dict[str, list[str]] = {}
+
+    def add(self, path: Path, cause: str) -> None:
+        cause = cause.removeprefix(f"{path}: ")
+        self._names.setdefault(cause, []).append(str(path.relative_to(self._folder)))
+
+    def messages(self) -> list[str]:
+        groups = list(self._names.items())
+        if rest := [name for _, names in groups[_CAUSES_SHOWN:] for name in names]:
+            groups[_CAUSES_SHOWN:] = [("name one alone to see why", rest)]
+        return [
+            f"passed over {counted(len(names), 'file')} ({listed(names)}): {cause}"
+            for cause, names in groups
+        ]
+
+
+def _read_folder(
+    folder: Path,
+    open_file: Callable[..., "_File"],
     on_problem: OnProblem,
-    link_bytes: int | None,
-    payloads: PayloadReader | None,
     side_logs: Container[Path],
 ) -> Iterator[Batch]:
-    if source == "-" or not Path(source).is_dir():
-        yield from _File(source, layout, on_problem, link_bytes=link_bytes, payloads=payloads)
-        return
-    # Sensors keep other logs beside their flow logs.
-    skipped, any_read = [], False
-    for path in _files_in(Path(source)):
-        if path in side_logs:
+    skipped = _SkippedFiles(folder)
+    files: list[tuple[float, _File]] = []
+    for path in files_in(folder, skipped.add):
+        if path.resolve() in side_logs:
             continue
-        started = False
+        start = open_file(
+            path, on_problem=lambda _: None, payloads=None, summary=None, block_bytes=_PEEK_BYTES
+        )
         try:
-            file = _File(
-                path, layout or FLOWS, on_problem, link_bytes=link_bytes, payloads=payloads
-            )
-            for batch in file:
-                started = True
-                yield batch
-            any_read = True
-        except InputError as error:
-            if started:
-                raise
-            skipped.append(error)
-    if not any_read:
-        example = f" ({skipped[0]})" if skipped else ""
-        raise InputError(f"{source}: holds no flow logs{example}")
-    if skipped:
-        message = f"passed over {counted(len(skipped), 'file')}, such as {skipped[0]}"
-        on_problem(Problem(str(source), message))
+            with closing(iter(start)) as batches:
+                first = next(batches, None)
+        except InputError as error:  # Sensors keep other logs beside their flow logs.
+            skipped.add(path, str(error))
+            continue
+        # Interim records come first, so that each is known when its final record is read.
+        in_order = first and _is_flows(first) and not INTERIM_NAME.search(path.name)
+        file = open_file(path)
+        files.append((first_end(first) if first and in_order else -np.inf, file))
+    if not files:
+        raise InputError("; ".join([f"{folder}: holds no flow logs", *skipped.messages()[:1]]))
+    for place, file in files:
+        if place == -np.inf:
+            yield from file
+    # Each file is dropped once it has been read, with all that its reader remembers.
+    ordered = [(place, iter(file)) for place, file in files if place > -np.inf]
+    files.clear()
+    yield from merge(ordered)
+    for message in skipped.messages():
+        on_problem(Problem(str(folder), message))
 
 
 def read_labelled(
@@ -144,10 +219,10 @@ def read_labelled(
     batches = []
     sources: list[str] = []
     for index, source in enumerate(paths):
-        for path in _files_in(Path(source)) if Path(source).is_dir() else [source]:
+        for path in _labelled_files(source, on_problem):
             file = _File(path, layout, on_problem, training=choice)
             try:
-                batch = _labelled_rows(file)
+                batch = _labelled_rows(file, on_problem)
             except InputError as error:
                 if testing or not sources or file.text.recognised:
                     raise
@@ -171,12 +246,28 @@ def read_labelled(
     return layout, rows
 
 
-def _labelled_rows(file: "_File") -> Batch:
+def _labelled_files(source: Source, on_problem: OnProblem) -> Sequence[Source]:
+    if not Path(source).is_dir():
+        return [source]
+    skipped, paths = _SkippedFiles(Path(source)), []
+    for path in files_in(Path(source), skipped.add):
+        if INTERIM_NAME.search(path.name):
+            skipped.add(path, "holds interim records, which conn.log counts again")
+        else:
+            paths.append(path)
+    for message in skipped.messages():
+        on_problem(Problem(str(source), message))
+    return paths
+
+
+def _labelled_rows(file: "_File", on_problem: OnProblem) -> Batch:
     source = file.tally.source
     batches = list(file)
+    _report(source, file.tally.summary, on_problem, any_read=bool(batches))
     if not batches:
         raise InputError(f"{source}: has no rows")
     batch = concatenate(batches, fill_missing=True)
+    batch.pop("interim", None)
     if "label" not in batch:
         raise InputError(f"{source}: found no label column: name it with --label")
     labels, last = batch["label"], batch["label"][-1]
@@ -213,19 +304,22 @@ class _File:
         training: LabelChoice | None = None,
         link_bytes: int | None = None,
         payloads: PayloadReader | None = None,
+        summary: FeedSummary | None = None,
+        block_bytes: int = BLOCK_BYTES,
     ) -> None:
-        self.tally = Tally("standard input" if path == "-" else str(path), on_problem)
+        self.tally = Tally(source_name(path), on_problem, summary=summary)
         self.text = TextReader(
             self.tally, layout, training=training, link_bytes=link_bytes, payloads=payloads
         )
         self._payloads = payloads
+        self._block_bytes = block_bytes
         self.ends_mid_line = False
         self._path = str(path)
         self._on_problem = on_problem
         self._training = training is not None
         self._gzip_ends_early = False
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Generator[Batch, None, None]:
         blocks = self._blocks()
         first = next(blocks, b"")
         for magics, advice in _UNSUPPORTED.items():
@@ -251,11 +345,11 @@ class _File:
                 file, live = stack.enter_context(gzip.GzipFile(fileobj=raw)), False
             block = bytearray()
             try:
-                while piece := file.read1(BLOCK_BYTES - len(block)):
+                while piece := file.read1(self._block_bytes - len(block)):
                     block += piece
                     # A pipe from a live sensor may not fill a block for hours.
                     paused = live and not wait_for_io([file], [], [], _PIPE_WAIT_S)[0]
-                    if paused or len(block) == BLOCK_BYTES:
+                    if paused or len(block) == self._block_bytes:
                         yield bytes(block)
                         block.clear()
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -278,10 +372,10 @@ class _File:
         packets.report()
 
     def _read_text(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
-        any_rows = False
+        any_rows, clock = False, StreamClock(self.tally.summary)
         for batch in self._parse_text(blocks):
             any_rows = True
-            yield batch
+            yield clock.correct(batch) if _is_flows(batch) else batch
         if self.tally.count and not any_rows:
             raise InputError(f"{self.tally.source}: has no usable row; {self.tally.first}")
         self.tally.report()
@@ -322,26 +416,3 @@ def _whole_lines(blocks: Iterable[bytes], source: str) -> Iterator[bytes]:
         rest += block[end:]
     if rest:
         yield rest
-
-
-def _files_in(folder: Path) -> list[Path]:
-    """A folder's files, oldest first judging by their names."""
-    paths = [
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        # Zeek's interim records of open connections, which conn.log counts again at their end.
-        and not path.name.startswith("open_conn")
-    ]
-    return sorted(paths, key=_age)
-
-
-def _age(path: Path) -> tuple[object, ...]:
-    stem, generation = path.name.removesuffix(".gz"), 0
-    # logrotate counts up with age (eve.json.2), and the live file has no number or date at all.
-    if numbered := re.fullmatch(r"(.*[a-z])\.([0-9]{1,3})", stem):
-        stem, generation = numbered[1], int(numbered[2])
-    place = str(path.parent / stem)
-    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(20), place)
-    return not re.search(r"\d", stem), padded, -generation

@@ -49,7 +49,7 @@ def test_a_zeek_row_becomes_a_canonical_flow(saved):
 def test_five_sensors_agree_on_one_capture(shared, name):
     rows, problems = read(shared / "sensors" / name)
     zeek, _ = read(shared / "sensors/pcap-with-zeek/wikipedia.2020-realts.conn.log")
-    assert not problems
+    assert not any(problem.lost for problem in problems)
     assert sum(row["src_packets"] + row["dst_packets"] for row in rows) == 126
     assert sum(row["src_bytes"] + row["dst_bytes"] for row in rows) == 22_896
     # Sensors differ on who opened the one flow that is a lone SYN-ACK.
@@ -130,10 +130,15 @@ def test_zeek_tsv_zeek_json_and_eve_give_the_same_flow(saved):
 
 def test_eve_keeps_only_flow_events_and_follows_a_change_of_zone(saved):
     summer = "2023-11-15T00:15:00.500000+0200"
-    text = eve(event_type="alert") + '{"event_type":"stats"}\n' + eve() + eve(summer, summer)
+    text = (
+        eve(event_type="alert")
+        + '{"event_type":"stats"}\n'
+        + eve()
+        + eve(summer, summer, src_port=9)
+    )
     rows, problems = read(saved(text))
     assert pick(rows, "row ts") == [(2, 1700000100.5), (3, 1700000100.5)]
-    assert not problems
+    assert str(*problems).endswith("passed over 2 records: 'alert' events (1), 'stats' events (1)")
 
 
 def test_icmp_and_ipv6_are_spelled_as_zeek_spells_them(saved):
@@ -177,7 +182,7 @@ def test_a_spreadsheets_number_for_a_date_is_that_date(saved, noon):
 
 def test_seconds_that_could_be_a_spreadsheets_date_are_named(saved):
     problems = []
-    path = saved(CSV.replace("1700000100.5", "45322.5"))
+    path = saved(f"{ZEEK_FIELDS}\n{zeek_rows([100])}".replace("1700000100.5", "45322.5"))
     (batch,) = read_flows(path, on_problem=problems.append)
     assert batch["ts"][0] == 45322.5
     assert "'45322.5' is read as seconds: if it is a spreadsheet's date" in str(*problems)
@@ -255,7 +260,7 @@ def test_a_damaged_row_is_the_only_one_lost(saved, old, new, cause):
 
 def test_damaged_json_is_summarised_in_one_warning(saved, caplog):
     damage = '{"event_type":"flow"\n[1]\n' + eve(src_port=[1]) + eve(start="noon") + "[" * 9999
-    (batch,) = read_flows(saved(f"{eve()}{damage}\n{eve()}"))
+    (batch,) = read_flows(saved(f"{eve()}{damage}\n{eve(src_port=9)}"))
     assert batch["row"].tolist() == [0, 6]
     (message,) = caplog.messages
     assert "skipped 5 damaged rows, the first at line 2" in message
@@ -304,7 +309,6 @@ def test_a_folder_is_read_oldest_first_without_its_other_files(saved, tmp_path):
     for number, name in enumerate(names):
         text = (ZEEK_HEADER + zeek_rows([number])).encode()
         saved(gzip.compress(text) if name.endswith("gz") else text, name)
-    saved(LOG, "open_conn.log")
     saved("#fields\tts\tquery\n1\texample.org\n", "dns.log")
     rows, (problem,) = read(tmp_path)
     assert [row["src_bytes"] for row in rows] == [0, 1, 2, 3]
@@ -313,8 +317,8 @@ def test_a_folder_is_read_oldest_first_without_its_other_files(saved, tmp_path):
 
 def test_the_command_reads_its_own_output_from_standard_input(fedward, shared):
     log = shared / "sensors/zeek/ctu-sme-11.conn.log.labeled"
-    printed = fedward("flows", log, shared / "sensors/pcap/http-get.pcap").stdout
-    assert len(printed.splitlines()) == 767
+    printed = fedward("flows", log, shared / "sensors/pcap-with-zeek/wikipedia.pcap").stdout
+    assert len(printed.splitlines()) == 800
     assert fedward("flows", "-", input=printed).stdout == printed
 
 

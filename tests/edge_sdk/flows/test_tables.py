@@ -89,7 +89,7 @@ def test_unverified_argus_background_is_left_out_with_a_warning(shared):
     path = shared / "sensors/argus/labelled-test5.tabs.binetflow"
     _, rows = read_labelled([path], layout=FLOWS, on_problem=problems.append)
     assert Counter(rows["label"]) == {"malware": 6277}
-    assert [problem.lost for problem in problems] == [6721 - 6277]
+    assert [problem.lost for problem in problems] == [0, 6721 - 6277]
 
 
 def own_table(label="Label", benign="Normal"):
