@@ -14,8 +14,10 @@ from edge_sdk.devices.catalogue import Catalogue
 from edge_sdk.devices.findings import Suspect
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice
 from edge_sdk.devices.measures import DAY, HOUR, MINUTE, FanCounters, Measurement
+from edge_sdk.devices.observer import Observer
 from edge_sdk.devices.running import Floats, Slots
 from edge_sdk.errors import InputError
+from edge_sdk.flows.announcements import Announcement
 from edge_sdk.flows.flow import stack_flows
 from edge_sdk.flows.layout import Batch
 
@@ -79,6 +81,7 @@ class Baseline:
     ) -> None:
         self.new_for_s = NEW_FOR_S
         self.catalogue = Catalogue(HomeNetworks(home_networks), period_s)
+        self.observer = Observer(self.catalogue)
         self.clock = 0.0
         self.findings: dict[str, str] = {}
         self.unreported_findings: set[str] = set()
@@ -86,12 +89,16 @@ class Baseline:
         self._latest = self._last_end = np.nan
         self._aged_at = 0.0
 
+    def observe(self, announcement: Announcement) -> None:
+        """Take what a device says of itself. It applies when the flows of its time are assessed."""
+        self.observer.add(announcement, self.clock)
+
     def assess(self, batch: Batch) -> Assessment:
         """Judge the flows, and learn from those of devices in their learning period."""
         catalogue, end = self.catalogue, np.fmax(batch["ts"] + np.fmax(batch["duration"], 0), 0)
         clock = self._advance(end)
         try:
-            slots = catalogue.file(batch, clock)
+            slots = self.observer.file(batch, clock)
         except OSError:
             raise InputError("src_ip and dst_ip must hold IP addresses") from None
         table, times = catalogue.table.rows, catalogue.devices.times.rows

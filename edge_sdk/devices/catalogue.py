@@ -23,7 +23,7 @@ from edge_sdk.devices.behaviours import (
     domain_of,
     peer_name,
 )
-from edge_sdk.devices.identity import DeviceEvent, DeviceTable, KnownDevice
+from edge_sdk.devices.identity import DeviceEvent, DeviceTable, Evidence, KnownDevice
 from edge_sdk.devices.measures import BLANK_BEHAVIOUR, DIRECTIONS, SHARED_COUNTERS
 from edge_sdk.devices.running import Slots, SlotTable
 from edge_sdk.flows.layout import Batch
@@ -57,6 +57,7 @@ class _Flow(NamedTuple):
     named_by: str
     query: str
     src_port: int
+    dst_mac: str
     ts: float
     clock: float
     conversed: bool
@@ -104,8 +105,8 @@ class Catalogue:
         self._grown: set[KnownDevice] = set()
 
     def file(self, batch: Batch, clock: NDArray[np.float64]) -> Slots:
-        """Each flow's row in `table`."""
-        self._make_room()
+        """Each flow's row in `table`. Call `make_room` between batches."""
+        self._forget_moved()
         names = _KEY_COLUMNS + _OPTIONAL_KEY_COLUMNS
         keys = zip(*(batch[n].tolist() if n in batch else repeat("") for n in names))  # noqa: B905
         slots = np.fromiter(map(self._slots.get, keys, repeat(-1)), np.intp, len(clock))
@@ -172,13 +173,8 @@ class Catalogue:
         src, dst = self.home.scope(flow.src_ip), self.home.scope(flow.dst_ip)
         if dst is Scope.LOCAL and flow.dst_ip.endswith(".255"):
             dst = Scope.GROUP
-        sender = self._sender(flow) if src is Scope.LOCAL else None
-        receiver = self.devices.by_address.get(flow.dst_ip) if dst is Scope.LOCAL else None
-        if dst is Scope.LOCAL and not receiver and flow.conversed:
-            receiver = self._add_device(flow.dst_ip, flow)
-        if self._moves != self.devices.moves:
-            self._moves = self.devices.moves
-            self._slots.clear()
+        sender, receiver = self._ends(flow, src, dst)
+        self._forget_moved()
 
         to_group = dst is Scope.GROUP
         if services.is_upkeep(flow.proto, flow.src_port, flow.dst_port, to_group=to_group):
@@ -187,10 +183,10 @@ class Catalogue:
             return self._upkeep(receiver, flow, inbound=True)
 
         if receiver and flow.conversed:
-            self._confirm(receiver, flow)
+            self.confirm(receiver, flow.ts, flow.clock, conversed=True)
         if sender:
             slot = self._outbound(flow, sender, receiver, dst)
-            if not self._confirm(sender, flow):
+            if not self.confirm(sender, flow.ts, flow.clock, conversed=flow.conversed):
                 return slot
         elif receiver:
             behaviour = Behaviour(True, flow.proto, flow.dst_port, network_of(flow.src_ip), src)
@@ -198,30 +194,64 @@ class Catalogue:
         else:
             behaviour = Behaviour(False, *flow[2:4], f"{flow.src_ip} {flow.dst_ip}", dst)
             slot = self._slot(self.nobody, behaviour, flow)
-        self._slots[flow[:key_size]] = slot
+        if not any(self.devices.is_late(address, flow.ts) for address in flow[:2]):
+            self._slots[flow[:key_size]] = slot
         return slot
 
-    def _sender(self, flow: _Flow) -> KnownDevice:
-        device = self.devices.find(flow.src_ip, flow.src_mac, flow.device, flow.ts)
-        if not device:
-            device = self._add_device(flow.src_ip, flow)
-            self.devices.name(device, flow.src_mac, flow.device)
+    def _forget_moved(self) -> None:
+        if self._moves != self.devices.moves:
+            self._moves = self.devices.moves
+            self._slots.clear()
+
+    def _ends(
+        self, flow: _Flow, src: Scope, dst: Scope
+    ) -> tuple[KnownDevice | None, KnownDevice | None]:
+        devices, sender, receiver = self.devices, None, None
+        if flow.conversed and {src, dst} == {Scope.LOCAL, Scope.INTERNET}:
+            devices.mark_router(flow.dst_mac if src is Scope.LOCAL else flow.src_mac)
+        if src is Scope.LOCAL:
+            sender = self.identify(flow.src_ip, flow.src_mac, flow.device, flow.ts, flow.clock)
+        elif flow.src_ip == "0.0.0.0" and flow.src_mac:
+            devices.note_lease_request(flow.src_mac, flow.ts)
+        if dst is Scope.LOCAL and flow.conversed:
+            on_link = flow.dst_mac != flow.src_mac and network_of(flow.src_ip) == network_of(
+                flow.dst_ip
+            )
+            mac = flow.dst_mac if on_link else ""
+            receiver = self.identify(flow.dst_ip, mac, "", flow.ts, flow.clock)
+        elif dst is Scope.LOCAL:
+            receiver = devices.holder(flow.dst_ip, flow.ts)
+        return sender, receiver
+
+    def identify(
+        self,
+        address: str,
+        mac: str,
+        id_: str,
+        ts: float,
+        clock: float,
+        evidence: Evidence = Evidence.FLOW,
+    ) -> KnownDevice:
+        """The device that uses this local address, which may be a new one."""
+        if not (device := self.devices.find(address, mac, id_, ts, evidence)):
+            device = self.devices.add(address, ts, clock=clock, period=self.period_s)
+            self.devices.adopt(device, mac, id_, evidence)
+            self._grown.add(device)
         return device
 
-    def _add_device(self, address: str, flow: _Flow) -> KnownDevice:
-        return self.devices.add(address, flow.ts, clock=flow.clock, period=self.period_s)
-
-    def _confirm(self, device: KnownDevice, flow: _Flow) -> bool:
+    def confirm(
+        self, device: KnownDevice, ts: float, clock: float, *, conversed: bool = False
+    ) -> bool:
         times = self.devices.times.rows
         if times["confirmed"][device.slot]:
             return True
-        if not flow.conversed and flow.ts - device.first_seen < _CONFIRMED_AFTER_S:
+        if not conversed and ts - device.first_seen < _CONFIRMED_AFTER_S:
             return False
         if len(self.devices.by_slot) > MAX_DEVICES and times["confirmed"].sum() >= MAX_DEVICES:
             return False
         times["confirmed"][device.slot] = True
-        if not self.is_learning(self.nobody, flow.clock):
-            self.devices.events.append(DeviceEvent("new device", flow.ts, device))
+        if not self.is_learning(self.nobody, clock):
+            self.devices.events.append(DeviceEvent("new device", ts, device))
         return True
 
     def _is_late_reply(self, flow: _Flow, receiver: KnownDevice, src: KnownDevice | None) -> bool:
@@ -249,7 +279,8 @@ class Catalogue:
         self, flow: _Flow, sender: KnownDevice, receiver: KnownDevice | None, scope: Scope
     ) -> int:
         learning = self.is_learning(sender, flow.clock)
-        if learning and not sender.general_purpose and (name := flow.query or flow.dst_name):
+        undecided = not sender.general_purpose and sender.stated.general_purpose is None
+        if learning and undecided and (name := flow.query or flow.dst_name):
             self._count_domain(sender, name)
         peer, naming = receiver.key if receiver else flow.dst_ip, Naming.NOT_NEEDED
         if scope is Scope.INTERNET:
@@ -384,7 +415,7 @@ class Catalogue:
             **values,
         )
 
-    def _make_room(self) -> None:
+    def make_room(self) -> None:
         """Between batches, since a slot must not change its meaning within one."""
         if len(self._slots) > _SPARE_KEYS + 2 * len(self.table):
             self._slots.clear()

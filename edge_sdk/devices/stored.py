@@ -1,6 +1,7 @@
 """A baseline as bytes. It names addresses and servers, so it must stay at the site."""
 
 import zlib
+from itertools import islice
 
 import msgspec
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.behaviours import Behaviour, Standing
 from edge_sdk.devices.catalogue import Profile
-from edge_sdk.devices.identity import KnownDevice
+from edge_sdk.devices.description import Description
+from edge_sdk.devices.identity import KnownDevice, LeaseRequest
 from edge_sdk.devices.measures import SHARED_COUNTERS
 from edge_sdk.errors import InputError, decode_versioned
 
@@ -18,6 +20,7 @@ FORMAT_VERSION = 2
 """Version 1 is `Habits`, which the first release stored in its place."""
 
 _MAX_BYTES = 256 << 20
+_MAX_BRIEF = 512  # hosts that were seen only briefly, and may be spoofed
 # The names and types are the format. Windows are left out: they start again after a restart.
 _TIMES = np.dtype(
     [
@@ -53,6 +56,9 @@ class _StoredDevice(Struct, omit_defaults=True):
     clients: list[tuple[tuple[str, int], list[str]]] = []
     looked_up: list[str] = []
     domains: list[int] = []
+    description: Description | None = None
+    heard_at: float = 0.0
+    announced: str = ""
 
 
 class _Contents(Struct):
@@ -66,6 +72,7 @@ class _Contents(Struct):
     devices: list[_StoredDevice]
     times: bytes
     behaviours: bytes
+    unaddressed: dict[str, LeaseRequest] = {}
 
 
 class _StoredBaseline(Struct):
@@ -76,7 +83,8 @@ class _StoredBaseline(Struct):
 def encode_baseline(baseline: Baseline) -> bytes:
     catalogue = baseline.catalogue
     times, standings = catalogue.devices.times.rows, catalogue.table.rows["standing"].tolist()
-    devices, stored, slots = list(baseline.devices()), [], list[int]()
+    devices = [*baseline.devices(), *islice(catalogue.devices.brief(), _MAX_BRIEF)]
+    stored, slots = [], list[int]()
     for device in devices:
         profile = catalogue.profiles[device]
         kept = {b: n for b, n in profile.slots.items() if standings[n] != Standing.UNJUDGED}
@@ -87,6 +95,9 @@ def encode_baseline(baseline: Baseline) -> bytes:
                 *(device.mac, device.id, device.general_purpose, device.type),
                 *(profile.networks, list(profile.clients.items()), profile.looked_up),
                 domains=profile.domains if catalogue.is_learning(device, baseline.clock) else [],
+                description=device.description,
+                heard_at=device.heard_at,
+                announced=device.announced,
             )
         )
     contents = _Contents(
@@ -94,12 +105,13 @@ def encode_baseline(baseline: Baseline) -> bytes:
         period_s=catalogue.period_s,
         site_learned_at=times["learned_at"].item(catalogue.nobody.slot),
         home_networks=catalogue.home.networks,
-        routers=sorted(catalogue.devices.routers),
+        routers=list(catalogue.devices.routers),
         findings=baseline.findings,
         unreported_findings=sorted(baseline.unreported_findings),
         devices=stored,
         times=_pack(times.take([device.slot for device in devices]), _TIMES),
         behaviours=_pack(catalogue.table.rows.take(slots), _BEHAVIOUR),
+        unaddressed=dict(islice(catalogue.devices.unaddressed(), _MAX_BRIEF)),
     )
     return msgpack.encode(_StoredBaseline(FORMAT_VERSION, zlib.compress(msgpack.encode(contents))))
 
@@ -121,17 +133,19 @@ def _restore(contents: _Contents) -> Baseline:
     baseline.unreported_findings = set(contents.unreported_findings)
     catalogue = baseline.catalogue
     table = catalogue.devices
-    table.routers = set(contents.routers)
+    table.routers, table.lease_requests = dict.fromkeys(contents.routers), contents.unaddressed
     table.times.rows["learned_at"][catalogue.nobody.slot] = contents.site_learned_at
 
     devices: list[KnownDevice] = []
     slots, pools = [], []
     for each in contents.devices:
         device = KnownDevice(table.times.take(), each.key, each.first_seen, each.addresses)
-        device.general_purpose, device.type = each.general_purpose, each.type
+        device.description, device.mac = each.description, each.mac
+        device.heard_at, device.announced = each.heard_at, each.announced
         table.by_slot[device.slot] = table.by_key[device.key] = device
         table.by_address |= dict.fromkeys(each.addresses, device)
         table.name(device, each.mac, each.id)
+        device.general_purpose, device.type = each.general_purpose, each.type
         devices.append(device)
         profile = Profile({}, each.networks, dict(each.clients), each.domains, each.looked_up)
         catalogue.profiles[device] = profile
