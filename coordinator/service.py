@@ -27,7 +27,7 @@ from coordinator.store.schema import open_database
 from edge_sdk.errors import FedwardError
 from edge_sdk.mqtt.broker import Broker, broker_of
 from edge_sdk.protocol.backoff import retry_wait_s
-from edge_sdk.service.key_files import load_identity, load_revocations
+from edge_sdk.service.key_files import load_confirmations, load_identity, load_revocations
 from edge_sdk.storage import lock_folder, write_atomically
 from edge_sdk.text import printable
 
@@ -160,6 +160,7 @@ class Service:
         elapsed, self._ticked_at = now - self._ticked_at, now
         with self._attempt("keys"):
             self.rounds.revoke(load_revocations(self.settings.keys))
+            self.rounds.confirm(load_confirmations(self.settings.keys))
         with self._attempt("releases"):
             self.presence.update(self.rounds.gateways(), now)
             self.rollout.tick(elapsed)

@@ -13,7 +13,7 @@ import click
 
 from edge_sdk.cli import RunByDefault, needs_extra, settings_argument
 from edge_sdk.errors import FleetError
-from edge_sdk.text import printable
+from edge_sdk.text import counted, printable
 
 _NUMBER = click.IntRange(1, 1 << 62)
 
@@ -62,10 +62,19 @@ def status(settings: Path, as_json: bool, wait: bool) -> None:
         "activity": [now["activity"]],
         "releases": [", ".join(in_use) or "none"],
         "gateways": [f"{now['online']:,} of {now['enrolled']:,} online"],
+        "versions": [
+            f"{now['version']} here",
+            *(f"{it} on {counted(count, 'gateway')}" for it, count in now["versions"].items()),
+        ],
         "silent": [", ".join(now["silent"]) or "none"],
         "troubled": [", ".join(now["troubled"]) or "none"],
         "problems": list(now["problems"].values()) or ["none"],
     }
+    if unconfirmed := len(now["unconfirmed"]):
+        rows["gateways"].append(
+            f"{unconfirmed:,} joined by invite: their incidents are not grouped across sites until"
+            " you run `fedward fleet confirm`"
+        )
     lines = (f"{label:<10}{printable(line)}" for label, each in rows.items() for line in each)
     click.echo(json.dumps(now) if as_json else "\n".join(lines))
     sys.exit(bool(now["problems"] or now["silent"]))

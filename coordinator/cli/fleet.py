@@ -1,10 +1,11 @@
 """`fedward fleet`: create a fleet, and manage its certificates."""
 
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import click
+
+from edge_sdk.cli._sharing import ask_sharing, share_option
 
 if TYPE_CHECKING:
     from coordinator.pki.enrolment import CertificateAuthority
@@ -12,13 +13,7 @@ if TYPE_CHECKING:
 
 _KEYS = Path("keys")
 _FOLDER = click.Path(file_okay=False, path_type=Path)
-_PORT = click.IntRange(1, 65535)
-_SHARING = click.Choice(["counts", "pseudonymous", "full"], case_sensitive=False)
-_SHARING_HELP = """\
-What may the fleet's coordinator see of this site?
-  counts        only sums over many sites; incidents stay here
-  pseudonymous  incidents too, with tokens in place of addresses and names
-  full          incidents as they are"""
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 _authority_option = click.option(
     "--authority", type=_FOLDER, default=_KEYS / "authority", help="The authority's folder."
@@ -31,7 +26,7 @@ _coordinator_option = click.option(
 )
 _request_option = click.option(
     "--request",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=_FILE,
     help="Certify this request, from `fleet request coordinator`, instead of making its keys here.",
 )
 
@@ -56,14 +51,74 @@ def create(name: str, authority: Path, coordinator: Path, request: Path | None) 
     _hint(f"Back up {authority}, and keep it off the coordinator's host: it can add gateways.")
 
 
+@command.command()
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
+@click.option("--broker", metavar="URL", help="[default: the one from `fleet mosquitto`]")
+@click.option("--ca", "ca_file", type=_FILE, help="The CA of a broker that was configured by hand.")
+@click.option("--days", type=click.FloatRange(0, 3650, min_open=True), default=7, help="To join.")
+@click.option("--out", type=_FOLDER, default=Path(), help="Where to write.")
+@click.option("--replace", is_flag=True, help="Revoke any earlier key or invite of the same name.")
+@_authority_option
+@_coordinator_option
+def invite(
+    names: tuple[str, ...],
+    broker: str | None,
+    ca_file: Path | None,
+    days: float,
+    out: Path,
+    replace: bool,
+    authority: Path,
+    coordinator: Path,
+) -> None:
+    """Write NAME.invite for each gateway: the one file that `fedward gateway join` needs."""
+    from coordinator.pki.invites import write_invites
+
+    ca = _load(authority)
+    before = ca.authority.revocations
+    written = write_invites(ca, names, out, url=broker, ca_file=ca_file, days=days, replace=replace)
+    for path, issued in written.items():
+        click.echo(f"Invite of {issued.name}: {path} (expires {issued.expiry})")
+    _hint("Each is a secret. Move it to its device, and run `fedward gateway join` there.")
+    if ca.authority.revocations != before:
+        _publish_revocations(ca, coordinator)
+    _update_broker(ca)
+
+
+@command.command()
+@click.argument("export", type=_FILE)
+@_authority_option
+@_coordinator_option
+def confirm(export: Path, authority: Path, coordinator: Path) -> None:
+    """Confirm the gateways that have joined, from an EXPORT of the ledger.
+
+    They get the key that groups incidents across sites. Invites that expired unused are revoked.
+    """
+    from coordinator.store import ledger_audit
+    from edge_sdk.errors import InputError
+    from edge_sdk.trust.identity import COORDINATOR, Certificate
+
+    ca = _load(authority)
+    audit, current = (
+        ledger_audit.verify(export, ca.authority.public_key, {}),
+        ca.active().get(COORDINATOR),
+    )
+    if not isinstance(current, Certificate) or audit.signer != current:
+        raise InputError(f"{export}: its coordinator's key is revoked: export the current ledger")
+    confirmed, expired = ca.confirm(audit.gateways, audit.time)
+    click.echo(f"Confirmed: {', '.join(confirmed) or 'none'}")
+    click.echo(f"Expired unused, and revoked: {', '.join(expired) or 'none'}")
+    if _is_local(ca, coordinator):
+        _hint(f"The coordinator has the result: {ca.write_certificate(coordinator, current)}")
+    else:
+        _hint(f"Copy {ca.write_certificate(ca.folder, current)} to the coordinator's key folder.")
+    if expired:
+        _update_broker(ca)
+
+
 @command.command("request")
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.option("--out", type=_FOLDER, help="The key folder.  [default: keys/NAME]")
-@click.option(
-    "--share",
-    type=_SHARING,
-    help="What the coordinator may see of the site.  [default: ask on a terminal, else counts]",
-)
+@share_option
 def request_(names: tuple[str, ...], out: Path | None, share: "Sharing | None") -> None:
     """On a gateway: make its keys, and a request to be certified as NAME."""
     from coordinator.pki.enrolment import fingerprint, write_request
@@ -73,10 +128,7 @@ def request_(names: tuple[str, ...], out: Path | None, share: "Sharing | None") 
         raise click.UsageError("--out is one gateway's folder: give one NAME")
     folders = {name: out or _KEYS / name for name in names}
     undecided = {name for name, folder in folders.items() if not (folder / SHARING).exists()}
-    answer: Sharing | None = None
-    if undecided and not share and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
-        _hint(_SHARING_HELP)
-        answer = cast("Sharing", click.prompt("Share", "counts", type=_SHARING, err=True))
+    answer = ask_sharing() if undecided and not share else None
     for name, folder in folders.items():
         path, request = write_request(name, folder)
         if chosen := share or (answer if name in undecided else None):
@@ -106,7 +158,7 @@ def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator
     _hint("Each .certificate file belongs in its gateway's key folder.")
     if ca.authority.revocations != before:
         _publish_revocations(ca, coordinator)
-    _remind_of_broker(ca)
+    _update_broker(ca)
 
 
 @command.command()
@@ -114,14 +166,14 @@ def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator
 @_authority_option
 @_coordinator_option
 def revoke(names: tuple[str, ...], authority: Path, coordinator: Path) -> None:
-    """Revoke gateways' keys permanently. With new keys they can enrol again."""
+    """Revoke gateways' keys or invites permanently. With new ones they can enrol again."""
     ca = _load(authority)
     ca.revoke(names)
     click.echo(f"Revoked: {', '.join(names)}")
     _publish_revocations(ca, coordinator)
     if "coordinator" in names:
         _hint("A coordinator can withhold that list: copy it to every gateway's key folder too.")
-    _remind_of_broker(ca)
+    _update_broker(ca)
 
 
 @command.command()
@@ -132,53 +184,63 @@ def epoch(authority: Path, coordinator: Path, request: Path | None) -> None:
     """Give the coordinator a new key, and revoke the old. Needed after a restore from backup."""
     ca = _load(authority)
     _open_epoch(ca, coordinator, request)
-    _remind_of_broker(ca)
+    _update_broker(ca)
+    if request:
+        _hint("The certificate belongs in the key folder in which the request was made.")
     _hint("Restart the coordinator. Gateways follow the new epoch by themselves.")
 
 
 @command.command("list")
 @_authority_option
 def list_(authority: Path) -> None:
-    """List every certificate that the authority has issued."""
+    """List every certificate and invite that the authority has issued."""
     from coordinator.pki.enrolment import fingerprint
 
     ca = _load(authority)
-    issued, active = ca.authority.issued, ca.active()
-    width = max(len(each.name) for each in issued)
-    click.echo(f"{'name':<{width}}  {'key':<29}  state")
-    for each in issued:
-        state = "certified" if active.get(each.name) == each else "revoked"
+    rows = []
+    for each in ca.authority.issued:
+        state = "revoked" if ca.authority.is_revoked(each) else "certified"
         epoch = f", epoch {each.epoch}" if each.role == "coordinator" else ""
-        click.echo(f"{each.name:<{width}}  {fingerprint(each.sign_key)}  {state}{epoch}")
+        rows.append((each.name, fingerprint(each.sign_key), state + epoch))
+    for invite in ca.authority.invites:
+        key, state = "", f"invited until {invite.expiry}"
+        if confirmation := ca.confirmations.get(invite.fingerprint):
+            key, state = fingerprint(confirmation.certificate.sign_key), "joined"
+        rows.append((invite.name, key, "revoked" if ca.authority.is_revoked(invite) else state))
+    width = max(len(name) for name, _, _ in rows)
+    for name, key, state in [("name", "key", "state"), *rows]:
+        click.echo(f"{name:<{width}}  {key:<29}  {state}")
 
 
 @command.command()
-@click.argument("hosts", nargs=-1, required=True, metavar="HOST...")
-@click.option("--out", type=_FOLDER, default=Path("broker"), help="Where to write.")
-@click.option("--listen", default="127.0.0.1", help="The broker's address; 0.0.0.0 for all.")
-@click.option("--port", type=_PORT, default=8883)
-@click.option("--websocket-port", type=_PORT, help="Also serve wss://, as on port 443.")
+@click.argument("hosts", nargs=-1, metavar="[HOST]...")
+@click.option("--out", type=_FOLDER, help="Where to write.  [default: broker]")
+@click.option("--listen", help="The broker's address; 0.0.0.0 for all.  [default: 127.0.0.1]")
+@click.option("--port", type=click.IntRange(1, 65535), help="[default: 8883]")
+@click.option(
+    "--websocket-port", type=click.IntRange(0, 65535), help="Also serve wss://; 0 stops that."
+)
 @_authority_option
 def mosquitto(
-    hosts: tuple[str, ...],
-    out: Path,
-    listen: str,
-    port: int,
-    websocket_port: int | None,
-    authority: Path,
+    hosts: tuple[str, ...], out: Path | None, authority: Path, **listener: object
 ) -> None:
     """Configure mosquitto with TLS and ACLs, for a fleet that reaches it as HOST.
 
-    Run it again after you certify, revoke or begin an epoch, and reload the broker.
+    The hosts and options are remembered, so a later run needs only those that change.
     """
-    from coordinator.pki.mosquitto import configure
-    from edge_sdk.mqtt.broker import Address
+    from msgspec.structs import replace
+
+    from coordinator.pki.mosquitto import configure, stored_options
     from edge_sdk.service.key_files import BROKER_CA
 
     ca = _load(authority)
-    path = configure(ca, out, hosts, listen=listen, port=port, websocket_port=websocket_port)
-    click.echo(f"Configuration: {path}")
-    _hint(f"Copy {out / BROKER_CA} to every key folder, and use {Address('mqtts', hosts[0], port)}")
+    given = {"hosts": hosts or None, "out": out and str(out), **listener}
+    changes = {key: value for key, value in given.items() if value is not None}
+    options = replace(stored_options(ca, out), **changes)
+    path = configure(ca, options)
+    click.echo(f"Configuration: {path} (listens on {options.listen}, port {options.port})")
+    _hint(f"Copy {path.with_name(BROKER_CA)} to every key folder, and use {options.url}")
+    _hint("Invites already carry both.")
 
 
 def _load(folder: Path) -> "CertificateAuthority":
@@ -208,20 +270,35 @@ def _open_epoch(ca: "CertificateAuthority", coordinator: Path, request: Path | N
         click.echo(f"Certificate of the coordinator, epoch {issued.epoch}: {path}")
 
 
-def _publish_revocations(ca: "CertificateAuthority", coordinator: Path) -> None:
-    from edge_sdk.service.key_files import REVOCATIONS, load_authority_key
+def _is_local(ca: "CertificateAuthority", coordinator: Path) -> bool:
+    """Whether this folder holds the keys of the fleet's current coordinator."""
+    from edge_sdk.service.key_files import PRIVATE_KEY, CertificateFile, read
 
-    is_local = (coordinator / "coordinator.certificate").exists()
-    if is_local and load_authority_key(coordinator) == ca.authority.public_key:
+    path = coordinator / "coordinator.certificate"
+    if not (path.exists() and (coordinator / PRIVATE_KEY).exists()):
+        return False
+    latest = [each for each in ca.authority.issued if each.role == "coordinator"][-1]
+    return read(path, CertificateFile).certificate == latest
+
+
+def _publish_revocations(ca: "CertificateAuthority", coordinator: Path) -> None:
+    from edge_sdk.service.key_files import REVOCATIONS
+
+    if _is_local(ca, coordinator):
         _hint(f"The coordinator has the new list: {ca.write_revocations(coordinator)}")
     else:
         _hint(f"Copy {ca.folder / REVOCATIONS} to the coordinator's key folder.")
 
 
-def _remind_of_broker(ca: "CertificateAuthority") -> None:
+def _update_broker(ca: "CertificateAuthority") -> None:
+    from coordinator.pki.mosquitto import stored_options, write_logins
     from edge_sdk.service.key_files import BROKER_CA
 
-    if (ca.folder / BROKER_CA).exists():
+    options = stored_options(ca)
+    if options.hosts and Path(options.out, "server.key").exists():
+        path = write_logins(ca, Path(options.out))
+        _hint(f"The logins in {path} have changed: copy it to the broker, and reload mosquitto.")
+    elif (ca.folder / BROKER_CA).exists():
         _hint("The broker's logins have changed: repeat `fedward fleet mosquitto`, and reload it.")
 
 

@@ -20,7 +20,7 @@ from edge_sdk.protocol.secagg_server import Outgoing
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.service.event_loop import EventLoop, guarded
 from edge_sdk.trust.bundle_file import ReleaseId
-from edge_sdk.trust.identity import Identity, Revocations
+from edge_sdk.trust.identity import Identity, JoinConfirmation, Revocations
 from edge_sdk.trust.refusal import Reason
 
 
@@ -156,6 +156,10 @@ class Rounds:
             ProtocolError: The list is not from this fleet's authority.
         """
         self._loop.call(lambda: self._dispatch(self._server.revoke(revocations, time.monotonic())))
+
+    def confirm(self, confirmations: Iterable[JoinConfirmation]) -> None:
+        """Pass each on to its gateway, after that gateway's next heartbeat."""
+        self._loop.call(lambda: self._registry.confirm(confirmations))
 
     @property
     def problem(self) -> str:

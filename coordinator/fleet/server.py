@@ -32,7 +32,14 @@ from edge_sdk.protocol.secagg_server import Outgoing, SecAggServer
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.encoding import decode, encode
-from edge_sdk.trust.identity import COORDINATOR, Certificate, Identity, Revocations, Trust
+from edge_sdk.trust.identity import (
+    COORDINATOR,
+    Certificate,
+    Identity,
+    JoinConfirmation,
+    Revocations,
+    Trust,
+)
 from edge_sdk.trust.refusal import Refusals, RefusedError, require
 
 _ANSWERS = {Kind.DECLINE, *(answer for _, answer in STAGES.values())}
@@ -43,6 +50,7 @@ class RegistryPort(Protocol):
 
     trust: Trust
     gateways: dict[str, Certificate]
+    confirmations: dict[str, JoinConfirmation]
 
     def enrol(self, certificates: Iterable[Certificate]) -> None: ...
     def revoke(self, revocations: Revocations) -> bool: ...
@@ -266,7 +274,17 @@ class FleetServer:
         if not session or not (last := session.heartbeat):
             return Presence(meant, revoked)
         online, silent_s = session.is_online(now), now - session.heard_at
-        return Presence(meant, revoked, online, silent_s, last.release, last.rejected, last.status)
+        return Presence(
+            meant,
+            revoked,
+            online,
+            silent_s,
+            last.release,
+            last.rejected,
+            last.status,
+            version=last.version,
+            unconfirmed=last.unconfirmed,
+        )
 
     def _roll_call(self, name: str) -> Outgoing:
         me = self._identity
@@ -338,7 +356,7 @@ class FleetServer:
     ) -> list[Outgoing]:
         ticket, outgoing, note, terms = message.header.group, [], "", None
         head, heard = self._ledger.head, bool(message.body) and ticket == session.ticket
-        name = session.certificate.name
+        name, confirmation = session.certificate.name, None
         if heard:
             heartbeat = decode(decrypt(session.box, message.body), Heartbeat)
             session.ticket = random(TICKET_BYTES)
@@ -350,6 +368,8 @@ class FleetServer:
             if heartbeat.revocations:
                 outgoing += self.revoke(heartbeat.revocations, now)
                 self._trust.check_not_revoked(session.certificate)
+            if heartbeat.unconfirmed:
+                confirmation = self._registry.confirmations.get(name)
             terms = self._registry.terms_after(heartbeat.terms_at, head.size)
             note = head.note if terms or heartbeat.ledger_root != head.root else ""
         elif message.body:
@@ -358,7 +378,9 @@ class FleetServer:
         catch_up = session.catch_up(self._ledger, size, self._trust)
         revocations = self._trust.revocations.number
         waiting = heard and self._answers and self._answers.answers_for(name, count=1)
-        welcome = Welcome(session.ticket, heard, revocations, catch_up, note, bool(waiting), terms)
+        welcome = Welcome(
+            session.ticket, heard, revocations, catch_up, note, bool(waiting), terms, confirmation
+        )
         outgoing.append(
             session.seal_message(Kind.WELCOME, 0, ticket, welcome, introduce=not message.body)
         )

@@ -113,6 +113,8 @@ class Presence:
         silent_s: Seconds since that heartbeat; None if there has been none.
         release: The release that it holds.
         rejected: The last release that it would not take. `status.problem` says why.
+        version: Of its software.
+        unconfirmed: It joined by invite, and waits for `fedward fleet confirm`.
     """
 
     meant: ReleaseId
@@ -122,6 +124,8 @@ class Presence:
     release: ReleaseId = NO_RELEASE
     rejected: ReleaseId = NO_RELEASE
     status: HeartbeatStatus = field(default_factory=HeartbeatStatus)
+    version: str = ""
+    unconfirmed: bool = False
 
     @property
     def ledger_conflict(self) -> bool:

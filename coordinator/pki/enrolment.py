@@ -2,20 +2,21 @@
 
 The authority's folder holds:
 
-authority.key  its secret key, and every certificate that it has issued
+authority.key  its secret key, and every certificate and invite that it has issued
 authority.pub  its public key, for anyone who checks a bundle or the ledger
 revocations    the latest list of revoked keys, for the coordinator's key folder
+broker.json    the options of `fedward fleet mosquitto`, beside the broker's TLS authority
 """
 
 import logging
+import time
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
-from hashlib import blake2b, pbkdf2_hmac, sha256
+from hashlib import pbkdf2_hmac, sha256
 from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
-from nacl.public import PublicKey, SealedBox
 from nacl.utils import random
 
 from edge_sdk.errors import InputError
@@ -28,6 +29,8 @@ from edge_sdk.trust.identity import (
     Authority,
     Certificate,
     CertificateRequest,
+    Invite,
+    JoinConfirmation,
     Keys,
     Revocations,
     Role,
@@ -53,6 +56,8 @@ class AuthorityFile(KeyFile, frozen=True, tag="fedward authority"):
     issued: list[Certificate]
     revocations: Revocations
     logins: dict[Name, Login]
+    invites: tuple[Invite, ...] = ()
+    confirmations: tuple[JoinConfirmation, ...] = ()
 
 
 def fingerprint(key: bytes) -> str:
@@ -60,12 +65,15 @@ def fingerprint(key: bytes) -> str:
     return sha256(key).digest()[:12].hex(" ", 2)
 
 
-def _request(name: str, keys: Keys) -> RequestFile:
+def _login(keys: Keys) -> str:
     # The password is 256 random bits, so mosquitto's few iterations are enough.
     salt = random(12)
     hashed = pbkdf2_hmac("sha512", broker_password(keys).encode(), salt, 101)
-    login = f"$7$101${b64encode(salt).decode()}${b64encode(hashed).decode()}"
-    return RequestFile(keys.request(name), login)
+    return f"$7$101${b64encode(salt).decode()}${b64encode(hashed).decode()}"
+
+
+def _request(name: str, keys: Keys) -> RequestFile:
+    return RequestFile(keys.request(name), _login(keys))
 
 
 def write_request(name: str, folder: Path) -> tuple[Path, CertificateRequest]:
@@ -76,15 +84,10 @@ def write_request(name: str, folder: Path) -> tuple[Path, CertificateRequest]:
     if (folder / _SECRET_FILE).exists():
         raise InputError(f"{folder}: is the authority's folder: choose another")
     if not (folder / key_files.PRIVATE_KEY).exists():
-        _save_keys(folder, Keys())
+        key_files.save_keys(folder, Keys())
     request_file = _request(name, key_files.load_keys(folder))
     key_files.write(path, request_file)
     return path, request_file.request
-
-
-def _save_keys(folder: Path, keys: Keys) -> None:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    key_files.write(folder / key_files.PRIVATE_KEY, key_files.PrivateKeyFile(keys.secret))
 
 
 def read_requests(paths: Iterable[Path], authority: Authority) -> dict[Path, RequestFile]:
@@ -106,21 +109,28 @@ def read_requests(paths: Iterable[Path], authority: Authority) -> dict[Path, Req
     return found
 
 
-def certificate_file(authority: Authority, certificate: Certificate) -> key_files.CertificateFile:
-    sealed = b""
+def certificate_file(
+    authority: Authority, certificate: Certificate, confirmations: Iterable[JoinConfirmation] = ()
+) -> key_files.CertificateFile:
+    common = authority.public_key, certificate, authority.revocations
     if certificate.role == "gateway":
-        secret = blake2b(key=authority.keys.secret, digest_size=32, person=b"for gateways").digest()
-        sealed = SealedBox(PublicKey(certificate.box_key)).encrypt(secret)
-    return key_files.CertificateFile(
-        authority.public_key, certificate, authority.revocations, sealed
-    )
+        return key_files.CertificateFile(*common, authority.seal_fleet_secret(certificate))
+    in_force = tuple(each for each in confirmations if not authority.is_revoked(each.certificate))
+    return key_files.CertificateFile(*common, confirmations=in_force)
 
 
 class CertificateAuthority:
     """An authority that keeps its state in a folder. Each method saves what it changes."""
 
-    def __init__(self, folder: Path, authority: Authority, logins: dict[str, str]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        authority: Authority,
+        logins: dict[str, str],
+        confirmations: Iterable[JoinConfirmation] = (),
+    ) -> None:
         self.folder, self.authority, self._logins = folder, authority, logins
+        self.confirmations = {each.certificate.fingerprint: each for each in confirmations}
 
     @classmethod
     def create(cls, fleet: str, folder: Path) -> "CertificateAuthority":
@@ -137,13 +147,14 @@ class CertificateAuthority:
                 " `fedward fleet create`"
             )
         stored = key_files.read(folder / _SECRET_FILE, AuthorityFile)
-        authority = Authority(stored.fleet, Keys(stored.secret), stored.issued, stored.revocations)
-        return cls(folder, authority, stored.logins)
+        keys = Keys(stored.secret)
+        authority = Authority(stored.fleet, keys, stored.issued, stored.revocations, stored.invites)
+        return cls(folder, authority, stored.logins, stored.confirmations)
 
-    def active(self) -> dict[str, Certificate]:
-        """The certificate in force for each name that has one."""
+    def active(self) -> dict[str, Certificate | Invite]:
+        """The certificate or invite in force for each name that has one."""
         revoked = set(self.authority.revocations.fingerprints)
-        issued = self.authority.issued
+        issued: list[Certificate | Invite] = [*self.authority.issued, *self.authority.invites]
         return {each.name: each for each in issued if each.fingerprint not in revoked}
 
     def logins(self) -> dict[str, str]:
@@ -158,9 +169,56 @@ class CertificateAuthority:
         """
         granted = self._grant(requests, role, replace=replace)
         return {
-            self._write_certificate(path.parent, certificate): certificate
+            self.write_certificate(path.parent, certificate): certificate
             for path, certificate in granted.items()
         }
+
+    def invite(
+        self, names: Iterable[str], expires: int, *, replace: bool
+    ) -> list[tuple[Invite, Keys]]:
+        """Invite all the names or none. `replace` is as in `certify`."""
+        active, names = self.active(), list(dict.fromkeys(names))
+        invites = [self.authority.invite(name, expires) for name in names]
+        if taken := [active[name] for name in names if name in active]:
+            if not replace:
+                raise InputError(
+                    f"{taken[0].name} already has a certificate or an invite; --replace revokes it"
+                )
+            self.authority.revoke(*taken)
+        self._logins |= {invite.name: _login(keys) for invite, keys in invites}
+        self._save()
+        return invites
+
+    def confirm(self, enrolled: Iterable[Certificate], as_of: float) -> tuple[list[str], list[str]]:
+        """Confirm the keys that used invites, and revoke the invites that expired unused.
+
+        Returns the names of each. An invite is confirmed once, so the gateways' secret reaches
+        at most one key for it, whatever ledgers the coordinator presents.
+
+        Args:
+            enrolled: The gateways in a verified ledger, whose last entry is from `as_of`.
+        """
+        used = {each.fingerprint: each for each in enrolled}
+        confirmed, expired = [], []
+        for name, invite in self.active().items():
+            if not isinstance(invite, Invite):
+                continue
+            certificate = used.get(invite.fingerprint)
+            if earlier := self.confirmations.get(invite.fingerprint):
+                if certificate and certificate != earlier.certificate:
+                    raise InputError(
+                        f"this ledger gives {name} another key than the one confirmed before, so"
+                        f" its invite was used twice: revoke {name}, and check the coordinator"
+                    )
+            elif certificate:
+                self.confirmations[invite.fingerprint] = self.authority.confirm(certificate)
+                confirmed.append(name)
+            elif invite.expires < min(as_of, time.time()):
+                expired.append(invite)
+        if expired:
+            self.authority.revoke(*expired)
+        self._save()
+        return confirmed, [invite.name for invite in expired]
 
     def open_epoch(self, folder: Path) -> Certificate:
         """Make and certify new keys for the coordinator in `folder`, in place of any old ones."""
@@ -171,17 +229,26 @@ class CertificateAuthority:
                 raise InputError(f"{folder}: holds keys that are not this fleet's coordinator's")
         keys = Keys()
         granted = self._grant({folder: _request(COORDINATOR, keys)}, "coordinator", replace=True)
-        _save_keys(folder, keys)
-        self._write_certificate(folder, granted[folder])
+        key_files.save_keys(folder, keys)
+        self.write_certificate(folder, granted[folder])
         return granted[folder]
 
     def revoke(self, names: Sequence[str]) -> None:
         active = self.active()
         for name in names:
             if name not in active:
-                raise InputError(f"{name} has no certificate in force: see `fedward fleet list`")
+                raise InputError(
+                    f"{name} has no certificate in force, nor an invite: see `fedward fleet list`"
+                )
         self.authority.revoke(*(active[name] for name in names))
         self._save()
+
+    def write_certificate(self, folder: Path, certificate: Certificate) -> Path:
+        path = folder / f"{certificate.name}.certificate"
+        key_files.write(
+            path, certificate_file(self.authority, certificate, self.confirmations.values())
+        )
+        return path
 
     def write_revocations(self, folder: Path) -> Path:
         path = folder / key_files.REVOCATIONS
@@ -214,16 +281,17 @@ class CertificateAuthority:
         self._save()
         return granted
 
-    def _write_certificate(self, folder: Path, certificate: Certificate) -> Path:
-        path = folder / f"{certificate.name}.certificate"
-        key_files.write(path, certificate_file(self.authority, certificate))
-        return path
-
     def _save(self) -> None:
         current = self.authority
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         stored = AuthorityFile(
-            current.fleet, current.keys.secret, current.issued, current.revocations, self._logins
+            current.fleet,
+            current.keys.secret,
+            current.issued,
+            current.revocations,
+            self._logins,
+            tuple(current.invites),
+            tuple(self.confirmations.values()),
         )
         key_files.write(self.folder / _SECRET_FILE, stored)
         public = key_files.AuthorityKeyFile(current.fleet, current.public_key)

@@ -1,42 +1,76 @@
 """Writes a mosquitto configuration with TLS, and ACLs that limit each member to its topics."""
 
+import logging
+import os
 import re
 import subprocess
 from collections.abc import Sequence
 from ipaddress import ip_address
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from coordinator.pki.enrolment import CertificateAuthority
 from edge_sdk.errors import InputError
+from edge_sdk.mqtt.broker import Address
 from edge_sdk.mqtt.connection import MAX_PACKET_BYTES, down_topic, up_topic
+from edge_sdk.service import key_files
 from edge_sdk.service.key_files import BROKER_CA
 from edge_sdk.storage import write_atomically
 from edge_sdk.trust.identity import COORDINATOR
 
+log = logging.getLogger(__name__)
+
 _TEN_YEARS = "3653"
+_OPTIONS = "broker.json"
 
 
-def configure(
-    ca: CertificateAuthority,
-    folder: Path,
-    hosts: Sequence[str],
-    *,
-    listen: str,
-    port: int,
-    websocket_port: int | None,
-) -> Path:
-    """Write mosquitto.conf and the files that it names, and return its path.
+class BrokerOptions(key_files.KeyFile, frozen=True, tag="fedward broker options"):
+    """Stored in the authority's folder. A `websocket_port` of 0 means no such listener."""
+
+    out: str = "broker"
+    hosts: tuple[str, ...] = ()
+    listen: str = "127.0.0.1"
+    port: int = 8883
+    websocket_port: int = 0
+
+    @property
+    def url(self) -> str:
+        return str(Address("mqtts", self.hosts[0], self.port))
+
+
+def stored_options(ca: CertificateAuthority, out: Path | None = None) -> BrokerOptions:
+    """The options last used, with no `hosts` if none are stored."""
+    if (ca.folder / _OPTIONS).exists():
+        return key_files.read(ca.folder / _OPTIONS, BrokerOptions)
+    # Version 0.1.0 stored no options, but its listeners are in the configuration that it wrote.
+    options = BrokerOptions()
+    if (path := (out or Path(options.out)) / "mosquitto.conf").exists():
+        listeners = r"^listener (\d+) (\S+)\nprotocol (\w+)"
+        for port, listen, protocol in re.findall(listeners, key_files.read_text(path), re.M):
+            key = "port" if protocol == "mqtt" else "websocket_port"
+            options = replace(options, listen=listen, **{key: int(port)})
+    return options
+
+
+def configure(ca: CertificateAuthority, options: BrokerOptions) -> Path:
+    """Write mosquitto.conf and the files that it names, store the options, and return its path.
 
     The TLS authority stays in the fleet authority's folder and is made only once, so running
     this again changes nothing on the gateways.
     """
-    if not _is_address(listen):
-        raise InputError(f"cannot listen on {listen!r}: give an IP address")
-    folder = folder.resolve()
+    if not options.hosts:
+        raise InputError(
+            "give the HOST names or addresses under which the fleet reaches the broker"
+        )
+    if not _is_address(options.listen):
+        raise InputError(f"cannot listen on {options.listen!r}: give an IP address")
+    folder = Path(options.out).resolve()
     if not str(folder).isprintable():
         raise InputError(f"{folder!r}: mosquitto cannot name a folder with such characters")
     folder.mkdir(parents=True, exist_ok=True)
-    _certify_server(ca, folder, hosts)
+    if options.hosts != stored_options(ca).hosts or not (folder / "server.crt").exists():
+        _certify_server(ca, folder, options.hosts)
     fleet = ca.authority.fleet
     lines = [
         "allow_anonymous false",
@@ -49,11 +83,11 @@ def configure(
         "max_queued_messages 100000",
         "max_queued_bytes 200000000",
     ]
-    for protocol, number in (("mqtt", port), ("websockets", websocket_port)):
+    for protocol, number in (("mqtt", options.port), ("websockets", options.websocket_port)):
         if number:
             lines += [
                 "",
-                f"listener {number} {listen}",
+                f"listener {number} {options.listen}",
                 f"protocol {protocol}",
                 f"certfile {folder / 'server.crt'}",
                 f"keyfile {folder / 'server.key'}",
@@ -70,10 +104,23 @@ def configure(
         f"pattern read {down_topic(fleet, '%u')}",
         f"pattern read {down_topic(fleet)}",
     ]
-    passwords = [f"{name}:{login}" for name, login in ca.logins().items()]
-    for name, content in (("acl", acl), ("passwords", passwords), ("mosquitto.conf", lines)):
+    for name, content in (("acl", acl), ("mosquitto.conf", lines)):
         write_atomically(folder / name, "\n".join([*content, ""]).encode(), mode=0o644)
+    write_logins(ca, folder)
+    key_files.write(ca.folder / _OPTIONS, replace(options, out=str(folder)))
     return folder / "mosquitto.conf"
+
+
+def write_logins(ca: CertificateAuthority, folder: Path) -> Path:
+    """Write the password file for the owner and group of server.key, which mosquitto can read."""
+    path, key = folder / "passwords", (folder / "server.key").stat()
+    logins = "".join(f"{name}:{login}\n" for name, login in ca.logins().items())
+    write_atomically(path, logins.encode(), mode=0o600 | key.st_mode & 0o040)
+    try:
+        os.chown(path, key.st_uid, key.st_gid)
+    except PermissionError:
+        log.warning("%s: give it the owner of server.key, or mosquitto cannot read it", path)
+    return path
 
 
 def _certify_server(ca: CertificateAuthority, folder: Path, hosts: Sequence[str]) -> None:

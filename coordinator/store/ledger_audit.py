@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
-from msgspec import DecodeError, Raw, Struct, json
+from msgspec import DecodeError, Raw, Struct, convert, json
 
 from coordinator.store.ledger import (
     Enrolment,
@@ -76,11 +77,17 @@ def read_checkpoints(path: Path) -> list[str]:
 
 @dataclass(frozen=True)
 class LedgerAudit:
-    """A ledger that verified: how many entries it has of each kind, and its last checkpoint."""
+    """A ledger that verified: how many entries it has of each kind, and its last checkpoint.
+
+    `signer` and `time`, in seconds since 1970, are those of its last entry.
+    """
 
     fleet: str
     entries: Counter[str]
     checkpoint: str
+    signer: Certificate
+    time: float
+    gateways: list[Certificate]
 
 
 class _Auditor:
@@ -89,6 +96,8 @@ class _Auditor:
         self.trust: Trust | None = None
         self.signers: list[Certificate] = []
         self.tree, self.counts, self.checkpoint = MerkleTree(), Counter[str](), ""
+        self.gateways: dict[bytes, Certificate] = {}  # by fingerprint
+        self.time = 0.0
         self._latest: dict[type, tuple[int, int]] = {}
 
     def check_entry(self, line: _LedgerLine) -> None:
@@ -111,7 +120,7 @@ class _Auditor:
             require(number > self._latest.get(type(entry), (0, 0)), "its number was used before")
             self._latest[type(entry)] = number
         self.counts[str(entry.__struct_config__.tag)] += 1
-        self.checkpoint = line.checkpoint
+        self.checkpoint, self.time = line.checkpoint, convert(entry.time, datetime).timestamp()
 
     def _enrol(self, certificate: Certificate) -> None:
         self.trust = self.trust or Trust(self._authority, certificate.fleet)
@@ -120,6 +129,9 @@ class _Auditor:
             later = not self.signers or certificate.epoch > self.signers[-1].epoch
             require(later, "it goes back to an earlier epoch")
             self.signers.append(certificate)
+        else:
+            first = self.gateways.setdefault(certificate.fingerprint, certificate)
+            require(first == certificate, f"a second key has used the invite of {first.name}")
 
     def compare(self, note: str) -> None:
         signer = next((k for k in self.signers if note.startswith(origin(k) + "\n")), None)
@@ -163,4 +175,7 @@ def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) 
                 auditor.compare(note)
         except ProtocolError as error:
             raise InputError(f"{source}: does not fit {path}: {error}") from error
-    return LedgerAudit(auditor.signers[0].fleet, auditor.counts, auditor.checkpoint)
+    signer, gateways = auditor.signers[-1], list(auditor.gateways.values())
+    return LedgerAudit(
+        signer.fleet, auditor.counts, auditor.checkpoint, signer, auditor.time, gateways
+    )

@@ -1,5 +1,6 @@
 """The fleet's gateways, revocations, terms and published releases, as the ledger records them."""
 
+import time
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from edge_sdk.protocol.messages import MAX_BLOB_BYTES, ReleaseEntry, Terms, Term
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release
 from edge_sdk.trust.encoding import digest
-from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
+from edge_sdk.trust.identity import Certificate, Identity, JoinConfirmation, Revocations, Trust
+from edge_sdk.trust.refusal import require
 
 _WHOLE_FLEET = ""
 
@@ -41,6 +43,7 @@ class Registry:
         self._ledger, self._identity = ledger, identity
         self.trust = Trust(identity.authority, identity.fleet)
         self.gateways: dict[str, Certificate] = {}
+        self.confirmations: dict[str, JoinConfirmation] = {}
         self.last_release = NO_RELEASE
         self._terms: tuple[bytes, int] | None = None
         self._release_entries: dict[str, tuple[bytes, int]] = {}  # by the bundle's hash
@@ -53,16 +56,26 @@ class Registry:
         """Admit gateways. A known name changes its key only for one that was certified later.
 
         Raises:
-            RefusedError: One is not a gateway of this fleet, or is revoked. None is admitted.
+            RefusedError: One is not a gateway of this fleet, or is revoked, or its invite has
+                expired or was used by another key. None is admitted.
         """
         new: dict[str, Certificate] = {}
         for certificate in certificates:
             known = new.get(certificate.name) or self.gateways.get(certificate.name)
+            if certificate.invite and certificate != known:
+                self._check_first_use(certificate, known)
             if not known or certificate.epoch > known.epoch:
                 self.trust.check(certificate, "gateway")
                 new[certificate.name] = certificate
         if new:
             self._record(*map(Enrolment, new.values()))
+
+    def confirm(self, confirmations: Iterable[JoinConfirmation]) -> None:
+        """Hold these for their gateways. They pin a key even where a restored ledger lacks it."""
+        new = [it for it in confirmations if it != self.confirmations.get(it.certificate.name)]
+        genuine = all(it.is_from(self._identity.authority) for it in new)
+        require(genuine, "a confirmation is not from this fleet's authority", "signature")
+        self.confirmations |= {it.certificate.name: it for it in new}
 
     def revoke(self, revocations: Revocations) -> bool:
         """Adopt a list if it is later than the one held, and return whether it was."""
@@ -131,6 +144,17 @@ class Registry:
     def release(self, release: ReleaseId) -> PublishedRelease:
         """A release that some gateway is meant to have."""
         return self._published[release]
+
+    def _check_first_use(self, certificate: Certificate, known: Certificate | None) -> None:
+        assert certificate.invite
+        name, confirmation = certificate.name, self.confirmations.get(certificate.name)
+        confirmed = confirmation.certificate if confirmation else None
+        others = {each for each in (known, confirmed) if each and each != certificate}
+        used = any(each.fingerprint == certificate.fingerprint for each in others)
+        require(not used, f"another key has already used the invite of {name}", "invite")
+        if confirmed != certificate:
+            expired = f"the invite of {name} expired at {certificate.invite.expiry}"
+            require(time.time() <= certificate.invite.expires, expired, "invite")
 
     def _record(self, *entries: Enrolment | Revocation | Terms | ReleaseEntry) -> None:
         self._ledger.append(*entries)

@@ -1,6 +1,7 @@
 """The JSON API. docs/reference.md lists its paths."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from hmac import compare_digest
 from typing import Annotated, Any, TypeVar
@@ -12,6 +13,7 @@ from msgspec import Meta, Struct
 from coordinator.service import Service
 from coordinator.store.records import Observation, ReleaseRecord, RoundRecord, TrainingRun
 from edge_sdk.trust.bundle_file import NO_RELEASE
+from edge_sdk.version import VERSION
 
 SERVICE = web.AppKey("service", Service)
 routes = web.RouteTableDef()
@@ -106,6 +108,9 @@ def status(service: Service) -> dict[str, Any]:
         "behind": sum(gateway.awaits(live) for gateway in members.values()),
         "silent": sorted(name for name, gateway in members.items() if gateway.silent),
         "troubled": sorted(name for name, presence in online.items() if presence.status.problem),
+        "version": VERSION,
+        "versions": Counter(presence.version for presence in online.values()),
+        "unconfirmed": sorted(name for name, presence in online.items() if presence.unconfirmed),
         "refused": service.rounds.refused,
         "ledger_size": service.rounds.ledger.head.size,
     }

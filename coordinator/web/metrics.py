@@ -16,6 +16,7 @@ from coordinator.fleet.presence import GatewayPresence
 from coordinator.service import Service
 from coordinator.store.records import Observation
 from coordinator.web.api import SERVICE, status
+from edge_sdk.version import VERSION
 
 _PER_GATEWAY: list[tuple[str, str, Callable[[GatewayPresence], float]]] = [
     ("online", "Whether heartbeats arrive.", lambda g: g.presence.online),
@@ -61,6 +62,7 @@ def _family(name: str, text: str, samples: Mapping[Any, float], *labels: str) ->
 
 def _fleet(service: Service) -> Iterator[Metric]:
     now = status(service)
+    yield _family("info", "The coordinator's version.", {VERSION: 1}, "version")
     yield _family("paused", "Whether the operator has paused the fleet.", {(): now["paused"]})
     yield _family("problems", "Components that are failing.", {(): len(now["problems"])})
     yield _family("ledger_entries", "Entries in the ledger.", {(): now["ledger_size"]})
@@ -90,6 +92,8 @@ def _gateways(service: Service) -> Iterator[Metric]:
     for metric, text, read in _PER_GATEWAY:
         samples = {name: read(gateway) for name, gateway in gateways.items()}
         yield _family(f"gateway_{metric}", text, samples, "gateway")
+    versions = {(name, g.presence.version): 1 for name, g in gateways.items() if g.presence.version}
+    yield _family("gateway_info", "The software's version.", versions, "gateway", "version")
     stages = {
         (name, stage): seconds
         for name, gateway in gateways.items()

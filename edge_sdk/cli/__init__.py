@@ -20,6 +20,7 @@ from typing import Any
 import click
 
 from edge_sdk.errors import FedwardError, describe_error
+from edge_sdk.version import VERSION
 
 
 class ModuleGroup(click.Group):
@@ -90,7 +91,7 @@ def needs_extra(extra: str) -> Iterator[None]:
     packages=_Installed(),
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
-@click.version_option(package_name="fedward")
+@click.version_option(VERSION)
 def fedward() -> None:
     """Federated intrusion detection for medical-device networks."""
 

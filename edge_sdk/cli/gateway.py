@@ -1,13 +1,17 @@
-"""`fedward gateway`: runs, queries and resets a gateway."""
+"""`fedward gateway`: joins, runs, queries and resets a gateway."""
 
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from edge_sdk.cli import RunByDefault, settings_argument
+from edge_sdk.cli._sharing import ask_sharing, share_option
+
+if TYPE_CHECKING:
+    from edge_sdk.service.key_files import Sharing
 
 
 def ask_gateway(settings: Path, name: str, **arguments: object) -> dict[str, Any]:
@@ -34,6 +38,46 @@ def run(settings: Path) -> None:
 
     logging.getLogger("edge_sdk.gateway").setLevel(logging.INFO)
     run_until_stopped(Gateway.from_config(settings))
+
+
+@command.command()
+@click.argument("invite", type=click.Path(dir_okay=False, path_type=Path))
+@click.option(
+    "--into",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=Path(),
+    help="The folder for gateway.toml and the keys.",
+)
+@share_option
+@click.option("--log", "logs", type=Path, multiple=True, help="A sensor's log to follow.")
+@click.option("--interface", "interfaces", multiple=True, help="An interface to capture from.")
+def join(
+    invite: Path,
+    into: Path,
+    share: "Sharing | None",
+    logs: tuple[Path, ...],
+    interfaces: tuple[str, ...],
+) -> None:
+    """Make this device's keys and gateway.toml from an INVITE, and delete the invite."""
+    from edge_sdk.gateway.joining import join_fleet, read_invite
+    from edge_sdk.service.key_files import load_sharing
+
+    invite_file = read_invite(invite)
+    inputs = [("log", str(log.absolute())) for log in logs]
+    inputs += [("interface", name) for name in interfaces]
+    path, settings = join_fleet(invite, invite_file, into, share or ask_sharing(), inputs)
+    assert settings.fleet
+    issued, level = invite_file.invite, settings.fleet.share or load_sharing(settings.fleet.keys)
+    click.echo(f"Settings of {issued.name} in {issued.fleet}, which shares {level}: {path}")
+    notes = [f"Start it before {issued.expiry}: fedward gateway {path}"]
+    if not settings.input:
+        notes.append("It has no [[input]] yet, so it scores only the flows that firmware submits.")
+    if level != "counts":
+        notes.append(
+            "It lacks the key that groups its incidents with other sites', until the fleet's"
+            " operator runs `fedward fleet confirm`. Everything else works without that key."
+        )
+    click.echo("\n".join(notes), err=True)
 
 
 @command.command()

@@ -31,7 +31,10 @@ if TYPE_CHECKING:
     from edge_sdk.gateway.sharing import Sharer
 
 _GRACE_S = 60  # seconds offline before an alarm
-_UNANSWERED = "the coordinator does not answer: it is down, or this gateway's key is revoked"
+_UNANSWERED = (
+    "the coordinator does not answer: it is down or runs another version, or this gateway's key is"
+    " revoked, or its invite had expired or been used"
+)
 _TRIAL_RUNS = 2
 
 
@@ -89,7 +92,10 @@ class Membership:
         if self._participant and level != "counts":
             from edge_sdk.gateway import pseudonyms, sharing
 
-            tokens = pseudonyms.Pseudonyms(identity.keys.secret, load_fleet_secret(fleet.keys))
+            certified, participant = load_fleet_secret(fleet.keys), self._participant
+            tokens = pseudonyms.Pseudonyms(
+                identity.keys.secret, lambda: certified or participant.fleet_secret
+            )
             parts = (self._participant, audit_log, review_queue, database, health)
             self.sharer = sharing.Sharer(level, tokens, *parts)
 

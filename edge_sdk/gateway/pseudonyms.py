@@ -1,5 +1,6 @@
 """Replaces a site's addresses and names in shared incidents with keyed tokens."""
 
+from collections.abc import Callable
 from hashlib import blake2b
 from ipaddress import IPv6Address, ip_address, ip_network
 
@@ -20,10 +21,11 @@ class Pseudonyms:
 
     Args:
         secret: The gateway's own.
-        fleet_secret: Known to every gateway and not to the coordinator; empty if there is none.
+        fleet_secret: Returns the secret that gateways share and the coordinator lacks. It is
+            empty until a gateway that joined by invite is confirmed.
     """
 
-    def __init__(self, secret: bytes, fleet_secret: bytes) -> None:
+    def __init__(self, secret: bytes, fleet_secret: Callable[[], bytes]) -> None:
         self._secret, self._fleet_secret = secret, fleet_secret
         self._box = SecretBox(_token(secret, "handles", "", SecretBox.KEY_SIZE))
 
@@ -67,9 +69,9 @@ class Pseudonyms:
         )
         if not outside:
             return "the local network"
-        if not self._fleet_secret:
-            return "the internet"
-        return "outside network " + _token(self._fleet_secret, "peers", str(outside), 4).hex()
+        # With its own key, different networks still stay apart, but match no other site's.
+        key = self._fleet_secret() or self._secret
+        return "outside network " + _token(key, "peers", str(outside), 4).hex()
 
     def handle(self, id_: str) -> bytes:
         return bytes(self._box.encrypt(id_.encode()))

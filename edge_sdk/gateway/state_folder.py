@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edge_sdk.gateway.settings import GatewaySettings
-from edge_sdk.service.key_files import BROKER_CA, PRIVATE_KEY, REVOCATIONS, SHARING
+from edge_sdk.service.key_files import BROKER_CA, BROKER_LOGIN, PRIVATE_KEY, REVOCATIONS, SHARING
 
 DATABASE = "gateway.db"
 RELEASE, LAST_GOOD, OWN = "release.fwb", "last-good.fwb", "own.fwb"
@@ -18,7 +18,7 @@ PRIVACY_MARK, SITE_PRIVACY_MARK = "privacy.begun", "site-privacy.begun"
 # By name, since `state` may be set to a folder that holds other files too.
 _STATE = [f"{DATABASE}*", RELEASE, LAST_GOOD, OWN, PERSONAL, OWN_KEY, FLEET_STATE, "eve.json*"]
 _STATE += [PRIVACY_MARK, SITE_PRIVACY_MARK]
-_KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, SHARING, "*.certificate", "*.request"]
+_KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, BROKER_LOGIN, SHARING, "*.certificate", "*.request"]
 
 
 def gateway_files(settings: GatewaySettings) -> list[Path]:

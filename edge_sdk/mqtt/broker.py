@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from edge_sdk.errors import InputError
-from edge_sdk.service.key_files import BROKER_CA
+from edge_sdk.service.key_files import BROKER_CA, BROKER_LOGIN, BrokerLoginFile, read
 from edge_sdk.trust.identity import Identity, Keys
 
 _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
@@ -94,7 +94,7 @@ class Broker:
 
 
 def broker_password(keys: Keys) -> str:
-    """The party's password at a broker that `fedward fleet mosquitto` configured."""
+    """The password of a party, or of an invite, at a broker from `fedward fleet mosquitto`."""
     return sha256(b"fedward broker password\0" + keys.secret).hexdigest()
 
 
@@ -111,8 +111,9 @@ def broker_of(urls: str, keys: Path, identity: Identity, **tls_files: Path | Non
     if (keys / BROKER_CA).exists() and all(each.is_tls for each in broker.addresses):
         broker = replace(broker, ca_file=broker.ca_file or keys / BROKER_CA)
         if not broker.username:
-            broker = replace(
-                broker, username=identity.name, password=broker_password(identity.keys)
-            )
+            password = broker_password(identity.keys)
+            if identity.certificate.invite:
+                password = read(keys / BROKER_LOGIN, BrokerLoginFile).secret
+            broker = replace(broker, username=identity.name, password=password)
     broker.tls()
     return broker

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from msgspec import convert
 from msgspec.structs import astuple
+from nacl.public import SealedBox
 
 from edge_sdk.errors import FedwardError, PinnedError
 from edge_sdk.mqtt.broker import Broker
@@ -143,6 +144,12 @@ class Participant:
     def terms(self) -> Terms | None:
         """The fleet's costs and referral budget, if it has published any."""
         return self._member.state.stored.terms
+
+    @property
+    def fleet_secret(self) -> bytes:
+        """The gateways' common secret from this gateway's confirmation; empty without one."""
+        held = self._member.state.confirmation
+        return SealedBox(self._identity.keys.boxing).decrypt(held.for_gateways) if held else b""
 
     def report(self, status: HeartbeatStatus) -> None:
         """Set what the next heartbeats say. It returns at once, from any thread."""

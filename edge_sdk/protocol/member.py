@@ -32,6 +32,7 @@ from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import decode
 from edge_sdk.trust.identity import Identity
 from edge_sdk.trust.refusal import Refusals, RefusedError, require
+from edge_sdk.version import VERSION
 
 __all__ = ["AnswersWaiting", "Install", "Member", "Output", "Work"]
 
@@ -154,6 +155,8 @@ class Member:
             if stored.revocations.number > self.heartbeat_timer.revocations
             else None,
             stored.terms_at,
+            unconfirmed=bool(self._identity.certificate.invite and not self.state.confirmation),
+            version=VERSION,
         )
         return [self._channel.write(Kind.HEARTBEAT, heartbeat, group=self.heartbeat_timer.ticket)]
 
@@ -237,6 +240,7 @@ class Member:
         welcome = self._channel.read(message, Welcome)
         self.heartbeat_timer.on_welcome(welcome, now)
         self.state.adopt(welcome.catch_up.revocations)
+        self.state.confirm(welcome.confirmation)
         if welcome.checkpoint and not self.state.stored.contradiction:
             head = self._channel.catch_up(welcome.checkpoint, welcome.revocations, welcome.catch_up)
             if head and welcome.terms:

@@ -1,6 +1,7 @@
 """The protocol state that a gateway keeps across restarts, and the checks that use it."""
 
 import logging
+from collections.abc import Iterable
 from typing import Protocol
 
 from msgspec import DecodeError, Struct, json
@@ -9,8 +10,8 @@ from msgspec.structs import replace
 from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.protocol.messages import CatchUp, SyncState, Terms, TermsOffer
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
-from edge_sdk.trust.encoding import decode
-from edge_sdk.trust.identity import Certificate, Identity, Revocations, Trust
+from edge_sdk.trust.encoding import decode, digest
+from edge_sdk.trust.identity import Certificate, Identity, JoinConfirmation, Revocations, Trust
 from edge_sdk.trust.merkle import (
     EMPTY_ROOT,
     Checkpoint,
@@ -59,6 +60,7 @@ class StoredState(Struct, frozen=True):
         contradiction: A signed checkpoint that does not fit `checkpoint`. The two are the
             evidence that the ledger was rewritten.
         terms_at: The ledger index of `terms`. 0 means none, since entry 0 never holds terms.
+        pinned: By an invite's fingerprint, the hash of the first keys seen to use it.
     """
 
     version: int
@@ -71,6 +73,8 @@ class StoredState(Struct, frozen=True):
     contradiction: str = ""
     terms: Terms | None = None
     terms_at: int = 0
+    pinned: dict[bytes, bytes] = {}
+    confirmation: JoinConfirmation | None = None
 
 
 def read_state(stored: bytes) -> StoredState:
@@ -90,6 +94,7 @@ class MemberState:
 
     def __init__(self, identity: Identity, store: StateStore) -> None:
         self._store, self._name, self.problem = store, identity.name, ""
+        self._certificate = identity.certificate
         stored = store.load()
         fresh = StoredState(FORMAT_VERSION, identity.authority)
         self.stored = fresh if stored is None else read_state(stored)
@@ -134,6 +139,28 @@ class MemberState:
         if revocations is not None and self.trust.is_newer(revocations):
             self.save(revocations=revocations)
             self.trust.adopt(revocations)
+
+    def pin(self, peers: Iterable[Certificate]) -> None:
+        """Remember which key used each invite, and refuse another, in this or any later epoch."""
+        pinned = dict(self.stored.pinned)
+        for peer in peers:
+            if peer.invite:
+                key = digest(peer.sign_key, peer.box_key)
+                is_first = pinned.setdefault(peer.fingerprint, key) == key
+                require(is_first, f"a second key has used the invite of {peer.name}", "invite")
+        self.save(pinned=pinned)
+
+    @property
+    def confirmation(self) -> JoinConfirmation | None:
+        """None if the stored one is for keys that this gateway no longer has."""
+        held = self.stored.confirmation
+        return held if held and held.certificate == self._certificate else None
+
+    def confirm(self, confirmation: JoinConfirmation | None) -> None:
+        if confirmation and confirmation.certificate == self._certificate:
+            genuine = confirmation.is_from(self.stored.authority)
+            require(genuine, "the confirmation is not from this fleet's authority", "signature")
+            self.save(confirmation=confirmation)
 
     def accept(self, offer: TermsOffer, head: Checkpoint) -> None:
         """Store newer terms, given proof that the ledger at the checkpoint `head` holds them."""

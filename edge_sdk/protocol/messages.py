@@ -11,7 +11,7 @@ from edge_sdk.protocol.envelope import Kind
 from edge_sdk.text import MAX_TEXT
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import Digest, Key, Number, WireStruct
-from edge_sdk.trust.identity import Certificate, Revocations
+from edge_sdk.trust.identity import Certificate, JoinConfirmation, Revocations
 
 Stage = Literal["advertise", "share", "mask", "confirm", "unmask"]
 
@@ -32,6 +32,7 @@ MAX_INCIDENT_BYTES = 20_000
 RHO_RANGE = (1.0, 1000.0)
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Version = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9.+!_-]{0,40}\Z")]
 Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Handle = Annotated[bytes, Meta(max_length=128)]
 Proof = Annotated[tuple[Digest, ...], Meta(max_length=128)]
@@ -210,7 +211,8 @@ class HeartbeatStatus(WireStruct, frozen=True):
 class Heartbeat(WireStruct, frozen=True):
     """A gateway's state. `rejected` is the last release that it refused, which is not resent.
 
-    `terms_at` is the ledger index of the terms that it holds.
+    `terms_at` is the ledger index of the terms that it holds. `unconfirmed` means that it joined
+    by invite and lacks its `JoinConfirmation`. `version` is that of its software.
     """
 
     sync_state: SyncState
@@ -221,6 +223,8 @@ class Heartbeat(WireStruct, frozen=True):
     rejected: ReleaseId = NO_RELEASE
     revocations: Revocations | None = None
     terms_at: Number = 0
+    unconfirmed: bool = False
+    version: Version = ""
 
 
 class Welcome(WireStruct, frozen=True):
@@ -236,6 +240,7 @@ class Welcome(WireStruct, frozen=True):
     checkpoint: str = ""
     answers_waiting: bool = False
     terms: TermsOffer | None = None
+    confirmation: JoinConfirmation | None = None
 
 
 class SharedIncident(WireStruct, frozen=True):

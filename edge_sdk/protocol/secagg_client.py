@@ -49,7 +49,7 @@ class SecAggClient:
         min_cohort: int,
     ) -> None:
         self._identity, self._trust = channel.identity, channel.state.trust
-        self._to_coordinator = channel.box
+        self._to_coordinator, self._pin = channel.box, channel.state.pin
         self._announcement, self._task, self._contribution = announcement, task, contribution
         self._share_key, self._mask_key = PrivateKey.generate(), PrivateKey.generate()
         self._self_mask_seed = random(32)  # b_u
@@ -124,6 +124,7 @@ class SecAggClient:
             self._members.append(certificate)
             self._peer_keys.append(peer)
         require(len(keys) == 3 * len(names), "the roster repeats a key")
+        self._pin(self._members)
 
     def _mask_input(self, body: bytes) -> list[bytes]:
         boxes = decode(body, Shares).boxes

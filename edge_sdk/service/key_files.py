@@ -5,6 +5,7 @@
     NAME.certificate  comes back, with the authority's public key
     sharing           what the site chose to share, when it made its request
     revocations       optional: a newer list of revoked keys, copied by hand
+    broker-login      only after `fedward gateway join`: the invite's password at the broker
     broker-ca.crt     optional: from `fedward fleet mosquitto`
 
 Each but the last is JSON that names its format and version.
@@ -22,13 +23,22 @@ from nacl.public import SealedBox
 from edge_sdk.errors import InputError, ProtocolError, decode_versioned
 from edge_sdk.storage import write_atomically
 from edge_sdk.trust.encoding import Key, Name
-from edge_sdk.trust.identity import Certificate, Identity, Keys, Revocations, Role, Trust
+from edge_sdk.trust.identity import (
+    Certificate,
+    Identity,
+    Invite,
+    JoinConfirmation,
+    Keys,
+    Revocations,
+    Role,
+    Trust,
+)
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 PRIVATE_KEY, REVOCATIONS, BROKER_CA = "private.key", "revocations", "broker-ca.crt"
-AUTHORITY_KEY, SHARING = "authority.pub", "sharing"
+AUTHORITY_KEY, SHARING, BROKER_LOGIN = "authority.pub", "sharing", "broker-login"
 _MAX_FILE_BYTES = 100_000_000  # an authority's record of 100,000 gateways takes half of this
 
 Secret = Annotated[bytes, Meta(min_length=64, max_length=64)]
@@ -44,12 +54,40 @@ class PrivateKeyFile(KeyFile, frozen=True, tag="fedward private key"):
 
 
 class CertificateFile(KeyFile, frozen=True, tag="fedward certificate"):
-    """`for_gateways` is the gateways' common secret, sealed to this gateway's key."""
+    """What the authority sends to one party.
+
+    Attributes:
+        for_gateways: The gateways' common secret, sealed to this gateway's key.
+        confirmations: Only the coordinator's has any. It passes each on to its gateway.
+    """
 
     authority: Key
     certificate: Certificate
     revocations: Revocations
     for_gateways: bytes = b""
+    confirmations: tuple[JoinConfirmation, ...] = ()
+
+
+class InviteFile(KeyFile, frozen=True, tag="fedward invite"):
+    """All that a device needs to join.
+
+    Attributes:
+        secret: The invite's own keys, from which its broker password is derived.
+        broker_ca: The certificates to trust for TLS, in PEM; empty for the system's.
+        has_login: Whether the broker knows that password.
+    """
+
+    authority: Key
+    invite: Invite
+    revocations: Revocations
+    secret: Secret
+    broker: str
+    broker_ca: str
+    has_login: bool
+
+
+class BrokerLoginFile(KeyFile, frozen=True, tag="fedward broker login"):
+    secret: str
 
 
 class SharingFile(KeyFile, frozen=True, tag="fedward sharing"):
@@ -106,13 +144,18 @@ def load_keys(folder: Path) -> Keys:
     path = folder / PRIVATE_KEY
     if not path.exists():
         raise InputError(
-            f"{folder}: no {PRIVATE_KEY} here: make one with `fedward fleet request`,"
-            " or a new fleet's coordinator's with `fedward fleet create`"
+            f"{folder}: no {PRIVATE_KEY} here: make one with `fedward gateway join` or"
+            " `fedward fleet request`, or a new fleet's coordinator's with `fedward fleet create`"
         )
     keys = Keys(read(path, PrivateKeyFile).secret)
     if os.name == "posix" and path.stat().st_mode & 0o007:
         log.warning("%s can be read by every user of this machine: run chmod 600 on it", path)
     return keys
+
+
+def save_keys(folder: Path, keys: Keys) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write(folder / PRIVATE_KEY, PrivateKeyFile(keys.secret))
 
 
 def load_identity(folder: Path, role: Role) -> Identity:
@@ -138,6 +181,11 @@ def load_revocations(folder: Path) -> Revocations:
     so that copying a file is all that an operator has to do.
     """
     return _trust(folder, *_certificate_of(load_keys(folder), folder)).revocations
+
+
+def load_confirmations(folder: Path) -> tuple[JoinConfirmation, ...]:
+    """Those in the coordinator's certificate file. Their signatures are not checked here."""
+    return _certificate_of(load_keys(folder), folder)[1].confirmations
 
 
 def load_sharing(folder: Path) -> Sharing:

@@ -6,7 +6,6 @@ import struct
 import zlib
 from base64 import b64encode
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 from msgspec import Struct, json
@@ -14,6 +13,7 @@ from msgspec import Struct, json
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.text import counted, format_utc, printable
+from edge_sdk.version import VERSION
 
 
 class Event(Struct, frozen=True):
@@ -82,13 +82,6 @@ def _rule(about: Incident | Notice) -> tuple[int, str]:
     return 1_900_000 + zlib.crc32(name.encode()) % 100_000, name
 
 
-@cache
-def _version() -> str:
-    from importlib.metadata import version  # imported late to save a megabyte while idle
-
-    return version("fedward")
-
-
 def utc(seconds: float) -> str:
     """An ISO 8601 time without a zone, which each format writes differently."""
     return format_utc(seconds, "%Y-%m-%dT%H:%M:%S.%f")
@@ -152,7 +145,7 @@ def ocsf(event: Event) -> bytes:
         }
         more = {"count": about.flows, "confidence_score": round(100 * about.p)}
         more["evidences"] = [evidence]
-    product = {"name": "fedward", "vendor_name": "fedward", "version": _version()}
+    product = {"name": "fedward", "vendor_name": "fedward", "version": VERSION}
     return json.encode(
         {
             "class_uid": 2004,
@@ -188,7 +181,7 @@ def cef(event: Event) -> bytes:
         values |= {"shost": about.host or None, "cfp1Label": "p", "cfp1": about.p}
         values |= {"cs1Label": "state", "cs1": about.state}
         values |= {"cs2Label": "communityId", "cs2": community_id(flow), "msg": about.reason}
-    header = ("fedward", "fedward", _version(), number, name, LEVELS[about.severity].cef)
+    header = ("fedward", "fedward", VERSION, number, name, LEVELS[about.severity].cef)
     extension = " ".join(
         f"{key}={_escaped(value, '=')}" for key, value in values.items() if value is not None
     )

@@ -1,15 +1,17 @@
-"""Keys, certificates and revocation lists, and the authority that signs them."""
+"""Keys, certificates, invites and revocation lists, and the authority that signs them."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from functools import lru_cache
-from hashlib import sha256
-from typing import Literal
+from hashlib import blake2b, sha256
+from typing import Annotated, Literal
 
+from msgspec import Meta
 from msgspec.structs import astuple, replace
 from nacl.exceptions import CryptoError
-from nacl.public import Box, PrivateKey, PublicKey
+from nacl.public import Box, PrivateKey, PublicKey, SealedBox
 from nacl.signing import SigningKey, VerifyKey
 from nacl.utils import random
 
@@ -18,7 +20,9 @@ from edge_sdk.trust.encoding import NAME_PATTERN, Key, Name, Number, Signature, 
 from edge_sdk.trust.refusal import require
 
 Role = Literal["gateway", "coordinator"]
-Purpose = Literal["certificate", "revocations", "request", "message", "release"]
+Purpose = Literal[
+    "certificate", "revocations", "request", "message", "release", "invite", "join", "confirmation"
+]
 
 COORDINATOR = "coordinator"
 MAX_REVOKED = 5_000  # the list must fit in one message
@@ -42,6 +46,19 @@ def is_signed(key: bytes, signature: bytes, purpose: Purpose, fleet: str, data: 
 def _content(signed: WireStruct) -> bytes:
     """The signed part of a record: every field but the last, which is the signature."""
     return encode(astuple(signed)[:-1])
+
+
+def _fingerprint(key: bytes) -> bytes:
+    return sha256(key).digest()[:16]
+
+
+def _is_weak(box_key: bytes) -> bool:
+    """Whether an X25519 key has low order, so that nothing can be encrypted to it."""
+    try:
+        Box(PrivateKey.generate(), PublicKey(box_key))
+    except CryptoError:
+        return True
+    return False
 
 
 def check_name(name: str) -> str:
@@ -80,8 +97,47 @@ class CertificateRequest(WireStruct, frozen=True):
     signature: Signature
 
 
+class Invite(WireStruct, frozen=True):
+    """The authority's signed statement that the holder of `sign_key` may certify one gateway.
+
+    `expires` is in seconds since 1970. It limits when the gateway may first be enrolled.
+    """
+
+    fleet: Name
+    name: Name
+    epoch: Number
+    sign_key: Key
+    expires: Annotated[int, Meta(ge=0, lt=2**37)]
+    signature: Signature
+
+    @property
+    def fingerprint(self) -> bytes:
+        return _fingerprint(self.sign_key)
+
+    @property
+    def expiry(self) -> str:
+        return f"{datetime.fromtimestamp(self.expires, timezone.utc):%Y-%m-%d %H:%M} UTC"
+
+    def is_from(self, authority: bytes) -> bool:
+        return is_signed(authority, self.signature, "invite", self.fleet, _content(self))
+
+    def certify(self, invite_keys: Keys, keys: Keys) -> "Certificate":
+        """The certificate of a gateway that joins with this invite and has made `keys`."""
+        public = bytes(keys.signing.verify_key), bytes(keys.boxing.public_key)
+        draft = Certificate(self.fleet, self.name, "gateway", self.epoch, *public, _UNSIGNED)
+        signature = invite_keys.sign("join", self.fleet, _content(draft))
+        return replace(draft, signature=InviteSignature(self, signature))
+
+
+class InviteSignature(WireStruct, frozen=True):
+    """A signature by an invite's key, with the invite that authorises that key."""
+
+    invite: Invite
+    signature: Signature
+
+
 class Certificate(WireStruct, frozen=True):
-    """The authority's signed statement that these keys belong to this name.
+    """The statement that these keys belong to this name, signed by the authority or an `invite`.
 
     A coordinator's `epoch` orders everything that it signs. A gateway's `epoch` counts the keys
     certified under its name, so that a new key replaces the old one.
@@ -93,14 +149,44 @@ class Certificate(WireStruct, frozen=True):
     epoch: Number
     sign_key: Key
     box_key: Key
-    signature: Signature
+    signature: Signature | InviteSignature
+
+    @property
+    def invite(self) -> Invite | None:
+        return self.signature.invite if isinstance(self.signature, InviteSignature) else None
 
     @property
     def fingerprint(self) -> bytes:
-        return sha256(self.sign_key).digest()[:16]
+        """What a revocation list names. Revoking an invite revokes every key that it certified."""
+        return _fingerprint((self.invite or self).sign_key)
 
     def is_from(self, authority: bytes) -> bool:
-        return is_signed(authority, self.signature, "certificate", self.fleet, _content(self))
+        if not isinstance(self.signature, InviteSignature):
+            return is_signed(authority, self.signature, "certificate", self.fleet, _content(self))
+        invite, signature = self.signature.invite, self.signature.signature
+        return (
+            (self.fleet, self.name, self.role, self.epoch)
+            == (invite.fleet, invite.name, "gateway", invite.epoch)
+            and invite.is_from(authority)
+            and is_signed(invite.sign_key, signature, "join", self.fleet, _content(self))
+            and not _is_weak(self.box_key)
+        )
+
+
+class JoinConfirmation(WireStruct, frozen=True):
+    """The authority's record of the one key that used an invite.
+
+    `for_gateways` is the gateways' common secret, sealed to that key. Anyone can seal, so without
+    the signature the coordinator could substitute a secret that it knows.
+    """
+
+    certificate: Certificate
+    for_gateways: bytes
+    signature: Signature
+
+    def is_from(self, authority: bytes) -> bool:
+        fleet = self.certificate.fleet
+        return is_signed(authority, self.signature, "confirmation", fleet, _content(self))
 
 
 class Revocations(WireStruct, frozen=True):
@@ -184,9 +270,10 @@ class Authority:
         keys: Keys,
         issued: Iterable[Certificate] = (),
         revocations: Revocations | None = None,
+        invites: Iterable[Invite] = (),
     ) -> None:
         self.fleet, self.keys = check_name(fleet), keys
-        self.issued = list(issued)
+        self.issued, self.invites = list(issued), list(invites)
         self.revocations = revocations or Revocations()
 
     @classmethod
@@ -213,12 +300,9 @@ class Authority:
         name, public = request.name, (request.sign_key, request.box_key)
         if not is_signed(request.sign_key, request.signature, "request", "", _content(request)):
             raise InputError(f"the request for {name} is not signed by its own key")
-        if role == "gateway" and name.lower() == COORDINATOR:
-            raise InputError(f"a gateway cannot be called {name}")
-        try:
-            Box(self.keys.boxing, PublicKey(request.box_key))
-        except CryptoError as error:
-            raise InputError(f"the request for {name} holds a weak key") from error
+        if _is_weak(request.box_key):
+            raise InputError(f"the request for {name} holds a weak key")
+        epoch = self._next_epoch(name, role)
         for old in self.issued:
             if old.sign_key == request.sign_key or old.box_key[:31] == request.box_key[:31]:
                 if self.is_revoked(old):
@@ -226,15 +310,38 @@ class Authority:
                 if (old.name, old.role, old.sign_key, old.box_key) != (name, role, *public):
                     raise InputError(f"the keys of {name} already belong to {old.name}")
                 return old
-        earlier = sum(
-            old.role == role and (role == "coordinator" or old.name == name) for old in self.issued
-        )
-        draft = Certificate(self.fleet, name, role, earlier + 1, *public, _UNSIGNED)
+        draft = Certificate(self.fleet, name, role, epoch, *public, _UNSIGNED)
         signature = self.keys.sign("certificate", self.fleet, _content(draft))
         self.issued.append(replace(draft, signature=signature))
         return self.issued[-1]
 
-    def revoke(self, *certificates: Certificate) -> Revocations:
+    def invite(self, name: str, expires: int) -> tuple[Invite, Keys]:
+        """Sign an invite. Its keys are returned for the gateway, and are not kept."""
+        keys, epoch = Keys(), self._next_epoch(check_name(name), "gateway")
+        draft = Invite(self.fleet, name, epoch, bytes(keys.signing.verify_key), expires, _UNSIGNED)
+        signature = self.keys.sign("invite", self.fleet, _content(draft))
+        self.invites.append(replace(draft, signature=signature))
+        return self.invites[-1], keys
+
+    def seal_fleet_secret(self, gateway: Certificate) -> bytes:
+        """The secret that all gateways share, encrypted to one of them."""
+        secret = blake2b(key=self.keys.secret, digest_size=32, person=b"for gateways").digest()
+        return SealedBox(PublicKey(gateway.box_key)).encrypt(secret)
+
+    def confirm(self, gateway: Certificate) -> JoinConfirmation:
+        """The caller has checked the certificate, and confirms no other for its invite."""
+        draft = JoinConfirmation(gateway, self.seal_fleet_secret(gateway), _UNSIGNED)
+        return replace(draft, signature=self.keys.sign("confirmation", self.fleet, _content(draft)))
+
+    def _next_epoch(self, name: str, role: Role) -> int:
+        if role == "coordinator":
+            return 1 + sum(old.role == role for old in self.issued)
+        if name.lower() == COORDINATOR:
+            raise InputError(f"a gateway cannot be called {name}")
+        names = [old.name for old in self.issued] + [old.name for old in self.invites]
+        return 1 + names.count(name)
+
+    def revoke(self, *certificates: Certificate | Invite) -> Revocations:
         """Issue the next list, which also names every key revoked before."""
         revoked = {*self.revocations.fingerprints, *(each.fingerprint for each in certificates)}
         if len(revoked) > MAX_REVOKED:
@@ -244,5 +351,5 @@ class Authority:
         self.revocations = replace(draft, signature=signature)
         return self.revocations
 
-    def is_revoked(self, certificate: Certificate) -> bool:
+    def is_revoked(self, certificate: Certificate | Invite) -> bool:
         return certificate.fingerprint in self.revocations.fingerprints

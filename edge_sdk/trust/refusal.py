@@ -16,6 +16,7 @@ Reason = Literal[
     "malformed",  # cannot be parsed or decrypted
     "stranger",  # the authority did not certify the sender for that role
     "revoked",
+    "invite",  # it had expired, or another key has used it
     "signature",
     "misaddressed",  # meant for another party
     "stale",  # a repeat, or from an earlier epoch, round, stage or release

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -10,10 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
 from bench.fleet import LocalRounds
-from coordinator.cli.fleet import command
 from edge_sdk.errors import InputError
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.connection import Connection
@@ -23,16 +22,11 @@ from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity, load_revocations
 from edge_sdk.storage import FileStore
 from tests.brokers import find, free_ports, mosquitto, wait_until
+from tests.commands import fleet
 from tests.edge_sdk.protocol.fleets import assert_exact, task, worker
 from tests.gateways import FEDWARD
 
 KEYS = Path("keys")
-
-
-def fleet(*arguments):
-    result = CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.output
 
 
 @pytest.fixture(autouse=True)
@@ -208,11 +202,37 @@ def test_the_generated_mosquitto_refuses_the_revoked_and_tls_refuses_another_bro
             wait_until(lambda: problem in gateway.problem)  # noqa: B023
 
 
-def test_each_change_of_keys_prints_a_reminder_to_update_mosquitto(require):
+def test_each_change_of_keys_rewrites_the_brokers_logins_or_says_how_to(require):
     require(find("openssl"), "openssl is not installed")
     fleet("mosquitto", "127.0.0.1")
-    for change in ["certify", "keys"], ["revoke", "a"], ["epoch"]:
-        assert "repeat `fedward fleet mosquitto`" in fleet(*change)
+    fleet("request", "d")
+    passwords = Path("broker/passwords")
+    for change in ["certify", "keys"], ["invite", "e"], ["revoke", "a"], ["epoch"]:
+        before = passwords.read_text()
+        assert "reload mosquitto" in fleet(*change)
+        assert passwords.read_text() != before
+    shutil.rmtree("broker")
+    assert "repeat `fedward fleet mosquitto`" in fleet("revoke", "b")
+
+
+def test_mosquittos_options_are_remembered_and_its_secrets_are_not_world_readable(require):
+    def files():
+        return {path.name: path.read_text() for path in Path("elsewhere").iterdir()}
+
+    require(find("openssl"), "openssl is not installed")
+    options = "--listen", "127.0.0.2", "--port", 8884, "--websocket-port", 4443
+    fleet("mosquitto", "localhost", "--out", "elsewhere", *options)
+    first = files()
+    Path("elsewhere/server.key").chmod(0o640)
+    fleet("mosquitto")
+    assert files() == first
+    for secret in ("server.key", "passwords"):
+        assert Path("elsewhere", secret).stat().st_mode & 0o777 == 0o640
+    (KEYS / "authority/broker.json").unlink()  # as version 0.1.0 left the folder
+    fleet("mosquitto", "localhost", "--out", "elsewhere")
+    assert files()["mosquitto.conf"] == first["mosquitto.conf"]
+    fleet("mosquitto", "--websocket-port", 0)
+    assert re.findall("listener .*", files()["mosquitto.conf"]) == ["listener 8884 127.0.0.2"]
 
 
 def test_the_generated_acl_confines_a_gateway_to_its_own_topics(secured):

@@ -98,12 +98,12 @@ def test_invalid_incidents_do_not_hold_up_the_others(fleet):
 
 
 def test_tokens_hold_at_one_site_and_destinations_across_the_fleet():
-    one, other = Pseudonyms(b"1" * 64, b"fleet"), Pseudonyms(b"2" * 64, b"fleet")
+    one, other = (Pseudonyms(own * 64, lambda: b"fleet") for own in (b"1", b"2"))
     first, later = one.pseudonymise(incident(1)), one.pseudonymise(incident(2))
     assert first.host == later.host == first.sources[0] != other.pseudonymise(incident(1)).host
     assert one.destination(incident()) == other.destination(incident(peer="93.184.216.99"))
     assert one.destination(incident()) != one.destination(incident(peer="93.184.217.34"))
-    assert one.destination(incident()) != Pseudonyms(b"1" * 64, b"x").destination(incident())
+    assert one.destination(incident()) != Pseudonyms(b"1" * 64, bytes).destination(incident())
     assert one.destination(incident(peer="fe80::1")) == "the local network"
     assert (one.id_of(one.handle("a")), one.id_of(other.handle("a"))) == ("a", None)
     assert one.id_of(b"") is None
@@ -113,6 +113,6 @@ def test_a_name_among_the_reasons_is_a_token_too():
     (example,) = incident().examples
     top = [replace(example.top[0], feature="server", value="pacs.local", usual="ehr.local")]
     named = incident(reason="Server: pacs.local", examples=[replace(example, top=top)])
-    disguised = Pseudonyms(b"1" * 64, b"").pseudonymise(named)
+    disguised = Pseudonyms(b"1" * 64, bytes).pseudonymise(named)
     assert disguised.reason.startswith("Server: device-")
     assert b".local" not in json.encode(disguised)

@@ -50,6 +50,7 @@ class _GatewayRow(NamedTuple):
     round_s: float
     bytes_up: int
     bytes_down: int
+    version: str
 
 
 def show(service: Service, view: FleetQuery) -> dict[str, Any]:
@@ -58,7 +59,11 @@ def show(service: Service, view: FleetQuery) -> dict[str, Any]:
     online = [row for row in active if row.health not in ("silent", "not yet heard")]
     latencies = [row.latency_us for row in online if row.latency_us]
     live, wanted = service.database.release("live"), view.find.strip().lower()
-    found = [row for row in rows if wanted in f"{row.name} {row.health} {row.remark}".lower()]
+    found = [
+        row
+        for row in rows
+        if wanted in f"{row.name} {row.version} {row.health} {row.remark}".lower()
+    ]
     if view.sort == "health":
         found.sort(key=lambda row: _URGENCY[row.health])
     elif view.sort != "name":
@@ -108,4 +113,5 @@ def _row(name: str, gateway: GatewayPresence) -> _GatewayRow:
         sum(last_round.stage_seconds.values()) if last_round else 0,
         gateway.bytes_up,
         gateway.bytes_down,
+        presence.version,
     )
