@@ -85,10 +85,6 @@ def peer_name(name: str) -> str:
     return _NUMBERED_LABEL.sub("*", name.lower().rstrip("."))
 
 
-def domain_of(name: str) -> str:
-    return ".".join(name.split(".")[-2:])
-
-
 @dataclass(slots=True)
 class Repertoire:
     """A summary of what a device has learned, from which a new behaviour is judged.

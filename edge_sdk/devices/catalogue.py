@@ -20,13 +20,13 @@ from edge_sdk.devices.behaviours import (
     Novelty,
     Repertoire,
     Standing,
-    domain_of,
     peer_name,
 )
 from edge_sdk.devices.identity import DeviceEvent, DeviceTable, Evidence, KnownDevice
 from edge_sdk.devices.measures import BLANK_BEHAVIOUR, DIRECTIONS, SHARED_COUNTERS
 from edge_sdk.devices.running import Slots, SlotTable
 from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.names import domain_of
 
 MAX_DEVICES = 20_000
 """Confirmed ones. Past it, a new device is guarded by the detector alone."""

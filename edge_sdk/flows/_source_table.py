@@ -54,12 +54,12 @@ class SourceTable:
 
     Attributes:
         sources: In the order in which they first appeared.
-        evicted: Values that were dropped while their source was active.
+        refused: New sources that were dropped for lack of room.
     """
 
     def __init__(self, limit: int) -> None:
         self.sources: dict[str, SourceEntries] = {}
-        self.evicted = 0
+        self.refused = 0
         self._limit = limit
         self._size = 0
 
@@ -102,7 +102,7 @@ class SourceTable:
             if not (_IDLE_S if entries.used else _UNUSED_IDLE_S) < now - entries.last < 2 * _IDLE_S
         }
         sizes = [entries.size for entries in self.sources.values()]
-        before, room = sum(sizes), wanted - _SOURCE_COST * len(sizes)
+        room = wanted - _SOURCE_COST * len(sizes)
         share = max(sizes, default=0)
         while share > _FAIR_SHARE and sum(min(size, share) for size in sizes) > room:
             share = max(share * 3 // 4, _FAIR_SHARE)
@@ -114,4 +114,4 @@ class SourceTable:
         while self._size > wanted:
             self.sources.popitem()
             self._size -= sizes.pop() + _SOURCE_COST
-        self.evicted += before - sum(sizes)
+            self.refused += 1

@@ -9,8 +9,11 @@ from contextlib import AbstractContextManager, suppress
 from edge_sdk.errors import InputError
 from edge_sdk.flows._flow_table import FlowTable, Frame
 from edge_sdk.flows._packets import ETHERNET, HEADER_BYTES, RADIOTAP, RAW_IP
+from edge_sdk.flows.announcements import OnAnnouncement
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import BATCH_FLOWS, MAX_OPEN_FLOWS
+from edge_sdk.flows.names import NameTable
+from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem
 from edge_sdk.text import counted
 
@@ -39,6 +42,7 @@ class LiveCapture(AbstractContextManager["LiveCapture"]):
     Args:
         buffer_bytes: How much the kernel may queue between polls. Without CAP_NET_ADMIN,
             net.core.rmem_max caps it.
+        names, on_announcement, payloads: As for `read_flows`.
 
     Attributes:
         dropped: Packets that the kernel could not queue, since the start.
@@ -48,7 +52,14 @@ class LiveCapture(AbstractContextManager["LiveCapture"]):
     """
 
     def __init__(
-        self, interface: str, *, on_problem: OnProblem = log_problem, buffer_bytes: int = 4 << 20
+        self,
+        interface: str,
+        *,
+        on_problem: OnProblem = log_problem,
+        buffer_bytes: int = 4 << 20,
+        names: NameTable | None = None,
+        on_announcement: OnAnnouncement | None = None,
+        payloads: bool = True,
     ) -> None:
         if not hasattr(socket, "AF_PACKET"):
             raise InputError(f"{interface}: live capture needs Linux")
@@ -57,6 +68,7 @@ class LiveCapture(AbstractContextManager["LiveCapture"]):
         self._buffer_bytes = buffer_bytes
         self._tally = Tally(interface, on_problem, record="packet", place="packet")
         self._table = FlowTable(self._tally)
+        self._payloads = PayloadReader(names, on_announcement) if payloads else None
         self._down = False
         self._drained = True
         try:

@@ -35,7 +35,7 @@ _SLACK_S = 0.002
 _NOT_IN_NAMES = re.compile(r"[^a-z0-9_.*-]")
 _ADDRESS_OR_NOTHING = re.compile(r"[0-9.]*|\[.*|.*:.*")
 _PORT_SUFFIX = re.compile(r":[0-9]*\Z")
-_DOMAIN = re.compile(r"[^.]*\.(?:[^.]{1,3}\.[^.]{2}|[^.]*)\Z")  # example.com, example.co.uk
+_SECOND_LEVELS = {"ac", "co", "com", "edu", "go", "gov", "ne", "net", "nhs", "or", "org"}
 
 _NO_HISTORY: History = (-math.inf, "")
 
@@ -50,6 +50,14 @@ def server_name(text: str) -> str:
     """The name in an SNI or a Host header, without its port. An address is no name."""
     text = _PORT_SUFFIX.sub("", text.strip()[: MAX_DOMAIN_CHARS + len(":65535")])
     return "" if _ADDRESS_OR_NOTHING.fullmatch(text) else spell_name(text)
+
+
+@lru_cache(1024)
+def domain_of(name: str) -> str:
+    """About the part that someone registered, such as example.com or example.co.uk."""
+    labels = name.split(".")
+    under_country = len(labels) > 2 and len(labels[-1]) == 2 and labels[-2] in _SECOND_LEVELS
+    return ".".join(labels[-3 if under_country else -2 :])
 
 
 class _Stored(msgspec.Struct, frozen=True):
@@ -76,10 +84,10 @@ class NameTable:
         self._sent = SourceTable(MAX_NAMED_CONNECTIONS)
         self._queries: dict[str, str] = {}
 
-    @property
-    def evicted(self) -> int:
-        """Look-ups of active sources that were forgotten for lack of room, since the start."""
-        return self._looked_up.evicted
+    def take_refused(self) -> int:
+        """How many new sources' look-ups were dropped for lack of room since the last call."""
+        refused, self._looked_up.refused = self._looked_up.refused, 0
+        return refused
 
     def looked_up(self, ts: float, source: str, name: str, addresses: Iterable[str]) -> None:
         """`source` asked for `name`, and got these addresses, through any CNAMEs."""
@@ -88,7 +96,7 @@ class NameTable:
         for address in addresses:
             if table.add(entries, address, ts, name) and entries.domains is not None:
                 self.changes += 1
-        if entries.domains is not None and (domain := _domain(name)) not in entries.domains:
+        if entries.domains is not None and (domain := hash(domain_of(name))) not in entries.domains:
             few = len(entries.domains) < FEW_DOMAINS
             entries.domains = (*entries.domains, domain) if few else None
             self.changes += 1
@@ -228,9 +236,3 @@ def _first(history: History, start: float, stop: float) -> Any:
         if start <= history[at] <= stop:
             return history[at + 1]
     return _latest(history, start)
-
-
-@lru_cache(1024)
-def _domain(name: str) -> int:
-    found = _DOMAIN.search(name[-2 * 64 :])
-    return hash(found[0] if found else name)

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from msgspec import DecodeError, Meta, Struct, ValidationError, convert, json
 
 from edge_sdk.errors import FedwardError, InputError
-from edge_sdk.flows import Flow, parse_flow
+from edge_sdk.flows.submitted import Record, parse_record
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Forwarder, Worker
@@ -102,7 +102,7 @@ class ControlSocket:
     def __init__(
         self,
         path: Path,
-        submit: Callable[[Flow], bool],
+        submit: Callable[[Record], bool],
         serve: Callable[[Request, str], object],
         subscribers: set[Forwarder[object]],
         health: Health,
@@ -181,7 +181,7 @@ class ControlSocket:
     def _read_line(self, line: bytes, events: Forwarder[object]) -> dict[str, Any] | None:
         """Submit a flow, or return a request. Any other line is counted as lost."""
         try:
-            self._submit(parse_flow(line))
+            self._submit(parse_record(line))
         except InputError as error:
             with suppress(DecodeError, UnicodeDecodeError, RecursionError):
                 if "command" in (request := json.decode(line, type=dict[str, Any])):

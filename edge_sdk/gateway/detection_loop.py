@@ -10,6 +10,7 @@ from edge_sdk.flows.batches import chunks
 from edge_sdk.gateway.baseline_store import BaselineStore
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.inputs import FlowSource, SubmittedSource
+from edge_sdk.gateway.name_store import NameStore
 from edge_sdk.gateway.sample import Sample
 from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.incidents.triage import IncidentWithRows, Triage, TriageContext
@@ -39,6 +40,7 @@ class DetectionLoop:
         database: GatewayDatabase,
         health: Health,
         *,
+        name_store: NameStore,
         referrals_today: int,
         context: Callable[[], TriageContext],
         publish: Callable[[list[IncidentWithRows]], None],
@@ -46,7 +48,10 @@ class DetectionLoop:
     ) -> None:
         limits = settings.limits
         self.submitted = SubmittedSource(
-            health, queue_flows=limits.queue_flows, batch_flows=limits.batch_flows
+            health,
+            name_store.options,
+            queue_flows=limits.queue_flows,
+            batch_flows=limits.batch_flows,
         )
         self.sources = [*sensors, self.submitted]
         self.triage = Triage(
@@ -67,6 +72,7 @@ class DetectionLoop:
             publish,
             observe,
         )
+        self._name_store = name_store
         self.baseline_store = BaselineStore(settings, ensemble, database, health)
 
     def step(self) -> float:
@@ -91,6 +97,7 @@ class DetectionLoop:
         self._publish(self.triage.close_all())
         self.sample.tick(final=True)
         self.baseline_store.tick(self.triage.counts.flows, final=True)
+        self._name_store.tick(final=True)
 
     def _process(self, source: FlowSource, batch: Batch | None) -> None:
         if not batch:
@@ -120,3 +127,4 @@ class DetectionLoop:
             if source is not self.submitted or source.flows or len(self.sources) == 1:
                 source.check(60 * self._settings.silence_minutes)
         self.baseline_store.tick(self.triage.counts.flows)
+        self._name_store.tick()

@@ -6,6 +6,9 @@ from collections import deque
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows import Batch, Flow, LiveCapture, LogFollower, Problem, stack_flows
+from edge_sdk.flows.payloads import NameOptions, PayloadReader
+from edge_sdk.flows.problems import Tally
+from edge_sdk.flows.submitted import Record
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.settings import Input
 from edge_sdk.service.health import Health
@@ -54,35 +57,51 @@ class FlowSource:
 
 
 class SubmittedSource(FlowSource):
-    """Flows from `Gateway.submit` and the socket. Any thread may `offer`."""
+    """Records from `Gateway.submit` and the socket. Any thread may `offer`."""
 
-    def __init__(self, health: Health, *, queue_flows: int, batch_flows: int) -> None:
+    def __init__(
+        self, health: Health, naming: NameOptions, *, queue_flows: int, batch_flows: int
+    ) -> None:
         super().__init__("the firmware", health)
-        self._queue: deque[Flow] = deque()
+        self._queue: deque[Record] = deque()
+        self._reader = PayloadReader(naming["names"], naming["on_announcement"])
+        self._tally = Tally(self.name, self._report)
         self._queue_flows, self._batch_flows = queue_flows, batch_flows
 
-    def offer(self, flow: Flow) -> bool:
+    def offer(self, record: Record) -> bool:
         if len(self._queue) >= self._queue_flows:
             self._health.count_loss("overload", "flows came faster than they could be scored", 1)
             return False
-        self._queue.append(flow)
+        self._queue.append(record)
         return True
 
     def _next(self, final: bool) -> Batch | None:
         count = min(len(self._queue), self._batch_flows)
-        flows = [self._queue.popleft() for _ in range(count)]
+        flows = []
+        for _ in range(count):
+            if isinstance(record := self._queue.popleft(), Flow):
+                flows.append(record)
+            else:
+                self._reader.take(record)
+        self._reader.report(self._tally)
         self.busy = bool(self._queue)
-        return stack_flows(flows) if flows else None
+        return self._reader.names.name_flows(stack_flows(flows)) if flows else None
 
 
 class LogSource(FlowSource):
-    def __init__(self, settings: Input, database: GatewayDatabase, health: Health) -> None:
+    def __init__(
+        self, settings: Input, database: GatewayDatabase, health: Health, naming: NameOptions
+    ) -> None:
         super().__init__(str(settings), health)
         self._key = f"position {settings}"
 
         def follow(position: bytes | None) -> LogFollower:
             return LogFollower(
-                self.name, position, on_problem=self._report, link_bytes=settings.link_bytes
+                self.name,
+                position,
+                on_problem=self._report,
+                link_bytes=settings.link_bytes,
+                **naming,
             )
 
         try:
@@ -122,9 +141,9 @@ class LogSource(FlowSource):
 
 
 class InterfaceSource(FlowSource):
-    def __init__(self, settings: Input, health: Health) -> None:
+    def __init__(self, settings: Input, health: Health, naming: NameOptions) -> None:
         super().__init__(settings.interface, health)
-        self._capture = LiveCapture(self.name, on_problem=self._report)
+        self._capture = LiveCapture(self.name, on_problem=self._report, **naming)
 
     def close(self) -> None:
         self._capture.close()
@@ -136,7 +155,9 @@ class InterfaceSource(FlowSource):
         return batch
 
 
-def open_source(settings: Input, database: GatewayDatabase, health: Health) -> FlowSource:
-    return (
-        LogSource(settings, database, health) if settings.log else InterfaceSource(settings, health)
-    )
+def open_source(
+    settings: Input, database: GatewayDatabase, health: Health, naming: NameOptions
+) -> FlowSource:
+    if settings.log:
+        return LogSource(settings, database, health, naming)
+    return InterfaceSource(settings, health, naming)

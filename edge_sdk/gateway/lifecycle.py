@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from edge_sdk.errors import FedwardError
-from edge_sdk.flows.flow import Flow, FlowLike, parse_flow
+from edge_sdk.flows.submitted import Record, RecordLike, parse_record
 from edge_sdk.gateway import control_socket
 from edge_sdk.gateway.audit_log import AuditLog, own_identity
 from edge_sdk.gateway.control_socket import ControlSocket, GatewayStatus
@@ -19,6 +19,7 @@ from edge_sdk.gateway.event_delivery import EventFanOut
 from edge_sdk.gateway.inputs import open_source
 from edge_sdk.gateway.local_network import LocalNetwork
 from edge_sdk.gateway.model_store import ModelStore
+from edge_sdk.gateway.name_store import NameStore
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.settings import GatewaySettings, load_settings
 from edge_sdk.gateway.trainer import Trainer
@@ -83,8 +84,10 @@ class Gateway:
         self._running = False
         self._stack.close()
 
-    def submit(self, flow: FlowLike) -> bool:
+    def submit(self, flow: RecordLike) -> bool:
         """Queue a flow: a `Flow`, a dict or a JSON line. It returns at once, from any thread.
+
+        It takes a `LookUp` or an `Announcement` in the same ways, with its `type` in JSON.
 
         Returns:
             False if the queue is full. The flow is then shed, which is counted and reported.
@@ -93,7 +96,7 @@ class Gateway:
             InputError: A field is missing, of the wrong type or out of range.
         """
         self._require_running()
-        return self._offer(parse_flow(flow))
+        return self._offer(parse_record(flow))
 
     def status(self) -> GatewayStatus:
         self._require_running()
@@ -117,8 +120,9 @@ class Gateway:
         self._models = ModelStore(settings, member.authority if member else None, own, health)
         self._events = EventFanOut(settings, self._audit_log, database, health, self._callbacks)
         self._review_queue = ReviewQueue(database, self._events.publish)
+        name_store = NameStore(settings, database, health, None)
         sensors = [
-            stack.enter_context(closing(open_source(each, database, health)))
+            stack.enter_context(closing(open_source(each, database, health, name_store.options)))
             for each in settings.input
         ]
         # Before the fleet is joined, so that these are shared at the last run's sharing level.
@@ -135,6 +139,7 @@ class Gateway:
             self._models.ensemble,
             database,
             health,
+            name_store=name_store,
             referrals_today=referrals_today,
             context=self._triage_context,
             publish=self._publish_incidents,
@@ -215,8 +220,8 @@ class Gateway:
             budget = f"at most {new.referrals_a_day:,} incidents are referred per day"
             self._health.notify("terms", f"by {whose} terms, {costs}, and {budget}")
 
-    def _offer(self, flow: Flow) -> bool:
-        taken = self._detection.submitted.offer(flow)
+    def _offer(self, record: Record) -> bool:
+        taken = self._detection.submitted.offer(record)
         self._detection_thread.wake()
         return taken
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from hashlib import blake2b
 from ipaddress import IPv6Address, ip_address, ip_network
 
-from msgspec.structs import replace
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
+from edge_sdk.detect.detector import Reason
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.events import LISTED, Example, Incident
 from edge_sdk.incidents.wording import sentence
@@ -32,6 +32,7 @@ class Pseudonyms:
     def pseudonymise(self, incident: Incident) -> Incident:
         """Built field by field, so that a field added later is not shared by oversight."""
         examples = list(map(self._example, incident.examples))
+        addresses = [*incident.sources, *incident.addresses]
         return Incident(
             # An id is a hash of addresses and a time, which could be searched for.
             id=self._token("incident", incident.id).hex(),
@@ -40,7 +41,7 @@ class Pseudonyms:
             class_=incident.class_,
             classes=incident.classes,
             severity=incident.severity,
-            host=self._host(incident),
+            host=self._device(incident.host, addresses),
             sources=list(map(self._address, incident.sources)),
             peers=list(map(self._address, incident.peers)),
             ports=incident.ports,
@@ -53,6 +54,9 @@ class Pseudonyms:
             reason=sentence(examples[0].top, incident.novel),
             examples=examples,
             kind=incident.kind,
+            devices=[self._device(device, addresses) for device in incident.devices],
+            addresses=list(map(self._address, incident.addresses)),
+            names=list(map(self._domain, incident.names)),
             unknown_source=incident.unknown_source,
         )
 
@@ -97,18 +101,32 @@ class Pseudonyms:
             flow.dst_packets,
             flow.src_bytes,
             flow.dst_bytes,
+            src_mac=self._mac(flow.src_mac),
+            dst_mac=self._mac(flow.dst_mac),
+            dst_name=self._domain(flow.dst_name),
+            named_by=flow.named_by,
+            query=self._domain(flow.query),
+            ended=flow.ended,
         )
-        top = [
-            replace(each, value=self._text(each.value), usual=self._text(each.usual))
-            if each.feature != "proto"
-            else each
-            for each in example.top
-        ]
+        top = list(map(self._reason, example.top))
         return Example(hidden, example.p, top, example.faithfulness)
 
-    def _host(self, incident: Incident) -> str:
-        host = incident.host
-        return self._address(host) if host in incident.sources else host and self._name(host)
+    def _reason(self, reason: Reason) -> Reason:
+        value, usual = reason.value, reason.usual
+        if reason.feature != "proto":
+            value, usual = self._text(value), self._text(usual)
+        return Reason(reason.feature, value, usual, reason.contribution)
+
+    def _device(self, device: str, addresses: list[str]) -> str:
+        return self._address(device) if device in addresses else device and self._name(device)
+
+    def _domain(self, name: str | None) -> str:
+        """RFC 2606 keeps .invalid out of the DNS."""
+        return f"{self._token('domain', name).hex()}.invalid" if name else ""
+
+    def _mac(self, mac: str | None) -> str:
+        """Locally administered, so that it names no maker."""
+        return (b"\x02" + self._token("mac", mac, 5)).hex(":") if mac else ""
 
     def _text(self, value: float | str | None) -> float | str | None:
         return self._name(value) if isinstance(value, str) else value

@@ -107,6 +107,7 @@ class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fiel
     socket: Path | None = None
     leases: Path | None = None
     silence_minutes: _Amount = 15
+    payloads: bool = True
     input: tuple[Input, ...] = ()
     sink: tuple[Sink, ...] | None = None
     learning: Learning = Learning()

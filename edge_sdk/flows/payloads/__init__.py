@@ -1,7 +1,7 @@
 """Reads names and announcements from the few packets that hold them, and keeps nothing else."""
 
 import struct
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,14 @@ def worth_reading(
         ((proto == _UDP) & udp) | ((proto == _TCP) & tcp) | ((proto == _ICMPV6) & icmp)
     )
     return wanted
+
+
+class NameOptions(TypedDict):
+    """The keyword arguments that every reader takes."""
+
+    names: NameTable
+    on_announcement: OnAnnouncement | None
+    payloads: bool
 
 
 class PayloadReader:
@@ -116,7 +124,12 @@ class PayloadReader:
             self.announce(record)
 
     def report(self, tally: Tally) -> None:
-        """Say how many announcements were shed since the last report."""
+        """Say what was dropped since the last report."""
+        if refused := self.names.take_refused():
+            tally.warn(
+                f"the name table is full, so the look-ups of {counted(refused, 'new source')} "
+                "were dropped; their flows may lack names"
+            )
         if self.announce and (shed := self.announce.shed):
             self.announce.shed = 0
             tally.warn(
