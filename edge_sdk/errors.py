@@ -22,6 +22,10 @@ class PinnedError(BundleError):
     """A release is refused because the site's operator pinned another one. It is not a fault."""
 
 
+class StoreError(FedwardError):
+    """A daemon's database cannot be read or written now. Nothing was changed."""
+
+
 class ProtocolError(FedwardError):
     """Another party sent something that the protocol forbids."""
 

@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import mkstemp
 from typing import TYPE_CHECKING, Literal
@@ -75,9 +75,10 @@ def open_sqlite(
     version: int = 0,
     migrations: Mapping[int, str] | None = None,
     pragmas: str = "",
+    shrinks: bool = False,
     timeout_s: float = 5,
 ) -> "sqlite3.Connection":
-    """A connection for any thread, whose commits survive a power cut.
+    """A connection for any thread, whose commits survive a power cut. Deleted rows are zeroed.
 
     Args:
         journal: The journal mode, or None to open an existing file read-only.
@@ -85,6 +86,7 @@ def open_sqlite(
             file's integrity and format `version` are checked before anything is written.
         migrations: For each older format, the statements that bring a file up to `version`.
         pragmas: Further settings, applied first.
+        shrinks: A new or migrated file gives its free pages back at each commit.
 
     Raises:
         InputError: The file is from a newer fedward.
@@ -98,18 +100,25 @@ def open_sqlite(
     uri = f"{path.resolve().as_uri()}?mode={'rw' if journal else 'ro'}"
     database = sqlite3.connect(uri, timeout=timeout_s, check_same_thread=False, uri=True)
     try:
-        database.executescript(pragmas)
+        database.executescript(f"PRAGMA secure_delete = ON; {pragmas}")
         stored, scripts = version, {0: schema, **(migrations or {})}
         if schema:
             (stored,) = database.execute("PRAGMA user_version").fetchone()
             if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("the file is damaged")
             check_format(f"{path}:", version if stored in scripts else stored, version)
+        if shrinks and stored != version:
+            database.execute("PRAGMA auto_vacuum = FULL")
         if journal:
             database.executescript(f"PRAGMA journal_mode = {journal}; PRAGMA synchronous = FULL")
         if schema and stored != version:
             script = scripts[stored]
             database.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT")
+            if stored:
+                # Older formats left deleted rows readable. A full disk only postpones their erasure
+                # until the pages are reused.
+                with suppress(sqlite3.OperationalError):
+                    database.execute("VACUUM")
     except BaseException:
         with closing(database):
             raise

@@ -9,8 +9,11 @@ from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from bench.ward import ward_flows
 from edge_sdk import Gateway, InputError
+from edge_sdk.detect.bundle import Calibration
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import json_lines
@@ -111,3 +114,16 @@ def daemon(settings, *, before=(), **options):
             yield process
         finally:
             process.kill()
+
+
+def doubtful(folder, more=""):
+    """Settings for a gateway that refers every flow."""
+    settings = configure(folder, more)
+    write_model(folder / "model.fwb", replace(ward_model(), calibration=Calibration(0, -1)))
+    return settings
+
+
+def make_writable(gateway, writable):
+    """While it is not, SQLite refuses every write to the gateway's database, as on a full disk."""
+    with gateway._database._disk:
+        gateway._database._db.execute(f"PRAGMA query_only = {int(not writable)}")

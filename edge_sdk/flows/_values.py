@@ -54,6 +54,8 @@ def text(cell: str) -> str:
 def name(cell: str) -> str:
     if len(cell) > MAX_NAME_CHARS:
         raise ValueError(f"is longer than {MAX_NAME_CHARS} characters")
+    if not cell.isascii() and re.search("[\ud800-\udfff]", cell):
+        raise ValueError("holds a lone surrogate, which is not text")
     return "" if cell.strip().lower() in MISSING else cell.strip()
 
 

@@ -1,22 +1,26 @@
 """The audit log: every event, in a signed Merkle log that is also the sinks' spool."""
 
 import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
 
 from edge_sdk.errors import InputError, ProtocolError
-from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.database import MAX_UNSAVED, GatewayDatabase
 from edge_sdk.gateway.state_folder import OWN_KEY
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import PrivateKeyFile, read, write
 from edge_sdk.service.workers import Worker
 from edge_sdk.sinks.formats import Event
+from edge_sdk.text import counted, format_utc
 from edge_sdk.trust.identity import Authority, Certificate, Identity, Keys
 from edge_sdk.trust.merkle import Frontier, open_checkpoint, sign_checkpoint, verifier_key
 
-_PAGE = 64
+PAGE = 64
 _EVENTS = json.Decoder(Event)
 
 
@@ -60,43 +64,80 @@ class AuditLog:
         self, database: GatewayDatabase, signer: Identity, name: str, health: Health
     ) -> None:
         self._database, self._signer, self._name = database, signer, name
-        self._frontier = Frontier()
+        self._health, self._frontier = health, Frontier()
+        self._left_out, self._gap_began = 0, 0.0
         try:
             if head := self._head():
                 self._frontier = Frontier(head.size, head.peaks)
-        except DecodeError:
-            health.raise_alarm("damaged state", "the audit log was damaged: a new one begins")
-            for key, *_ in database.rows("record"):
-                database.put("record", key)
+        except (DecodeError, UnicodeDecodeError):
+            message = "the audit log's signed head was damaged: it is rebuilt from the last entry"
+            health.raise_alarm("damaged state", message, of="record")
+        if not self.size:
+            for index, _, entry, before in deque(database.scan("record"), maxlen=1):
+                peaks = _hashes(before)
+                if len(peaks) != index.bit_count():
+                    peaks = [bytes(32)] * index.bit_count()  # which `verify` then reports
+                self._frontier = Frontier(index, peaks)
+                self._frontier.append(entry)
         self._checkpointed = self.size
 
     @property
     def size(self) -> int:
         return self._frontier.size
 
-    def append(self, *events: Incident | Notice) -> None:
-        now, frontier = time.time(), self._frontier
+    def append(self, about: Incident | Notice) -> Event | None:
+        """Returns the event if it is left out, because too many others wait for the disk.
+
+        The log itself never has a hole: `record_gap` adds an entry that counts such events.
+        """
+        event, frontier = Event(time.time(), self._name, about), self._frontier
         with self._database.atomic:
-            for event in events:
-                entry = json.encode(Event(now, self._name, event))
-                self._database.put("record", frontier.size, now, entry, b"".join(frontier.peaks))
-                frontier.append(entry)
+            if self._database.unsaved_events >= MAX_UNSAVED:
+                self._gap_began = self._gap_began if self._left_out else event.time
+                self._left_out += 1
+                return event
+            entry = json.encode(event)
+            self._database.put("record", frontier.size, event.time, entry, b"".join(frontier.peaks))
+            frontier.append(entry)
             note = sign_checkpoint(self._signer, frontier.size, frontier.root).note
             head = _SignedHead(frontier.size, frontier.peaks, note, self._signer.certificate)
             self._database.put("state", "record", json.encode(head))
+        return None
 
-    def since(self, start: int) -> tuple[list[Event], int, int]:
-        """The next few events, how many before or among them are missing, and the next index."""
+    def record_gap(self) -> None:
+        """Once the log has room again, say how many events were left out of it."""
+        with self._database.atomic:
+            if self._left_out and self._database.unsaved_events < MAX_UNSAVED:
+                count, self._left_out = self._left_out, 0
+                message = (
+                    f"the audit log lacks {counted(count, 'event')} from"
+                    f" {format_utc(self._gap_began)}Z until now, which could not be saved"
+                )
+                self._health.report_loss("gap", message, count)
+
+    def stored_incidents(self, start: int, end: int) -> Iterator[Event]:
+        """For entries that were pruned: the incidents last reported in them that are still kept."""
+        for _, filed, encoded, _ in self._database.incidents_logged(start, end):
+            with suppress(DecodeError, UnicodeDecodeError):
+                yield Event(filed, self._name, json.decode(encoded, type=Incident))
+
+    def since(self, start: int, most: int = PAGE) -> tuple[list[Event], int, int]:
+        """The next few events, how many are missing, and the next index.
+
+        A page holds either events or a run of missing entries, and never both.
+        """
         size = self.size
-        rows = self._database.rows("record", start=start, most=_PAGE)
-        events = []
-        for _, _, entry, _ in rows:
+        events: list[Event] = []
+        for index, _, entry, _ in self._database.rows("record", start=start, most=most):
+            if index != start + len(events):
+                size = index
+                break
             try:
                 events.append(_EVENTS.decode(entry))
             except (DecodeError, UnicodeDecodeError):
-                continue  # counted as missing
-        end = rows[-1][0] + 1 if rows else size
-        return events, end - start - len(events), end
+                size = index + 1
+                break
+        return (events, 0, start + len(events)) if events else ([], size - start, size)
 
     def checkpoint(self) -> list[Notice]:
         """A notice with the signed head of the log, if the log has grown since the last one.
@@ -126,7 +167,9 @@ class AuditLog:
         for index, _, entry, before in self._database.scan("record"):
             if index >= head.size:
                 break
-            peaks = [before[at : at + 32] for at in range(0, len(before), 32)]
+            if log and index != log.size and not self._database.get("record", log.size - 1):
+                log = None  # the start of the log was pruned during this check
+            peaks = _hashes(before)
             if log is None:
                 first, log = index, Frontier(index, peaks)
             if index != log.size:
@@ -139,8 +182,12 @@ class AuditLog:
         return AuditResult(first, head.size, head.note, verifier_key(head.keeper))
 
     def _head(self) -> _SignedHead | None:
-        stored = self._database.value("record")
+        stored = self._database.value("record", b"")
         return json.decode(stored, type=_SignedHead) if stored else None
+
+
+def _hashes(joined: bytes) -> list[bytes]:
+    return [joined[at : at + 32] for at in range(0, len(joined), 32)]
 
 
 class AuditReader(Worker):
@@ -157,11 +204,15 @@ class AuditReader(Worker):
     ) -> None:
         super().__init__(thread, self._catch_up, health)
         self.name, self._key, self._audit_log, self._database = name, key, log, database
-        self._move_to(min(database.value(key, log.size), log.size))
+        self._move_to(min(int(database.value(key, log.size)), log.size))
 
     @property
     def behind(self) -> int:
         return self._audit_log.size - self._next
+
+    def offer(self, event: Event) -> None:
+        """Take an event that the log had no room for."""
+        self._count_missed(isinstance(event.about, Incident))
 
     def _catch_up(self) -> float | None:
         raise NotImplementedError
@@ -172,5 +223,5 @@ class AuditReader(Worker):
 
     def _count_missed(self, count: int) -> None:
         if count:
-            message = f"{self.name} missed events while it was down"
+            message = f"{self.name} missed events that the audit log could not keep"
             self._health.count_loss("spool full", message, count)

@@ -38,9 +38,9 @@ class BaselineStore:
         self._due_at, self._saved_flows = time.monotonic() + _SHORTEST_S, 0
         baseline = None
         try:
-            if stored := database.value("habits"):
+            if stored := database.value("habits", b""):
                 ensemble.habits = Habits.decode(zlib.decompress(stored))
-            if stored := database.value("baseline"):
+            if stored := database.value("baseline", b""):
                 baseline = decode_baseline(stored)
         except (InputError, zlib.error) as error:
             health.raise_alarm("damaged state", f"devices are learned again: {error}", of="habits")

@@ -4,54 +4,41 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
+from edge_sdk.errors import StoreError
+from edge_sdk.gateway.retention import Retention, least_important
+from edge_sdk.gateway.schema import Row, Table, connect, lacks_columns, replace_row, select_rows
 from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.gateway.state_folder import DATABASE
 from edge_sdk.service.health import Health
-from edge_sdk.storage import open_sqlite
 
-FORMAT_VERSION = 1
+MAX_UNSAVED = 2048
+"""Events that may wait in memory for the disk, and as many incidents."""
 
-Table = Literal["state", "record", "incidents", "answers", "sample"]
-Row = tuple[Any, ...]
-
-_COLUMNS: dict[Table, str] = {
-    "state": "key TEXT PRIMARY KEY, value",
-    "record": "key INTEGER PRIMARY KEY, time REAL, entry BLOB, peaks_before BLOB",
-    "incidents": "key TEXT PRIMARY KEY, time REAL, incident BLOB, cells BLOB",
-    "answers": "key TEXT PRIMARY KEY, time REAL, answer BLOB, incident BLOB, cells BLOB",
-    "sample": "key INTEGER PRIMARY KEY, time REAL, flows INTEGER, run BLOB",
-}
-_SCHEMA = ";".join(f"CREATE TABLE {table} ({columns})" for table, columns in _COLUMNS.items())
-_PRAGMAS = "PRAGMA secure_delete = FAST; PRAGMA cache_size = -512; PRAGMA temp_store = MEMORY"
-_MAX_UNSAVED = 4096
-_MAX_ANSWERS = 2000
+_MAX_UNSAVED_RUNS = 24
+_BUSY_MS = 5000
 _PAGE_BYTES = 4096
 _SCAN_ROWS = 128
-_CLOCK_UNSET = 1.6e9  # a device that stamps earlier times does not know the date
+_SAVE_RUN_TIME_S = 6 * 3600
 
 
-def connect(path: Path, schema: str = "") -> sqlite3.Connection:
-    # Not a write-ahead log: on a full disk, that cannot even be opened for reading.
-    return open_sqlite(
-        path,
-        journal="TRUNCATE",
-        schema=schema,
-        version=FORMAT_VERSION,
-        pragmas=_PRAGMAS,
-        timeout_s=30,
-    )
+class _Change(NamedTuple):
+    row: Row | None  # None deletes
+    ran_s: float
+    log_index: int
+
+
+_Changes = dict[Table, dict[Any, _Change]]
 
 
 class GatewayDatabase:
-    """Rows are put in memory and saved together by `commit`. Reads include unsaved rows, so a full
-    disk loses nothing until the rows outgrow memory or the process ends.
+    """Rows are put in memory and saved together by `commit`. Reads include unsaved rows.
 
     Attributes:
-        atomic: Puts made while this lock is held are saved all or none.
+        atomic: Puts made while this lock is held are saved all or none. Do not read under it.
 
     Raises:
         InputError: The file is from a newer fedward.
@@ -60,15 +47,30 @@ class GatewayDatabase:
     def __init__(self, folder: Path, limits: Limits, health: Health) -> None:
         self.atomic = threading.RLock()
         self._path, self._limits, self._health = folder / DATABASE, limits, health
-        self._unsaved: dict[tuple[Table, Any], Row | None] = {}
+        self._retention = Retention(limits, health)
+        self._unsaved: _Changes = {}
         self._disk = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._written, self._day_began = 0, time.monotonic()
-        self._bytes_since_pruning = limits.store_mb * MB
-        self._unreadable = False
-        self.rows("state", most=1)
+        self._unreadable, self._log_index = False, 0
+        self._opened_at = time.monotonic()
+        self._ran_before_s = self._saved_ran_s = float(self.value("ran", 0.0))
         # A file that cannot be read now must not be overwritten later.
         self._unreadable = not self._db and self._path.is_file() and self._path.stat().st_size > 0
+
+    @property
+    def ran_s(self) -> float:
+        """For how long the gateway has run, over all its restarts. No clock step changes it."""
+        return self._ran_before_s + time.monotonic() - self._opened_at
+
+    @property
+    def unsaved_events(self) -> int:
+        return len(self._unsaved.get("record", ()))
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether inputs that can wait should. The remaining room is for those that cannot."""
+        return self.unsaved_events >= MAX_UNSAVED // 4
 
     def has_flash_for(self, size: int) -> bool:
         """Whether an optional write fits the day's budget, a third of which is reserved."""
@@ -79,33 +81,63 @@ class GatewayDatabase:
     def put(self, table: Table, key: Any, *values: Any) -> None:
         """With no values, delete the row."""
         with self.atomic:
-            self._unsaved[table, key] = (key, *values) if values else None
-            if len(self._unsaved) > _MAX_UNSAVED:
-                del self._unsaved[next(each for each in self._unsaved if each[0] != "state")]
-                self._health.lost["unsaved"] += 1
+            changes = self._unsaved.setdefault(table, {})
+            changes[key] = self._change((key, *values))
+            if table == "record":
+                self._log_index = key + 1
+            elif table == "sample" and len(changes) > _MAX_UNSAVED_RUNS:
+                del changes[next(iter(changes))]
+            elif table == "incidents" and len(changes) > MAX_UNSAVED:
+                stored = [(id_, each.row[2]) for id_, each in changes.items() if each.row]
+                shed = least_important(stored)[: MAX_UNSAVED // 8]
+                for each in shed:
+                    del changes[each.key]
+                self._retention.report_shed(shed, "unsaved", "the disk cannot be written")
+
+    def save(self, table: Table, *rows: Row) -> None:
+        """Write rows to the disk now, all or none. A row with only a key is deleted.
+
+        Raises:
+            StoreError: They cannot be written, or there is no room for more answers.
+        """
+        with self._disk:
+            self._commit({table: {row[0]: self._change(row) for row in rows}})
+
+    def commit(self) -> bool:
+        """Save what has been put, and prune the file to its limits. False if the write failed."""
+        try:
+            with self._disk:
+                self._commit({})
+        except StoreError:
+            return False
+        return True
 
     def get(self, table: Table, key: Any) -> Row | None:
         rows = self.rows(table, start=key, most=1)
         return rows[0] if rows and rows[0][0] == key else None
 
     def value(self, key: str, default: Any = None) -> Any:
-        row = self.get("state", key)
-        return row[1] if row else default
+        """A stored value of another type than `default` is reported, and `default` is used."""
+        if not (row := self.get("state", key)):
+            return default
+        kind = (int, float) if isinstance(default, int | float) else type(default)
+        if default is None or isinstance(row[1], kind):
+            return row[1]
+        message = f"the stored value {key!r} was damaged, and starts again"
+        self._health.raise_alarm("damaged state", message, of=key)
+        return default
 
     def rows(self, table: Table, *, start: Any = -1, most: int = 1 << 30) -> list[Row]:
-        """In the order of their keys, from `start` on."""
+        """In the order of their keys, from `start` on.
+
+        Raises:
+            StoreError: The open file cannot be read now, so the answer would be incomplete.
+        """
         with self._disk:
             with self.atomic:
-                unsaved = {key: row for (name, key), row in self._unsaved.items() if name == table}
-            where = "" if start == -1 else "WHERE key >= :start"
-            query = f"SELECT * FROM {table} {where} ORDER BY key LIMIT :most"
-            deleted = sum(row is None for row in unsaved.values())
-            saved = []
-            try:
-                bounds = {"start": start, "most": most + deleted}
-                saved = self._connect().execute(query, bounds).fetchall()
-            except (sqlite3.Error, OSError) as error:
-                self._failed(error)
+                unsaved = {key: each.row for key, each in self._unsaved.get(table, {}).items()}
+            bounds = {"start": start, "most": most + sum(not row for row in unsaved.values())}
+            saved = self._select(table, "1" if start == -1 else "key >= :start", bounds)
         merged = {row[0]: row for row in saved} | unsaved
         keys = sorted(key for key in merged if start == -1 or key >= start)
         return [row for key in keys if (row := merged[key])][:most]
@@ -117,35 +149,13 @@ class GatewayDatabase:
             yield from rows
             start = rows[-1][0] + (" " if isinstance(rows[-1][0], str) else 1)
 
-    def commit(self) -> bool:
-        """Save what has been put, and prune the file to its limits. False if the write failed."""
-        with self._disk:
-            with self.atomic:
-                saving = dict(self._unsaved)
-            try:
-                with self._connect() as db:
-                    for (table, key), row in saving.items():
-                        if row is None:
-                            db.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
-                        else:
-                            marks = ",".join("?" * len(row))
-                            db.execute(f"REPLACE INTO {table} VALUES ({marks})", row)
-                    self._prune(db)
-            except (sqlite3.Error, OSError) as error:
-                self._failed(error)
-                return False
-            with self.atomic:
-                for place, row in saving.items():
-                    if self._unsaved.get(place, ()) is row:
-                        del self._unsaved[place]
-        blobs = (cell for row in saving.values() for cell in row or () if isinstance(cell, bytes))
-        pages = 2 * len({table for table, _ in saving})
-        # A page that changes is written twice, to the journal and to the file; a new one once.
-        size = sum(map(len, blobs))
-        self._written += size + 2 * pages * _PAGE_BYTES
-        self._bytes_since_pruning += size
-        self._health.clear_alarm("disk")
-        return True
+    def incidents_logged(self, start: int, end: int) -> Iterator[Row]:
+        """The saved incidents whose latest event is among these entries of the audit log."""
+        where = "key > :after AND log_index >= :start AND log_index < :end"
+        bounds = {"after": "", "start": start, "end": end, "most": _SCAN_ROWS}
+        while rows := self._select("incidents", where, bounds):
+            yield from rows
+            bounds["after"] = rows[-1][0]
 
     def close(self) -> None:
         with self._disk, suppress(sqlite3.Error):
@@ -153,29 +163,79 @@ class GatewayDatabase:
                 self._db.close()
             self._db = None
 
-    def _connect(self) -> sqlite3.Connection:
-        if self._db:
-            return self._db
-        if self._unreadable:
-            raise OSError("it could not be read at the start")
-        self._db = connect(self._path, _SCHEMA)
-        return self._db
+    def _change(self, row: Row) -> _Change:
+        return _Change(row if len(row) > 1 else None, self.ran_s, self._log_index)
 
-    def _lacks_columns(self) -> bool:
-        """False if that cannot be read, since a failing disk must not be taken for damage."""
-        with suppress(sqlite3.Error):
-            for table, columns in _COLUMNS.items() if self._db else ():
-                found = {row[1] for row in self._connect().execute(f"PRAGMA table_info({table})")}
-                if any(column.split()[0] not in found for column in columns.split(",")):
-                    return True
-        return False
+    def _select(self, table: Table, where: str, bounds: dict[str, Any]) -> list[Row]:
+        with self._disk:
+            try:
+                with self._connection("read") as db:
+                    return db.execute(select_rows(table, where), bounds).fetchall()
+            except StoreError:
+                if self._db:
+                    raise
+                return []
 
-    def _failed(self, error: Exception) -> None:
-        # SQLite reports corruption with the base class, and a failing disk with a subclass.
-        if type(error) is not sqlite3.DatabaseError and not self._lacks_columns():
-            message = f"{self._path} cannot be written, so a restart would lose the latest events"
-            self._health.raise_alarm("disk", f"{message}: {error}")
-            return
+    def _commit(self, required: _Changes) -> None:
+        """The `required` changes are forgotten if this fails. Those that were put stay."""
+        with self.atomic:
+            ran_s = self.ran_s
+            if required or self.unsaved_events or ran_s - self._saved_ran_s > _SAVE_RUN_TIME_S:
+                self._saved_ran_s = ran_s
+                self.put("state", "ran", ran_s)
+            saving = {table: dict(changes) for table, changes in self._unsaved.items()}
+        with self._connection("written") as db, db:
+            size = self._write(db, saving) + self._write(db, required)
+            if any(each.row for each in required.get("answers", {}).values()):
+                self._retention.check_room_for_answers(db, ran_s)
+            pruned = self._retention.prune(db, ran_s)
+        with self.atomic:
+            for table, changes in saving.items():
+                for key, change in changes.items():
+                    if self._unsaved[table].get(key) is change:
+                        del self._unsaved[table][key]
+        pages = 2 * sum(map(bool, (saving | required).values()))
+        # A page that changes is written twice, to the journal and to the file; a new one once.
+        self._written += size + 2 * pages * _PAGE_BYTES
+        if size or pages:
+            self._health.clear_alarm("disk")
+        self._retention.report(pruned)
+
+    def _write(self, db: sqlite3.Connection, changes: _Changes) -> int:
+        """Returns the bytes written."""
+        size = 0
+        for table in changes:
+            for key, (row, ran_s, log_index) in changes[table].items():
+                try:
+                    if row:
+                        db.execute(replace_row(table), (*row, ran_s, log_index))
+                        size += sum(len(cell) for cell in row if isinstance(cell, bytes))
+                    else:
+                        db.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
+                except (ValueError, OverflowError) as error:
+                    self._health.count_loss("fault", f"a row cannot be stored: {error}", 1)
+        return size
+
+    @contextmanager
+    def _connection(self, done: str) -> Iterator[sqlite3.Connection]:
+        """A failure in the block is reported, and raised as `StoreError`."""
+        try:
+            if self._unreadable:
+                raise OSError("it could not be opened at the start, so restart the gateway")
+            if not self._db:
+                self._db = connect(self._path, create=True)
+                self._db.execute(f"PRAGMA busy_timeout = {_BUSY_MS}")
+            yield self._db
+        except (sqlite3.Error, OSError) as error:
+            # SQLite reports corruption with the base class, and a failing disk with a subclass.
+            if type(error) is sqlite3.DatabaseError or (self._db and lacks_columns(self._db)):
+                self._set_aside(error)
+            else:
+                message = f"{self._path} cannot be written, so a restart would lose the latest"
+                self._health.raise_alarm("disk", f"{message} events: {error}")
+            raise StoreError(f"{self._path} cannot be {done}: {error}") from None
+
+    def _set_aside(self, error: Exception) -> None:
         self.close()
         with suppress(OSError):
             self._path.with_name(f"{DATABASE}-journal").unlink(missing_ok=True)
@@ -185,26 +245,3 @@ class GatewayDatabase:
             f"{self._path} was damaged ({error}): it is kept as {DATABASE}.damaged, and a new"
             " audit log and sample begin",
         )
-
-    def _prune(self, db: sqlite3.Connection) -> None:
-        oldest = time.time() - 86_400 * self._limits.keep_days
-        for table in "record", "incidents", "answers", "sample":
-            # Rows go in by time, so only the first few are checked.
-            early = f"SELECT rowid FROM {table} ORDER BY rowid LIMIT 256"
-            db.execute(
-                f"DELETE FROM {table} WHERE rowid IN ({early}) AND time BETWEEN ? AND ?",
-                (_CLOCK_UNSET, oldest),
-            )
-        _keep_newest(db, "sample", "flows", self._limits.sample_flows)
-        _keep_newest(db, "answers", "1", _MAX_ANSWERS)
-        room = self._limits.store_mb * MB
-        if self._bytes_since_pruning > room / 50:
-            self._bytes_since_pruning = 0
-            _keep_newest(db, "record", "length(entry) + length(peaks_before)", room * 2 / 3)
-            _keep_newest(db, "incidents", "length(incident) + length(cells)", room / 3)
-
-
-def _keep_newest(db: sqlite3.Connection, table: Table, size: str, room: float) -> None:
-    totals = f"SELECT rowid AS id, SUM({size}) OVER (ORDER BY rowid DESC) AS total FROM {table}"
-    first_out = f"SELECT MAX(id) FROM ({totals}) WHERE total > ?"
-    db.execute(f"DELETE FROM {table} WHERE rowid <= ({first_out})", (room,))

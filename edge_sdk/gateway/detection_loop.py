@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import Batch
-from edge_sdk.flows.batches import chunks
+from edge_sdk.flows.batches import chunks, select
 from edge_sdk.gateway.baseline_store import BaselineStore
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.inputs import FlowSource, SubmittedSource
@@ -18,6 +18,8 @@ from edge_sdk.service.health import Health
 
 _POLL_S = 0.2
 _TICK_S = 1.0
+_STORE_LAG_S = 3
+_MAX_FAILURES = 64
 
 
 class DetectionLoop:
@@ -64,7 +66,7 @@ class DetectionLoop:
         period_s = 3600 * settings.learning.hours
         self.sample = Sample(database, flows=limits.sample_flows, period_s=period_s)
         self.stepped_at = self._ticked_at = time.monotonic()
-        self.inference_us = 0.0
+        self.inference_us, self._store_kept_up_at = 0.0, self.stepped_at
         self._settings, self._ensemble, self._database = settings, ensemble, database
         self._health, self._context, self._publish, self._observe = (
             health,
@@ -81,9 +83,10 @@ class DetectionLoop:
         self.triage.use(self._context())
         if now - self._ticked_at >= _TICK_S:
             self._tick(now)
-        for source in self.sources:
+        ready = [source for source in self.sources if not self._must_wait(source)]
+        for source in ready:
             self._process(source, source.poll())
-        if any(source.busy for source in self.sources):
+        if any(source.busy for source in ready):
             return 0
         return _POLL_S if len(self.sources) > 1 else _TICK_S
 
@@ -102,29 +105,64 @@ class DetectionLoop:
     def _process(self, source: FlowSource, batch: Batch | None) -> None:
         if not batch:
             return
-        size, reports = self._settings.limits.batch_flows, []
-        for part in chunks(batch, size):
-            began = time.thread_time()
-            scores = self._ensemble.score(part)
-            each_us = 1e6 * (time.thread_time() - began) / len(scores.p)
-            self.inference_us += (each_us - self.inference_us) * (0.1 if self.inference_us else 1)
-            self.triage.use(self._context())
-            reports += self.triage.take(part, scores)
-            self.sample.add(part | {"action": self.triage.actions}, scores.cells)
-            if self._observe:
-                self._observe(scores.first_cells)
+        reports, failures = [], 0
+        parts = list(chunks(batch, self._settings.limits.batch_flows))[::-1]
+        while parts:
+            part = parts.pop()
+            try:
+                reports += self._detect(part)
+            except Exception as error:
+                # Halving finds the flow that causes it, so that the others are still scored.
+                failures, count = failures + 1, len(part["ts"])
+                if count > 1 and failures < _MAX_FAILURES:
+                    parts += select(part, slice(count // 2, None)), select(part, slice(count // 2))
+                else:
+                    message = f"flows from {source.name} could not be scored: {error!r}"
+                    self._health.count_loss("fault", message, count)
         # Saved together, so that after a crash a log's incidents are neither lost nor repeated.
         with self._database.atomic:
             self._publish(reports)
             source.save_position(self._database)
+
+    def _detect(self, part: Batch) -> list[IncidentWithRows]:
+        began = time.thread_time()
+        scores = self._ensemble.score(part)
+        each_us = 1e6 * (time.thread_time() - began) / len(scores.p)
+        self.inference_us += (each_us - self.inference_us) * (0.1 if self.inference_us else 1)
+        self.triage.use(self._context())
+        reports = self.triage.take(part, scores)
+        try:
+            self.sample.add(part | {"action": self.triage.actions}, scores.cells)
+            if self._observe:
+                self._observe(scores.first_cells)
+        except Exception as error:
+            self._health.count_loss("fault", f"flows could not be sampled: {error!r}")
+        return reports
 
     def _tick(self, now: float) -> None:
         elapsed, self._ticked_at = now - self._ticked_at, now
         self._publish(self.triage.elapse(elapsed))
         self.sample.tick()
         self._health.tick()
+        self._check_store()
         for source in self.sources:
+            if self._must_wait(source):
+                continue
             if source is not self.submitted or source.flows or len(self.sources) == 1:
                 source.check(60 * self._settings.silence_minutes)
         self.baseline_store.tick(self.triage.counts.flows)
         self._name_store.tick()
+
+    def _must_wait(self, source: FlowSource) -> bool:
+        return source.can_wait and self._database.is_behind
+
+    def _check_store(self) -> None:
+        if not self._database.is_behind:
+            self._store_kept_up_at = self._ticked_at
+            self._health.clear_alarm("backlog")
+        elif self._ticked_at - self._store_kept_up_at > _STORE_LAG_S:
+            message = (
+                "events cannot be saved: logs are not read until they can, and other inputs'"
+                " events may be missing from the audit log"
+            )
+            self._health.raise_alarm("backlog", message)

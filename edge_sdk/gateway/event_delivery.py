@@ -3,19 +3,25 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
-from edge_sdk.gateway.audit_log import AuditLog, AuditReader
+from edge_sdk.errors import describe_error
+from edge_sdk.gateway.audit_log import PAGE, AuditLog, AuditReader
 from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.retention import FILE_SINKS_SHARE
 from edge_sdk.gateway.settings import MB, GatewaySettings
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.protocol.backoff import retry_wait_s
 from edge_sdk.service.health import Health
+from edge_sdk.service.queues import SheddingQueue, importance
 from edge_sdk.service.workers import Forwarder, Worker
-from edge_sdk.sinks.outlets import Outlet, open_outlet
+from edge_sdk.sinks.formats import Event
+from edge_sdk.sinks.outlets import Outlet, Sink, open_outlet
 
-_SAVE_S, _SAVE_RETRY_S = 1800, 5
+_SAVE_S, _SAVE_RETRY_S = 1800, 2
 _CHECKPOINT_S = 3600
+_MAX_UNLOGGED = 1024
 
 
 class EventFanOut:
@@ -43,11 +49,9 @@ class EventFanOut:
             "callback", lambda event: self._callbacks[type(event)](event), health
         )
         self._saver, self._checkpoint_at = Worker("store", self._save, health), time.monotonic()
-        most_bytes = int(settings.limits.store_mb * MB / 2)
+        self._save_failed_at = -float("inf")
         self._sinks = [
-            SinkFeeder(
-                str(sink), open_outlet(sink, most_bytes=most_bytes), audit_log, database, health
-            )
+            SinkFeeder(str(sink), _outlet(sink, settings), audit_log, database, health)
             for sink in settings.sinks
         ]
         self.readers: list[AuditReader] = [*self._sinks]
@@ -60,6 +64,10 @@ class EventFanOut:
             stack.enter_context(worker)
         stack.callback(self._publish_final_events)
         stack.enter_context(self._saver)
+        if self._database.value("running", 0):
+            message = "the last run did not stop cleanly: events that it had not saved are missing"
+            self._health.notify("gap", message, "medium")
+        self._database.put("state", "running", 1)
 
     def publish(self, *events: Incident | Notice) -> None:
         if not events:
@@ -69,22 +77,39 @@ class EventFanOut:
                 self._caller.send(event)
             for subscriber in list(self.subscribers):
                 subscriber.send(event)
-        self._audit_log.append(*events)
+            if left_out := self._audit_log.append(event):
+                for reader in self.readers:
+                    reader.offer(left_out)
         for worker in (*self.readers, self._saver):
             worker.wake()
 
     def _save(self) -> float:
         """Events are saved at once. Other state waits for them or a timer, to limit flash wear."""
-        saved = self._database.commit()
+        if self._save_failed_at + _SAVE_RETRY_S > time.monotonic():
+            return _SAVE_RETRY_S  # an attempt per event would keep the sinks from the database
+        if not self._database.commit():
+            self._save_failed_at = time.monotonic()
+            return _SAVE_RETRY_S
+        self._audit_log.record_gap()
         if time.monotonic() - self._checkpoint_at >= _CHECKPOINT_S:
             self._checkpoint_at = time.monotonic()
             self.publish(*self._audit_log.checkpoint())
-        return _SAVE_S if saved else _SAVE_RETRY_S
+        return _SAVE_S
 
     def _publish_final_events(self) -> None:
+        self._database.commit()
+        self._audit_log.record_gap()
         self._health.tick(final=True)
+        self._database.put("state", "running")
         self._health.notify("stopped", "the gateway has stopped")
         self.publish(*self._audit_log.checkpoint())
+
+
+def _outlet(sink: Sink, settings: GatewaySettings) -> Outlet:
+    """Files in the state folder share a part of `store_mb`, with their rotated copies."""
+    inside = [each for each in settings.sinks if each.file and settings.state in each.file.parents]
+    share = FILE_SINKS_SHARE / len(inside) if sink in inside else 1
+    return open_outlet(sink, most_bytes=int(settings.limits.store_mb * MB * share / 2))
 
 
 class SinkFeeder(AuditReader):
@@ -99,27 +124,63 @@ class SinkFeeder(AuditReader):
         health: Health,
     ) -> None:
         super().__init__("sink", name, f"sink {name}", audit_log, database, health)
-        self._outlet, self._failures = outlet, 0
+        self._outlet, self._failures, self._retry_at = outlet, 0, 0.0
+        # Events that the log left out, each with the index of the entry that it precedes.
+        self._unlogged: SheddingQueue[tuple[int, Event]] = SheddingQueue(_MAX_UNLOGGED)
+        self._taken: list[tuple[int, Event]] = []
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
         self._outlet.close()
 
+    @property
+    def behind(self) -> int:
+        return super().behind + len(self._unlogged) + len(self._taken)
+
+    def offer(self, event: Event) -> None:
+        if not self._unlogged.add((self._audit_log.size, event), importance(event.about)):
+            self._count_missed(1)
+
     def _catch_up(self) -> float | None:
+        if (wait_s := self._retry_at - time.monotonic()) > 0 and not self.stopping:
+            return wait_s
         while self.behind > 0:
-            events, missed, end = self._audit_log.since(self._next)
             try:
-                self._outlet.write(events)
+                self._write_page()
             except OSError as error:
-                cause = error.strerror or error
-                self._health.raise_alarm("sink down", f"{self.name} is down: {cause}", of=self.name)
-                if missed and not self._database.get("record", self._next):
-                    self._move_to(end - len(events))
-                    self._count_missed(missed)
-                self._failures += 1
-                return retry_wait_s(self._failures - 1, first_s=0.5, longest_s=30)
-            self._move_to(end)
-            self._count_missed(missed)
-            self._failures = 0
-            self._health.clear_alarm("sink down", of=self.name)
+                message = f"{self.name} is down: {describe_error(error)}"
+                self._health.raise_alarm("sink down", message, of=self.name)
+                if super().behind and not self._database.get("record", self._next):
+                    message = f"{self.name} is still down, and its oldest events are being deleted"
+                    self._health.raise_alarm("spool full", message, of=self.name)
+                wait_s = retry_wait_s(self._failures, first_s=0.5, longest_s=30)
+                self._failures, self._retry_at = self._failures + 1, time.monotonic() + wait_s
+                return wait_s
         return None
+
+    def _write_page(self) -> None:
+        self._taken = self._taken or self._unlogged.take(PAGE)
+        if due := [event for index, event in self._taken if index <= self._next]:
+            self._write(due)
+            del self._taken[: len(due)]
+            return
+        most = min(self._taken[0][0] - self._next, PAGE) if self._taken else PAGE
+        events, missed, end = self._audit_log.since(self._next, most)
+        if events:
+            self._write(events)
+        else:
+            # The store keeps incidents by importance, so the important ones outlast their entries.
+            stored = self._audit_log.stored_incidents(self._next, end)
+            while events := list(islice(stored, PAGE)):
+                self._write(events)
+                missed -= len(events)
+        self._move_to(end)
+        self._count_missed(max(missed, 0))
+
+    def _write(self, events: list[Event]) -> None:
+        if refused := self._outlet.write(events):
+            message = f"{self.name} cannot take an event: {refused[0]}"
+            self._health.count_loss("event refused", message, len(refused))
+        self._failures = 0
+        self._health.clear_alarm("sink down", of=self.name)
+        self._health.clear_alarm("spool full", of=self.name)

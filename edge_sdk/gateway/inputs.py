@@ -22,7 +22,10 @@ class FlowSource:
 
     Attributes:
         busy: More flows may be ready now, even if `poll` returned none.
+        can_wait: Its flows are not lost if it is polled late.
     """
+
+    can_wait = False
 
     def __init__(self, name: str, health: Health) -> None:
         self.name, self.flows, self.busy = name, 0, False
@@ -89,6 +92,8 @@ class SubmittedSource(FlowSource):
 
 
 class LogSource(FlowSource):
+    can_wait = True
+
     def __init__(
         self, settings: Input, database: GatewayDatabase, health: Health, naming: NameOptions
     ) -> None:
@@ -105,7 +110,7 @@ class LogSource(FlowSource):
             )
 
         try:
-            self._follower = follow(database.value(self._key))
+            self._follower = follow(database.value(self._key, b"") or None)
         except InputError as error:
             self._follower = follow(None)
             health.raise_alarm("damaged state", f"{error}; reading it from the start", of=self.name)

@@ -229,7 +229,7 @@ class Gateway:
         with self._database.atomic:
             for report in reports:
                 self._review_queue.add(report)
-            self._events.publish(*(report.incident for report in reports))
+                self._events.publish(report.incident)
 
     def _publish_notice(self, notice: Notice) -> None:
         """Notices are held until the gateway has started, since the first precede the audit log."""

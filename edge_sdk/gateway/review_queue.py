@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.gateway.database import GatewayDatabase, Row
+from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.sample import pack_cells
+from edge_sdk.gateway.schema import Row
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.rules import Rule
@@ -26,7 +27,7 @@ class ReviewItem(Struct, frozen=True):
 
 
 class ReviewQueue:
-    """Any thread may call it.
+    """Any thread may call it. An answer or undo is on the disk, or else raises `StoreError`.
 
     Args:
         on_change: Called with a notice of each answer and undo, for the audit log.
@@ -82,7 +83,7 @@ class ReviewQueue:
             key, *_, stored, cells = self._find(id_)
             incident = json.decode(stored, type=Incident)
             answer = answer.completed(incident.class_)
-            self._database.put("answers", key, time.time(), json.encode(answer), stored, cells)
+            self._database.save("answers", (key, time.time(), json.encode(answer), stored, cells))
             note = f": {answer.note}" if answer.note else ""
             self._changed("answer", f"{answer.by} answered {key} {answer}{note}")
         return ReviewItem(incident, answer)
@@ -92,7 +93,7 @@ class ReviewQueue:
             case = self.case(id_)
             if case.answer is None:
                 raise InputError(f"incident {case.incident.id} has no answer to undo")
-            self._database.put("answers", case.incident.id)
+            self._database.save("answers", (case.incident.id,))
             self._changed("undo", f"{by} undid the answer to {case.incident.id}")
         return ReviewItem(case.incident)
 
@@ -113,6 +114,7 @@ class ReviewQueue:
     def _changed(self, kind: str, message: str) -> None:
         self._make_rules()
         self._on_change(Notice(kind, message, "info"))
+        self._database.commit()  # so that the audit log has it before the analyst is told
 
     def _make_rules(self) -> None:
         allowed: list[Rule] = []

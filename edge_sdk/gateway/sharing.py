@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import DecodeError, json
 from msgspec.structs import replace
 
-from edge_sdk.errors import InputError
+from edge_sdk.errors import InputError, StoreError
 from edge_sdk.gateway.audit_log import AuditLog, AuditReader
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.pseudonyms import Pseudonyms
@@ -26,7 +26,7 @@ from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import Sharing
 from edge_sdk.text import printable
 
-_RETRY_S = 5.0
+_RETRY_S = 60.0
 
 
 class _Sent(NamedTuple):
@@ -67,11 +67,14 @@ class Sharer(AuditReader):
             self._move_to(sent.end)
             self._note_aliases(sent.incidents)
             for received in sent.receipt.result().answers:
-                self._apply(received)
+                try:
+                    self._apply(received)
+                except StoreError as error:
+                    # The coordinator keeps an answer until it is acknowledged.
+                    self._health.count_loss("disk", f"the fleet's answers must wait: {error}")
+                    self._answers_waiting = True
+                    return _RETRY_S
                 self._applied.append(received.token)
-        # The coordinator deletes an acknowledged answer, so it must be on the disk first.
-        if self._applied and not self._database.commit():
-            return _RETRY_S
         if not self.stopping:
             self._send()
         return None

@@ -21,9 +21,9 @@ from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, columns_of
 from edge_sdk.flows import BENIGN, FLOWS, Layout, read_labelled
 from edge_sdk.flows.batches import select, text_column
-from edge_sdk.gateway.database import connect
 from edge_sdk.gateway.jobs import Job, JobResult, LearnJob, PersonaliseJob, SiteData, TaskJob
 from edge_sdk.gateway.sample import pack_cells, unpack_cells, unpack_runs
+from edge_sdk.gateway.schema import connect
 from edge_sdk.gateway.state_folder import DATABASE, PRIVACY_MARK, SITE_PRIVACY_MARK
 from edge_sdk.learn.alone import learn
 from edge_sdk.learn.queries import Survey, read_query

@@ -2,11 +2,11 @@
 
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from edge_sdk.service.health import Health
+from edge_sdk.service.queues import SheddingQueue, importance
 
 log = logging.getLogger("edge_sdk.gateway")
 
@@ -57,25 +57,22 @@ class Worker:
 
 
 class Forwarder(Worker, Generic[T]):
-    """Calls `deliver` with each item, in order. It drops and counts items when full."""
+    """Calls `deliver` with each item, in order. When full, it sheds the least important."""
 
     def __init__(self, name: str, deliver: Callable[[T], object], health: Health) -> None:
         super().__init__(name, self._deliver_all, health)
         self._name, self._deliver = name, deliver
-        self._waiting: deque[T] = deque()
+        self._waiting: SheddingQueue[T] = SheddingQueue(_MAX_WAITING)
 
     def send(self, item: T) -> None:
-        if len(self._waiting) < _MAX_WAITING:
-            self._waiting.append(item)
-            self.wake()
-        else:
-            self._health.count_loss(
-                "slow reader", f"the {self._name} is too slow for the events", 1
-            )
+        if not self._waiting.add(item, importance(item)):
+            message = f"the {self._name} is too slow, so it misses the least important events"
+            self._health.count_loss("slow reader", message, 1)
+        self.wake()
 
     def _deliver_all(self) -> None:
-        while self._waiting:
+        while items := self._waiting.take():
             try:
-                self._deliver(self._waiting.popleft())
+                self._deliver(items[0])
             except Exception as error:
                 self._health.count_loss(self._name, f"the {self._name} raised {error!r}", 1)

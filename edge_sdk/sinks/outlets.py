@@ -52,8 +52,8 @@ class Sink(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Outlet(Protocol):
-    def write(self, events: Sequence[Event]) -> None:
-        """Deliver the events, or raise `OSError`."""
+    def write(self, events: Sequence[Event]) -> list[str]:
+        """Deliver the events, or raise `OSError`. Returns a cause for each that can never be."""
 
     def close(self) -> None: ...
 
@@ -65,7 +65,7 @@ class FileOutlet:
     def __init__(self, path: Path, form: str, *, most_bytes: int) -> None:
         self._path, self._render, self._most_bytes = path, FORMATS[form], most_bytes
 
-    def write(self, events: Sequence[Event]) -> None:
+    def write(self, events: Sequence[Event]) -> list[str]:
         path = self._path
         if path.is_file() and path.stat().st_size > self._most_bytes:
             path.replace(path.with_name(path.name + ".1"))
@@ -76,6 +76,7 @@ class FileOutlet:
             file.writelines(self._render(event) + b"\n" for event in events)
             file.flush()
             os.fsync(file.fileno())
+        return []
 
     def close(self) -> None:
         """Nothing stays open."""
@@ -88,7 +89,7 @@ class SyslogOutlet:
         self._sink, self._render = sink, FORMATS[sink.format or "cef"]
         self._socket: socket.socket | None = None
 
-    def write(self, events: Sequence[Event]) -> None:
+    def write(self, events: Sequence[Event]) -> list[str]:
         try:
             if self._is_disconnected():
                 self.close()
@@ -102,6 +103,7 @@ class SyslogOutlet:
         except OSError:
             self.close()
             raise
+        return []
 
     def close(self) -> None:
         if self._socket:

@@ -19,7 +19,7 @@ def test_a_missing_table_or_column_is_damage_and_the_file_is_kept(tmp_path, dama
     assert (tmp_path / "gateway.db.damaged").exists()
 
 
-@pytest.mark.parametrize(("table", "key"), [("sample", int), ("state", "{:04}".format)])
+@pytest.mark.parametrize(("table", "key"), [("record", int), ("state", "{:04}".format)])
 def test_a_scan_gives_every_row_once_and_in_order(tmp_path, table, key):
     keys = list(map(key, range(300)))
     with closing(GatewayDatabase(tmp_path, Limits(), Health())) as database:

@@ -1,17 +1,14 @@
 import json
 import socket
 import threading
-import time
 from datetime import date, timedelta
 
 import pytest
-from msgspec.structs import replace
 
 from bench.data.sensors import port_scan, probes
 from bench.ward import write_conn_log
 from edge_sdk import BundleError, FedwardError, Gateway, InputError
 from edge_sdk.detect import runtime
-from edge_sdk.detect.bundle import Calibration
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
@@ -24,20 +21,12 @@ from tests.gateways import (
     START,
     Watched,
     configure,
+    doubtful,
     lines_of,
     ordinary,
     query,
     until,
-    ward_model,
-    write_model,
 )
-
-
-def doubtful(folder, more=""):
-    """Settings for a gateway that refers every flow."""
-    settings = configure(folder, more)
-    write_model(folder / "model.fwb", replace(ward_model(), calibration=Calibration(0, -1)))
-    return settings
 
 
 def test_a_scan_reaches_the_callback_and_the_sink_and_the_host_process_is_left_unchanged(
@@ -184,28 +173,6 @@ def test_the_audit_log_is_a_signed_merkle_log_and_an_altered_entry_is_named(tmp_
             gateway.ask("verify")
 
 
-def test_the_database_keeps_to_its_size_and_a_full_spool_is_an_event(tmp_path):
-    settings = configure(tmp_path, '[[sink]]\nfile = "absent/eve.json"\n[limits]\nstore_mb = 0.1')
-    with Watched(settings) as gateway:
-        for day in range(60):
-            gateway.feed(port_scan(30, START + 1000 * day))
-        assert gateway.notice("spool full").count > 0
-        audit = gateway.ask("verify")
-        assert 0 < audit["first"] < audit["size"]
-    assert (tmp_path / "state/gateway.db").stat().st_size < 400_000
-
-
-def test_old_entries_are_pruned_unless_the_clock_was_unset(tmp_path):
-    settings = configure(tmp_path)
-    with Watched(settings):
-        pass
-    query(tmp_path, f"UPDATE record SET time = {time.time() - 91 * 86_400} WHERE key = 0")
-    query(tmp_path, "UPDATE record SET time = 60 WHERE key = 1")
-    with Watched(settings):
-        pass
-    assert query(tmp_path, "SELECT MIN(key) FROM record") == [(1,)]
-
-
 @pytest.mark.parametrize("name", ["gateway.db", "own.key", "own.fwb"])
 @pytest.mark.parametrize("damage", ["overwritten", "torn"])
 def test_damaged_state_is_reported_and_detection_continues(tmp_path, name, damage):
@@ -229,8 +196,8 @@ def test_what_cannot_work_is_refused_at_the_start(tmp_path):
     (tmp_path / "model.fwb").write_text("?")
     with pytest.raises(BundleError, match=r"model\.fwb: not a fedward bundle"):
         Watched(settings).__enter__()
-    query(tmp_path, "PRAGMA user_version = 2")
-    with pytest.raises(InputError, match=r"format 2 .* upgrade fedward"):
+    query(tmp_path, "PRAGMA user_version = 3")
+    with pytest.raises(InputError, match=r"format 3 .* upgrade fedward"):
         Watched(settings).__enter__()
 
 

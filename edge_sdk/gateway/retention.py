@@ -1,0 +1,216 @@
+"""Keeps `gateway.db` within its limits of age and size, deleting the least important rows first."""
+
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any, NamedTuple
+
+from msgspec import DecodeError, json
+
+from edge_sdk.errors import StoreError
+from edge_sdk.gateway.schema import Table, typed
+from edge_sdk.gateway.settings import MB, Limits
+from edge_sdk.incidents.answers import Answer
+from edge_sdk.incidents.events import Incident
+from edge_sdk.service.health import Health
+from edge_sdk.service.queues import Importance, importance
+from edge_sdk.text import counted
+
+DATABASE_SHARE, FILE_SINKS_SHARE = 0.7, 0.2
+"""Of `store_mb`. The rest is for bundles, keys and the database's journal."""
+
+MAX_ANSWERS = 2000
+
+_DAY_S = 86_400
+_EXPIRY_S = 3600
+# How the tables share a full database. A table may use the room that the others leave.
+_SHARES: dict[Table, float] = {"record": 0.35, "incidents": 0.3, "sample": 0.2, "answers": 0.15}
+_PAYLOADS = {
+    "record": "length(entry) + length(peaks_before)",
+    "incidents": "length(incident) + length(cells)",
+    "sample": "length(run)",
+    "answers": "length(incident) + length(cells)",
+}
+_NOUNS = {"record": "audit log entry", "sample": "sampled run", "answers": "lapsed answer"}
+# The run time alone proves a row's age. The clock can only delay expiry, and not if it has since
+# been set back before the row's time.
+_EXPIRED = "(ran_s < :ran_s - :keep_s AND time NOT BETWEEN :now - :keep_s AND :now) IS 1"
+
+
+class RankedIncident(NamedTuple):
+    """`flows` is 0 for a damaged row."""
+
+    importance: Importance
+    key: str
+    flows: int
+
+
+@dataclass
+class Pruned:
+    """What one transaction deleted to stay within `store_mb`. It is reported once committed."""
+
+    unanswered: list[RankedIncident] = field(default_factory=list)
+    others: Counter[Table] = field(default_factory=Counter)
+    fits: bool = True
+    damaged_rows: int | None = None
+
+
+def least_important(stored: Iterable[tuple[str, bytes]]) -> list[RankedIncident]:
+    """Stored incidents, least important first. Equal ones keep their order."""
+    ranked = []
+    for key, encoded in stored:
+        try:
+            incident = json.decode(encoded, type=Incident)
+            ranked.append(RankedIncident(importance(incident), key, incident.flows))
+        except (DecodeError, UnicodeDecodeError):
+            ranked.append(RankedIncident((-1, 0), key, 0))
+    return sorted(ranked, key=lambda each: each.importance)
+
+
+class Retention:
+    """Its queries run inside the caller's transaction."""
+
+    def __init__(self, limits: Limits, health: Health) -> None:
+        self._limits, self._health = limits, health
+        self._room = limits.store_mb * MB * DATABASE_SHARE
+        self._keep_s = _DAY_S * limits.keep_days
+        self._expire_at_s = 0.0
+
+    def check_room_for_answers(self, db: sqlite3.Connection, ran_s: float) -> None:
+        """Answers in force are never deleted, so too many of them raise `StoreError`."""
+        sizes, lapsed = _sizes(db, "answers"), set(_lapsed_answers(db, ran_s))
+        in_force = [size for key, size in sizes.items() if key not in lapsed]
+        if len(in_force) > MAX_ANSWERS or sum(in_force) > self._room / 2:
+            more = "" if len(in_force) > MAX_ANSWERS else ", or raise limits.store_mb"
+            raise StoreError(
+                f"the store has no room for {counted(len(in_force), 'answer')} in force: replace"
+                f" some with [[allow]] entries and undo them{more}"
+            )
+
+    def prune(self, db: sqlite3.Connection, ran_s: float) -> Pruned:
+        pruned = Pruned()
+        if ran_s >= self._expire_at_s:
+            self._expire(db, ran_s)
+            pruned.damaged_rows = _count_damaged(db)
+            self._expire_at_s = ran_s + min(_EXPIRY_S, self._keep_s / 10)
+        totals = "SELECT key, SUM(flows) OVER (ORDER BY key DESC) AS total FROM sample"
+        first_out = f"SELECT MAX(key) FROM ({totals}) WHERE total > ?"
+        db.execute(f"DELETE FROM sample WHERE key <= ({first_out})", (self._limits.sample_flows,))
+        if _used_bytes(db) > self._room:
+            self._shed(db, ran_s, pruned)
+        return pruned
+
+    def report(self, pruned: Pruned) -> None:
+        health, cause = self._health, f"the store has reached {self._limits.store_mb:g} MB"
+        self.report_shed(pruned.unanswered, "store full", cause)
+        if deleted := [f"{_NOUNS[table]}: {count:,}" for table, count in pruned.others.items()]:
+            health.notify("pruned", f"{cause}, so the oldest were deleted ({', '.join(deleted)})")
+        if pruned.fits:
+            health.clear_alarm("store full")
+        else:
+            health.raise_alarm(
+                "store full", f"{cause}, with nothing left to delete: raise store_mb"
+            )
+        if damaged := pruned.damaged_rows:
+            message = f"damaged incidents or answers are skipped: {counted(damaged, 'row')}"
+            health.raise_alarm("damaged state", message, of="rows")
+        elif damaged == 0:
+            health.clear_alarm("damaged state", of="rows")
+
+    def report_shed(self, shed: list[RankedIncident], kind: str, cause: str) -> None:
+        if shed:
+            flows = sum(each.flows for each in shed)
+            message = (
+                f"{cause}, so the least important unanswered incidents were deleted:"
+                f" {counted(len(shed), 'incident')} with {counted(flows, 'flow')}, none with a"
+                f" cost over {max(each.importance[1] for each in shed):g}"
+            )
+            self._health.report_loss(kind, message, flows)
+
+    def _expire(self, db: sqlite3.Connection, ran_s: float) -> None:
+        ages = {"ran_s": ran_s, "keep_s": self._keep_s, "now": time.time()}
+        for table in "incidents", "sample":
+            db.execute(f"DELETE FROM {table} WHERE {_EXPIRED}", ages)
+        # Only the start of the log is deleted, so that the rest still verifies.
+        first_kept = f"SELECT key FROM record WHERE NOT {_EXPIRED} ORDER BY key LIMIT 1"
+        db.execute(f"DELETE FROM record WHERE key < ifnull(({first_kept}), key + 1)", ages)
+        lapsed = [ages | {"key": key} for key in _lapsed_answers(db, ran_s)]
+        db.executemany(f"DELETE FROM answers WHERE key = :key AND {_EXPIRED}", lapsed)
+
+    def _shed(self, db: sqlite3.Connection, ran_s: float, pruned: Pruned) -> None:
+        """Delete from whichever table is furthest over its share, until a twentieth is free."""
+        sizes = {table: _sizes(db, table) for table in _SHARES}
+        ranked = {each.key: each for each in least_important(_incidents(db))}
+        orders: dict[Table, list[Any]] = {
+            "record": list(sizes["record"]),
+            "sample": list(sizes["sample"]),
+            # An answer holds a copy of its incident, so an answered incident is no loss.
+            "incidents": sorted(ranked, key=lambda key: key not in sizes["answers"]),
+            "answers": _lapsed_answers(db, ran_s),
+        }
+        held = {table: sum(sizes[table].get(key, 0) for key in orders[table]) for table in orders}
+        for order in orders.values():
+            order.reverse()
+        while _used_bytes(db) > 0.95 * self._room:
+            # Other state must not be able to squeeze out every incident and event.
+            tables = [each for each in orders if len(orders[each]) > 1]
+            if not tables or sum(held.values()) < self._room / 5:
+                break
+            table = max(tables, key=lambda each: held[each] / _SHARES[each])
+            key = orders[table].pop()
+            db.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
+            held[table] -= sizes[table].get(key, 0)
+            if table != "incidents":
+                pruned.others[table] += 1
+            elif key not in sizes["answers"]:
+                pruned.unanswered.append(ranked[key])
+        pruned.fits = _used_bytes(db) <= self._room
+
+
+def _used_bytes(db: sqlite3.Connection) -> int:
+    query = "SELECT (page_count - freelist_count) * page_size"
+    tables = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+    return int(db.execute(f"{query} FROM {tables}").fetchone()[0])
+
+
+def _sizes(db: sqlite3.Connection, table: Table) -> dict[Any, int]:
+    """Oldest first."""
+    return dict(
+        db.execute(f"SELECT key, ifnull({_PAYLOADS[table]}, 0) FROM {table} ORDER BY rowid")
+    )
+
+
+def _incidents(db: sqlite3.Connection) -> Iterable[tuple[str, bytes]]:
+    return db.execute(f"SELECT key, {typed('incidents', 'incident')} FROM incidents ORDER BY rowid")
+
+
+def _lapsed_answers(db: sqlite3.Connection, ran_s: float) -> list[str]:
+    """Oldest first: those whose last day has passed, by the clock and by the run time."""
+    columns = f"key, {typed('answers', 'time')}, CAST(ran_s AS REAL), {typed('answers', 'answer')}"
+    lapsed, today = [], date.today()
+    for key, given, given_at_s, encoded in db.execute(
+        f"SELECT {columns} FROM answers ORDER BY rowid"
+    ):
+        try:
+            until = json.decode(encoded, type=Answer).until or date.min
+        except (DecodeError, UnicodeDecodeError):
+            until = date.min
+        lasts_s = (until - date(1970, 1, 1)).days * _DAY_S - given
+        if until < today and ran_s - (given_at_s or 0) > lasts_s:
+            lapsed.append(key)
+    return lapsed
+
+
+def _count_damaged(db: sqlite3.Connection) -> int:
+    damaged = sum(not each.flows for each in least_important(_incidents(db)))
+    columns = f"{typed('answers', 'answer')}, {typed('answers', 'incident')}"
+    for answer, incident in db.execute(f"SELECT {columns} FROM answers"):
+        try:
+            json.decode(answer, type=Answer)
+            json.decode(incident, type=Incident)
+        except (DecodeError, UnicodeDecodeError):
+            damaged += 1
+    return damaged
