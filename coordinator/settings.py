@@ -15,7 +15,7 @@ from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.mqtt.broker import Address
 from edge_sdk.service.config import default_state, load_toml
 from edge_sdk.service.key_files import read_text
-from edge_sdk.sinks.outlets import Sink
+from edge_sdk.sinks.settings import Sink
 
 _Amount = Annotated[float, Meta(gt=0, le=100_000)]
 _Port = Annotated[int, Meta(ge=1, le=65_535)]

@@ -52,7 +52,9 @@ def command(
         triage.use(TriageContext(site, leases=read_leases(read_text(site.leases))))
     render = FORMATS.get(form, text)
     for incident in incidents_in(files, detector, triage):
-        sys.stdout.buffer.write(render(Event(incident.first, site.name, incident)) + b"\n")
+        sys.stdout.buffer.write(
+            render(Event(incident.first, site.name, incident, is_first=True)) + b"\n"
+        )
         sys.stdout.buffer.flush()
 
     counts = triage.counts

@@ -119,7 +119,7 @@ class AuditLog:
         """For entries that were pruned: the incidents last reported in them that are still kept."""
         for _, filed, encoded, _ in self._database.incidents_logged(start, end):
             with suppress(DecodeError, UnicodeDecodeError):
-                yield Event(filed, self._name, json.decode(encoded, type=Incident))
+                yield Event(filed, self._name, json.decode(encoded, type=Incident), is_first=True)
 
     def since(self, start: int, most: int = PAGE) -> tuple[list[Event], int, int]:
         """The next few events, how many are missing, and the next index.

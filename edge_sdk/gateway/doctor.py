@@ -118,8 +118,8 @@ def _output(settings: GatewaySettings) -> str:
         if path.parent != settings.state:  # which the gateway makes, and `_disk` checks
             _require_writable(path.parent)
     for sink in settings.sinks:
-        if sink.ca_file:
-            read_text(sink.ca_file)
+        for path in filter(None, (sink.ca_file, sink.cert_file, sink.key_file, sink.token_file)):
+            read_text(path)
     return f"events go to {', '.join(map(str, settings.sinks)) or 'no sink'}"
 
 

@@ -17,7 +17,8 @@ from edge_sdk.service.health import Health
 from edge_sdk.service.queues import SheddingQueue, importance
 from edge_sdk.service.workers import Forwarder, Worker
 from edge_sdk.sinks.formats import Event
-from edge_sdk.sinks.outlets import Outlet, Sink, open_outlet
+from edge_sdk.sinks.outlets import Outlet
+from edge_sdk.sinks.settings import Sink
 
 _SAVE_S, _SAVE_RETRY_S = 1800, 2
 _CHECKPOINT_S = 3600
@@ -109,7 +110,7 @@ def _outlet(sink: Sink, settings: GatewaySettings) -> Outlet:
     """Files in the state folder share a part of `store_mb`, with their rotated copies."""
     inside = [each for each in settings.sinks if each.file and settings.state in each.file.parents]
     share = FILE_SINKS_SHARE / len(inside) if sink in inside else 1
-    return open_outlet(sink, most_bytes=int(settings.limits.store_mb * MB * share / 2))
+    return Outlet(sink, most_bytes=int(settings.limits.store_mb * MB * share / 2))
 
 
 class SinkFeeder(AuditReader):

@@ -156,7 +156,7 @@ class Gateway:
             self._models,
             health,
         )
-        servers = [sink.server[1:] for sink in settings.sinks if sink.syslog]
+        servers = [sink.server[1:] for sink in settings.sinks if not sink.file]
         self._membership: Membership | None = None
         self._terms: object = None
         if member and unobserved:

@@ -12,7 +12,7 @@ import firmware_profiles
 from edge_sdk.incidents.triage import SitePolicy
 from edge_sdk.service.config import default_state, load_toml
 from edge_sdk.service.key_files import Sharing
-from edge_sdk.sinks.outlets import Sink
+from edge_sdk.sinks.settings import Sink
 
 if TYPE_CHECKING:
     from edge_sdk.protocol.messages import Terms

@@ -16,7 +16,7 @@ from edge_sdk.text import printable
 S = TypeVar("S", bound=msgspec.Struct)
 
 _MAX_CHARACTERS = 4_000_000
-_CASELESS = ("profile", "format", "criticality", "class", "share")
+_CASELESS = ("profile", "format", "framing", "criticality", "class", "share")
 
 
 def load_toml(path: Path, shape: type[S], complete: Callable[[dict[str, Any]], None]) -> S:

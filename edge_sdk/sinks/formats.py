@@ -8,20 +8,26 @@ from base64 import b64encode
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from msgspec import Struct, json
+from msgspec import Struct, json, to_builtins
 
+from edge_sdk.flows._direction import ICMP6_REQUESTS, ICMP_REQUESTS
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.text import counted, format_utc, printable
 from edge_sdk.version import VERSION
 
 
-class Event(Struct, frozen=True):
-    """What a gateway reports, and one entry of its audit log."""
+class Event(Struct, frozen=True, omit_defaults=True):
+    """What a gateway reports, and one entry of its audit log.
+
+    Attributes:
+        is_first: The receiver may not have had the incident's earlier states.
+    """
 
     time: float
     gateway: str
     about: Incident | Notice
+    is_first: bool = False
 
 
 class Level(NamedTuple):
@@ -47,7 +53,8 @@ _CATEGORIES = {
     "beacon": "Malware Command and Control Activity Detected",
     "exfiltration": "Large Scale Information Leak",
 }
-_ACTIVITIES = {"opened": 1, "updated": 2, "closed": 3}
+_CREATE, _UPDATE, _CLOSE = 1, 2, 3
+_ACTIVITIES = {"opened": _CREATE, "updated": _UPDATE, "closed": _CLOSE}
 _PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "sctp": 132}
 _ICMP6 = 58
 
@@ -65,8 +72,8 @@ def community_id(flow: Flow) -> str | None:
     two_way = True
     if flow.proto == "icmp":
         # A canonical flow's ports are already the type, and its counterpart or else the code.
-        asking = (8, 13, 15, 10, 17) if family == socket.AF_INET else (128, 130, 133, 135, 139, 144)
-        two_way = flow.src_port in asking or flow.dst_port in asking
+        replies = ICMP_REQUESTS if family == socket.AF_INET else ICMP6_REQUESTS
+        two_way = flow.src_port in replies or flow.src_port in replies.values()
         protocol = protocol if family == socket.AF_INET else _ICMP6
     (low, low_port), (high, high_port) = sorted(ends) if two_way else ends
     packed = b"\0\0" + low + high + struct.pack(">BxHH", protocol, low_port, high_port)
@@ -85,6 +92,18 @@ def _rule(about: Incident | Notice) -> tuple[int, str]:
 def utc(seconds: float) -> str:
     """An ISO 8601 time without a zone, which each format writes differently."""
     return format_utc(seconds, "%Y-%m-%dT%H:%M:%S.%f")
+
+
+def _details(about: Incident | Notice) -> dict[str, Any]:
+    """The whole incident or notice, with one type for each field, as typed indexes need."""
+    details: dict[str, Any] = to_builtins(about)
+    for reason in (reason for each in details.get("examples", ()) for reason in each["top"]):
+        for key in "value", "usual":
+            if isinstance(reason[key], str):
+                reason[key], reason[f"{key}_text"] = None, reason[key]
+            elif reason[key] is not None:
+                reason[key] = float(reason[key])
+    return details
 
 
 def eve(event: Event) -> bytes:
@@ -118,7 +137,7 @@ def eve(event: Event) -> bytes:
             "category": category,
             "severity": LEVELS[about.severity].eve,
         }
-    return json.encode(line | {"host": event.gateway, "fedward": about})
+    return json.encode(line | {"host": event.gateway, "fedward": _details(about)})
 
 
 def ocsf(event: Event) -> bytes:
@@ -128,11 +147,16 @@ def ocsf(event: Event) -> bytes:
     info: dict[str, Any] = {"analytic": {"type_id": 4, "uid": str(number), "name": name}}
     more: dict[str, Any] = {}
     if isinstance(about, Notice):
-        activity = 1
+        activity, device = _CREATE, {"name": event.gateway}
         info |= {"uid": f"{event.gateway}-{about.kind}-{event.time}", "title": name}
         message = about.message
     else:
-        activity, message, flow = _ACTIVITIES[about.state], about.reason, about.examples[0].flow
+        activity = _CREATE if event.is_first else _ACTIVITIES[about.state]
+        message, flow = about.reason, about.examples[0].flow
+        # When the sources are many and unknown, the affected device is their target.
+        device = {"name": about.host, "ip": flow.src_ip} if about.host else {"ip": flow.dst_ip}
+        if about.host and flow.src_mac:
+            device["mac"] = flow.src_mac
         info |= {"uid": about.id, "title": about.title, "types": [about.class_]}
         info |= {"first_seen_time": _ms(about.first), "last_seen_time": _ms(about.last)}
         connection = {"direction_id": 0, "protocol_name": flow.proto}
@@ -144,6 +168,7 @@ def ocsf(event: Event) -> bytes:
             "connection_info": connection,
         }
         more = {"count": about.flows, "confidence_score": round(100 * about.p)}
+        more |= {"start_time": _ms(about.first), "end_time": _ms(about.last)}
         more["evidences"] = [evidence]
     product = {"name": "fedward", "vendor_name": "fedward", "version": VERSION}
     return json.encode(
@@ -154,12 +179,17 @@ def ocsf(event: Event) -> bytes:
             "type_uid": 200_400 + activity,
             "time": _ms(event.time),
             "severity_id": LEVELS[about.severity].ocsf,
+            "is_alert": activity != _CLOSE and about.severity != "info",
             "message": message,
             "finding_info": info | {"desc": message},
-            "metadata": {"version": "1.8.0", "product": product},
-            "device": {"type_id": 0, "name": event.gateway},
+            "metadata": {
+                "version": "1.8.0",
+                "product": product,
+                "loggers": [{"name": event.gateway}],
+            },
+            "device": {"type_id": 0, **device},
             **more,
-            "unmapped": about,
+            "unmapped": _details(about),
         }
     )
 

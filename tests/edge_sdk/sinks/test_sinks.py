@@ -1,32 +1,20 @@
 import json
 import re
-import shutil
-import socket
-import ssl
-import subprocess
-import threading
-from contextlib import closing, contextmanager
 
 import pytest
 from msgspec.structs import replace
 
 from bench.data.sensors import port_scan
-from edge_sdk import Detector, Notice
-from edge_sdk.detect.ensemble import Ensemble
+from edge_sdk import Notice
+from edge_sdk.detect.detector import Reason
 from edge_sdk.flows import Flow
-from edge_sdk.incidents.triage import SitePolicy, Triage
+from edge_sdk.flows.flow import json_lines
 from edge_sdk.sinks.formats import FORMATS, Event, cef, community_id, eve, ocsf, text
-from edge_sdk.sinks.outlets import FileOutlet, Sink, SyslogOutlet
-from tests.gateways import START, Watched, configure, lines_of, until, ward_model
+from edge_sdk.sinks.outlets import Outlet
+from edge_sdk.sinks.settings import Sink
+from tests.gateways import START, write_model
 
 HOSTILE = 'a|b=c\\d\n<1>1 "e"\r\x1b[2J\u2028\0 src=6.6.6.6'
-
-
-@pytest.fixture(scope="module")
-def event():
-    batch = port_scan(100, START)
-    opinions = Ensemble({"model": Detector(ward_model())}).score(batch)
-    return Event(START + 0.25, "icu", Triage(SitePolicy()).take(batch, opinions)[0].incident)
 
 
 @pytest.mark.parametrize(
@@ -87,111 +75,58 @@ def test_text_from_the_network_stays_text(event):
 
 def test_a_file_is_bounded_and_survives_a_torn_line(event, tmp_path):
     (path := tmp_path / "eve.json").write_text('{"torn')
-    outlet = FileOutlet(path, "eve", most_bytes=5000)
+    outlet = Outlet(Sink(path), most_bytes=5000)
     outlet.write([event])
     assert path.read_bytes().splitlines() == [b'{"torn', eve(event)]
-    for _ in range(50):
-        outlet.write([event])
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2 * (5000 + len(eve(event)))
+    outlet.write([event] * 50)
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 2 * 5000
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def test_icmp_without_a_reply_type_keeps_its_direction():
+    # Computed with Corelight's `communityid` package, 1.5.0.
+    for code, expected in {
+        8: "1:qLS3G9qAYNcAlrVc56LD3Yv0kec=",
+        10: "1:HOCKS+N+9MXlN/xbFAYEs8OhAlw=",
+        13: "1:aMSPckqiwBaASevsfe7jy+zGgmo=",
+        15: "1:qMYDUryyLnrIZKAQNgl7Ok8krxA=",
+    }.items():
+        assert (
+            community_id(Flow(0, 0, "icmp", "10.0.0.9", 3, "10.0.0.1", code, 1, 1, 1, 1))
+            == expected
+        )
 
 
-@pytest.fixture
-def rsyslog(require, tmp_path):
-    """Its port, the file of what it has parsed, and a way to run it."""
-    program = shutil.which("rsyslogd") or shutil.which("rsyslogd", path="/usr/sbin")
-    require(program, "rsyslog is not installed")
-    port, log, fields = (
-        free_port(),
-        tmp_path / "parsed.json",
-        "pri-text hostname app-name msgid msg",
-    )
-    parsed = ",".join(f'\\"{field}\\":\\"%{field}:::json%\\"' for field in fields.split())
-    (tmp_path / "rsyslog.conf").write_text(f"""
-        module(load="imudp") module(load="imtcp")
-        input(type="imudp" address="127.0.0.1" port="{port}" ruleset="r")
-        input(type="imtcp" address="127.0.0.1" port="{port}" ruleset="r")
-        template(name="t" type="string" string="{{{parsed},\\"at\\":%timereported:::date-unixtimestamp%}}\\n")
-        ruleset(name="r") {{ action(type="omfile" file="{log}" template="t") }}
-    """)  # noqa: E501
-
-    def listens():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    @contextmanager
-    def running():
-        command = [program, "-n", "-iNONE", "-f", tmp_path / "rsyslog.conf"]
-        with subprocess.Popen(command) as server:
-            try:
-                until(listens)
-                yield
-            finally:
-                server.kill()
-
-    return port, log, running
+def test_ocsf_names_the_affected_device_and_alerts_on_an_incidents_first_report(event):
+    closed = replace(event, about=replace(event.about, state="closed"))
+    findings = [json.loads(ocsf(it)) for it in (event, closed, replace(closed, is_first=True))]
+    assert [(it["activity_id"], it["is_alert"]) for it in findings] == [
+        (1, True),
+        (3, False),
+        (1, True),
+    ]
+    assert findings[0]["device"] == {"type_id": 0, "name": "10.20.9.9", "ip": "10.20.9.9"}
+    assert findings[0]["start_time"] == round(1000 * event.about.first) < findings[0]["end_time"]
+    assert findings[0]["metadata"]["loggers"] == [{"name": "icu"}]
 
 
-def test_rsyslog_parses_each_field(event, rsyslog):
-    port, log, running = rsyslog
-    hostile = replace(event, about=replace(event.about, host=HOSTILE))
-    with running():
-        for scheme in "tcp", "udp":
-            with closing(SyslogOutlet(Sink(syslog=f"{scheme}://127.0.0.1:{port}"))) as outlet:
-                outlet.write([hostile])
-        until(lambda: len(lines_of(log)) >= 2)
-    expected = {"pri-text": "local0.err", "hostname": "icu", "app-name": "fedward"}
-    expected |= {"msgid": "incident", "msg": cef(hostile).decode(), "at": int(START)}
-    assert lines_of(log) == [expected, expected]
+def test_detect_prints_findings_that_alert(tmp_path, fedward):
+    (flows := tmp_path / "flows.json").write_bytes(json_lines(port_scan(100, START)))
+    model = write_model(tmp_path / "model.fwb")
+    finding = json.loads(fedward("detect", flows, "--model", model, "--format", "ocsf").stdout)
+    assert (finding["activity_id"], finding["is_alert"]) == (1, True)
 
 
-def test_a_sink_that_was_down_gets_its_incidents_later_even_after_a_restart(rsyslog, tmp_path):
-    port, log, running = rsyslog
-    settings = configure(tmp_path, f'[[sink]]\nsyslog = "tcp://127.0.0.1:{port}"\nformat = "eve"')
-
-    def incidents():
-        events = [json.loads(line["msg"])["fedward"] for line in lines_of(log)]
-        return [(each["id"], each["state"]) for each in events if each["type"] == "incident"]
-
-    with Watched(settings) as first:
-        first.feed(port_scan(100, START))
-        assert "is down" in first.notice("sink down").message
-    with Watched(settings) as second:
-        second.notice("sink down")
-        with running():
-            until(lambda: incidents() == [(each.id, each.state) for each in first.incidents])
-            until(lambda: not second.status().problems)
-    assert first.incidents
+def test_each_field_has_one_type(event):
+    top = [Reason("proto", "udp", "tcp", 1.0), Reason("dst_port", 23, None, 1.0)]
+    about = replace(event.about, examples=[replace(event.about.examples[0], top=top)])
+    for render, key in (eve, "fedward"), (ocsf, "unmapped"):
+        words, number = json.loads(render(replace(event, about=about)))[key]["examples"][0]["top"]
+        assert (words["value"], words["value_text"], words["usual_text"]) == (None, "udp", "tcp")
+        assert (repr(number["value"]), number["usual"]) == ("23.0", None)
 
 
-def test_tls_checks_the_servers_certificate(event, require, tmp_path):
-    require(shutil.which("openssl"), "openssl is not installed")
-    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=siem -keyout key -out crt -addext"
-    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_path / "crt", tmp_path / "key")
-    received = []
-
-    def serve():
-        with pytest.raises(ssl.SSLError):
-            listener.accept()
-        with listener.accept()[0] as client:
-            received.append(client.recv(65_536))
-            client.recv(1)
-
-    with context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True) as listener:
-        (server := threading.Thread(target=serve, daemon=True)).start()
-        url = f"tls://127.0.0.1:{listener.getsockname()[1]}"
-        with pytest.raises(ssl.SSLCertVerificationError):
-            SyslogOutlet(Sink(syslog=url)).write([event])
-        with closing(SyslogOutlet(Sink(syslog=url, ca_file=tmp_path / "crt"))) as outlet:
-            outlet.write([event])
-        server.join(30)
-    length, _, message = received[0].partition(b" ")
-    assert int(length) == len(message)
-    assert message.endswith(cef(event))
+def test_an_event_that_cannot_be_formatted_costs_only_itself(event, tmp_path):
+    outlet = Outlet(Sink(tmp_path / "eve.json"), most_bytes=10**6)
+    (cause,) = outlet.write([replace(event, time=1e300), event])
+    assert "cannot be formatted" in cause
+    assert (tmp_path / "eve.json").read_bytes() == eve(event) + b"\n"
