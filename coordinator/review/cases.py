@@ -164,20 +164,26 @@ class Cases(DatabaseReader):
     def add(self, incidents: Iterable[Filed], *, now: float | None = None) -> None:
         """File incidents, all or none. A later state of one replaces the earlier."""
         now, gateways, answered = now or time.time(), set(), set()
+        some_expire = self._has_expired(now)
         with self._ledger.transaction() as database:
             for filed in incidents:
                 gateways.add(filed.gateway)
                 if filing.file_incident(database, filed, now):
                     answered.add(filed.gateway)
             filing.prune(database, gateways, now)
+        if some_expire:
+            self._ledger.erase_deleted_rows()
         for gateway in answered:
             self._to_notify.put(gateway)
 
     def expire(self) -> None:
         """Delete what is too old to keep, even in a fleet that has stopped sharing."""
-        oldest = time.time() - filing.KEPT_DAYS * DAY_S
-        if self._rows("SELECT 1 FROM shared WHERE time < ? LIMIT 1", oldest):
+        if self._has_expired(time.time()):
             self.add([])
+
+    def _has_expired(self, now: float) -> bool:
+        oldest = now - filing.KEPT_DAYS * DAY_S
+        return bool(self._rows("SELECT 1 FROM shared WHERE time < ? LIMIT 1", oldest))
 
     def answers_for(self, gateway: str, *, count: int = MAX_ANSWERS) -> tuple[CaseAnswer, ...]:
         """Answers, including undone ones, that the gateway has not yet acknowledged."""

@@ -112,6 +112,11 @@ class Ledger:
                 self._tree.append(line)
                 self.head = checkpoint
 
+    def erase_deleted_rows(self) -> None:
+        """A deleted row is zeroed in the file, but stays in the write-ahead log until this."""
+        with self._lock:
+            self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def _sign(self, entries: tuple[Entry, ...]) -> list[tuple[bytes, Checkpoint]]:
         time = datetime.now(timezone.utc).isoformat(timespec="seconds")
         frontier, signed = Frontier(len(self._tree), self._tree.frontier.peaks), []

@@ -128,6 +128,17 @@ def test_old_incidents_are_deleted_with_their_case_and_its_answers(cases):
     assert (cases.counts(), cases.answers_for("a")) == (CaseCounts(0, 0, 0, 0), ())
 
 
+def test_an_expired_incident_cannot_be_read_from_the_files(cases, tmp_path):
+    def is_readable():
+        return any(b"ventilator 7" in file.read_bytes() for file in tmp_path.glob("*.db*"))
+
+    old = incident(host="ventilator 7", reason="ventilator 7 " * 2000)
+    cases.add([Filed("a", old)], now=time.time() - 91 * DAY_S)
+    assert is_readable()
+    cases.expire()
+    assert not is_readable()
+
+
 def test_bad_requests_get_one_line(cases):
     cases.add([Filed("a", incident())])
     for call, said in [

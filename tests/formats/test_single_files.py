@@ -49,7 +49,7 @@ def test_a_gateways_database_of_format_1_keeps_its_incident_and_its_record(tmp_p
 
 
 def test_a_newer_database_is_refused(tmp_path):
-    gateway = stored_gateway(tmp_path, "PRAGMA user_version = 2;")
+    gateway = stored_gateway(tmp_path, "PRAGMA user_version = 3;")
     with pytest.raises(InputError, match="upgrade fedward"), gateway:
         pass
 
