@@ -16,7 +16,6 @@ from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
 from edge_sdk.service.health import Health
-from edge_sdk.service.queues import Importance, importance
 from edge_sdk.text import counted
 
 DATABASE_SHARE, FILE_SINKS_SHARE = 0.7, 0.2
@@ -41,11 +40,12 @@ _EXPIRED = "(ran_s < :ran_s - :keep_s AND time NOT BETWEEN :now - :keep_s AND :n
 
 
 class RankedIncident(NamedTuple):
-    """`flows` is 0 for a damaged row."""
+    """The defaults are those of a damaged row."""
 
-    importance: Importance
     key: str
-    flows: int
+    importance: float = -1
+    flows: int = 0
+    cost: float = 0
 
 
 @dataclass
@@ -64,9 +64,9 @@ def least_important(stored: Iterable[tuple[str, bytes]]) -> list[RankedIncident]
     for key, encoded in stored:
         try:
             incident = json.decode(encoded, type=Incident)
-            ranked.append(RankedIncident(importance(incident), key, incident.flows))
+            ranked.append(RankedIncident(key, incident.importance, incident.flows, incident.cost))
         except (DecodeError, UnicodeDecodeError):
-            ranked.append(RankedIncident((-1, 0), key, 0))
+            ranked.append(RankedIncident(key))
     return sorted(ranked, key=lambda each: each.importance)
 
 
@@ -126,7 +126,7 @@ class Retention:
             message = (
                 f"{cause}, so the least important unanswered incidents were deleted:"
                 f" {counted(len(shed), 'incident')} with {counted(flows, 'flow')}, none with a"
-                f" cost over {max(each.importance[1] for each in shed):g}"
+                f" cost over {max(each.cost for each in shed):.3g}"
             )
             self._health.report_loss(kind, message, flows)
 
@@ -205,7 +205,7 @@ def _lapsed_answers(db: sqlite3.Connection, ran_s: float) -> list[str]:
 
 
 def _count_damaged(db: sqlite3.Connection) -> int:
-    damaged = sum(not each.flows for each in least_important(_incidents(db)))
+    damaged = sum(each.importance < 0 for each in least_important(_incidents(db)))
     columns = f"{typed('answers', 'answer')}, {typed('answers', 'incident')}"
     for answer, incident in db.execute(f"SELECT {columns} FROM answers"):
         try:

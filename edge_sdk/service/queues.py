@@ -9,18 +9,14 @@ from edge_sdk.incidents.events import Incident, Notice
 
 T = TypeVar("T")
 
-Importance = tuple[int, float]
-"""A tier, then the cost of ignoring the event."""
-
-_ROUTINE, _UNKNOWN_SOURCE, _KNOWN_DEVICE, _PROBLEM = range(4)
+_ROUTINE, _PROBLEM = -1, 3  # below and above every incident
 
 
-def importance(event: object) -> Importance:
+def importance(event: object) -> float:
     """Problem notices rank highest, because they report what was shed. They are rate-limited."""
     if isinstance(event, Incident):
-        return _KNOWN_DEVICE if event.host else _UNKNOWN_SOURCE, event.cost
-    is_problem = isinstance(event, Notice) and event.severity != "info"
-    return _PROBLEM if is_problem else _ROUTINE, 0
+        return event.importance
+    return _PROBLEM if isinstance(event, Notice) and event.severity != "info" else _ROUTINE
 
 
 class SheddingQueue(Generic[T]):
@@ -28,12 +24,12 @@ class SheddingQueue(Generic[T]):
 
     def __init__(self, most: int) -> None:
         self._most, self._lock = most, threading.Lock()
-        self._waiting: deque[tuple[Importance, T]] = deque()
+        self._waiting: deque[tuple[float, T]] = deque()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def add(self, item: T, rank: Importance) -> bool:
+    def add(self, item: T, rank: float) -> bool:
         """False if the queue was full: the oldest of its least important items was then shed."""
         with self._lock:
             self._waiting.append((rank, item))

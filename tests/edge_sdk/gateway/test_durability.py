@@ -174,7 +174,8 @@ def test_events_that_cannot_wait_reach_the_sink_and_the_log_records_the_gap(
         assert gateway.ask("verify")["first"] == 0
         kept = stored(gateway)
         assert kept[0]["host"] == "pump"
-        assert gateway.status().lost["unsaved"] == 30 * (30 - len(kept)) > 0
+        # An open incident that is shed comes back as it closes, and can be shed again.
+        assert gateway.status().lost["unsaved"] >= 30 * (30 - len(kept)) > 0
     reported = [(each.id, each.state) for each in gateway.incidents]
     assert delivered(tmp_path / "state/eve.json") == reported
     assert any(b'"gap"' in entry for (entry,) in query(tmp_path, "SELECT entry FROM record"))

@@ -49,7 +49,7 @@ RSYSLOG_SETTINGS = r"""
 """
 SYSLOG_NG_SETTINGS = r"""@version: 3.38
     options {{ keep-hostname(yes); use-dns(no); }};
-    @define server 'ca-file("{tls}/ca.crt") cert-file("{tls}/server.crt") key-file("{tls}/server.key")'
+@define server 'ca-file("{tls}/ca.crt") cert-file("{tls}/server.crt") key-file("{tls}/server.key")'
     source s {{
         syslog(ip(127.0.0.1) port({udp}) transport(udp));
         network(ip(127.0.0.1) port({tcp_line}) flags(syslog-protocol));
