@@ -39,7 +39,7 @@ def test_a_scan_reaches_the_callback_and_the_sink_and_the_host_process_is_left_u
         assert gateway.status().open_incidents == 1
     assert (gateway.incidents[-1].state, gateway.incidents[-1].class_) == ("closed", "scan")
     written = [line["fedward"] for line in lines_of(tmp_path / "state/eve.json")]
-    assert [each.get("kind") or each["state"] for each in written] == [
+    assert [each.get("state") or each["kind"] for each in written] == [
         "started",
         *(each.state for each in gateway.incidents),
         "stopped",
