@@ -11,7 +11,7 @@ import numpy as np
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._side_columns import COLUMNS
-from edge_sdk.flows._side_records import SideRecords
+from edge_sdk.flows._side_records import SideRecords, count_rows
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Problem, Tally
@@ -91,7 +91,7 @@ class SideFiles:
             for text in self._texts(path, self._on_problem):
                 for part in _HEADER.split(text) if "#fields\t" in text else [text]:
                     rest = side.take(part, line)[1]
-                    if unread := len(re.findall(r"(?m)^[^#\n]", rest)):
+                    if unread := count_rows(rest):
                         tally.damaged(line, "not a record of this log, at or below it", unread)
                     line += part.count("\n")
                 yield side.reached

@@ -14,6 +14,7 @@ from msgspec import Struct, field
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._delimited import Delimited
+from edge_sdk.flows._jsonlines import JsonLines, find_keys
 from edge_sdk.flows._records import Records
 from edge_sdk.flows._side_columns import COLUMNS, read_columns
 from edge_sdk.flows.announcements import Announcement
@@ -33,8 +34,11 @@ _ZEEK_MARKS = {
 """Columns that tell Zeek's logs apart."""
 
 _CONN_MARKS = ("orig_pkts", "orig_bytes", "conn_state", "src_packets")
-_ZEEK_KEY = re.compile(r'"(?:id[._]orig_h|uids|_path)"')
-_EVE_EVENT = re.compile(r'"event_type": ?"(?:dns|tls|http|dhcp)"')
+_ZEEK_KEYS = {"id.orig_h", "uids", "_path"}
+_NESTED_ID = re.compile(r'"id" ?: ?\{([^{}]*)\}')
+_UNUSUAL_ID = re.compile(r'"(?:id_)?((?:orig|resp)_[hp]")')
+_PASSED_OVER = "records of Zeek's other logs"
+_EVE_EVENT = re.compile(r'"event_type" ?: ?"(?:dns|tls|http|dhcp)"')
 _OWN_RECORD = re.compile(r'"type": ?"(?:announcement|lookup)"')
 
 _Cell = str | float | None
@@ -122,6 +126,7 @@ class SideRecords:
         self.kinds: set[str] = set()
         self._payloads, self._tally = payloads, tally
         self._section: tuple[str, Delimited] | None = None
+        self._json: JsonLines | None = None
         self._is_zeek = self._in_table = False
 
     @property
@@ -137,7 +142,7 @@ class SideRecords:
         """Read those in whole lines, numbered from `line`, with at most one header, at the top.
 
         Returns how many lines were taken from the top, and the rest. In that, they are blank
-        lines, unless the flows' own parser passes over them.
+        lines, unless the flows' own parser passes over them, and JSON has lost any wrapping.
         """
         if text.startswith("#fields\t"):
             self._in_table = True
@@ -150,13 +155,16 @@ class SideRecords:
         if self._section:
             self._read_section(*self._section, text, line)
             return text.count("\n"), ""
-        if self._in_table or "{" not in text:
+        if not (self._json or self._in_table) and "{" in text:
+            self._json = find_keys(text)
+        if not self._json or self._in_table:
             return 0, text
+        text = self._json.unwrap(text)
         if '"event_type"' in text:
             if self._payloads:
                 self._read_eve(text, line)
             return 0, text
-        self._is_zeek = self._is_zeek or bool(_ZEEK_KEY.search(text, 0, 1 << 16))
+        self._is_zeek = self._is_zeek or not _ZEEK_KEYS.isdisjoint(self._json.names)
         if self._is_zeek and text.count('"orig_pkts"') < text.count("\n"):
             return self._take_zeek(text.split("\n")[:-1], line)
         if not self._is_zeek and _OWN_RECORD.search(text):
@@ -166,6 +174,8 @@ class SideRecords:
     def _read_section(self, kind: str, parser: Delimited, text: str, line: int) -> None:
         self.kinds.add(kind)
         lines = range(line, line + text.count("\n"))
+        if kind == _OTHER:
+            self._tally.summary.pass_over(_PASSED_OVER, count_rows(text))
         if kind == _OTHER or not self._payloads:
             return
         present = {name: _ZEEK_COLUMNS[name] for name in COLUMNS[kind]}
@@ -181,14 +191,16 @@ class SideRecords:
         for at in places:
             # What cannot be read is left to the flows' parser, which reports it.
             with suppress(*_NOT_JSON):
-                record = _ZEEK.decode(lines[at])
+                record = _ZEEK.decode(_with_usual_id(lines[at]))
                 kind = _kind_of_record(record)
                 if kind != _OTHER or not any(f'"{mark}"' in lines[at] for mark in _CONN_MARKS):
                     found.setdefault(kind, []).append((line + at, record))
                     lines[at] = ""
         for kind, numbered in found.items():
             self.kinds.add(kind)
-            if kind != _OTHER:
+            if kind == _OTHER:
+                self._tally.summary.pass_over(_PASSED_OVER, len(numbered))
+            else:
                 numbers, records = zip(*numbered, strict=True)
                 self._read_rows(kind, numbers, map(attrgetter(*COLUMNS[kind]), records))
         return _without_blank_top(lines)
@@ -203,7 +215,7 @@ class SideRecords:
             line += text.count("\n", end, start)
             end = text.index("\n", match.end())
             with suppress(*_NOT_JSON):
-                if row := _eve_row(_EVE.decode(text[text.find("{", start, end) : end])):
+                if row := _eve_row(_EVE.decode(text[start:end])):
                     found.setdefault(row[0], []).append((line, row[1]))
         for kind, numbered in found.items():
             self._read_rows(kind, *zip(*numbered, strict=True))
@@ -236,6 +248,17 @@ class SideRecords:
             times = read_columns(kind, records, self._payloads)
             if len(times):
                 self.reached = float(np.median(times))
+
+
+def count_rows(text: str) -> int:
+    """Lines that are neither blank nor comments."""
+    return len(re.findall(r"(?m)^[^#\n]", text))
+
+
+def _with_usual_id(line: str) -> str:
+    if '"id.orig_h"' in line:
+        return line
+    return _UNUSUAL_ID.sub(r'"id.\1', _NESTED_ID.sub(r"\1", line))
 
 
 def _kind_of_log(names: list[str]) -> str:
