@@ -15,6 +15,7 @@ from edge_sdk.flows._direction import ICMP_COUNTERPARTS, orient
 from edge_sdk.flows._open_connections import INTERIM_NAME
 from edge_sdk.flows._optional_columns import OPTIONAL_FIELDS, optional_columns
 from edge_sdk.flows._records import Floats, Records
+from edge_sdk.flows._side_records import EVE_EVENTS
 from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.limits import MAX_COUNT, MAX_SECONDS
@@ -146,6 +147,8 @@ class SensorColumns:
         sensor, columns = self._sensor, self._columns
         for field, value in sensor.only.items():
             kinds = records.convert(columns[field], str.lower)
+            for kind in EVE_EVENTS:  # These are read for names, and so not passed over.
+                records.good &= kinds != kind
             records.skip_kinds(kinds != value, kinds, "events")
         proto = records.convert(columns["proto"], _values.protocol)
         if sensor.not_ip:

@@ -23,6 +23,8 @@ from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import Tally
 from edge_sdk.flows.submitted import LookUp, parse_record
 
+EVE_EVENTS = ("dns", "tls", "http", "dhcp")
+
 _OTHER = "other"
 _NOT_JSON = (msgspec.DecodeError, RecursionError)
 _ZEEK_MARKS = {
@@ -38,7 +40,7 @@ _ZEEK_KEYS = {"id.orig_h", "uids", "_path"}
 _NESTED_ID = re.compile(r'"id" ?: ?\{([^{}]*)\}')
 _UNUSUAL_ID = re.compile(r'"(?:id_)?((?:orig|resp)_[hp]")')
 _PASSED_OVER = "records of Zeek's other logs"
-_EVE_EVENT = re.compile(r'"event_type" ?: ?"(?:dns|tls|http|dhcp)"')
+_EVE_EVENT = re.compile(rf'"event_type" ?: ?"({"|".join(EVE_EVENTS)})"')
 _OWN_RECORD = re.compile(r'"type": ?"(?:announcement|lookup)"')
 
 _Cell = str | float | None
@@ -135,7 +137,7 @@ class SideRecords:
         kinds = ", ".join(sorted(self.kinds))
         return kinds and (
             f"is not a sensor's flow log: it has only {kinds} records, and no connections. "
-            "For Zeek, give conn.log or its folder"
+            "Give Zeek's conn.log or its folder, or turn on EVE's flow events"
         )
 
     def take(self, text: str, line: int) -> tuple[int, str]:
@@ -161,8 +163,7 @@ class SideRecords:
             return 0, text
         text = self._json.unwrap(text)
         if '"event_type"' in text:
-            if self._payloads:
-                self._read_eve(text, line)
+            self._read_eve(text, line)
             return 0, text
         self._is_zeek = self._is_zeek or not _ZEEK_KEYS.isdisjoint(self._json.names)
         if self._is_zeek and text.count('"orig_pkts"') < text.count("\n"):
@@ -209,8 +210,9 @@ class SideRecords:
         found: dict[str, list[tuple[int, tuple[Any, ...]]]] = {}
         end = 0
         for match in _EVE_EVENT.finditer(text):
+            self.kinds.add(match[1])
             start = text.rfind("\n", 0, match.start()) + 1
-            if start < end:
+            if start < end or not self._payloads:
                 continue
             line += text.count("\n", end, start)
             end = text.index("\n", match.end())

@@ -378,6 +378,8 @@ class _File:
             yield clock.correct(batch) if _is_flows(batch) else batch
         if self.tally.count and not any_rows:
             raise InputError(f"{self.tally.source}: has no usable row; {self.tally.first}")
+        if self.text.side.kinds and not (any_rows or self.tally.summary.passed_over):
+            raise InputError(f"{self.tally.source}: {self.text.side.why_no_flows}")
         self.tally.report()
 
     def _parse_text(self, blocks: Iterable[bytes]) -> Iterator[Batch]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from edge_sdk.errors import FedwardError
+from edge_sdk.flows.announcements import Announcement
 from edge_sdk.flows.submitted import Record, RecordLike, parse_record
 from edge_sdk.gateway import control_socket
 from edge_sdk.gateway.audit_log import AuditLog, own_identity
@@ -120,7 +121,7 @@ class Gateway:
         self._models = ModelStore(settings, member.authority if member else None, own, health)
         self._events = EventFanOut(settings, self._audit_log, database, health, self._callbacks)
         self._review_queue = ReviewQueue(database, self._events.publish)
-        name_store = NameStore(settings, database, health, None)
+        name_store = NameStore(settings, database, health, self._observe)
         sensors = [
             stack.enter_context(closing(open_source(each, database, health, name_store.options)))
             for each in settings.input
@@ -219,6 +220,10 @@ class Gateway:
             costs = f"a miss costs {new.costs.miss / new.costs.false_alarm:g} false alarms"
             budget = f"at most {new.referrals_a_day:,} incidents are referred per day"
             self._health.notify("terms", f"by {whose} terms, {costs}, and {budget}")
+
+    def _observe(self, announcement: Announcement) -> None:
+        """Called on the detection thread, which is the one that polls the inputs."""
+        self._models.ensemble.baseline.observe(announcement)
 
     def _offer(self, record: Record) -> bool:
         taken = self._detection.submitted.offer(record)

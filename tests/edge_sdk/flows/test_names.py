@@ -162,7 +162,7 @@ def test_zeek_gives_the_same_names_from_a_folder_its_conn_log_or_one_stream(save
             [(f"C{n}",) for n in (1, 2, 3, 4)],
             False,
         )
-    with pytest.raises(InputError, match=r"only dns records.*give conn\.log"):
+    with pytest.raises(InputError, match=r"only dns records.*conn\.log"):
         read(paths["dns"])
 
 
@@ -257,6 +257,8 @@ def test_eve_gives_the_same_names(saved, version):
         flow(4, 4, "192.0.2.9", received="1a"),
     ]
     assert read_named(saved(json_text("", events))) == (NAMED, [LEASE], [])
+    with pytest.raises(InputError, match="only dhcp, dns records"):
+        read(saved(json_text("", events[:2])))
 
 
 def test_every_flow_that_zeek_names_in_a_real_office_has_that_name(shared):
