@@ -1,6 +1,7 @@
 """Holds histories for each source address in bounded memory, so that a flood evicts only itself."""
 
 from collections.abc import Hashable
+from operator import setitem
 from typing import Any
 
 History = tuple[Any, ...]
@@ -88,10 +89,12 @@ class SourceTable:
         self._size += len(history) < LONGEST_HISTORY
         return True
 
-    def touch(self, source: str, key: Hashable, now: float) -> None:
-        entries = self.sources[source]
-        entries[key] = entries.pop(key)
-        entries.used, entries.last = True, now
+    def touch(self, sources: list[str], keys: list[Any], now: float) -> None:
+        """Mark these histories as just used. Setting a popped key moves it to the end."""
+        tables = list(map(self.sources.__getitem__, sources))
+        list(map(setitem, tables, keys, map(dict.pop, tables, keys)))
+        for source in set(sources):
+            self.sources[source].used, self.sources[source].last = True, now
 
     def _make_room(self, now: float) -> None:
         wanted = self._limit * 7 // 8

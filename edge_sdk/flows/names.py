@@ -94,7 +94,10 @@ class NameTable:
         table = self._looked_up
         entries = table.entries(source, ts)
         for address in addresses:
-            if table.add(entries, address, ts, name) and entries.domains is not None:
+            history = entries.get(address, _NO_HISTORY)
+            if history[1] == name and history[0] <= ts:  # the usual case, without a call
+                entries[address] = entries.pop(address)
+            elif table.add(entries, address, ts, name) and entries.domains is not None:
                 self.changes += 1
         if entries.domains is not None and (domain := hash(domain_of(name))) not in entries.domains:
             few = len(entries.domains) < FEW_DOMAINS
@@ -112,6 +115,11 @@ class NameTable:
         sent_as: SentAs,
     ) -> None:
         """`source` sent `name` on one connection: as a DNS query, an SNI or a Host header."""
+        # Most connections send the name that was just looked up, which adds nothing.
+        if sent_as != "query" and (entries := self._looked_up.sources.get(source)):
+            history = entries.get(dst_ip, _NO_HISTORY)
+            if history[1] == name and history[0] <= ts:
+                return
         key = dst_ip, src_port, dst_port, sent_as == "query"
         self._sent.add(self._sent.entries(source, ts), key, ts, (name, sent_as))
 
@@ -186,15 +194,12 @@ class NameTable:
         """Fill in the name that held when each flow began."""
         began = batch["ts"] + _SLACK_S
         histories = _find(self._looked_up, batch["src_ip"], batch["dst_ip"].tolist())
-        names[:] = list(map(itemgetter(1), histories))
+        names[:] = np.fromiter(map(itemgetter(1), histories), object, len(histories))
         since = np.fromiter(map(itemgetter(0), histories), np.float64, len(histories))
         for row in np.flatnonzero(since > began).tolist():
             names[row] = _latest(histories[row], began[row])
         named, now = names != "", float(np.median(began))
-        for source, address in set(
-            zip(batch["src_ip"][named], batch["dst_ip"][named], strict=True)
-        ):
-            self._looked_up.touch(source, address, now)
+        self._looked_up.touch(batch["src_ip"][named].tolist(), batch["dst_ip"][named].tolist(), now)
         return histories
 
     def _sent_names(self, batch: Batch) -> Iterable[tuple[int, tuple[str, SentAs]]]:

@@ -57,9 +57,9 @@ def test_a_device_keeps_its_names_across_a_restart_and_a_workstation_does_not(tm
 
 def test_a_damaged_name_table_is_reported(tmp_path):
     settings = configure(tmp_path)
-    with Watched(settings):
-        pass
-    query(tmp_path, "INSERT INTO state VALUES ('names', x'00ff')")
+    with Watched(settings) as gateway:
+        gateway.submit(LookUp(START, PUMP, "a.example", [SERVER]))
+    query(tmp_path, "UPDATE state SET value = x'00ff' WHERE key = 'names'")
     with Watched(settings) as gateway:
         assert "names are learned again" in gateway.notice("damaged state").message
 
