@@ -63,6 +63,7 @@ class Rounds:
                 on_connect=lambda: self._dispatch(server.connected(time.monotonic())),
                 on_message=lambda wire: self._dispatch(server.receive(wire, time.monotonic())),
                 on_tick=lambda: self._dispatch(server.tick(time.monotonic())),
+                probe_topic=up_topic(fleet, self._identity.name),
             )
             self._loop.soon(self._link.open)
             stack.callback(self._loop.call, self._link.close)

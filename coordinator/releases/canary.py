@@ -11,6 +11,7 @@ from edge_sdk.trust.bundle_file import ReleaseId
 
 _INCIDENT_FACTOR = 2  # times the expected incidents
 _TIMEOUT_FACTOR = 4  # times the trial's length
+_BURST_S = 3600  # one canary's incidents in such a window count as one burst
 
 
 def begin(
@@ -42,6 +43,13 @@ def watch(
         total_exposure([trial.during, *during]),
         total_exposure([trial.others, *others]),
     )
+    if (trial.watched_s + elapsed) // _BURST_S > trial.watched_s // _BURST_S:
+        trial.bursts = {}
+    for name, it in members.items():
+        if it.presence.release == release and it.recent.incidents:
+            before = trial.bursts.get(name, 0)
+            trial.bursts[name] = before + it.recent.incidents
+            trial.burst_squares += trial.bursts[name] ** 2 - before**2
     trial.watched_s += elapsed
 
 
@@ -51,11 +59,11 @@ def objection(
     """Why the release must halt; empty if there is no reason."""
     # An attack on the whole fleet raises the others' rate too, and a noisy site was noisy before.
     expected = max(trial.others.rate, trial.before.rate) * trial.during.seconds
-    # In simulated trials of 5 canaries among 50, chance passed this under once in 10,000 where
-    # incidents came singly and a day of the canaries' past was known. With no past, or in bursts,
-    # it did so in up to 8 of 100. A needless halt is the safe mistake.
-    if trial.during.incidents > _INCIDENT_FACTOR * expected + 3 * sqrt(expected) + 3:
-        raised = trial.during.incidents
+    raised = trial.during.incidents
+    # Bursts are independent, and the incidents within one are not. So the margin for chance is
+    # counted in bursts, of the size that the average incident belongs to.
+    burst = max(1, trial.burst_squares / max(1, raised))
+    if raised > _INCIDENT_FACTOR * expected + 2 * sqrt(expected * burst) + 2 * burst + 1:
         return f"its canaries raised {raised:,} incidents where {expected:,.0f} were expected"
     rejections = [it.presence for it in members.values() if it.presence.rejected == release]
     if 2 * len(rejections) >= len(trial.canaries):

@@ -85,13 +85,20 @@ class Exposure(Struct):
 
 
 class Trial(Struct):
-    """A canary trial: incidents at the canaries before and during it, and at the others."""
+    """A canary trial: incidents at the canaries before and during it, and at the others.
+
+    Attributes:
+        bursts: Each canary's incidents in the current hour.
+        burst_squares: The sum of the squares of those counts, over all hours.
+    """
 
     canaries: list[str]
     before: Exposure
     during: Exposure
     others: Exposure
     watched_s: float = 0
+    bursts: dict[str, int] = {}
+    burst_squares: int = 0
 
 
 class GateResult(Struct, frozen=True):

@@ -3,18 +3,19 @@
 import logging
 import random
 import socket
+import ssl
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
 from selectors import EVENT_READ, EVENT_WRITE
-from typing import Any
+from typing import Any, Literal
 
-from paho.mqtt.client import Client, MQTTv311
+from paho.mqtt.client import Client, MQTTv311, WebsocketConnectionError
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
 from edge_sdk.mqtt.broker import Broker
-from edge_sdk.protocol.backoff import retry_wait_s
+from edge_sdk.mqtt.reconnection import Reconnection
 from edge_sdk.service.event_loop import EventLoop, guarded
 
 log = logging.getLogger(__name__)
@@ -23,12 +24,16 @@ MAX_PACKET_BYTES = 131_072
 _DISCONNECT_BYTES = 4_000_000
 _KEEPALIVE_S = (30, 600)  # the upper bound keeps a carrier's NAT mapping alive
 _CONNECT_S = 5.0
-_UNANSWERED_S = 180.0
 _IN_FLIGHT = 200
 # What a metered link is charged beyond the payloads, on the high side: the headers of a message
 # or ping and of its answer; those of each further packet; a connection's handshakes.
 MESSAGE_BYTES, _PACKET_SHARE, CONNECTION_BYTES = 350, 0.08, 6000
+_ATTEMPT_BYTES = 400  # a name look-up, and a SYN with its repeats
 _MAX_QUEUED = 30_000  # of the 65,535 message ids that MQTT has
+_PROBE = b"probe"
+_BAD_LOGIN = 134, 135  # paho reports MQTT 5's reason codes
+
+Failure = Literal["unreachable", "certificate", "login", "closed", "other"]
 
 
 def up_topic(fleet: str, gateway: str) -> str:
@@ -56,9 +61,15 @@ class Connection:
     It promises no delivery. What is sent while it is down is dropped, and `on_connect` tells the
     owner to send it again.
 
+    Args:
+        heartbeat_s: How often the owner sends something that is answered; 0 if it does not.
+        probe_topic: A topic that this client both reads and may write. With it, a silence is
+            tested by a message to itself, and costs a reconnection only if that is lost too.
+
     Attributes:
         connected: Subscribed, and not known to have lost the broker since.
         problem: Why the last attempt or connection failed; empty while connected.
+        failure: The kind of that problem.
         bytes: Sent and received, with an estimate of headers, pings and handshakes.
     """
 
@@ -72,23 +83,37 @@ class Connection:
         on_connect: Callable[[], None],
         on_message: Callable[[bytes], None],
         on_tick: Callable[[], None],
-        quiet_s: float = 0,
+        heartbeat_s: float = 0,
+        probe_topic: str = "",
     ) -> None:
-        self._keepalive_s = keepalive_s(quiet_s)
+        self._keepalive_s, self._probe_topic = keepalive_s(heartbeat_s / 2), probe_topic
+        self._reconnection = Reconnection(heartbeat_s)
+        self.failure: Failure = "other"
         self.bytes = 0.0
         self._loop, self._broker, self._client_id, self._topics = loop, broker, client_id, topics
         self._on_connect, self._on_message, self._on_tick = on_connect, on_message, on_tick
         self._tls = broker.tls()
         self._client: Client | None = None
         self._stream: Any = None
-        self._events, self._refusal = 0, ""
+        self._events = 0
+        self._refusal: tuple[str, Failure] | None = None
         self._arrived: list[bytes | None] = []  # None means that the subscription was granted
         self._unacknowledged: dict[int, tuple[str, bytes]] = {}
         self._in_flight: set[tuple[str, bytes]] = set()
         self._node = random.randrange(len(broker.addresses))  # spreads a fleet over a cluster
-        self._retries, self._next_attempt, self._next_keepalive_check = 0, 0.0, 0.0
-        self._unanswered_since = inf
+        self._next_attempt = self._next_keepalive_check = self._counted_at = 0.0
+        self._unanswered_since, self._probed = inf, False
         self.connected, self.problem = False, ""
+
+    @property
+    def warning(self) -> str:
+        """Unlike `problem`, this lasts through the moments in which the client is connected."""
+        if not self._reconnection.is_contested:
+            return ""
+        return (
+            "the broker keeps closing new connections: another machine probably uses the same keys,"
+            " as happens with a cloned image"
+        )
 
     def open(self) -> None:
         self._loop.tickers.append(self._tick)
@@ -137,13 +162,19 @@ class Connection:
         client.on_message = lambda _, __, message: self._arrived.append(bytes(message.payload))
         client.on_publish = self._on_puback
         client.on_socket_close = lambda *_: self._unwatch()
-        self._client, self._refusal = client, ""
+        self._client, self._refusal = client, None
         try:
             client.connect(address.host, address.port, self._keepalive_s)
         except (OSError, ValueError) as error:
-            self._drop(getattr(error, "strerror", None) or str(error))
+            failure: Failure = "unreachable"
+            if isinstance(error, ssl.SSLError | WebsocketConnectionError):
+                failure = (
+                    "certificate" if isinstance(error, ssl.SSLCertVerificationError) else "other"
+                )
+            self.bytes += _ATTEMPT_BYTES if failure == "unreachable" else CONNECTION_BYTES
+            self._drop(getattr(error, "strerror", None) or str(error), failure)
             return
-        self.bytes += CONNECTION_BYTES
+        self.bytes, self._counted_at = self.bytes + CONNECTION_BYTES, time.monotonic()
         self._next_attempt = time.monotonic() + 2 * _CONNECT_S
         self._stream = client.socket()
         if self._stream:
@@ -152,7 +183,7 @@ class Connection:
 
     def _on_connack(self, client: Client, _: Any, __: Any, reason: Any, ___: Any) -> None:
         if reason.is_failure:
-            self._refusal = f"refused: {reason}"
+            self._refusal = f"refused: {reason}", "login" if reason.value in _BAD_LOGIN else "other"
         else:
             # In a cluster, nats-server keeps a QoS 1 subscription on one node of its choosing,
             # and goes on choosing a dead one for minutes.
@@ -161,7 +192,7 @@ class Connection:
 
     def _on_suback(self, _: Client, __: Any, ___: int, reasons: Any, ____: Any) -> None:
         if any(reason.is_failure for reason in reasons):
-            self._refusal = "refused a subscription"
+            self._refusal = "refused a subscription", "login"
         else:
             self._arrived.append(None)
 
@@ -180,17 +211,20 @@ class Connection:
         # paho would buffer a packet of up to 256 MB, and has no setting against that.
         if client._in_packet["remaining_length"] > _DISCONNECT_BYTES:
             self._arrived.append(bytes(MAX_PACKET_BYTES))  # a placeholder, so that it is counted
-            self._refusal = "passed on a packet far above the limit"
+            self._refusal = "passed on a packet far above the limit", "other"
         if client.want_write():
             client.loop_write()
         arrived, self._arrived = self._arrived, []
         for payload in arrived:
-            self._unanswered_since = inf
+            self._unanswered_since, self._probed = inf, False
             if payload is None:
-                self.connected, self.problem, self._retries = True, "", 0
+                self.connected, self.problem = True, ""
+                self._reconnection.connected(time.monotonic())
                 guarded(self._on_connect)
-            else:
-                self.bytes += charge(payload)
+                continue
+            self.bytes += charge(payload)
+            self._reconnection.answered()
+            if not (self._probe_topic and payload == _PROBE):
                 guarded(self._on_message, payload)
         self._watch()
 
@@ -201,22 +235,35 @@ class Connection:
                 self._drop("no answer")
             else:
                 self._connect()
-        elif self.connected and now - self._unanswered_since > _UNANSWERED_S:
-            # A broker can lose a subscription and keep the connection, as when a node fails.
-            self._drop(f"no message from the broker for {_UNANSWERED_S:.0f} s")
+        elif self.connected and now - self._unanswered_since > self._reconnection.silence_s:
+            self._on_silence(now)
         elif self._client and now >= self._next_keepalive_check:
             self._next_keepalive_check = now + 1
-            self.bytes += MESSAGE_BYTES / self._keepalive_s
+            self.bytes += MESSAGE_BYTES * (now - self._counted_at) / self._keepalive_s
+            self._counted_at = now
+            if self.connected:
+                self._reconnection.still_connected(now)
             self._client.loop_misc()
             self._watch()
         self._on_tick()
+
+    def _on_silence(self, now: float) -> None:
+        """A broker can lose a subscription and keep the connection, as when a node fails."""
+        if self._probe_topic and not self._probed:
+            # The probe's own wait is short, because only the broker has to answer it.
+            self._probed = True
+            self._unanswered_since = now - 0.9 * self._reconnection.silence_s
+            self.send(self._probe_topic, _PROBE)
+        else:
+            self._drop(f"no message from the broker for {self._reconnection.silence_s:,.0f} s")
+            self._reconnection.unanswered()
 
     def _watch(self) -> None:
         """Bring the selector up to date with paho, after any call into it."""
         if not self._client:
             return
         if self._refusal or not self._client.socket():
-            self._drop(self._refusal or "the connection was lost")
+            self._drop(*self._refusal or ("the connection was lost", "closed"))
             return
         events = EVENT_READ | (EVENT_WRITE if self._client.want_write() else 0)
         if events != self._events:
@@ -233,7 +280,7 @@ class Connection:
             self._loop.selector.unregister(self._stream)
             self._events = 0
 
-    def _drop(self, why: str, *, expected: bool = False) -> None:
+    def _drop(self, why: str, failure: Failure = "other", *, expected: bool = False) -> None:
         self._unwatch()
         if self._client:
             if stream := self._client.socket():
@@ -242,12 +289,17 @@ class Connection:
         problem = f"{self._broker.addresses[self._node]}: {why}"
         if not expected and not self.problem:
             log.info("%s has no broker, and keeps trying: %s", self._client_id, problem)
-        self._client, self.connected, self.problem = None, False, problem
+        now, warned = time.monotonic(), self.warning
+        if self.connected:
+            wait_s = self._reconnection.lost(by_broker=failure == "closed")
+        else:
+            wait_s = self._reconnection.failed(reached_broker=failure != "unreachable")
+        if self.warning and not warned:
+            log.warning("%s: %s", self._client_id, self.warning)
+        self._next_attempt = now + wait_s * random.uniform(0.5, 1)
+        self._client, self.connected, self.problem, self.failure = None, False, problem, failure
         self._unacknowledged.clear()
         self._in_flight.clear()
-        wait_s = retry_wait_s(self._retries, first_s=0.1, longest_s=15)
-        self._next_attempt = time.monotonic() + wait_s * random.uniform(0.5, 1)
-        self._retries += 1
 
 
 def _enable_tcp_option(stream: Any, option: int) -> None:

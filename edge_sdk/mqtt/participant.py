@@ -98,7 +98,7 @@ class Participant:
                 on_connect=lambda: self._act(member.connected(time.monotonic())),
                 on_message=lambda wire: self._act(member.receive(wire, time.monotonic())),
                 on_tick=lambda: self._act(member.tick(time.monotonic())),
-                quiet_s=self._heartbeat_s / 2,
+                heartbeat_s=self._heartbeat_s,
             )
             self._loop.soon(self._link.open)
             stack.callback(self._loop.call, self._link.close)
@@ -124,7 +124,11 @@ class Participant:
         member, no_broker = self._member, self._link and self._link.problem
         is_pinned = member.installer.rejected == self._refused_for_pin
         problem = member.state_problem if is_pinned else member.problem
-        return problem or (f"no broker at {no_broker}" if no_broker else "")
+        return problem or self._link_warning or (f"no broker at {no_broker}" if no_broker else "")
+
+    @property
+    def _link_warning(self) -> str:
+        return self._link.warning if self._link else ""
 
     @property
     def ledger_rewritten(self) -> bool:
@@ -154,7 +158,8 @@ class Participant:
     def report(self, status: HeartbeatStatus) -> None:
         """Set what the next heartbeats say. It returns at once, from any thread."""
         # Structs check their fields only when decoded, so check now what the coordinator will.
-        latency, problem = float(status.inference_us), one_line(status.problem)
+        latency = float(status.inference_us)
+        problem = one_line("; ".join(filter(None, (self._link_warning, status.problem))))
         fields = latency, int(status.incidents), problem, int(status.flows), *astuple(status)[4:]
         self._member.status = convert(fields, HeartbeatStatus)
 

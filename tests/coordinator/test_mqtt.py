@@ -12,7 +12,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 from bench.fleet import LocalRounds, local_fleet
 from coordinator.fleet.embedded_broker import embedded_broker
 from edge_sdk.errors import BundleError, FleetError, InputError
-from edge_sdk.mqtt import connection
+from edge_sdk.mqtt import connection, reconnection
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import Envelope, Kind
@@ -184,7 +184,7 @@ def test_a_subscription_that_the_broker_loses_is_made_again(server, monkeypatch)
     with local_fleet(workers(3), Broker.parse(server.url)) as fleet:
         link = fleet.rounds._link
         fleet.rounds._loop.call(lambda: link._client.unsubscribe(list(link._topics)))
-        monkeypatch.setattr(connection, "_UNANSWERED_S", 0.5)
+        monkeypatch.setattr(reconnection, "_SILENCE_S", 0.5)
         assert_exact(fleet.rounds.run(task(3), fleet.names, deadline_s=30).groups[0])
 
 
@@ -258,7 +258,7 @@ def fleet_on_a_cluster(stack, folder):
 
 
 def test_a_cluster_survives_the_loss_of_the_coordinators_node(require, tmp_path, monkeypatch):
-    monkeypatch.setattr(connection, "_UNANSWERED_S", 10)
+    monkeypatch.setattr(reconnection, "_SILENCE_S", 10)
     require(find("nats-server"), "nats-server is not installed")
     with ExitStack() as stack:
         try:
