@@ -16,16 +16,23 @@ if TYPE_CHECKING:
 
 def write_atomically(path: Path, content: bytes, *, mode: int = 0o600) -> None:
     """After a crash or a power cut, the file holds either its old content or its new."""
-    descriptor, temporary = mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    with replacing(path, mode=mode) as temporary:
+        temporary.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path, *, mode: int = 0o600) -> Iterator[Path]:
+    """An empty file to fill, which replaces `path` atomically if the block raises nothing."""
+    descriptor, name = mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    temporary = Path(name)
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            Path(temporary).chmod(mode)
-            os.fsync(descriptor)
-        Path(temporary).replace(path)
+        yield temporary
+        temporary.chmod(mode)
+        os.fsync(descriptor)
+        temporary.replace(path)
     finally:
-        Path(temporary).unlink(missing_ok=True)
+        os.close(descriptor)
+        temporary.unlink(missing_ok=True)
     if os.name == "posix":  # the rename is durable only once the folder is
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -67,6 +74,15 @@ def lock_folder(folder: Path, daemon: str = "gateway") -> Iterator[None]:
         os.close(descriptor)
 
 
+def copy_database(database: "sqlite3.Connection", path: Path) -> None:
+    """Write one consistent state of a database, which may be in use, as a single file."""
+    import sqlite3
+
+    with replacing(path) as temporary, closing(sqlite3.connect(temporary)) as copy:
+        database.backup(copy)
+        copy.execute("PRAGMA journal_mode = DELETE")
+
+
 def open_sqlite(
     path: Path,
     *,
@@ -85,6 +101,7 @@ def open_sqlite(
         schema: The statements that create a new file's tables. With a schema, an existing
             file's integrity and format `version` are checked before anything is written.
         migrations: For each older format, the statements that bring a file up to `version`.
+            The file is first copied to NAME.format-N, as the way back to the older release.
         pragmas: Further settings, applied first.
         shrinks: A new or migrated file gives its free pages back at each commit.
 
@@ -112,6 +129,8 @@ def open_sqlite(
         if journal:
             database.executescript(f"PRAGMA journal_mode = {journal}; PRAGMA synchronous = FULL")
         if schema and stored != version:
+            if stored:
+                copy_database(database, path.with_name(f"{path.name}.format-{stored}"))
             script = scripts[stored]
             database.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT")
             if stored:

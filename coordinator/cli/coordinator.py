@@ -15,6 +15,7 @@ from edge_sdk.cli import RunByDefault, needs_extra, settings_argument
 from edge_sdk.errors import FleetError
 from edge_sdk.text import counted, printable
 
+_FILE = click.Path(dir_okay=False, path_type=Path)
 _NUMBER = click.IntRange(1, 1 << 62)
 
 
@@ -120,6 +121,48 @@ def rollback(settings: Path, release: int | None) -> None:
     """Publish the model of an earlier RELEASE, by default the last, under a new number."""
     published = _ask(settings, "POST", f"rollback?number={release}" if release else "rollback")
     click.echo(f"Release {published['number']} is live: {published['origin']}.")
+
+
+@command.command()
+@settings_argument
+@click.option("--out", type=_FILE, required=True, help="The file to write.")
+def backup(settings: Path, out: Path) -> None:
+    """Copy the database, settings and token to one file, even while the coordinator runs."""
+    from coordinator.backup import back_up
+
+    click.echo(f"Backup, with {back_up(settings, out).entries:,} ledger entries: {out}")
+    click.echo("It holds the token and shared incidents, but no private key.", err=True)
+
+
+@command.command()
+@settings_argument
+@click.option("--from", "source", type=_FILE, required=True, help="The backup.")
+@click.option("--replace", is_flag=True, help="Set an existing database aside; delete the keys.")
+def restore(settings: Path, source: Path, replace: bool) -> None:
+    """Restore a backup, and list the steps that remain. The TOML file is restored if absent."""
+    from coordinator import backup
+    from coordinator.settings import load_settings
+    from edge_sdk.service.key_files import BROKER_CA
+
+    manifest, request = backup.restore(settings, source, replace=replace)
+    site = load_settings(settings)
+    steps = [
+        f"Take {request} to the authority. It holds nothing secret.",
+        f"There, run: fedward fleet epoch --request {request.name}",
+        f"Bring coordinator.certificate back to {site.keys}.",
+    ]
+    if (site.keys / BROKER_CA).exists():
+        steps.append("Give the broker the logins that step 2 changed, and reload mosquitto.")
+    steps += [f"Supply {path}, which the settings name." for path in backup.missing_files(site)]
+    steps.append(f"Start the coordinator: fedward coordinator {settings}")
+    when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(manifest.time))
+    click.echo(f"Restored the state of {when}, and made new keys. To finish:")
+    for number, step in enumerate(steps, 1):
+        click.echo(f"{number}. {step}")
+    click.echo(
+        "Gateways follow by themselves. One that joined after that time needs a new invite only if"
+        " its invite has expired and was never confirmed."
+    )
 
 
 def _wait_for_release(settings: Path) -> None:

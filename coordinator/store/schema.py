@@ -93,7 +93,8 @@ def open_database(path: Path) -> sqlite3.Connection:
         raise InputError(f"{path}: {error}") from None
     except sqlite3.DatabaseError as error:
         raise InputError(
-            f"{path}: {error}: restore a backup or move it away, then run `fedward fleet epoch`"
+            f"{path}: {error}: restore a backup with `fedward coordinator restore`, or move it away"
+            " and run `fedward fleet epoch`"
         ) from None
 
 

@@ -22,6 +22,19 @@ def ask_gateway(settings: Path, name: str, **arguments: object) -> dict[str, Any
     return ask(load_settings(settings).socket_path, name, **arguments)
 
 
+def _count_line(key: str, name: str, count: int) -> str:
+    """One entry of a table in the status, with what its number means."""
+    from edge_sdk.text import counted
+
+    if key == "detectors":
+        # `fleet` is also the key of a `model` file on a gateway that is in no fleet.
+        kind = {"fleet": "release", "personalised": "personalised release", "own": "own detector"}
+        return f"{kind[name]} {count}"
+    if key == "sinks":
+        return f"{name}: {counted(count, 'event')} waiting"
+    return f"{name}: {counted(count, 'flow') if key == 'inputs' else f'{count:,}'}"
+
+
 @click.group("gateway", cls=RunByDefault, subcommand_metavar="[COMMAND] TOML")
 def command() -> None:
     """Watch a network, as a daemon with the settings of a TOML file."""
@@ -94,7 +107,7 @@ def status(settings: Path, as_json: bool) -> None:
     else:
         for key, value in reply.items():
             if isinstance(value, dict):
-                value = [f"{name}: {count:,}" for name, count in value.items()]
+                value = [_count_line(key, name, count) for name, count in value.items()]
             label = key.replace("_", " ")
             for line in (value or ["none"]) if isinstance(value, list) else [value]:
                 click.echo(f"{label:<23}{printable(str(line))}")

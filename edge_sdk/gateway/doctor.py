@@ -14,12 +14,24 @@ from edge_sdk.flows import FLOWS, LiveCapture, LogFollower, read_flows
 from edge_sdk.gateway.control_socket import ask
 from edge_sdk.gateway.settings import MB, GatewaySettings, load_settings
 from edge_sdk.mqtt.broker import broker_of
-from edge_sdk.mqtt.connection import Connection, down_topic
+from edge_sdk.mqtt.connection import Connection, Failure, down_topic
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity, read_text
 
 _BROKER_S = 6
-_ENROL = "enrol this gateway with `fedward fleet request`: see docs/fleet.md"
+_ENROL = "enrol this gateway with `fedward gateway join`: see docs/fleet.md"
+_BROKER_ADVICE: dict[Failure, str] = {
+    "certificate": "copy the fleet's broker-ca.crt to the key folder, or set `ca_file`; check the"
+    " host's name and this device's clock",
+    "login": "ask the fleet's operator to update the broker's logins and reload it, and whether"
+    " this gateway is revoked",
+}
+
+
+class _BrokerError(FleetError):
+    def __init__(self, problem: str, failure: Failure) -> None:
+        super().__init__(problem)
+        self.failure = failure
 
 
 class CheckResult(NamedTuple):
@@ -55,6 +67,8 @@ def run_checks(path: Path | None) -> list[CheckResult]:
 def _try(subject: str, check: Callable[[], str], advice: str) -> CheckResult:
     try:
         return CheckResult(subject, check())
+    except _BrokerError as error:
+        return CheckResult(subject, str(error), _BROKER_ADVICE.get(error.failure, advice))
     except (FedwardError, ImportError, OSError, SystemError) as error:
         return CheckResult(subject, describe_error(error), advice)
 
@@ -75,10 +89,7 @@ def _detector(settings: GatewaySettings) -> str:
     from edge_sdk.detect.ensemble import check_reads_flows
 
     if settings.model:
-        authority = (
-            load_identity(settings.fleet.keys, "gateway").authority if settings.fleet else None
-        )
-        check_reads_flows(Detector.load(settings.model, authority=authority))
+        check_reads_flows(Detector.load(settings.model, authority=settings.load_authority()))
         return f"{settings.model} loads"
     if settings.fleet:
         return "it comes from the fleet"
@@ -148,10 +159,10 @@ def _broker(settings: GatewaySettings) -> str:
         )
         loop.call(link.open)
         connected.wait(0 if link.problem else _BROKER_S)
-        problem = link.problem or f"{broker}: no answer"
+        error = _BrokerError(link.problem or f"{broker}: no answer", link.failure)
         loop.call(link.close)
     if not connected.is_set():
-        raise FleetError(problem)
+        raise error
     return f"connected to {broker}"
 
 

@@ -118,7 +118,7 @@ class Gateway:
         own = own_identity(settings.state, health)
         member = load_identity(fleet.keys, "gateway") if fleet else None
         self._audit_log = AuditLog(database, member or own, settings.name, health)
-        self._models = ModelStore(settings, member.authority if member else None, own, health)
+        self._models = ModelStore(settings, settings.load_authority(), own, health)
         self._events = EventFanOut(settings, self._audit_log, database, health, self._callbacks)
         self._review_queue = ReviewQueue(database, self._events.publish)
         name_store = NameStore(settings, database, health, self._observe)

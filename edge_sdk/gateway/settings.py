@@ -11,7 +11,7 @@ from msgspec.structs import replace
 import firmware_profiles
 from edge_sdk.incidents.triage import SitePolicy
 from edge_sdk.service.config import default_state, load_toml
-from edge_sdk.service.key_files import Sharing
+from edge_sdk.service.key_files import Sharing, load_authority_key
 from edge_sdk.sinks.settings import Sink
 
 if TYPE_CHECKING:
@@ -104,6 +104,7 @@ class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fiel
     profile: str = field(default_factory=firmware_profiles.recognise)
     state: Path = field(default_factory=default_state)
     model: Path | None = None
+    model_authority: Path | None = None
     socket: Path | None = None
     leases: Path | None = None
     silence_minutes: _Amount = 15
@@ -117,6 +118,8 @@ class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fiel
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.model_authority and self.fleet:
+            raise ValueError("leave out `model_authority`: in a fleet, its authority signs `model`")
         for kind, entries in ("input", self.input), ("sink", self.sinks):
             if len(set(map(str, entries))) < len(entries):
                 raise ValueError(f"the same {kind} is given twice")
@@ -128,6 +131,11 @@ class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fiel
     @property
     def sinks(self) -> tuple[Sink, ...]:
         return (Sink(self.state / "eve.json"),) if self.sink is None else self.sink
+
+    def load_authority(self) -> bytes | None:
+        """The key that must have certified the signer of `model`, and of any release."""
+        path = self.fleet.keys if self.fleet else self.model_authority
+        return load_authority_key(path) if path else None
 
     def under(self, terms: "Terms | None") -> "GatewaySettings":
         """With the fleet's terms wherever the site has none of its own."""

@@ -1,11 +1,20 @@
+import re
+import shutil
 import socket
 
 import pytest
 
 from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
 from coordinator.fleet.embedded_broker import embedded_broker
+from edge_sdk import Gateway
 from edge_sdk.detect import runtime
+from edge_sdk.errors import BundleError
+from edge_sdk.gateway import doctor
 from edge_sdk.gateway.doctor import run_checks
+from edge_sdk.service.key_files import load_identity
+from edge_sdk.trust.bundle_file import open_release, sign_release
+from tests.brokers import find, free_ports, mosquitto
+from tests.commands import fleet, run
 
 
 def outcomes(result):
@@ -71,13 +80,50 @@ def test_the_check_connects_to_the_broker(fedward, tmp_path):
     fedward("fleet", "request", "icu", cwd=tmp_path)
     fedward("fleet", "certify", "keys", cwd=tmp_path)
 
-    def doctor(broker, status):
+    def check(broker, status):
         path = tmp_path / "gateway.toml"
         path.write_text(f'state = "state"\n[fleet]\nbroker = "{broker}"\nkeys = "keys/icu"')
         return outcomes(fedward("doctor", path, status=status))["broker"]
 
     with embedded_broker() as broker:
-        assert doctor(broker, status=0) == "ok"
+        assert check(broker, status=0) == "ok"
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        assert doctor(f"mqtt://127.0.0.1:{deaf.getsockname()[1]}", status=1) == "FAIL"
+        assert check(f"mqtt://127.0.0.1:{deaf.getsockname()[1]}", status=1) == "FAIL"
+
+
+def test_a_missing_ca_and_a_stale_login_get_their_own_advice(require, tmp_path, monkeypatch):
+    require(find("mosquitto") and find("openssl"), "mosquitto or openssl is not installed")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(doctor, "_BROKER_S", 1)
+    (port,) = free_ports(1)
+    fleet("create", "ward")
+    fleet("mosquitto", "127.0.0.1", "--port", port)
+
+    def advice():
+        return {it.subject: it.advice for it in run_checks(tmp_path / "gateway.toml")}["broker"]
+
+    with mosquitto(tmp_path / "broker", port):
+        fleet("invite", "icu")
+        run("gateway", "join", "icu.invite")
+        assert "reload it" in advice()
+        (tmp_path / "keys/broker-ca.crt").unlink()
+        assert "broker-ca.crt" in advice()
+
+
+def test_a_lone_gateway_can_demand_a_signer_for_its_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fleet("create", "ward")
+    path = tmp_path / "gateway.toml"
+    path.write_text('state = "state"\nmodel = "model.fwb"\nmodel_authority = "keys/authority"')
+    shutil.copy(WARD_BUNDLE, "model.fwb")
+    with pytest.raises(BundleError, match="not signed by a coordinator"), Gateway.from_config(path):
+        pass
+    assert [it.subject for it in run_checks(path) if it.advice] == ["detector"]
+    signer = load_identity(tmp_path / "keys/coordinator", "coordinator")
+    payload = open_release(WARD_BUNDLE.read_bytes()).payload
+    (tmp_path / "model.fwb").write_bytes(sign_release(signer, 7, payload))
+    with Gateway.from_config(path):
+        status = run("gateway", "status", path)
+    assert re.search(r"^detectors +release 7$", status, re.M)
+    assert re.search(r"eve.json: \d events? waiting", status)
