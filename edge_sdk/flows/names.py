@@ -61,11 +61,15 @@ def domain_of(name: str) -> str:
 
 
 class _Stored(msgspec.Struct, frozen=True):
-    """`names` has each address and its name, by source. `browsing` lists the other sources."""
+    """`names` has each address and its name, by source. `browsing` lists the other sources.
+
+    `unused` lists the sources whose names no flow has had, as with a flood's.
+    """
 
     version: int
     names: dict[str, dict[str, str]] = {}
     browsing: list[str] = []
+    unused: list[str] = []
 
 
 class NameTable:
@@ -164,6 +168,8 @@ class NameTable:
         """The latest look-ups of the sources that look up few domains."""
         stored = _Stored(_VERSION)
         for source, entries in self._looked_up.sources.items():
+            if not entries.used:
+                stored.unused.append(source)
             if entries.domains is None:
                 stored.browsing.append(source)
             else:
@@ -187,6 +193,8 @@ class NameTable:
         for source in stored.browsing:
             entries = table._looked_up.entries(source, now)
             entries.used, entries.domains = True, None
+        for source in stored.unused:
+            table._looked_up.entries(source, now).used = False
         table.changes = 0
         return table
 

@@ -55,9 +55,10 @@ def test_a_flood_takes_no_more_memory_and_evicts_no_quiet_device(flood, monkeypa
     assert names_at(table, 0, source="10.0.0.7") == ["sent.example"]
     assert bool(table.take_refused()) == (flood == "sources")
 
-    # The flood's sources never used their names, so they soon make way.
+    # The flood's sources never used their names, so they soon make way, restart or not.
+    table = NameTable.decode(table.encode(), 60)
     table.looked_up(9000, "10.0.0.8", "later.example", [SERVER])
-    for n in range(100):
+    for n in range(80):
         table.looked_up(9000, f"10.0.2.{n}", "other.example", [SERVER])
     assert names_at(table, 9000) + names_at(table, 9000, source="10.0.0.8") == [
         "vendor.example",
