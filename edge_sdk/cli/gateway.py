@@ -98,6 +98,7 @@ def join(
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def status(settings: Path, as_json: bool) -> None:
     """Print a running gateway's status. The exit status is 1 if it has a problem."""
+    from edge_sdk.flows import FeedSummary
     from edge_sdk.text import printable
 
     reply = ask_gateway(settings, "status")
@@ -105,6 +106,13 @@ def status(settings: Path, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(reply))
     else:
+        feeds = {name: FeedSummary(**feed) for name, feed in reply.get("feeds", {}).items()}
+        reply["feeds"] = [
+            f"{name}: {line}"
+            for name, feed in feeds.items()
+            for line in feed.lines()
+            if feed.flows or feed.passed_over
+        ]
         for key, value in reply.items():
             if isinstance(value, dict):
                 value = [_count_line(key, name, count) for name, count in value.items()]

@@ -73,13 +73,13 @@ def _address(text: str) -> str:
 
 
 def _read(files: tuple[str, ...]) -> "list[Batch]":
-    from edge_sdk.flows import FLOWS, read_flows
+    from edge_sdk.flows import Feed
     from edge_sdk.flows.batches import concatenate
 
-    runs, count = [], 0
+    feed, runs, count = Feed(), [], 0
     for file in files:
         batches = []
-        for batch in read_flows(file, FLOWS):
+        for batch in feed.read(file):
             batches.append(batch)
             count += len(batch["ts"])
             if count > MAX_FLOWS:

@@ -2,6 +2,7 @@
 
 from edge_sdk.flows.announcements import Announcement
 from edge_sdk.flows.capture import LiveCapture
+from edge_sdk.flows.feed import Feed
 from edge_sdk.flows.flow import Flow, parse_flow, stack_flows, to_batch
 from edge_sdk.flows.follow import LogFollower
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
@@ -9,12 +10,15 @@ from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.problems import Problem
 from edge_sdk.flows.reader import read_flows, read_labelled
 from edge_sdk.flows.submitted import LookUp
+from edge_sdk.flows.summary import FeedSummary
 
 __all__ = [
     "BENIGN",
     "FLOWS",
     "Announcement",
     "Batch",
+    "Feed",
+    "FeedSummary",
     "Flow",
     "Layout",
     "LiveCapture",

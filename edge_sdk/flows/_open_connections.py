@@ -5,6 +5,7 @@ them in the column `interim`.
 """
 
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,13 @@ _COUNTS = "src_packets", "dst_packets", "src_bytes", "dst_bytes"
 _REPLACED = "interim records that another record replaces"
 
 _Row = dict[str, Any]
+
+
+def interim_logs(conn_log: Path) -> list[Path]:
+    """Where Zeek would write them. There are none unless the path is named as its conn.log is."""
+    if conn_log.stem != "conn":
+        return []
+    return [conn_log.with_stem(name) for name in INTERIM_LOGS]
 
 
 class OpenConnections:

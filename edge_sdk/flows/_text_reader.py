@@ -91,6 +91,11 @@ class TextReader:
     def recognised(self) -> bool:
         return self._format is not None
 
+    @property
+    def is_canonical(self) -> bool:
+        """Whether a program wrote canonical flows. As from `submit`, a repeat is another flow."""
+        return self._format is not None and self._format.sensor is SENSORS["fedward"]
+
     def feed(self, text: str, *, later: list[str] | None = None) -> Iterator[Batch]:
         """Convert whole lines. `later`, the rest of the file, helps to infer a table's columns."""
         # Zeek logs that were joined end to end can each have other columns.

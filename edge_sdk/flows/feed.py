@@ -1,6 +1,7 @@
 """Tells a sensor's fault from what devices did, so that the fault raises no incidents."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows._direction import from_server
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import FLOWS, Batch
+from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.problems import OnProblem, Problem, log_problem
 from edge_sdk.flows.reader import Source, read_flows, source_name
 from edge_sdk.flows.summary import FeedSummary, two_way
@@ -133,21 +135,29 @@ class FeedHealth:
 class Feed:
     """Reads files for detection or learning: flows that a sensor's fault distorts are withheld.
 
+    Args:
+        options: As for `read_flows`.
+
     Attributes:
         summary: What the files held. Its `faults` are all that were found.
     """
 
-    def __init__(self, on_problem: OnProblem = log_problem) -> None:
+    def __init__(self, on_problem: OnProblem = log_problem, **options: Any) -> None:
+        self._options = {"names": NameTable(), **options}
         self.summary = FeedSummary()
         self._on_problem = on_problem
 
-    def read(self, source: Source, *, link_bytes: int | None = None) -> Iterator[Batch]:
-        """As `read_flows`. Each fault is reported once, however many files have it."""
+    def read(self, source: Source, *, most_flows: float = np.inf) -> Iterator[Batch]:
+        """As `read_flows`. Each fault is reported once, however many files have it.
+
+        Args:
+            most_flows: Stop after the batch that reaches this many.
+        """
         name, own = source_name(source), FeedSummary()
         health, faulty = FeedHealth(own), False
         try:
             for batch in read_flows(
-                source, FLOWS, on_problem=self._on_problem, link_bytes=link_bytes, summary=own
+                source, FLOWS, on_problem=self._on_problem, summary=own, **self._options
             ):
                 batch = health.check(batch)
                 faulty = faulty or bool(own.faults)
@@ -157,6 +167,8 @@ class Feed:
                         self._on_problem(Problem(name, message))
                 if len(batch["ts"]):
                     yield batch
+                if own.flows >= most_flows:
+                    break
         finally:
             self.summary.include(own)
         if own.withheld and not faulty:

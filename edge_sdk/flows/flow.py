@@ -63,6 +63,8 @@ class _LabelledFlow(Flow, gc=False):
 FlowLike = Flow | Mapping[str, Any] | str | bytes
 
 _DECODER = msgspec.json.Decoder(Flow, strict=False)
+_KEYS_DECODER = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_KNOWN_KEYS = frozenset({*_LabelledFlow.__struct_fields__, "row"})
 SPELLINGS: dict[str, Callable[[str], str]] = {
     "proto": _values.protocol,
     "src_ip": _values.address,
@@ -116,6 +118,13 @@ def parse_flow(flow: FlowLike) -> Flow:
         except ValueError as error:
             raise InputError(f"not a flow: {name} {quoted(value)} {error}") from None
     return checked
+
+
+def unknown_keys(flow: object) -> set[str]:
+    """The keys that `parse_flow` ignores in a valid dict or JSON line, except `label` and `row`."""
+    if isinstance(flow, str | bytes):
+        flow = _KEYS_DECODER.decode(flow)
+    return set(map(str, flow.keys() - _KNOWN_KEYS)) if isinstance(flow, Mapping) else set()
 
 
 def stack_flows(flows: Sequence[Flow], rows: Iterable[int] | None = None) -> Batch:

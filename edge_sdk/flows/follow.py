@@ -13,16 +13,20 @@ from pathlib import Path
 import msgspec
 
 from edge_sdk.errors import InputError, decode_versioned
+from edge_sdk.flows._duplicates import Duplicates
+from edge_sdk.flows._open_connections import OpenConnections, interim_logs
 from edge_sdk.flows._pcap import is_capture
 from edge_sdk.flows._side_logs import latest_end, live_side_logs
 from edge_sdk.flows._text_reader import TextReader, decode
 from edge_sdk.flows.announcements import OnAnnouncement
 from edge_sdk.flows.batches import concatenate
+from edge_sdk.flows.clock import StreamClock
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.limits import FOLLOWED_BYTES, MAX_LINE_BYTES
 from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem
+from edge_sdk.flows.summary import FeedSummary
 
 _VERSION = 1
 _BLOCKS_PER_POLL = 8
@@ -52,6 +56,7 @@ class _Position(msgspec.Struct, frozen=True):
     modified_ns: int = 0
     reading: tuple[Mark, ...] = ()
     finished: tuple[Mark, ...] = ()
+    interim: dict[str, bytes] = {}  # the positions in Zeek's logs of open connections
 
 
 class _LogFile:
@@ -165,8 +170,8 @@ class LogFollower(AbstractContextManager["LogFollower"]):
     together with the results of each batch. A follower that is given a position resumes there,
     and first reads any files that were rotated in the meantime.
 
-    Zeek's dns, ssl, http and dhcp logs beside a conn.log are followed with it. `names`,
-    `on_announcement` and `payloads` are as for `read_flows`.
+    Zeek's dns, ssl, http, dhcp, open_conn and conn_long logs beside a conn.log are followed with
+    it. `names`, `on_announcement`, `payloads` and `summary` are as for `read_flows`.
 
     Raises:
         InputError: The path is not a regular file, or the position is damaged or too new.
@@ -182,6 +187,7 @@ class LogFollower(AbstractContextManager["LogFollower"]):
         names: NameTable | None = None,
         on_announcement: OnAnnouncement | None = None,
         payloads: bool = True,
+        summary: FeedSummary | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._path = Path(path).absolute()
@@ -190,7 +196,10 @@ class LogFollower(AbstractContextManager["LogFollower"]):
         with suppress(OSError), self._path.open("rb") as file:
             if is_capture(file.read(4)):
                 raise InputError(f"{path}: a capture cannot be followed: use `fedward detect`")
-        self._tally = Tally(str(path), on_problem)
+        self._tally = Tally(str(path), on_problem, summary=summary)
+        summary = self._tally.summary
+        self._connections = OpenConnections(summary, live=True)
+        self._duplicates, self._times = Duplicates(summary), StreamClock(summary, live=True)
         self._link_bytes = link_bytes
         self._payloads = PayloadReader(names, on_announcement) if payloads else None
         self._clock = clock
@@ -208,6 +217,16 @@ class LogFollower(AbstractContextManager["LogFollower"]):
                     log = self._open(path)
                     self._finish(log, log.mark_of_start())
             self._modified_ns -= 10**9
+        self._interim = {
+            log.name: LogFollower(
+                log,
+                stored.interim.get(log.name),
+                on_problem=on_problem,
+                payloads=False,
+                clock=clock,
+            )
+            for log in interim_logs(self._path)
+        }
         # These keep no position. Reading them again restores the names of flows still to come.
         since = (
             msgspec.msgpack.encode(_Position(_VERSION, stored.modified_ns)) if position else None
@@ -229,7 +248,8 @@ class LogFollower(AbstractContextManager["LogFollower"]):
     def position(self) -> bytes:
         """The place just after the flows that `poll` has returned, in about a kilobyte."""
         reading = (*self._missing, *(log.mark() for log in self._logs))
-        position = _Position(_VERSION, self._modified_ns, reading, tuple(self._finished))
+        interim = {name: log.position for name, log in self._interim.items()}
+        position = _Position(_VERSION, self._modified_ns, reading, tuple(self._finished), interim)
         return msgspec.msgpack.encode(position)
 
     @property
@@ -238,6 +258,20 @@ class LogFollower(AbstractContextManager["LogFollower"]):
 
     def poll(self) -> Batch | None:
         """The next canonical flows, a few thousand at most, or None if there are none yet."""
+        for _ in range(_BLOCKS_PER_POLL):
+            # Interim records first, so that each is known when its final record is read.
+            records = (follower._next_records() for follower in (*self._interim.values(), self))
+            if not (batch := next(filter(None, records), None)):
+                break
+            (batch,) = self._connections.count_once(batch)
+            if not any(log.text.is_canonical for log in self._logs):
+                batch = self._duplicates.remove(batch)
+            batch = self._times.correct(batch)
+            if len(batch["row"]):
+                return self._named(batch)
+        return self._named(None)
+
+    def _next_records(self) -> Batch | None:
         self._check_rotation()
         batches: list[Batch] = []
         for log in list(self._logs):
@@ -255,10 +289,10 @@ class LogFollower(AbstractContextManager["LogFollower"]):
                 self._logs.remove(log)
                 self._finish(log, log.mark())
         self._tally.report()
-        return self._named(concatenate(batches, fill_missing=True) if batches else None)
+        return concatenate(batches, fill_missing=True) if batches else None
 
     def close(self) -> None:
-        for follower in self._beside:
+        for follower in (*self._beside, *self._interim.values()):
             follower.close()
         for log in self._logs:
             log.close()

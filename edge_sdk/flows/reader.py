@@ -132,7 +132,7 @@ def _each_flow_once(
 ) -> Iterator[Batch]:
     connections, duplicates = OpenConnections(summary, live=live), Duplicates(summary)
     for batch in batches:
-        if _is_flows(batch):
+        if _is_flows(batch) and not (isinstance(batches, _File) and batches.text.is_canonical):
             yield from map(duplicates.remove, connections.count_once(batch))
         else:
             yield batch

@@ -37,6 +37,15 @@ class FeedSummary(msgspec.Struct):
         if "dst_name" in batch:
             self.named += int(np.count_nonzero(batch["dst_name"]))
 
+    def snapshot(self) -> "FeedSummary":
+        """A copy, which another thread may take while this one is being counted into."""
+        return msgspec.structs.replace(
+            self,
+            passed_over=self.passed_over.copy(),
+            repaired=self.repaired.copy(),
+            faults=self.faults.copy(),
+        )
+
     def include(self, other: "FeedSummary") -> None:
         """Add the counts of another input."""
         for name in "flows", "answered", "named", "duplicates", "withheld":
@@ -62,6 +71,12 @@ class FeedSummary(msgspec.Struct):
         if self.repaired:
             notes["repaired"] = f"repaired {_by_cause(self.repaired, 'flow')}"
         return notes
+
+    def lines(self) -> list[str]:
+        """The summary, and then whatever else happened, except the faults."""
+        notes = [note for kind, note in self.notes().items() if kind != "duplicates"]
+        withheld = [f"did not score {counted(self.withheld, 'flow')}"] if self.withheld else []
+        return [str(self), *notes, *withheld]
 
     def __str__(self) -> str:
         flows = max(self.flows, 1)

@@ -13,7 +13,9 @@ from typing import Annotated, Any
 from msgspec import DecodeError, Meta, Struct, ValidationError, convert, json
 
 from edge_sdk.errors import FedwardError, InputError
+from edge_sdk.flows import FeedSummary
 from edge_sdk.flows.submitted import Record, parse_record
+from edge_sdk.gateway.inputs import UnknownKeys
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Forwarder, Worker
@@ -65,6 +67,7 @@ class GatewayStatus(Struct, frozen=True, kw_only=True, tag="status"):
         detectors: The release number of the fleet's detector (`fleet`, or `personalised` if the
             site's copy replaces it) and of its `own`, where it has them.
         inputs: Flows per input.
+        feeds: What each input has held.
         suppressed: Flagged flows that a rule allowed, by its reason.
         lost: Flows, packets or events, by the kind of notice that reported them.
         sinks: Events that each sink has yet to receive.
@@ -77,6 +80,7 @@ class GatewayStatus(Struct, frozen=True, kw_only=True, tag="status"):
     uptime_s: int
     detectors: dict[str, int]
     inputs: dict[str, int]
+    feeds: dict[str, FeedSummary]
     flows: int
     flagged: int
     incidents: int
@@ -108,6 +112,7 @@ class ControlSocket:
         health: Health,
     ) -> None:
         self._path, self._submit, self._serve, self._health = path, submit, serve, health
+        self._unknown_keys = UnknownKeys(health)
         self._subscribers = subscribers
         self._clients: dict[socket.socket, threading.Thread] = {}
         self._acceptor = Worker("socket", self._accept, health)
@@ -181,7 +186,8 @@ class ControlSocket:
     def _read_line(self, line: bytes, events: Forwarder[object]) -> dict[str, Any] | None:
         """Submit a flow, or return a request. Any other line is counted as lost."""
         try:
-            self._submit(parse_record(line))
+            self._submit(record := parse_record(line))
+            self._unknown_keys.check(line, record)
         except InputError as error:
             with suppress(DecodeError, UnicodeDecodeError, RecursionError):
                 if "command" in (request := json.decode(line, type=dict[str, Any])):

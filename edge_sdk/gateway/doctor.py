@@ -1,24 +1,31 @@
-"""The checks of `fedward doctor`. Each returns what it found, or raises an error."""
+"""The checks of `fedward doctor`. Each returns what it found, if anything, or raises an error."""
 
 import os
 import platform
 import shutil
 import threading
+import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
+from select import select
 from typing import NamedTuple
 
 from edge_sdk.errors import FedwardError, FleetError, InputError, describe_error
-from edge_sdk.flows import FLOWS, LiveCapture, LogFollower, read_flows
+from edge_sdk.flows import Feed, FeedSummary, LiveCapture, LogFollower, Problem
+from edge_sdk.flows.feed import FeedHealth
 from edge_sdk.gateway.control_socket import ask
-from edge_sdk.gateway.settings import MB, GatewaySettings, load_settings
+from edge_sdk.gateway.settings import MB, GatewaySettings, Input, load_settings
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.connection import Connection, Failure, down_topic
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity, read_text
 
 _BROKER_S = 6
+_CAPTURE_S = 3
+_SAMPLE_FLOWS = 20_000
+_READABLE = "name files that this user can read; an interface needs CAP_NET_RAW"
 _ENROL = "enrol this gateway with `fedward gateway join`: see docs/fleet.md"
 _BROKER_ADVICE: dict[Failure, str] = {
     "certificate": "copy the fleet's broker-ca.crt to the key folder, or set `ca_file`; check the"
@@ -55,13 +62,13 @@ def run_checks(path: Path | None) -> list[CheckResult]:
         ]
     results.append(CheckResult("settings", f"profile {settings.profile}"))
     keys = _try("keys", partial(_keys, settings), _ENROL)
-    results.append(keys)
+    results += [keys, *map(_input, settings.input)]
     for subject, check, advice in _CHECKS:
         if keys.advice and check in (_detector, _broker):
             results.append(CheckResult(subject, "not checked without keys", "fix the keys first"))
         else:
             results.append(_try(subject, partial(check, settings), advice))
-    return results
+    return [result for result in results if result.found]
 
 
 def _try(subject: str, check: Callable[[], str], advice: str) -> CheckResult:
@@ -107,19 +114,48 @@ def _keys(settings: GatewaySettings) -> str:
     return f"certified as {identity.name} in {identity.fleet}"
 
 
-def _input(settings: GatewaySettings) -> str:
-    for each in settings.input:
-        if not each.log:
-            LiveCapture(each.interface).close()
-        elif each.log.stat().st_size:
-            LogFollower(each.log).close()
-            next(iter(read_flows(each.log, FLOWS, link_bytes=each.link_bytes)), None)
+def _input(source: Input) -> CheckResult:
+    """What a sample of the input holds."""
+    problems: list[Problem] = []
+    try:
+        if source.log:
+            summary = _sample_log(source.log, source.link_bytes, problems)
+        else:
+            summary = _sample_interface(source.interface, problems)
+    except (FedwardError, OSError) as error:
+        advice = f"{_READABLE}; a log must hold flows: see docs/input.md"
+        return CheckResult("input", describe_error(error), advice)
+    lost = [problem.message for problem in problems if problem.lost]
+    found = "; ".join([f"{source}: {summary}", *summary.lines()[1:], *lost[:1]])
+    return CheckResult("input", found, "; ".join(summary.faults.values()))
+
+
+def _sample_log(log: Path, link_bytes: int | None, problems: list[Problem]) -> FeedSummary:
+    feed = Feed(problems.append, link_bytes=link_bytes)
+    if log.stat().st_size:
+        LogFollower(log).close()
+        list(feed.read(log, most_flows=_SAMPLE_FLOWS))
+    return feed.summary
+
+
+def _sample_interface(interface: str, problems: list[Problem]) -> FeedSummary:
+    health, deadline = FeedHealth(FeedSummary()), time.monotonic() + _CAPTURE_S
+    with closing(LiveCapture(interface, on_problem=problems.append)) as capture:
+        while (left := deadline - time.monotonic()) > 0:
+            select([capture], [], [], left)
+            if batch := capture.poll():
+                health.check(batch)
+        if batch := capture.flush():
+            health.check(batch)
+    return health.summary
+
+
+def _other_files(settings: GatewaySettings) -> str:
     if settings.leases:
         read_text(settings.leases)
     if settings.learning.labelled:
         next(settings.learning.labelled.iterdir(), None)
-    sources = ", ".join(map(str, settings.input))
-    return f"can read {sources}" if sources else "only what the firmware submits"
+    return "" if settings.input else "only what the firmware submits"
 
 
 def _output(settings: GatewaySettings) -> str:
@@ -183,7 +219,7 @@ def _require_writable(folder: Path) -> None:
 
 _CHECKS: list[tuple[str, Callable[[GatewaySettings], str], str]] = [
     ("detector", _detector, "set `model` to a bundle from your fleet or from `fedward learn`"),
-    ("input", _input, "name files that this user can read; an interface needs CAP_NET_RAW"),
+    ("input", _other_files, _READABLE),
     ("output", _output, "correct the path, or make its folder and give it to this user"),
     ("broker", _broker, "check `broker`, its TLS files and the firewall; detection works without"),
     ("disk", _disk, "point `state` at a writable folder with room, or lower `limits.store_mb`"),

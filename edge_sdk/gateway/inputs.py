@@ -1,4 +1,4 @@
-"""A gateway's sources of flows, and the alarms for a source that is silent or lagging."""
+"""A gateway's sources of flows, and the alarms for a source that is silent, lagging or faulty."""
 
 import os
 import time
@@ -6,21 +6,28 @@ from collections import deque
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows import Batch, Flow, LiveCapture, LogFollower, Problem, stack_flows
+from edge_sdk.flows.clock import StreamClock
+from edge_sdk.flows.feed import FAULTS, FeedHealth
+from edge_sdk.flows.flow import unknown_keys
 from edge_sdk.flows.payloads import NameOptions, PayloadReader
 from edge_sdk.flows.problems import Tally
 from edge_sdk.flows.submitted import Record
+from edge_sdk.flows.summary import FeedSummary
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.settings import Input
 from edge_sdk.service.health import Health
+from edge_sdk.text import listed
 
 _BUSY_PACKETS = 1024
 _BACKLOG_BYTES = 64 << 20
+_MAX_UNKNOWN_KEYS = 32
 
 
 class FlowSource:
     """Call it from one thread.
 
     Attributes:
+        summary: What it has held.
         busy: More flows may be ready now, even if `poll` returned none.
         can_wait: Its flows are not lost if it is polled late.
     """
@@ -30,6 +37,10 @@ class FlowSource:
     def __init__(self, name: str, health: Health) -> None:
         self.name, self.flows, self.busy = name, 0, False
         self._health = health
+        self.summary = FeedSummary()
+        self._feed = FeedHealth(self.summary)
+        # Most logs hold other events too, so those are named only if no flow comes.
+        self._noted = {"passed over"}
         self._last_flow_at, self._last_error = time.monotonic(), ""
 
     def poll(self, *, final: bool = False) -> Batch | None:
@@ -38,11 +49,34 @@ class FlowSource:
             self.flows += len(batch["ts"])
             self._last_flow_at = time.monotonic()
             self._health.clear_alarm("silent input", of=self.name)
+            batch = self._sound_flows(batch)
         return batch
 
+    def _sound_flows(self, batch: Batch) -> Batch | None:
+        """Withhold the flows that a fault of the sensor distorts, and report the fault once."""
+        summary, faults = self.summary, set(self.summary.faults)
+        sound = self._feed.check(batch)
+        for fault in faults ^ summary.faults.keys():
+            subject = f"{self.name}: {fault}"
+            if fault in faults:
+                self._health.clear_alarm("faulty input", of=subject)
+            else:
+                self._health.raise_alarm(
+                    "faulty input", f"{self.name}: {FAULTS[fault]}", of=subject
+                )
+        if (withheld := len(batch["ts"]) - len(sound["ts"])) and not summary.faults:
+            self._health.count_loss("input", f"{self.name}: left out flows of no packets", withheld)
+        return sound if len(sound["ts"]) else None
+
     def check(self, silence_s: float) -> None:
+        notes = self.summary.notes()
+        for kind in notes.keys() - self._noted:
+            self._noted.add(kind)
+            self._health.notify("input", f"{self.name}: {notes[kind]}; `status` counts any more")
         if time.monotonic() - self._last_flow_at > silence_s:
             message = f"no flow has come from {self.name} for {silence_s / 60:.3g} minutes"
+            if "passed over" in notes:
+                message += f"; {notes['passed over']}"
             self._health.raise_alarm("silent input", message, of=self.name)
 
     def save_position(self, database: GatewayDatabase) -> None:
@@ -59,6 +93,22 @@ class FlowSource:
         self._health.count_loss("input", str(problem), problem.lost)
 
 
+class UnknownKeys:
+    """Names, once each, the keys of submitted flows that are not used. Any thread may call it."""
+
+    def __init__(self, health: Health) -> None:
+        self._health = health
+        self._named: set[str] = set()
+
+    def check(self, given: object, parsed: Record) -> None:
+        if not isinstance(parsed, Flow) or len(self._named) >= _MAX_UNKNOWN_KEYS:
+            return
+        if new := sorted(unknown_keys(given) - self._named)[:_MAX_UNKNOWN_KEYS]:
+            self._named.update(new)
+            message = f"submitted flows have keys that are not used: {listed(new)}"
+            self._health.notify("input", message, "low")
+
+
 class SubmittedSource(FlowSource):
     """Records from `Gateway.submit` and the socket. Any thread may `offer`."""
 
@@ -70,6 +120,7 @@ class SubmittedSource(FlowSource):
         self._reader = PayloadReader(naming["names"], naming["on_announcement"])
         self._tally = Tally(self.name, self._report)
         self._queue_flows, self._batch_flows = queue_flows, batch_flows
+        self._times = StreamClock(self.summary, live=True)
 
     def offer(self, record: Record) -> bool:
         if len(self._queue) >= self._queue_flows:
@@ -88,7 +139,9 @@ class SubmittedSource(FlowSource):
                 self._reader.take(record)
         self._reader.report(self._tally)
         self.busy = bool(self._queue)
-        return self._reader.names.name_flows(stack_flows(flows)) if flows else None
+        if not flows:
+            return None
+        return self._reader.names.name_flows(self._times.correct(stack_flows(flows)))
 
 
 class LogSource(FlowSource):
@@ -106,6 +159,7 @@ class LogSource(FlowSource):
                 position,
                 on_problem=self._report,
                 link_bytes=settings.link_bytes,
+                summary=self.summary,
                 **naming,
             )
 

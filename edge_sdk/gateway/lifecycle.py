@@ -17,7 +17,7 @@ from edge_sdk.gateway.control_socket import ControlSocket, GatewayStatus
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.event_delivery import EventFanOut
-from edge_sdk.gateway.inputs import open_source
+from edge_sdk.gateway.inputs import UnknownKeys, open_source
 from edge_sdk.gateway.local_network import LocalNetwork
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.name_store import NameStore
@@ -97,7 +97,9 @@ class Gateway:
             InputError: A field is missing, of the wrong type or out of range.
         """
         self._require_running()
-        return self._offer(parse_record(flow))
+        record = parse_record(flow)
+        self._unknown_keys.check(flow, record)
+        return self._offer(record)
 
     def status(self) -> GatewayStatus:
         self._require_running()
@@ -112,6 +114,7 @@ class Gateway:
         settings, fleet = self.settings, self.settings.fleet
         self._early_notices: list[Notice] | None = []
         health = self._health = Health(self._publish_notice)
+        self._unknown_keys = UnknownKeys(health)
         self._started_at, self._effective_settings = time.monotonic(), settings
         database = self._database = GatewayDatabase(settings.state, settings.limits, health)
         stack.callback(database.close)
@@ -271,6 +274,7 @@ class Gateway:
             uptime_s=round(time.monotonic() - self._started_at),
             detectors=self._models.numbers,
             inputs={source.name: source.flows for source in detection.sources},
+            feeds={source.name: source.summary.snapshot() for source in detection.sources},
             flows=counts.flows,
             flagged=counts.flagged,
             incidents=counts.incidents,

@@ -16,7 +16,7 @@ from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.ensemble import Ensemble, EnsembleScores
 from edge_sdk.features.grid import Cells
-from edge_sdk.flows import FLOWS, read_flows
+from edge_sdk.flows import Feed
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import Batch
@@ -368,9 +368,8 @@ def _severity(entry: _OpenIncident) -> Severity:
 def incidents_in(files: Iterable[Source], detector: Detector, triage: Triage) -> Iterator[Incident]:
     """Each incident once, as it closes. The files are one stream, in the order given."""
     ensemble = Ensemble({"model": detector})
-    for file in files:
-        for batch in read_flows(file, FLOWS):
-            yield from _closed(triage.take(batch, ensemble.score(batch)))
+    for batch in Feed().read_all(files):
+        yield from _closed(triage.take(batch, ensemble.score(batch)))
     yield from _closed(triage.close_all())
 
 
