@@ -1,215 +1,217 @@
-"""Assembles packets into flows in bounded memory, with Zeek's time-outs and directions."""
+"""Assembles packets into flows in bounded memory, with Zeek's time-outs and directions.
 
-import math
-import socket
-from collections.abc import Iterable
-from itertools import islice
+A packet and an open flow are both rows of the same columns. Each block's packets are sorted
+together with the open flows, cut into connections, cut again into records of a minute, and summed.
+The result does not depend on where blocks begin and end.
+"""
 
-from edge_sdk.flows._direction import SERVER_PORTS, sent_by_server
-from edge_sdk.flows._packets import DAMAGED, ETHERNET, PacketParser
-from edge_sdk.flows._values import PROTOCOLS
-from edge_sdk.flows.flow import Flow, stack_flows
-from edge_sdk.flows.layout import Batch
+import numpy as np
+
+from edge_sdk.flows import _tcp_states as tcp
+from edge_sdk.flows._direction import SERVER_PORTS
+from edge_sdk.flows._frames import (
+    SECOND,
+    Array,
+    Columns,
+    grouped,
+    hashed,
+    join,
+    lookup_table,
+    previous,
+    take,
+)
+from edge_sdk.flows._packets import IPV4_HIGH, TCP, UDP
 from edge_sdk.flows.limits import MAX_OPEN_FLOWS
-from edge_sdk.flows.problems import Tally
-from edge_sdk.text import counted
 
-Frame = tuple[float, int, bytes, int]
-"""Its time, its link type, its first bytes and its length on the wire."""
+_RECORD = 60 * SECOND
+_EARLY_END, _PAUSE = 59 * SECOND, SECOND // 2
+"""A record ends at a pause in its last second, so that a request stays with its reply."""
 
-_REPORT_EVERY_S = 60
-_TCP_IDLE_S, _IDLE_S, _DNS_IDLE_S = 300, 60, 10
-_TCP_ENDED_S = 5
-"""For a connection that is closed, reset or never answered."""
+_IDLE, _DNS_IDLE = 60 * SECOND, 10 * SECOND
+_NEVER = 2**62
 
-_TCP, _UDP = 6, 17
-_FIN, _SYN, _RST, _ACK = 0x01, 0x02, 0x04, 0x10
-_FIN_SYN_RST = _FIN | _SYN | _RST
-_BROADCAST = b"\xff" * 4
-_PROTOCOL_BYTES = [bytes([number]) for number in range(256)]
-
-# What a TCP connection is waiting for; every other flow is always _OPEN.
-_OPEN, _ANSWER, _PROOF_OF_ROLE, _SRC_FIN, _DST_FIN, _NOTHING = range(6)
-
-
-class _OpenFlow:
-    """A flow in progress. Its counts cover the time since it was last reported."""
-
-    __slots__ = (
-        "awaits", "dst", "dst_bytes", "dst_packets", "end", "idle_s", "last", "macs", "proto",
-        "report_at", "src", "src_bytes", "src_packets", "start",
-    )  # fmt: skip
-
-    def __init__(self, now: float, proto: int, src: bytes, dst: bytes, flags: int, macs: bytes):
-        self.proto, self.src, self.dst, self.macs = proto, src, dst, macs
-        self.src_packets = self.dst_packets = self.src_bytes = self.dst_bytes = 0
-        self.start = self.end = self.last = now
-        self.report_at = now + _REPORT_EVERY_S
-        self.awaits = _OPEN
-        self.idle_s = _TCP_IDLE_S if proto == _TCP else _IDLE_S
-        src_port, dst_port = _port(src), _port(dst)
-        if proto == _UDP:
-            if 53 in (src_port, dst_port):
-                self.idle_s = _DNS_IDLE_S
-            if sent_by_server("udp", src_port, dst_port) and dst[:-2] != _BROADCAST:
-                self.reverse()
-        elif proto == _TCP:
-            if flags & (_SYN | _ACK) == _SYN:
-                self.awaits, self.idle_s, self.report_at = _ANSWER, _TCP_ENDED_S, now + _TCP_ENDED_S
-            elif flags & _SYN:
-                self.awaits, self.idle_s = _PROOF_OF_ROLE, _TCP_ENDED_S
-            elif sent_by_server("tcp", src_port, dst_port) or (
-                src_port in SERVER_PORTS["tcp"] and src_port < dst_port
-            ):
-                self.reverse()
-
-    def is_established(self) -> bool:
-        reported = self.report_at == math.inf
-        return self.awaits == _OPEN and (reported or bool(self.src_packets and self.dst_packets))
-
-    def reverse(self) -> None:
-        self.src, self.dst = self.dst, self.src
-        self.src_packets, self.dst_packets = self.dst_packets, self.src_packets
-        self.src_bytes, self.dst_bytes = self.dst_bytes, self.src_bytes
-        self.macs = self.macs[6:] + self.macs[:6]
-
-    def follow_tcp(self, flags: int, *, from_src: bool) -> None:
-        if flags & _RST:
-            self.awaits, self.idle_s = _NOTHING, _TCP_ENDED_S
-        elif self.awaits in (_ANSWER, _PROOF_OF_ROLE):
-            if not from_src or not flags & _SYN:
-                # A lone SYN-ACK may be a scan; one that an ACK follows came from a server.
-                if self.awaits == _PROOF_OF_ROLE and flags & (_SYN | _ACK) == _ACK:
-                    self.reverse()
-                self.awaits, self.idle_s = _OPEN, _TCP_IDLE_S
-                self.report_at = self.start + _REPORT_EVERY_S
-        elif flags & _FIN:
-            if self.awaits == _OPEN:
-                self.awaits = _DST_FIN if from_src else _SRC_FIN
-            elif self.awaits == (_SRC_FIN if from_src else _DST_FIN):
-                self.awaits, self.idle_s = _NOTHING, _TCP_ENDED_S
-
-    def report(self) -> Flow:
-        family = socket.AF_INET if len(self.src) == 6 else socket.AF_INET6
-        flow = Flow(
-            ts=round(self.start, 6),
-            duration=round(max(self.end - self.start, 0.0), 6),
-            proto=PROTOCOLS.get(self.proto) or str(self.proto),
-            src_ip=socket.inet_ntop(family, self.src[:-2]),
-            src_port=_port(self.src),
-            dst_ip=socket.inet_ntop(family, self.dst[:-2]),
-            dst_port=_port(self.dst),
-            src_packets=self.src_packets,
-            dst_packets=self.dst_packets,
-            src_bytes=self.src_bytes,
-            dst_bytes=self.dst_bytes,
-            src_mac=self.macs[6:].hex(":") if any(self.macs[6:]) else "",
-        )
-        self.src_packets = self.dst_packets = self.src_bytes = self.dst_bytes = 0
-        self.report_at = math.inf
-        return flow
+_END_COLUMNS = "high", "low", "port", "mac"
+_COUNTS = "src_packets", "dst_packets", "src_bytes", "dst_bytes"
+_TCP_SERVERS, _UDP_SERVERS = (
+    lookup_table(dict.fromkeys(SERVER_PORTS[proto], 1), dtype=bool) for proto in ("tcp", "udp")
+)
 
 
 class FlowTable:
-    """Takes frames and the time. A flow is reported when it ends, and every minute until then."""
+    """A flow is reported when it ends, and every minute until then.
 
-    def __init__(self, tally: Tally) -> None:
-        self.packets = 0
-        self._tally = tally
-        self._parser = PacketParser()
-        self._open: dict[bytes, _OpenFlow] = {}
-        self._ready: list[Flow] = []
-        self._swept = -math.inf
-        self._rows = 0
-        self._evicted = 0
+    Flows have the packets' columns for their two ends, and `proto`, `query`, the four counts,
+    `ts`, `until` and TCP's `state`.
 
-    def add(self, frames: Iterable[Frame]) -> None:
-        parse, flows = self._parser.parse, self._open
-        for now, link_type, frame, wire_bytes in frames:
-            self.packets += 1
-            if not -_IDLE_S < now - self._swept < 1:
-                self.advance(now)
-            try:
-                packet = parse(frame, link_type, wire_bytes)
-            except DAMAGED:
-                self._tally.damaged(self.packets, "its headers are cut short or malformed")
-                continue
-            if packet is None:
-                continue
-            proto, src, dst, size, flags = packet
-            key = (src + dst if src < dst else dst + src) + _PROTOCOL_BYTES[proto]
-            flow = flows.get(key)
-            if flow is None or (flow.awaits == _NOTHING and flags & (_SYN | _ACK) == _SYN):
-                macs = frame[:12] if link_type == ETHERNET else b""
-                flow = self._begin(key, _OpenFlow(now, proto, src, dst, flags, macs))
-            elif flow.report_at == math.inf:
-                flow.start, flow.report_at = now, now + _REPORT_EVERY_S
-            if from_src := src == flow.src:
-                flow.src_packets += 1
-                flow.src_bytes += size
-            else:
-                flow.dst_packets += 1
-                flow.dst_bytes += size
-            flow.last = now
-            # As in Zeek, the acknowledgement of the last FIN does not add to the duration.
-            if flow.awaits != _NOTHING:
-                flow.end = now
-                if flow.awaits or flags & _FIN_SYN_RST:
-                    flow.follow_tcp(flags, from_src=from_src)
+    Attributes:
+        evicted: Flows that were ended early for lack of room. The caller may reset it.
+    """
 
-    def advance(self, now: float) -> None:
-        """Advance the clock. Time-outs are checked once per second."""
-        if now <= self._swept - _IDLE_S:  # The clock was set back, or two captures were joined.
-            self.end_all()
-        elif now < self._swept + 1:
-            return
-        self._swept = now
-        due = [
-            (key, flow)
-            for key, flow in self._open.items()
-            if flow.report_at <= now or flow.last + flow.idle_s <= now
-        ]
-        for key, flow in due:
-            if flow.last + flow.idle_s <= now:
-                self._end(key)
-            else:
-                self._ready.append(flow.report())
+    def __init__(self) -> None:
+        self.evicted = 0
+        self._open: Columns = {}
+        self._next_due = _NEVER
+        self._time = self._clock = self._offset = self._numbered = 0
 
-    def end_all(self) -> None:
-        for key in list(self._open):
-            self._end(key)
+    def add(self, packets: Columns) -> Columns:
+        """Take at least one packet, and return the flows that are due, in that order."""
+        rows = _as_rows(packets, self._tick(packets["ts"]), self._numbered)
+        self._numbered += len(packets["ts"])
+        return self._settle(join([self._open, rows]) if self._open else rows, self._clock)
 
-    def take(self, most: int) -> Batch | None:
-        """Up to `most` of the flows that are ready."""
-        flows, self._ready = self._ready[:most], self._ready[most:]
-        self._rows += len(flows)
-        return stack_flows(flows, range(self._rows - len(flows), self._rows)) if flows else None
+    def advance(self, now: int) -> Columns:
+        """The flows that are due at this time, if no packet comes before it."""
+        self._tick(np.array([now]))
+        return self._settle(self._open, self._clock) if self._next_due <= self._clock else {}
 
-    def report_evictions(self) -> None:
-        if count := self._evicted:
-            self._evicted = 0
-            self._tally.warn(
-                f"more than {MAX_OPEN_FLOWS:,} flows were open at once, "
-                f"so {counted(count, 'flow')} ended early; no packet was lost"
-            )
+    def end_all(self) -> Columns:
+        return self._settle(self._open, _NEVER) if self._open else {}
 
-    def _begin(self, key: bytes, flow: _OpenFlow) -> _OpenFlow:
-        if key in self._open:
-            self._end(key)
-        elif len(self._open) >= MAX_OPEN_FLOWS:
+    def _tick(self, times: Array) -> Array:
+        """Each time on a clock that never goes back."""
+        steps = np.diff(times, prepend=self._time)
+        # When the time is set back, or two captures were joined, every open flow times out.
+        offsets = self._offset + np.where(steps <= -_IDLE, tcp.IDLE + _IDLE - steps, 0).cumsum()
+        clock: Array = np.maximum.accumulate(np.maximum(times + offsets, self._clock))
+        self._time, self._offset, self._clock = int(times[-1]), int(offsets[-1]), int(clock[-1])
+        return clock
+
+    def _settle(self, rows: Columns, now: int) -> Columns:
+        flows = _records(rows)
+        state, next_began = flows["state"], flows.pop("next_began")
+        timeout = flows["last"] + _idle(flows)
+        period = np.where(state & tcp.PHASE == tcp.SYN_SENT, tcp.ENDED_IDLE, _RECORD)
+        due = np.minimum(np.minimum(flows["began"] + period, timeout), next_began)
+        counted = flows["src_packets"] + flows["dst_packets"] > 0
+        stays = (next_began == _NEVER) & (timeout > now)
+        if (excess := np.count_nonzero(stays) - MAX_OPEN_FLOWS) > 0:
             # Unanswered flows go first, so that a flood does not cut real connections in two.
-            oldest = sorted(self._open, key=lambda key: self._open[key].is_established())
-            for old in islice(oldest, MAX_OPEN_FLOWS // 8):
-                self._end(old)
-                self._evicted += 1
-        self._open[key] = flow
-        return flow
+            answered = (flows["src_packets"] > 0) & (flows["dst_packets"] > 0)
+            established = (answered | ~counted) & (state & tcp.PHASE == tcp.OPEN)
+            stays[np.lexsort((flows["number"], established, ~stays))[:excess]] = False
+            self.evicted += int(excess)
+        reported = counted & ((due <= now) | ~stays)
 
-    def _end(self, key: bytes) -> None:
-        flow = self._open.pop(key)
-        if flow.src_packets or flow.dst_packets:
-            self._ready.append(flow.report())
+        self._next_due = int(np.where(counted & ~reported, due, timeout)[stays].min(initial=_NEVER))
+        self._open = take(flows, np.flatnonzero(stays)) if stays.any() else {}
+        if self._open:
+            emptied = reported[stays]
+            for name in _COUNTS:
+                self._open[name][emptied] = 0
+            self._open["began"][emptied] -= _RECORD  # The next packet begins a new record.
+        ready = np.flatnonzero(reported)
+        return take(flows, ready[np.lexsort((flows["number"][ready], due[ready]))])
 
 
-def _port(end: bytes) -> int:
-    return end[-2] << 8 | end[-1]
+def _as_rows(packets: Columns, clock: Array, first_number: int) -> Columns:
+    src, dst = (
+        hashed(packets[f"{end}_high"], packets[f"{end}_low"], packets[f"{end}_port"])
+        for end in ("src", "dst")
+    )
+    count, zeros = len(clock), np.zeros_like(clock)
+    names = [f"{end}_{name}" for end in ("src", "dst") for name in _END_COLUMNS]
+    return {name: packets[name] for name in (*names, "proto", "flags", "query", "ts")} | {
+        "key": hashed(src + dst, packets["proto"], packets["query_hash"]),
+        "side": src > dst,
+        "state": np.zeros(count, np.uint8),
+        "number": np.arange(first_number, first_number + count, dtype=np.int64),
+        "until": packets["ts"],
+        "began": clock,
+        "last": clock,
+        "src_packets": zeros + 1,
+        "dst_packets": zeros,
+        "src_bytes": packets["size"],
+        "dst_bytes": zeros,
+    }
+
+
+def _idle(rows: Columns) -> Array:
+    """How long each flow may be idle."""
+    proto, phase = rows["proto"], rows["state"] & tcp.PHASE
+    is_dns = (proto == UDP) & ((rows["src_port"] == 53) | (rows["dst_port"] == 53))
+    is_open = (phase == tcp.OPEN) | (phase == tcp.HALF_CLOSED)
+    idle = np.where(is_open, tcp.IDLE, tcp.ENDED_IDLE)
+    return np.where(proto == TCP, idle, np.where(is_dns, _DNS_IDLE, _IDLE))
+
+
+def _records(rows: Columns) -> Columns:
+    """Sum rows into records. `next_began` is when the next one between the same ends began."""
+    order, new_key = grouped(rows["key"])
+    began, last, side, flags = (rows[name][order] for name in ("began", "last", "side", "flags"))
+    gap = np.where(new_key, _NEVER, began - previous(last))
+    state = np.where(gap >= _idle(rows)[order], tcp.NEW | tcp.OPEN, tcp.OPEN).astype(np.uint8)
+    at = np.flatnonzero((rows["proto"] == TCP)[order])
+    state[at] = tcp.follow(flags[at], side[at], gap[at], rows["state"][order[at]])
+    is_new, phase = state >= tcp.NEW, state & tcp.PHASE
+    phase_before = previous(phase) * ~is_new
+
+    connection, openers = is_new.cumsum() - 1, order[is_new]
+    reverse = _sent_by_server(rows, openers)
+    # A lone SYN-ACK may be a scan; one that an ACK follows came from a server.
+    is_ack = flags & (tcp.SYN | tcp.RST | tcp.ACK) == tcp.ACK
+    reverse[connection[(phase_before == tcp.SYN_ACK_SENT) & is_ack]] = True
+    src_side = rows["side"][openers] ^ reverse
+
+    starts = _record_starts(began, gap, is_new, phase)
+    ends, owner = np.append(starts[1:], len(order)) - 1, connection[starts]
+    flows = _ends(rows, openers[owner], reverse[owner])
+    from_src = side == src_side[connection]
+    for unit in "packets", "bytes":
+        sent, received = rows[f"src_{unit}"][order], rows[f"dst_{unit}"][order]
+        flows[f"src_{unit}"] = np.add.reduceat(np.where(from_src, sent, received), starts)
+        flows[f"dst_{unit}"] = np.add.reduceat(sent + received, starts) - flows[f"src_{unit}"]
+    # As in Zeek, the acknowledgement of the last FIN does not add to the duration.
+    until = np.maximum.reduceat(rows["until"][order] * (phase_before < tcp.CLOSED), starts)
+    ts = rows["ts"][order[starts]]
+    return flows | {
+        "side": src_side[owner],
+        "state": state[ends] & (tcp.NEW - 1),
+        "number": rows["number"][order[starts]],
+        "ts": ts,
+        "until": np.maximum(until, ts),
+        "began": began[starts],
+        "last": last[ends],
+        "next_began": np.append(np.where(new_key[starts], _NEVER, began[starts])[1:], _NEVER),
+    }
+
+
+def _sent_by_server(rows: Columns, at: Array) -> Array:
+    """Whether the ports alone show that a connection's first packet was a reply."""
+    proto, src_port, dst_port = (rows[name][at] for name in ("proto", "src_port", "dst_port"))
+    is_broadcast = (rows["dst_low"][at] == 0xFFFFFFFF) & (rows["dst_high"][at] == IPV4_HIGH)
+    by_udp = (proto == UDP) & _UDP_SERVERS[src_port] & ~_UDP_SERVERS[dst_port] & ~is_broadcast
+    by_tcp = (proto == TCP) & (rows["flags"][at] & tcp.SYN == 0) & _TCP_SERVERS[src_port]
+    by_tcp &= ~_TCP_SERVERS[dst_port] | (src_port < dst_port)
+    is_packet = rows["state"][at] == 0
+    sent: Array = (by_udp | by_tcp) & is_packet
+    return sent
+
+
+def _record_starts(began: Array, gap: Array, is_new: Array, phase: Array) -> Array:
+    # On this time line, connections follow each other more than a record apart.
+    line = np.where(is_new, _RECORD, np.minimum(began - previous(began), _RECORD)).cumsum()
+    pauses = np.append(np.flatnonzero((gap >= _PAUSE) | is_new), len(line))
+    after_pause = pauses[line[pauses[:-1]].searchsorted(line + _EARLY_END, "right")]
+    following = np.minimum(line.searchsorted(line + _RECORD), after_pause)
+    # An attempt that has had no answer for five seconds is reported then.
+    attempts = np.flatnonzero(phase == tcp.SYN_SENT)
+    expiry = line.searchsorted(line[attempts] + tcp.ENDED_IDLE)
+    unanswered = phase[expiry - 1] == tcp.SYN_SENT
+    following[attempts[unanswered]] = expiry[unanswered]
+
+    starts, at, count, next_start = [], 0, len(line), following.data
+    while at < count:
+        starts.append(at)
+        at = next_start[at]
+    return np.array(starts, np.intp)
+
+
+def _ends(rows: Columns, at: Array, reverse: Array) -> Columns:
+    """The columns that a connection takes from its first row."""
+    flows = {name: rows[name][at] for name in ("key", "proto", "flags", "query")}
+    swapped = np.flatnonzero(reverse)
+    for name in _END_COLUMNS:
+        src, dst = rows[f"src_{name}"][at], rows[f"dst_{name}"][at]
+        src[swapped], dst[swapped] = dst[swapped], src[swapped]
+        flows |= {f"src_{name}": src, f"dst_{name}": dst}
+    return flows

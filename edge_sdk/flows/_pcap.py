@@ -1,59 +1,114 @@
-"""Reads the pcap and pcapng file formats."""
+"""Finds the frames in the pcap and pcapng file formats."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
 from edge_sdk.errors import InputError
-from edge_sdk.flows._flow_table import FlowTable, Frame
-from edge_sdk.flows._packets import HEADER_BYTES, LINKS
-from edge_sdk.flows.layout import Batch
-from edge_sdk.flows.limits import BATCH_FLOWS, MAX_INTERFACES, MAX_PACKET_BYTES, MAX_SECONDS
+from edge_sdk.flows._frames import PADDING, SECOND, Array, Columns, Frames, gather, join, take
+from edge_sdk.flows._links import LINKS
+from edge_sdk.flows.limits import (
+    BLOCK_BYTES,
+    CAPTURE_BLOCK_BYTES,
+    MAX_INTERFACES,
+    MAX_PACKET_BYTES,
+    MAX_SECONDS,
+)
 from edge_sdk.flows.problems import Tally
 from edge_sdk.text import counted
 
 _PCAP_MAGICS = {
-    struct.pack(f"{order}I", magic): (order, tick)
+    struct.pack(f"{order}I", magic): (order, ticks_per_microsecond)
     for order in "<>"
-    for magic, tick in ((0xA1B2C3D4, 1e-6), (0xA1B23C4D, 1e-9))
+    for magic, ticks_per_microsecond in ((0xA1B2C3D4, 1), (0xA1B23C4D, 1000))
 }
 _SECTION = b"\x0a\x0d\x0d\x0a"
 _BYTE_ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
 _INTERFACE, _OBSOLETE_PACKET, _SIMPLE_PACKET, _PACKET = 1, 2, 3, 6
+_SHORTEST_BLOCKS = {_INTERFACE: 20, _OBSOLETE_PACKET: 32, _SIMPLE_PACKET: 16, _PACKET: 32}
 _RESOLUTION_OPTION, _OFFSET_OPTION = 9, 14
-
-
-class _DamagedCaptureError(Exception):
-    """A length is wrong, so nothing after it can be found."""
+_NONE: Array = np.zeros(0, np.int64)
 
 
 def is_capture(start: bytes) -> bool:
     return start[:4] in _PCAP_MAGICS or (start[:4] == _SECTION and start[8:12] in _BYTE_ORDERS)
 
 
-def read_capture(blocks: Iterable[bytes], tally: Tally) -> Iterator[Batch]:
-    table = FlowTable(tally)
-    container: _Pcap | _Pcapng | None = None
-    rest = b""
-    try:
-        for block in blocks:
-            container = container or (_Pcapng if block.startswith(_SECTION) else _Pcap)(tally)
-            data = rest + block
-            table.add(container.frames(data))
-            rest = data[container.consumed :]
-            while batch := table.take(BATCH_FLOWS):
-                yield batch
+def frames_in(blocks: Iterable[bytes], tally: Tally) -> Iterator[Frames]:
+    """One capture file's frames, in file order."""
+    file: _Pcap | _Pcapng | None = None
+    rest, packets = b"", 0
+    for pieces in _gathered(blocks):
+        file = file or (_Pcapng() if pieces[0].startswith(_SECTION) else _Pcap(tally.source))
+        data = b"".join([rest, *pieces, PADDING])
+        size = len(data) - len(PADDING)
+        rows, consumed = file.frames(data, size)
+        rest = data[consumed:size]
+        if count := len(rows.get("at", ())):
+            packets += count
+            yield Frames(data, rows)
+        if file.damage:
+            tally.warn(
+                f"is damaged after packet {packets:,} ({file.damage}); read what comes before"
+            )
+            break
+    else:
         if rest:
-            tally.warn(f"is cut off after packet {table.packets:,}; read what comes before that")
-    except (_DamagedCaptureError, struct.error) as error:
-        cause = error if isinstance(error, _DamagedCaptureError) else "a block is too short"
-        tally.warn(f"is damaged after packet {table.packets:,} ({cause}); read what comes before")
-    table.end_all()
-    while batch := table.take(BATCH_FLOWS):
-        yield batch
-    table.report_evictions()
-    if isinstance(container, _Pcapng):
-        container.report_unread(table.packets)
+            tally.warn(f"is cut off after packet {packets:,}; read what comes before that")
+    if isinstance(file, _Pcapng) and file.unread:
+        cause = _unsupported(file.unread_link)
+        if not packets:
+            raise InputError(f"{tally.source}: {cause}")
+        tally.warn(f"skipped {counted(file.unread, 'packet')}: {cause}", file.unread)
+
+
+def _gathered(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Several blocks at a time, to spread numpy's cost per call. A short one is a pipe's pause."""
+    pieces: list[bytes] = []
+    for block in chain(blocks, [b""]):
+        pieces.append(block)
+        if len(block) < BLOCK_BYTES or len(pieces) * BLOCK_BYTES >= CAPTURE_BLOCK_BYTES:
+            if any(pieces):
+                yield pieces
+            pieces = []
+
+
+def _walk(at: int, guesses: Array, ends: Array, end_of: Callable[[int], int]) -> tuple[Array, int]:
+    """Where the records from `at` on start, and where the last one ends.
+
+    Each record's place follows from the length of the one before. To avoid a Python step for each,
+    the caller guesses the places from the bytes, and a run of guesses that follow on from each
+    other is taken whole. A wrong or missing guess costs only time.
+
+    Args:
+        ends: Where each guessed record would end.
+        end_of: Where the record at a place ends, or 0 to stop.
+    """
+    run_ends = [*np.flatnonzero(ends[:-1] != guesses[1:]).tolist(), len(guesses) - 1]
+    places, runs, others = guesses.data, [_NONE], []
+    while True:
+        first = bisect_left(places, at)
+        if first < len(places) and places[first] == at:
+            last = run_ends[bisect_left(run_ends, first)]
+            runs.append(guesses[first : last + 1])
+            at = int(ends[last])
+        elif end := end_of(at):
+            others.append(at)
+            at = end
+        else:
+            starts = np.concatenate([*runs, np.array(others, np.int64)])
+            return np.sort(starts) if others else starts, at
+
+
+def _words(data: bytes, at: Array, order: str, count: int) -> Array:
+    """The first `count` 32-bit fields of each record, one row per field."""
+    words = gather(data, at, f"V{4 * count}").view(f"{order}u4")
+    return words.reshape(-1, count).T.astype(np.int64, order="C")
 
 
 def _unsupported(link_type: int) -> str:
@@ -63,41 +118,57 @@ def _unsupported(link_type: int) -> str:
     )
 
 
-def _too_long(length: int) -> _DamagedCaptureError:
-    return _DamagedCaptureError(
-        f"a record claims {length:,} bytes; the limit is {MAX_PACKET_BYTES:,}"
-    )
+def _too_long(length: int) -> str:
+    return f"a record claims {length:,} bytes; the limit is {MAX_PACKET_BYTES:,}"
 
 
 class _Pcap:
-    def __init__(self, tally: Tally) -> None:
-        self.consumed = 0
-        self._source = tally.source
-        self._format: tuple[str, float, int] | None = None
+    """`damage` says why nothing more can be found, if a length is wrong."""
 
-    def frames(self, data: bytes) -> Iterator[Frame]:
-        """The whole records in `data`, which take up `consumed` bytes."""
-        at = self.consumed = 0
+    def __init__(self, source: str) -> None:
+        self.damage = ""
+        self._source = source
+        self._format: tuple[str, int, int] | None = None
+
+    def frames(self, data: bytes, size: int) -> tuple[Columns, int]:
+        """The whole records in the first `size` bytes, and how many bytes they take."""
+        at = 0
         if self._format is None:
-            if len(data) < 24:
-                return
-            order, tick = _PCAP_MAGICS[data[:4]]
+            if size < 24:
+                return {}, 0
+            order, ticks_per_microsecond = _PCAP_MAGICS[data[:4]]
             link_type = struct.unpack_from(f"{order}I", data, 20)[0] & 0xFFFF
             if link_type not in LINKS:
                 raise InputError(f"{self._source}: {_unsupported(link_type)}")
-            self._format, at = (order, tick, link_type), 24
-        order, tick, link_type = self._format
-        header, size = struct.Struct(f"{order}IIII").unpack_from, len(data)
-        while (start := at + 16) <= size:
-            seconds, ticks, length, wire_bytes = header(data, at)
-            if length > MAX_PACKET_BYTES:
-                raise _too_long(length)
-            if start + length > size:
-                break
-            at = start + length
-            frame = data[start : at if length < HEADER_BYTES else start + HEADER_BYTES]
-            yield seconds + ticks * tick, link_type, frame, wire_bytes
-        self.consumed = at
+            self._format, at = (order, ticks_per_microsecond, link_type), 24
+        order, ticks_per_microsecond, link_type = self._format
+        length_at = struct.Struct(f"{order}8xI").unpack_from
+
+        def end_of(start: int) -> int:
+            (length,) = length_at(data, start)
+            if length > MAX_PACKET_BYTES and start + 16 <= size:
+                self.damage = _too_long(length)
+                return 0
+            return end if (end := start + 16 + int(length)) <= size else 0
+
+        # Records start with their time in seconds, whose top byte changes twice a year.
+        top_bytes = np.frombuffer(data, np.uint8)[3 if order == "<" else 0 :]
+        alike = top_bytes[:size] == top_bytes[at]
+        guesses = np.flatnonzero(alike).astype(np.int64, copy=False) if top_bytes[at] else _NONE
+        guesses = guesses if len(guesses) <= size // 16 else _NONE
+        lengths = gather(data, guesses + 8, f"{order}u4")
+        ends = guesses + 16 + lengths
+        likely = (lengths > 0) & (lengths < 1 << 16) & (ends <= size)
+        starts, at = _walk(at, guesses[likely], ends[likely], end_of)
+
+        seconds, ticks, lengths, wire_bytes = _words(data, starts, order, 4)
+        return {
+            "ts": seconds * SECOND + (ticks + ticks_per_microsecond // 2) // ticks_per_microsecond,
+            "link": np.full(len(starts), link_type, np.uint16),
+            "at": starts + 16,
+            "end": starts + 16 + lengths,
+            "wire_bytes": wire_bytes,
+        }, at
 
 
 class _PcapngInterface(NamedTuple):
@@ -107,72 +178,100 @@ class _PcapngInterface(NamedTuple):
 
 
 class _Pcapng:
-    def __init__(self, tally: Tally) -> None:
-        self.consumed = 0
-        self._tally = tally
+    """Like `_Pcap`. `unread` counts the packets of link types such as `unread_link`."""
+
+    def __init__(self) -> None:
+        self.damage = ""
+        self.unread = self.unread_link = 0
         self._order = "<"
         self._interfaces: list[_PcapngInterface] = []
-        self._now = 0.0
-        self._unread, self._unread_link = 0, 0
+        self._time = 0
 
-    def frames(self, data: bytes) -> Iterator[Frame]:
-        """The packets of the whole blocks in `data`, which take up `consumed` bytes."""
-        at, size = 0, len(data)
-        while at + 12 <= size:
+    def frames(self, data: bytes, size: int) -> tuple[Columns, int]:
+        at, sections = 0, []
+        while at + 12 <= size and not self.damage:
+            section = at
             if data.startswith(_SECTION, at):
                 self._order = _BYTE_ORDERS.get(data[at + 8 : at + 12], self._order)
                 self._interfaces = []
-            kind, length = struct.unpack_from(self._order + "II", data, at)
-            if length > MAX_PACKET_BYTES:
-                raise _too_long(length)
-            if length < 12 or length % 4:
-                raise _DamagedCaptureError(f"a block claims {length} bytes")
-            if at + length > size:
+            guesses = (_NONE, _NONE) if at else self._guesses(data, size)
+            starts, at = _walk(at, *guesses, partial(self._end_of, data, size, section))
+            if rows := self._packets(data, starts):
+                sections.append(rows)
+            if at == section or not data.startswith(_SECTION, at):
                 break
-            if kind == _INTERFACE:
-                self._add_interface(data[at + 8 : at + length - 4])
-            elif kind in (_PACKET, _SIMPLE_PACKET, _OBSOLETE_PACKET):
-                body = data[at + 8 : at + min(length - 4, 28 + HEADER_BYTES)]
-                if frame := self._frame(kind, body):
-                    yield frame
-            at += length
-        self.consumed = at
+        return join(sections) if sections else {}, at
 
-    def report_unread(self, packets_read: int) -> None:
-        if self._unread:
-            cause = _unsupported(self._unread_link)
-            if not packets_read:
-                raise InputError(f"{self._tally.source}: {cause}")
-            self._tally.warn(f"skipped {counted(self._unread, 'packet')}: {cause}", self._unread)
+    def _guesses(self, data: bytes, size: int) -> tuple[Array, Array]:
+        words = np.frombuffer(data, f"{self._order}u4", size // 4 + 1)
+        found = np.flatnonzero(words[:-1] == _PACKET).astype(np.int64)
+        lengths = words[found + 1]
+        ends = 4 * found + lengths
+        likely = (lengths >= 32) & (lengths < 1 << 17) & (lengths % 4 == 0) & (ends <= size)
+        return 4 * found[likely], ends[likely]
 
-    def _frame(self, kind: int, body: bytes) -> Frame | None:
-        if kind == _SIMPLE_PACKET:  # It has no time of its own.
-            (wire_bytes,) = struct.unpack_from(self._order + "I", body)
-            number, ticks, frame = 0, None, body[4 : 4 + wire_bytes]
-        else:
-            fields = self._order + ("IIIII" if kind == _PACKET else "HxxIIII")
-            number, high, low, length, wire_bytes = struct.unpack_from(fields, body)
-            ticks, frame = high << 32 | low, body[20 : 20 + length]
-        if number >= len(self._interfaces):
-            raise _DamagedCaptureError(f"a packet names interface {number}, which is not described")
-        link_type, ticks_per_second, offset_s = self._interfaces[number]
-        if link_type not in LINKS:
-            self._unread, self._unread_link = self._unread + 1, link_type
-            return None
-        if ticks is not None and 0 <= (now := ticks / ticks_per_second + offset_s) <= MAX_SECONDS:
-            self._now = now
-        return self._now, link_type, frame, wire_bytes
+    def _end_of(self, data: bytes, size: int, section: int, at: int) -> int:
+        if at + 12 > size or (at > section and data.startswith(_SECTION, at)):
+            return 0
+        kind, length = struct.unpack_from(self._order + "II", data, at)
+        if length > MAX_PACKET_BYTES:
+            self.damage = _too_long(length)
+        elif length < _SHORTEST_BLOCKS.get(kind, 12) or length % 4:
+            self.damage = f"a block claims {length} bytes"
+        elif at + length > size:
+            return 0
+        elif kind == _INTERFACE:
+            self._add_interface(data[at + 8 : at + length - 4])
+        return 0 if self.damage else at + int(length)
+
+    def _packets(self, data: bytes, starts: Array) -> Columns:
+        kind, block_bytes, number, high, low, length, wire_bytes = _words(
+            data, starts, self._order, 7
+        )
+        is_simple, is_obsolete = kind == _SIMPLE_PACKET, kind == _OBSOLETE_PACKET
+        length[is_simple] = wire_bytes[is_simple] = number[is_simple]
+        number[is_simple] = 0
+        number[is_obsolete] = gather(data, starts[is_obsolete] + 8, f"{self._order}u2")
+        is_packet = is_simple | is_obsolete | (kind == _PACKET)
+        if len(wrong := np.flatnonzero(is_packet & (number >= len(self._interfaces)))):
+            self.damage = f"a packet names interface {number[wrong[0]]}, which is not described"
+            is_packet[wrong[0] :] = False
+        if not is_packet.any():
+            return {}
+        link, ticks_per_second, offset_s = (
+            np.array(column, dtype).take(number, mode="clip")
+            for column, dtype in zip(
+                zip(*self._interfaces, strict=True), (np.uint16, np.uint64, np.float64), strict=True
+            )
+        )
+        seconds, ticks = np.divmod((high << 32 | low).view(np.uint64), ticks_per_second)
+        seconds = seconds + offset_s
+        # A simple packet has no time, so it takes that of the packet before.
+        timed = is_packet & ~is_simple & (seconds >= 0) & (seconds <= MAX_SECONDS)
+        microseconds = np.rint(ticks / ticks_per_second * SECOND).astype(np.int64)
+        times = np.append(self._time, (seconds * timed).astype(np.int64) * SECOND + microseconds)
+        ts = times[np.maximum.accumulate(np.arange(1, len(times)) * timed)]
+        self._time = int(ts[-1])
+
+        if (unread := is_packet & ~np.isin(link, list(LINKS))).any():
+            self.unread += int(unread.sum())
+            self.unread_link = int(link[unread][-1])
+        at = starts + np.where(is_simple, 12, 28)
+        end = np.minimum(at + length, starts + block_bytes - 4)
+        rows = {"ts": ts, "link": link, "at": at, "end": end, "wire_bytes": wire_bytes}
+        return take(rows, is_packet & ~unread)
 
     def _add_interface(self, body: bytes) -> None:
         if len(self._interfaces) == MAX_INTERFACES:
-            raise _DamagedCaptureError(f"it describes more than {MAX_INTERFACES:,} interfaces")
+            self.damage = f"it describes more than {MAX_INTERFACES:,} interfaces"
+            return
         (link_type,) = struct.unpack_from(self._order + "H", body)
-        at, ticks_per_second, offset_s = 8, 10**6, 0
+        at, ticks_per_second, offset_s = 8, SECOND, 0
         while at + 4 < len(body):
             option, length = struct.unpack_from(self._order + "HH", body, at)
             if option == _RESOLUTION_OPTION:
                 ticks_per_second = (2 if body[at + 4] & 0x80 else 10) ** (body[at + 4] & 0x7F)
-            elif option == _OFFSET_OPTION:
+            elif option == _OFFSET_OPTION and at + 12 <= len(body):
                 (offset_s,) = struct.unpack_from(self._order + "q", body, at + 4)
             at += 4 + (length + 3) // 4 * 4
-        self._interfaces.append(_PcapngInterface(link_type, ticks_per_second, offset_s))
+        self._interfaces.append(_PcapngInterface(link_type, min(ticks_per_second, 2**63), offset_s))

@@ -12,7 +12,7 @@ from edge_sdk.flows.limits import MAX_ANNOUNCEMENTS_PER_MINUTE, MAX_DEVICE_TEXT_
 
 AnnouncementSource = Literal["arp", "nd", "dhcp", "mdns", "ssdp", "hl7", "dicom"]
 
-_REPEAT_S = 600
+REPEAT_S = 600
 """The same words are passed on again after this long, as a sign that the device is still there."""
 
 _REMEMBERED = 16_384
@@ -68,7 +68,7 @@ class Announcer:
         ts, source, address, mac, *texts = astuple(announcement)
         key = hash((source, address or mac, *texts))
         last = self._said.get(key)
-        if last and last[1] == mac and abs(ts - last[0]) < _REPEAT_S:
+        if last and last[1] == mac and abs(ts - last[0]) < REPEAT_S:
             return
         if abs(ts - self._minute) >= 60:
             self._minute, self._count = ts, 0

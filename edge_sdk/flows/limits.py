@@ -6,6 +6,9 @@ BLOCK_BYTES = 1 << 19
 FOLLOWED_BYTES = 1 << 16
 """The same for a live log. Parsing needs about fifteen times as much memory."""
 
+CAPTURE_BLOCK_BYTES = 1 << 21
+"""Bytes of a capture file that are parsed together."""
+
 MAX_LINE_BYTES = 1 << 20
 MAX_COLUMNS = 2_000
 MAX_PREAMBLE_LINES = 200

@@ -17,11 +17,13 @@ from typing import cast
 import numpy as np
 
 from edge_sdk.errors import InputError
+from edge_sdk.flows._capture_files import first_time, flows_of, merge_frames, read_frames
 from edge_sdk.flows._duplicates import Duplicates
 from edge_sdk.flows._folders import files_in, first_end, merge
+from edge_sdk.flows._frames import SECOND, Frames
 from edge_sdk.flows._labels import BENIGN_WORDS, LabelChoice, normalise_label
 from edge_sdk.flows._open_connections import INTERIM_NAME, OpenConnections
-from edge_sdk.flows._pcap import is_capture, read_capture
+from edge_sdk.flows._pcap import is_capture
 from edge_sdk.flows._side_logs import SideFiles, latest_end
 from edge_sdk.flows._text_reader import TextReader, decode
 from edge_sdk.flows.announcements import OnAnnouncement
@@ -167,7 +169,8 @@ def _read_folder(
     side_logs: Container[Path],
 ) -> Iterator[Batch]:
     skipped = _SkippedFiles(folder)
-    files: list[tuple[float, _File]] = []
+    files: list[tuple[float, Iterable[Batch]]] = []
+    captures: list[tuple[int, Iterator[Frames]]] = []
     for path in files_in(folder, skipped.add):
         if path.resolve() in side_logs:
             continue
@@ -175,6 +178,9 @@ def _read_folder(
             path, on_problem=lambda _: None, payloads=None, summary=None, block_bytes=_PEEK_BYTES
         )
         try:
+            if start.is_capture():
+                captures.append((first_time(start.frames()), open_file(path).frames()))
+                continue
             with closing(iter(start)) as batches:
                 first = next(batches, None)
         except InputError as error:  # Sensors keep other logs beside their flow logs.
@@ -184,11 +190,14 @@ def _read_folder(
         in_order = first and _is_flows(first) and not INTERIM_NAME.search(path.name)
         file = open_file(path)
         files.append((first_end(first) if first and in_order else -np.inf, file))
+    if captures:
+        began = min(time for time, _ in captures) / SECOND
+        files.append((began, open_file(folder).flows_of(merge_frames(captures))))
     if not files:
         raise InputError("; ".join([f"{folder}: holds no flow logs", *skipped.messages()[:1]]))
-    for place, file in files:
+    for place, flows in files:
         if place == -np.inf:
-            yield from file
+            yield from flows
     # Each file is dropped once it has been read, with all that its reader remembers.
     ordered = [(place, iter(file)) for place, file in files if place > -np.inf]
     files.clear()
@@ -325,8 +334,13 @@ class _File:
         for magics, advice in _UNSUPPORTED.items():
             if first.startswith(magics):
                 raise InputError(f"{self.tally.source}: {advice}")
-        read = self._read_capture if is_capture(first) else self._read_text
-        yield from read(chain([first], blocks))
+        if is_capture(first):
+            yield from self.flows_of(self.frames(chain([first], blocks)))
+        else:
+            yield from self._read_text(chain([first], blocks))
+
+    def is_capture(self) -> bool:
+        return is_capture(next(self._blocks(), b""))
 
     def _blocks(self) -> Iterator[bytes]:
         """The file's bytes, decompressed if they are gzip."""
@@ -359,7 +373,7 @@ class _File:
             if block:
                 yield bytes(block)
 
-    def _read_capture(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
+    def frames(self, blocks: Iterable[bytes] | None = None) -> Iterator[Frames]:
         source = self.tally.source
         if self._training:
             raise InputError(f"{source}: is a capture, which has no labels")
@@ -367,9 +381,12 @@ class _File:
             raise InputError(
                 f"{source}: is a capture, but the detector reads a table ({layout.name})"
             )
-        packets = Tally(source, self._on_problem, record="packet", place="packet")
-        yield from read_capture(blocks, packets)
-        packets.report()
+        return read_frames(blocks or self._blocks(), self.tally)
+
+    def flows_of(self, frames: Iterable[Frames]) -> Iterator[Batch]:
+        source, summary = self.tally.source, self.tally.summary
+        tally = Tally(source, self._on_problem, record="packet", place="packet", summary=summary)
+        return flows_of(frames, tally, self._payloads)
 
     def _read_text(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
         any_rows, clock = False, StreamClock(self.tally.summary)

@@ -17,6 +17,8 @@ class FeedSummary(msgspec.Struct):
         answered: Those with packets in both directions.
         named: Those whose destination has a name.
         withheld: Those that were not scored, because of a fault of the sensor.
+        packets: A capture's frames. There, `duplicates` counts packets too.
+        not_ip: The frames of protocols that carry no IP, such as ARP and spanning tree.
         passed_over: Valid records that are not flows, by cause.
         repaired: Flows that were corrected, by cause.
         faults: What is wrong with the sensor, by kind.
@@ -27,6 +29,8 @@ class FeedSummary(msgspec.Struct):
     named: int = 0
     duplicates: int = 0
     withheld: int = 0
+    packets: int = 0
+    not_ip: int = 0
     passed_over: dict[str, int] = {}
     repaired: dict[str, int] = {}
     faults: dict[str, str] = {}
@@ -48,7 +52,7 @@ class FeedSummary(msgspec.Struct):
 
     def include(self, other: "FeedSummary") -> None:
         """Add the counts of another input."""
-        for name in "flows", "answered", "named", "duplicates", "withheld":
+        for name in "flows", "answered", "named", "duplicates", "withheld", "packets", "not_ip":
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for cause, count in other.passed_over.items():
             self.pass_over(cause, count)

@@ -18,7 +18,6 @@ from edge_sdk.gateway.settings import Input
 from edge_sdk.service.health import Health
 from edge_sdk.text import listed
 
-_BUSY_PACKETS = 1024
 _BACKLOG_BYTES = 64 << 20
 _MAX_UNKNOWN_KEYS = 32
 
@@ -208,9 +207,8 @@ class InterfaceSource(FlowSource):
         self._capture.close()
 
     def _next(self, final: bool) -> Batch | None:
-        before = self._capture.packets
         batch = self._capture.flush() if final else self._capture.poll()
-        self.busy = not final and (bool(batch) or self._capture.packets - before > _BUSY_PACKETS)
+        self.busy = not final and self._capture.busy
         return batch
 
 

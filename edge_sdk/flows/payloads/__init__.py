@@ -81,10 +81,11 @@ class PayloadReader:
         dst_port: int,
         src_mac: str,
         payload: bytes,
-    ) -> None:
+    ) -> str:
         """Read what follows a TCP or UDP header, or a whole ICMPv6 message.
 
         Addresses are in canonical spelling, and `src_mac` is "" where the link has none.
+        Returns the name that a DNS query or reply is about, or "".
         """
         said: list[Announcement] = []
         try:
@@ -96,7 +97,8 @@ class PayloadReader:
                         self.names.sent(ts, src_ip, src_port, dst_ip, dst_port, name, "query")
                 elif name and addresses and src_port == DNS_PORT:
                     self.names.looked_up(ts, dst_ip, name, addresses)
-            elif proto == _TCP and payload[0] == _TLS_HANDSHAKE:
+                return name
+            if proto == _TCP and payload[0] == _TLS_HANDSHAKE:
                 if name := web.tls_name(payload):
                     self.names.sent(ts, src_ip, src_port, dst_ip, dst_port, name, "tls")
             elif proto == _TCP and payload.startswith(web.METHODS):
@@ -105,10 +107,11 @@ class PayloadReader:
             elif self.announce:
                 said = _announcements(ts, proto, src_ip, (src_port, dst_port), src_mac, payload)
         except _MALFORMED:
-            return
+            return ""
         if self.announce:
             for announcement in said:
                 self.announce(announcement)
+        return ""
 
     def read_arp(self, ts: float, payload: bytes) -> None:
         """Read what follows the link header of an ARP packet."""

@@ -1,0 +1,132 @@
+"""Reads one or more capture files as one stream of flows, in time order."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from edge_sdk.flows._frames import PADDING, SECOND, Array, Columns, Frames, join, take
+from edge_sdk.flows._packet_stream import PacketStream
+from edge_sdk.flows._pcap import frames_in
+from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.limits import MAX_MERGED_FILES
+from edge_sdk.flows.payloads import PayloadReader
+from edge_sdk.flows.problems import Tally
+from edge_sdk.text import counted
+
+_JUMP = 60 * SECOND
+_NEIGHBOURS = 9
+"""On each side of a packet. Their medians outvote a run of up to five wrong times."""
+
+
+def flows_of(
+    frames: Iterable[Frames], tally: Tally, payloads: PayloadReader | None
+) -> Iterator[Batch]:
+    stream, any_flows = PacketStream(tally, payloads), False
+    for block in chain(frames, [None]):
+        if block is None:
+            stream.end_all()
+        else:
+            stream.add(block)
+        while stream.ready:
+            any_flows = True
+            yield stream.ready.popleft()
+    stream.report()
+    if not any_flows:
+        tally.summary.pass_over("packets that hold no IP", tally.summary.not_ip)
+
+
+def read_frames(blocks: Iterable[bytes], tally: Tally) -> Iterator[Frames]:
+    """A file's frames. One whose time is far from its neighbours' takes the time before it."""
+    before: Array = np.zeros(0, np.int64)
+    held: list[Frames] = []
+    repaired = 0
+    for block in chain(frames_in(blocks, tally), [None]):
+        parts, held = [*held, block] if block else held, []
+        if not parts:
+            break
+        frames = _joined(parts)
+        ts = frames.rows["ts"]
+        times = np.concatenate([before, ts])
+        repaired += _repair(times, len(before))
+        ts[:] = times[len(before) :]
+        # A jump in the last few packets can be judged only with those that follow.
+        end = len(ts)
+        jumps = np.flatnonzero(np.abs(np.diff(times[-_NEIGHBOURS - 1 :]))[::-1] > _JUMP)
+        if block and len(jumps):
+            end = max(end - 1 - int(jumps[-1]), 0)
+            held = [_part(frames, slice(end, None))]
+        before = times[: len(before) + end][-_NEIGHBOURS:]
+        if end:
+            yield _part(frames, slice(end))
+    if repaired:
+        tally.warn(f"gave {counted(repaired, 'packet')} with a wrong time that of the one before")
+
+
+def first_time(frames: Iterator[Frames]) -> int:
+    """A file's place among the others. One wrong time does not move it."""
+    times = next((block.rows["ts"][:_NEIGHBOURS] for block in frames), np.zeros(1, np.int64))
+    return int(times[times >= np.median(times) - 24 * 3600 * SECOND].min())
+
+
+def _repair(times: Array, start: int) -> int:
+    """Correct the times from `start` on, and count the corrections."""
+    if not (np.diff(times) < -_JUMP).any():
+        return 0
+    windows = sliding_window_view(np.pad(times, _NEIGHBOURS, "edge"), _NEIGHBOURS)
+    medians = np.sort(windows)[:, _NEIGHBOURS // 2]
+    before, after = medians[: len(times)], medians[_NEIGHBOURS + 1 :]
+    # If the later packets are earlier too, the clock was really set back.
+    wrong = (after >= before - _JUMP) & ((times > after + _JUMP) | (times < before - _JUMP))
+    wrong[:start] = False
+    times[:] = times[np.maximum.accumulate(np.arange(len(times)) * ~wrong)]
+    return int(wrong.sum())
+
+
+def merge_frames(files: Iterable[tuple[int, Iterator[Frames]]]) -> Iterator[Frames]:
+    """Interleave files, each given with its first time. Only overlapping ones are open at once."""
+    waiting = deque(sorted(files, key=lambda file: file[0]))
+    reading: dict[Iterator[Frames], Frames] = {}
+    while reading or waiting:
+        until = min((frames.rows["ts"].max() for frames in reading.values()), default=np.inf)
+        if waiting and waiting[0][0] <= until and len(reading) < MAX_MERGED_FILES:
+            file = waiting.popleft()[1]
+            if first := next(file, None):
+                reading[file] = first
+            continue
+        parts = []
+        for file, frames in list(reading.items()):
+            clock = np.maximum.accumulate(frames.rows["ts"])
+            if count := int(clock.searchsorted(until, "right")):
+                parts.append(_part(frames, slice(count)))
+            if count < len(clock):
+                reading[file] = _part(frames, slice(count, None))
+            elif following := next(file, None):
+                reading[file] = following
+            else:
+                del reading[file]
+        merged = _joined(parts)
+        if len(parts) > 1:
+            clocks = np.concatenate([np.maximum.accumulate(part.rows["ts"]) for part in parts])
+            merged = Frames(merged.data, take(merged.rows, clocks.argsort(kind="stable")))
+        yield merged
+
+
+def _part(frames: Frames, rows: slice) -> Frames:
+    return Frames(frames.data, {name: column[rows] for name, column in frames.rows.items()})
+
+
+def _joined(parts: list[Frames]) -> Frames:
+    """One block of the frames of all the parts, each of which is in file order."""
+    if len(parts) == 1:
+        return parts[0]
+    pieces, size = [], 0
+    moved: list[Columns] = []
+    for data, rows in parts:
+        start, end = int(rows["at"][0]), int(rows["end"][-1])
+        pieces.append(memoryview(data)[start:end])
+        moved.append(rows | {name: rows[name] + (size - start) for name in ("at", "end")})
+        size += end - start
+    return Frames(b"".join([*pieces, PADDING]), join(moved))

@@ -1,0 +1,104 @@
+"""A block of captured frames, and the array operations that its readers share."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Columns = dict[str, Array]
+
+SECOND = 1_000_000
+"""Packet times are whole microseconds since 1970."""
+
+PADDING = bytes(64)
+"""Follows the last frame, so that a header of fixed size can be read wherever a frame ends."""
+
+# A secret seed keeps a sender from making two flows hash alike. No output depends on it.
+_SEED = np.uint64(secrets.randbits(64))
+_MULTIPLIER, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
+
+
+class Frames(NamedTuple):
+    """Frames that lie in `data`, which ends in `PADDING`.
+
+    Attributes:
+        rows: For each frame, its time `ts`, pcap's `link` type, where it starts (`at`), where
+            its captured bytes `end`, and its `wire_bytes`.
+    """
+
+    data: bytes
+    rows: Columns
+
+
+def gather(data: bytes, at: Array, dtype: "str | np.dtype[Any]") -> Array:
+    """The value at each place, aligned or not. A place past the end gives the last value."""
+    size = np.dtype(dtype).itemsize
+    places = len(data) - size + 1
+    # numpy copies plain bytes much faster than it copies the fields of a record.
+    plain = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+    values: Array = np.ndarray(places, plain, data, strides=(1,))[np.minimum(at, places - 1)]
+    return values.view(dtype)
+
+
+def numbers(data: bytes, at: Array, dtype: str = ">u2") -> Array:
+    return gather(data, at, dtype).astype(np.int64)
+
+
+def take(columns: Columns, rows: Array) -> Columns:
+    """The rows at these indices, or where this mask is set."""
+    if rows.dtype == bool:
+        if rows.all():
+            return dict(columns)
+        rows = np.flatnonzero(rows)
+    return {name: column[rows] for name, column in columns.items()}
+
+
+def join(parts: Sequence[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def hashed(*columns: Array) -> Array:
+    """A 64-bit hash of each row of these 64-bit columns."""
+    mixed = np.full(len(columns[0]), _SEED)
+    for column in columns:
+        mixed ^= column.view(np.uint64)
+        mixed *= _MULTIPLIER
+        mixed ^= mixed >> _HALF
+    mixed *= _MULTIPLIER
+    return mixed
+
+
+def grouped(hashes: Array) -> tuple[Array, Array]:
+    """A stable order that puts equal hashes together, and where each group starts in it."""
+    # Sorting values that end in their own index is several times faster than a stable argsort.
+    index_bits = np.uint64(len(hashes).bit_length())
+    packed = hashes >> index_bits << index_bits | np.arange(len(hashes), dtype=np.uint64)
+    packed.sort()
+    shortened = packed >> index_bits
+    order = (packed - (shortened << index_bits)).astype(np.intp)
+    first = changes(hashes[order])
+    if np.count_nonzero(first) != np.count_nonzero(changes(shortened)):
+        order = hashes.argsort(kind="stable")
+        first = changes(hashes[order])
+    return order, first
+
+
+def changes(values: Array) -> Array:
+    """Whether each value differs from the one before. The first does."""
+    different = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=different[1:])
+    return different
+
+
+def previous(values: Array) -> Array:
+    """The value before each one. The first is its own."""
+    return np.concatenate([values[:1], values[:-1]])
+
+
+def lookup_table(values: dict[int, int], size: int = 1 << 16, dtype: type = np.uint8) -> Array:
+    table: Array = np.zeros(size, dtype)
+    table[list(values)] = list(values.values())
+    return table
