@@ -60,6 +60,7 @@ def test_five_sensors_agree_on_one_capture(shared, name):
 
 
 REFUSED = {
+    "sll-arp-only.pcap": "packets that hold no IP",
     "slips-test1.nfcapd": "nfdump -r FILE -o csv",
     "text-long-format.txt": "nfdump -o csv",
     "nanosecond-someip.pcap": "link type 192",
@@ -79,7 +80,7 @@ def test_every_sample_is_read_whole_or_refused_with_advice(shared):
             rows, problems = read(path)
             assert not any(problem.lost for problem in problems), path
             counts[path.name] = len(rows)
-    assert [name for name, count in counts.items() if not count] == ["sll-arp-only.pcap"]
+    assert all(counts.values())
     assert counts["slips-test6.eve.json"] == 3512
     assert counts["slips-test2.binetflow"] == 6751
     assert counts["labelled-test5.tabs.binetflow"] == 6725 - 4  # Four are not IP.
@@ -318,8 +319,11 @@ def test_a_folder_is_read_oldest_first_without_its_other_files(saved, tmp_path):
 def test_the_command_reads_its_own_output_from_standard_input(fedward, shared):
     log = shared / "sensors/zeek/ctu-sme-11.conn.log.labeled"
     printed = fedward("flows", log, shared / "sensors/pcap-with-zeek/wikipedia.pcap").stdout
-    assert len(printed.splitlines()) == 800
-    assert fedward("flows", "-", input=printed).stdout == printed
+    assert printed.count('"duration"') == 800
+    again = fedward("flows", "-", input=printed).stdout
+    # Announcements come before the flows of their block, wherever they stood in it.
+    flows_first = sorted(again.splitlines(), key=lambda line: "announcement" in line)
+    assert flows_first == sorted(printed.splitlines(), key=lambda line: "announcement" in line)
 
 
 def test_the_command_refuses_a_table_and_a_missing_file_in_one_line(fedward, saved):
