@@ -62,7 +62,7 @@ def run_checks(path: Path | None) -> list[CheckResult]:
         ]
     results.append(CheckResult("settings", f"profile {settings.profile}"))
     keys = _try("keys", partial(_keys, settings), _ENROL)
-    results += [keys, *map(_input, settings.input)]
+    results += [keys, *(_input(each, settings.payloads) for each in settings.input)]
     for subject, check, advice in _CHECKS:
         if keys.advice and check in (_detector, _broker):
             results.append(CheckResult(subject, "not checked without keys", "fix the keys first"))
@@ -114,14 +114,14 @@ def _keys(settings: GatewaySettings) -> str:
     return f"certified as {identity.name} in {identity.fleet}"
 
 
-def _input(source: Input) -> CheckResult:
+def _input(source: Input, payloads: bool) -> CheckResult:
     """What a sample of the input holds."""
     problems: list[Problem] = []
     try:
         if source.log:
-            summary = _sample_log(source.log, source.link_bytes, problems)
+            summary = _sample_log(source.log, source.link_bytes, problems, payloads)
         else:
-            summary = _sample_interface(source.interface, problems)
+            summary = _sample_interface(source.interface, problems, payloads)
     except (FedwardError, OSError) as error:
         advice = f"{_READABLE}; a log must hold flows: see docs/input.md"
         return CheckResult("input", describe_error(error), advice)
@@ -130,17 +130,19 @@ def _input(source: Input) -> CheckResult:
     return CheckResult("input", found, "; ".join(summary.faults.values()))
 
 
-def _sample_log(log: Path, link_bytes: int | None, problems: list[Problem]) -> FeedSummary:
-    feed = Feed(problems.append, link_bytes=link_bytes)
+def _sample_log(
+    log: Path, link_bytes: int | None, problems: list[Problem], payloads: bool
+) -> FeedSummary:
+    feed = Feed(problems.append, link_bytes=link_bytes, payloads=payloads)
     if log.stat().st_size:
         LogFollower(log).close()
         list(feed.read(log, most_flows=_SAMPLE_FLOWS))
     return feed.summary
 
 
-def _sample_interface(interface: str, problems: list[Problem]) -> FeedSummary:
+def _sample_interface(interface: str, problems: list[Problem], payloads: bool) -> FeedSummary:
     health, deadline = FeedHealth(FeedSummary()), time.monotonic() + _CAPTURE_S
-    with closing(LiveCapture(interface, on_problem=problems.append)) as capture:
+    with closing(LiveCapture(interface, on_problem=problems.append, payloads=payloads)) as capture:
         while (left := deadline - time.monotonic()) > 0:
             select([capture], [], [], left)
             if batch := capture.poll():
