@@ -57,7 +57,7 @@ def dicom_association(kind):
     def item(code, data):
         return struct.pack("!BxH", code, len(data)) + data
 
-    user = item(0x55, b"SCANNER_3.1") + item(0x58, b"\2\0\0\3ana\0\6secret")
+    user = item(0x55, b"SCANNER_3.1") + item(0x58, b"\2\0\0\3ana\0\6sesame")
     body = b"\0\1\0\0" + b"ARCHIVE".ljust(16) + b"CT_2".ljust(16) + bytes(32)
     body += item(0x10, b"1.2.840.10008.3.1.1.1") + item(0x50, user)
     return struct.pack("!BxI", kind, len(body)) + body

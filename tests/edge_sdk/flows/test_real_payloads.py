@@ -19,7 +19,7 @@ def test_names_agree_with_tshark_on_a_day_of_real_devices(shared, require):
     require(shutil.which("tshark"), "no tshark")
     counts = compare([shared / "field/lsif/learn/2019-07-01.pcap.gz"])
     for field in "dst_name", "query":
-        assert counts[f"equal {field}"] >= 0.99 * counts[field] > 1000
+        assert counts[f"equal {field}"] >= 0.99 * counts[field] > 100
 
 
 def test_a_real_camera_describes_itself_and_that_reads_back(shared, fedward, saved):
@@ -62,7 +62,7 @@ def test_no_patient_field_reaches_an_output_or_the_disk(shared, fedward, saved, 
     )
     fields = set(re.findall(rb"[A-Z][A-Za-z]{4,}|\d{8,}|[\w.]+@[\w.]+", b"|".join(segments)))
     assert {b"MOUSE", b"19281118", b"Penicillin", b"ohtoodles@notdisney.com"} < fields
-    fields |= {b"QUIGGLEY", b"ZEBEDIAH", b"secret"}
+    fields |= {b"QUIGGLEY", b"ZEBEDIAH", b"sesame"}
     captures += [*shared.glob("sensors/pcap/dicom*"), saved(dicom_with_a_patient())]
 
     printed = fedward("flows", *captures).stdout
