@@ -1,14 +1,27 @@
 """A gateway inside a Python program: python embed.py gateway.toml
 
-It submits a synthetic port scan, and prints the incident as it opens, grows and closes.
+It submits a synthetic port scan, and prints the incident as it opens, grows and closes. On its
+first run, it learns the settings' `model` from synthetic traffic.
 """
 
+import subprocess
 import sys
 import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from bench.ward import ward_flows, write_conn_log
 from edge_sdk import Gateway
 
-with Gateway.from_config(sys.argv[1], on_incident=print) as gateway:
+settings = sys.argv[1] if len(sys.argv) > 1 else Path(__file__).with_name("gateway.toml")
+gateway = Gateway.from_config(settings, on_incident=print)
+
+if (model := gateway.settings.model) and not model.exists():
+    with TemporaryDirectory() as folder:
+        write_conn_log(ward_flows(5000, seed=0), log := Path(folder, "conn.log"))
+        subprocess.run([sys.executable, "-m", "edge_sdk", "learn", log, "--out", model], check=True)
+
+with gateway:
     for port in range(1, 501):
         gateway.submit(
             {

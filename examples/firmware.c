@@ -2,15 +2,33 @@
  *
  *     cc -o firmware firmware.c && ./firmware state/gateway.sock
  *
- * It submits a synthetic port scan, and prints the first incident that comes back.
+ * It submits a synthetic port scan, and prints the first incident that comes back. A scan that
+ * joins an open incident may cause no event: it then prints the head of the review queue.
  */
 #define _POSIX_C_SOURCE 200809L
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/time.h>
 #include <sys/un.h>
 #include <time.h>
+
+/* Prints the next line that starts with `prefix`. Returns 0 if the gateway falls silent first. */
+static int print_next(FILE *events, const char *prefix) {
+    char *line = NULL;
+    size_t room = 0;
+    int found = 0;
+    clearerr(events);
+    while (!found && getline(&line, &room, events) > 0) {
+        found = strncmp(line, prefix, strlen(prefix)) == 0;
+    }
+    if (found) {
+        fputs(line, stdout);
+    }
+    free(line);
+    return found;
+}
 
 int main(int argc, char **argv) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -36,18 +54,14 @@ int main(int argc, char **argv) {
     }
 
     /* Each line is a JSON object whose first key is "type". */
-    static const char incident[] = "{\"type\":\"incident\"";
+    struct timeval patience = {.tv_sec = 3};
+    setsockopt(gateway, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     FILE *events = fdopen(gateway, "r");
-    char *line = NULL;
-    size_t room = 0;
-    int found = 0;
-    while (!found && getline(&line, &room, events) > 0) {
-        found = strncmp(line, incident, sizeof incident - 1) == 0;
+    int found = print_next(events, "{\"type\":\"incident\"");
+    if (!found) {
+        dprintf(gateway, "{\"command\": \"list\", \"most\": 1}\n");
+        found = print_next(events, "{\"type\":\"cases\"");
     }
-    if (found) {
-        fputs(line, stdout);
-    }
-    free(line);
     fclose(events);
     return !found;
 }

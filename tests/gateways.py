@@ -81,6 +81,7 @@ class Watched(Gateway):
             on_incident=self.incidents.append,
             on_notice=self.notices.append,
         )
+        self._path = settings
 
     def feed(self, batch):
         """Returns once it is all scored."""

@@ -43,14 +43,15 @@ def command() -> None:
 @command.command()
 @settings_argument
 def run(settings: Path) -> None:
-    """Run until SIGTERM or Ctrl-C. This is the default."""
+    """Run until SIGTERM or Ctrl-C, and reload the file at SIGHUP. This is the default."""
     import logging
 
     from edge_sdk.gateway.lifecycle import Gateway
     from edge_sdk.service.systemd import run_until_stopped
 
     logging.getLogger("edge_sdk.gateway").setLevel(logging.INFO)
-    run_until_stopped(Gateway.from_config(settings))
+    gateway = Gateway.from_config(settings)
+    run_until_stopped(gateway, gateway.reload)
 
 
 @command.command()

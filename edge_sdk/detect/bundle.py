@@ -59,5 +59,5 @@ class Model(msgspec.Struct, frozen=True):
     def decode(cls, payload: bytes) -> "Model":
         try:
             return msgspec.msgpack.decode(payload, type=cls)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BundleError(f"the bundle holds no detector: {error}") from None

@@ -9,6 +9,9 @@ FOLLOWED_BYTES = 1 << 16
 CAPTURE_BLOCK_BYTES = 1 << 21
 """Bytes of a capture file that are parsed together."""
 
+MAX_GZIP_RATIO, GZIP_UNCHECKED_BYTES = 200, 4 << 20
+"""How far a gzip of nearly empty lines may expand, once it has given that many bytes."""
+
 MAX_LINE_BYTES = 1 << 20
 MAX_COLUMNS = 2_000
 MAX_PREAMBLE_LINES = 200

@@ -30,7 +30,7 @@ from edge_sdk.flows.announcements import OnAnnouncement
 from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.clock import StreamClock
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
-from edge_sdk.flows.limits import BLOCK_BYTES, MAX_LINE_BYTES
+from edge_sdk.flows.limits import BLOCK_BYTES, GZIP_UNCHECKED_BYTES, MAX_GZIP_RATIO, MAX_LINE_BYTES
 from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Problem, Tally, log_problem
@@ -364,6 +364,8 @@ class _File:
                     # A pipe from a live sensor may not fill a block for hours.
                     paused = live and not wait_for_io([file], [], [], _PIPE_WAIT_S)[0]
                     if paused or len(block) == self._block_bytes:
+                        if file is not raw and raw.seekable():
+                            self._check_expansion(block, file.tell(), raw.tell())
                         yield bytes(block)
                         block.clear()
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -372,6 +374,15 @@ class _File:
                 self.tally.warn(f"the gzip file is {what}; read what comes before that")
             if block:
                 yield bytes(block)
+
+    def _check_expansion(self, block: bytearray, unpacked: int, packed: int) -> None:
+        """No sensor writes megabytes of nearly empty lines, but a few kilobytes of gzip can."""
+        is_bomb = unpacked > max(GZIP_UNCHECKED_BYTES, MAX_GZIP_RATIO * packed)
+        if is_bomb and (not block.strip() or 16 * block.count(b"\n") > len(block)):
+            raise InputError(
+                f"{self._path}: unpacks to over {MAX_GZIP_RATIO} times its size, in lines too short"
+                " to be records"
+            )
 
     def frames(self, blocks: Iterable[bytes] | None = None) -> Iterator[Frames]:
         source = self.tally.source

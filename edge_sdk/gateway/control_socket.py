@@ -19,9 +19,13 @@ from edge_sdk.gateway.inputs import UnknownKeys
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Forwarder, Worker
+from edge_sdk.text import printable
 
 MAX_LINE_BYTES = 65_536
 MAX_CLIENTS = 16
+# Further clients get one request each, so that idle clients cannot lock out `status` or `review`.
+_MAX_BRIEF_CLIENTS, _BRIEF_S = 16, 2
+_FULL = f"the gateway already has {MAX_CLIENTS} clients"
 _SEND_TIMEOUT = struct.pack("ll", 5, 0)
 
 
@@ -115,6 +119,7 @@ class ControlSocket:
         self._unknown_keys = UnknownKeys(health)
         self._subscribers = subscribers
         self._clients: dict[socket.socket, threading.Thread] = {}
+        self._places = threading.Semaphore(MAX_CLIENTS)
         self._acceptor = Worker("socket", self._accept, health)
 
     def start(self, stack: ExitStack) -> None:
@@ -148,11 +153,12 @@ class ControlSocket:
                 return 0
             raise
         client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
-        if len(self._clients) >= MAX_CLIENTS:
+        if len(self._clients) >= MAX_CLIENTS + _MAX_BRIEF_CLIENTS:
             with client:
-                _send(client, _error(f"the gateway already has {MAX_CLIENTS} clients"))
+                _send(client, _error(_FULL))
             return 0
-        thread = threading.Thread(target=self._serve_client, args=[client], name="fedward-client")
+        serve = self._serve_client if self._places.acquire(blocking=False) else self._serve_briefly
+        thread = threading.Thread(target=serve, args=[client], name="fedward-client")
         self._clients[client], thread.daemon = thread, True
         thread.start()
         return 0
@@ -171,7 +177,12 @@ class ControlSocket:
                     if len(line) > MAX_LINE_BYTES:
                         send(_error(f"a line is longer than {MAX_LINE_BYTES:,} bytes"))
                         break
-                    if not line.strip() or not (request := self._read_line(line, events)):
+                    try:
+                        request = self._read_line(line, events) if line.strip() else None
+                    except InputError as error:
+                        send(_error(str(error)))
+                        continue
+                    if not request:
                         continue
                     if request["command"] == "subscribe":
                         send({"type": "subscribed"})
@@ -180,18 +191,33 @@ class ControlSocket:
                         send(self._reply(request, client))
         finally:
             self._subscribers.discard(events)
+            self._places.release()
             client.close()
             del self._clients[client]
 
+    def _serve_briefly(self, client: socket.socket) -> None:
+        try:
+            with client, client.makefile("rb") as lines:
+                client.settimeout(_BRIEF_S)
+                request = None
+                with suppress(OSError, InputError):
+                    request = _request_in(lines.readline(MAX_LINE_BYTES))
+                if request and request["command"] != "subscribe":
+                    _send(client, self._reply(request, client))
+                else:
+                    _send(client, _error(_FULL))
+                    self._health.count_loss("input", f"the socket refused a client: {_FULL}")
+        finally:
+            del self._clients[client]
+
     def _read_line(self, line: bytes, events: Forwarder[object]) -> dict[str, Any] | None:
-        """Submit a flow, or return a request. Any other line is counted as lost."""
+        """Submit a flow, or return a request. A damaged request raises `InputError`."""
         try:
             self._submit(record := parse_record(line))
             self._unknown_keys.check(line, record)
         except InputError as error:
-            with suppress(DecodeError, UnicodeDecodeError, RecursionError):
-                if "command" in (request := json.decode(line, type=dict[str, Any])):
-                    return request
+            if request := _request_in(line):
+                return request
             self._health.count_loss("input", f"the socket: {error}", 1)
             # A client that only writes must not be held up by replies that it never reads.
             if events in self._subscribers:
@@ -207,10 +233,25 @@ class ControlSocket:
             return self._serve(request, _user_of(client))
         except FedwardError as error:
             return _error(str(error))
+        except Exception as error:  # the client must get a reply, and its connection must survive
+            self._health.count_loss("fault", message := f"a request failed: {error!r}")
+            return _error(message)
+
+
+def _request_in(line: bytes) -> dict[str, Any] | None:
+    """Raises `InputError` for a line that names a command, but cannot be read."""
+    try:
+        request = json.decode(line, type=dict[str, Any])
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if b'"command"' in line:
+            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            raise InputError(f"not a request: {cause}") from None
+        return None
+    return request if "command" in request else None
 
 
 def _error(message: str) -> dict[str, str]:
-    return {"type": "error", "message": message}
+    return {"type": "error", "message": printable(message)}
 
 
 def _send(client: socket.socket, message: object) -> None:
@@ -243,7 +284,8 @@ def ask(path: Path, command: str, **arguments: object) -> dict[str, Any]:
         with socket.socket(socket.AF_UNIX) as server:
             server.settimeout(60)
             server.connect(os.fspath(path))
-            server.sendall(json.encode({"command": command, **arguments}) + b"\n")
+            with suppress(ConnectionError):  # a refusal may already be waiting
+                server.sendall(json.encode({"command": command, **arguments}) + b"\n")
             with server.makefile("rb") as lines:
                 reply = json.decode(lines.readline(), type=dict[str, Any])
     except (FileNotFoundError, ConnectionError, DecodeError):

@@ -13,13 +13,16 @@ from edge_sdk.gateway.inputs import FlowSource, SubmittedSource
 from edge_sdk.gateway.name_store import NameStore
 from edge_sdk.gateway.sample import Sample
 from edge_sdk.gateway.settings import GatewaySettings
-from edge_sdk.incidents.triage import IncidentWithRows, Triage, TriageContext
+from edge_sdk.incidents.devices import spelling
+from edge_sdk.incidents.triage import IncidentWithRows, SitePolicy, Triage, TriageContext
 from edge_sdk.service.health import Health
 
 _POLL_S = 0.2
 _TICK_S = 1.0
 _STORE_LAG_S = 3
 _MAX_FAILURES = 64
+_RANK_S = 30
+_KNOWN_ROOM, _COSTLY_ROOM = 0.25, 0.5
 
 
 class DetectionLoop:
@@ -76,6 +79,7 @@ class DetectionLoop:
         )
         self._name_store = name_store
         self.baseline_store = BaselineStore(settings, ensemble, database, health)
+        self._rank_devices(settings)
 
     def step(self) -> float:
         """Take one batch from each source. Returns how long the next step may wait."""
@@ -145,6 +149,8 @@ class DetectionLoop:
         self.sample.tick()
         self._health.tick()
         self._check_store()
+        if now - self._ranked_at >= _RANK_S:
+            self._rank_devices(self._context().policy)
         for source in self.sources:
             if self._must_wait(source):
                 continue
@@ -152,6 +158,16 @@ class DetectionLoop:
                 source.check(60 * self._settings.silence_minutes)
         self.baseline_store.tick(self.triage.counts.flows)
         self._name_store.tick()
+
+    def _rank_devices(self, policy: SitePolicy) -> None:
+        """In an overload, unknown sources' flows are shed first, and costly devices' last."""
+        known = (each for device in self._ensemble.baseline.devices() for each in device.addresses)
+        room = dict.fromkeys(known, _KNOWN_ROOM)
+        for device in policy.device:
+            is_costly = device.criticality in ("high", "critical")
+            keys = map(spelling, filter(None, (device.address, device.mac, device.id)))
+            room |= dict.fromkeys(keys, _COSTLY_ROOM if is_costly else _KNOWN_ROOM)
+        self.submitted.extra_room, self._ranked_at = room, time.monotonic()
 
     def _must_wait(self, source: FlowSource) -> bool:
         return source.can_wait and self._database.is_behind

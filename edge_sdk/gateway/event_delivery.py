@@ -1,7 +1,7 @@
 """Delivers each incident and notice to the audit log, the sinks, the callbacks and subscribers."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any
@@ -19,9 +19,11 @@ from edge_sdk.service.workers import Forwarder, Worker
 from edge_sdk.sinks.formats import Event
 from edge_sdk.sinks.outlets import Outlet
 from edge_sdk.sinks.settings import Sink
+from edge_sdk.text import counted
 
 _SAVE_S, _SAVE_RETRY_S = 1800, 2
 _CHECKPOINT_S = 3600
+_STOP_S = 10  # for a slow sink to catch up; it gets the rest after the next start
 _MAX_UNLOGGED = 1024
 
 
@@ -45,30 +47,45 @@ class EventFanOut:
         callbacks: Mapping[Any, Callable[..., object] | None],
     ) -> None:
         self._audit_log, self._database, self._health = audit_log, database, health
-        self._callbacks = {kind: callback for kind, callback in callbacks.items() if callback}
+        self._callbacks = given = {kind: each for kind, each in callbacks.items() if each}
         self._caller: Forwarder[Incident | Notice] = Forwarder(
-            "callback", lambda event: self._callbacks[type(event)](event), health
+            "callback", lambda event: given[type(event)](event), health
         )
         self._saver, self._checkpoint_at = Worker("store", self._save, health), time.monotonic()
         self._save_failed_at = -float("inf")
-        self._sinks = [
-            SinkFeeder(str(sink), _outlet(sink, settings), audit_log, database, health)
-            for sink in settings.sinks
-        ]
-        self.readers: list[AuditReader] = [*self._sinks]
+        self._sinks = {key: self._feeder(*key) for key in _sink_sizes(settings)}
+        self.readers: list[AuditReader] = [*self._sinks.values()]
         self.subscribers: set[Forwarder[object]] = set()
 
     def start(self, stack: ExitStack) -> None:
         """Threads stop in reverse order, so final events still reach the sinks and the disk."""
         stack.callback(self._database.commit)
-        for worker in (*self._sinks, self._caller):
-            stack.enter_context(worker)
+        for feeder in self._sinks.values():
+            feeder.__enter__()
+        stack.callback(self._stop_sinks)
+        stack.enter_context(self._caller)
         stack.callback(self._publish_final_events)
         stack.enter_context(self._saver)
         if self._database.value("running", 0):
             message = "the last run did not stop cleanly: events that it had not saved are missing"
             self._health.notify("gap", message, "medium")
         self._database.put("state", "running", 1)
+
+    def use_sinks(self, settings: GatewaySettings) -> None:
+        """A sink keeps its position if its destination and format stay the same."""
+        wanted, names = _sink_sizes(settings), set(map(str, settings.sinks))
+        # New sinks are opened first, so that no event falls between a sink and its replacement.
+        old_names = {feeder.name for feeder in self._sinks.values()}
+        self._add_sinks(key for key in wanted if str(key[0]) not in old_names)
+        for key in self._sinks.keys() - wanted:
+            feeder = self._sinks.pop(key)
+            feeder.__exit__()
+            self.readers = [each for each in self.readers if each is not feeder]
+            for kind in "sink down", "spool full":
+                self._health.clear_alarm(kind, of=feeder.name)
+            if feeder.name not in names:
+                feeder.forget()
+        self._add_sinks(key for key in wanted if key not in self._sinks)
 
     def publish(self, *events: Incident | Notice) -> None:
         if not events:
@@ -83,6 +100,20 @@ class EventFanOut:
                     reader.offer(left_out)
         for worker in (*self.readers, self._saver):
             worker.wake()
+
+    def _feeder(self, sink: Sink, most_bytes: int) -> "SinkFeeder":
+        outlet = Outlet(sink, most_bytes=most_bytes)
+        return SinkFeeder(str(sink), outlet, self._audit_log, self._database, self._health)
+
+    def _add_sinks(self, keys: Iterable[tuple[Sink, int]]) -> None:
+        for key in keys:
+            feeder = self._sinks[key] = self._feeder(*key)
+            self.readers = [*self.readers, feeder]
+            feeder.__enter__()
+
+    def _stop_sinks(self) -> None:
+        for feeder in self._sinks.values():
+            feeder.__exit__()
 
     def _save(self) -> float:
         """Events are saved at once. Other state waits for them or a timer, to limit flash wear."""
@@ -106,11 +137,17 @@ class EventFanOut:
         self.publish(*self._audit_log.checkpoint())
 
 
-def _outlet(sink: Sink, settings: GatewaySettings) -> Outlet:
-    """Files in the state folder share a part of `store_mb`, with their rotated copies."""
+def _sink_sizes(settings: GatewaySettings) -> list[tuple[Sink, int]]:
+    """Each sink, with the size at which its file is rotated.
+
+    Files in the state folder share a part of `store_mb`, with their rotated copies.
+    """
     inside = [each for each in settings.sinks if each.file and settings.state in each.file.parents]
-    share = FILE_SINKS_SHARE / len(inside) if sink in inside else 1
-    return Outlet(sink, most_bytes=int(settings.limits.store_mb * MB * share / 2))
+    most_bytes = settings.limits.store_mb * MB / 2
+    return [
+        (sink, int(most_bytes * FILE_SINKS_SHARE / len(inside) if sink in inside else most_bytes))
+        for sink in settings.sinks
+    ]
 
 
 class SinkFeeder(AuditReader):
@@ -126,13 +163,22 @@ class SinkFeeder(AuditReader):
     ) -> None:
         super().__init__("sink", name, f"sink {name}", audit_log, database, health)
         self._outlet, self._failures, self._retry_at = outlet, 0, 0.0
+        self._give_up_at = float("inf")
         # Events that the log left out, each with the index of the entry that it precedes.
         self._unlogged: SheddingQueue[tuple[int, Event]] = SheddingQueue(_MAX_UNLOGGED)
         self._taken: list[tuple[int, Event]] = []
 
     def __exit__(self, *_: object) -> None:
+        self._give_up_at = time.monotonic() + _STOP_S
         super().__exit__()
         self._outlet.close()
+
+    def forget(self) -> None:
+        """For a sink that has been stopped, and removed from the settings."""
+        self._database.put("state", self._key)
+        if behind := self.behind:
+            message = f"{self.name} was removed with {counted(behind, 'event')} unsent"
+            self._health.notify("spool full", message, "medium", behind)
 
     @property
     def behind(self) -> int:
@@ -145,7 +191,7 @@ class SinkFeeder(AuditReader):
     def _catch_up(self) -> float | None:
         if (wait_s := self._retry_at - time.monotonic()) > 0 and not self.stopping:
             return wait_s
-        while self.behind > 0:
+        while self.behind > 0 and time.monotonic() < self._give_up_at:
             try:
                 self._write_page()
             except OSError as error:

@@ -109,24 +109,38 @@ class UnknownKeys:
 
 
 class SubmittedSource(FlowSource):
-    """Records from `Gateway.submit` and the socket. Any thread may `offer`."""
+    """Records from `Gateway.submit` and the socket. Any thread may `offer`.
+
+    Attributes:
+        extra_room: For a device's address, MAC or id: the share by which its flows may overfill
+            the queue. A flow that was taken is never shed later.
+    """
 
     def __init__(
         self, health: Health, naming: NameOptions, *, queue_flows: int, batch_flows: int
     ) -> None:
         super().__init__("the firmware", health)
         self._queue: deque[Record] = deque()
+        self.extra_room: dict[str, float] = {}
         self._reader = PayloadReader(naming["names"], naming["on_announcement"])
         self._tally = Tally(self.name, self._report)
         self._queue_flows, self._batch_flows = queue_flows, batch_flows
         self._times = StreamClock(self.summary, live=True)
 
     def offer(self, record: Record) -> bool:
-        if len(self._queue) >= self._queue_flows:
+        fullness = len(self._queue) / self._queue_flows
+        if fullness >= 1 and fullness >= 1 + self._extra_room_for(record):
             self._health.count_loss("overload", "flows came faster than they could be scored", 1)
             return False
         self._queue.append(record)
         return True
+
+    def close(self) -> None:
+        del self._tally  # it refers back to this source
+
+    def _extra_room_for(self, record: Record) -> float:
+        keys = (record.src_ip, record.src_mac, record.device) if isinstance(record, Flow) else ()
+        return max((self.extra_room.get(key, 0) for key in keys if key), default=0)
 
     def _next(self, final: bool) -> Batch | None:
         count = min(len(self._queue), self._batch_flows)
@@ -191,6 +205,7 @@ class LogSource(FlowSource):
 
     def close(self) -> None:
         self._follower.close()
+        del self._follower  # it refers back to this source
 
     def _next(self, final: bool) -> Batch | None:
         batch = None if final else self._follower.poll()
@@ -205,6 +220,7 @@ class InterfaceSource(FlowSource):
 
     def close(self) -> None:
         self._capture.close()
+        del self._capture  # it refers back to this source
 
     def _next(self, final: bool) -> Batch | None:
         batch = self._capture.flush() if final else self._capture.poll()

@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from pathlib import Path
+from threading import RLock
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -21,6 +23,7 @@ from edge_sdk.gateway.inputs import UnknownKeys, open_source
 from edge_sdk.gateway.local_network import LocalNetwork
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.name_store import NameStore
+from edge_sdk.gateway.reloading import reload_settings
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.settings import GatewaySettings, load_settings
 from edge_sdk.gateway.trainer import Trainer
@@ -60,7 +63,8 @@ class Gateway:
     ) -> None:
         self.settings = settings
         self._callbacks = {Incident: on_incident, Notice: on_notice}
-        self._running = False
+        self._path: Path | None = None
+        self._running, self._submitting, self._reloading = False, RLock(), RLock()
 
     @classmethod
     def from_config(
@@ -71,18 +75,25 @@ class Gateway:
         on_notice: Callable[[Notice], object] | None = None,
     ) -> "Gateway":
         """A gateway with the settings of a TOML file. A wrong one raises `InputError`."""
-        return cls(load_settings(path), on_incident=on_incident, on_notice=on_notice)
+        gateway = cls(load_settings(path), on_incident=on_incident, on_notice=on_notice)
+        gateway._path = Path(path).absolute()
+        return gateway
 
     def __enter__(self) -> "Gateway":
         with ExitStack() as stack:
             stack.enter_context(lock_folder(self.settings.state))
+            parts: set[str] = set()
+            stack.callback(self._release, parts)
+            before = set(vars(self))
             self._assemble(stack)
+            parts |= vars(self).keys() - before
             self._start(stack)
             self._stack, self._running = stack.pop_all(), True
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._running = False
+        with self._reloading, self._submitting:
+            self._running = False
         self._stack.close()
 
     def submit(self, flow: RecordLike) -> bool:
@@ -96,10 +107,29 @@ class Gateway:
         Raises:
             InputError: A field is missing, of the wrong type or out of range.
         """
-        self._require_running()
-        record = parse_record(flow)
-        self._unknown_keys.check(flow, record)
-        return self._offer(record)
+        with self._submitting:  # so that a flow that is taken is also scored before the stop
+            self._require_running()
+            record = parse_record(flow)
+            self._unknown_keys.check(flow, record)
+            return self._offer(record)
+
+    def reload(self) -> list[str]:
+        """Read the settings file again, and apply its devices, rules, costs and sinks.
+
+        Returns:
+            The keys that have changed too, but need a restart.
+
+        Raises:
+            InputError: The file is wrong. The old settings stay in force.
+        """
+        with self._reloading:
+            self._require_running()
+            if not self._path:
+                raise FedwardError("the gateway has no file to reload: make it with `from_config`")
+            self.settings, waiting = reload_settings(self._path, self.settings, self._health)
+            self._network.follow(self.settings)
+            self._events.use_sinks(self.settings)
+            return waiting
 
     def status(self) -> GatewayStatus:
         self._require_running()
@@ -108,7 +138,7 @@ class Gateway:
     @property
     def stalled_s(self) -> float:
         """Seconds since detection last made progress, for a watchdog. Normally under two."""
-        return time.monotonic() - self._detection.stepped_at
+        return time.monotonic() - self._detection.stepped_at if self._running else 0
 
     def _assemble(self, stack: ExitStack) -> None:
         settings, fleet = self.settings, self.settings.fleet
@@ -149,10 +179,11 @@ class Gateway:
             publish=self._publish_incidents,
             observe=unobserved.add if unobserved else None,
         )
+        stack.callback(self._detection.submitted.close)
         self._detection_thread = Worker("detect", self._detection.step, health)
         self._trainer = Trainer(
             settings,
-            lambda: self._effective_settings.costs,
+            lambda: self._effective_settings,
             database,
             self._detection.sample,
             self._detection.baseline_store,
@@ -160,9 +191,8 @@ class Gateway:
             self._models,
             health,
         )
-        servers = [sink.server[1:] for sink in settings.sinks if not sink.file]
         self._membership: Membership | None = None
-        self._terms: object = None
+        self._followed: tuple[object, object] = settings, None
         if member and unobserved:
             from edge_sdk.gateway import membership
 
@@ -178,10 +208,10 @@ class Gateway:
                 unobserved,
                 health,
             )
-            servers += self._membership.servers
             if self._membership.sharer:
                 self._events.readers.append(self._membership.sharer)
-        self._network = LocalNetwork(settings.leases, servers, health)
+        brokers = self._membership.servers if self._membership else []
+        self._network = LocalNetwork(settings, brokers, health)
 
     def _start(self, stack: ExitStack) -> None:
         """Threads stop in reverse order, so final events still reach the sinks."""
@@ -196,11 +226,18 @@ class Gateway:
         self._network.load_leases()
         stack.callback(self._detection.finish)
         stack.enter_context(self._detection_thread)
-        stack.enter_context(Worker("local-network", self._network.refresh, health))
+        stack.enter_context(self._network.refresher)
         stack.enter_context(self._trainer.learner)
         if self._membership:
             self._membership.start(stack)
         stack.callback(self._trainer.stop)
+
+    def _release(self, parts: set[str]) -> None:
+        """The parts refer back to the gateway, so keeping them would leave a reference cycle."""
+        if parts:
+            self._health.publish = lambda _: None
+        for name in parts:
+            delattr(self, name)
 
     def _require_running(self) -> None:
         if not self._running:
@@ -214,12 +251,13 @@ class Gateway:
         return TriageContext(self._effective_settings, allowed, confirmed, network.leases)
 
     def _follow_terms(self) -> None:
-        if not self._membership or (terms := self._membership.terms) is self._terms:
+        settings, terms = self.settings, self._membership.terms if self._membership else None
+        if self._followed[0] is settings and self._followed[1] is terms:
             return
-        self._terms = terms
-        if (new := self.settings.under(terms)) != self._effective_settings:
-            self._effective_settings = new
-            whose = "the fleet's" if terms else "its own"
+        old, new = self._effective_settings, settings.under(terms)
+        self._effective_settings, self._followed = new, (settings, terms)
+        if (new.costs, new.referrals_a_day) != (old.costs, old.referrals_a_day):
+            whose = "the fleet's" if terms and settings.left_to_fleet else "its own"
             costs = f"a miss costs {new.costs.miss / new.costs.false_alarm:g} false alarms"
             budget = f"at most {new.referrals_a_day:,} incidents are referred per day"
             self._health.notify("terms", f"by {whose} terms, {costs}, and {budget}")

@@ -3,25 +3,35 @@
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from edge_sdk.errors import InputError
+from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.incidents.devices import read_leases
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import read_text
+from edge_sdk.service.workers import Worker
 
 _REFRESH_S = 30
 _MAX_RULES = 64
 
 
 class LocalNetwork:
-    """One thread calls `refresh`, which replaces `leases` and `own_traffic`. Any may read them."""
+    """The `refresher` thread replaces `leases` and `own_traffic`. Any may read them."""
 
-    def __init__(self, leases: Path | None, servers: list[tuple[str, int]], health: Health) -> None:
-        self._leases_file, self._servers, self._health = leases, servers, health
+    def __init__(
+        self, settings: GatewaySettings, brokers: list[tuple[str, int]], health: Health
+    ) -> None:
+        self._brokers, self._health = brokers, health
         self.leases: dict[str, str] = {}
         self.own_traffic: tuple[Rule, ...] = ()
+        self.refresher = Worker("local-network", self.refresh, health)
+        self.follow(settings)
+
+    def follow(self, settings: GatewaySettings) -> None:
+        sinks = [sink.server[1:] for sink in settings.sinks if not sink.file]
+        self._leases_file, self._servers = settings.leases, sinks + self._brokers
+        self.refresher.wake()
 
     def refresh(self) -> float:
         # Old rules are kept through a DNS outage, when the gateway's retries look most suspicious.
@@ -32,9 +42,9 @@ class LocalNetwork:
 
     def load_leases(self) -> None:
         try:
-            if self._leases_file:
-                self.leases = read_leases(read_text(self._leases_file))
-                self._health.clear_alarm("leases")
+            path = self._leases_file
+            self.leases = read_leases(read_text(path)) if path else {}
+            self._health.clear_alarm("leases")
         except InputError as error:
             self._health.raise_alarm("leases", f"devices are not known by their leases: {error}")
 

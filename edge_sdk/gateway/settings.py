@@ -145,6 +145,15 @@ class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fiel
         offered = {"costs": costs, "referrals_a_day": terms.referrals_a_day}
         return replace(self, **{key: offered[key] for key in self.left_to_fleet})
 
+    def reloaded(self, new: "GatewaySettings") -> tuple["GatewaySettings", list[str]]:
+        """With what a running gateway can take from `new`, and the keys that need a restart."""
+        settings = replace(self, **{key: getattr(new, key) for key in _RELOADABLE})
+        keys = self.__struct_fields__
+        return settings, [key for key in keys if getattr(settings, key) != getattr(new, key)]
+
+
+_RELOADABLE = (*SitePolicy.__struct_fields__, "left_to_fleet", "sink", "leases")
+
 
 def load_settings(path: str | os.PathLike[str]) -> GatewaySettings:
     """Read a TOML file. Paths in it are relative to its folder.

@@ -16,7 +16,6 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from edge_sdk.detect import runtime
-from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import FedwardError, FleetError, ProtocolError
 from edge_sdk.flows import FLOWS
 from edge_sdk.gateway.baseline_store import BaselineStore
@@ -40,7 +39,7 @@ class Trainer:
     """Any thread may call it. Jobs run one at a time, so that the memory cap holds.
 
     Args:
-        costs: Returns the costs in force, which may follow the fleet's terms.
+        in_force: Returns the settings in force, which follow reloads and the fleet's terms.
 
     Attributes:
         learner: The thread that calls `learn_if_due`, for as long as its `with` block lasts.
@@ -49,7 +48,7 @@ class Trainer:
     def __init__(
         self,
         settings: GatewaySettings,
-        costs: Callable[[], Costs],
+        in_force: Callable[[], GatewaySettings],
         database: GatewayDatabase,
         sample: Sample,
         baseline: BaselineStore,
@@ -57,7 +56,7 @@ class Trainer:
         models: ModelStore,
         health: Health,
     ) -> None:
-        self._settings, self._costs = settings, costs
+        self._settings, self._in_force = settings, in_force
         self._database, self._sample, self._baseline = database, sample, baseline
         self._review_queue, self._models, self._health = review_queue, models, health
         self.learner = Worker("learn", self.learn_if_due, health)
@@ -107,7 +106,8 @@ class Trainer:
 
     def _personalise_if_due(self) -> None:
         """Personalise after a new release, new answers or changed labelled files."""
-        models, folder, costs = self._models, self._settings.learning.labelled, self._costs()
+        models, folder = self._models, self._settings.learning.labelled
+        costs = self._in_force().costs
         release, answers = models.release_digest, self._review_queue.answered_rows()
         if not release or self._stopped:
             return
@@ -176,7 +176,7 @@ class Trainer:
     def _site_data(self) -> SiteData:
         whole_hosts = [
             spelling(rule.host)
-            for rule in self._settings.allow
+            for rule in self._in_force().allow
             if not (rule.peer or rule.class_ or rule.until) and rule.port is None
         ]
         return SiteData(

@@ -59,7 +59,6 @@ class TriageContext(NamedTuple):
     """A snapshot of everything that triage depends on and other threads may change.
 
     Attributes:
-        policy: It must have the same devices as the first policy.
         allowed: Rules in addition to the policy's allow-list.
         confirmed: Rules for known attacks, which are not referred again.
         leases: Address to MAC, from DHCP.
@@ -147,6 +146,8 @@ class Triage:
     def use(self, context: TriageContext) -> None:
         """Judge later batches in this context. Open incidents stay open."""
         if context.policy is not self._context.policy:
+            if context.policy.device != self._context.policy.device:
+                self._directory = Directory(context.policy.device)
             self._set_costs(context.policy.costs)
         self._context, self._directory.leases = context, context.leases
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
@@ -16,6 +17,9 @@ from edge_sdk.text import printable
 S = TypeVar("S", bound=msgspec.Struct)
 
 _MAX_CHARACTERS = 4_000_000
+# The parser's time and memory grow with the square of a key's parts.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){100}""")
+_MAX_MESSAGE = 400
 _CASELESS = ("profile", "format", "framing", "criticality", "class", "share")
 
 
@@ -38,6 +42,9 @@ def load_toml(path: Path, shape: type[S], complete: Callable[[dict[str, Any]], N
     if "\ufffd" in text:
         line = text.partition("\ufffd")[0].count("\n") + 1
         raise InputError(f"{path}: line {line} is not UTF-8: save the file as UTF-8")
+    if long_key := _LONG_KEY.search(text):
+        line = text.count("\n", 0, long_key.start()) + 1
+        raise InputError(f"{path}: line {line} has a key of more than 100 dotted parts")
     try:
         table = _normalise(msgspec.toml.decode(text))
         complete(table)
@@ -50,7 +57,7 @@ def _normalise(value: Any, key: str = "") -> Any:
     """Accept any letter case, dashes for underscores, and `[sink]` for `[[sink]]`."""
     if isinstance(value, dict):
         keys = [name.strip().lower().replace("-", "_") for name in value]
-        if twice := [name for name in set(keys) if keys.count(name) > 1]:
+        if twice := [name for name, count in Counter(keys).items() if count > 1]:
             raise ValueError(f"`{twice[0]}` is given twice")
         table = dict(zip(keys, map(_normalise, value.values(), keys), strict=True))
         return [table] if key in ("input", "sink", "device", "allow") else table
@@ -61,6 +68,7 @@ def _normalise(value: Any, key: str = "") -> Any:
 
 def _reword(error: str, shape: type) -> str:
     cause, _, place = error.partition(" - at `$.")
+    cause, place = (_shortened(part) for part in (cause, place))
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause, re.DOTALL):
         known = re.findall(r"encode_name='(\w+)'", repr(msgspec.inspect.type_info(shape)))
         cause = f"there is no setting `{unknown[1]}` here"
@@ -72,6 +80,11 @@ def _reword(error: str, shape: type) -> str:
     cause = cause.replace("Invalid enum value", "there is no choice")
     place = re.sub(r"\[(\d+)]", lambda index: f" number {int(index[1]) + 1}", place.rstrip("`"))
     return f"{place.replace('.', ', ')}: {cause}" if place else cause
+
+
+def _shortened(text: str) -> str:
+    half = _MAX_MESSAGE // 2
+    return text if len(text) <= _MAX_MESSAGE else f"{text[:half]}...{text[-half:]}"
 
 
 def default_state(otherwise: str = "/var/lib/fedward") -> Path:

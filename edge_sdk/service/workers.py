@@ -36,6 +36,7 @@ class Worker:
         self.stopping = True
         self.wake()
         self._thread.join()
+        self._step = lambda: None  # it usually refers to this worker's owner, in a cycle
 
     def wake(self) -> None:
         if not self._woken.is_set():

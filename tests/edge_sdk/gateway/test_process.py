@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from bench.data.sensors import port_scan
+from edge_sdk import InputError
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway.control_socket import ask
-from tests.gateways import START, configure, daemon, lines_of, query, until, write_model
+from tests.gateways import START, configure, daemon, lines_of, query, until
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -44,6 +45,10 @@ def test_a_service_from_readiness_to_reset(tmp_path, fedward, require):
             assert systemd.recv(64) == b"READY=1"
             line = subprocess.check_output([program, tmp_path / "state/gateway.sock"], timeout=60)
             assert json.loads(line)["host"] == "10.20.1.12"
+            for _ in range(2):  # the scan joins the open incident, which may cause no event
+                assert b"10.20.1.12" in subprocess.check_output(
+                    [program, tmp_path / "state/gateway.sock"], timeout=60
+                )
             assert systemd.recv(64) == b"WATCHDOG=1"
             assert "problems               none" in fedward("gateway", "status", settings).stdout
             assert (
@@ -59,11 +64,10 @@ def test_a_service_from_readiness_to_reset(tmp_path, fedward, require):
     assert [path.name for path in (tmp_path / "state").iterdir()] == ["notes.txt"]
 
 
-def test_the_python_example(tmp_path):
-    write_model(tmp_path / "model.fwb")
+def test_the_python_example_runs_as_shipped(tmp_path):
     settings = shutil.copy(EXAMPLES / "gateway.toml", tmp_path)
     said = subprocess.check_output([sys.executable, EXAMPLES / "embed.py", settings], text=True)
-    assert said.splitlines()[-1].startswith("scan from infusion pump 12 to 10.20.0.13 (closed): ")
+    assert said.splitlines()[-1].startswith("scan from infusion pump 12 to 10.20.0.13")
 
 
 def test_after_kill_9_an_incident_is_closed_and_not_repeated(tmp_path):
@@ -100,6 +104,10 @@ def test_on_a_read_only_root_with_a_full_disk_it_detects_and_says_so(tmp_path, u
             client.sendall(json_lines(port_scan(100, START)))
         until(lambda: incidents(tmp_path / "out/eve.json"))
         assert "gateway.db cannot be written" in ask(door, "status")["problems"][0]
+
+        id_ = incidents(tmp_path / "out/eve.json")[0]["id"]
+        with pytest.raises(InputError, match="cannot be written: database or disk is full"):
+            ask(door, "answer", id=id_, answer={"verdict": "benign"})
 
         disk = Path(f"/proc/{process.pid}/root{tmp_path}/disk")
         (disk / "ballast").unlink()

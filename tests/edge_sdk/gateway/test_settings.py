@@ -65,6 +65,9 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, text, encoding):
         ("[limits]\nqueue_flows = 0", "limits, queue_flows: .* >= 1"),
         ("state = 3", "state: Expected a path"),
         ("a = " + "[" * 5000, "g.toml"),
+        pytest.param("a" * 100_000 + " = 1", "there is no setting `aaa", id="long key"),
+        pytest.param("a." * 50_000 + "a = 1", "line 1 has a key of more", id="dotted key"),
+        pytest.param("".join(f"k{n} = 1\n" for n in range(50_000)), "`k0`", id="many keys"),
     ],
 )
 def test_a_mistake_gets_one_line_with_its_place(tmp_path, text, complaint):
@@ -72,6 +75,7 @@ def test_a_mistake_gets_one_line_with_its_place(tmp_path, text, complaint):
         loaded(tmp_path, text)
     assert str(raised.value).startswith(f"{tmp_path}/g.toml: ")
     assert "\n" not in str(raised.value)
+    assert len(str(raised.value)) < 1000
 
 
 def test_another_encoding_is_refused_and_not_misread(tmp_path):
