@@ -64,7 +64,9 @@ class Absences:
             return
         table, by = self._catalogue.table.rows, measured.by_behaviour
         failed, end = measured.failed.take(by.order), end.take(by.order)
-        steps = np.array([failed, failed * np.minimum(measured.sorted_gaps, 15 * MINUTE)])
+        steps = np.array(
+            [failed, failed * np.minimum(measured["since_last_flow"].take(by.order), 15 * MINUTE)]
+        )
         flows, seconds = by.totals(steps, table["failing"], ~failed)
 
         (rows,) = ((flows >= _FAILING_FLOWS) & (seconds >= _FAILING_S)).nonzero()

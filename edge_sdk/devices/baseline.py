@@ -105,7 +105,7 @@ class Baseline:
         devices = table["device"][slots]
         measured = Measurement(batch, end, slots, table, clock < times["learned_at"][devices])
         self._fans.make_room(len(times))
-        measured.count_unlearned(self._fans, times["confirmed"][devices])
+        measured.judge(self._fans, times["confirmed"][devices])
 
         standing, changed = measured.standing, np.zeros(len(slots), bool)
         (new,) = ((standing == Standing.NEW) & ~measured.rows["reported"]).nonzero()

@@ -18,19 +18,24 @@ DIRECTIONS = ("to the Internet", "local", "to a group", "inbound")
 SHARED_COUNTERS = 4096
 """Addresses that are no device's share this many counters, so that they cannot fill memory."""
 
+# Of this behaviour. Each window is a minute, an hour or a day of the clock.
+_RECENT = ("flows_minute", "flows_hour", "sent_hour", "failed_share", "since_last_flow")
+# As multiples of the envelope: the behaviour's own, or for a new one that of its service.
+_OVER = ("rate_over_envelope", "sent_over_envelope", "received_over_envelope")
+# Of a behaviour that has not been learned, since it began.
+_HISTORY = ("calls", "period", "irregularity", "size_variation", "sent_total", "flows_total", "age")
+# Of all the source's flows that have not been learned.
+_FAN_OUT = ("new_contacts_minute", "new_contacts_hour", "new_flows_minute", "new_failed_share")
 MEASURES = (
-    # Of this behaviour. Each window is a minute, an hour or a day of the clock.
-    *("flows_minute", "flows_hour", "sent_hour", "failed_share"),
-    # As multiples of the envelope: the behaviour's own, or for a new one that of its service.
-    *("rate_over_envelope", "sent_over_envelope", "received_over_envelope", "request_over_usual"),
-    # Of a behaviour that has not been learned, since it began.
-    *("calls", "period", "irregularity", "size_variation", "sent_total", "size_mismatch"),
-    # Of all the source's flows that have not been learned.
-    *("new_contacts_minute", "new_contacts_hour", "new_flows_minute", "new_failed_share"),
+    *(*_RECENT, *_OVER, *_HISTORY, *_FAN_OUT),
+    "request_over_usual",  # bytes per packet sent, as a multiple of the behaviour's largest
+    "size_mismatch",  # 0 if the service has had flows of this size, 1 if nearly, and else 2
     "unknown_sources_minute",  # flows to this target from sources that may be spoofed
-    *("since_last_flow", "flows_total"),  # of this behaviour
 )
 _AT = {name: index for index, name in enumerate(MEASURES)}
+_AT_RECENT, _AT_OVER, _AT_HISTORY, _AT_FAN_OUT = (
+    slice(_AT[group[0]], _AT[group[-1]] + 1) for group in (_RECENT, _OVER, _HISTORY, _FAN_OUT)
+)
 
 _SPANS = np.array([MINUTE, HOUR, DAY])
 # Added to the learned peaks of flows, bytes sent and bytes received, so that what a quiet device
@@ -129,32 +134,36 @@ class Measurement:
         value: Floats = self.values[_AT[name]]
         return value
 
-    def count_unlearned(self, fans: FanCounters, confirmed: NDArray[np.bool_]) -> None:
-        """Measure the flows that are not of a learned behaviour. Most batches have none."""
-        (rows,) = (
-            (self.standing != Standing.KNOWN) & (self.standing != Standing.FINDING)
-        ).nonzero()
-        if len(rows):
+    def judge(self, fans: FanCounters, confirmed: NDArray[np.bool_]) -> None:
+        """Measure the flows against their envelopes, and settle their standing."""
+        standing, learned = self.standing, self.rows
+        (rows,) = ((standing != Standing.KNOWN) & (standing != Standing.FINDING)).nonzero()
+        if len(rows):  # most batches have no flow that has not been learned
             is_first = self._count_calls(rows)
-            self._count_fans(rows, is_first, fans, confirmed)
+            learned = self._table.take(self._slots)  # a learning period may end within the batch
+        self.values[_AT_OVER] = _over(self._windows, learned["peaks"])
+        self["request_over_usual"][:] = self._request / np.maximum(learned["largest"][:, 2], 40)
+        if len(rows):
+            self.values[_AT_OVER, rows] = self["request_over_usual"][rows] = np.nan
             if len(pooled := rows[self.rows["pool"][rows] > 0]):
                 self._count_pools(pooled)
         self._find_excess()
+        if len(rows):
+            # What a roaming service does within its envelope is no sign of a scan.
+            counted = standing[rows] != Standing.ROAMING
+            if counted.any():
+                self._count_fans(rows[counted], is_first[counted], fans, confirmed)
 
     def _count_behaviours(self) -> None:
         by = self.by_behaviour = BySlot(self._slots)
-        windows, gaps = self._in_windows(by, slice(None), self._amounts, self._table)
-        self._windows, self.sorted_gaps = windows, gaps
-        self.values[19, by.order] = gaps
-        (flows, *_), (hourly, sent, _, failed) = windows[:2]
-        self.values[:4] = flows, hourly, sent, 100 * failed / hourly
-        self.values[4:7] = _over(windows, self.rows["peaks"])
-        self.values[7] = self._request / np.maximum(self.rows["largest"][:, 2], 40)
+        self._windows, gaps = self._in_windows(by, slice(None), self._amounts, self._table)
+        (flows, *_), (hourly, sent, _, failed) = self._windows[:2]
+        self.values[_AT_RECENT] = flows, hourly, sent, 100 * failed / hourly, gaps
 
     def _in_windows(
         self, by: BySlot, rows: Slots | slice, amounts: Floats, table: NDArray[Any]
     ) -> tuple[Floats, Floats]:
-        """Each row's totals as (spans, amounts, rows); and, sorted, the time since its last."""
+        """Each row's totals as (spans, amounts, rows), and the time since its slot's last."""
         end, amounts = self._end[rows].take(by.order), amounts.take(by.order, 1)
         stored, before = table["windows"], by.previous(end, table["last_end"])
         spans = _SPANS[: stored.shape[1], None]
@@ -166,7 +175,7 @@ class Measurement:
             totals[:, 1:3] *= (spans / np.fmax(duration, spans))[:, None]
         for span, restart in enumerate(restarts):
             totals[span] = by.totals(totals[span], stored[:, span], restart)
-        return by.unsort(totals), np.minimum(abs(end - before), DAY)
+        return by.unsort(totals), by.unsort(np.minimum(abs(end - before), DAY))
 
     def _count_calls(self, rows: Slots) -> NDArray[np.bool_]:
         """Returns which of the rows are first contacts."""
@@ -182,8 +191,9 @@ class Measurement:
             period, mean_size = sums[0] / gaps, sums[2] / flows
             spreads = np.sqrt(np.abs([sums[1] / gaps - period**2, sums[3] / flows - mean_size**2]))
         spreads[0, gaps < 2] = spreads[1, flows < 2] = np.nan
-        self.values[8:13, ordered] = gaps + 1, np.exp(period), *spreads.round(3), total
-        self.values[4:8, rows], self.values[20, ordered] = np.nan, flows
+        age = abs(start - table["first_seen"][by.slots])
+        history = gaps + 1, np.exp(period), *spreads.round(3), total, flows, age
+        self.values[_AT_HISTORY, ordered] = history
         self._widen(by, self._windows[..., ordered], ordered)
 
         # A sweep of one Internet network is one behaviour, but many contacts.
@@ -201,11 +211,11 @@ class Measurement:
         fans: FanCounters,
         confirmed: NDArray[np.bool_],
     ) -> None:
-        behaviours, ones = self.rows[["source", "target", "direction"]][rows], np.ones(len(rows))
+        behaviours, ones = self.rows[["source", "target"]][rows], np.ones(len(rows))
         amounts = np.array([is_first, ones, self.failed[rows]])
         by = BySlot(behaviours["source"])
         (minute, hour), _ = self._in_windows(by, rows, amounts, fans.sources)
-        self.values[14:18, rows] = minute[0], hour[0], minute[1], 100 * hour[2] / hour[1]
+        self.values[_AT_FAN_OUT, rows] = minute[0], hour[0], minute[1], 100 * hour[2] / hour[1]
 
         # Sources that may be spoofed are counted at their target, since each sends only once.
         unfinished = self.failed[rows] | (self._batch["proto"][rows] == "tcp")
@@ -213,7 +223,7 @@ class Measurement:
         if stray.any():
             rows, by = rows[stray], BySlot(behaviours["target"][stray])
             windows, _ = self._in_windows(by, rows, ones[None, : len(rows)], fans.targets)
-            self.values[18, rows] = windows[0, 0]
+            self["unknown_sources_minute"][rows] = windows[0, 0]
 
     def _count_pools(self, rows: Slots) -> None:
         table, pools = self._table, self.rows["pool"][rows]
@@ -229,11 +239,11 @@ class Measurement:
         if learning.all():
             return
         rows, pools, sent, bits = (each[~learning] for each in (rows, pools, sent, bits))
-        self.values[4:7, rows] = _over(windows[..., ~learning], table["peaks"][pools])
+        self.values[_AT_OVER, rows] = _over(windows[..., ~learning], table["peaks"][pools])
         nearby = (sent + np.array([[0], [-1], [1]])).clip(0, _SIZE_CLASSES - 1)
         seen = table["sizes"][pools, nearby]
         near = np.bitwise_or.reduce(seen) & (bits | bits << 1 | bits >> 1)
-        self.values[13, rows] = 2 - (near > 0) - (seen[0] & bits > 0)
+        self["size_mismatch"][rows] = 2 - (near > 0) - (seen[0] & bits > 0)
 
         limits = np.maximum(table["largest"][pools, :2].T * _ROAMING_FACTORS, _ROAMING_FLOORS)
         oversized = rows[(self._amounts[1:3, rows] > limits).any(0)]
@@ -246,8 +256,10 @@ class Measurement:
         by.keep_largest(sizes, self._table["largest"])
 
     def _find_excess(self) -> None:
-        excess = (self.values[4:7] > _TOLERANCE).any(0)
-        long_request = (self.values[7] > _LONG_REQUEST) & (self._request > _SHORTEST_LONG_REQUEST)
+        excess = (self.values[_AT_OVER] > _TOLERANCE).any(0)
+        long_request = (self["request_over_usual"] > _LONG_REQUEST) & (
+            self._request > _SHORTEST_LONG_REQUEST
+        )
         excess |= long_request & (self.rows["kind"] == _NAMES)
         self.standing[excess & (self.standing != Standing.NEW)] = Standing.OUTSIDE
 

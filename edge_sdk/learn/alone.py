@@ -7,16 +7,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.scorer import Scorer
 from edge_sdk.devices.addresses import PRIVATE_NETWORKS
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.findings import Suspect
 from edge_sdk.devices.stored import encode_baseline
 from edge_sdk.errors import InputError
 from edge_sdk.flows.batches import chunks
-from edge_sdk.flows.layout import BENIGN, Batch
+from edge_sdk.flows.layout import Batch
 from edge_sdk.learn.screening import screen
-from edge_sdk.learn.thresholds import pinned_calibration
+from edge_sdk.learn.thresholds import calibration_from
 from edge_sdk.learn.unlabelled import (
     GENERATED,
     MIN_FLOWS,
@@ -27,7 +26,6 @@ from edge_sdk.learn.unlabelled import (
     training_rows,
 )
 
-_HELD_OUT_SHARE = 0.1  # of the training rows, to set the thresholds on
 _ANSWER_REPEATS = 50  # at most
 _ANSWER_ROWS = 10_000
 
@@ -89,16 +87,11 @@ def take_as_ordinary(
     home_networks: Sequence[str] = PRIVATE_NETWORKS,
 ) -> Model:
     """A calibrated detector, with no screening and no baseline."""
-    cells, labels = training_rows(runs, seed=seed, home_networks=home_networks)
-    cut = round((1 - _HELD_OUT_SHARE) * len(labels))
-    rows, generated = TrainingRows(cells[:cut], labels[:cut]), GENERATED
+    rows, generated = training_rows(runs, seed=seed, home_networks=home_networks), GENERATED
     if labelled and len(labelled.labels):
         # An analyst's few rows would be lost among so many.
         repeats = np.clip(_ANSWER_ROWS // len(labelled.labels), 1, _ANSWER_REPEATS)
         pairs = zip(rows, labelled, strict=True)
         rows = TrainingRows(*(np.concatenate([a, given.repeat(repeats, 0)]) for a, given in pairs))
         generated = tuple(name for name in GENERATED if name not in set(labelled.labels.tolist()))
-    model = fit(rows, seed=seed)
-    outputs = Scorer(model).outputs(cells[cut:][labels[cut:] == BENIGN])[:, 0]
-    calibration = pinned_calibration(np.bincount(outputs.view(np.uint8), minlength=256))
-    return replace(model, calibration=calibration, generated=generated)
+    return replace(fit(rows, seed=seed), calibration=calibration_from(), generated=generated)

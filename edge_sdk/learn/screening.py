@@ -21,7 +21,6 @@ from edge_sdk.flows.batches import chunks, number_keys, select, text_column
 from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.unlabelled import fit, generic_rows, one_stream
-from edge_sdk.synthetic.scenarios import UNLEARNED
 
 # Normal traffic that is wrongly set aside raises alerts for good, so one odd flow is not enough:
 # nearly all of a host's flows to a service, or to a peer, must look like an attack.
@@ -70,7 +69,7 @@ def screen(
 @cache
 def _general_detector() -> Model:
     """Trained on generated flows alone, benign and not."""
-    return fit(generic_rows(0, [UNLEARNED, UNLEARNED]), seed=0)
+    return fit(generic_rows(0, only_newcomers=True), seed=0)
 
 
 def _confident_classes(

@@ -14,6 +14,8 @@ PASSED_SHARE = 0.999
 # The lowest log-odds at which referral may begin. A few hundred held-out rows seldom include a flow
 # that comes once a day, so their low scores do not justify referring below nine to one.
 _LOWEST = log(9)
+# Where a baseline mutes a site's ordinary flows, their scores say nothing of where to begin.
+_USUAL = log(19)
 # Upper limits: for an extrapolated threshold, and for one that `_TAIL_ROWS` rows reached.
 _HIGHEST_ESTIMATED, _HIGHEST_SEEN = 4.0, 5.5
 _TAIL_ROWS = 20
@@ -35,8 +37,12 @@ def pinned_calibration(benign: NDArray[np.int64]) -> Calibration:
     Args:
         benign: Held-out benign rows, counted by the first output's byte.
     """
-    start = max(_benign_quantile(benign), _LOWEST) + LOGIT_STEP / 2
-    costs = Costs()
+    return calibration_from(max(_benign_quantile(benign), _LOWEST))
+
+
+def calibration_from(log_odds: float = _USUAL) -> Calibration:
+    """Under the default costs, refer above these log-odds, and alert from half-way to certainty."""
+    start, costs = log_odds + LOGIT_STEP / 2, Costs()
     refer = log(costs.referral / (costs.miss - costs.referral))
     alert = log((costs.false_alarm - costs.referral) / costs.referral)
     slope = 2 * (alert - refer) / (_CERTAIN - start)

@@ -10,7 +10,7 @@ from edge_sdk.detect.bundle import Model
 from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks, Scope
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.behaviours import Naming, Standing
-from edge_sdk.devices.services import SERVICE_KINDS
+from edge_sdk.devices.services import ADMINISTRATION, SERVICE_KINDS
 from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.encoder import Encoder
@@ -36,14 +36,18 @@ CLASSES = (BENIGN, *GENERATED, OTHER)
 MIN_FLOWS = 10
 
 _MOST_FLOWS = 120_000  # of a larger site, some devices are left out
-_EPISODE_ROWS = 10  # samples of many episodes teach more than a few whole ones
+_EPISODE_ROWS = 5  # samples of many episodes teach more than a few whole ones
 _OWN_ROWS = 2_500  # from each replay of ordinary traffic
 _LEARNED_SHARES = (0.15, 0.5)  # of the flows, after which a replay's baseline begins to judge
-_REGULAR = 0.7  # the standard deviation of the logarithm of the time between calls
+_REGULAR = 0.6  # the standard deviation of the logarithm of the time between calls
 _ALWAYS_REGULAR = [SERVICE_KINDS.index(kind) for kind in ("names", "time", "ping")]
+_ADMINISTRATION = [SERVICE_KINDS.index(kind) for kind in ADMINISTRATION]
+# An attack's flows are labelled benign while a count is under this share of what shows it.
+_TOO_FEW = {"calls": 0.7, "flows_minute": 0.3, "new_contacts_hour": 0.4, "flows_total": 0.3}
+_SMALL_BYTES = 2e5
 _NAME_COLUMNS = ("dst_name", "named_by", "query")
 
-_SCHEDULE = ((1200, 3e-3), (500, 1e-3), (300, 2e-4))  # steps, and their rate
+_SCHEDULE = ((3000, 4e-3), (1300, 1e-3), (700, 2e-4))  # steps, and their rate
 
 
 class TrainingRows(NamedTuple):
@@ -84,20 +88,19 @@ def training_rows(
             {n: c for n, c in own.items() if n not in _NAME_COLUMNS}, _LEARNED_SHARES[0]
         )
     everything = one_stream([own, generic])
-    replay.scenarios(LEARNED, everything)
-    replay.scenarios(UNLEARNED, everything)
+    replay.scenarios(everything, newcomers=False, times=2)
+    replay.scenarios(one_stream([generic]), newcomers=True)
     return replay.rows()
 
 
-def generic_rows(
-    seed: int, scenarios: Sequence[Sequence[Scenario]] = (LEARNED, UNLEARNED)
-) -> TrainingRows:
+def generic_rows(seed: int, *, only_newcomers: bool = False) -> TrainingRows:
     """As `training_rows`, but from generic devices alone, so that they tell nothing of a site."""
     rng = np.random.default_rng(seed)
     replay = _Replay(Architecture(), PRIVATE_NETWORKS, rng)
     generic = one_stream([site.generic_site(rng)])
-    for each in scenarios:
-        replay.scenarios(each, generic)
+    replay.scenarios(generic, newcomers=True, times=2 if only_newcomers else 1)
+    if not only_newcomers:
+        replay.scenarios(generic, newcomers=False)
     return replay.rows()
 
 
@@ -176,9 +179,9 @@ class _Replay:
         if cut < len(flows["ts"]):
             self._keep_ordinary(self._play(extractor, select(flows, slice(cut, None))))
 
-    def scenarios(self, scenarios: Sequence[Scenario], ordinary: Batch) -> None:
-        newcomers = scenarios is UNLEARNED
-        extractor, baseline = self._learn(select(ordinary, slice(0)) if newcomers else ordinary)
+    def scenarios(self, ordinary: Batch, *, newcomers: bool, times: int = 1) -> None:
+        scenarios = times * (UNLEARNED if newcomers else LEARNED)
+        extractor, baseline = self._learn(ordinary)
         if not newcomers:
             baseline.end_learning()
         home, scopes = HomeNetworks(self._home_networks), {}
@@ -188,41 +191,49 @@ class _Replay:
         opened = (src == Scope.LOCAL) & (dst != Scope.GROUP)
         own = select(ordinary | {"is_local": dst == Scope.LOCAL}, opened)
 
-        staged = stage(scenarios, own, self._rng, newcomers=newcomers)
-        played = self._play(extractor, staged)
-        labels = np.array([each.label for each in scenarios], object)[staged["scenario"]]
-        kept = (labels == BENIGN) | ~(
-            played["familiar"] | (_is_like_a_move(played) & (labels == "beacon"))
-        )
-        for index, scenario in enumerate(scenarios):
-            for name, least, most in scenario.bounds:
-                within = ~((played[name] < least) | (played[name] > most))
-                if least > 0:
-                    within &= ~np.isnan(played[name])
-                kept &= within | (staged["scenario"] != index)
-        (rows,) = kept.nonzero()
-        episodes = staged["episode"][rows]
+        for scenario, staged in stage(scenarios, own, self._rng, newcomers=newcomers):
+            played = self._play(extractor, staged, *scenario.least, *scenario.most)
+            self._keep_staged(scenario, played, staged["episode"])
+
+    def _keep_staged(self, scenario: Scenario, played: Batch, episodes: NDArray[Any]) -> None:
+        kept, too_few = np.ones(len(episodes), bool), np.zeros(len(episodes), bool)
+        for name, least in scenario.least.items():
+            kept &= played[name] >= least
+            if name in _TOO_FEW and scenario.label != BENIGN:
+                too_few |= played[name] <= _TOO_FEW[name] * least
+        for name, most in scenario.most.items():
+            kept &= ~(played[name] > most)  # a missing value is within it
+        if scenario.label != BENIGN:
+            kept &= ~(played["familiar"] | (_is_like_a_move(played) & (scenario.label == "beacon")))
+        # Only the count tells these from the flows that follow, so the detector must learn it.
+        too_few &= ~np.isin(played["kind"], _ADMINISTRATION) & (played["naming"] != Naming.FORGED)
+        too_few &= played["sent_total"] < _SMALL_BYTES
+
+        (rows,) = (kept | too_few).nonzero()
+        groups = 2 * episodes[rows] + too_few[rows]
         # An episode's first telling flows decide how soon it is caught, so they are favoured.
-        keys = np.log1p(_ranks(episodes)) + self._rng.normal(0, 2, len(rows))
-        rows = rows[_ranks(episodes, keys) < _EPISODE_ROWS]
-        places = staged["episode"][rows] / (staged["episode"].max() + 1)
-        self._parts.append((places, played["cells"][rows], labels[rows]))
+        keys = np.log1p(_ranks(groups)) + self._rng.normal(0, 2, len(rows))
+        rows = rows[_ranks(groups, keys) < np.where(too_few[rows], 1, _EPISODE_ROWS)]
+        labels = np.array([scenario.label, BENIGN], object)[too_few[rows].astype(np.intp)]
+        # The golden ratio spreads each scenario's episodes evenly among all the rows.
+        self._parts.append((episodes[rows] * 0.618_034 % 1, played["cells"][rows], labels))
 
     def _learn(self, flows: Batch) -> tuple[Extractor, Baseline]:
         baseline = Baseline(home_networks=self._home_networks, period_s=np.inf)
         baseline.new_for_s = np.inf  # or one episode would become part of the next one's baseline
         extractor = Extractor(FLOWS, self._architecture, baseline)
-        if len(flows["ts"]):
-            self._keep_ordinary(self._play(extractor, flows))
+        self._keep_ordinary(self._play(extractor, flows))
         return extractor, baseline
 
-    def _play(self, extractor: Extractor, flows: Batch) -> Batch:
+    def _play(self, extractor: Extractor, flows: Batch, *more: str) -> Batch:
+        """The flows' cells and standing, and the values of a few features."""
+        wanted = {"calls", "irregularity", "size_mismatch", "sent_total", *more}
         names, parts = [column.name for column in columns_of(FLOWS)], []
-        for chunk in chunks(flows):
+        for chunk in chunks(flows, 4096):
             cells, numbers, _, assessment = extractor.extract(chunk)
             assert assessment
             parts.append(
-                dict(zip(names, numbers.astype(np.float32), strict=False))
+                {n: row.astype(np.float32) for n, row in zip(names, numbers) if n in wanted}  # noqa: B905
                 | {"cells": cells, "familiar": assessment.familiar, "slot": assessment.slots}
                 | {"standing": assessment.standing}
                 | {name: assessment.measured.rows[name] for name in ("naming", "kind", "direction")}
@@ -239,9 +250,10 @@ class _Replay:
         # not teach that beacons are harmless.
         is_new = np.isin(played["standing"], (Standing.NEW, Standing.ROAMING))
         regular = (played["irregularity"] < _REGULAR) & (played["direction"] == Scope.INTERNET)
+        regular |= (played["naming"] > Naming.LOOKED_UP) & (played["calls"] > 2)
         ambiguous = is_new & regular & ~_is_like_a_move(played)
         ambiguous &= ~np.isin(played["kind"], _ALWAYS_REGULAR)
-        rows = rows[~(ambiguous | (is_new & (ranks >= 3 * _EPISODE_ROWS)))[rows]]
+        rows = rows[~(ambiguous | (is_new & (ranks >= 5 * _EPISODE_ROWS)))[rows]]
         labels = text_column(BENIGN, len(rows))
         self._parts.append((rows / len(groups), played["cells"][rows], labels))
 

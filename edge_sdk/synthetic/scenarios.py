@@ -3,13 +3,13 @@
 As with the tactics, nothing here is fitted to a capture.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
+from edge_sdk.devices.behaviours import Naming
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.synthetic import attacks, benign
+from edge_sdk.synthetic import attacks, benign, site
 from edge_sdk.synthetic.episodes import (
     Exchange,
     Range,
@@ -20,21 +20,23 @@ Target = Literal["own", "moved", "neighbour", "outside", "inbound"]
 """One of the device's own peers and services; that service at another address; another local
 device; a new Internet peer; or the device itself, from the Internet."""
 
-Bound = tuple[str, float, float]
-"""A feature of the baseline, and the range outside which a flow is not trained on."""
-
-_ANY = np.inf
+_OWN: Sequence[Target] = ("own",)
+_LOCAL: Sequence[Target] = ("neighbour",)
+_OUTSIDE: Sequence[Target] = ("outside",)
+_NEW: Sequence[Target] = ("neighbour", "outside")
+_ANY: Sequence[Target] = (*_NEW, "inbound")
 
 
 class Scenario(NamedTuple):
     """One kind of episode.
 
+    An attack's first flows look like anything else, and a change that grows without limit is not
+    harmless. So only the flows within `least` and `most`, which bound features, are trained on.
+
     Attributes:
         episodes: How many of each tactic and target.
         flows: In one episode.
-        bounds: An attack's first flows look like anything else, and a change that grows without
-            limit is not harmless. Only flows within all of these are trained on.
-        jitter: The most that a flow comes late, in gaps. Over 2, the times are as a person's.
+        jitter: How far a gap varies, as a share of it. Over 2, the times are as a person's.
     """
 
     label: str
@@ -42,8 +44,15 @@ class Scenario(NamedTuple):
     targets: Sequence[Target]
     episodes: int
     flows: Range
-    bounds: Sequence[Bound] = ()
+    least: Mapping[str, float] = {}
+    most: Mapping[str, float] = {}
     jitter: Range = (0.002, 1)
+
+    def at_least(self, **least: float) -> "Scenario":
+        return self._replace(least=least)
+
+    def at_most(self, **most: float) -> "Scenario":
+        return self._replace(most=most)
 
 
 def _with(tactics: Sequence[Tactic], **changes: Any) -> list[Tactic]:
@@ -82,180 +91,115 @@ _POLLS = [
     Tactic(benign.PING, (0.01, 10), targets=(3, 8)),
 ]
 
-_FAST = (("flows_minute", 120, _ANY), ("since_last_flow", 0, 0.25))
-_FAR_OVER: Bound = ("rate_over_envelope", 5, _ANY)
-_MODEST: tuple[Bound, ...] = (("flows_minute", 0, 70), ("sent_over_envelope", 0, 7))
-_SMALL: tuple[Bound, ...] = (("sent_total", 0, 4e5), ("new_contacts_hour", 0, 7))
-_PATTERN: Bound = ("calls", 3, _ANY)
+_OWN_FLOODS = [*_FLOODS, _LOOKUP_FLOOD, *[_replayed((1e-4, 0.1))] * 3]
+_GUESSING = _with(attacks.BRUTE_FORCE[:2], ports=(21, 22, 23, 2323, 3389, 5900), any_port=0)
+_ODD_PORTS = {"ports": attacks.CONTROL, "any_port": 0.8}
+_CALLS = _with([*benign.WEB, *benign.REPORTS, _RETRIES], targets=(1,))
+_ODD_CALLS = _with(_CALLS[2:], any_port=1)
+_IRREGULAR, _SOMETIMES_REGULAR = (5, 8), (0.002, 8)
+_PLAIN = Naming.LOOKED_UP  # at most: neither a bare address among names, nor a forged name
+
+_scan, _flood, _guessing, _access, _beacon, _upload, _harmless = (
+    partial(Scenario, label)
+    for label in ("scan", "flood", "brute force", "remote access", "beacon", "exfiltration", BENIGN)
+)
 
 LEARNED = (
-    Scenario(
-        "scan", _SWEEPS, ("neighbour", "outside"), 8, (20, 150), [("new_contacts_hour", 12, _ANY)]
-    ),
-    Scenario(
-        "scan",
-        _PORT_SCANS,
-        ("own", "neighbour", "outside", "inbound"),
-        5,
-        (20, 150),
-        [("new_contacts_hour", 12, _ANY)],
-    ),
-    Scenario("flood", _FLOODS, ("neighbour", "outside", "inbound"), 4, (150, 600), _FAST),
-    Scenario("flood", [*_FLOODS, _LOOKUP_FLOOD], ("own",), 10, (200, 900), [*_FAST, _FAR_OVER]),
-    Scenario("flood", [_replayed((1e-4, 0.1))], ("own",), 30, (200, 900), [*_FAST, _FAR_OVER]),
-    Scenario(
-        "flood", _SPOOFED, ("neighbour",), 6, (150, 400), [("unknown_sources_minute", 100, _ANY)]
-    ),
-    Scenario("flood", _STREAMS, ("neighbour", "outside"), 10, (1, 8), [("sent_total", 2e7, _ANY)]),
-    Scenario(
-        "brute force",
-        attacks.BRUTE_FORCE,
-        ("neighbour", "outside", "inbound"),
-        8,
-        (15, 80),
-        [("flows_hour", 14, _ANY)],
-    ),
-    Scenario(
-        "remote access",
-        _REMOTE_ACCESS,
-        ("neighbour", "neighbour", "inbound", "outside"),
-        40,
-        (1, 4),
-    ),
-    Scenario(
-        "beacon", _with(attacks.BEACONS, gap=(10, 30_000)), ("outside",), 110, (4, 14), [_PATTERN]
-    ),
-    Scenario(
-        "beacon",
-        _with(attacks.BEACONS, gap=(1, 60)),
-        ("outside",),
-        10,
-        (30, 120),
-        [("flows_hour", 25, _ANY)],
-    ),
-    Scenario(
-        "exfiltration", [_UPLOAD, _CHUNKS], ("outside",), 50, (1, 40), [("sent_total", 1.5e6, _ANY)]
-    ),
-    Scenario("exfiltration", [_UPLOAD], ("own",), 120, (1, 4), [("sent_over_envelope", 12, _ANY)]),
-    Scenario(
-        "exfiltration", [_CHUNKS], ("own",), 40, (40, 300), [("sent_over_envelope", 12, _ANY)]
-    ),
-    Scenario(
-        "exfiltration",
-        [_DNS_TUNNEL],
-        ("own", "own", "outside"),
+    _scan(_SWEEPS, _NEW, 8, (20, 150)).at_least(new_contacts_hour=12),
+    _scan(_PORT_SCANS, (*_OWN, *_ANY), 5, (20, 150)).at_least(new_contacts_hour=12),
+    _flood(_FLOODS, _ANY, 4, (150, 600)).at_least(flows_minute=120).at_most(since_last_flow=0.25),
+    _flood(_OWN_FLOODS, _OWN, 10, (200, 900))
+    .at_least(flows_minute=120, rate_over_envelope=5)
+    .at_most(since_last_flow=0.25),
+    _flood(_SPOOFED, _LOCAL, 6, (150, 400)).at_least(unknown_sources_minute=100),
+    _flood(_STREAMS, _NEW, 10, (1, 8)).at_least(sent_total=2e7),
+    _guessing(attacks.BRUTE_FORCE, _ANY, 8, (15, 80)).at_least(flows_hour=14),
+    _access(_REMOTE_ACCESS, (*_LOCAL, *_ANY), 40, (1, 4)),
+    # A device that wakes up makes a run of calls too, so a quick beacon must be exact or last.
+    _beacon(_with(attacks.BEACONS, gap=(200, 30_000)), _OUTSIDE, 80, (4, 14)).at_least(calls=3),
+    _beacon(_with(attacks.BEACONS[:2], gap=(50, 300)), _OUTSIDE, 60, (4, 14))
+    .at_least(calls=3)
+    .at_most(irregularity=0.08),
+    _beacon(_with(attacks.BEACONS, gap=(2, 200)), _OUTSIDE, 12, (60, 600))
+    .at_least(age=1200)
+    .at_most(irregularity=0.45),
+    _beacon(
+        _with(attacks.BEACONS, gap=(2, 3000)), _OUTSIDE, 60, (4, 30), jitter=_SOMETIMES_REGULAR
+    ).at_least(calls=3, naming=Naming.UNNAMED),
+    _beacon(
+        _with(attacks.BEACONS, gap=(2, 600), **_ODD_PORTS),
+        _OUTSIDE,
         30,
-        (20, 150),
-        [("flows_hour", 12, _ANY)],
+        (15, 300),
+        jitter=_SOMETIMES_REGULAR,
+    )
+    .at_least(flows_total=10)
+    .at_most(naming=Naming.NOT_NEEDED),
+    _upload([_UPLOAD, _CHUNKS, _CHUNKS], _OUTSIDE, 60, (1, 40)).at_least(sent_total=1.5e6),
+    _upload([_UPLOAD], _OWN, 120, (1, 4)).at_least(sent_over_envelope=12),
+    _upload([_CHUNKS], _OWN, 120, (40, 250)).at_least(sent_over_envelope=12),
+    _upload([_DNS_TUNNEL], (*_OWN, *_OWN, *_OUTSIDE), 30, (20, 150)).at_least(flows_hour=12),
+    _upload([_ICMP_TUNNEL], _OUTSIDE, 20, (2, 10)).at_least(sent_total=3e5),
+    _harmless(benign.ROUTINE, (*_OWN, *_NEW), 12, (2, 60)).at_most(sent_total=4e5),
+    _harmless(_ONE_OFFS, (*_OUTSIDE, *_NEW), 35, (1, 9)).at_most(
+        sent_total=4e5, new_contacts_hour=7
     ),
-    Scenario(
-        "exfiltration", [_ICMP_TUNNEL], ("outside",), 20, (2, 10), [("sent_total", 3e5, _ANY)]
+    _harmless(_with(_CALLS, gap=(1e-5, 0.1)), _NEW, 12, (2, 20)).at_most(sent_total=4e5),
+    _harmless(_with(_VISITS, gap=(20, 40_000)), _OUTSIDE, 60, (2, 2)).at_most(sent_total=4e5),
+    _harmless(_with(_CALLS, gap=(3, 100)), _OUTSIDE, 70, (3, 30), jitter=(0.4, 4)).at_most(
+        age=700, period=120, sent_total=4e5, naming=_PLAIN
     ),
-    Scenario(BENIGN, benign.ROUTINE, ("own", "neighbour", "outside"), 12, (2, 30), _SMALL[:1]),
-    Scenario(BENIGN, _ONE_OFFS, ("outside", "outside", "neighbour"), 35, (1, 10), _SMALL),
-    Scenario(BENIGN, _with(_VISITS, gap=(600, 40_000)), ("outside",), 60, (2, 2), _SMALL),
-    Scenario(
-        BENIGN,
-        _with(benign.WEB, gap=(30, 3000)),
-        ("outside",),
-        60,
-        (3, 15),
-        [*_SMALL, ("irregularity", 1, _ANY)],
-        (5, 8),
+    _harmless(_with(_CALLS, gap=(10, 20_000)), _OUTSIDE, 110, (3, 100), jitter=_IRREGULAR)
+    .at_least(irregularity=0.65)
+    .at_most(sent_total=1e6, naming=_PLAIN),
+    _harmless(_with(_ODD_CALLS, gap=(3, 100)), _OUTSIDE, 60, (3, 30), jitter=(0.02, 4))
+    .at_least(naming=Naming.LOOKED_UP)
+    .at_most(age=700, period=120, naming=_PLAIN),
+    _harmless(_with(_ODD_CALLS, gap=(10, 20_000)), _OUTSIDE, 60, (3, 60), jitter=_IRREGULAR)
+    .at_least(naming=Naming.LOOKED_UP, irregularity=0.65)
+    .at_most(naming=_PLAIN),
+    _harmless(benign.REPORTS, _LOCAL, 40, (3, 100)).at_most(sent_total=1e6),
+    _harmless(
+        [_replayed((15, 10_000))], ["moved"], 300, (3, 60), jitter=_SOMETIMES_REGULAR
+    ).at_most(naming=_PLAIN),
+    _harmless([_replayed((0.05, 60))], _OWN, 120, (20, 300), jitter=_SOMETIMES_REGULAR).at_most(
+        flows_minute=70, sent_over_envelope=7
     ),
-    Scenario(BENIGN, benign.REPORTS, ("neighbour",), 40, (3, 30), _SMALL[:1]),
-    Scenario(BENIGN, [_replayed((15, 10_000))], ("moved",), 300, (3, 40), [], (0.002, 8)),
-    Scenario(BENIGN, [_replayed((0.05, 60))], ("own",), 120, (20, 300), _MODEST, (0.002, 8)),
-    Scenario(
-        BENIGN, [_RETRIES, _LOST_LOOKUPS], ("own",), 25, (60, 900), [("flows_minute", 0, 200)]
+    _harmless([_RETRIES, _LOST_LOOKUPS], _OWN, 25, (60, 900)).at_most(flows_minute=200),
+    _harmless([*benign.WEB, _UPLOAD, _CHUNKS], _OWN, 60, (1, 20)).at_most(
+        flows_minute=70, sent_over_envelope=7
     ),
-    Scenario(BENIGN, [*benign.WEB, _UPLOAD, _CHUNKS], ("own",), 60, (1, 20), _MODEST),
-    Scenario(BENIGN, [Tactic(benign.LONG_LOOKUP, (1, 9000), (53,))], ("own",), 60, (1, 6)),
+    _harmless([Tactic(benign.LONG_LOOKUP, (1, 9000), (53,))], _OWN, 60, (1, 6)),
 )
 """For devices whose baselines have been learned."""
 
-_PERSISTENT: tuple[Bound, ...] = (("flows_total", 10, _ANY), ("failed_share", 50, 100))
-
 UNLEARNED = (
-    Scenario(
-        "scan",
-        attacks.SCANS,
-        ("neighbour", "outside"),
-        6,
-        (30, 200),
-        [("new_contacts_hour", 25, _ANY), ("new_failed_share", 50, 100)],
+    _scan(attacks.SCANS, _NEW, 6, (30, 200)).at_least(new_contacts_hour=25, new_failed_share=50),
+    _flood([*_FLOODS, _LOOKUP_FLOOD], _NEW, 3, (400, 1200)).at_least(flows_minute=350),
+    _flood(_SPOOFED, _OUTSIDE, 4, (150, 400)).at_least(unknown_sources_minute=100),
+    _flood(_STREAMS, _NEW, 8, (1, 8)).at_least(src_packets=2e4).at_most(dst_packets=0),
+    _guessing(_GUESSING, _NEW, 12, (30, 100)).at_least(flows_hour=25),
+    _beacon(
+        _with(_DEAD_SERVERS, gap=(2, 300), **_ODD_PORTS),
+        _OUTSIDE,
+        50,
+        (15, 600),
+        jitter=_SOMETIMES_REGULAR,
+    ).at_least(flows_total=10, failed_share=50),
+    _beacon(
+        _with(attacks.BEACONS[:1], gap=(0.5, 20), **_ODD_PORTS), _OUTSIDE, 25, (100, 300)
+    ).at_least(flows_hour=80),
+    _upload([_DNS_TUNNEL], _NEW, 12, (60, 150)).at_least(flows_hour=40),
+    _harmless([*benign.ROUTINE, *benign.REPORTS, *_ONE_OFFS], _NEW, 10, (2, 80)),
+    _harmless(_with(benign.REPORTS, any_port=0.5, gap=(60, 3600)), _OUTSIDE, 30, (5, 200)),
+    _harmless(_with(benign.REPORTS, gap=(0.5, 60)), _OUTSIDE, 15, (30, 600)),
+    _harmless(
+        _with(_CALLS, ports=site.LOCAL_PORTS, any_port=0.3, gap=(0.5, 600)), _LOCAL, 15, (30, 600)
     ),
-    Scenario(
-        "flood",
-        [*_FLOODS, _LOOKUP_FLOOD],
-        ("neighbour", "outside"),
-        3,
-        (400, 1200),
-        [("flows_minute", 350, _ANY)],
-    ),
-    Scenario(
-        "flood", _SPOOFED, ("outside",), 4, (150, 400), [("unknown_sources_minute", 100, _ANY)]
-    ),
-    Scenario(
-        "flood",
-        _STREAMS,
-        ("neighbour", "outside"),
-        8,
-        (1, 8),
-        [("src_packets", 2e4, _ANY), ("dst_packets", 0, 0)],
-    ),
-    Scenario(
-        "brute force",
-        _with(attacks.BRUTE_FORCE[:2], any_port=0),
-        ("neighbour", "outside"),
-        12,
-        (30, 100),
-        [("flows_hour", 25, _ANY)],
-    ),
-    Scenario(
-        "beacon",
-        _with(_DEAD_SERVERS, ports=attacks.CONTROL, any_port=0.8, gap=(2, 300)),
-        ("outside",),
-        35,
-        (15, 300),
-        _PERSISTENT,
-    ),
-    Scenario(
-        "beacon",
-        _with(attacks.BEACONS[:1], ports=attacks.CONTROL, any_port=0.8, gap=(0.5, 20)),
-        ("outside",),
-        25,
-        (100, 200),
-        [("flows_hour", 80, _ANY)],
-    ),
-    Scenario(
-        "exfiltration",
-        [_DNS_TUNNEL],
-        ("neighbour", "outside"),
-        12,
-        (60, 150),
-        [("flows_hour", 40, _ANY)],
-    ),
-    Scenario(
-        BENIGN,
-        [*benign.ROUTINE, *benign.REPORTS, *_ONE_OFFS],
-        ("neighbour", "outside"),
-        10,
-        (2, 40),
-    ),
-    Scenario(
-        BENIGN,
-        _with(benign.REPORTS, any_port=0.5, gap=(30, 3600)),
-        ("neighbour", "outside"),
-        30,
-        (5, 60),
-    ),
-    Scenario(BENIGN, _with(benign.BROWSING, targets=(10, 60, 200)), ("outside",), 20, (30, 250)),
-    Scenario(
-        BENIGN, _with(benign.LOOKUPS[:1], gap=(0.02, 1)), ("neighbour", "outside"), 8, (60, 250)
-    ),
-    Scenario(BENIGN, [_RETRIES, _LOST_LOOKUPS], ("neighbour", "outside"), 20, (20, 200)),
-    Scenario(BENIGN, _POLLS, ("neighbour",), 12, (8, 80)),
-    Scenario(BENIGN, [_UPLOAD, _CHUNKS, _REMOTE_ACCESS[0]], ("neighbour", "outside"), 25, (1, 12)),
+    _harmless(_with(benign.BROWSING, targets=(10, 60, 200)), _OUTSIDE, 20, (30, 250)),
+    _harmless(_with(benign.LOOKUPS[:1], gap=(0.02, 1)), _NEW, 8, (60, 250)),
+    _harmless([_RETRIES, _LOST_LOOKUPS], _NEW, 20, (20, 400)),
+    _harmless(_POLLS, _LOCAL, 12, (8, 80)),
+    _harmless([_UPLOAD, _CHUNKS, _REMOTE_ACCESS[0]], _NEW, 25, (1, 12)),
 )
 """For devices that have no baseline yet, and for general-purpose hosts on the Internet."""

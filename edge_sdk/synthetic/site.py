@@ -15,7 +15,7 @@ NETWORK = "10.254.0.0/15"
 """Its devices are in the first half, and the devices that scenarios add are in the second."""
 
 _DEVICES, _SPAN_S, _MOST_FLOWS = 48, 86_400.0, 100
-_LOCAL_PORTS = (104, 443, 445, 1433, 1883, 2575, 8883, 9100, 24105)
+LOCAL_PORTS = (104, 443, 445, 1433, 1883, 2575, 8883, 9100, 24105)
 _MEDIA = Exchange(
     "udp", (60, 1200), (60, 400), (3, 3000), (0.01, 0.1), (0.2, 1.5), variation=(0.3, 1.2)
 )
@@ -32,7 +32,7 @@ def generic_site(rng: np.random.Generator) -> Batch:
             _calls(benign.NTP, 123, ["10.254.0.1"] if number % 2 else _servers(6, rng), rng),
         ]
         for server in range(rng.integers(0, 3)):
-            port = int(rng.choice(_LOCAL_PORTS))
+            port = int(rng.choice(LOCAL_PORTS))
             calls.append(_calls(benign.REPORT, port, [f"10.254.0.{10 + port % 7 + server}"], rng))
         for server in range(rng.integers(0, 4)):
             exchange = (benign.REPORT, benign.SESSION, benign.FETCH)[rng.integers(3)]

@@ -4,13 +4,14 @@ Each episode has days of its own, so that it is measured against the device's ba
 against another episode.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.flows.batches import concatenate, number_keys, select, text_column
+from edge_sdk.flows.batches import in_time_order, number_keys, text_column
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.synthetic.episodes import (
     Episodes,
@@ -22,44 +23,46 @@ from edge_sdk.synthetic.episodes import (
 from edge_sdk.synthetic.scenarios import Scenario, Target
 
 _EPISODE_S = 4 * 86_400.0
+_FLOWS_AT_ONCE = 4000  # so that a small gateway has the memory for them
+_FRAGMENT_SHARE = 0.03
 _SHAPE = ("duration", "src_port", "src_packets", "dst_packets", "src_bytes", "dst_bytes")
 
 
 def stage(
     scenarios: Sequence[Scenario], ordinary: Batch, rng: np.random.Generator, *, newcomers: bool
-) -> Batch:
-    """The episodes' flows in time order, after those of `ordinary`.
+) -> Iterator[tuple[Scenario, Batch]]:
+    """Some episodes of one scenario at a time, in time order, after the flows of `ordinary`.
 
-    Beside the canonical columns they have `scenario`, an index into `scenarios`, and `episode`.
+    Beside the canonical columns, the flows have the number of their `episode`.
 
     Args:
         ordinary: Flows that local devices opened, with `is_local` for their other end.
         newcomers: Give each episode a device of its own, in place of one of the site's.
     """
-    site, parts, count = _Site(ordinary), [], 0
-    for index, scenario in enumerate(scenarios):
-        for tactic in scenario.tactics:
-            for target in scenario.targets:
-                part = _episodes(scenario, tactic, target, site, rng, newcomers=newcomers)
-                part["episode"] += count
-                parts.append(part | {"scenario": np.full(len(part["ts"]), index)})
-                count += scenario.episodes
-    staged = concatenate(parts)
-    staged["episode"] = episode = rng.permutation(count)[staged["episode"]]
-    if newcomers:
-        own = staged["src_ip"] == ""
-        addresses = np.array([f"10.255.{n // 250}.{n % 250 + 1}" for n in range(count)], object)
-        staged["src_ip"][own] = addresses[episode[own]]
-    starts = _EPISODE_S * (1 + np.arange(count)) + rng.uniform(0, 86_400, count)
-    staged["ts"] += ordinary["ts"].max() + starts[episode]
-    return select(staged, staged["ts"].argsort(kind="stable"))
+    site, first = _Site(ordinary), 0
+    for scenario in scenarios:
+        parts: list[Batch] = []
+        cases = list(product(scenario.tactics, scenario.targets))
+        for done, (tactic, target) in enumerate(cases, 1):
+            part = _episodes(scenario, tactic, target, site, rng, newcomers=newcomers)
+            numbers, episode = first + np.arange(scenario.episodes), part["episode"]
+            starts = _EPISODE_S * (1 + numbers) + rng.uniform(0, 86_400, len(numbers))
+            part["ts"] += site.end + starts[episode]
+            if newcomers:
+                own = np.array([f"10.255.{n // 250}.{n % 250 + 1}" for n in numbers], object)
+                part["src_ip"] = np.where(part["src_ip"] == "", own[episode], part["src_ip"])
+            parts.append(part | {"episode": numbers[episode]})
+            first += len(numbers)
+            if done == len(cases) or sum(len(each["ts"]) for each in parts) > _FLOWS_AT_ONCE:
+                yield scenario, in_time_order(parts)
+                parts = []
 
 
 class _Site:
     """Draws a site's flows so that every device, and every behaviour of it, has its turn."""
 
     def __init__(self, ordinary: Batch) -> None:
-        self.flows = ordinary
+        self.flows, self.end = ordinary, ordinary["ts"].max()
         peers = np.where(ordinary["dst_name"] != "", ordinary["dst_name"], ordinary["is_local"])
         keys = zip(ordinary["src_ip"], ordinary["proto"], ordinary["dst_port"], peers, strict=True)
         self._behaviours = number_keys(keys)
@@ -114,11 +117,18 @@ def _episodes(
         ports = np.where(keeps_port, own["dst_port"][rows], ports)
         flows = exchanges(tactic.exchange, episodes, rng, dst_port=ports)
 
+    if scenario.label == BENIGN:
+        # Sensors also record the last packets of a connection, in one direction, as a flow.
+        for end in "src", "dst":
+            is_whole = rng.random(episodes.flows) > _FRAGMENT_SHARE
+            for name in f"{end}_packets", f"{end}_bytes":
+                flows[name] = flows[name] * is_whole
+
     gap = np.minimum(episodes.scale(tactic.gap), (_EPISODE_S - 2 * 86_400) / episodes.each(sizes))
     jitter = episodes.scale(scenario.jitter)
     pauses = np.where(
         jitter > 2,
-        rng.lognormal(-1, 1.6, episodes.flows).clip(max=10),
+        rng.lognormal(-1, episodes.uniform((0.8, 4))).clip(max=8),
         1 + jitter * (rng.random(episodes.flows) - 0.5),
     )
     elapsed = (gap * pauses).cumsum()

@@ -91,7 +91,9 @@ def test_screening_keeps_benign_flows_that_resemble_a_beacon(habit):
 
 def test_a_fleets_detector_screens_out_what_only_it_knows():
     shares = calls("198.18.0.7", 443, every=2, packets=(9, 8), sizes=(1100, 3900))
-    answers = TrainingRows(Extractor(FLOWS).extract(shares).cells[:200], text_column("mining", 200))
+    answers = TrainingRows(
+        Extractor(FLOWS).extract(shares).cells[::10][:200], text_column("mining", 200)
+    )
     fleet = take_as_ordinary([EARLIER], answers)
     assert Detector(fleet).score(shares).classes[-1] == "mining"
     assert screen([shares], fleet=fleet).set_aside[0].looks_like == "mining"
