@@ -86,7 +86,7 @@ def missing_files(settings: CoordinatorSettings) -> list[Path]:
     broker = settings.broker
     named = [settings.release.trusted, broker.ca_file, broker.cert_file, broker.key_file]
     for sink in settings.sinks:
-        named += [sink.ca_file, sink.cert_file, sink.key_file]
+        named += [sink.ca_file, sink.cert_file, sink.key_file, sink.token_file]
     return [path for path in named if path and not path.exists()]
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+import firmware_profiles
 from bench.fleet import LocalRounds
 from edge_sdk.mqtt import connection, reconnection
 from edge_sdk.mqtt.broker import Broker
@@ -53,8 +54,9 @@ def test_an_idle_fleet_with_slow_heartbeats_does_not_reconnect(broker, monkeypat
 
 
 @pytest.mark.parametrize("fault", ["no coordinator", "refused login", "cloned"])
-def test_a_lasting_fault_costs_a_metered_gateway_a_fraction_of_its_month(fault):
-    policy, now, handshakes = Reconnection(heartbeat_s=3600), 0.0, 0
+def test_a_lasting_fault_stays_within_a_metered_gateways_month(fault):
+    limits = firmware_profiles.load("pi-zero-2w").limits
+    policy, now, handshakes = Reconnection(limits["heartbeat_s"]), 0.0, 0
     while now < MONTH_S:
         handshakes += 1
         if fault == "refused login":
@@ -65,7 +67,8 @@ def test_a_lasting_fault_costs_a_metered_gateway_a_fraction_of_its_month(fault):
             now += policy.silence_s
             policy.unanswered()
         now += 0.75 * policy.lost(by_broker=fault == "cloned")
-    assert handshakes * CONNECTION_BYTES < 3_500_000
+    # Heartbeats and pings may take the other 40%.
+    assert handshakes * CONNECTION_BYTES < 0.6 * limits["link_mb_a_month"] * 1e6
 
 
 def test_two_gateways_from_one_image_back_off_and_name_the_cause(broker, monkeypatch):

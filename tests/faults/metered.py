@@ -6,6 +6,7 @@ bytes and TCP segments, both ways, and each segment adds its IPv4 and TCP header
 """
 
 import json
+import logging
 import os
 import select
 import shutil
@@ -195,6 +196,7 @@ def measure(scenario, days):
 @click.argument("scenarios", nargs=-1, type=click.Choice(SCENARIOS))
 @click.option("--days", type=float, default=30)
 def main(scenarios, days):
+    logging.disable(logging.WARNING)
     for scenario in scenarios or SCENARIOS:
         with TemporaryDirectory() as folder:
             os.chdir(folder)

@@ -46,6 +46,6 @@ def test_the_pages_commands_lead_to_a_release_with_no_labels(tmp_path):
     assert said.count("the gateway has stopped") == 3
     assert "Traceback" not in said
     for name in "icu", "theatre", "imaging":
-        release = open_release((tmp_path / "state" / name / "release.fwb").read_bytes(), None)
+        release = open_release((tmp_path / name / "state/release.fwb").read_bytes(), None)
         # Pinned, even odds on the generated rows are far from enough for a referral.
         assert Model.decode(release.payload).calibration.bias < -3
