@@ -2,8 +2,12 @@
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from edge_sdk.devices.baseline import Baseline
 
 
 @click.command("detect")
@@ -19,7 +23,7 @@ import click
     "--settings",
     type=Path,
     metavar="TOML",
-    help="A gateway's settings, for its devices, allow-list, costs and referral budget.",
+    help="A gateway's settings, for its devices, allow-list and costs.",
 )
 @click.option(
     "--authority",
@@ -27,21 +31,37 @@ import click
     metavar="KEY",
     help="Accept only a bundle from the fleet with this authority.pub.",
 )
+@click.option(
+    "--baseline",
+    "baseline_file",
+    type=Path,
+    metavar="FILE",
+    help="Keep the devices' baseline here from one run to the next. It names addresses.",
+)
 def command(
-    files: tuple[str, ...], model: Path, form: str, settings: Path | None, authority: Path | None
+    files: tuple[str, ...],
+    model: Path,
+    form: str,
+    settings: Path | None,
+    authority: Path | None,
+    baseline_file: Path | None,
 ) -> None:
     """Find incidents in sensor logs or captures, and print one line for each.
 
-    A FILE may be gzipped, a folder of rotated logs, or - for standard input.
+    A FILE may be gzipped, a folder of rotated logs, or - for standard input. A summary by
+    device, worst first, goes to standard error.
     """
-    from edge_sdk.detect.detector import Detector
+    from edge_sdk.detect.detector import Detector, baseline_in
     from edge_sdk.detect.ensemble import check_reads_flows
+    from edge_sdk.devices.baseline import Baseline
+    from edge_sdk.devices.stored import encode_baseline
     from edge_sdk.gateway.settings import GatewaySettings, load_settings
     from edge_sdk.incidents.devices import read_leases
+    from edge_sdk.incidents.summary import DeviceSummary
     from edge_sdk.incidents.triage import Triage, TriageContext, incidents_in
     from edge_sdk.service.key_files import load_authority_key, read_text
     from edge_sdk.sinks.formats import FORMATS, Event, text
-    from edge_sdk.text import counted
+    from edge_sdk.storage import write_atomically
 
     site = load_settings(settings) if settings else GatewaySettings()
     key = load_authority_key(authority) if authority else None
@@ -51,16 +71,27 @@ def command(
     if site.leases:
         triage.use(TriageContext(site, leases=read_leases(read_text(site.leases))))
     render = FORMATS.get(form, text)
-    for incident in incidents_in(files, detector, triage):
+    baseline = _stored_baseline(baseline_file) or baseline_in(detector.scorer.model)
+    baseline, summary = baseline or Baseline(period_s=3600 * site.learning.hours), DeviceSummary()
+    for incident in incidents_in(files, detector, triage, baseline):
+        summary.add(incident)
         sys.stdout.buffer.write(
             render(Event(incident.first, site.name, incident, is_first=True)) + b"\n"
         )
         sys.stdout.buffer.flush()
 
-    counts = triage.counts
-    summary = f"{counted(counts.incidents, 'incident')} in {counted(counts.flows, 'flow')}"
-    if counts.suppressed:
-        summary += f"; {counted(sum(counts.suppressed.values()), 'flagged flow')} allowed"
-    if over := counts.referrals_over_budget:
-        summary += f"; {counted(over, 'referral')} over the daily budget, decided by cost alone"
-    click.echo(summary, err=True)
+    click.echo("\n".join(summary.lines(triage.counts, triage.notices)), err=True)
+    if baseline_file:
+        write_atomically(baseline_file, encode_baseline(baseline))
+
+
+def _stored_baseline(path: Path | None) -> "Baseline | None":
+    from edge_sdk.devices.stored import decode_baseline
+    from edge_sdk.errors import InputError
+
+    if path and not path.parent.is_dir():
+        raise InputError(f"{path}: its folder does not exist")
+    try:
+        return decode_baseline(path.read_bytes()) if path and path.exists() else None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

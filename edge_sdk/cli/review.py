@@ -1,98 +1,195 @@
 """`fedward review`: lists and answers a gateway's incidents."""
 
-import json
 import os
-from datetime import datetime
+import re
+import time
+from collections.abc import Iterator
+from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from edge_sdk.cli import settings_argument
 from edge_sdk.cli.gateway import ask_gateway
 
+if TYPE_CHECKING:
+    from edge_sdk.gateway.review_queue import ReviewItem
+    from edge_sdk.incidents.scope import Widening
+
+_VERDICTS = ("attack", "benign", "allow", "undo")
+_UNITS_S = {"m": 60, "h": 3600, "d": 86_400}
+_MAX_LISTED = 1000
+
+
+def _parse_time(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if ago := re.fullmatch(r"(\d{1,9}) ?([mhd])", text.strip().lower()):
+        return time.time() - int(ago[1]) * _UNITS_S[ago[2]]
+    try:
+        when = datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00"))
+    except ValueError:
+        raise click.BadParameter(
+            "give a time such as 2030-06-30, 2030-06-30T14:00 or 12h"
+        ) from None
+    return when.replace(tzinfo=when.tzinfo or timezone.utc).timestamp()
+
 
 @click.command("review")
 @settings_argument
-@click.argument("incident", required=False, metavar="[ID]")
-@click.argument(
-    "verdict",
-    required=False,
-    type=click.Choice(["attack", "benign", "allow", "undo"], case_sensitive=False),
+@click.argument("words", nargs=-1, metavar=f"[ID]... [{'|'.join(_VERDICTS)}]")
+@click.option("--device", default="", help="Only incidents with this name or address at an end.")
+@click.option(
+    "--class",
+    "class_",
+    default="",
+    help="Only incidents of this class or kind. With IDs and `attack`: the class to record.",
 )
-@click.option("--class", "class_", default="", help="An attack's class, if not the one shown.")
+@click.option(
+    "--severity",
+    type=click.Choice(["low", "medium", "high", "critical"], case_sensitive=False),
+    help="Only incidents of this severity or above.",
+)
+@click.option("--since", callback=_parse_time, metavar="TIME", help="In UTC, or as in 12h or 7d.")
+@click.option("--before", callback=_parse_time, metavar="TIME", help="Likewise.")
 @click.option(
     "--until",
     type=click.DateTime(["%Y-%m-%d"]),
     metavar="YYYY-MM-DD",
     help="The last day on which the answer settles repeats. `allow` needs it.",
 )
+@click.option(
+    "--widen",
+    type=click.Choice(["type", "site", "ports"], case_sensitive=False),
+    multiple=True,
+    help="Cover these peers for every device of the type or of the site, or on every port.",
+)
 @click.option("--note", default="", help="The reason, for the audit log.")
 @click.option("--by", default="", help="Your name, recorded beside your account's.")
+@click.option("--yes", is_flag=True, help="Answer all that the filters match, without asking.")
 @click.option("--answered", is_flag=True, help="List the answered incidents.")
-@click.option("--most", default=20, type=click.IntRange(1, 1000), help="How many to list.")
+@click.option(
+    "--most", type=click.IntRange(1, _MAX_LISTED), help="How many to list; 20 by default."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON line per incident.")
 def command(
     settings: Path,
-    incident: str | None,
-    verdict: str | None,
+    words: tuple[str, ...],
     class_: str,
     until: datetime | None,
+    widen: tuple["Widening", ...],
     note: str,
     by: str,
+    yes: bool,
     answered: bool,
-    most: int,
+    most: int | None,
     as_json: bool,
+    **filters: str | float | None,
 ) -> None:
-    """List a running gateway's referrals and incidents, most costly first, or answer one.
+    """List a running gateway's incidents, most important first, or answer them.
 
-    With an ID, or its first few characters, show that incident. An answer goes into the audit
-    log and settles the incident's repeats at once; attack and benign also become training rows.
+    With an ID, or its first few characters, show that incident. A verdict answers the IDs before
+    it, or all the incidents that the filters match. An answer goes into the audit log and settles
+    repeats within the scope that is printed; attack and benign also become training rows.
     """
-    if (class_ or until or note) and verdict in (None, "undo"):
-        raise click.UsageError("--class, --until and --note go with attack, benign or allow.")
-    by = by or os.environ.get("SUDO_USER", "")
-    if incident is None:
-        reply = ask_gateway(settings, "list", answered=answered, most=most)
-    elif verdict is None:
-        reply = ask_gateway(settings, "show", id=incident)
-    elif verdict == "undo":
-        reply = ask_gateway(settings, "undo", id=incident, by=by)
-    else:
-        answer = {"verdict": verdict, "class": class_, "note": note, "by": by}
-        reply = ask_gateway(
-            settings, "answer", id=incident, answer=answer | {"until": until and until.date()}
+    from msgspec import json
+
+    ids = list(words)
+    verdict = ids.pop().lower() if ids and ids[-1].lower() in _VERDICTS else None
+    only = {name: value for name, value in filters.items() if value}
+    if class_ and not ids:
+        only["class"], class_ = class_, ""
+    if (class_ or until or note or widen) and verdict in (None, "undo"):
+        raise click.UsageError(
+            "--until, --note, --widen and an ID's --class go with attack, benign or allow."
         )
-    for case in reply["cases"]:
-        click.echo(json.dumps(case) if as_json else _describe(case, bool(incident and not verdict)))
-    if not reply["cases"]:
-        click.echo("Nothing has been answered." if answered else "Nothing is waiting.", err=True)
+    if (ids and only) or (verdict and not (ids or only)):
+        raise click.UsageError("Choose the incidents either by their IDs or by filters.")
+
+    answered, most = answered or verdict == "undo", most or (_MAX_LISTED if verdict else 20)
+    if ids:
+        shown = (case for id_ in ids for case in _ask(settings, "show", id=id_))
+        cases = list({case.incident.id: case for case in shown}.values())
+    else:
+        cases = _ask(settings, "list", answered=answered, most=most, only=only)
+    if verdict and cases:
+        by = by or os.environ.get("SUDO_USER", "")
+        answer = {"verdict": verdict, "class": class_, "note": note, "by": by}
+        answer_until = answer | {"until": until and until.date()}
+        cases = _answer(settings, cases, answer_until, widen, must_confirm=not (ids or yes))
+    for case in cases:
+        in_full = bool(ids and not verdict)
+        click.echo(json.encode(case) if as_json else _lines(_describe(case, in_full)) + "\n")
+    if not cases:
+        nothing = "Nothing has been answered." if answered else "Nothing is waiting."
+        click.echo("Nothing matches." if only else nothing, err=True)
+    elif not ids and len(cases) == most:
+        click.echo(f"These are the first {most:,}, and there may be more.", err=True)
 
 
-def _describe(fields: dict[str, Any], in_full: bool) -> str:
+def _ask(settings: Path, name: str, **arguments: object) -> list["ReviewItem"]:
     from msgspec import convert
 
     from edge_sdk.gateway.review_queue import ReviewItem
-    from edge_sdk.incidents.wording import in_words
-    from edge_sdk.text import counted, format_utc, printable
 
-    case = convert(fields, ReviewItem)
-    incident, answer = case.incident, case.answer
-    first, last = format_utc(incident.first), format_utc(incident.last)
-    state = "closed" if incident.state == "closed" else "open"
-    lines = [
-        f"{incident.id}  {incident.title}  (cost {incident.cost:.3g}, p {incident.p:.2f}, {state})",
-        f"  {counted(incident.flows, 'flow')}, {first} to {last} UTC",
-        f"  {incident.reason}",
+    return convert(ask_gateway(settings, name, **arguments)["cases"], list[ReviewItem])
+
+
+def _answer(
+    settings: Path,
+    cases: list["ReviewItem"],
+    answer: dict[str, Any],
+    widenings: tuple["Widening", ...],
+    *,
+    must_confirm: bool,
+) -> list["ReviewItem"]:
+    """The gateway gets the scopes that were printed, even if an incident has grown since."""
+    from edge_sdk.text import counted
+
+    scopes = {case.incident.id: case.scope for case in cases}
+    for widening in widenings:
+        scopes = {id_: scope.widened(widening) for id_, scope in scopes.items()}
+    click.echo(_lines(f"{id_} covers {scope}." for id_, scope in scopes.items()), err=True)
+    verdict = answer["verdict"]
+    if must_confirm:
+        question = f"Apply `{verdict}` to {counted(len(cases), 'incident')}?"
+        click.confirm(question, abort=True, err=True)
+    if verdict == "undo":
+        return [_ask(settings, "undo", id=id_, by=answer["by"])[0] for id_ in scopes]
+    return [
+        _ask(settings, "answer", id=id_, answer=answer, scope=scope)[0]
+        for id_, scope in scopes.items()
     ]
+
+
+def _lines(lines: Iterator[str]) -> str:
+    from edge_sdk.text import printable
+
+    return "\n".join(printable(line).rstrip() for line in lines)
+
+
+def _describe(case: "ReviewItem", in_full: bool) -> Iterator[str]:
+    from edge_sdk.incidents.wording import in_words
+    from edge_sdk.text import format_utc
+
+    incident, answer = case.incident, case.answer
+    state = "closed" if incident.state == "closed" else "open"
+    budget = ", over the day's budget" if case.over_budget else ""
+    yield f"{incident.id}  {incident.title}  (cost {incident.cost:.3g}, {state}{budget})"
+    yield f"  {incident.measures}, {format_utc(incident.first)} to {format_utc(incident.last)} UTC"
+    yield f"  {incident.reason}"
+    if in_full:
+        yield from (f"  {each}" for each in incident.changes if each not in incident.reason)
     for example in incident.examples if in_full else ():
-        flow = example.flow
-        lines.append(
-            f"  {flow.src_ip} port {flow.src_port} to {flow.dst_ip} port {flow.dst_port},"
-            f" {flow.proto}: p {example.p:.2f}, faithfulness {example.faithfulness:.2f}"
-        )
-        lines += [f"    {each.contribution:+6.2f}  {in_words(each)}" for each in example.top]
+        if example.top:
+            flow = example.flow
+            yield (
+                f"  {flow.src_ip} port {flow.src_port} to {flow.dst_ip} port {flow.dst_port},"
+                f" {flow.proto}: p {example.p:.2f}, faithfulness {example.faithfulness:.2f}"
+            )
+            yield from (f"    {each.contribution:+6.2f}  {in_words(each)}" for each in example.top)
+    yield f"  {'The answer covers' if answer else 'An answer would cover'} {case.scope}."
     if answer:
         verdict = f"{answer.verdict} {answer.class_}".strip()
-        lines.append(f"  Answered {verdict} by {answer.by}, until {answer.until}. {answer.note}")
-    return "\n".join(printable(line).rstrip() for line in lines) + "\n"
+        yield f"  Answered {verdict} by {answer.by}, until {answer.until}. {answer.note}"

@@ -38,8 +38,11 @@ class EnsembleScores:
         assessment: The flows against their devices' baselines.
     """
 
-    def __init__(self, features: Features, verdicts: Sequence[tuple[Detector, Verdicts]]) -> None:
+    def __init__(
+        self, features: Features, verdicts: Sequence[tuple[Detector, Verdicts]], baseline: Baseline
+    ) -> None:
         assert features.assessment
+        self.baseline = baseline
         self.cells, self.assessment, self._verdicts = features.cells, features.assessment, verdicts
         self.p: NDArray[np.float64] = np.zeros(len(self.cells))
         standing = self.assessment.standing
@@ -105,7 +108,7 @@ class Ensemble:
             for layout, architecture in wanted.items()
         }
         verdicts = [(each, each.judge(features[each.layout])) for each in detectors]
-        return EnsembleScores(features[FLOWS], verdicts)
+        return EnsembleScores(features[FLOWS], verdicts, self.baseline)
 
     def _extractor(self, layout: Layout, architecture: Architecture) -> Extractor:
         if layout not in self._extractors or self._extractors[layout][0] != architecture:

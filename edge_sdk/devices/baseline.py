@@ -162,6 +162,18 @@ class Baseline:
             if not any(each.standing is Standing.FINDING for each in self.behaviours_of(device)):
                 self.findings.pop(device.key, None)
 
+    def accepted(self) -> Slots:
+        """The behaviours that became known after their device had been learned."""
+        table = self.catalogue.table.rows
+        return np.flatnonzero((table["standing"] == Standing.KNOWN) & (table["novelty"] > 0))
+
+    def retract(self, slot: int) -> None:
+        """Undo `accept`: the behaviour is new again, and its next flow is a change."""
+        catalogue = self.catalogue
+        row = catalogue.table.rows[slot]
+        row["standing"], row["reported"], row["created"] = Standing.NEW, False, self.clock
+        catalogue.profiles[catalogue.devices.by_slot[row["device"]]].repertoire = None
+
     def add_finding(self, suspect: Suspect) -> None:
         """These flows were learned, but look like an attack. Their devices each get a finding."""
         catalogue, clock = self.catalogue, np.full(len(suspect.examples), self.clock)

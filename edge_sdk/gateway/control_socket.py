@@ -16,7 +16,9 @@ from edge_sdk.errors import FedwardError, InputError
 from edge_sdk.flows import FeedSummary
 from edge_sdk.flows.submitted import Record, parse_record
 from edge_sdk.gateway.inputs import UnknownKeys
+from edge_sdk.gateway.review_queue import ReviewFilter
 from edge_sdk.incidents.answers import Answer
+from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Forwarder, Worker
 from edge_sdk.text import printable
@@ -44,6 +46,7 @@ class AskAudit(_ControlRequest, frozen=True, tag="verify"):
 class AskCases(_ControlRequest, frozen=True, tag="list"):
     answered: bool = False
     most: Annotated[int, Meta(ge=1, le=1000)] = 20
+    only: ReviewFilter = ReviewFilter()
 
 
 class AskCase(_ControlRequest, frozen=True, tag="show"):
@@ -53,6 +56,7 @@ class AskCase(_ControlRequest, frozen=True, tag="show"):
 class GiveAnswer(_ControlRequest, frozen=True, tag="answer"):
     id: str
     answer: Answer
+    scope: AnswerScope | None = None
 
 
 class Undo(_ControlRequest, frozen=True, tag="undo"):

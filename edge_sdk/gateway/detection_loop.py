@@ -146,6 +146,12 @@ class DetectionLoop:
     def _tick(self, now: float) -> None:
         elapsed, self._ticked_at = now - self._ticked_at, now
         self._publish(self.triage.elapse(elapsed))
+        notices, self.triage.notices = self.triage.notices, []
+        for notice in notices:
+            if notice.count:
+                self._health.count_loss(notice.kind, notice.message, notice.count)
+            else:
+                self._health.notify(notice.kind, notice.message, notice.severity)
         self.sample.tick()
         self._health.tick()
         self._check_store()

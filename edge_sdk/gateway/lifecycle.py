@@ -246,9 +246,8 @@ class Gateway:
     def _triage_context(self) -> TriageContext:
         """Called on the detection thread, between batches. Each part has one writer."""
         self._follow_terms()
-        network, (allowed, confirmed) = self._network, self._review_queue.rules
-        allowed = (*network.own_traffic, *allowed)
-        return TriageContext(self._effective_settings, allowed, confirmed, network.leases)
+        network, rulings = self._network, self._review_queue.rulings
+        return TriageContext(self._effective_settings, network.own_traffic, rulings, network.leases)
 
     def _follow_terms(self) -> None:
         settings, terms = self.settings, self._membership.terms if self._membership else None
@@ -259,7 +258,7 @@ class Gateway:
         if (new.costs, new.referrals_a_day) != (old.costs, old.referrals_a_day):
             whose = "the fleet's" if terms and settings.left_to_fleet else "its own"
             costs = f"a miss costs {new.costs.miss / new.costs.false_alarm:g} false alarms"
-            budget = f"at most {new.referrals_a_day:,} incidents are referred per day"
+            budget = f"{new.referrals_a_day:,} referrals per day come first in review"
             self._health.notify("terms", f"by {whose} terms, {costs}, and {budget}")
 
     def _observe(self, announcement: Announcement) -> None:
@@ -293,13 +292,16 @@ class Gateway:
                 return self._status()
             case control_socket.AskAudit():
                 return self._audit_log.verify()
-            case control_socket.AskCases(answered, most):
-                cases = self._review_queue.cases(answered=answered, most=most)
+            case control_socket.AskCases(answered, most, only):
+                budget = self._effective_settings.referrals_a_day
+                cases = self._review_queue.cases(
+                    answered=answered, most=most, only=only, referrals_a_day=budget
+                )
             case control_socket.AskCase(id_):
                 cases = [self._review_queue.case(id_)]
-            case control_socket.GiveAnswer(id_, answer):
+            case control_socket.GiveAnswer(id_, answer, scope):
                 answer = replace(answer, by=signed(answer.by))
-                cases = [self._review_queue.answer(id_, answer)]
+                cases = [self._review_queue.answer(id_, answer, scope)]
             case control_socket.Undo(id_, by):
                 cases = [self._review_queue.undo(id_, signed(by))]
         return {"type": "cases", "cases": cases}

@@ -1,10 +1,12 @@
-"""The review queue: stored incidents, analysts' answers, and the rules that answers make."""
+"""The review queue: stored incidents, analysts' answers, and what each answer covers."""
 
+import heapq
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import date
+from typing import get_args
 
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
@@ -15,15 +17,49 @@ from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.sample import pack_cells
 from edge_sdk.gateway.schema import Row
 from edge_sdk.incidents.answers import Answer
-from edge_sdk.incidents.events import Incident, Notice
-from edge_sdk.incidents.rules import Rule
+from edge_sdk.incidents.devices import spelling
+from edge_sdk.incidents.events import SEVERITIES, Incident, IncidentKind, Notice, Severity
+from edge_sdk.incidents.rulings import Ruling, scope_of
+from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.incidents.triage import DAY_S, IncidentWithRows
 from edge_sdk.text import quoted
 
 
 class ReviewItem(Struct, frozen=True):
+    """`scope` is what its answer covers, or would. `over_budget` is set in lists only."""
+
     incident: Incident
-    answer: Answer | None = None
+    answer: Answer | None
+    scope: AnswerScope
+    over_budget: bool = False
+
+
+class ReviewFilter(Struct, frozen=True, forbid_unknown_fields=True, rename={"class_": "class"}):
+    """An incident must match all that is given.
+
+    Attributes:
+        device: A name or address at either end, in any letter case.
+        class_: One of its classes, or its kind.
+        severity: The lowest.
+        since: In seconds since 1970; likewise `before`. The incident must overlap that time.
+    """
+
+    device: str = ""
+    class_: str = ""
+    severity: Severity = "info"
+    since: float | None = None
+    before: float | None = None
+
+    def matches(self, it: Incident) -> bool:
+        hosts = it.scope.hosts if it.scope else ()
+        ends = it.host, *it.devices, *it.addresses, *it.sources, *it.peers, *it.names, *hosts
+        return (
+            (not self.device or spelling(self.device).lower() in map(str.lower, ends))
+            and self.class_.lower() in ("", it.kind, *map(str.lower, (it.class_, *it.classes)))
+            and SEVERITIES.index(it.severity) >= SEVERITIES.index(self.severity)
+            and (self.since is None or it.last >= self.since)
+            and (self.before is None or it.first < self.before)
+        )
 
 
 class ReviewQueue:
@@ -33,13 +69,17 @@ class ReviewQueue:
         on_change: Called with a notice of each answer and undo, for the audit log.
 
     Attributes:
-        rules: From benign and allow answers, and from attack answers. Replaced as a whole.
+        rulings: The answers, for triage. Replaced as a whole.
     """
 
     def __init__(self, database: GatewayDatabase, on_change: Callable[[Notice], None]) -> None:
         self._database, self._on_change = database, on_change
         self._lock = threading.Lock()
-        self._make_rules()
+        self.rulings = tuple(
+            Ruling(case.incident.id, answer, scope_of(case.incident))
+            for case, _ in self._answered()
+            if (answer := case.answer)
+        )
 
     def add(self, report: IncidentWithRows) -> None:
         incident, cells = report
@@ -57,73 +97,97 @@ class ReviewQueue:
                 self._database.put("incidents", key, filed, json.encode(closed[-1]), cells)
         return closed, referrals
 
-    def cases(self, *, answered: bool, most: int) -> list[ReviewItem]:
-        """The unanswered incidents, or the answered ones, most costly first."""
-        cases = [case for case, _ in self._answered()]
-        if not answered:
-            settled = {case.incident.id for case in cases}
-            cases = []
-            for _, incident in self._incidents():
-                if incident.id not in settled:
-                    cases.append(ReviewItem(incident))
-                if len(cases) > 2 * most:
-                    cases = _costliest(cases, most)
-        return _costliest(cases, most)
+    def cases(
+        self, *, answered: bool, most: int, only: ReviewFilter, referrals_a_day: int
+    ) -> list[ReviewItem]:
+        """The answered incidents, or the unanswered ones, the most important first.
+
+        Of each day's unanswered referrals, those past the budget come after all other incidents.
+        """
+        if answered:
+            cases = (case for case, _ in self._answered() if only.matches(case.incident))
+            return heapq.nlargest(most, cases, key=lambda case: _rank(case.incident))
+        settled = {ruling.id for ruling in self.rulings}
+        waiting = [
+            (_rank(it), it.id, it.action == "refer", it.first // DAY_S, only.matches(it))
+            for _, it in self._incidents()
+            if it.id not in settled
+        ]
+        referrals, chosen = Counter[float](), []
+        for _, id_, is_referral, day, is_wanted in sorted(waiting, reverse=True):
+            referrals[day] += is_referral
+            if is_wanted:
+                chosen.append((is_referral and referrals[day] > referrals_a_day, id_))
+        chosen.sort(key=lambda each: each[0])
+        rows = ((self._database.get("incidents", id_), over) for over, id_ in chosen[:most])
+        return [
+            replace(_item(json.decode(row[2], type=Incident)), over_budget=over)
+            for row, over in rows
+            if row
+        ]
 
     def case(self, id_: str) -> ReviewItem:
         """An id may be a prefix, as long as it names one incident."""
         key, _, *stored = self._find(id_)
-        answered = self._database.get("answers", key)
-        answer = json.decode(answered[2], type=Answer) if answered else None
-        return ReviewItem(json.decode(stored[-2], type=Incident), answer)
+        case = _item(json.decode(stored[-2], type=Incident))
+        if answered := self._database.get("answers", key):
+            covered = scope_of(json.decode(answered[3], type=Incident))
+            return replace(case, answer=json.decode(answered[2], type=Answer), scope=covered)
+        return case
 
-    def answer(self, id_: str, answer: Answer) -> ReviewItem:
-        """Raises `InputError` for an unknown incident, or an invalid answer."""
+    def answer(self, id_: str, answer: Answer, scope: AnswerScope | None = None) -> ReviewItem:
+        """`scope` is what the analyst was shown, or has widened; by default, the incident's own.
+
+        Raises `InputError` for an unknown incident, or an invalid answer.
+        """
         with self._lock:
             key, *_, stored, cells = self._find(id_)
             incident = json.decode(stored, type=Incident)
-            answer = answer.completed(incident.class_)
+            answer, scope = answer.completed(incident.class_), scope or scope_of(incident)
+            stored = json.encode(replace(incident, scope=scope))
             self._database.save("answers", (key, time.time(), json.encode(answer), stored, cells))
             note = f": {answer.note}" if answer.note else ""
-            self._changed("answer", f"{answer.by} answered {key} {answer}{note}")
-        return ReviewItem(incident, answer)
+            message = f"{answer.by} answered {key} {answer}{note} (it covers {scope})"
+            self._changed(key, Notice("answer", message, "info"), Ruling(key, answer, scope))
+        return ReviewItem(incident, answer, scope)
 
     def undo(self, id_: str, by: str) -> ReviewItem:
         with self._lock:
             case = self.case(id_)
             if case.answer is None:
                 raise InputError(f"incident {case.incident.id} has no answer to undo")
-            self._database.save("answers", (case.incident.id,))
-            self._changed("undo", f"{by} undid the answer to {case.incident.id}")
-        return ReviewItem(case.incident)
+            self._database.save("answers", (key := case.incident.id,))
+            self._changed(key, Notice("undo", f"{by} undid the answer to {key}", "info"))
+        return _item(case.incident)
 
     def confirms(self, incident: Incident, answer: Answer) -> bool:
         """Whether an earlier answer of attack already covers everything that this one would."""
-        known = {replace(rule, reason="") for rule in self.rules[1]}
-        rules = {replace(rule, reason="") for rule in _rules_for(incident, answer)}
-        return answer.verdict == "attack" and bool(rules) and rules <= known
+        scope = scope_of(incident)
+        return answer.verdict == "attack" and any(
+            ruling.answer.verdict == "attack"
+            and ruling.answer.until == answer.until
+            and ruling.scope.includes(scope)
+            for ruling in self.rulings
+        )
 
     def answered_rows(self) -> list[tuple[str, bytes]]:
-        """Training rows: for each answer, its label and its incident's packed cells."""
+        """Training rows: for each answer, its label and its incident's packed cells.
+
+        A change that was answered as an attack of no named class has no label to train on.
+        """
         return [
             (answer.class_ or BENIGN, cells)
             for case, cells in self._answered()
-            if (answer := case.answer) and answer.verdict != "allow"
+            if (answer := case.answer)
+            and answer.verdict != "allow"
+            and case.incident.flows
+            and answer.class_ not in get_args(IncidentKind)[1:]
         ]
 
-    def _changed(self, kind: str, message: str) -> None:
-        self._make_rules()
-        self._on_change(Notice(kind, message, "info"))
+    def _changed(self, id_: str, notice: Notice, *new: Ruling) -> None:
+        self.rulings = (*(each for each in self.rulings if each.id != id_), *new)
+        self._on_change(notice)
         self._database.commit()  # so that the audit log has it before the analyst is told
-
-    def _make_rules(self) -> None:
-        allowed: list[Rule] = []
-        confirmed: list[Rule] = []
-        for case, _ in self._answered():
-            if (answer := case.answer) and answer.until and answer.until >= date.today():
-                rules = confirmed if answer.verdict == "attack" else allowed
-                rules += _rules_for(case.incident, answer)
-        self.rules = tuple(allowed), tuple(confirmed)
 
     def _find(self, id_: str) -> Row:
         found = {
@@ -145,23 +209,13 @@ class ReviewQueue:
     def _answered(self) -> Iterator[tuple[ReviewItem, bytes]]:
         for _, _, answer, incident, cells in self._database.scan("answers"):
             with suppress(DecodeError, UnicodeDecodeError):
-                case = ReviewItem(
-                    json.decode(incident, type=Incident), json.decode(answer, type=Answer)
-                )
+                case = _item(json.decode(incident, type=Incident), json.decode(answer, type=Answer))
                 yield case, cells
 
 
-def _costliest(cases: list[ReviewItem], most: int) -> list[ReviewItem]:
-    return sorted(cases, key=lambda case: (-case.incident.cost, -case.incident.last))[:most]
+def _item(incident: Incident, answer: Answer | None = None) -> ReviewItem:
+    return ReviewItem(incident, answer, scope_of(incident))
 
 
-def _rules_for(incident: Incident, answer: Answer) -> list[Rule]:
-    """Rules no wider than the incident: its host, and its peer and port where it had only one."""
-    peer = incident.peers[0] if len(incident.peers) == 1 else ""
-    port = incident.ports[0] if len(incident.ports) == 1 else None
-    if not (incident.host or peer):
-        return []
-    reason = f"{incident.id} was answered {answer.verdict}"
-    return [
-        Rule(reason, incident.host, peer, port, name, answer.until) for name in incident.classes
-    ]
+def _rank(incident: Incident) -> tuple[float, float]:
+    return incident.importance, incident.last

@@ -12,7 +12,7 @@ from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.pseudonyms import Pseudonyms
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.incidents.answers import Answer
-from edge_sdk.incidents.events import Incident
+from edge_sdk.incidents.events import LISTED, Incident
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import CHUNK_BYTES
 from edge_sdk.protocol.messages import (
@@ -109,7 +109,9 @@ class Sharer(AuditReader):
     def _shared(self, incident: Incident) -> SharedIncident:
         pseudonyms = self._pseudonyms
         shared = incident if self._level == "full" else pseudonyms.pseudonymise(incident)
+        shared = replace(shared, scope=None)  # it can list hundreds of devices
         if len(text := json.encode(shared)) > MAX_INCIDENT_BYTES:
+            shared = replace(shared, devices=shared.devices[:LISTED], addresses=[], changes=[])
             text = json.encode(
                 replace(shared, examples=shared.examples[:1], host=shared.host[:256])
             )

@@ -1,15 +1,16 @@
 """Defines the events that people see: incidents, and a gateway's notices about itself."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct, field
 
 from edge_sdk.detect.detector import Reason
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.scope import AnswerScope
-from edge_sdk.text import in_prose, printable
+from edge_sdk.text import counted, in_prose, printable
 
 Severity = Literal["info", "low", "medium", "high", "critical"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 IncidentKind = Literal[
     "attack",
     "violation",
@@ -25,6 +26,11 @@ IncidentKind = Literal[
 LISTED = 8
 """Sources, peers and ports that an incident lists."""
 
+LISTED_DEVICES = 256
+
+POSSIBLE_P = 0.05
+"""Below this, an incident is not called by its class, and its `p` is not shown."""
+
 _TITLES: dict[str, str] = {
     "violation": "rule broken by {}",
     "change": "change at {}",
@@ -36,7 +42,6 @@ _TITLES: dict[str, str] = {
     "noise": "noise from unknown sources",
 }
 _MANY_FLOWS = {"flood": 10, "scan": 3}  # fewer flows are not called by these names
-_POSSIBLE_P = 0.05
 _SCAN_WEIGHT = 0.5  # a scan only looks for a way in, so other attacks on a device come first
 
 
@@ -70,7 +75,7 @@ class Incident(Struct, frozen=True, kw_only=True, tag="incident"):
             example has no packets and only carries the address.
         kind: `attack` once the detector has flagged a flow. For the other kinds, `class_`
             repeats the kind.
-        devices: The first few devices that it is about, and their `addresses`.
+        devices: The devices that it is about, and their `addresses`.
         names: The first few peers' names.
         target: The main peer and port, in words.
         changes: What was new, in a sentence each.
@@ -112,15 +117,29 @@ class Incident(Struct, frozen=True, kw_only=True, tag="incident"):
         return bool(self.host and not self.unknown_source) + cost / (1 + cost)
 
     @property
+    def what(self) -> str:
+        """Its class, as far as the evidence goes."""
+        if self.kind != "attack":
+            return self.kind
+        if self.flows < _MANY_FLOWS.get(self.class_, 0) or self.p < POSSIBLE_P:
+            return "suspicious traffic"
+        return self.class_ if self.action == "intrusion" else f"possible {self.class_}"
+
+    @property
     def title(self) -> str:
         if self.kind != "attack":
-            return _TITLES[self.kind].format(in_prose(self.devices, 3) or self.host)
-        if self.flows < _MANY_FLOWS.get(self.class_, 0) or self.p < _POSSIBLE_P:
-            what = "suspicious traffic"
-        else:
-            what = self.class_ if self.action == "intrusion" else f"possible {self.class_}"
+            # The others that a new device's incident lists may only have called it.
+            devices = "" if self.kind == "new device" else in_prose(self.devices, 3)
+            return _TITLES[self.kind].format(devices or self.host)
         target = self.target or (self.peers[0] if len(self.peers) == 1 else "several hosts")
-        return f"{what} from {self.host or 'many sources'} to {target}"
+        return f"{self.what} from {self.host or 'many sources'} to {target}"
+
+    @property
+    def measures(self) -> str:
+        """Its size and severity, and `p` if the detector found anything."""
+        flows = [counted(self.flows, "flow")] if self.flows else []
+        p = [f"p {self.p:.2f}"] if self.classes and self.p >= POSSIBLE_P else []
+        return ", ".join([*flows, *p, f"{self.severity} severity"])
 
     def __str__(self) -> str:
         return printable(f"{self.title} ({self.state}): {self.reason}")

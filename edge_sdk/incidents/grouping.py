@@ -1,194 +1,403 @@
-"""Groups flagged flows into incidents. The work is per incident, never per flow.
+"""Groups flagged flows and changes, so that one cause is one incident.
 
-Flows merge by host and class. Two more rules keep one attack in one incident, and both apply only
-to flows to the same peer or port. A flow of another class joins early on or within a burst, since
-a detector's class varies within an attack. A flow from another unknown source joins within a
-burst, since sources can be spoofed.
+The work is per device and per incident, never per flow. A flow is `suspected` if the detector or
+a rule has flagged it; the others are only new for their device.
 """
 
-from collections import Counter
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.devices.behaviours import Standing
+from edge_sdk.devices.measures import DAY, MINUTE
 from edge_sdk.flows.layout import Batch
-from edge_sdk.incidents.events import LISTED
+from edge_sdk.incidents.changes import Change, Changes, Key, device_key, server_key
+from edge_sdk.incidents.devices import among
+from edge_sdk.incidents.events import LISTED, IncidentKind
+from edge_sdk.incidents.flagged import Rows, split_by
+from edge_sdk.incidents.tally import Tally
 
 QUIET_S = 600.0
-"""An incident closes after this long without a flow."""
+"""An attack's incident closes after this long without a flow, unless its rhythm is slower."""
 
-BURST_S = 10.0
+MAX_CHANGES = 32
+"""An incident describes this many, and only counts the flows of further ones."""
 
-_EARLY_FLOWS = 4  # too few to tell the class by, however slowly they come
-_MAX_SPOOFED_FLOWS = 3  # an unknown source with more flows gets its same_host incident
+_QUIET_CALLS, _LONGEST_QUIET_S = 3, 4 * DAY
+_EARLY_FLOWS = 4  # too few to tell the class by
+_BURST_S = 10.0
+_SPOOFED_FLOWS = 3  # an unknown source with more flows than this is probably real
+_OF_ONE_PEER = ("beacon", "exfiltration")  # two of these are two attacks, even on one port
+_PER_CLASS = 4  # past this, a device's further peers of one class share an incident
+_OWN_INCIDENTS = 4  # for each known device, whatever the limit on open incidents
+# Incidents per day that unknown sources may open: any at all, and floods and fast scans.
+_UNKNOWN_A_DAY, _HEAVY_A_DAY = 8, 24
 
-Rows = NDArray[np.intp]
-
-
-class FlaggedFlows:
-    """A batch's flagged flows, with the columns `host`, `class`, `unknown_source` and `clock`."""
-
-    def __init__(self, flows: Batch) -> None:
-        self.flows = flows
-        self.hosts, self.peers, self.classes = (
-            np.fromiter(map(hash, flows[name].tolist()), np.int64, len(flows[name]))
-            for name in ("host", "dst_ip", "class")
-        )
-        self.ports, self.clock = flows["dst_port"], flows["clock"]
-        self.unknown_source = flows["unknown_source"]
-        self.unassigned = np.ones(len(self.hosts), bool)
+Mask = NDArray[np.bool_]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class FlowGroup:
-    """A summary of one open incident's flows."""
+    """One open incident's flows and changes.
 
-    host: str
-    peer: str
-    port: int
-    class_: str
+    Attributes:
+        until: When it closes, unless more joins it.
+        unsuspected: The flows that are only new, or that retry a server which is down.
+        takes_class: It takes all the flows of its class that no other incident of its device has.
+    """
+
+    kind: IncidentKind
     unknown_source: bool
     clock: float
-    first: float = np.inf
-    last: float = 0.0
-    flows: int = 0
-    classes: Counter[str] = field(default_factory=Counter)
-    hosts: Counter[int] = field(default_factory=Counter)
-    sources: list[str] = field(default_factory=list)
-    peers: list[str] = field(default_factory=list)
-    ports: list[int] = field(default_factory=list)
+    until: float = 0.0
+    suspected: Tally = field(default_factory=Tally)
+    unsuspected: Tally = field(default_factory=Tally)
+    changes: dict[Key, Change] = field(default_factory=dict)
+    events: list[str] = field(default_factory=list)
+    subjects: dict[str, None] = field(default_factory=dict)
+    keys: list[Key] = field(default_factory=list)
+    takes_class: bool = False
+    only_strays: bool = True
+
+    @property
+    def flows(self) -> int:
+        return self.suspected.flows + self.unsuspected.flows
+
+    @property
+    def main(self) -> Tally:
+        """The flows that it is chiefly about."""
+        return self.suspected if self.suspected.flows else self.unsuspected
+
+    @property
+    def class_(self) -> str:
+        return self.suspected.main("class") if self.suspected.flows else ""
 
     @property
     def has_many_sources(self) -> bool:
-        return len(self.hosts) > LISTED or not self.host
+        return self.kind == "noise" or (self.unknown_source and len(self.main["host"]) > LISTED)
 
-    def matching_rows(self, flagged: FlaggedFlows) -> Rows:
-        """The rows that belong here, of those that are unassigned."""
-        same_host = flagged.hosts == hash(self.host)
-        same_class = flagged.classes == hash(self.class_)
-        to_peer = flagged.peers == hash(self.peer)
-        related = to_peer | (flagged.ports == self.port)
-        certain = same_host & same_class
-        if self.flows < _EARLY_FLOWS:
-            soon = (
-                flagged.unassigned & same_host & related & (flagged.clock <= self.clock + QUIET_S)
-            )
-            early = soon.nonzero()[0][: _EARLY_FLOWS - self.flows]
-            certain[early] = True
-            if len(early):
-                certain |= same_host & (flagged.classes == flagged.classes[early[-1]])
-        if self.unknown_source and self.has_many_sources:
-            certain |= flagged.unknown_source & to_peer & same_class
-        possible = related & (
-            (same_host | flagged.unknown_source) if self.unknown_source else same_host
-        )
-        rows: Rows = (flagged.unassigned & (certain | possible)).nonzero()[0]
+    def add(self, flows: Batch, rows: Rows) -> None:
+        suspected = flows["suspected"][rows]
+        for tally, part in (self.suspected, rows[suspected]), (self.unsuspected, rows[~suspected]):
+            if len(part):
+                tally.add(flows, part)
+        self.only_strays &= bool(flows["stray"][rows].all())
+        self.clock = max(self.clock, float(flows["clock"][rows].max()))
+        if self.kind == "noise":
+            self.until = self.clock + DAY
+        elif self.suspected.flows:
+            # The detector may flag only some of a pattern's calls.
+            rows = rows[suspected | among(flows["other"][rows], self.suspected["other"])]
+            if len(rows):
+                quiet = max(_QUIET_CALLS * float(flows["rhythm"][rows].max()), QUIET_S)
+                self.until = max(self.until, self.clock + min(quiet, _LONGEST_QUIET_S))
 
-        if not certain[rows].all():
-            bursts = (self._gaps(flagged, rows) > BURST_S).cumsum()
-            joined = np.zeros(bursts[-1] + 1, bool)
-            joined[0] = joined[bursts[certain[rows]]] = True
-            rows = rows[joined[bursts]]
-            if self.unknown_source and not self.has_many_sources:
-                rows = rows[same_host[rows] | self._may_be_spoofed(flagged.hosts[rows])]
-        (pauses,) = (self._gaps(flagged, rows) > QUIET_S).nonzero()
-        return rows[: pauses[0]] if len(pauses) else rows
+    def attack_rows(self, flows: Batch, rows: Rows) -> Mask:
+        """Which of one device's suspected rows belong here."""
+        others, classes = flows["other"][rows], flows["class"][rows]
+        matches = self.scan_rows(flows, rows)
+        if not self.suspected.flows:
+            if self.kind == "new device" and self.is_about(flows["subject"].item(rows[0])):
+                matches[:] = True
+            matches |= among(others, self.unsuspected["other"])
+            # The first one raises it, and decides which peer it is about.
+            matches[matches.argmax() + 1 :] = False
+            return matches
+        tally, same_class = self.suspected, classes == self.class_
+        if self.takes_class:
+            matches |= same_class
+            return matches
+        if tally.is_mostly_one("other"):
+            matches |= others == tally.main("other")
+        matches |= same_class & among(others, tally["other"])
+        if self.class_ == "scan":
+            matches |= same_class
+        elif self.class_ not in _OF_ONE_PEER:
+            matches |= same_class & (flows["dst_port"][rows] == tally.main("dst_port"))
+        return matches
 
-    def add(self, flagged: FlaggedFlows, rows: Rows) -> None:
-        flows = flagged.flows
-        flagged.unassigned[rows] = False
-        starts = flows["ts"][rows]
-        self.first = min(self.first, float(starts.min()))
-        self.last = max(self.last, float((starts + flows["duration"][rows]).max()))
-        self.clock = max(self.clock, float(flagged.clock[rows[-1]]))
-        self.flows += len(rows)
-        self.classes.update(flows["class"][rows].tolist())
-        self.class_ = max(self.classes, key=self.classes.__getitem__)
-        if self.unknown_source and not self.has_many_sources:
-            self.hosts.update(flagged.hosts[rows[:1024]].tolist())
-        _extend_list(self.sources, flows["src_ip"], rows)
-        _extend_list(self.peers, flows["dst_ip"], rows)
-        _extend_list(self.ports, flows["dst_port"], rows)
+    def scan_rows(self, flows: Batch, rows: Rows) -> Mask:
+        """A scan's first flows, and a few later ones, get another class or none."""
+        is_early = 0 < self.flows < _EARLY_FLOWS and self.only_strays
+        if not (is_early or self.class_ == "scan"):
+            return np.zeros(len(rows), bool)
+        is_scan = flows["suspected"][rows] & (flows["class"][rows] == "scan")
+        soon = flows["clock"][rows] <= self.clock + MINUTE
+        matches: Mask = soon & (flows["stray"][rows] | is_scan)
+        return matches
 
-    def _gaps(self, flagged: FlaggedFlows, rows: Rows) -> NDArray[np.float64]:
-        times = np.concatenate([[self.clock], flagged.clock[rows]])
-        gaps: NDArray[np.float64] = times[1:] - times[:-1]
-        return gaps
+    def later_rows(self, flows: Batch, rows: Rows) -> Mask:
+        """Which of one device's unsuspected rows repeat what it has reported."""
+        others = flows["other"][rows]
+        matches = among(others, self.unsuspected["other"]) | among(others, self.suspected["other"])
+        if self.kind == "finding":
+            matches |= flows["standing"][rows] == Standing.FINDING
+        return matches
 
-    def _may_be_spoofed(self, hosts: NDArray[np.int64]) -> NDArray[np.bool_]:
-        counts = self.hosts + Counter(hosts.tolist())
-        if len(counts) > LISTED:
-            return np.ones(len(hosts), bool)
-        return np.isin(
-            hosts, [host for host, count in counts.items() if count <= _MAX_SPOOFED_FLOWS]
-        )
-
-
-def _extend_list(listed: list[Any], column: NDArray[Any], rows: Rows) -> None:
-    if len(listed) < LISTED:
-        listed[:] = list(dict.fromkeys(listed + column[rows].tolist()))[:LISTED]
+    def is_about(self, device: str) -> bool:
+        return ("new", device) in self.keys
 
 
 class FlowGroups:
-    """The open incidents. Past `most` of them, flows go into one with no host.
+    """The open incidents.
 
-    Unknown sources may fill only half, so that they cannot displace the site's devices.
+    Attributes:
+        spare: Those that count towards the limit: all but each known device's first few.
+        joined: The groups that have changed, with their new rows. The caller empties it.
     """
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._open: list[FlowGroup] = []
-        self._ended: list[FlowGroup] = []
-
-    def __len__(self) -> int:
-        return len(self._open)
-
-    def sort(self, flagged: FlaggedFlows) -> Iterator[tuple[FlowGroup, Rows]]:
-        """Give every row to a group, old or new."""
-        flows = flagged.flows
-        hosts, peers, ports = (set(flows[name].tolist()) for name in ("host", "dst_ip", "dst_port"))
-        candidates = [group for group in self._open if group.host in hosts] + [
-            group
-            for group in self._open
-            if group.unknown_source
-            and group.host not in hosts
-            and (group.peer in peers or group.port in ports)
-        ]
-        for group in candidates:
-            if len(rows := group.matching_rows(flagged)):
-                group.add(flagged, rows)
-                yield group, rows
-        while flagged.unassigned[row := int(flagged.unassigned.argmax())]:
-            group, rows = self._start(flagged, row)
-            group.add(flagged, rows)
-            yield group, rows
+    def __init__(self) -> None:
+        self.spare: set[FlowGroup] = set()
+        self.joined: defaultdict[FlowGroup, list[Rows]] = defaultdict(list)
+        self._open: dict[FlowGroup, None] = {}
+        self._by_subject: dict[str, list[FlowGroup]] = {}
+        self._by_key: dict[Key, tuple[FlowGroup, float]] = {}
+        self._unknown: list[FlowGroup] = []
+        self._unknown_opened: deque[float] = deque()
+        self._noise: FlowGroup | None = None
+        self._next_end = np.inf
 
     def end_quiet(self, now: float) -> list[FlowGroup]:
-        """Remove and return those that have had no flow for `QUIET_S`."""
-        self._retire(now)
-        ended, self._ended = self._ended, []
+        """Remove and return those whose time has run out."""
+        if now <= self._next_end and now < np.inf:
+            return []
+        ended = [group for group in self._open if group.until < now]
+        for group in ended:
+            self.remove(group)
+        self._next_end = min((group.until for group in self._open), default=np.inf)
         return ended
 
-    def _retire(self, now: float) -> None:
-        self._ended += [group for group in self._open if now - group.clock > QUIET_S]
-        self._open = [group for group in self._open if now - group.clock <= QUIET_S]
+    def remove(self, group: FlowGroup) -> None:
+        del self._open[group]
+        self.spare.discard(group)
+        for subject in group.subjects:
+            self._by_subject[subject].remove(group)
+            if not self._by_subject[subject]:
+                del self._by_subject[subject]
+        for key in group.keys:
+            if key in self._by_key and self._by_key[key][0] is group:
+                del self._by_key[key]
+        if group is self._noise:
+            self._noise = None
+        elif group.unknown_source:
+            self._unknown.remove(group)
 
-    def _start(self, flagged: FlaggedFlows, row: int) -> tuple[FlowGroup, Rows]:
-        names = ("host", "dst_ip", "dst_port", "class", "unknown_source", "clock")
-        group = FlowGroup(*(flagged.flows[name].item(row) for name in names))
-        room = self._most // 2 if group.unknown_source else self._most
-        if len(self._open) >= room:
-            self._retire(group.clock)
-        if len(self._open) < room:
-            self._open.append(group)
-            return group, group.matching_rows(flagged)
-        soon = flagged.unassigned & (flagged.clock <= group.clock + QUIET_S)
-        (rows,) = (soon & (flagged.unknown_source == group.unknown_source)).nonzero()
-        overflow = next((each for each in self._open if not each.host), None)
-        if overflow is None:
-            overflow = FlowGroup("", "", -1, group.class_, False, group.clock)
-            self._open.append(overflow)
-        return overflow, rows
+    def add_event(self, change: Change, clock: float) -> None:
+        (subject,) = change.devices
+        group = self._find(change, clock) or self._start(change.kind, subject, False, clock)
+        group.unknown_source = group.unknown_source and self._confirm(group)
+        self._add_change(group, change, clock)
+        self.joined.setdefault(group, [])
+
+    def sort(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+        """Give each row to a group. Unsuspected repeats of a closed change are left out."""
+        if (retries := flows["retry"][rows]).any():
+            rows = np.sort(np.concatenate([rows[~retries], *self._outages(flows, rows[retries])]))
+        unknown = flows["unknown_source"][rows]
+        for part in split_by(flows["subject"], rows[~unknown]):
+            self._sort_device(flows, part, changes)
+        if unknown.any():
+            self._sort_unknown(flows, rows[unknown], changes)
+
+    def _outages(self, flows: Batch, retries: Rows) -> Iterator[Rows]:
+        """Add retries to their server's outage, and yield those of other servers."""
+        for part in split_by(flows["other"], retries):
+            group, _ = self._by_key.get(server_key(flows["other"].item(part[0])), (None, 0))
+            if group and not flows["confirmed"][part].any():
+                flows["suspected"][part] = False
+                self._add(group, flows, part)
+                group.until = max(group.until, group.clock + QUIET_S)
+            else:
+                yield part
+
+    def _sort_device(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+        suspected = flows["suspected"][rows]
+        self._sort_suspected(flows, rows[suspected], changes)
+        if not suspected.all():
+            self._sort_unsuspected(flows, rows[~suspected], changes)
+
+    def _groups_of(self, flows: Batch, row: int) -> list[FlowGroup]:
+        groups = self._by_subject.get(flows["subject"].item(row), [])
+        is_unknown = flows["unknown_source"].item(row)
+        return [group for group in groups if is_unknown or not group.has_many_sources]
+
+    def _sort_suspected(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+        while len(rows):
+            groups = self._groups_of(flows, rows.item(0))
+            for group in sorted(groups, key=lambda group: group.takes_class):
+                if (matches := group.attack_rows(flows, rows)).any():
+                    break
+            else:
+                group = self._start_attack(flows, rows.item(0), groups, changes)
+                matches = rows == rows[0]
+            joining, rows = rows[matches], rows[~matches]
+            self._add(group, flows, joining)
+            if group.class_ != "scan":
+                for row in joining[flows["changed"][joining]][: MAX_CHANGES - len(group.changes)]:
+                    change = changes.of_flow(flows, row)
+                    self._add_change(group, change, flows["clock"].item(row))
+
+    def _start_attack(
+        self, flows: Batch, row: int, groups: list[FlowGroup], changes: Changes
+    ) -> FlowGroup:
+        """A new group, unless the same change is already open at another device."""
+        subject, other, class_, unknown, clock = (
+            flows[name].item(row)
+            for name in ("subject", "other", "class", "unknown_source", "clock")
+        )
+        if flows["standing"][row] == Standing.NEW and class_ != "scan":
+            group, _ = self._by_key.get(changes.of_flow(flows, row).keys[0], (None, 0))
+            if group and (not group.suspected.flows or set(group.suspected["other"]) == {other}):
+                self._add_subject(group, subject)
+                return group
+        group = self._start("attack", subject, unknown, clock)
+        group.takes_class = sum(each.class_ == class_ for each in groups) >= _PER_CLASS
+        return group
+
+    def _sort_unsuspected(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+        first = rows.item(0)
+        subject, unknown = flows["subject"].item(first), flows["unknown_source"].item(first)
+        groups = self._groups_of(flows, first)
+        for group in groups:
+            if group.class_ == "scan":
+                rows = self._take(group, flows, rows, group.scan_rows(flows, rows))
+        new = rows[flows["changed"][rows]]
+        for count, row in enumerate(new[:MAX_CHANGES].tolist(), 1):
+            change, clock = changes.of_flow(flows, row), flows["clock"].item(row)
+            same_peer = (g for g in groups if g.later_rows(flows, new[count - 1 : count])[0])
+            found = next(same_peer, None) or self._find(change, clock)
+            group = found or self._start("change", subject, unknown, clock)
+            self._add_change(group, change, clock)
+            joining = new[count - 1 : count if count < MAX_CHANGES else None]
+            rows = self._take(group, flows, rows, np.isin(rows, joining))
+            groups = self._groups_of(flows, first)
+        for group in groups:
+            rows = self._take(group, flows, rows, group.later_rows(flows, rows))
+
+    def _sort_unknown(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+        """Sources can be spoofed, so those with few flows are grouped by their target."""
+        hosts = flows["host"][rows]
+        hashes = np.fromiter(map(hash, hosts.tolist()), np.int64, len(rows))
+        _, each, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+        is_busy = counts > _SPOOFED_FLOWS
+        own = among(hosts, self._by_subject) | (is_busy[each] & (is_busy.sum() <= LISTED))
+        left = [rows[~own]]
+        for part in split_by(flows["host"], rows[own]):
+            if flows["host"][part[0]] in self._by_subject or len(self._openers(flows, part)):
+                self._sort_device(flows, part, changes)
+            else:
+                left.append(part)
+        rows = np.sort(np.concatenate(left))
+        for group in self._unknown:
+            rows = self._gather(group, flows, rows)
+        while len(openers := self._openers(flows, rows)):
+            same = flows["host"][rows] == flows["host"][openers[0]]
+            self._sort_device(flows, rows[same], changes)
+            rows = rows[~same]
+            for group in self._groups_of(flows, openers.item(0)):
+                rows = self._gather(group, flows, rows)
+        if self._noise or (flows["suspected"] | flows["changed"])[rows].any():
+            if not self._noise:
+                self._noise = FlowGroup("noise", True, flows["clock"].item(rows[0]))
+                self._open[self._noise] = None
+            self._take(self._noise, flows, rows, np.ones(len(rows), bool))
+
+    def _gather(self, group: FlowGroup, flows: Batch, rows: Rows) -> Rows:
+        """Add other unknown sources' flows to its target, and return the rest."""
+        tally = group.main
+        if not (len(rows) and tally.flows):
+            return rows
+        matches = flows["other"][rows] == tally.main("other")
+        if not group.has_many_sources:
+            if tally.flows > _SPOOFED_FLOWS * len(tally["host"]):
+                return rows
+            rows = self._take(
+                group, flows, rows, matches & (flows["clock"][rows] <= group.clock + _BURST_S)
+            )
+            return self._gather(group, flows, rows) if group.has_many_sources else rows
+        return self._take(group, flows, rows, matches)
+
+    def _openers(self, flows: Batch, rows: Rows) -> Rows:
+        """The rows of unknown sources that may still open an incident of their own."""
+        opened = self._unknown_opened
+        while len(rows) and opened and flows["clock"][rows[0]] - opened[0] > DAY:
+            opened.popleft()
+        rows = rows[flows["suspected"][rows] | flows["changed"][rows]]
+        if len(opened) < _UNKNOWN_A_DAY and not self._noise:
+            return rows
+        return rows[flows["heavy"][rows] & (len(opened) < _HEAVY_A_DAY)]
+
+    def _start(self, kind: IncidentKind, subject: str, unknown: bool, clock: float) -> FlowGroup:
+        group = FlowGroup(kind, unknown, clock, clock + QUIET_S)
+        self._open[group] = None
+        if unknown or len(self._by_subject.get(subject, ())) >= _OWN_INCIDENTS:
+            self.spare.add(group)
+        self._add_subject(group, subject)
+        if unknown:
+            self._unknown.append(group)
+            self._unknown_opened.append(clock)
+            self._add_key(group, ("unknown", subject), clock)
+        self._next_end = min(self._next_end, group.until)
+        return group
+
+    def _confirm(self, group: FlowGroup) -> bool:
+        """Its source has turned out to be a device. Returns whether it stays unknown."""
+        if group.has_many_sources:
+            return True
+        self._unknown.remove(group)
+        self.spare.discard(group)
+        return False
+
+    def _take(self, group: FlowGroup, flows: Batch, rows: Rows, matches: Mask) -> Rows:
+        if matches.any():
+            self._add(group, flows, rows[matches])
+        return rows[~matches]
+
+    def _add(self, group: FlowGroup, flows: Batch, rows: Rows) -> None:
+        if group.unknown_source and not flows["unknown_source"][rows[0]]:
+            group.unknown_source = self._confirm(group)
+        group.add(flows, rows)
+        self._next_end = min(self._next_end, group.until)
+        self.joined[group].append(rows)
+
+    def _find(self, change: Change, clock: float) -> FlowGroup | None:
+        for key in *change.follows, *change.keys:
+            group, since = self._by_key.get(key, (None, 0))
+            expired = key == device_key(*change.devices) and clock - since > DAY
+            if not group or expired or group.has_many_sources:
+                continue
+            # A scan's incident would hide a change, but does explain a new device.
+            if group.class_ != "scan" or change.kind == "new device":
+                return group
+        return None
+
+    def _add_change(self, group: FlowGroup, change: Change, clock: float) -> None:
+        for subject in change.devices:
+            self._add_subject(group, subject)
+        if change.event and change.event not in group.events:
+            group.events.append(change.event)
+        group.clock = max(group.clock, clock)
+        same = next((group.changes[k] for k in change.keys[:2] if k in group.changes), None)
+        if same and same.kind == change.kind:
+            same.devices |= change.devices
+        elif len(group.changes) < MAX_CHANGES:
+            group.changes[change.keys[0]] = change
+        elif change.kind == "change":
+            change.keys = change.keys[1:]  # so that a sweep cannot fill memory
+        for key in change.keys:
+            self._add_key(group, key, clock)
+        group.until = max(group.until, clock + DAY)
+
+    def _add_subject(self, group: FlowGroup, subject: str) -> None:
+        if subject not in group.subjects:
+            group.subjects[subject] = None
+            self._by_subject.setdefault(subject, []).append(group)
+
+    def _add_key(self, group: FlowGroup, key: Key, clock: float) -> None:
+        holder, since = self._by_key.get(key, (None, 0))
+        if not holder or (holder is not group and (clock - since > DAY or holder.class_ == "scan")):
+            self._by_key[key] = group, clock
+            group.keys.append(key)

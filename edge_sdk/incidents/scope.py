@@ -47,9 +47,20 @@ class AnswerScope(Struct, frozen=True, omit_defaults=True):
         return bool(self.flows and (self.hosts or self.peers or self.networks))
 
     @property
+    def is_exact(self) -> bool:
+        return bool(self.peers and self.ports)
+
+    @property
     def hourly_limits(self) -> tuple[int, int]:
         """The flows and bytes at which a host is reported again."""
         return GROWTH * self.flows, GROWTH * max(self.bytes, _LEAST_BYTES)
+
+    def includes(self, other: "AnswerScope") -> bool:
+        """As the scope of an attack, whether it covers all that the other would."""
+        lists = ["hosts", "peers", "networks", "ports", "events"]
+        lists += [] if self.is_exact else ["classes"]
+        pairs = ((set(getattr(self, name)), set(getattr(other, name))) for name in lists)
+        return all(theirs <= ours and bool(theirs) == bool(ours) for ours, theirs in pairs)
 
     def widened(self, widening: Widening) -> "AnswerScope":
         """Raises `InputError` if the result would not be tied to a peer, or the type is unknown."""

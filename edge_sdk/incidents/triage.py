@@ -1,11 +1,9 @@
 """Decides what to do with scored flows, and reports the flagged ones as explained incidents."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import date
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -15,23 +13,33 @@ from numpy.typing import NDArray
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.ensemble import Ensemble, EnsembleScores
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.behaviours import Standing
+from edge_sdk.devices.identity import DeviceEvent
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import Feed
-from edge_sdk.flows.batches import select
+from edge_sdk.flows.batches import select, text_column
 from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.reader import Source
-from edge_sdk.incidents.devices import MISS_FACTORS, Device, Directory, among
-from edge_sdk.incidents.events import Example, Incident, Severity
-from edge_sdk.incidents.grouping import QUIET_S, FlaggedFlows, FlowGroup, FlowGroups, Rows
+from edge_sdk.incidents.changes import Change, Changes
+from edge_sdk.incidents.devices import MISS_FACTORS, Device, Directory
+from edge_sdk.incidents.events import Example, Incident, Notice
+from edge_sdk.incidents.flagged import Rows, name_ends, standing_columns
+from edge_sdk.incidents.grouping import QUIET_S, FlowGroup, FlowGroups
+from edge_sdk.incidents.reports import Evidence, State, make_incident, outline, severity_of
 from edge_sdk.incidents.rules import Rule
-from edge_sdk.incidents.wording import sentence
+from edge_sdk.incidents.rulings import Ruling, Rulings
 
 DAY_S = 86_400
-_UPDATE_S = 3600
+REPEATS = "repeats of a change that was already reported"
+RETRIES = "retries to a known server that does not answer"
+
+_STEP_S = QUIET_S / 2  # a batch may span days, and is grouped this much at a time
+_UPDATE_S, _SOONEST_UPDATE_S = 3600, 10
 _EVIDENCE_ROWS = 32
 _GATE_TRIES = 4
-_MAX_KNOWN_SOURCES = 8192
+_MAX_REMARKS = 3
 _CONFIDENCE_BINS = 200  # of the absolute log-odds, in tenths
 
 
@@ -39,7 +47,7 @@ class SitePolicy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The site's settings that affect triage.
 
     Attributes:
-        referrals_a_day: Past this, an uncertain incident gets the cheaper other action.
+        referrals_a_day: A day's costliest referrals, up to this many, come first in review.
         coverage: The share of flows decided without an analyst. The others are referred.
     """
 
@@ -60,18 +68,18 @@ class TriageContext(NamedTuple):
 
     Attributes:
         allowed: Rules in addition to the policy's allow-list.
-        confirmed: Rules for known attacks, which are not referred again.
+        rulings: Analysts' answers. Give the same sequence for as long as they are the same.
         leases: Address to MAC, from DHCP.
     """
 
     policy: SitePolicy
     allowed: Sequence[Rule] = ()
-    confirmed: Sequence[Rule] = ()
+    rulings: Sequence[Ruling] = ()
     leases: Mapping[str, str] = {}
 
 
 class TriageCounts(Struct):
-    """Since the start. `suppressed` counts flagged flows by the reason that they are allowed."""
+    """Since the start. `suppressed` counts flagged flows by why no incident has them."""
 
     flows: int = 0
     flagged: int = 0
@@ -87,37 +95,20 @@ class IncidentWithRows(NamedTuple):
     cells: Cells
 
 
-@dataclass
-class _OpenIncident:
-    """The decision on a group of flows, and what has been reported of it."""
-
-    cells: Cells
-    p: float = 0.0
-    factor: float = 0.0
-    novel: bool = False
-    action: int = PASS
-    asked: bool = False  # a referral was wanted, whether or not the budget allowed it
-    referred: bool = False
-    examples: list[Example] = field(default_factory=list)
-    explained_at: int = 0  # flows
-    tries: int = 0  # at the faithfulness gate
-    tried_at: int = 0  # flows
-    reported: Incident | None = None
-    reported_at: float = 0.0
-
-
 class Triage:
     """Decides, groups and explains one stream. Use it from one thread.
 
     Args:
         explanations: The most explained flows that an incident shows. The faithfulness gate may
             try a few more, so that a small budget cannot keep an attack a referral.
+        most_open: The limit on open incidents, besides each known device's first few.
         referrals_today: How many of the day's referrals were made before a restart.
         live: The caller reports the passing of time through `elapse`. In a file, only the
             flows' own times pass.
 
     Attributes:
         actions: For each flow of the last batch, its index into `ACTIONS`.
+        notices: What the caller has yet to report. It empties the list.
     """
 
     def __init__(
@@ -132,11 +123,13 @@ class Triage:
         self.counts = TriageCounts()
         self._directory = Directory(policy.device)
         self.actions = np.zeros(0, np.uint8)
+        self.notices: list[Notice] = []
         self._referrals_today = referrals_today
-        self._explanations, self._live = explanations, live
-        self._groups = FlowGroups(most_open)
-        self._entries: dict[FlowGroup, _OpenIncident] = {}
-        self._known_sources: set[str] = set()
+        self._explanations, self._most_open, self._live = explanations, most_open, live
+        self._groups, self._rulings = FlowGroups(), Rulings()
+        self._evidence: dict[FlowGroup, Evidence] = {}
+        self._reports: list[IncidentWithRows] = []
+        self._waiting_updates: dict[FlowGroup, None] = {}
         self._confidence = np.zeros(_CONFIDENCE_BINS, np.int64)
         self._now, self._offset = 0.0, 0.0
         self._day_began: float | None = None
@@ -144,12 +137,20 @@ class Triage:
         self._set_costs(policy.costs)
 
     def use(self, context: TriageContext) -> None:
-        """Judge later batches in this context. Open incidents stay open."""
+        """Judge later batches in this context. Open incidents stay open, unless answered."""
         if context.policy is not self._context.policy:
             if context.policy.device != self._context.policy.device:
                 self._directory = Directory(context.policy.device)
             self._set_costs(context.policy.costs)
         self._context, self._directory.leases = context, context.leases
+        if context.rulings is not self._rulings.all:
+            self._rulings.replace(context.rulings)
+            # What the answer does not cover must not join an incident that nobody reads again.
+            settled = {each.id for each in context.rulings if each.answer.verdict != "attack"}
+            for group, evidence in list(self._evidence.items()):
+                if evidence.reported and evidence.reported.id in settled:
+                    self._groups.remove(group)
+                    self._report(group, "closed")
 
     def _set_costs(self, costs: Costs) -> None:
         self._costs = {f: replace(costs, miss=costs.miss * f) for f in MISS_FACTORS.values()}
@@ -158,24 +159,23 @@ class Triage:
 
     @property
     def open(self) -> int:
-        return sum(entry.reported is not None for entry in list(self._entries.values()))
+        return len(self._evidence)
 
     def take(self, batch: Batch, scores: EnsembleScores) -> list[IncidentWithRows]:
         """The incidents that this batch opens, changes enough to report, or closes."""
         clock = self._times(batch)
         self.counts.flows += len(clock)
         self._directory.observe(batch)
-        doubtful = scores.novel | self._uncertain(scores.p)
-        noticed = doubtful | (scores.p >= self._least_p)
-        self._note_known_sources(batch, ~noticed)
-        self.actions, reports = np.full(len(clock), PASS, np.uint8), []
+        self._rulings.retract_undone(scores.baseline, self._directory)
+        uncertain = self._uncertain(scores.p)
+        noticed = scores.novel | uncertain | (scores.p >= self._least_p)
+        self.actions, flows = np.full(len(clock), PASS, np.uint8), {"clock": clock[:0]}
         if noticed.any():
-            flows = self._decide(batch | {"clock": clock, "doubtful": doubtful}, noticed, scores)
-            self.actions[flows["row"]] = flows["action"]
-            if len(flows["row"]):
-                for group, rows in self._groups.sort(FlaggedFlows(flows)):
-                    reports += self._update_incident(group, flows, rows, scores)
-        return reports + self.elapse(0)
+            more = {"clock": clock, "uncertain": np.broadcast_to(uncertain, len(clock))}
+            flows = self._decide(batch | more, noticed.nonzero()[0], scores)
+        if len(flows["clock"]) or scores.assessment.events:
+            self._group(flows, scores, clock.item(0))
+        return self.elapse(0)
 
     def elapse(self, seconds: float) -> list[IncidentWithRows]:
         """Let time pass, and close the incidents that have gone quiet."""
@@ -186,12 +186,19 @@ class Triage:
         return self._close(np.inf)
 
     def _close(self, now: float) -> list[IncidentWithRows]:
-        ended = [(group, self._entries.pop(group)) for group in self._groups.end_quiet(now)]
-        return [self._report(group, entry, "closed") for group, entry in ended if entry.reported]
+        for group in self._groups.end_quiet(now):
+            self._report(group, "closed")
+        for group in list(self._waiting_updates):
+            if now - self._evidence[group].reported_at >= _SOONEST_UPDATE_S:
+                self._report(group, "updated")
+        reports, self._reports = self._reports, []
+        return reports
 
     def _times(self, batch: Batch) -> NDArray[np.float64]:
         """A clock for each row that never runs backwards, as start times in a log do."""
         starts = batch["ts"]
+        following = np.append(starts[1:], starts[-1])
+        starts = np.where(starts - following > DAY_S, following, starts)  # one wrong time
         if not self._live and (starts + batch["duration"]).max() + self._offset < self._now - 3600:
             self._offset = self._now + QUIET_S + 1 - starts.min()  # an earlier file, or a bad time
         clock: NDArray[np.float64] = np.maximum.accumulate(starts + self._offset)
@@ -210,19 +217,13 @@ class Triage:
         uncertain: NDArray[np.bool_] = shares[bins] <= 1 - self._context.policy.coverage
         return uncertain
 
-    def _note_known_sources(self, batch: Batch, benign: NDArray[np.bool_]) -> None:
-        """A source that has completed a benign two-way exchange is known not to be spoofed."""
-        if len(self._known_sources) > _MAX_KNOWN_SOURCES:
-            self._known_sources.clear()
-        exchanged = benign & (batch["src_packets"] > 2) & (batch["dst_packets"] > 1)
-        self._known_sources.update(batch["src_ip"][exchanged].tolist())
-
-    def _decide(self, batch: Batch, noticed: NDArray[np.bool_], scores: EnsembleScores) -> Batch:
-        """The flagged flows, with each one's `action` under the costs and the rules."""
-        (rows,), directory = noticed.nonzero(), self._directory
-        flows = select(batch, rows)
+    def _decide(self, batch: Batch, rows: Rows, scores: EnsembleScores) -> Batch:
+        """The flagged flows, with each one's `action` under the costs, rules and answers."""
+        flows, directory = select(batch, rows), self._directory
         flows |= {"row": rows, "p": scores.p[rows], "class": scores.attacks(rows)}
-        flows |= {"host": directory.sources(flows), "peer": directory.targets(flows)}
+        flows["slot"] = scores.assessment.slots[rows]
+        flows |= name_ends(flows, scores.baseline, directory)
+        flows |= standing_columns(scores.assessment, rows, flows["conversed"])
         factors = np.ones(len(rows))
         if directory.factors:
             ends = (("host", "src_ip"), ("peer", "dst_ip"))
@@ -232,143 +233,224 @@ class Triage:
         for factor in set(factors.tolist()):
             chosen = factors == factor
             actions[chosen] = self._costs[factor].decide(flows["p"][chosen])
-        actions[flows["doubtful"] & ((actions == PASS) | ~scores.novel[rows])] = REFER
+        novel = scores.novel[rows]
+        is_new = np.isin(flows["standing"], (Standing.NEW, Standing.FINDING))
+        actions[flows["uncertain"] & ((actions == PASS) | ~novel)] = REFER
+        # A bundle of version 0.1 calls a flow novel by its shape, and refers it.
+        flows["suspected"] = (actions != PASS) | (novel & ~is_new)
+        actions[novel & (actions == PASS)] = REFER
+        # One such session shows the detector too little, and is how an intruder spreads.
+        flows["class"][flows["new_access"] & ~flows["suspected"]] = "remote access"
+        flows["suspected"] |= flows["new_access"]
+        flows |= {"action": actions, "factor": factors, "novel": novel}
 
-        today, suppressed = date.today(), self.counts.suppressed
-        flows["confirmed"] = np.zeros(len(rows), bool)
-        for rule in self._context.confirmed:
-            flows["confirmed"] |= rule.covers(flows, directory, today)
-        for rule in (*self._context.policy.allow, *self._context.allowed):
-            covered = rule.covers(flows, directory, today) & (actions != PASS)
-            if count := int(np.count_nonzero(covered)):
-                actions[covered] = PASS
-                suppressed[rule.reason] = suppressed.get(rule.reason, 0) + count
-
-        known = among(flows["src_ip"], self._known_sources)
-        if directory.factors:
-            known |= among(flows["host"], directory.factors)
-        flows |= {"action": actions, "factor": factors, "unknown_source": ~known}
+        self._apply_rules(flows, scores)
         flagged = actions != PASS
         self.counts.flagged += int(np.count_nonzero(flagged))
+        self.actions[rows] = actions
         return flows if flagged.all() else select(flows, flagged)
 
-    def _update_incident(
-        self, group: FlowGroup, flows: Batch, rows: Rows, scores: EnsembleScores
-    ) -> list[IncidentWithRows]:
-        places, cells = flows["row"][rows], scores.cells
-        entry = self._entries.get(group) or self._entries.setdefault(
-            group, _OpenIncident(cells[:0].copy())
-        )
-        room = _EVIDENCE_ROWS - len(entry.cells)
-        if room and entry.cells.shape[1:] == cells.shape[1:]:
-            entry.cells = np.concatenate([entry.cells, cells[places[:: -(-len(rows) // room)]]])
-        best = int(rows[flows["p"][rows].argmax()])
-        entry.p = max(entry.p, flows["p"].item(best))
-        entry.factor = max(entry.factor, float(flows["factor"][rows].max()))
-        entry.novel |= bool(scores.novel[places].any())
+    def _apply_rules(self, flows: Batch, scores: EnsembleScores) -> None:
+        today, count = date.today(), len(flows["row"])
+        flows |= {"confirmed": np.zeros(count, bool), "remark": text_column("", count)}
+        for rule in (*self._context.policy.allow, *self._context.allowed):
+            self._suppress(flows, rule.covers(flows, self._directory, today), rule.reason)
+        matches = list(self._rulings.matches(flows, today))
+        for ruling, rows in matches:
+            flows["confirmed"][rows] |= ruling.answer.verdict == "attack"
+        outgrown = np.zeros(count, bool)
+        for ruling, rows in matches:
+            rows = rows[~flows["confirmed"][rows] & (flows["action"][rows] != PASS)]
+            if len(rows):
+                within = self._rulings.within_volume(ruling, flows, rows)
+                self._suppress(flows, rows[within], ruling.reason)
+                outgrown[rows[~within]] = True
+                flows["remark"][rows[~within]] = f"It has grown tenfold since {ruling.reason}."
+                if ruling.answer.verdict == "benign" and within.all():
+                    scores.baseline.accept(np.unique(flows["slot"][rows]))
+        flows["suspected"] |= flows["confirmed"] | outgrown
+        retries = flows["retry"] & (flows["standing"] == Standing.OUTSIDE) & ~flows["confirmed"]
+        self._suppress(flows, retries, RETRIES)
 
-        is_attack = entry.action == ALERT or bool(flows["confirmed"][rows].any())
-        if not is_attack:
-            # The faithfulness gate: an alert needs an explanation that is faithful to the detector.
-            alerts = rows[flows["action"][rows] == ALERT]
-            # Each try waits for more flows, so that an attack's first flows cannot use them all.
-            if len(alerts) and entry.tries < _GATE_TRIES and group.flows >= 4 * entry.tried_at:
-                entry.tries, entry.tried_at = entry.tries + 1, group.flows
-                strongest = int(alerts[flows["p"][alerts].argmax()])
-                is_attack = self._explain(group, entry, flows, strongest, scores)
-        self._choose_action(group, entry, is_attack)
-        if entry.action == PASS:
-            return []
-        if len(entry.examples) < self._explanations and group.flows >= 10 * entry.explained_at:
-            self._explain(group, entry, flows, best, scores)
-        if entry.reported is None:
+    def _suppress(self, flows: Batch, rows: NDArray[Any], reason: str) -> None:
+        self._count_suppressed(reason, int(np.count_nonzero(flows["action"][rows] != PASS)))
+        flows["action"][rows] = PASS
+
+    def _count_suppressed(self, reason: str, count: int) -> None:
+        if count:
+            self.counts.suppressed[reason] = self.counts.suppressed.get(reason, 0) + count
+
+    def _group(self, flows: Batch, scores: EnsembleScores, began: float) -> None:
+        groups, changes = self._groups, Changes(scores.baseline, self._directory)
+        events = self._changes_of(scores.assessment.events, changes)
+        times = np.clip([change.ts + self._offset for change in events], began, self._now)
+        clock, row, event = flows["clock"], 0, 0
+        while row < len(clock) or event < len(events):
+            start = min(*clock[row : row + 1], *times[event : event + 1], np.inf)
+            self._reports = self._close(start)
+            while event < len(events) and times[event] <= start + _STEP_S:
+                groups.add_event(events[event], times.item(event))
+                event += 1
+            rows = np.arange(row, row := int(clock.searchsorted(start + _STEP_S, "right")))
+            if len(rows):
+                groups.sort(flows, rows, changes)
+            left = len(rows)
+            for group, parts in groups.joined.items():
+                rows = np.sort(np.concatenate([rows[:0], *parts]))
+                left -= len(rows)
+                self._update(group, flows, rows, scores, changes)
+            groups.joined.clear()
+            self._count_suppressed(REPEATS, left)
+            self._shed()
+
+    def _changes_of(self, events: list[DeviceEvent], changes: Changes) -> list[Change]:
+        found = []
+        for event in sorted(events, key=lambda event: event.ts):
+            if event.kind == "network":
+                message = f"{event.detail} is on this link, so it now counts as a home network"
+                self.notices.append(Notice("home network", message, "info"))
+                continue
+            change = changes.of_event(event)
+            if change.event and (ruling := self._rulings.for_event(change.event, date.today())):
+                self._count_suppressed(ruling.reason, 1)
+            else:
+                found.append(change)
+        return found
+
+    def _shed(self) -> None:
+        """Close the least important incidents early. They stay in the review queue."""
+        if (excess := len(self._groups.spare) - self._most_open) <= 0:
+            return
+        reported = {group: self._evidence[group].reported for group in self._groups.spare}
+        ranked = sorted((it.importance, it.id, group) for group, it in reported.items() if it)
+        for *_, group in ranked[:excess]:
+            self._groups.remove(group)
+            self._report(group, "closed")
+        message = f"over {self._most_open:,} incidents are open, so the least important close early"
+        self.notices.append(Notice("incident limit", message, count=excess))
+
+    def _update(
+        self, group: FlowGroup, flows: Batch, rows: Rows, scores: EnsembleScores, changes: Changes
+    ) -> None:
+        if group not in self._evidence:
+            self._evidence[group] = Evidence(scores.cells[:0].copy())
             self.counts.incidents += 1
-            return [self._report(group, entry, "opened")]
-        waited = group.clock - entry.reported_at
-        due = (
-            (entry.action == ALERT) != (entry.reported.action == "intrusion")
-            or group.flows >= 10 * entry.reported.flows
-            or waited
-            >= (_UPDATE_S if group.classes.keys() == entry.reported.classes.keys() else 10)
-        )
-        return [self._report(group, entry, "updated")] if due else []
+        evidence = self._evidence[group]
+        if len(rows):
+            self._weigh(group, evidence, flows, rows, scores)
+            evidence.background = evidence.background or changes.history_at(flows["slot"][rows[0]])
+        else:
+            devices = [each for change in group.changes.values() for each in change.devices.items()]
+            evidence.factor = max(evidence.factor, self._factor_of(devices))
+        self._count_referral(group, evidence)
 
-    def _choose_action(self, group: FlowGroup, entry: _OpenIncident, is_attack: bool) -> None:
+        reported = evidence.reported
+        if reported is None:
+            self._report(group, "opened")
+        elif (
+            evidence.is_intrusion != (reported.action == "intrusion")
+            or severity_of(group, evidence) != reported.severity
+            or bool(group.suspected.flows) != bool(reported.classes)
+            or group.flows >= 10 * max(reported.flows, 1)
+            or (group.suspected.flows and group.clock - evidence.reported_at >= _UPDATE_S)
+        ):
+            self._report(group, "updated")
+        elif outline(group, evidence) != evidence.reported_outline:
+            self._waiting_updates[group] = None
+
+    def _factor_of(self, devices: list[tuple[str, str]]) -> float:
+        local = np.array([each for each in devices if each[1]], object).reshape(-1, 2)
+        factors = np.nan_to_num(self._directory.miss_factors(*local.T), nan=1)
+        return float(factors.max()) if len(factors) else 1.0
+
+    def _weigh(
+        self, group: FlowGroup, evidence: Evidence, flows: Batch, rows: Rows, scores: EnsembleScores
+    ) -> None:
+        evidence.factor = max(evidence.factor, float(flows["factor"][rows].max()))
+        evidence.novel |= bool(flows["novel"][rows].any())
+        if group.suspected.flows:
+            rows = rows[flows["suspected"][rows]]
+            if not len(rows):
+                return
+            if group.suspected.flows == len(rows):  # what was only new is no evidence of an attack
+                evidence.cells, evidence.examples = evidence.cells[:0], []
+        room, cells = _EVIDENCE_ROWS - len(evidence.cells), scores.cells
+        if room and evidence.cells.shape[1:] == cells.shape[1:]:
+            places = flows["row"][rows[:: -(-len(rows) // room)]]
+            evidence.cells = np.concatenate([evidence.cells, cells[places]])
+        if not group.suspected.flows:
+            if group.kind != "outage":
+                evidence.p = max(evidence.p, float(flows["p"][rows].max()))
+            evidence.examples = evidence.examples or [_example(flows, rows.item(0))]
+            return
+
+        best = int(rows[flows["p"][rows].argmax()])
+        evidence.p = max(evidence.p, flows["p"].item(best))
+        evidence.unusual |= bool(
+            np.isin(flows["standing"][rows], (Standing.NEW, Standing.OUTSIDE)).any()
+        )
+        evidence.new_access |= bool(flows["new_access"][rows].any())
+        remarks = dict.fromkeys([*evidence.remarks, *flows["remark"][rows].tolist()])
+        evidence.remarks = list(filter(None, remarks))[:_MAX_REMARKS]
+        evidence.is_intrusion |= bool(flows["confirmed"][rows].any())
+        alerts, count = rows[flows["action"][rows] == ALERT], group.suspected.flows
+        # The faithfulness gate: an alert needs an explanation that is faithful to the detector.
+        # Each try waits for more flows, so that an attack's first flows cannot use them all.
+        may_try = evidence.tries < _GATE_TRIES and count >= 4 * evidence.tried_at
+        if len(alerts) and may_try and not evidence.is_intrusion:
+            evidence.tries, evidence.tried_at = evidence.tries + 1, count
+            strongest = int(alerts[flows["p"][alerts].argmax()])
+            evidence.is_intrusion = self._explain(evidence, count, flows, strongest, scores)
+        if len(evidence.examples) < self._explanations and count >= 10 * evidence.explained_at:
+            self._explain(evidence, count, flows, best, scores)
+        if evidence.is_intrusion:
+            scores.baseline.convict(flows["slot"][rows])
+
+    def _count_referral(self, group: FlowGroup, evidence: Evidence) -> None:
         if self._day_began is None:
             self._day_began = group.clock
         if group.clock - self._day_began >= DAY_S:
             self._day_began, self._referrals_today = group.clock, 0
-        if is_attack:
-            # It no longer needs an analyst, so it no longer counts against the budget.
-            self._referrals_today = max(self._referrals_today - entry.referred, 0)
-            entry.action, entry.referred = ALERT, False
-        elif not entry.referred:
-            costs = self._costs[entry.factor]
-            if self._referrals_today < self._context.policy.referrals_a_day:
-                self._referrals_today += 1
-                entry.action, entry.referred = REFER, True
-            else:
-                self.counts.referrals_over_budget += not entry.asked
-                if entry.p * costs.miss > (1 - entry.p) * costs.false_alarm:
-                    entry.action = ALERT
-            entry.asked = True
+        if evidence.is_referred != evidence.is_intrusion:
+            return
+        evidence.is_referred = not evidence.is_intrusion
+        if evidence.is_referred:
+            self._referrals_today += 1
+            is_over = self._referrals_today > self._context.policy.referrals_a_day
+            self.counts.referrals_over_budget += is_over
+        else:
+            self._referrals_today = max(self._referrals_today - 1, 0)
 
     def _explain(
-        self, group: FlowGroup, entry: _OpenIncident, flows: Batch, row: int, scores: EnsembleScores
+        self, evidence: Evidence, count: int, flows: Batch, row: int, scores: EnsembleScores
     ) -> bool:
         """Add an example. Returns whether its explanation is faithful."""
-        entry.explained_at = group.flows
-        explanation, faithful = scores.explain(flows["row"].item(row))
-        parts: dict[str, Any] = {
-            n: flows[n].item(row) for n in Flow.__struct_fields__ if n in flows
-        }
-        p = round(flows["p"].item(row), 6)
-        example = Example(Flow(**parts), p, explanation.top, explanation.faithfulness)
-        strongest = sorted([example, *entry.examples], key=lambda each: -each.p)
-        entry.examples = strongest[: self._explanations]
+        evidence.explained_at, example, faithful = count, _example(flows, row), False
+        if example.p:  # or else there is no detector
+            explanation, faithful = scores.explain(flows["row"].item(row))
+            example = replace(example, top=explanation.top, faithfulness=explanation.faithfulness)
+        strongest = sorted([example, *evidence.examples], key=lambda each: -each.p)
+        evidence.examples = strongest[: self._explanations]
         return faithful
 
-    def _report(
-        self, group: FlowGroup, entry: _OpenIncident, state: Literal["opened", "updated", "closed"]
-    ) -> IncidentWithRows:
-        key = f"{group.host} {group.peer} {group.port} {group.class_} {group.first}"
-        previous, entry.reported_at = entry.reported, group.clock
-        evidence = entry.examples[0], entry.novel
-        same_reason = previous and (previous.examples[0], previous.novel) == evidence
-        entry.reported = Incident(
-            id=previous.id if previous else hashlib.sha256(key.encode()).hexdigest()[:12],
-            state=state,
-            action="intrusion" if entry.action == ALERT else "refer",
-            class_=group.class_,
-            classes=dict(group.classes),
-            severity=_severity(entry),
-            host="" if group.has_many_sources else group.host,
-            sources=list(group.sources),
-            peers=list(group.peers),
-            ports=list(group.ports),
-            first=group.first,
-            last=group.last,
-            flows=group.flows,
-            p=round(entry.p, 6),
-            cost=round(entry.p * self._costs[entry.factor].miss, 4),
-            novel=entry.novel,
-            reason=previous.reason
-            if previous and same_reason
-            else sentence(entry.examples[0].top, entry.novel),
-            examples=entry.examples,
-        )
-        return IncidentWithRows(entry.reported, entry.cells)
+    def _report(self, group: FlowGroup, state: State) -> None:
+        evidence = self._evidence.pop(group) if state == "closed" else self._evidence[group]
+        self._waiting_updates.pop(group, None)
+        evidence.reported = make_incident(group, evidence, state, self._context.policy.costs.miss)
+        evidence.reported_at, evidence.reported_outline = group.clock, outline(group, evidence)
+        self._reports.append(IncidentWithRows(evidence.reported, evidence.cells))
 
 
-def _severity(entry: _OpenIncident) -> Severity:
-    if entry.action != ALERT:
-        return "medium" if entry.factor > 1 else "low"
-    return "critical" if entry.factor > 1 else "high" if entry.factor == 1 else "medium"
+def _example(flows: Batch, row: int) -> Example:
+    parts: dict[str, Any] = {n: flows[n].item(row) for n in Flow.__struct_fields__ if n in flows}
+    return Example(Flow(**parts), round(flows["p"].item(row), 6), [], 0)
 
 
-def incidents_in(files: Iterable[Source], detector: Detector, triage: Triage) -> Iterator[Incident]:
+def incidents_in(
+    files: Iterable[Source], detector: Detector, triage: Triage, baseline: Baseline | None = None
+) -> Iterator[Incident]:
     """Each incident once, as it closes. The files are one stream, in the order given."""
-    ensemble = Ensemble({"model": detector})
+    ensemble = Ensemble({"model": detector}, baseline)
     for batch in Feed().read_all(files):
         yield from _closed(triage.take(batch, ensemble.score(batch)))
     yield from _closed(triage.close_all())

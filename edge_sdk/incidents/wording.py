@@ -1,12 +1,13 @@
-"""Puts an explanation into words: "new port on 15 of the last 16 flows; usually 0"."""
+"""Puts an explanation into words: "new port on 15 of the last 16 flows"."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from edge_sdk.detect.detector import Reason
-from edge_sdk.text import format_bytes, format_number, format_seconds
+from edge_sdk.text import counted, format_bytes, format_number, format_seconds
 
 _MAX_REASONS = 3
 _Unit = Callable[[float], str]
@@ -20,6 +21,19 @@ def _percent(number: float) -> str:
     return f"{number:.2g}%" if number < 10 else f"{number:.0f}%"
 
 
+def _times(number: float) -> str:
+    return f"{format_number(number)} times"
+
+
+def _spread(logarithm: float) -> str:
+    """The standard deviation of logarithms, as a percentage."""
+    return _percent(100 * math.expm1(min(logarithm, 10)))
+
+
+def _likeness(mismatch: float) -> str:
+    return "the same as" if mismatch < 0.5 else "close to" if mismatch < 1.5 else "unlike"
+
+
 # A feature's name, its heading, its phrase, and its unit.
 _FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
     (r"duration", "Duration", "lasted {}", format_seconds),
@@ -31,6 +45,66 @@ _FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
     (r"dst_packet_bytes", "Size of packets received", "received {} per packet", format_bytes),
     (r"dst_port", "Service port", "to port {}", _port),
     (r"proto", "Protocol", "over {}", format_number),
+    (r"query_length", "Length of name looked up", "looked up a name of {} characters", _port),
+    (r"flows_(minute|hour)", r"Flows in the \1", r"flows to this peer that \1: {}", format_number),
+    (r"flows_total", "Flows in all", "flows to this peer so far: {}", format_number),
+    (r"age", "Time since first call", "first called this peer {} before", format_seconds),
+    (r"sent_hour", "Sent in the hour", "sent {} to this peer that hour", format_bytes),
+    (r"failed_share", "Unanswered", "no answer to {} of its calls to this peer", _percent),
+    (r"rate_over_envelope", "Rate over envelope", "called at {} its learned limit", _times),
+    (
+        r"(sent|received)_over_envelope",
+        r"Bytes \1 over envelope",
+        r"\1 {} its learned limit",
+        _times,
+    ),
+    (
+        r"request_over_usual",
+        "Request over usual",
+        "packets {} the size of its usual largest",
+        _times,
+    ),
+    (r"calls", "Calls", "calls to this peer so far: {}", format_number),
+    (r"period", "Time between calls", "about {} between calls", format_seconds),
+    (r"irregularity", "Irregularity", "the time between calls varies by {}", _spread),
+    (r"size_variation", "Variation in size", "the size of calls varies by {}", _spread),
+    (r"sent_total", "Sent in all", "sent {} to this peer in all", format_bytes),
+    (r"size_mismatch", "Sizes", "sizes {} those of its usual calls on this service", _likeness),
+    (
+        r"new_contacts_(minute|hour)",
+        r"New contacts in the \1",
+        r"new peers or ports that \1: {}",
+        format_number,
+    ),
+    (
+        r"new_flows_minute",
+        "Unlearned flows in the minute",
+        "flows outside its baseline that minute: {}",
+        format_number,
+    ),
+    (
+        r"new_failed_share",
+        "Unlearned flows unanswered",
+        "no answer to {} of its flows outside its baseline",
+        _percent,
+    ),
+    (
+        r"unknown_sources_minute",
+        "Flows from unknown sources",
+        "flows to this target from unknown sources that minute: {}",
+        format_number,
+    ),
+    (
+        r"since_last_flow",
+        "Time since last call",
+        "{} since its last flow to this peer",
+        format_seconds,
+    ),
+    (r"standing", "Standing", "for this device, the flow is {}", format_number),
+    (r"service", "Kind of service", "kind of service: {}", format_number),
+    (r"direction", "Direction", "direction: {}", format_number),
+    (r"naming", "Peer's name", "the peer's name: {}", format_number),
+    (r"novelty", "What is new", "new for this device: {}", format_number),
     (r"gap", "Time since host's last flow", "{} since the host's previous flow", format_seconds),
     (
         r"repeats",
@@ -64,6 +138,22 @@ _FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
     (r"mean_duration_(\d+)", "Mean duration", r"the last \1 flows lasted {} each", format_seconds),
 )
 _WORDS = {"src": "sent", "dst": "received"}
+_SPECIAL_VALUES: dict[tuple[str, object], str] = {
+    ("gap", None): "the host's first flow",
+    ("since_last_flow", 86_400): "no flow to this peer for a day or more",
+    ("standing", "not judged"): "no baseline covers this flow",
+    ("service", "other"): "the port is not a well-known one",
+    ("service", "names"): "a name look-up",
+    ("service", "login"): "to a login service",
+    ("direction", "local"): "to a local host",
+    ("direction", "to the Internet"): "to the Internet",
+    ("direction", "inbound"): "inbound from the Internet",
+    ("naming", "no name"): "it did not look this peer up, as it usually does",
+    ("naming", "forged name"): "it gave a known peer's name at another address",
+}
+# These values are true of ordinary flows too, so they tell a reader nothing.
+_UNREMARKABLE = {("naming", "not needed"), ("novelty", "nothing"), ("query_length", 0)}
+_SPANS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 
 
 class Wording(NamedTuple):
@@ -91,23 +181,41 @@ def wording(feature: str) -> Wording:
 
 
 def in_words(reason: Reason) -> str:
+    """Without `reason.usual`, which is the training set's and may be untrue of this device."""
     _, phrase, unit = wording(reason.feature)
-    value, usual = (
-        each if each is None or isinstance(each, str) else unit(each)
-        for each in (reason.value, reason.usual)
-    )
-    if value is None and reason.feature == "gap":
-        return "the host's first flow"
-    text = phrase.format("unknown" if value is None else value)
-    return f"{text}; usually {usual}" if usual else text
+    value = reason.value
+    if special := _SPECIAL_VALUES.get((reason.feature, value)):
+        return special
+    if value is None:
+        return f"{wording(reason.feature).heading.lower()}: not measured"
+    return phrase.format(value if isinstance(value, str) else unit(value))
 
 
 def sentence(top: Sequence[Reason], novel: bool = False) -> str:
     """The features that raised the probability of an attack most, as sentences."""
     parts = [
-        in_words(each) for each in [each for each in top if each.contribution > 0][:_MAX_REASONS]
-    ]
+        in_words(each)
+        for each in top
+        if each.contribution > 0
+        and (each.value is not None or each.feature == "gap")
+        and (each.feature, each.value) not in _UNREMARKABLE
+    ][:_MAX_REASONS]
     if novel:
-        parts.insert(0, "unlike any traffic that the detector was trained on")
+        parts.insert(0, "new for this device")
     parts = parts or ["no single feature stands out"]
     return " ".join(f"{part[0].upper()}{part[1:]}." for part in parts)
+
+
+def labelled(name: str, address: str) -> str:
+    """A host by its name and its address, as far as it has both."""
+    return f"{name} ({address})" if name and address and name != address else name or address
+
+
+def service_of(proto: str, port: int) -> str:
+    return f"{proto}/{port}" if proto in ("tcp", "udp", "sctp") else proto
+
+
+def time_in_words(seconds: float) -> str:
+    """Rounded, as in "5 minutes"."""
+    unit = next((unit for unit, span in _SPANS.items() if seconds >= 1.95 * span), "second")
+    return counted(round(seconds / _SPANS[unit]), unit)

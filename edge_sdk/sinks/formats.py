@@ -13,7 +13,7 @@ from msgspec import Struct, json, to_builtins
 from edge_sdk.flows._direction import ICMP6_REQUESTS, ICMP_REQUESTS
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.events import Incident, Notice
-from edge_sdk.text import counted, format_utc, printable
+from edge_sdk.text import format_utc, printable
 from edge_sdk.version import VERSION
 
 
@@ -223,8 +223,8 @@ def text(event: Event) -> bytes:
     about, when = event.about, format_utc(event.time)
     if isinstance(about, Notice):
         return f"{when}Z  {about}".encode()
-    size = f"{counted(about.flows, 'flow')}, p {about.p:.2f}, {about.severity} severity"
-    return f"{when}Z  {printable(about.title)}: {size}\n    {printable(about.reason)}".encode()
+    heading = f"{when}Z  {printable(about.title)}: {about.measures}"
+    return f"{heading}\n    {printable(about.reason)}".encode()
 
 
 def _escaped(value: object, special: str) -> str:

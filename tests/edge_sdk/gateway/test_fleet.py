@@ -198,7 +198,7 @@ def test_the_labels_mark_survives_a_restart_follows_the_files_and_is_hidden_by_e
 
 @pytest.mark.parametrize(
     ("own", "action"),
-    [("", "intrusion"), ("referrals_a_day = 20", "refer"), ("[costs]\nmiss = 5", None)],
+    [("", "refer"), ("[costs]\nmiss = 5", None)],
 )
 def test_the_fleets_terms_change_verdicts_unless_the_site_has_its_own(fleet, own, action):
     """A `p` of .02 passes at the default costs, and is worth an analyst's time at the fleet's."""

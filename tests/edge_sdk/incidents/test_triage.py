@@ -5,52 +5,17 @@ import pytest
 from msgspec.structs import replace
 
 from bench.data.sensors import port_scan, probes, spoofed_flood
-from edge_sdk import Detector, Explanation, Reason
+from edge_sdk import Detector
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.detect.ensemble import Ensemble
-from edge_sdk.flows.batches import in_time_order, select
+from edge_sdk.flows.batches import in_time_order
 from edge_sdk.incidents.devices import Device, read_leases
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.triage import SitePolicy, Triage, TriageContext
+from tests.edge_sdk.incidents.scripted import Scripted, calls, closed, merged, reports, texts
 from tests.gateways import START, ward_model
 
 PUMP = "aa:bb:cc:00:00:01"
-
-
-class Scripted:
-    """Opinions read off a batch: its `p`, `label`, `novel` and `faithful` columns."""
-
-    explained = 0
-
-    def __init__(self, batch):
-        count = len(batch["ts"])
-        self._batch, self.cells = batch, np.zeros((count, 2), np.uint16)
-        self.p = batch.get("p", np.full(count, 0.99))
-        self.novel = batch.get("novel", np.zeros(count, bool))
-
-    def attacks(self, rows):
-        return self._batch["label"][rows]
-
-    def explain(self, row):
-        Scripted.explained += 1
-        faithful = "faithful" not in self._batch or bool(self._batch["faithful"][row])
-        return Explanation([Reason("new_ports_16", 15, 0, 3.0)], 0.9), faithful
-
-
-def reports(batch, triage=None, *, size=4096, opinions=Scripted, **policy):
-    triage, findings = triage or Triage(SitePolicy(**policy)), []
-    for start in range(0, len(batch["ts"]), size):
-        part = select(batch, slice(start, start + size))
-        findings += triage.take(part, opinions(part))
-    return [finding.incident for finding in findings + triage.close_all()]
-
-
-def closed(*arguments, **options):
-    return [each for each in reports(*arguments, **options) if each.state == "closed"]
-
-
-def texts(*values):
-    return np.array(values, object)
 
 
 @pytest.mark.parametrize("size", [1, 7, 4096])
@@ -76,13 +41,16 @@ def test_it_opens_on_the_first_flow_and_is_reported_a_few_times_within_its_budge
     ]
     assert len({each.id for each in told}) == 1
     assert Scripted.explained == 3
-    assert told[0].reason == "New port on 15 of the last 16 flows; usually 0."
+    assert told[-1].reason == (
+        "10.20.9.9 opened 3,000 flows to 10.20.0.13 on over 1,000 ports."
+        " New port on 15 of the last 16 flows."
+    )
 
 
 @pytest.mark.parametrize("size", [1, 100])
 @pytest.mark.parametrize(("gap", "incidents"), [(599, 1), (601, 5)])
 def test_it_closes_after_ten_quiet_minutes(gap, incidents, size):
-    assert len(closed(probes(5, START, gap=gap), size=size)) == incidents
+    assert len(closed(probes(5, START, gap=gap, dst_port=np.arange(5)), size=size)) == incidents
 
 
 def test_it_closes_when_time_passes_with_no_flow_at_all():
@@ -95,15 +63,15 @@ def test_it_closes_when_time_passes_with_no_flow_at_all():
 def test_a_file_from_an_earlier_day_keeps_its_incidents_apart():
     triage = Triage(SitePolicy())
     triage.take(later := probes(1, START + 1e6), Scripted(later))
-    assert len(closed(probes(3, START, gap=700), triage)) == 4
+    assert len(closed(probes(3, START, gap=700, dst_port=[1, 2, 3]), triage)) == 4
 
 
 @pytest.mark.parametrize("size", [1, 4096])
 def test_hosts_and_classes_stay_apart_but_a_wavering_class_does_not(size):
-    batch = in_time_order(
-        [
+    batch = merged(
+        *[
             port_scan(100, START, label=texts("flood", *["scan"] * 49)),
-            probes(20, START + 60, gap=3, label="brute force", dst_port=22),
+            calls(20, START + 60, 3, src_ip="10.20.9.9", label="brute force", dst_port=22, p=0.99),
             probes(20, START, gap=3, src_ip="10.20.9.8", dst_ip="10.0.0.1", dst_port=9999),
         ]
     )
@@ -134,28 +102,78 @@ def test_a_flood_does_not_absorb_a_known_source_that_attacks_the_same_server():
     assert found == {"": 500, "10.20.9.9": 1}
 
 
-def test_open_incidents_are_bounded_and_no_flow_is_lost():
+@pytest.mark.parametrize("size", [50, 4096])
+def test_noise_from_unknown_sources_is_a_few_incidents_and_no_flow_is_lost(size):
     batch = spoofed_flood(3000, START, dst_port=np.arange(3000))
     batch["dst_ip"] = batch["src_ip"][::-1]
-    incidents = closed(batch, Triage(SitePolicy(), most_open=16), size=500)
+    incidents = closed(batch, size=size)
     assert len(incidents) == 9
     assert sum(each.flows for each in incidents) == 3000
+    (noise,) = (each for each in incidents if each.kind == "noise")
+    assert (noise.host, noise.severity) == ("", "medium")
 
 
-def test_referrals_past_the_budget_get_the_cheaper_action_and_are_counted():
+def test_a_flood_does_not_hide_in_the_noise():
+    noise = spoofed_flood(50, START)
+    noise |= {"dst_ip": noise["src_ip"][::-1]}
+    incidents = closed(merged(noise, spoofed_flood(900, START + 900, first_source=50)), size=200)
+    assert [each.flows > 700 for each in incidents if each.peers == ["10.20.0.13"]] == [True]
+
+
+def test_a_full_table_closes_the_least_important_and_says_so():
+    devices = texts(*(f"10.20.1.{n}" for n in range(1, 41)))
+    beacons = calls(80, START + 9, 1, src_ip=devices, dst_ip="203.0.113.9", p=0.5)
+    targets = texts(*(f"10.9.0.{n}" for n in range(5)))
+    strangers = probes(
+        5, START, gap=1, src_ip=targets, dst_ip=targets[::-1], p=np.arange(5, 10) / 10
+    )
+    triage = Triage(SitePolicy(), most_open=2)
+    told = reports(merged(strangers, beacons), triage)
+    early = [each.p for each in told if each.state == "closed"][:3]
+    assert (early, [(n.kind, n.count) for n in triage.notices]) == (
+        [0.5, 0.6, 0.7],
+        [("incident limit", 3)],
+    )
+    own = [(each.host, each.flows) for each in told if each.state == "closed"]
+    assert {(device, 2) for device in devices} <= set(own)
+
+
+@pytest.mark.parametrize("size", [1, 4096])
+@pytest.mark.parametrize("answered", [True, False])
+def test_a_scan_and_a_beacon_from_one_host_are_two_incidents(size, answered):
+    sweep = texts(*(f"10.20.5.{n}" for n in range(200)))
+    replies = {} if answered else {"dst_packets": 0, "dst_bytes": 0}
+    beacon = calls(6, START + 5, 30, dst_ip="203.0.113.80", dst_port=443, p=0.99, **replies)
+    scan = probes(200, START, gap=1, src_ip="10.20.1.1", dst_ip=sweep, dst_port=443)
+    found = {each.class_: each for each in closed(merged(scan, beacon), size=size)}
+    assert (set(found), found["beacon"].peers) == ({"scan", "beacon"}, ["203.0.113.80"])
+    assert found["scan"].target.endswith(" hosts on tcp/443")
+
+
+def test_referrals_past_the_budget_are_counted_and_otherwise_unchanged():
     p = np.array([0.1, 0.1, 0.1, 0.5])
-    day = [probes(4, START + start, gap=700, p=p) for start in (0, 90_000)]
+    days = [
+        probes(4, START + start, gap=700, p=p, dst_port=port + np.arange(4))
+        for start, port in ((0, 1), (90_000, 5))
+    ]
     triage = Triage(SitePolicy(referrals_a_day=2))
-    actions = [each.action for each in closed(in_time_order(day), triage, size=1)]
-    assert actions == ["refer", "refer", "intrusion"] * 2
+    found = [(each.action, each.severity) for each in closed(in_time_order(days), triage, size=1)]
+    assert found == [("refer", "low")] * 8
     assert triage.counts.referrals_over_budget == 4
 
 
 def test_a_referral_that_turns_into_an_alert_gives_its_place_back():
-    batch = in_time_order([probes(2, START, p=[0.1, 0.99]), probes(1, START + 700, p=0.1)])
-    told = [(each.state, each.action) for each in reports(batch, size=1, referrals_a_day=1)]
+    batch = merged(probes(2, START, p=[0.1, 0.99]), probes(1, START + 700, p=0.1))
+    triage = Triage(SitePolicy(referrals_a_day=1))
+    told = [(each.state, each.action) for each in reports(batch, triage, size=1)]
     assert told[:2] == [("opened", "refer"), ("updated", "intrusion")]
-    assert told[-1] == ("closed", "refer")
+    assert (told[-1], triage.counts.referrals_over_budget) == (("closed", "refer"), 0)
+
+
+def test_one_flow_with_a_wrong_time_does_not_merge_the_incidents_after_it():
+    batch = probes(5, START, gap=700, dst_port=np.arange(5))
+    batch["ts"][1] = 4.1e9
+    assert len(closed(batch)) == 4
 
 
 def test_an_alert_with_an_unfaithful_explanation_is_referred_until_one_is_faithful():
@@ -178,8 +196,7 @@ def test_a_novel_flow_is_referred_and_never_an_alert():
     batch = probes(500, START, p=0.001, novel=True)
     (incident,) = closed(batch)
     assert (incident.action, incident.novel) == ("refer", True)
-    assert incident.reason.startswith("Unlike any traffic")
-    assert not closed(batch, referrals_a_day=0)
+    assert incident.title.startswith("suspicious traffic from 10.20.9.9")
 
 
 def test_the_entropy_gate_refers_the_least_certain_share():

@@ -52,7 +52,7 @@ def test_ocsf_has_its_required_fields(event):
     assert numbers == [2004, 2, 3, 200_403]
     assert (finding["time"], finding["severity_id"]) == (1_780_000_000_250, 4)
     assert finding["finding_info"]["uid"] == event.about.id
-    assert finding["finding_info"]["title"] == "scan from 10.20.9.9 to 10.20.0.13"
+    assert finding["finding_info"]["title"] == "scan from 10.20.9.9 to 10.20.0.13 on 100 ports"
     assert finding["metadata"]["product"]["vendor_name"] == "fedward"
 
 

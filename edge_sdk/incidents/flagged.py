@@ -1,0 +1,138 @@
+"""Says who each flow of interest is between, and how it stands against its device's baseline."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.devices.addresses import Scope
+from edge_sdk.devices.baseline import Assessment, Baseline
+from edge_sdk.devices.behaviours import Novelty, Standing
+from edge_sdk.devices.identity import KnownDevice
+from edge_sdk.devices.measures import DAY
+from edge_sdk.devices.services import SERVICE_KINDS
+from edge_sdk.flows.batches import text_column
+from edge_sdk.flows.layout import Batch
+from edge_sdk.incidents.devices import Directory, Texts, among
+
+Rows = NDArray[np.intp]
+
+_STRAY_FLOWS = 2  # a probe, and its repeat
+_ACCESS = [SERVICE_KINDS.index("login"), SERVICE_KINDS.index("file sharing")]
+_FLOOD_FLOWS = 100  # per minute
+_REGULAR_SPREAD = 0.5  # of the logarithms of the gaps between calls
+
+
+def device_names(devices: Sequence[KnownDevice], directory: Directory) -> list[str]:
+    """Each one's name in the settings, else its id, its MAC, or its address."""
+    addresses = [
+        next((each for each in reversed(d.addresses) if each in directory.names), d.address)
+        for d in devices
+    ]
+    identifiers = {
+        "src_ip": np.array(addresses, object),
+        "src_mac": np.array([device.mac for device in devices], object),
+        "device": np.array([device.id for device in devices], object),
+    }
+    names: list[str] = directory.sources(identifiers).tolist()
+    return names
+
+
+def name_ends(flows: Batch, baseline: Baseline, directory: Directory) -> Batch:
+    """Columns that name the ends of `flows`, which has each one's behaviour in `slot`.
+
+    `host` and `peer` are the source's and the target's device names, or else their addresses.
+    `alias` is the source by this flow alone, as in answers given before the device was known.
+    `party` is the target as an answer names it, and `name` is its name if it has one.
+    `subject` is the device that the flow is about, and `address` and `type` are that device's.
+    `other` is the far end from there, as the baseline tells peers apart.
+    """
+    catalogue, slots = baseline.catalogue, flows["slot"]
+    table, (unique, each) = catalogue.devices, np.unique(slots, return_inverse=True)
+    behaviours = [catalogue.behaviours[slot] for slot in unique.tolist()]
+    owner_slots = catalogue.table.rows["device"][unique]
+    confirmed = table.times.rows["confirmed"][owner_slots]
+    owners = [table.by_slot[slot] for slot in owner_slots[confirmed].tolist()]
+    others = [None if b.inbound else table.by_key.get(b.peer) for b in behaviours]
+    devices = list({*owners, *filter(None, others)})
+    names = dict(zip(devices, device_names(devices, directory), strict=True))
+
+    def column(values: Sequence[Any], where: NDArray[np.bool_] | slice = slice(None)) -> Texts:
+        texts = text_column("", len(unique))
+        texts[where] = values
+        return texts.take(each)
+
+    owner = column([names[device] for device in owners], confirmed)
+    receiver = column([names[device] if device else "" for device in others])
+    inbound = np.array([b.inbound for b in behaviours]).take(each)
+    remote = np.array([b.scope is Scope.INTERNET for b in behaviours]).take(each) & (owner != "")
+    learned_as = column([b.peer for b in behaviours])
+    is_named = remote & ~inbound & np.array([b.is_named for b in behaviours]).take(each)
+
+    is_own = ~inbound & (owner != "")
+    alias = directory.sources(flows)
+    host = np.where(is_own, owner, alias)
+    # Until a MAC is found to be a router's, the hosts behind it are filed as one device.
+    by_address = is_own & (owner == column([device.address for device in owners], confirmed))
+    host[by_address] = flows["src_ip"][by_address]
+    receiver = np.where(inbound, owner, receiver)
+    peer = np.where(receiver != "", receiver, directory.targets(flows))
+    party = np.where(is_named, learned_as, peer)
+    # A source that has completed an exchange with a device is not spoofed.
+    conversed = (flows["src_packets"] > 2) & (flows["dst_packets"] > 1)
+    received = inbound & conversed & (owner != "")
+    name = np.where(party != flows["dst_ip"], party, flows.get("dst_name", ""))
+    return {
+        "host": host,
+        "alias": alias,
+        "peer": peer,
+        "party": party,
+        "name": name,
+        "subject": np.where(received, owner, host),
+        "address": np.where(received, flows["dst_ip"], flows["src_ip"]),
+        "type": np.where(is_own, column([device.type for device in owners], confirmed), ""),
+        "other": np.where(remote & (is_own | received), learned_as, party),
+        "conversed": conversed,
+        "unknown_source": ~(is_own | received | among(host, directory.factors)),
+    }
+
+
+def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.bool_]) -> Batch:
+    """Columns from the baseline's measures.
+
+    `stray` is a first contact that led to no exchange, as most of a scan's are. `retry` is an
+    unanswered call to a learned server, at less than a flood's rate. `heavy` is part of a flood
+    or a fast scan. `rhythm` is the time that its pattern leaves between calls, or 0, and `period`
+    is that time if the calls are regular. `new_access` is a session with a local host's login or
+    file sharing service, where the flow's device has never used or offered that service.
+    """
+    measured = assessment.measured
+    calls, period, gap = (measured[n][rows] for n in ("calls", "period", "since_last_flow"))
+    rates = (measured[name][rows] for name in ("new_flows_minute", "unknown_sources_minute"))
+    learned = measured.rows["standing"][rows] == Standing.KNOWN
+    judged = assessment.standing[rows] != Standing.UNJUDGED
+    slow = measured["flows_minute"][rows] < _FLOOD_FLOWS
+    behaviours = measured.rows[["kind", "direction", "novelty"]][rows]
+    is_access = np.isin(behaviours["kind"], _ACCESS) & (behaviours["novelty"] >= Novelty.SERVICE)
+    is_access &= behaviours["direction"] != Scope.INTERNET
+    return {
+        "standing": assessment.standing[rows],
+        "changed": assessment.changed[rows],
+        "stray": ~conversed & (calls == 1) & (measured["flows_hour"][rows] <= _STRAY_FLOWS),
+        "retry": measured.failed[rows] & learned & judged & slow,
+        "new_access": conversed & is_access & (assessment.standing[rows] == Standing.NEW),
+        "heavy": np.fmax(*rates) >= _FLOOD_FLOWS,
+        "rhythm": np.fmax(period, np.where(gap < DAY, gap, 0)),
+        "period": np.where(measured["irregularity"][rows] < _REGULAR_SPREAD, period, 0),
+    }
+
+
+def split_by(column: Texts, rows: Rows) -> Iterator[Rows]:
+    """The rows for each value of a text column, in the order of their first rows."""
+    if not len(rows):
+        return iter(())
+    hashes = np.fromiter(map(hash, column[rows].tolist()), np.int64, len(rows))
+    order = hashes.argsort(kind="stable")
+    parts = np.split(rows[order], np.diff(hashes[order]).nonzero()[0] + 1)
+    return iter(sorted(parts, key=lambda part: part.item(0)))

@@ -1,0 +1,246 @@
+"""Makes an `Incident` from a group of flows and changes, and the evidence on it."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec.structs import replace
+
+from edge_sdk.devices.addresses import network_of
+from edge_sdk.features.grid import Cells
+from edge_sdk.flows.flow import Flow
+from edge_sdk.incidents.changes import Change
+from edge_sdk.incidents.events import (
+    LISTED,
+    LISTED_DEVICES,
+    POSSIBLE_P,
+    Example,
+    Incident,
+    IncidentKind,
+    Severity,
+)
+from edge_sdk.incidents.grouping import FlowGroup
+from edge_sdk.incidents.scope import AnswerScope
+from edge_sdk.incidents.tally import Tally
+from edge_sdk.incidents.wording import labelled, sentence, service_of, time_in_words
+from edge_sdk.text import counted, format_bytes, in_prose
+
+State = Literal["opened", "updated", "closed"]
+
+VIOLATION = "violation"
+"""The class of a flow that breaks a rule, and that the detector has not flagged."""
+
+# What `p` counts as in the cost, where the detector has found little.
+_LEAST_P: dict[IncidentKind, float] = {"takeover": 0.5, "violation": 0.5, "finding": 0.25}
+_LEAST_CHANGE_P = 0.02
+_CHANGES_IN_REASON = 4
+_SUBNET_DEVICES = 3
+
+
+@dataclass(slots=True)
+class Evidence:
+    """What triage has decided about a group, and what has been reported of it.
+
+    Attributes:
+        factor: On the cost of a miss, for its most critical device.
+        unusual: A suspected flow is new for its device, or outside its envelope.
+        new_access: It has a first session with a login or file sharing service.
+        remarks: Sentences on the rules that it breaks and the answers that it has outgrown.
+        background: Returns a sentence on what else the device has done.
+    """
+
+    cells: Cells
+    p: float = 0.0
+    factor: float = 0.0
+    novel: bool = False
+    unusual: bool = False
+    new_access: bool = False
+    is_intrusion: bool = False
+    is_referred: bool = False
+    examples: list[Example] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    background: Callable[[], str] | None = None
+    explained_at: int = 0  # flows
+    tries: int = 0  # at the faithfulness gate
+    tried_at: int = 0  # flows
+    reported: Incident | None = None
+    reported_at: float = 0.0
+    reported_outline: object = None
+
+
+def outline(group: FlowGroup, evidence: Evidence) -> object:
+    """An incident is reported again soon after this changes."""
+    tally = group.main
+    listed = (min(len(tally[column]), LISTED) for column in ("subject", "other", "dst_port"))
+    devices = sum(min(len(change.devices), LISTED) for change in group.changes.values())
+    if group.has_many_sources:
+        return len(group.suspected["class"])
+    return len(group.suspected["class"]), devices, len(evidence.remarks), *listed
+
+
+def kind_of(group: FlowGroup) -> IncidentKind:
+    if group.kind == "noise" or not group.suspected.flows:
+        return group.kind
+    return "violation" if set(group.suspected["class"]) == {VIOLATION} else "attack"
+
+
+def severity_of(group: FlowGroup, evidence: Evidence) -> Severity:
+    factor, kind = evidence.factor, kind_of(group)
+    if kind == "noise":
+        return "medium" if evidence.is_intrusion else "low"
+    if evidence.is_intrusion or evidence.new_access:
+        return "critical" if factor > 1 else "high" if factor == 1 else "medium"
+    if kind in ("takeover", "violation"):
+        return "high" if factor > 1 else "medium"
+    return "medium" if factor > 1 or evidence.unusual else "low"
+
+
+def make_incident(group: FlowGroup, evidence: Evidence, state: State, miss: float) -> Incident:
+    """`miss` is the cost of a miss on a device of normal criticality."""
+    tally, kind, changes = group.main, kind_of(group), list(group.changes.values())
+    anonymous = group.has_many_sources
+    devices = {name: address for change in changes for name, address in change.devices.items()}
+    if group.suspected.flows or not devices:
+        names, addresses = (tally.listed(each, LISTED_DEVICES) for each in ("subject", "address"))
+        host = tally.main("host")
+    else:
+        names, addresses = list(devices), list(filter(None, devices.values()))
+        host = names[0]
+    times = [change.ts for change in changes]
+    first = min(group.suspected.first, group.unsuspected.first, *times)
+    sentences = [change.sentence(_period(group, change)) for change in changes]
+    key = f"{host} {kind} {next(iter(tally['other']), '')} {tally.listed('dst_port', 1)} {first}"
+    is_attack = bool(group.suspected.flows) and kind != "violation"
+    p = evidence.p if is_attack else max(evidence.p, _LEAST_P.get(kind, _LEAST_CHANGE_P))
+    p = max(p, _LEAST_P["violation"] * evidence.new_access)
+    previous = evidence.reported
+    return Incident(
+        id=previous.id if previous else hashlib.sha256(key.encode()).hexdigest()[:12],
+        state=state,
+        action="intrusion" if evidence.is_intrusion else "refer",
+        class_=_attack_class(group) if is_attack else kind,
+        classes=dict(group.suspected["class"]),
+        severity=severity_of(group, evidence),
+        host="" if anonymous else host,
+        sources=tally.listed("src_ip") or addresses[:LISTED],
+        peers=tally.listed("dst_ip"),
+        ports=tally.listed("dst_port"),
+        first=first,
+        last=max(group.suspected.last, group.unsuspected.last, *times),
+        flows=group.flows,
+        p=round(evidence.p, 6),
+        cost=round(p * miss * evidence.factor, 4),
+        novel=evidence.novel,
+        reason=" ".join(filter(None, _reason(group, evidence, sentences))),
+        examples=evidence.examples or [_example_without_packets(first, addresses)],
+        kind=kind,
+        devices=[] if anonymous else names[:LISTED_DEVICES],
+        addresses=[] if anonymous else addresses[:LISTED_DEVICES],
+        names=tally.listed("name"),
+        target=_target(tally, evidence.examples) if evidence.examples else "",
+        changes=sentences,
+        unknown_source=group.unknown_source,
+        scope=_scope(group),
+    )
+
+
+def _attack_class(group: FlowGroup) -> str:
+    classes = group.suspected["class"]
+    return str(max(classes, key=lambda name: (name != VIOLATION, classes[name])))
+
+
+def _scope(group: FlowGroup) -> AnswerScope:
+    scope = group.main.scope(
+        with_classes=bool(group.suspected.flows), with_hosts=not group.has_many_sources
+    )
+    return replace(scope, events=tuple(group.events[:LISTED_DEVICES]))
+
+
+def _example_without_packets(ts: float, addresses: list[str]) -> Example:
+    address = addresses[0] if addresses else "0.0.0.0"
+    nowhere = "::" if ":" in address else "0.0.0.0"
+    return Example(Flow(ts, 0, "ip", address, 0, nowhere, 0, 0, 0, 0, 0), 0, [], 0)
+
+
+def _period(group: FlowGroup, change: Change) -> float:
+    tally = group.main
+    return tally.period if list(tally["other"]) == [change.other] else 0
+
+
+def _reason(group: FlowGroup, evidence: Evidence, sentences: list[str]) -> list[str]:
+    changes, tally = list(group.changes.values()), group.main
+    listed, parts = sentences[:_CHANGES_IN_REASON], []
+    if group.suspected.flows or group.has_many_sources or not changes:
+        # A beacon's change already says all that its traffic would.
+        said = [n for n, each in enumerate(changes) if list(tally["other"]) == [each.other]]
+        if len(said) == 1 and said[0] < len(listed) and not group.has_many_sources:
+            parts.append(listed.pop(said[0]))
+        else:
+            parts.append(_traffic(group, evidence))
+    parts += evidence.remarks
+    if evidence.new_access:
+        parts.append("It is a first session with this login or file sharing service.")
+    is_detected = evidence.p >= POSSIBLE_P or not (evidence.new_access or evidence.remarks)
+    if evidence.examples and (top := evidence.examples[0].top) and is_detected:
+        parts.append(sentence(top))
+    if group.kind == "noise":
+        return [*parts, "They are reported together, since there were too many to list."]
+    if group.has_many_sources:
+        return parts
+    parts += listed
+    if (more := len(sentences) - _CHANGES_IN_REASON) > 0:
+        parts.append(f"It lists {counted(more, 'more change')}.")
+    for change in changes:
+        if change.kind == "silent" and len(change.devices) >= _SUBNET_DEVICES:
+            subnet = network_of(next(iter(change.devices.values())))
+            parts.append(f"They are all in {subnet}, so the fault may be that network's.")
+    if len(group.subjects) == 1:
+        parts.append((changes[0].background if changes else evidence.background or str)())
+    elif group.kind == "outage" and (clients := group.unsuspected.listed("host")):
+        parts.append(f"It was retried by {in_prose(clients, 3)}.")
+    return parts
+
+
+def _traffic(group: FlowGroup, evidence: Evidence) -> str:
+    tally, flow = group.main, evidence.examples[0].flow
+    if group.has_many_sources:
+        source = _several(tally, "host", "unknown source").capitalize()
+    elif len(tally["host"]) == 1:
+        source = labelled(tally.main("host"), tally.main("src_ip"))
+    else:
+        source = in_prose(tally.listed("host", len(tally["host"])), 3)
+    rhythm = f", every {time_in_words(tally.period)}" if tally.period else ""
+    if tally.flows == 1:
+        sizes = format_bytes(flow.src_bytes), format_bytes(flow.dst_bytes)
+        rhythm += ", sending {} and receiving {}".format(*sizes)
+    target = _target(tally, evidence.examples)
+    return f"{source} opened {counted(tally.flows, 'flow')} to {target}{rhythm}."
+
+
+def _target(tally: Tally, examples: list[Example]) -> str:
+    """The main peer and port, or else how many there were."""
+    if tally.is_mostly_one("party"):
+        party = tally.main("party")
+        name = party if party in tally["name"] else ""
+        if len(tally["party"]) == 1:
+            name = next(iter(tally.listed("name", 1)), "")
+        is_one_address = tally.is_mostly_one("dst_ip") or not name
+        peer = labelled(name, tally.main("dst_ip")) if is_one_address else name
+        if others := len(tally["party"]) - 1:
+            many = "party" in tally.is_partial
+            peer += f" and {'many other hosts' if many else counted(others, 'other host')}"
+    else:
+        peer = _several(tally, "party", "host")
+    if not tally.is_mostly_one("dst_port"):
+        return f"{peer} on {_several(tally, 'dst_port', 'port')}"
+    port = tally.main("dst_port")
+    flow = next((each.flow for each in examples if each.flow.dst_port == port), None)
+    service = service_of(str(flow.proto), port) if flow else f"port {port}"
+    return f"{peer} {'on' if len(tally['dst_port']) == 1 else 'mostly on'} {service}"
+
+
+def _several(tally: Tally, column: str, noun: str) -> str:
+    if column in tally.is_partial:
+        return f"over 1,000 {noun}s"
+    return counted(len(tally[column]), noun)
