@@ -10,6 +10,7 @@ from edge_sdk import Gateway
 from edge_sdk.detect import runtime
 from edge_sdk.errors import BundleError
 from edge_sdk.gateway import doctor
+from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.gateway.doctor import run_checks
 from edge_sdk.service.key_files import load_identity
 from edge_sdk.trust.bundle_file import open_release, sign_release
@@ -127,3 +128,20 @@ def test_a_lone_gateway_can_demand_a_signer_for_its_model(tmp_path, monkeypatch)
         status = run("gateway", "status", path)
     assert re.search(r"^detectors +release 7$", status, re.M)
     assert re.search(r"eve.json: \d events? waiting", status)
+
+
+def test_each_input_is_sampled(settings):
+    def check(flows):
+        write_conn_log(flows, settings.parent / "conn.log")
+        (result,) = (each for each in run_checks(settings) if each.subject == "input")
+        return result
+
+    flows = select(ward_flows(1000), slice(900))
+    answered = (flows["dst_packets"] > 0).mean()
+    sound = check(in_time_order([flows, select(flows, slice(7))]))
+    assert sound.found.endswith(f"900 flows, {answered:.0%} answered, 0% named, 7 duplicates")
+    assert not sound.advice
+    assert "one direction only" in check(flows | {"dst_packets": 0 * flows["dst_packets"]}).advice
+    (settings.parent / "conn.log").write_text('{"event_type":"alert"}\n')
+    (fault,) = (each for each in run_checks(settings) if each.advice)
+    assert "'alert' events (1)" in fault.found
