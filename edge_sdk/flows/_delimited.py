@@ -49,6 +49,8 @@ class Delimited:
         """Parse the whole lines numbered `lines`; also count their rows, numbered from `row`."""
         if self._gaps:
             text = text.replace(_IOT23_GAP, self.separator)
+        if not self._quotes:
+            text, lines = _without_outer_comments(text, lines)
         count, width = len(lines), len(self.names)
         cells = self._regular_cells(text, count)
         if cells is not None:
@@ -101,7 +103,7 @@ class Delimited:
             if start < end:
                 continue
             line = line.lstrip("\ufeff")
-            if line.lstrip().startswith("#") and not self._quotes:
+            if not self._quotes and line.lstrip().startswith("#"):
                 continue
             if line == "Summary":  # nfdump's totals
                 self._trailer_lines = 3
@@ -197,9 +199,17 @@ def _shape(lines: list[str], separator: str) -> tuple[int, int]:
     return width, (width - 1) * widths.count(width)
 
 
+def _without_outer_comments(text: str, lines: range) -> tuple[str, range]:
+    """Take off Zeek's `#types` and `#close`, so that the rows between split in one step."""
+    if text.startswith("#"):
+        text, lines = text.partition("\n")[2], lines[1:]
+    last = text.rfind("\n", 0, -1) + 1
+    return (text[:last], lines[:-1]) if text.startswith("#", last) else (text, lines)
+
+
 def _is_totals_row(cells: list[str], width: int) -> bool:
     """A row that starts with a word such as Total, and has nothing in some columns."""
-    first = next(filter(None, map(str.strip, cells)), "")
+    first = cells[0].strip() or next(filter(None, map(str.strip, cells)), "")
     return bool(_TOTAL.fullmatch(first)) and sum(map(bool, map(str.strip, cells))) < width
 
 

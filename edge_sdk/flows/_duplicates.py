@@ -19,10 +19,11 @@ class Duplicates:
     """Two records are one flow if they have the same ends and counts, and start in one time slot.
 
     Args:
-        slot_s, offset_s: The length of the slots, and where the first begins.
+        slot_s, offset_s: The length of the slots, and where the first begins. The default
+            is exact, because a real flood can have several like flows in a millisecond.
     """
 
-    def __init__(self, summary: FeedSummary, slot_s: float = 1e-3, offset_s: float = 0) -> None:
+    def __init__(self, summary: FeedSummary, slot_s: float = 1e-6, offset_s: float = 0) -> None:
         self._summary, self._slot_s, self._offset_s = summary, slot_s, offset_s
         # Sorted hashes. The older half is forgotten when the newer is full.
         self._newer = self._older = np.zeros(0, np.int64)
@@ -48,6 +49,8 @@ class Duplicates:
         microseconds = np.rint((batch["ts"] - self._offset_s) * 1e6).astype(np.int64)
         hashes: NDArray[np.int64] = microseconds // round(self._slot_s * 1e6)
         columns = [batch[name] for name in _NUMBERS]
+        if self._slot_s < 1:  # Some tools give times in whole minutes, but exact durations.
+            columns.append(np.rint(batch["duration"] * 1e6).astype(np.int64))
         for name in _TEXTS:
             if name in batch:
                 columns.append(np.fromiter(map(hash, batch[name].tolist()), np.int64, len(hashes)))

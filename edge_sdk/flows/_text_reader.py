@@ -99,9 +99,9 @@ class TextReader:
     def feed(self, text: str, *, later: list[str] | None = None) -> Iterator[Batch]:
         """Convert whole lines. `later`, the rest of the file, helps to infer a table's columns."""
         # Zeek logs that were joined end to end can each have other columns.
-        for part in re.split(r"(?m)^(?=#fields\t)", text) if "#fields\t" in text else [text]:
+        for part in _split_at_headers(text):
             log_name = self._log_name
-            if "#path\t" in part:  # It belongs to the header that comes next.
+            if "#" in part and "#path\t" in part:  # It belongs to the header that comes next.
                 self._log_name = part.rpartition("#path\t")[2].partition("\n")[0].strip()
             if self.layout is None or self.layout.name == FLOWS.name:
                 taken, part = self.side.take(part, self.line)
@@ -219,6 +219,15 @@ class TextReader:
         self.line, self.row = lines.stop, self.row + rows
         batch = records.batch(columns)
         return form.pairer.pair(batch) if form.pairer and len(batch["row"]) else batch
+
+
+def _split_at_headers(text: str) -> list[str]:
+    if "#" not in text:  # One character is found many times faster than a word.
+        return [text]
+    parts = text.split("\n#fields\t")
+    parts[:-1] = (f"{part}\n" for part in parts[:-1])
+    parts[1:] = (f"#fields\t{part}" for part in parts[1:])
+    return parts
 
 
 def _sample(parser: Delimited | JsonLines, blocks: list[str]) -> Records:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._direction import from_server
+from edge_sdk.flows._records import Floats
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.names import NameTable
@@ -18,7 +19,7 @@ from edge_sdk.text import counted
 
 FAULTS = {
     "one direction": (
-        "the sensor sees one direction only, so only failed TCP connections are scored: "
+        "the sensor sees one direction only, so only lone TCP probes are scored: "
         "mirror both directions, or export both ingress and egress"
     ),
     "no times": (
@@ -31,99 +32,111 @@ FAULTS = {
 
 _Mask = NDArray[np.bool_]
 
-_MIN_PATHS = 3
+_MIN_HOSTS = 3
 _MIN_SPAN_S = 30
 _SILENCE_S = 300
-"""How long a feed that has had two-way flows must go without any."""
-_BARE_PACKET_BYTES = 80
-"""An IPv6 SYN with the usual options."""
-_MIN_BLANKS = 2
+_SYN_BYTES = 80
+"""With IPv6 and the usual options."""
+_MIN_TIMELESS, _MAX_TIMELESS = 2, 1000
+
+
+class _Absence:
+    """Evidence that a kind of flow, which every sound feed has, is missing.
+
+    Anyone can add odd flows, but cannot remove other devices' ordinary ones. So one ordinary flow
+    ends the suspicion, however many odd ones there were.
+    """
+
+    def __init__(self) -> None:
+        self._restart(-np.inf)
+
+    def _restart(self, last_ordinary: float) -> None:
+        self.proven = False
+        self._last_ordinary = last_ordinary
+        self._hosts: set[str] = set()
+        self._first, self._last = np.inf, -np.inf
+
+    def since_ordinary(self, ordinary: _Mask, ends: Floats) -> _Mask:
+        """The flows after the last ordinary one."""
+        later = np.ones(len(ends), bool)
+        if ordinary.any():
+            later[: len(ends) - int(ordinary[::-1].argmax())] = False
+            self._restart(ends[ordinary].max())
+        return later
+
+    def add(self, hosts: NDArray[Any], ends: Floats, *, conclusive: bool = False) -> None:
+        """Weigh flows that show the fault. `conclusive` ones cannot come from any traffic."""
+        if self.proven or not len(ends):
+            return
+        if len(self._hosts) < _MIN_HOSTS:
+            self._hosts.update(hosts)
+        self._first, self._last = min(self._first, ends.min()), max(self._last, ends.max())
+        widespread = len(self._hosts) >= _MIN_HOSTS and self._last - self._first >= _MIN_SPAN_S
+        long_absent = self._last - self._last_ordinary >= _SILENCE_S
+        self.proven = bool((conclusive or widespread) and long_absent)
 
 
 class FeedHealth:
-    """Judges one feed. `summary.faults` holds what is wrong with it now.
-
-    Traffic cannot remove a record's time or counts, or the two-way flows of other devices. Every
-    verdict rests on one of those, so an attacker cannot bring it about by adding flows.
-    """
+    """Judges one feed. `summary.faults` holds what is wrong with it now."""
 
     def __init__(self, summary: FeedSummary) -> None:
         self.summary = summary
-        self._last_two_way = -np.inf
-        # Since then: one-way flows that must have had an answer.
-        self._witnesses: set[object] = set()
-        self._first_witness, self._last_witness = np.inf, -np.inf
-        self._blanks = {"no times": 0, "no packet counts": 0}
+        self._two_way, self._counted = _Absence(), _Absence()
+        self._timeless = 0  # how many more recent flows lacked a time than had one
 
     def check(self, batch: Batch) -> Batch:
         """Count the flows, and return those that can be scored."""
         self.summary.add(batch)
-        # The start of 1970, in any time zone.
-        timeless = abs(batch["ts"]) <= 14 * 3600
-        if timeless.any():
-            timeless &= batch["ts"] % 900 == 0
-        countless = (batch["src_packets"] == 0) & (batch["dst_packets"] == 0)
-        self._judge_blanks("no times", timeless)
-        self._judge_blanks("no packet counts", countless)
-        wrong = countless | self._one_direction(batch)
-        if "no times" in self.summary.faults:
-            wrong |= timeless
+        ends = batch["ts"] + batch["duration"]
+        wrong = self._lack_time(batch) | self._lack_counts(batch, ends)
+        wrong |= self._lack_direction(batch, ends)
+        self._set("no packet counts", self._counted.proven)
+        self._set("one direction", self._two_way.proven)
         if not wrong.any():
             return batch
         self.summary.withheld += int(wrong.sum())
         return select(batch, ~wrong)
 
-    def _judge_blanks(self, fault: str, blank: _Mask) -> None:
-        """The fault is raised while nearly all recent flows are blank, and ends once few are."""
-        if not (blank.any() or self._blanks[fault]):
-            return
-        blanks = int(blank.sum())
-        lead = self._blanks[fault] + blanks - (len(blank) - blanks)
-        self._blanks[fault] = lead = min(max(lead, 0), 1000)
-        if lead >= _MIN_BLANKS or not lead:
-            self._set(fault, lead > 0)
+    def _lack_time(self, batch: Batch) -> _Mask:
+        timeless: _Mask = abs(batch["ts"]) <= 14 * 3600
+        if not (timeless.any() or self._timeless):
+            return timeless
+        timeless &= batch["ts"] % 900 == 0  # the start of 1970, in any time zone
+        lead = self._timeless + 2 * int(timeless.sum()) - len(timeless)
+        self._timeless = min(max(lead, 0), _MAX_TIMELESS)
+        if self._timeless >= _MIN_TIMELESS or not self._timeless:
+            self._set("no times", self._timeless > 0)
+        return timeless & ("no times" in self.summary.faults)
 
-    def _one_direction(self, batch: Batch) -> _Mask:
-        """The flows that lack a direction because the sensor does."""
-        ends, both = batch["ts"] + batch["duration"], two_way(batch)
-        suspect = np.ones(len(ends), bool)
-        if both.any():
-            last = len(both) - 1 - int(both[::-1].argmax())
-            suspect[: last + 1] = False
-            self._last_two_way = ends[both].max()
-            self._witnesses.clear()
-            self._first_witness, self._last_witness = np.inf, -np.inf
-            self._set("one direction", False)
+    def _lack_counts(self, batch: Batch, ends: Floats) -> _Mask:
+        # Zeek counts no packet with a bad checksum, and real floods are sent with those.
+        empty: _Mask = (batch["src_packets"] == 0) & (batch["dst_packets"] == 0)
+        suspect = self._counted.since_ordinary(~empty, ends)
+        if not empty.any():
+            return empty
+        impossible: _Mask = empty & (batch["src_bytes"] + batch["dst_bytes"] > 0)
+        conclusive = bool((impossible & suspect).any())
+        self._counted.add(batch["src_ip"][suspect], ends[suspect], conclusive=conclusive)
+        return impossible | (suspect & self._counted.proven)
+
+    def _lack_direction(self, batch: Batch, ends: Floats) -> _Mask:
+        suspect = self._two_way.since_ordinary(two_way(batch), ends)
         if not suspect.any():
             return suspect
-        tcp, packets = batch["proto"] == "tcp", batch["src_packets"]
-        bare = tcp & (packets > 0) & (batch["src_bytes"] <= _BARE_PACKET_BYTES * packets)
-        if "one direction" not in self.summary.faults:
-            # TCP sends data only after an answer, and a reply follows only a request.
-            replies = suspect & (packets == 0) & (batch["dst_packets"] > 0)
-            data = suspect & tcp & ~bare & (packets > 1)
-            if not self._is_proven(batch, data, replies, ends):
-                return np.zeros(len(ends), bool)
-            self._set("one direction", True)
+        packets = batch["src_packets"]
+        tcp = (batch["proto"] == "tcp") & (packets > 0)
+        bare = tcp & (batch["src_bytes"] <= _SYN_BYTES * packets)
+        # TCP sends data only after an answer, and a reply follows only a request.
+        data = suspect & tcp & ~bare & (packets > 1)
+        replies = suspect & (packets == 0) & (batch["dst_packets"] > 0)
+        self._two_way.add(batch["src_ip"][data], ends[data])
+        self._two_way.add(batch["dst_ip"][replies], ends[replies])
+        if not self._two_way.proven:
+            return np.zeros_like(suspect)
         # A scan's or SYN flood's flows look the same from either kind of sensor.
-        attempts = bare & (packets <= 3) & ~from_server(batch)
-        withheld: _Mask = suspect & ~attempts
+        probes = bare & (packets == 1) & ~from_server(batch)
+        withheld: _Mask = suspect & ~probes
         return withheld
-
-    def _is_proven(
-        self, batch: Batch, data: _Mask, replies: _Mask, ends: NDArray[np.float64]
-    ) -> bool:
-        if not (witness := data | replies).any():
-            return False
-        if len(self._witnesses) < _MIN_PATHS:  # the hosts that sent what was seen
-            self._witnesses.update(batch["src_ip"][data], batch["dst_ip"][replies])
-        self._first_witness = min(self._first_witness, ends[witness].min())
-        self._last_witness = max(self._last_witness, ends[witness].max())
-        return bool(
-            len(self._witnesses) >= _MIN_PATHS
-            and self._last_witness - self._first_witness >= _MIN_SPAN_S
-            and self._last_witness - self._last_two_way >= _SILENCE_S
-        )
 
     def _set(self, fault: str, active: bool) -> None:
         if active:
@@ -172,7 +185,7 @@ class Feed:
         finally:
             self.summary.include(own)
         if own.withheld and not faulty:
-            message = f"left out {counted(own.withheld, 'flow')} of no packets"
+            message = f"left out {counted(own.withheld, 'flow')} with bytes but no packets"
             self._on_problem(Problem(name, message, own.withheld))
 
     def read_all(self, sources: Iterable[Source]) -> Iterator[Batch]:

@@ -64,7 +64,8 @@ class FlowSource:
                     "faulty input", f"{self.name}: {FAULTS[fault]}", of=subject
                 )
         if (withheld := len(batch["ts"]) - len(sound["ts"])) and not summary.faults:
-            self._health.count_loss("input", f"{self.name}: left out flows of no packets", withheld)
+            message = f"{self.name}: left out flows with bytes but no packets"
+            self._health.count_loss("input", message, withheld)
         return sound if len(sound["ts"]) else None
 
     def check(self, silence_s: float) -> None:

@@ -58,17 +58,27 @@ def test_a_fault_may_begin_and_end_in_mid_stream(fault, names):
     assert not checked(faulty, ordinary())[0].faults
 
 
-def test_an_attacker_cannot_make_a_sound_feed_look_faulty():
+@pytest.mark.parametrize(
+    "counts",
+    [
+        {"src_packets": 9, "src_bytes": 5000},
+        {"src_packets": 0, "src_bytes": 0, "dst_packets": 1, "dst_bytes": 44},
+        {"src_packets": 0, "src_bytes": 0},
+    ],
+    ids=["data without a handshake", "replies", "bad checksums"],
+)
+def test_an_attacker_cannot_make_a_sound_feed_look_faulty(counts):
     start, span = ordinary()["ts"][0], np.ptp(ordinary()["ts"])
-    # Forged flows that look like the requests of established connections, from many sources.
-    forged = spoofed_flood(50_000, start, gap=span / 50_000, src_packets=9, src_bytes=5000)
+    forged = spoofed_flood(20_000, start, **counts)
+    forged |= {"ts": start + np.linspace(0, span, 20_000), "dst_ip": forged["src_ip"][::-1]}
     summary, scored = checked(in_time_order([ordinary(), forged]))
     assert (summary.faults, scored) == ({}, summary.flows)
 
 
 def test_attacks_alone_are_not_a_fault():
     one_source = port_scan(2000, 1.7e9, gap=1, src_packets=9, src_bytes=5000)
-    for attack in one_source, port_scan(2000, 1.7e9, gap=1), spoofed_flood(2000, 1.7e9, gap=1):
+    slow_flood = spoofed_flood(2000, 1.7e9) | {"ts": one_source["ts"]}
+    for attack in one_source, port_scan(2000, 1.7e9, gap=1), slow_flood:
         summary, scored = checked(attack)
         assert (summary.faults, scored) == ({}, 2000)
 
@@ -91,6 +101,13 @@ def test_known_faulty_feeds(shared, name, fault):
     problems = []
     assert not list(Feed(problems.append).read(shared / "faults/inputs" / name))
     assert [problem.message for problem in problems] == [FAULTS[fault]]
+
+
+def test_a_real_flood_with_bad_checksums_is_scored_whole(shared):
+    feed = Feed()
+    log = shared / "data/iot-23/CTU-IoT-Malware-Capture-34-1.conn.log.labeled.gz"
+    assert sum(len(batch["ts"]) for batch in feed.read(log)) == 23_145
+    assert not feed.summary.faults
 
 
 def test_reading_nothing_is_an_error_but_one_empty_log_is_not(saved, tmp_path):
