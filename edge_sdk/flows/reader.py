@@ -134,7 +134,9 @@ def _each_flow_once(
 ) -> Iterator[Batch]:
     connections, duplicates = OpenConnections(summary, live=live), Duplicates(summary)
     for batch in batches:
-        if _is_flows(batch) and not (isinstance(batches, _File) and batches.text.is_canonical):
+        # A capture's duplicates are removed as packets.
+        text = batches.text if isinstance(batches, _File) else None
+        if _is_flows(batch) and not (text and (text.is_canonical or not text.recognised)):
             yield from map(duplicates.remove, connections.count_once(batch))
         else:
             yield batch

@@ -9,8 +9,8 @@ from coordinator.fleet.embedded_broker import embedded_broker
 from edge_sdk import Gateway
 from edge_sdk.detect import runtime
 from edge_sdk.errors import BundleError
-from edge_sdk.gateway import doctor
 from edge_sdk.flows.batches import in_time_order, select
+from edge_sdk.gateway import doctor
 from edge_sdk.gateway.doctor import run_checks
 from edge_sdk.service.key_files import load_identity
 from edge_sdk.trust.bundle_file import open_release, sign_release
