@@ -151,14 +151,16 @@ class Retention:
             "incidents": sorted(ranked, key=lambda key: key not in sizes["answers"]),
             "answers": _lapsed_answers(db, ran_s),
         }
+        # The last row of each table stays.
+        orders = {table: order[-2::-1] for table, order in orders.items()}
         held = {table: sum(sizes[table].get(key, 0) for key in orders[table]) for table in orders}
-        for order in orders.values():
-            order.reverse()
-        while _used_bytes(db) > 0.95 * self._room:
-            # Other state must not be able to squeeze out every incident and event.
-            tables = [each for each in orders if len(orders[each]) > 1]
-            if not tables or sum(held.values()) < self._room / 5:
-                break
+        # Other state must not squeeze out every incident and event. The margin keeps the notice of
+        # one deletion from causing the next.
+        fewest_bytes = self._room / 5
+        if sum(held.values()) < 1.25 * fewest_bytes:
+            held = {}
+        while _used_bytes(db) > 0.95 * self._room and sum(held.values()) > fewest_bytes:
+            tables = [each for each in orders if orders[each]]
             table = max(tables, key=lambda each: held[each] / _SHARES[each])
             key = orders[table].pop()
             db.execute(f"DELETE FROM {table} WHERE key = ?", (key,))

@@ -206,6 +206,19 @@ def test_a_full_store_keeps_what_matters_and_a_sink_that_was_down_gets_it(tmp_pa
     assert (pump["id"], "closed") in delivered(tmp_path / "late/eve.json")
 
 
+def test_other_state_that_fills_the_store_is_a_problem_and_leaves_the_incidents(tmp_path):
+    with Watched(configure(tmp_path, "[limits]\nstore_mb = 0.3\nsample_flows = 0")) as gateway:
+        gateway._database.put("state", "ballast", bytes(300_000))
+        for number in range(20):
+            gateway.feed(scan(number))
+        until(lambda: "raise store_mb" in str(gateway.status().problems))
+        assert gateway._database.commit()
+        assert stored(gateway)
+        for _ in range(20):
+            gateway._database.commit()
+    assert 0 < sum(each.kind == "pruned" for each in gateway.notices) < 20
+
+
 def test_a_lone_surrogate_is_refused_with_its_flow_alone(tmp_path):
     flow = parse_flow(json_lines(scan(0)).split()[0])
     with Watched(configure(tmp_path)) as gateway:
