@@ -19,6 +19,7 @@ from bench.report import scoring
 from bench.report.page import render
 from bench.report.results import Report, TrainingRound
 from coordinator.releases.release_gate import check_release
+from coordinator.store.ledger import RoundEntry
 from coordinator.store.records import GateResult
 from coordinator.training.aggregation import total
 from coordinator.training.federation import Federation, Plan, Progress, Training
@@ -59,6 +60,7 @@ class Outcome:
     rounds: list[TrainingRound]
     evaluation: Counts
     gate_result: GateResult
+    sums: list[tuple[str, ...]]  # the members of every sum, from the ledger
     epsilon: float | None = None  # the largest privacy loss of any row
 
 
@@ -126,7 +128,10 @@ def run_fleet(fleet: LocalFleet, data: Dataset, plan: Plan) -> Outcome:
     fleet.rounds.publish(sign_release(fleet.identity, 1, model.encode()))
     if waiting := fleet.rounds.wait_for_release(fleet.names):
         raise FleetError(f"the release did not reach {waiting[0]}")
-    return Outcome(fleet.releases[fleet.names[0]], training, rounds, total(groups), gate_result)
+    entries = (entry for entry, _ in fleet.rounds.ledger.entries("round", 0))
+    sums = [each for it in entries for each in msgspec.json.decode(it, type=RoundEntry).groups]
+    bundle = fleet.releases[fleet.names[0]]
+    return Outcome(bundle, training, rounds, total(groups), gate_result, sums)
 
 
 def simulate(
@@ -169,6 +174,7 @@ def simulate(
         alerts=scoring.explained_alerts(detector, verdicts, data.test),
         objections=outcome.gate_result.objections,
         epsilon=outcome.epsilon,
+        sums=outcome.sums,
     )
     (out / "report.json").write_bytes(msgspec.json.format(msgspec.json.encode(report)))
     (out / "report.html").write_text(render(report), encoding="utf-8")

@@ -157,7 +157,7 @@ def _train_one_site(data: Dataset, part: Split, plan: Plan) -> Model:
     """Run the fleet's training steps on one site, with no masking and no proximal term."""
     site, names = _site(data, part), ["site"]
 
-    def ask(task: Task, _: Sequence[str], group_size: int) -> RoundResult:
+    def ask(task: Task, _: Sequence[str], **options: object) -> RoundResult:
         groups = []
         if answer := site.work(task):
             update = np.empty(0, np.float32) if answer.update is None else answer.update

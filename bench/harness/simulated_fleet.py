@@ -13,7 +13,7 @@ from coordinator.review.cases import Cases
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
 from coordinator.store.schema import open_in_memory
-from coordinator.training.round_result import RoundResult
+from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.member import Install, Member, Output, Work
 from edge_sdk.protocol.member_state import StateStore, VolatileStore
@@ -44,17 +44,17 @@ class SimulatedFleet:
         self.carry: Callable[[Packet], Iterable[tuple[float, bytes]]] = lambda p: [(0, p.wire)]
         self.cpu_seconds: defaultdict[str, float] = defaultdict(float)
         self.now, self.tick_s = 0.0, _TICK_S
-        self.workers = dict(workers)
-        self.identities = {name: self.authority.enrol(name) for name in workers}
-        self.stores: dict[str, StateStore] = {name: VolatileStore() for name in workers}
+        self.workers: dict[str, Worker] = {}
+        self.identities: dict[str, Identity] = {}
+        self.stores: dict[str, StateStore] = {}
         self.members: dict[str, Member] = {}
         self.releases: dict[str, bytes] = {}
         self._queue: list[tuple[float, int, str, bytes]] = []
         self._order, self._next_tick = count(), _TICK_S
         self.database = open_in_memory()
         self.start_coordinator(self.authority.enrol(COORDINATOR, "coordinator"))
-        for name in workers:
-            self.start_gateway(name, **settings)
+        for name, worker in workers.items():
+            self.add_gateway(name, worker, **settings)
         self.wait(0)
 
     def start_coordinator(
@@ -66,6 +66,12 @@ class SimulatedFleet:
         self.cases = open_cases(self.ledger) if open_cases else None
         self.server = FleetServer(identity, self.ledger, self.registry, self.cases)
         self.post(self.server.connected(self.now))
+
+    def add_gateway(self, name: str, worker: Worker, **settings: Any) -> None:
+        """Enrol a gateway with a new key and no state."""
+        self.identities[name], self.workers[name] = self.authority.enrol(name), worker
+        self.stores[name] = VolatileStore()
+        self.start_gateway(name, **settings)
 
     def start_gateway(self, name: str, **settings: Any) -> None:
         """Start afresh from its store, as after a crash."""
@@ -79,6 +85,7 @@ class SimulatedFleet:
         *,
         group_size: int = 20,
         deadline_s: float = 30.0,
+        choose: Choose | None = None,
     ) -> RoundResult:
         with self._timed(COORDINATOR):
             outgoing = self.server.start(
@@ -89,6 +96,7 @@ class SimulatedFleet:
                 group_size=group_size,
                 deadline_s=deadline_s,
                 stage_deadline_s=deadline_s,
+                choose=choose,
             )
         self.post(outgoing)
         if not self.wait(6 * deadline_s, until=lambda: self.server.finished):

@@ -4,29 +4,46 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coordinator.training.round_result import RoundResult
+from coordinator.fleet.batches import Applicant, arrange, names_in
+from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.protocol.masking import Vector
+from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.tasks import Task, Worker
 
 
 class UnmaskedFleet:
-    """Uses the protocol's own ring and rounding. Pass its `run` method to a `Federation`."""
+    """Uses the protocol's own batches, ring and rounding. Pass its `run` to a `Federation`.
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
-        self._workers = {f"gateway-{n + 1:04}": worker for n, worker in enumerate(workers)}
-        self._rng = np.random.default_rng(0)
+    Args:
+        loss: The chance that an invited gateway is silent in a round.
+    """
+
+    def __init__(self, workers: Sequence[Worker], *, loss: float = 0.0, seed: int = 0) -> None:
+        digits = len(str(len(workers)))
+        self._workers = {f"gateway-{n + 1:0{digits}}": each for n, each in enumerate(workers)}
+        self._loss, self._rng = loss, np.random.default_rng(seed)
+        self._partners: dict[str, Partners] = {}
         self.names = list(self._workers)
 
-    def run(self, task: Task, invited: Sequence[str], *, group_size: int) -> RoundResult:
-        shuffled = self._rng.permutation(invited).tolist()
-        count, groups = -(-len(shuffled) // group_size), []
-        for first in range(count):
-            answers = {name: self._workers[name](task) for name in shuffled[first::count]}
-            if given := {name: answer for name, answer in answers.items() if answer}:
-                total = Vector(task, len(given))
-                for answer in given.values():
-                    own = Vector(task, len(given))
-                    own.write(answer)
-                    total.add(bytes(own))
-                groups.append(total.read(tuple(given)))
-        return RoundResult(0, groups, 0.0, {}, {})
+    def run(
+        self, task: Task, invited: Sequence[str], *, group_size: int, choose: Choose | None = None
+    ) -> RoundResult:
+        if choose and (
+            whole := arrange(dict.fromkeys(invited, Applicant()), self._partners).groups
+        ):
+            invited = [name for batch in choose(list(map(names_in, whole))) for name in batch]
+        present = [name for name in invited if self._rng.random() >= self._loss]
+        answers = {name: answer for name in present if (answer := self._workers[name](task))}
+        applicants = dict.fromkeys(answers, Applicant())
+        groups, waiting = arrange(applicants, self._partners, group_size=group_size)
+        sums = []
+        for group in groups:
+            self._partners |= {name: partners for partners in group for name in partners.names}
+            members = sorted(names_in(group))
+            total = Vector(task, len(members))
+            for name in members:
+                own = Vector(task, len(members))
+                own.write(answers[name])
+                total.add(bytes(own))
+            sums.append(total.read(tuple(members)))
+        return RoundResult(0, sums, 0.0, {}, waiting)

@@ -75,3 +75,4 @@ class Report(Struct, frozen=True):
     alerts: list[ExplainedAlert]
     objections: list[str] = []  # of the release gate; any of them would block a real release
     epsilon: float | None = None  # the largest privacy loss of any row, at a delta of 1e-5
+    sums: list[tuple[str, ...]] = []  # the gateways in each sum of the run, in order

@@ -11,7 +11,7 @@ from coordinator.fleet.server import FleetServer, ReceivedReport, ReviewPort
 from coordinator.fleet.sessions import Presence
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
-from coordinator.training.round_result import RoundResult
+from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
@@ -81,12 +81,15 @@ class Rounds:
         group_size: int = 20,
         deadline_s: float = 600.0,
         stage_deadline_s: float | None = None,
+        choose: Choose | None = None,
     ) -> RoundResult:
         """Run one round to its end, and record it in the ledger.
 
         A round in which no group finishes is no error: its result says why for each gateway.
 
         Args:
+            group_size: Whole batches are summed together, up to this many gateways.
+            choose: Invites only some of the batches that `invited` would form.
             deadline_s: How long gateways have to fetch the task and compute their answers. The
                 round moves on as soon as all have answered or declined, so invite those online.
             stage_deadline_s: How long each of the four later stages waits for a silent gateway.
@@ -107,6 +110,7 @@ class Rounds:
                 group_size=group_size,
                 deadline_s=deadline_s,
                 stage_deadline_s=stage_deadline_s or min(deadline_s, 30.0),
+                choose=choose,
             )
             self._outcome = outcome
             self._dispatch(outgoing)

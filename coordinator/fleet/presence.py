@@ -97,10 +97,6 @@ class PresenceTable:
     def flows(self, names: Iterable[str]) -> dict[str, int]:
         return {name: self.members[name].presence.status.flows for name in names}
 
-    def labels(self, names: Iterable[str]) -> dict[str, int]:
-        marks = {name: self.members[name].presence.status.labels for name in names}
-        return {name: mark for name, mark in marks.items() if mark}
-
 
 def _count_incidents(member: GatewayPresence, before: Presence, elapsed: float) -> None:
     now = member.presence

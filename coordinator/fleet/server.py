@@ -1,21 +1,34 @@
 """The protocol's server: it takes messages and the time, and returns messages and reports."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from nacl.utils import random
 
+from coordinator.fleet.batches import Applicant, arrange, names_in
 from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession, LedgerProofs, Presence
-from coordinator.training.round_result import GatewayCost, RoundResult
+from coordinator.training.round_result import Choose, GatewayCost, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.backoff import Backoff
-from edge_sdk.protocol.envelope import EVERYONE, Envelope, Header, Kind, decrypt, seal
+from edge_sdk.protocol.envelope import (
+    EVERYONE,
+    VERSION,
+    Envelope,
+    Header,
+    Kind,
+    OtherVersionError,
+    decrypt,
+    seal,
+    upgrade_advice,
+)
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import (
-    MAX_GROUP,
+    MAX_COHORT,
     STAGES,
+    AdvertiseKeys,
     Announcement,
     CaseAnswer,
     Heartbeat,
@@ -28,7 +41,8 @@ from edge_sdk.protocol.messages import (
     TermsOffer,
     Welcome,
 )
-from edge_sdk.protocol.secagg_server import Outgoing, SecAggServer
+from edge_sdk.protocol.partners import Partners
+from edge_sdk.protocol.secagg_server import Arrangement, Outgoing, SecAggServer
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.encoding import decode, encode
@@ -51,6 +65,7 @@ class RegistryPort(Protocol):
     trust: Trust
     gateways: dict[str, Certificate]
     confirmations: dict[str, JoinConfirmation]
+    partners: dict[str, Partners]
 
     def enrol(self, certificates: Iterable[Certificate]) -> None: ...
     def revoke(self, revocations: Revocations) -> bool: ...
@@ -130,8 +145,8 @@ class FleetServer:
     def receive(self, wire: bytes, now: float) -> Sequence[Outgoing | ReceivedReport]:
         """Handle untrusted bytes. What is refused is counted in `refused`."""
         try:
-            message, session = self._authenticate(wire)
-            kind = message.header.kind
+            message = Envelope.parse(wire)
+            session, kind = self._authenticate(message), message.header.kind
             if kind is Kind.HEARTBEAT:
                 return self._on_heartbeat(message, session, now)
             if kind is Kind.NEED:
@@ -142,6 +157,9 @@ class FleetServer:
             return self._on_answer(message, session, now)
         except RefusedError as error:
             self.refused.add(error)
+            if isinstance(error, OtherVersionError):
+                with suppress(RefusedError):
+                    return [self._on_other_version(Envelope.parse(wire, any_version=True), now)]
             return []
 
     def report_filed(
@@ -180,12 +198,13 @@ class FleetServer:
         group_size: int,
         deadline_s: float,
         stage_deadline_s: float,
+        choose: Choose | None = None,
     ) -> list[Outgoing]:
         """Announce a round under an unused number. Call `conclude` once it has `finished`."""
         if self._running:
             raise FleetError("a round is already running")
-        if not 2 <= group_size <= MAX_GROUP:
-            raise FleetError(f"a group has 2 to {MAX_GROUP} gateways, not {group_size}")
+        if not 2 <= group_size <= MAX_COHORT:
+            raise FleetError(f"a group has 2 to {MAX_COHORT} gateways, not {group_size}")
         if not 0 < min(deadline_s, stage_deadline_s) <= max(deadline_s, stage_deadline_s) <= 1e6:
             raise FleetError("a deadline must be above 0 and at most 1,000,000 seconds")
         head = self._ledger.head
@@ -205,13 +224,23 @@ class FleetServer:
             self._trust.revocations.number,
         )
         invited = list(dict.fromkeys(invited))
+        if choose:
+            invited = self._chosen(invited, task, choose, number)
+
+        def arrange_groups(advertised: Mapping[str, AdvertiseKeys]) -> Arrangement:
+            applicants = {
+                name: Applicant(it.min_cohort, it.partners, it.released, self._takes(name, "train"))
+                for name, it in advertised.items()
+            }
+            return self._arrange(applicants, group_size=group_size, turn=number)
+
         round_ = SecAggServer(
             self._identity,
             announcement,
             task,
             invited,
             now,
-            group_size=group_size,
+            arrange=arrange_groups,
             deadline_s=deadline_s,
             stage_deadline_s=stage_deadline_s,
         )
@@ -222,9 +251,8 @@ class FleetServer:
         outgoing = []
         for name in invited:
             try:
-                heartbeat = (session := self._session(name)).heartbeat
-                declines = heartbeat and task.kind in heartbeat.status.declines
-                require(not declines, f"declined: it takes no {task.kind} task for now")
+                session, takes = self._session(name), self._takes(name, task.kind)
+                require(takes, f"declined: it takes no {task.kind} task for now")
                 outgoing += transfer.send(session)
             except RefusedError as error:
                 outgoing += round_.drop(name, str(error), now)
@@ -244,7 +272,9 @@ class FleetServer:
             for name in running.invited
         }
         seconds = now - running.began
-        return RoundResult(number, round_.sums, seconds, costs, round_.left_out, round_.timed_out)
+        return RoundResult(
+            number, round_.sums, seconds, costs, round_.left_out, round_.timed_out, round_.partners
+        )
 
     def publish(self, bundle: bytes, to: Sequence[str] | None, now: float) -> list[Outgoing]:
         """Record a release and send it to those present. The others get it when they appear."""
@@ -271,8 +301,9 @@ class FleetServer:
     def presence(self, name: str, now: float) -> Presence:
         revoked = self._trust.is_revoked(self._registry.gateways[name])
         meant, session = self._registry.meant_for(name), self._sessions.get(name)
+        upgrade = session.upgrade if session and not revoked else ""
         if not session or not (last := session.heartbeat):
-            return Presence(meant, revoked)
+            return Presence(meant, revoked, upgrade=upgrade)
         online, silent_s = session.is_online(now), now - session.heard_at
         return Presence(
             meant,
@@ -284,7 +315,41 @@ class FleetServer:
             last.status,
             version=last.version,
             unconfirmed=last.unconfirmed,
+            upgrade=upgrade,
         )
+
+    def _chosen(self, offered: list[str], task: Task, choose: Choose, turn: int) -> list[str]:
+        """The members of the chosen batches. If there is no batch, all, so that each says why."""
+        applicants = {}
+        for name in offered:
+            if self._takes(name, task.kind) and not self._is_revoked(name):
+                heartbeat = self._heartbeat(name)
+                applicants[name] = Applicant(heartbeat.min_cohort) if heartbeat else Applicant()
+        batches = list(map(names_in, self._arrange(applicants, turn=turn).groups))
+        return [name for batch in choose(batches) for name in batch] if batches else offered
+
+    def _arrange(self, applicants: Mapping[str, Applicant], **options: int) -> Arrangement:
+        revoked = set(filter(self._is_revoked, self._registry.gateways))
+        return arrange(applicants, self._registry.partners, revoked, **options)
+
+    def _is_revoked(self, name: str) -> bool:
+        certificate = self._registry.gateways.get(name)
+        return certificate is not None and self._trust.is_revoked(certificate)
+
+    def _heartbeat(self, name: str) -> Heartbeat | None:
+        return self._sessions[name].heartbeat if name in self._sessions else None
+
+    def _takes(self, name: str, kind: str) -> bool:
+        heartbeat = self._heartbeat(name)
+        return not heartbeat or kind not in heartbeat.status.declines
+
+    def _on_other_version(self, introduction: Envelope, now: float) -> Outgoing:
+        """Note which end is out of date. The roll call tells the gateway this end's version."""
+        require(not introduction.body, "not an introduction")
+        session = self._authenticate(introduction)
+        require(not session.is_online(now), "a replay from before an upgrade", "stale")
+        session.upgrade = upgrade_advice(gateway=introduction.version, coordinator=VERSION)
+        return self._roll_call(session.certificate.name)
 
     def _roll_call(self, name: str) -> Outgoing:
         me = self._identity
@@ -300,8 +365,7 @@ class FleetServer:
             self._sessions[name] = GatewaySession(self._identity, certificate)
         return self._sessions[name]
 
-    def _authenticate(self, wire: bytes) -> tuple[Envelope, GatewaySession]:
-        message = Envelope.parse(wire)
+    def _authenticate(self, message: Envelope) -> GatewaySession:
         header = message.header
         require(header.recipient == COORDINATOR, "not for the coordinator", "misaddressed")
         introduces = header.kind is Kind.HEARTBEAT and not message.body
@@ -311,14 +375,14 @@ class FleetServer:
             self._registry.enrol([header.certificate])
             session = self._session(header.sender)
             require(session.certificate == header.certificate, "a key since replaced", "stale")
-            return message, session
+            return session
         session = self._session(header.sender)
         message.verify(session.certificate)
         require(header.epoch == self._identity.epoch, "a message from another epoch", "stale")
         # Peers check a relayed header field by field, and refuse a roster that has extra ones.
         plain = not header.certificate and (header.kind is Kind.MASKED or header.parts == 1)
         require(plain and header.part < header.parts, "a header with stray fields", "malformed")
-        return message, session
+        return session
 
     def _on_answer(self, message: Envelope, session: GatewaySession, now: float) -> list[Outgoing]:
         running, name = self._running, session.certificate.name
@@ -359,7 +423,7 @@ class FleetServer:
         name, confirmation = session.certificate.name, None
         if heard:
             heartbeat = decode(decrypt(session.box, message.body), Heartbeat)
-            session.ticket = random(TICKET_BYTES)
+            session.ticket, session.upgrade = random(TICKET_BYTES), ""
             session.heartbeat, session.heard_at, session.sync_state = (
                 heartbeat,
                 now,

@@ -19,8 +19,6 @@ from edge_sdk.trust.identity import Certificate, Identity, Trust
 from edge_sdk.trust.merkle import Checkpoint
 
 _MISSED_HEARTBEATS = 3
-# Gateways that predate `HeartbeatStatus.ledger_conflict` send only these words, in `problem`.
-_OLD_LEDGER_CONFLICT = "the coordinator rewrote its ledger"
 
 
 class LedgerProofs(Protocol):
@@ -45,6 +43,7 @@ class GatewaySession:
     ticket: bytes = field(default_factory=lambda: random(TICKET_BYTES))
     heartbeat: Heartbeat | None = None
     heard_at: float = -inf
+    upgrade: str = ""
 
     @cached_property
     def box(self) -> Box:
@@ -115,6 +114,7 @@ class Presence:
         rejected: The last release that it would not take. `status.problem` says why.
         version: Of its software.
         unconfirmed: It joined by invite, and waits for `fedward fleet confirm`.
+        upgrade: If it speaks another version of the protocol, which end needs an upgrade.
     """
 
     meant: ReleaseId
@@ -126,7 +126,4 @@ class Presence:
     status: HeartbeatStatus = field(default_factory=HeartbeatStatus)
     version: str = ""
     unconfirmed: bool = False
-
-    @property
-    def ledger_conflict(self) -> bool:
-        return self.status.ledger_conflict or _OLD_LEDGER_CONFLICT in self.status.problem
+    upgrade: str = ""

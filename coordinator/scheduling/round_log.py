@@ -11,6 +11,7 @@ from coordinator.settings import Schedule
 from coordinator.store.database import CoordinatorDatabase
 from coordinator.store.records import Participation, RoundRecord
 from coordinator.training.round_result import RoundResult
+from edge_sdk.protocol.messages import LABELS, MIN_BATCH
 from edge_sdk.protocol.tasks import Task
 
 
@@ -76,6 +77,12 @@ class RoundLog:
         self._save(record, self.parts)
         return result
 
+    def poll_labels(self, invited: Sequence[str]) -> dict[str, int]:
+        """For each batch, a sum that changes when any member's labels do."""
+        task, deadline_s = Task(LABELS, b"", counts_size=1), self._schedule.stage_deadline_s
+        result = self._rounds.run(task, invited, group_size=MIN_BATCH, deadline_s=deadline_s)
+        return {" ".join(group.members): int(group.counts[0]) for group in result.groups}
+
     def fail(self, why: str) -> None:
         """Mark the last round as failed, because the step that it was part of failed."""
         if (record := self.last) and record.state != "failed":
@@ -100,6 +107,7 @@ def _summarise(result: RoundResult, record: RoundRecord) -> dict[str, Participat
         )
         for stage, taken in seconds.items():
             record.stage_seconds[stage] = max(taken, record.stage_seconds.get(stage, 0))
+    record.invited = len(parts)
     record.number, record.participants = result.number, len(result.participants)
     record.seconds, record.bytes_up = result.seconds, result.bytes_up
     record.bytes_down, record.state = result.bytes_down, "finished" if result.groups else "failed"

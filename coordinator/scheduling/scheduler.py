@@ -7,6 +7,7 @@ failed round costs that step alone.
 import logging
 import time
 from hashlib import sha256
+from math import inf
 
 from msgspec.structs import replace
 
@@ -68,6 +69,8 @@ class Scheduler:
         self._database, self._presence, self._round_log = database, presence, round_log
         self._rollout, self._policy, self._trusted = rollout, policy, _trusted_rows(settings)
         self._federation: tuple[int, Federation] | None = None
+        self._labels: dict[str, int] = {}
+        self._polled_at = -inf
         self.activity, self.resting = "starting", False
 
     @property
@@ -118,7 +121,8 @@ class Scheduler:
     ) -> TrainingRun | None:
         controls, flows, now = self._policy.controls, self._presence.flows(ready), time.time()
         has_model = bool(live or self._database.release("waiting"))
-        labels = self._presence.labels(ready)
+        asked = controls.trainings_asked > state.trainings_asked
+        labels = self._batch_labels(ready, afresh=asked or not state.runs)
         run = triggers.next_run(
             state, controls, flows, labels, self._schedule, has_model=has_model, now=now
         )
@@ -129,14 +133,22 @@ class Scheduler:
             if not run.recalibrates:
                 state.trained_at = now
                 state.trained |= flows
-                state.labels |= labels
+                state.labels = labels
             self._database.save(run, state)
             log.info("run %d begins: %s", run.number, run.reason)
         elif labels.keys() - state.labels.keys():
-            # Too few newcomers for a run. Record their labels, so that a later change starts one.
+            # Record a new batch's labels, so that a later change starts a run.
             state.labels = labels | state.labels
             self._database.save(state)
         return run
+
+    def _batch_labels(self, ready: list[str], *, afresh: bool) -> dict[str, int]:
+        """Polled once in each rest, since a run could not start any more often."""
+        period_s = max(3600 * self._schedule.rest_hours, self._schedule.retry_s)
+        if afresh or time.monotonic() - self._polled_at >= period_s:
+            self._polled_at = time.monotonic()
+            self._labels = self._round_log.poll_labels(ready)
+        return self._labels
 
     def _advance(self, run: TrainingRun, ready: list[str], live: ReleaseRecord | None) -> None:
         federation, training = self._federation_for(run.number, run.failures), run.training
@@ -165,9 +177,11 @@ class Scheduler:
         record = self._round_log.last
         assert record is not None
         record.step, record.loss, record.f1 = training.rounds, progress.loss, progress.f1
-        digest = sha256(training.weights.astype("<f2").tobytes()).hexdigest()
+        digest = sha256(training.model).hexdigest()
         entry = Weights(record.epoch, progress.answer.result.number, digest)
-        with self._database.change(entry) as changes:
+        # The last round's weights reach gateways only as a release, which has its own entry.
+        is_sent = training.rounds < self._settings.training.rounds
+        with self._database.change(*([entry] if is_sent else [])) as changes:
             changes.round(record)
             changes.set(self._after_round(run, training))
 

@@ -1,4 +1,4 @@
-"""Decides from heartbeats alone whether a run or an observation is due."""
+"""Decides whether a run or an observation is due."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ def next_run(
     has_model: bool,
     now: float,
 ) -> TrainingRun | None:
-    """The run to begin now, given each ready gateway's flow count and label version."""
+    """The run to begin now, given each ready gateway's flow count and each batch's labels."""
     number = state.runs + 1
     if controls.trainings_asked > state.trainings_asked:
         return TrainingRun(number, "the operator asked for it")
@@ -35,9 +35,9 @@ def next_run(
     if len(newcomers) >= _NEWCOMER_SHARE * len(flows):
         return TrainingRun(number, f"new gateways: {len(newcomers):,}")
     if relabelled := [
-        name for name, mark in labels.items() if state.labels.get(name, mark) != mark
+        batch for batch, mark in labels.items() if state.labels.get(batch, mark) != mark
     ]:
-        return TrainingRun(number, f"gateways with new labels: {len(relabelled):,}")
+        return TrainingRun(number, f"batches with new labels: {len(relabelled):,}")
     is_old = _since(state.trained_at, now) >= schedule.refresh_days * _DAY
     if is_old and (newcomers or _busy(flows, state.trained)):
         return TrainingRun(number, "the gateways have new traffic")

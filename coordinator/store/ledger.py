@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.messages import ReleaseEntry, Terms
+from edge_sdk.protocol.partners import Partners
 from edge_sdk.trust.identity import Certificate, Identity, Revocations
 from edge_sdk.trust.merkle import Checkpoint, Frontier, MerkleTree, sign_checkpoint
 
@@ -39,8 +40,15 @@ class RoundEntry(Struct, frozen=True, tag="round"):
     time: str = ""
 
 
+class PartnersEntry(Struct, frozen=True, tag="partners"):
+    """Gateways were given these partners, in place of any that they had."""
+
+    partners: tuple[Partners, ...]
+    time: str = ""
+
+
 class Weights(Struct, frozen=True, tag="weights"):
-    """The weights that the coordinator computed from a round's sums."""
+    """The float16 weights computed from a round's sums, as the next round sends them."""
 
     epoch: int
     round: int
@@ -59,7 +67,16 @@ class PolicyEntry(Struct, frozen=True, omit_defaults=True, tag="policy"):
     by: str = ""
 
 
-Entry = Enrolment | Revocation | RoundEntry | Weights | ReleaseEntry | Terms | PolicyEntry
+Entry = (
+    Enrolment
+    | Revocation
+    | RoundEntry
+    | PartnersEntry
+    | Weights
+    | ReleaseEntry
+    | Terms
+    | PolicyEntry
+)
 
 
 class Ledger:

@@ -180,7 +180,7 @@ class ScheduleState(Struct):
 
     Attributes:
         trained: Each gateway's count of flows when the last training began.
-        labels: Each gateway's label version at that time.
+        labels: Each batch's sum of label marks at that time, by its members' names.
         observed: Each gateway's count of flows at the last observation.
         drift: The latest drift that needs a run.
         answered: The drifted quantities that have already caused a run.

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from msgspec import json
 from msgspec.structs import replace
 
-from coordinator.store.ledger import Enrolment, Ledger, Revocation, RoundEntry
+from coordinator.store.ledger import Enrolment, Ledger, PartnersEntry, Revocation, RoundEntry
 from coordinator.training.round_result import RoundResult
 from edge_sdk.errors import BundleError
 from edge_sdk.protocol.messages import MAX_BLOB_BYTES, ReleaseEntry, Terms, TermsOffer
+from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release
 from edge_sdk.trust.encoding import digest
@@ -36,6 +37,7 @@ class Registry:
 
     Attributes:
         gateways: The latest certificate of every gateway ever enrolled, revoked or not.
+        partners: The partners that each gateway was last given.
         last_release: The highest release that was ever published.
     """
 
@@ -51,6 +53,9 @@ class Registry:
         self._published: dict[ReleaseId, PublishedRelease] = {}
         self._entries_read = 0
         self._read_ledger()
+        self.partners: dict[str, Partners] = {}
+        for entry, _ in ledger.entries("partners", 0):
+            self._note_partners(json.decode(entry, type=PartnersEntry).partners)
 
     def enrol(self, certificates: Iterable[Certificate]) -> None:
         """Admit gateways. A known name changes its key only for one that was certified later.
@@ -107,7 +112,15 @@ class Registry:
         sums, epoch = result.groups, self._identity.epoch
         summed = digest(*((each.counts.tobytes(), each.update.tobytes()) for each in sums)).hex()
         model, groups = sha256(task.model).hexdigest(), tuple(each.members for each in sums)
-        self._ledger.append(RoundEntry(epoch, result.number, task.kind, model, groups, summed))
+        known = self.partners
+        new = tuple(it for it in result.partners if any(known.get(n) != it for n in it.names))
+        entry = RoundEntry(epoch, result.number, task.kind, model, groups, summed)
+        self._ledger.append(*([PartnersEntry(new)] if new else []), entry)
+        self._note_partners(new)
+
+    def _note_partners(self, sets: Iterable[Partners]) -> None:
+        # Replaced whole, because another thread reads it.
+        self.partners = self.partners | {name: each for each in sets for name in each.names}
 
     def publish(self, bundle: bytes, to: Sequence[str] | None) -> None:
         """Record a release's hash, and offer it to these gateways, or with None, to all.

@@ -1,11 +1,12 @@
 """Combines groups' sums so that a few poisoned groups cannot steer the result.
 
-Masks hide which gateway sent false data, so only a whole group can be discounted. Smaller groups
-isolate more poisoners, but hide each honest gateway among fewer others.
+Masks hide which gateway sent false data, so only a whole group can be discounted.
 """
 
 from collections.abc import Sequence
 from itertools import compress
+from math import inf
+from statistics import median_low
 from typing import Literal
 
 import numpy as np
@@ -16,40 +17,41 @@ from edge_sdk.models.compact import Floats
 
 Aggregation = Literal["mean", "trimmed mean", "median"]
 
-LARGE_GROUP, SMALL_GROUP = 20, 5
+MAJORITY = 3  # the fewest groups that outvote one
 NOISE_FLOOR = 4  # standard deviations of privacy noise, under which a total gives a count as 0
-_LARGE_ROUND = 50
 _TRIMMED_SHARE = 0.3  # at each end: 5 poisoners in 100 spoil at most a quarter of groups of 5
 # A good detector's errors are all under the floor, and it must not seem to make none.
 _UNFLOORED = ("variance", "outputs", "baseline_outputs")
+_NORM_BOUND, _WEIGHT_BOUND = 1.0, 1.5  # times the median group
 _OUTLIER = 3  # times the median group
 _SMALL_SIZE = 3  # a median below this says little about what is usual
 
 
-def training_group_size(gateways: int) -> int:
-    return SMALL_GROUP if gateways >= _LARGE_ROUND else LARGE_GROUP
+def combine(
+    updates: Sequence[Floats], weights: Sequence[float], how: Aggregation, usual_norm: float = inf
+) -> Floats:
+    """The fleet's update, from each group's sum of weighted updates and sum of weights.
+
+    Args:
+        usual_norm: Of a group's mean update. It stands in where too few groups can outvote one.
+    """
+    sums, count = np.array(updates), len(updates)
+    if how == "mean":
+        return np.asarray(sums.sum(0) / sum(weights), np.float32)
+    means = sums / np.array(weights)[:, None]
+    if trimmed := (count - 1) // 2 if how == "median" else int(_TRIMMED_SHARE * count):
+        return np.asarray(np.sort(means, axis=0)[trimmed:-trimmed].mean(0), np.float32)
+    bound = _NORM_BOUND * min(
+        median_norm(updates, weights), usual_norm if count < MAJORITY else inf
+    )
+    lengths = np.maximum(np.linalg.norm(means, axis=1), max(bound, 1e-30))
+    shares = np.minimum(weights, _WEIGHT_BOUND * median_low(weights))
+    return np.asarray((shares * bound / lengths) @ means / shares.sum(), np.float32)
 
 
-def evaluation_group_size(gateways: int) -> int:
-    """Aims for three groups at least, which outvote one poisoner, from nine gateways on."""
-    if gateways >= _LARGE_ROUND:
-        return SMALL_GROUP
-    return -(-gateways // 3) if gateways >= 9 else LARGE_GROUP
-
-
-def combine(updates: Sequence[Floats], weights: Sequence[float], how: Aggregation) -> Floats:
-    """The fleet's update, from each group's sum of weighted updates and sum of weights."""
-    trimmed = {
-        "mean": 0,
-        "trimmed mean": int(_TRIMMED_SHARE * len(updates)),
-        "median": (len(updates) - 1) // 2,
-    }[how]
-    sums = np.array(updates)
-    if trimmed:
-        update = np.sort(sums / np.array(weights)[:, None], axis=0)[trimmed:-trimmed].mean(0)
-    else:
-        update = sums.sum(0) / sum(weights)
-    return np.asarray(update, np.float32)
+def median_norm(updates: Sequence[Floats], weights: Sequence[float]) -> float:
+    """Of the groups' mean updates. Of two, it is the shorter."""
+    return float(median_low(np.linalg.norm(updates, axis=1) / weights))
 
 
 def total(groups: Sequence[Counts]) -> Counts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -10,7 +11,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from coordinator.training import aggregation
-from coordinator.training.round_result import RoundResult
+from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.detect import novelty
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.metrics import rates
@@ -38,10 +39,11 @@ from edge_sdk.models.compact import Compact, Floats
 from edge_sdk.models.export import export_graph
 from edge_sdk.models.networks import Network, network_for
 from edge_sdk.privacy.accountant import MAX_EPSILON, MIN_EPSILON, Accountant
-from edge_sdk.protocol.messages import MAX_GROUP
+from edge_sdk.protocol.messages import MAX_COHORT, MIN_BATCH
 from edge_sdk.protocol.tasks import GroupSum, Task
 
 _CLIPPED_SHARE = 0.01
+_OBSERVED_GROUP = 20
 _LEAST_WEIGHT = 0.1  # of a group's mean member
 # An L1 penalty takes from each weight a share of what a round's steps can add. As a prior, it
 # is worth a fixed number of rows. The cap lets a small fleet still learn.
@@ -62,7 +64,7 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         final_rate: The last round's learning rate, as a share of the first's.
         momentum: Of the coordinator's step, in Nesterov's form. It is held down towards 0.7 in
             rounds of fewer than ten gateways, and to that under privacy noise.
-        combine: Across groups. A trimmed mean of fewer than four is their plain mean.
+        combine: Across groups. Fewer than four cannot be trimmed, so their norms are bounded.
         adversarial: Train on rows attacked within this much of each number's quantile rank. By
             default 0.01 for `compact`, and 0 for the published detectors.
         site_epsilon: Add noise that hides each site's updates over one run. Every gateway is then
@@ -71,7 +73,7 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     architecture: Architecture = Architecture()
     rounds: Annotated[int, Meta(ge=1)] = 80
-    per_round: Annotated[int, Meta(ge=3)] = 10
+    per_round: Annotated[int, Meta(ge=3)] = 20
     local: LocalTraining = LocalTraining()
     final_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
     momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.9
@@ -100,6 +102,13 @@ class Training:
     rounds: int = 0
     private: bool = False  # whether the survey carried privacy noise
     ranks: tuple[Sketch, ...] = ()
+    momentum: float = 0.0  # of the next round
+    usual_norm: float = 0.0  # of a group's mean update, over the learning rate; 0 if unknown
+
+    @property
+    def model(self) -> bytes:
+        """The weights as the next round's gateways receive them: one step of momentum ahead."""
+        return (self.weights + self.momentum * self.velocity).astype("<f2").tobytes()
 
     @property
     def network(self) -> Network:
@@ -198,7 +207,7 @@ class Federation:
             seed=self._seed(),
             privacy_share=_SURVEY_SHARE,
         )
-        answer = self._ask(query, gateways, aggregation.training_group_size(len(gateways)))
+        answer = self._ask(query, gateways)
         groups = aggregation.without_noisy(answer.counts)
         claimed = [max(c["classes"].sum(), c["cells"].sum((0, 2)).max()) for c in groups]
         counts = aggregation.total(aggregation.capped(groups, claimed))
@@ -233,12 +242,14 @@ class Federation:
     def train(self, gateways: Sequence[str], training: Training) -> Progress:
         """Advance `training` by one round among a sample of the gateways."""
         plan = self._plan
-        # Gateways take turns, shuffled anew each cycle, so all rows weigh and spend the same.
+        # Batches take turns, shuffled anew each cycle, so all rows weigh and spend the same.
         per_round = len(gateways) if plan.site_epsilon else plan.per_round
         turns = max(len(gateways) // per_round, 1)
         cycle, turn = divmod(training.rounds, turns)
-        shuffled = np.random.default_rng([plan.seed, cycle]).permutation(sorted(gateways))
-        invited = shuffled[turn * per_round :][:per_round].tolist()
+
+        def choose(batches: list[list[str]]) -> list[list[str]]:
+            order = np.random.default_rng([plan.seed, cycle]).permutation(len(batches))
+            return [batches[index] for index in order[turn % len(batches) :: turns]]
 
         local = _for_privacy(plan.local) if training.private else plan.local
         done = min(training.rounds / max(plan.rounds - 1, 1), 1)
@@ -255,19 +266,17 @@ class Federation:
             adversarial=plan.radius,
             ranks=training.ranks,
         )
-        size, scale, noise = aggregation.training_group_size(len(invited)), training.scale, 0.0
+        size, scale, noise = MIN_BATCH, training.scale, 0.0
         if plan.site_epsilon:
             # Each group's sum carries the full noise, so the fewer groups the better.
-            size, scale = MAX_GROUP, _SITE_LENGTH * query.local.rate / local.rate
+            size, scale = MAX_COHORT, _SITE_LENGTH * query.local.rate / local.rate
             noise = Accountant(plan.site_epsilon).multiplier(1, steps=plan.rounds)
-        most_momentum = 0 if training.private or noise else 1 - 1 / max(len(invited), 1)
-        momentum = min(plan.momentum, max(most_momentum, _SAFE_MOMENTUM))
-        ahead = training.weights + momentum * training.velocity
         answer = self._ask(
             query,
-            invited,
+            gateways,
             size,
-            model=ahead.astype("<f2").tobytes(),
+            choose,
+            model=training.model,
             update_size=len(training.weights),
             scale=scale,
             noise=noise,
@@ -278,10 +287,16 @@ class Federation:
             max(int(counts["weight"]) / FIXED_POINT, _LEAST_WEIGHT * len(group.members))
             for group, counts in zip(answer.groups, answer.counts, strict=True)
         ]
+        updates, rate = [group.update for group in answer.groups], query.local.rate
+        usual_norm = training.usual_norm * rate or inf
         update = aggregation.combine(
-            [group.update for group in answer.groups], weights, "mean" if noise else plan.combine
+            updates, weights, "mean" if noise else plan.combine, usual_norm
         )
-        training.velocity = momentum * training.velocity + update
+        if len(updates) >= aggregation.MAJORITY:
+            training.usual_norm = aggregation.median_norm(updates, weights) / rate
+        training.velocity = training.momentum * training.velocity + update
+        most_momentum = 0 if training.private or noise else 1 - turns / len(gateways)
+        training.momentum = min(plan.momentum, max(most_momentum, _SAFE_MOMENTUM))
         training.weights = training.weights + training.velocity
         if isinstance(network := training.network, Compact) and not noise:
             share = min(_PENALTY_ROWS / (training.reference_rows * len(gateways)), _MOST_PENALTY)
@@ -317,7 +332,7 @@ class Federation:
             schema=schema,
         )
         try:
-            answer = self._ask(query, gateways, aggregation.training_group_size(len(gateways)))
+            answer = self._ask(query, gateways)
             fitted = novelty.fit_novelty(schema, aggregation.total(answer.counts)["moments"])
         except (FleetError, InputError):
             return model
@@ -343,9 +358,7 @@ class Federation:
     def observe(self, gateways: Sequence[str], model: Model) -> Counts:
         """A model's results on the traffic that gateways have seen since the last observation."""
         query = Observe(max_rows=2000, max_explained=8, **self._scoring(model))
-        answer = self._ask(
-            query, gateways, group_size=aggregation.LARGE_GROUP, model=model.encode()
-        )
+        answer = self._ask(query, gateways, group_size=_OBSERVED_GROUP, model=model.encode())
         return aggregation.total(answer.counts)
 
     def _evaluate(
@@ -359,8 +372,7 @@ class Federation:
             **self._scoring(model),
         )
         # The candidate is not signed as a release, so no gateway can be made to install it.
-        size = aggregation.evaluation_group_size(len(gateways))
-        answer = self._ask(query, gateways, size, model=model.encode())
+        answer = self._ask(query, gateways, model=model.encode())
         return aggregation.without_outliers(aggregation.without_noisy(answer.counts))
 
     def _scoring(self, model: Model) -> dict[str, Any]:
@@ -375,13 +387,19 @@ class Federation:
         return int(self._rng.integers(1 << 32))
 
     def _ask(
-        self, query: Query, gateways: Sequence[str], group_size: int, **task: Any
+        self,
+        query: Query,
+        gateways: Sequence[str],
+        group_size: int = MIN_BATCH,
+        choose: Choose | None = None,
+        **task: Any,
     ) -> RoundSums:
         settings = msgspec.msgpack.encode(query)
         result = self._run(
             Task(query.kind, settings, counts_size=query.size, **task),
             gateways,
             group_size=group_size,
+            choose=choose,
         )
         answer = RoundSums(result, [], [])
         for group in result.groups:

@@ -1,9 +1,14 @@
 """The result of one masked round: its sums, its costs, and who was left out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from edge_sdk.protocol.messages import Stage
+from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.tasks import GroupSum
+
+Choose = Callable[[list[list[str]]], list[list[str]]]
+"""Picks the batches to invite to a round, from those that the gateways on offer would form."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class RoundResult:
         left_out: For each other gateway, one line that says why. A gateway's own words follow
             "declined: ", so show them as text.
         timed_out: The gateways in `left_out` that missed a deadline.
+        partners: The sets of partners in its rosters, whether or not they finished.
     """
 
     number: int
@@ -36,6 +42,7 @@ class RoundResult:
     gateways: dict[str, GatewayCost]
     left_out: dict[str, str]
     timed_out: set[str] = field(default_factory=set)
+    partners: list[Partners] = field(default_factory=list)
 
     @property
     def participants(self) -> list[str]:

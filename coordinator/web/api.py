@@ -88,11 +88,14 @@ def status(service: Service) -> dict[str, Any]:
     live = (record.epoch, record.number) if (record := in_use["live"]) else NO_RELEASE
     run, problems = database.get(TrainingRun), service.problems
     online = {name: each.presence for name, each in members.items() if each.presence.online}
-    if forked := sum(presence.ledger_conflict for presence in online.values()):
+    if forked := sum(presence.status.ledger_conflict for presence in online.values()):
         problems["ledger"] = (
             f"{forked:,} of the gateways saw another history in the ledger, and stay out: after"
             " a restore from backup, run `fedward fleet epoch`"
         )
+    if outdated := sorted(name for name, each in members.items() if each.presence.upgrade):
+        first, others = outdated[0], f" and {len(outdated) - 1:,} more" if outdated[1:] else ""
+        problems["protocol"] = f"{first}{others}: {members[first].presence.upgrade}"
     return {
         "fleet": service.identity.fleet,
         "epoch": service.identity.epoch,

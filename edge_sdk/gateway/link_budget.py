@@ -5,6 +5,7 @@ import threading
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.mqtt.connection import MESSAGE_BYTES, keepalive_s
+from edge_sdk.protocol.messages import LABELS
 from edge_sdk.protocol.tasks import Task
 
 MONTH_S = 30 * 86_400
@@ -15,7 +16,7 @@ _OVERHEAD_SHARE = 0.4
 # The share of the month's bytes at which each kind of traffic stops, counting the heartbeats and
 # pings that are still to come. Training stops first. Incidents never stop.
 _TRAINING = dict.fromkeys(("survey", "train", "moments"), 0.55)
-_SHARES = _TRAINING | {"evaluate": 0.65, "observe": 0.65, "release": 0.9}
+_SHARES = _TRAINING | {LABELS: 0.55, "evaluate": 0.65, "observe": 0.65, "release": 0.9}
 
 
 class LinkBudget:
@@ -53,7 +54,7 @@ class LinkBudget:
     @property
     def declines(self) -> tuple[str, ...]:
         """The kinds of traffic that the coordinator should not send."""
-        untrained = () if self._trains else (*_TRAINING, "evaluate")
+        untrained = () if self._trains else (*_TRAINING, LABELS, "evaluate")
         return tuple(kind for kind in _SHARES if kind in untrained or not self._fits(kind, 0))
 
     def affords(self, task: Task) -> bool:

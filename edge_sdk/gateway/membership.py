@@ -5,6 +5,8 @@ import time
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from edge_sdk.errors import BundleError, FedwardError, InputError, PinnedError
 from edge_sdk.gateway.audit_log import AuditLog
 from edge_sdk.gateway.database import GatewayDatabase
@@ -19,7 +21,7 @@ from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.learn.site import Unobserved
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
-from edge_sdk.protocol.messages import HeartbeatStatus, Terms
+from edge_sdk.protocol.messages import LABELS, HeartbeatStatus, Terms
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_fleet_secret, load_revocations, load_sharing
@@ -36,6 +38,7 @@ _UNANSWERED = (
     " revoked, or its invite had expired or been used"
 )
 _TRIAL_RUNS = 2
+_LABEL_MARKS = 2**24  # so that the largest group's sum fits in 31 bits
 
 
 class Membership:
@@ -62,7 +65,7 @@ class Membership:
         broker = broker_of(fleet.broker, fleet.keys, identity, **fleet.tls_files)
         self.servers = [(address.host, address.port) for address in broker.addresses]
         self._unobserved = unobserved
-        self._online_at, self._labels = time.monotonic(), 0
+        self._online_at = time.monotonic()
         self._status_lock = threading.Lock()  # so that an older status never replaces a newer one
         self._participant: Participant | None = None
         path = settings.state / FLEET_STATE
@@ -101,10 +104,8 @@ class Membership:
 
     def start(self, stack: ExitStack) -> None:
         if self._participant:
-            self._update_labels_mark()
             self._update_heartbeat()  # so that the first heartbeat is already accurate
             stack.enter_context(self._participant)
-            stack.enter_context(Worker("labels", self._update_labels_mark, self._health))
             stack.enter_context(Worker("fleet", self._report, self._health))
         if self.sharer:
             stack.enter_context(self.sharer)
@@ -121,14 +122,12 @@ class Membership:
     def refused(self) -> dict[str, int]:
         return dict(self._participant.refused.items()) if self._participant else {}
 
-    def _update_labels_mark(self) -> float:
-        self._labels = self._trainer.labels_mark()
-        return self._limits.heartbeat_s
-
     def _work(self, task: Task) -> Contribution | None:
         self._report()
         if not self._link_budget.affords(task):
             raise FedwardError("its monthly link budget is nearly used up")
+        if task.kind == LABELS:
+            return Contribution(np.array([self._trainer.labels_mark() % _LABEL_MARKS]))
         return (self._unobserved.work if task.kind == "observe" else self._trainer.answer)(task)
 
     def _install(self, bundle: bytes) -> None:
@@ -176,4 +175,4 @@ class Membership:
             self._link_budget.read(participant.link_bytes, time.time())
             figures = self._detection.inference_us, counts.incidents, problems, counts.flows
             declines = self._link_budget.declines + (("trial",) if self._fleet.pin else ())
-            participant.report(HeartbeatStatus(*figures, declines, self._labels))
+            participant.report(HeartbeatStatus(*figures, declines))

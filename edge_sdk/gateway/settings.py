@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 import firmware_profiles
 from edge_sdk.incidents.triage import SitePolicy
+from edge_sdk.protocol.messages import Cohort
 from edge_sdk.service.config import default_state, load_toml
 from edge_sdk.service.key_files import Sharing, load_authority_key
 from edge_sdk.sinks.settings import Sink
@@ -80,7 +81,7 @@ class FleetSettings(Struct, frozen=True, forbid_unknown_fields=True):
     cert_file: Path | None = None
     key_file: Path | None = None
     pin: _Count | None = None
-    min_cohort: Annotated[int, Meta(ge=2, le=1000)] = 3
+    min_cohort: Cohort = 3
     min_rows: _Count = 100
     epsilon: _Amount | None = None
     site_epsilon: _Amount | None = None

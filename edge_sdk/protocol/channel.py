@@ -1,5 +1,6 @@
 """A gateway's authenticated channel to its coordinator, with its downloads and its reports."""
 
+from contextlib import suppress
 from hashlib import sha256
 
 from nacl.public import Box
@@ -13,6 +14,7 @@ from edge_sdk.protocol.envelope import (
     Envelope,
     Header,
     Kind,
+    OtherVersionError,
     box_between,
     decrypt,
     seal,
@@ -46,11 +48,15 @@ class Channel:
     """Signs, encrypts and checks the messages between one gateway and its coordinator.
 
     The coordinator is the party that the authority certified for the highest epoch yet seen.
+
+    Attributes:
+        other_version: The protocol version of the coordinator's last message, if it is not ours.
     """
 
     def __init__(self, identity: Identity, store: StateStore) -> None:
         self.identity, self.state = identity, MemberState(identity, store)
         self._box: tuple[Certificate, Box] | None = None
+        self.other_version: int | None = None
 
     @property
     def coordinator(self) -> Certificate:
@@ -66,7 +72,23 @@ class Channel:
 
     def authenticate(self, wire: bytes) -> Envelope:
         """Parse a message from the coordinator to this gateway, or raise `RefusedError`."""
-        message = Envelope.parse(wire)
+        try:
+            message = Envelope.parse(wire)
+        except OtherVersionError:
+            with suppress(RefusedError):
+                self._note_version(Envelope.parse(wire, any_version=True))
+            raise
+        signer = self._verify(message)
+        if signer != self.state.stored.coordinator:
+            self.state.follow(signer)
+        self.other_version = None
+        return message
+
+    def _note_version(self, message: Envelope) -> None:
+        self._verify(message)
+        self.other_version = message.version
+
+    def _verify(self, message: Envelope) -> Certificate:
         header, known = message.header, self.state.stored.coordinator
         ours = header.recipient in (self.identity.name, EVERYONE)
         require(ours, "a message for another party", "misaddressed")
@@ -78,8 +100,7 @@ class Channel:
         require(header.epoch == signer.epoch, "a message from another epoch", "stale")
         if signer != known:
             require(not known or signer.epoch > known.epoch, "an earlier epoch", "stale")
-            self.state.follow(signer)
-        return message
+        return signer
 
     def read(self, message: Envelope, shape: type[T]) -> T:
         return decode(decrypt(self.box, message.body), shape)

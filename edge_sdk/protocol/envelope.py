@@ -2,7 +2,8 @@
 
     protocol version (1 byte) | header length (2) | header | body | signature (64)
 
-The signature covers the fleet's name and every byte before it.
+The signature covers the fleet's name and every byte before it. Every version of the protocol keeps
+this layout and the header, so that two parties can tell each other which of them is out of date.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from edge_sdk.trust.encoding import Name, Number, WireStruct, decode, encode
 from edge_sdk.trust.identity import Certificate, Identity, is_signed
 from edge_sdk.trust.refusal import RefusedError, require
 
-VERSION = 1
+VERSION = 2
 CHUNK_BYTES = 60_000
 MAX_MESSAGE_BYTES = 120_000
 BOX_OVERHEAD = Box.NONCE_SIZE + SecretBox.MACBYTES
@@ -54,6 +55,20 @@ class Kind(IntEnum):
     RECEIPT = 19
 
 
+class OtherVersionError(RefusedError):
+    def __init__(self, version: int) -> None:
+        super().__init__("version", f"protocol version {version}; this is {VERSION}")
+
+
+def upgrade_advice(*, gateway: int, coordinator: int) -> str:
+    """Which of two parties needs an upgrade, given their versions of the protocol."""
+    older = "the gateway" if gateway < coordinator else "the coordinator"
+    return (
+        f"{older} needs an upgrade: the gateway speaks protocol {gateway}, and the coordinator"
+        f" {coordinator}; until then the gateway detects with what it has"
+    )
+
+
 class Header(WireStruct, frozen=True):
     """Identifies a message's kind, round and parties.
 
@@ -84,13 +99,18 @@ class Envelope:
     body: bytes
     wire: bytes
 
+    @property
+    def version(self) -> int:
+        return self.wire[0]
+
     @classmethod
-    def parse(cls, wire: bytes) -> "Envelope":
+    def parse(cls, wire: bytes, *, any_version: bool = False) -> "Envelope":
         size = len(wire)
         require(size <= MAX_MESSAGE_BYTES, f"a message of {size:,} bytes", "oversized")
         require(size >= _PREFIX.size + 64, f"a message of {size} bytes", "malformed")
         version, length = _PREFIX.unpack_from(wire)
-        require(version == VERSION, f"protocol version {version}; this is {VERSION}", "version")
+        if version != VERSION and not any_version:
+            raise OtherVersionError(version)
         start = _PREFIX.size + length
         require(start <= size - 64, "a header longer than its message", "malformed")
         return cls(decode(wire[_PREFIX.size : start], Header), wire[start:-64], wire)

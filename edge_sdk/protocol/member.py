@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
+from edge_sdk.protocol import envelope
 from edge_sdk.protocol.channel import Channel, Download, Outbox
-from edge_sdk.protocol.envelope import Envelope, Header, Kind
+from edge_sdk.protocol.envelope import Envelope, Header, Kind, upgrade_advice
 from edge_sdk.protocol.heartbeat import HeartbeatTimer
 from edge_sdk.protocol.installer import Install, Installer
 from edge_sdk.protocol.masking import check_contribution
 from edge_sdk.protocol.member_state import REWRITTEN, StateStore
 from edge_sdk.protocol.messages import (
     MAX_BLOB_BYTES,
-    MAX_GROUP,
+    MAX_COHORT,
     MAX_VECTOR_SIZE,
     Announcement,
     Decline,
@@ -94,8 +95,8 @@ class Member:
         heartbeat_s: float = 60.0,
         release: ReleaseId = NO_RELEASE,
     ) -> None:
-        if not 2 <= min_cohort <= MAX_GROUP:
-            raise InputError(f"min_cohort must be 2 to {MAX_GROUP}, not {min_cohort}")
+        if not 2 <= min_cohort <= MAX_COHORT:
+            raise InputError(f"min_cohort must be 2 to {MAX_COHORT}, not {min_cohort}")
         if not 0 < heartbeat_s <= 86_400:
             raise InputError(f"heartbeat_s must be above 0 and up to a day, not {heartbeat_s}")
         self._identity, self._min_cohort = identity, min_cohort
@@ -125,6 +126,8 @@ class Member:
             return "this gateway's key is revoked"
         if stored.coordinator and trust.is_revoked(stored.coordinator):
             return "the coordinator's key is revoked"
+        if (theirs := self._channel.other_version) is not None:
+            return upgrade_advice(gateway=envelope.VERSION, coordinator=theirs)
         return self.state.problem
 
     def connected(self, now: float) -> list[Output]:
@@ -157,6 +160,7 @@ class Member:
             stored.terms_at,
             unconfirmed=bool(self._identity.certificate.invite and not self.state.confirmation),
             version=VERSION,
+            min_cohort=self._min_cohort,
         )
         return [self._channel.write(Kind.HEARTBEAT, heartbeat, group=self.heartbeat_timer.ticket)]
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.protocol.messages import CatchUp, SyncState, Terms, TermsOffer
+from edge_sdk.protocol.partners import Partners
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import decode, digest
 from edge_sdk.trust.identity import Certificate, Identity, JoinConfirmation, Revocations, Trust
@@ -23,13 +24,13 @@ from edge_sdk.trust.refusal import RefusedError, require
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # an older gateway must not open it, and forget its partners
 REWRITTEN = "the coordinator rewrote its ledger; this gateway stays out until a new epoch"
 _EMPTY_LEDGER = Checkpoint(0, EMPTY_ROOT, "")
 
 
 class StateStore(Protocol):
-    """Keeps one small value, of a few hundred bytes plus the revocation list."""
+    """Keeps one small value, of a few kilobytes plus the revocation list."""
 
     def load(self) -> bytes | None:
         """The value last saved, or None if there never was one."""
@@ -61,6 +62,8 @@ class StoredState(Struct, frozen=True):
             evidence that the ledger was rewritten.
         terms_at: The ledger index of `terms`. 0 means none, since entry 0 never holds terms.
         pinned: By an invite's fingerprint, the hash of the first keys seen to use it.
+        partners: The gateways that it is summed with, itself included. No epoch resets them.
+        partner_certificates: Theirs, as of the last vector that it sent.
     """
 
     version: int
@@ -75,6 +78,8 @@ class StoredState(Struct, frozen=True):
     terms_at: int = 0
     pinned: dict[bytes, bytes] = {}
     confirmation: JoinConfirmation | None = None
+    partners: Partners | None = None
+    partner_certificates: tuple[Certificate, ...] = ()
 
 
 def read_state(stored: bytes) -> StoredState:
@@ -119,8 +124,15 @@ class MemberState:
     def sync_state(self) -> SyncState:
         return SyncState(self.stored.revocations.number, self.stored.checkpoint.size)
 
+    @property
+    def released(self) -> tuple[str, ...]:
+        """The partners that it may leave: those whose key is revoked, or all if its own was."""
+        certificates = self.stored.partner_certificates
+        revoked = tuple(each.name for each in certificates if self.trust.is_revoked(each))
+        return tuple(each.name for each in certificates) if self._name in revoked else revoked
+
     def save(self, **changes: object) -> None:
-        state = replace(self.stored, **changes)
+        state = replace(self.stored, version=FORMAT_VERSION, **changes)
         if state == self.stored:
             return
         try:

@@ -8,9 +8,10 @@ from nacl.secret import SecretBox
 from nacl.utils import random
 
 from edge_sdk.protocol.envelope import Kind
+from edge_sdk.protocol.partners import MAX_PARTNERS, Partners
 from edge_sdk.text import MAX_TEXT
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
-from edge_sdk.trust.encoding import Digest, Key, Number, WireStruct
+from edge_sdk.trust.encoding import Digest, Key, Name, Number, WireStruct
 from edge_sdk.trust.identity import Certificate, JoinConfirmation, Revocations
 
 Stage = Literal["advertise", "share", "mask", "confirm", "unmask"]
@@ -24,7 +25,10 @@ STAGES: dict[Stage, tuple[Kind, Kind]] = {
 }
 """In order: the coordinator's request at each stage, and the answer that it calls for."""
 
-MAX_GROUP = 100  # a roster must fit in one message
+MIN_BATCH = 3
+MAX_COHORT = 100
+MAX_GROUP = 106  # the largest cohort, in whole batches. A roster must fit in one message.
+LABELS = "labels"  # the kind of task whose sum changes when a member's labels do
 MAX_BLOB_BYTES = 64_000_000
 MAX_VECTOR_SIZE = 16_000_000
 MAX_SHARED, MAX_ANSWERS = 64, 16  # in one message
@@ -35,6 +39,7 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Version = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9.+!_-]{0,40}\Z")]
 Token = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Handle = Annotated[bytes, Meta(max_length=128)]
+Cohort = Annotated[int, Meta(ge=2, le=MAX_COHORT)]
 Proof = Annotated[tuple[Digest, ...], Meta(max_length=128)]
 Index = Annotated[int, Meta(ge=0, lt=MAX_GROUP)]
 """A member's index in the roster, which is sorted by name."""
@@ -141,20 +146,26 @@ class Need(WireStruct, frozen=True):
 
 
 class AdvertiseKeys(WireStruct, frozen=True):
-    """Round 0 of Bonawitz et al.: `share_key` is c_u^PK, and `mask_key` is s_u^PK."""
+    """Round 0 of Bonawitz et al.: `share_key` is c_u^PK, and `mask_key` is s_u^PK.
+
+    `partners` and `released` tell the coordinator which rosters the gateway would accept.
+    """
 
     share_key: Key
     mask_key: Key
     seed_hash: Digest
     announcement: Digest
-    min_cohort: Annotated[int, Meta(ge=2, le=MAX_GROUP)]
+    min_cohort: Cohort
     revocations: Number
+    partners: Partners | None
+    released: Annotated[tuple[Name, ...], Meta(max_length=MAX_PARTNERS)]
 
 
 class Roster(WireStruct, frozen=True):
-    """The set U1: each member's certificate, and its signed `AdvertiseKeys`."""
+    """The set U1: each member's certificate and signed `AdvertiseKeys`, and its partners."""
 
     members: Annotated[tuple[tuple[Certificate, bytes], ...], Meta(max_length=MAX_GROUP)]
+    partners: Annotated[tuple[Partners, ...], Meta(max_length=MAX_GROUP)]
 
 
 class Shares(WireStruct, frozen=True):
@@ -164,7 +175,7 @@ class Shares(WireStruct, frozen=True):
 
 
 class Survivors(WireStruct, frozen=True):
-    """The set U3: the members whose masked vectors arrived."""
+    """The set U3: the members whose masked vectors arrived, with those of all their partners."""
 
     indexes: frozenset[Index]
 
@@ -195,7 +206,6 @@ class HeartbeatStatus(WireStruct, frozen=True):
         flows: Flows scored since the gateway started.
         declines: Kinds of task, or `release`, that it is not to be sent, as on a metered link.
             With `trial` it is not to be a canary.
-        labels: Drawn at random whenever its labelled rows change. 0 means unknown.
         ledger_conflict: It has seen two histories of the ledger, and waits for a new epoch.
     """
 
@@ -204,7 +214,6 @@ class HeartbeatStatus(WireStruct, frozen=True):
     problem: Text = ""
     flows: Number = 0
     declines: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
-    labels: Number = 0
     ledger_conflict: bool = False
 
 
@@ -225,6 +234,7 @@ class Heartbeat(WireStruct, frozen=True):
     terms_at: Number = 0
     unconfirmed: bool = False
     version: Version = ""
+    min_cohort: Cohort = MIN_BATCH
 
 
 class Welcome(WireStruct, frozen=True):

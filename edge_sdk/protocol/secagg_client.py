@@ -26,6 +26,7 @@ from edge_sdk.protocol.messages import (
     Survivors,
     threshold,
 )
+from edge_sdk.protocol.partners import Partners, may_join
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.trust.encoding import decode, digest, encode
 from edge_sdk.trust.identity import COORDINATOR, Certificate
@@ -49,7 +50,7 @@ class SecAggClient:
         min_cohort: int,
     ) -> None:
         self._identity, self._trust = channel.identity, channel.state.trust
-        self._to_coordinator, self._pin = channel.box, channel.state.pin
+        self._state, self._to_coordinator = channel.state, channel.box
         self._announcement, self._task, self._contribution = announcement, task, contribution
         self._share_key, self._mask_key = PrivateKey.generate(), PrivateKey.generate()
         self._self_mask_seed = random(32)  # b_u
@@ -60,10 +61,13 @@ class SecAggClient:
             digest("announcement", announcement),
             min_cohort,
             self._trust.revocations.number,
+            self._state.stored.partners,
+            self._state.released,
         )
         self._group, self._index, self._quorum = b"", 0, min_cohort
         self._members: list[Certificate] = []
         self._peer_keys: list[AdvertiseKeys] = []
+        self._partners: dict[Partners, frozenset[int]] = {}  # with their indexes
         self._boxes: dict[int, Box] = {}
         self._shares: dict[int, bytes] = {}  # by sender: a share of b_v, then one of s_v^SK
         self._survivors: frozenset[int] = frozenset()
@@ -124,7 +128,17 @@ class SecAggClient:
             self._members.append(certificate)
             self._peer_keys.append(peer)
         require(len(keys) == 3 * len(names), "the roster repeats a key")
-        self._pin(self._members)
+        self._state.pin(self._members)
+        partnered = sorted(name for partners in roster.partners for name in partners.names)
+        require(partnered == names, "the roster's partners are not its members")
+        self._partners = {each: frozenset(map(names.index, each.names)) for each in roster.partners}
+        held, released = self._keys.partners, self._keys.released
+        allowed = may_join(self._identity.name, self._own_partners, held, released)
+        require(allowed, "the roster gives this gateway other partners than its own")
+
+    @property
+    def _own_partners(self) -> Partners:
+        return next(each for each, indexes in self._partners.items() if self._index in indexes)
 
     def _mask_input(self, body: bytes) -> list[bytes]:
         boxes = decode(body, Shares).boxes
@@ -149,6 +163,11 @@ class SecAggClient:
                 (self._identity.name, peer),
             )
             vector.mask(seed, subtract=index < self._index)
+        # Stored before the vector leaves, since the gateway may never hear that it was summed.
+        partners = sorted(self._partners[self._own_partners])
+        require(self._shares.keys() >= set(partners), "a partner of this gateway did not share")
+        certificates = tuple(self._members[index] for index in partners)
+        self._state.save(partners=self._own_partners, partner_certificates=certificates)
         boxed = bytes(self._to_coordinator.encrypt(bytes(vector)))
         return seal_chunks(self._identity, self._header(Kind.MASKED), boxed)
 
@@ -158,9 +177,11 @@ class SecAggClient:
         require(survivors <= self._shares.keys(), "a survivor that this gateway did not mask with")
         self._require_quorum(len(survivors), "that survived")
         # A peer has uploaded already, so its own refusal to confirm would not protect it. Every
-        # member therefore enforces every survivor's `min_cohort`.
+        # member therefore enforces every survivor's `min_cohort` and partners.
         strictest = max(self._peer_keys[index].min_cohort for index in survivors)
         require(len(survivors) >= strictest, f"{len(survivors)} survived; one needs {strictest}")
+        whole = all(each <= survivors or not each & survivors for each in self._partners.values())
+        require(whole, "a survivor without all of its partners")
         self._survivors = survivors
         return [self._seal(Kind.CONFIRMATION, survivors_hash(survivors))]
 

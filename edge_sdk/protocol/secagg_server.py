@@ -1,9 +1,8 @@
 """The secure-aggregation server: collects keys, forms groups, and unmasks each group's sum."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from random import SystemRandom
 from typing import NamedTuple
 
 from nacl.public import Box, PrivateKey
@@ -34,14 +33,13 @@ from edge_sdk.protocol.messages import (
     Survivors,
     threshold,
 )
+from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.secagg_client import survivors_hash
 from edge_sdk.protocol.tasks import GroupSum, Task
 from edge_sdk.text import one_line
 from edge_sdk.trust.encoding import WireStruct, decode, digest, encode
 from edge_sdk.trust.identity import Certificate, Identity
 from edge_sdk.trust.refusal import RefusedError, require
-
-_LARGER_GROUP_SIZE = 20
 
 _BOXED_PAIR_BYTES = 2 * shamir.SHARE_BYTES + BOX_OVERHEAD - Box.NONCE_SIZE
 
@@ -51,6 +49,13 @@ class Outgoing(NamedTuple):
 
     to: str
     wire: bytes
+
+
+class Arrangement(NamedTuple):
+    """A round's groups, each of whole sets of partners, and why any other gateway is in none."""
+
+    groups: list[list[Partners]]
+    waiting: dict[str, str]
 
 
 @dataclass
@@ -69,7 +74,8 @@ class Candidate:
 class SecAggGroup:
     """Runs rounds 1 to 4 of Bonawitz et al. for one roster.
 
-    It adds each masked vector to a running sum and keeps none. When `finished`, `sum` is the
+    A masked vector joins the running sum once all its partners' have arrived. Otherwise they all
+    count as dropped, and their self masks keep their vectors hidden. When `finished`, `sum` is the
     exact sum or None, and each candidate that is not in it has a reason in `left_out`.
     """
 
@@ -79,6 +85,7 @@ class SecAggGroup:
         number: int,
         task: Task,
         candidates: Sequence[Candidate],
+        partners: Sequence[Partners],
         *,
         stage_deadline_s: float,
         recipients: int,
@@ -86,7 +93,13 @@ class SecAggGroup:
         self._identity, self._number, self._deadline_s = identity, number, stage_deadline_s
         self._members = sorted(candidates, key=lambda each: each.certificate.name)
         self._indexes = {each.certificate.name: index for index, each in enumerate(self._members)}
-        self._roster = Roster(tuple((each.certificate, each.signed_keys) for each in self._members))
+        entries = tuple((each.certificate, each.signed_keys) for each in self._members)
+        self._roster = Roster(entries, tuple(partners))
+        self._partners = {
+            self._indexes[name]: {self._indexes[peer] for peer in each.names}
+            for each in partners
+            for name in each.names
+        }
         self._hash = sha256(encode(self._roster)).digest()
         self._threshold = threshold(len(self._members))
         self._vector = Vector(task, len(self._members))
@@ -98,6 +111,7 @@ class SecAggGroup:
         self._resend = Backoff.within(0.0, stage_deadline_s, recipients=recipients)
         self._shares: dict[int, dict[int, bytes]] = {}
         self._uploads: dict[int, Chunks] = {}
+        self._unsummed: dict[int, bytes] = {}  # vectors that wait for a partner's
         self._survivors: frozenset[int] = frozenset()
         self._confirmations: list[bytes] = []
         self._reveals: dict[int, dict[int, bytes]] = {}
@@ -165,7 +179,10 @@ class SecAggGroup:
         chunks.add(answer)
         if not chunks.complete:
             return False
-        self._vector.add(decrypt(self._members[index].box, self._uploads.pop(index).join()))
+        self._unsummed[index] = decrypt(self._members[index].box, self._uploads.pop(index).join())
+        if self._partners[index] <= self._unsummed.keys():
+            for partner in self._partners[index]:
+                self._vector.add(self._unsummed.pop(partner))
         return True
 
     def _take_confirmation(self, index: int, answer: Envelope) -> bool:
@@ -185,12 +202,16 @@ class SecAggGroup:
             self._members[index].timed_out = True
         answered, self._waiting = sorted(self._answered), {}
         self._uploads.clear()
+        self._unsummed.clear()
+        if self._stage in ("share", "mask"):
+            answered = self._with_all_partners(answered)
         if len(answered) < self._threshold:
             return self._fail(
                 f"its group had {len(answered)} of {len(self._members)} gateways left at the"
                 f" {self._stage} stage, and needs {self._threshold}"
             )
         if self._stage == "share":
+            self._shares = {index: self._shares[index] for index in answered}
             return self._ask("mask", {index: self._shares_for(index) for index in answered}, now)
         if self._stage == "mask":
             self._survivors = frozenset(answered)
@@ -208,6 +229,12 @@ class SecAggGroup:
         for index in survivors:
             self._members[index].left_out = ""  # its vector counts, even if it left afterwards
         return []
+
+    def _with_all_partners(self, answered: list[int]) -> list[int]:
+        for index in answered:
+            if lost := self._partners[index] - self._answered:
+                self._members[index].left_out = f"its partner {self._name(min(lost))} dropped out"
+        return [index for index in answered if self._partners[index] <= self._answered]
 
     def _unmask(self, responders: list[int]) -> None:
         combiner = shamir.Combiner(responders)
@@ -258,23 +285,6 @@ _TAKE = {
 }
 
 
-def form_groups(candidates: Sequence[Candidate], group_size: int) -> list[list[Candidate]]:
-    """Form even groups of at most `group_size` that meet the most gateways' `min_cohort`."""
-    best: list[list[Candidate]] = []
-    shuffled = SystemRandom().sample(candidates, len(candidates))
-    for least in sorted({each.keys.min_cohort for each in candidates}):
-        eligible = [each for each in shuffled if each.keys.min_cohort <= least]
-        if least > min(group_size, len(eligible)):
-            continue
-        count = -(-len(eligible) // group_size)
-        if len(eligible) // count < least:  # one group fewer, all full, and a few left over
-            count -= 1
-            eligible = eligible[: count * group_size]
-        if len(eligible) > sum(map(len, best)):
-            best = [eligible[first::count] for first in range(count)]
-    return best
-
-
 class SecAggServer:
     """Runs one round: it takes verified messages and the time, and returns messages to send.
 
@@ -282,6 +292,7 @@ class SecAggServer:
 
     Attributes:
         awaited: Invited gateways that have neither advertised nor declined, until the deadline.
+        partners: The sets of partners in the round's rosters.
     """
 
     def __init__(
@@ -292,15 +303,16 @@ class SecAggServer:
         invited: Iterable[str],
         now: float,
         *,
-        group_size: int,
+        arrange: Callable[[Mapping[str, AdvertiseKeys]], Arrangement],
         deadline_s: float,
         stage_deadline_s: float,
     ) -> None:
         self._identity, self._announcement, self._task = identity, announcement, task
-        self._group_size, self._stage_deadline_s = group_size, stage_deadline_s
+        self._arrange, self._stage_deadline_s = arrange, stage_deadline_s
         self._began, self._closes_at = now, now + deadline_s
         self._announced = digest("announcement", announcement)
         self.awaited = set(invited)
+        self.partners: list[Partners] = []
         self._candidates: dict[str, Candidate] = {}
         self._absent: dict[str, str] = {}
         self._never_advertised: set[str] = set()
@@ -378,25 +390,21 @@ class SecAggServer:
         return [message for group in self._groups for message in group.requests()]
 
     def _form_groups(self, now: float) -> list[Outgoing]:
-        everyone, size = list(self._candidates.values()), self._group_size
-        # Small groups isolate poisoners. Gateways with a larger `min_cohort` are grouped together,
-        # so they cannot enlarge any other group.
-        larger = [each for each in everyone if each.keys.min_cohort > size]
-        for members in form_groups(everyone, size) + form_groups(larger, _LARGER_GROUP_SIZE):
+        groups, waiting = self._arrange({name: it.keys for name, it in self._candidates.items()})
+        for partners in groups:
+            self.partners += partners
+            members = [self._candidates[name] for each in partners for name in each.names]
             group = SecAggGroup(
                 self._identity,
                 self._announcement.round,
                 self._task,
                 members,
+                partners,
                 stage_deadline_s=self._stage_deadline_s,
                 recipients=len(self._candidates),
             )
             self._groups.append(group)
             self._group_of |= {member.certificate.name: group for member in members}
-        for name, candidate in self._candidates.items():
-            if name not in self._group_of:
-                candidate.left_out = (
-                    f"no group of at least {candidate.keys.min_cohort} had room for it:"
-                    f" {len(self._candidates)} answered, for groups of up to {self._group_size}"
-                )
+        for name, reason in waiting.items():
+            self._candidates[name].left_out = reason
         return [message for group in self._groups for message in group.start(now)]

@@ -47,7 +47,7 @@ def poisoned_f1(data, attack):
         + [Site(data.layout, p.features.cells, p.labels).work for p in parts[2:]]
     )
     with tampered_firmware():
-        run = Federation(fleet.run, Plan(rounds=2, per_round=50)).train_model(
+        run = Federation(fleet.run, Plan(rounds=2)).train_model(
             fleet.names, data.layout, data.classes
         )
     return f1(data.test.labels, probabilities(run.model, data.test.features.cells))

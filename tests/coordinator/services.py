@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from functools import cache
 
+import numpy as np
 from msgspec.structs import replace
 
 from bench.ward import ward_flows
@@ -17,6 +18,8 @@ from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
 from edge_sdk.learn.site import Site, Unobserved
 from edge_sdk.mqtt.participant import Participant
+from edge_sdk.protocol.messages import LABELS
+from edge_sdk.protocol.tasks import Contribution
 from edge_sdk.service.key_files import load_identity
 from edge_sdk.storage import FileStore
 from edge_sdk.trust.bundle_file import open_release
@@ -36,14 +39,12 @@ class ThreadGateway:
 
     def __init__(self, fleet, name, **options):
         self.answer = Site(FLOWS, *rows(ord(name)), **options).work
-        self.unobserved, self.releases = Unobserved(), []
+        self.unobserved, self.releases, self.labels_mark = Unobserved(), [], 0
         identity = load_identity(fleet.folder / "keys" / name, "gateway")
         self.participant = Participant(
             identity,
             fleet.service.broker,
-            work=lambda task: (self.unobserved.work if task.kind == "observe" else self.answer)(
-                task
-            ),
+            work=self._work,
             on_release=lambda bundle: self.releases.append(
                 open_release(bundle, identity.authority)
             ),
@@ -51,6 +52,11 @@ class ThreadGateway:
             heartbeat_s=0.5,
         )
         self.running = ExitStack()
+
+    def _work(self, task):
+        if task.kind == LABELS:
+            return Contribution(np.array([self.labels_mark]))
+        return (self.unobserved.work if task.kind == "observe" else self.answer)(task)
 
     @property
     def release(self):

@@ -23,13 +23,16 @@ def test_a_quarter_of_the_groups_cannot_move_the_update_past_the_honest_ones(how
 
 
 def test_few_groups_get_their_weighted_mean():
-    sums = [np.array([3.0], np.float32), np.array([5.0], np.float32)]
-    assert aggregation.combine(sums, [3, 1], "trimmed mean") == [2]
+    sums = [np.array([3.0, 0], np.float32), np.array([0, 2.0], np.float32)]
+    assert aggregation.combine(sums, [3, 2], "trimmed mean") == pytest.approx([0.6, 0.4])
 
 
-def test_groups_shrink_from_fifty_gateways():
-    assert [aggregation.training_group_size(n) for n in (49, 50)] == [20, 5]
-    assert [aggregation.evaluation_group_size(n) for n in (8, 10, 50)] == [20, 4, 5]
+@pytest.mark.parametrize("honest", [0, 1, 2])
+def test_under_four_groups_none_has_more_than_the_usual_norm(honest):
+    sums = [np.array([1.0, 0], np.float32)] * honest + [np.array([0, 1e9], np.float32)]
+    update = aggregation.combine(sums, [1] * honest + [100], "trimmed mean", usual_norm=1)
+    assert update[1] <= 2 / (honest + 1)
+    assert update[0] >= honest / 4
 
 
 def test_noise_is_floored_but_a_detectors_errors_are_not():

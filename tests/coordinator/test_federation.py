@@ -7,7 +7,7 @@ from edge_sdk.protocol.tasks import Contribution
 from tests.fleets import federate, site
 
 
-def test_three_poisoners_in_a_round_of_fifty_do_not_move_the_weights():
+def test_one_poisoner_in_fifteen_does_not_move_the_weights():
     surveyed = site(100)
 
     def pushing(update):
@@ -19,10 +19,10 @@ def test_three_poisoners_in_a_round_of_fifty_do_not_move_the_weights():
 
         return work
 
-    fleet = [pushing(1)] * 3 + [pushing(0)] * 47
-    federation, names, training = federate(fleet, rounds=0, per_round=50)
+    fleet = [pushing(1)] + [pushing(0)] * 14
+    federation, names, training = federate(fleet, rounds=0)
     groups = federation.train(names, training).answer.groups
-    assert [len(group.members) for group in groups] == [5] * 10
+    assert [len(group.members) for group in groups] == [3] * 5
     assert any(group.update.all() for group in groups)
     assert not training.velocity.any()
 

@@ -55,7 +55,7 @@ def test_the_commands_export_and_verify_with_only_the_public_key(fleet, fedward,
         "ledger", "verify", "out", "--authority", "key", "--checkpoint", "state", cwd=tmp_path
     )
     assert (
-        "11 entries (enrolment 5, round 2, weights 1, release 1, policy 1, revocation 1)"
+        "12 entries (enrolment 5, partners 1, round 2, weights 1, release 1, policy 1, revocation 1)"
         in result.stdout
     )
 
@@ -85,7 +85,7 @@ def test_another_authoritys_ledger_fails_at_its_first_entry(fleet, tmp_path):
 
 def test_a_round_number_used_twice_is_bad(fleet, tmp_path):
     fleet.ledger.append(RoundEntry(2, 1, "train", "", (), ""))
-    with pytest.raises(InputError, match="entry 12 is bad: its number was used before"):
+    with pytest.raises(InputError, match="entry 13 is bad: its number was used before"):
         verify(fleet, tmp_path, exported(fleet, tmp_path))
 
 
@@ -93,7 +93,7 @@ def test_a_gateways_checkpoint_exposes_a_fork_and_a_missing_end(fleet, tmp_path)
     with closing(sqlite3.connect(save(fleet, tmp_path / "fork.db"))) as database:
         fork = Ledger(database, fleet.identity)
         fork.append(PolicyEntry("what one gateway was shown"))
-    with pytest.raises(InputError, match=r"icu: .* vouches for 12 entries and the export has 11"):
+    with pytest.raises(InputError, match=r"icu: .* vouches for 13 entries and the export has 12"):
         verify(fleet, tmp_path, exported(fleet, tmp_path), fork.head.note)
     fleet.ledger.append(PolicyEntry("what the auditor is shown"))
     with pytest.raises(InputError, match=r"icu: .* two histories"):

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from coordinator.store.ledger import PolicyEntry
 from coordinator.store.registry import PublishedRelease
 from edge_sdk.errors import BundleError, InputError
-from edge_sdk.protocol.envelope import Kind
+from edge_sdk.protocol import envelope
+from edge_sdk.protocol.envelope import Envelope, Kind
 from edge_sdk.protocol.member import Member
 from edge_sdk.protocol.member_state import REWRITTEN, VolatileStore
 from edge_sdk.protocol.messages import STAGES, HeartbeatStatus, Terms
@@ -17,6 +18,7 @@ from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 from tests.edge_sdk.protocol.fleets import (
     assert_exact,
+    join,
     kind_of,
     mend,
     names,
@@ -24,7 +26,6 @@ from tests.edge_sdk.protocol.fleets import (
     silence,
     task,
     wired,
-    worker,
 )
 
 
@@ -33,12 +34,6 @@ def publish(fleet, number, to=None):
     fleet.post(fleet.server.publish(bundle, to, fleet.now))
     fleet.wait(0)
     return bundle
-
-
-def join(fleet, name, authority=None):
-    fleet.identities[name] = (authority or fleet.authority).enrol(name)
-    fleet.stores[name], fleet.workers[name] = VolatileStore(), worker(name)
-    fleet.start_gateway(name)
 
 
 def presence(fleet, name):
@@ -206,25 +201,27 @@ def test_the_next_round_works_after_the_coordinator_dies_at_any_stage(stage):
 
 @pytest.mark.parametrize("stage", list(STAGES)[:-1])
 def test_a_gateway_that_restarts_in_mid_round_says_so_and_joins_the_next(stage):
-    fleet = wired(4)
+    fleet = wired(12)
+    fleet.run(task(12))
     packets = record(fleet)
-    start(fleet, 4)
+    start(fleet, 12)
     fleet.wait(1, until=lambda: STAGES[stage][1] in [kind_of(p) for p in packets if p[0] == "g00"])
     fleet.start_gateway("g00")
     assert fleet.wait(0, until=lambda: fleet.server.finished)
     result = fleet.server.conclude(fleet.now)
     assert_exact(result.groups[0])
     assert "g00" in result.participants or "restarted" in result.left_out["g00"]
-    assert fleet.run(task(4)).left_out == {}
+    assert fleet.run(task(12)).left_out == {}
 
 
-def test_a_gateway_that_joins_in_mid_round_waits_for_the_next():
+def test_gateways_that_join_in_mid_round_wait_for_the_next():
     fleet = wired(3)
     start(fleet, 3)
     join(fleet, "g03")
+    join(fleet, "g04")
     fleet.wait(1)
     assert fleet.server.conclude(fleet.now).participants == names(3)
-    assert fleet.run(task(4)).participants == names(4)
+    assert fleet.run(task(5)).participants == names(5)
 
 
 def test_an_uncertified_sender_changes_nothing_and_is_counted():
@@ -252,8 +249,9 @@ def test_a_revoked_gateway_is_shut_out_for_good_and_a_new_key_lets_it_back():
     assert fleet.members["g01"].state.stored.revocations == revocations
 
     join(fleet, "g00")
+    join(fleet, "g04")
     fleet.wait(1)
-    assert fleet.run(task(4)).left_out == {}
+    assert fleet.run(task(5)).left_out == {}
 
 
 def test_a_revocation_list_copied_to_one_gateway_reaches_the_fleet():
@@ -300,14 +298,42 @@ def test_a_rewritten_history_halts_gateways_until_a_new_epoch(regrown):
     assert presence(fleet, "g00").status.problem == ""
 
 
-def test_a_gateway_that_sends_only_the_old_words_is_known_to_have_a_ledger_conflict():
+def in_version(monkeypatch, version, sender, wire):
+    message = Envelope.parse(wire)
+    with monkeypatch.context() as patch:
+        patch.setattr(envelope, "VERSION", version)
+        return envelope.seal(sender, message.header, message.body)
+
+
+def test_the_coordinator_says_which_gateway_needs_an_upgrade(monkeypatch):
+    fleet = wired(0)
+    old, stranger = fleet.authority.enrol("old"), Authority.create("wired").enrol("stranger")
+    introductions = [
+        in_version(monkeypatch, 1, each, *Member(each, VolatileStore()).connected(0))
+        for each in (old, stranger)
+    ]
+    replies = [fleet.server.receive(wire, 0) for wire in introductions]
+    assert [len(each) for each in replies] == [1, 0]
+    assert list(fleet.registry.gateways) == ["old"]
+    assert presence(fleet, "old").upgrade.startswith("the gateway needs an upgrade")
+
+    join(fleet, "old")
+    fleet.wait(1)
+    fleet.deliver("coordinator", introductions[0])
+    assert (presence(fleet, "old").online, presence(fleet, "old").upgrade) == (True, "")
+
+
+@pytest.mark.parametrize(("version", "older"), [(1, "the coordinator"), (3, "the gateway")])
+def test_a_gateway_says_which_end_needs_an_upgrade(version, older, monkeypatch):
     fleet = wired(1)
-    assert not presence(fleet, "g00").ledger_conflict
-    words = "the coordinator rewrote its ledger; this gateway stays out until a new epoch"
-    fleet.members["g00"].status = HeartbeatStatus(problem=f"{words}; the sensor is quiet")
-    fleet.wait(70)
-    assert not presence(fleet, "g00").status.ledger_conflict
-    assert presence(fleet, "g00").ledger_conflict
+    member, ((_, roll_call),) = fleet.members["g00"], fleet.server.connected(0)
+    other = in_version(monkeypatch, version, fleet.identity, roll_call)
+    member.receive(other[:-1] + bytes([other[-1] ^ 1]), 0)
+    assert member.problem == ""
+    member.receive(other, 0)
+    assert member.problem.startswith(f"{older} needs an upgrade")
+    member.receive(roll_call, 0)
+    assert member.problem == ""
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -332,6 +358,7 @@ def test_the_coordinator_of_an_earlier_epoch_is_ignored():
 
 def test_a_gateway_with_a_full_disk_declines_and_recovers(monkeypatch):
     fleet = wired(4)
+    fleet.run(task(4))
 
     def full(_):
         raise OSError("No space left on device")
@@ -362,7 +389,7 @@ def test_a_coordinator_that_cannot_write_publishes_nothing_and_recovers():
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        (b'{"version": 2}', "format 2 .* upgrade"),
+        (b'{"version": 3}', "format 3 .* upgrade"),
         (b'{"version": 1, "auth', "damaged"),
         (b"", "damaged"),
     ],

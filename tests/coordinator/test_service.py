@@ -61,11 +61,10 @@ def test_a_restarted_coordinator_trains_only_for_a_reason_and_leaves_no_thread(f
     assert fleet.get("releases/2")["origin"] == "trained: new gateways: 1"
 
     a = fleet.gateways["a"].participant
-    a.report(HeartbeatStatus(labels=7))
-    fleet.until(lambda: fleet.service.scheduler.state.labels)
-    a.report(HeartbeatStatus(labels=8))
+    assert fleet.service.scheduler.state.labels == {"a b c": 0}
+    fleet.gateways["a"].labels_mark = 8
     fleet.until(lambda: len(fleet.get("releases")) == 3)
-    assert fleet.get("releases/3")["origin"] == "trained: gateways with new labels: 1"
+    assert fleet.get("releases/3")["origin"] == "trained: batches with new labels: 1"
 
     fleet.service.policy.set_costs_and_budget(Costs(miss=1, false_alarm=2), 7)
     terms = fleet.until(lambda: a.terms)

@@ -37,7 +37,7 @@ def test_only_a_change_starts_a_run_in_a_resting_fleet(state, flows, days, expec
 @pytest.mark.parametrize(
     ("labels", "days", "expected"),
     [
-        ({"g0": 7, "g1": 9}, 1, "gateways with new labels: 1"),
+        ({"g0": 7, "g1": 9}, 1, "batches with new labels: 1"),
         ({"g0": 7, "g1": 9}, 0.1, None),
         ({"g0": 7, "g1": 8, "g2": 1}, 1, None),
     ],

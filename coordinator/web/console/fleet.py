@@ -90,6 +90,8 @@ def _row(name: str, gateway: GatewayPresence) -> _GatewayRow:
     presence, status, last_round = gateway.presence, gateway.presence.status, gateway.last_round
     if presence.revoked:
         health = "revoked"
+    elif presence.upgrade:
+        health = "problem"
     elif not presence.online:
         health = "silent" if gateway.silent else "not yet heard"
     elif status.problem:
@@ -104,7 +106,7 @@ def _row(name: str, gateway: GatewayPresence) -> _GatewayRow:
     return _GatewayRow(
         name,
         health,
-        status.problem or left_out,
+        presence.upgrade or status.problem or left_out,
         presence.release[1],
         presence.silent_s,
         status.flows,

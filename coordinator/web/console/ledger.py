@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from coordinator.service import Service
-from coordinator.store.ledger import Enrolment, Entry, PolicyEntry, Revocation, RoundEntry, Weights
+from coordinator.store.ledger import (
+    Enrolment,
+    Entry,
+    PartnersEntry,
+    PolicyEntry,
+    Revocation,
+    RoundEntry,
+    Weights,
+)
 from coordinator.web.console.rendering import PAGE_ROWS
 from edge_sdk.protocol.messages import Terms
 from edge_sdk.text import counted
@@ -14,7 +22,7 @@ from edge_sdk.text import counted
 _KINDS = {
     "all": (),
     "decisions": ("release", "terms", "policy"),
-    "keys": ("enrolment", "revocation"),
+    "keys": ("enrolment", "revocation", "partners"),
 }
 
 
@@ -63,6 +71,9 @@ def _describe(entry: Entry) -> tuple[str, str]:
             gateways = counted(sum(map(len, groups)), "gateway")
             outcome = f"summed {gateways}" if groups else "gave no sum"
             return f"round {number} ({kind}) {outcome}", digest
+        case PartnersEntry(sets):
+            gateways = counted(sum(len(each.members) for each in sets), "gateway")
+            return f"{gateways} were given partners", ""
         case Weights(_, number, digest):
             return f"round {number} gave new weights", digest
         case PolicyEntry(change):

@@ -25,7 +25,7 @@ from edge_sdk.learn.queries import Survey, Train
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.models.networks import network_for
 from edge_sdk.privacy.accountant import Accountant
-from edge_sdk.protocol.messages import Terms
+from edge_sdk.protocol.messages import LABELS, Terms
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.service import key_files
 from edge_sdk.trust.bundle_file import sign_release
@@ -180,20 +180,20 @@ def test_a_revoked_gateway_reports_that_the_coordinator_does_not_answer(fleet, m
         until(lambda: any("does not answer" in each for each in gateway.status().problems))
 
 
-def mark(fleet):
-    return fleet.rounds.gateways()["a"].status.labels
+def test_a_batchs_labels_sum_outlasts_a_restart_follows_the_files_and_ignores_epsilon(fleet):
+    def labels():
+        assert not fleet.rounds.wait_for_gateways(["a", "b"])
+        (group,) = fleet.rounds.run(Task(LABELS, b"", counts_size=1), ["a", "b"]).groups
+        return group.counts[0]
 
-
-def test_the_labels_mark_survives_a_restart_follows_the_files_and_is_hidden_by_epsilon(fleet):
-    with fleet.gateway("a", more=LABELLED):
-        assert not fleet.rounds.wait_for_gateways(["a"])
-        first = mark(fleet)
-    with fleet.gateway("a", more=LABELLED) as gateway:
-        assert gateway._trainer.labels_mark() == first != 0
-        (fleet.folder / "a/labelled/conn.log").unlink()
-        until(lambda: mark(fleet) not in (first, 0))
-    with fleet.gateway("a", "epsilon = 2", more=LABELLED):
-        until(lambda: mark(fleet) == 0)
+    with fleet.gateway("b", "epsilon = 2\nmin_cohort = 2", more=LABELLED):
+        with fleet.gateway("a", "min_cohort = 2", more=LABELLED):
+            first = labels()
+        with fleet.gateway("a", "min_cohort = 2", more=LABELLED):
+            (fleet.folder / "b/labelled/conn.log").unlink()
+            assert labels() == first != 0
+            (fleet.folder / "a/labelled/conn.log").unlink()
+            assert labels() != first
 
 
 @pytest.mark.parametrize(

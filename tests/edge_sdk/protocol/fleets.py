@@ -33,6 +33,21 @@ def wired(count, **settings):
     return SimulatedFleet({name: worker(name) for name in names(count)}, **settings)
 
 
+def join(fleet, name, **settings):
+    """Enrol a gateway, or give a known one a new key and an empty store."""
+    fleet.add_gateway(name, worker(name), **settings)
+
+
+def revoke(fleet, name):
+    revocations = fleet.authority.revoke(fleet.identities[name].certificate)
+    fleet.post(fleet.server.revoke(revocations, fleet.now))
+
+
+def partners_of(fleet, *members):
+    """These gateways, with all their partners."""
+    return {name for each in members for name in fleet.registry.partners[each].names}
+
+
 def assert_counts_exact(group):
     assert group.counts.tolist() == sum(contribution(n).counts for n in group.members).tolist()
 

@@ -57,13 +57,17 @@ def test_seeded_schedules_of_loss_repeats_and_reordering(first):
     }
 
 
-def test_with_30_percent_silent_from_the_announcement_every_round_finishes():
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_with_30_percent_silent_a_round_gives_two_sums_at_least(from_the_start):
     fleet = wired(20)
-    for seed in range(4):
-        silence(fleet, dict.fromkeys(Random(seed).sample(names(20), 6), Kind.ADVERTISE_KEYS))
-        (group,) = fleet.run(task(14), deadline_s=2).groups
-        assert len(group.members) == 14
-        assert_exact(group)
+    # The worst case: each silent gateway is in another pair.
+    silent = names(6) if from_the_start else [it.names[0] for it in fleet.run(task(20)).partners]
+    silence(fleet, dict.fromkeys(silent[::-1][:6], Kind.ADVERTISE_KEYS))
+    result = fleet.run(task(4), group_size=3, deadline_s=2)
+    assert len(result.participants) == (14 if from_the_start else 8)
+    assert len(result.groups) >= 2
+    for group in result.groups:
+        assert_counts_exact(group)
 
 
 def test_with_10_percent_lost_in_mid_protocol_rounds_finish():
@@ -72,9 +76,10 @@ def test_with_10_percent_lost_in_mid_protocol_rounds_finish():
         chance = Random(seed)
         lost = [name for name in names(20) if chance.random() < 0.1]
         silence(fleet, {name: chance.choice(MID_PROTOCOL) for name in lost})
-        for group in fleet.run(task(20), deadline_s=2).groups:
+        groups = fleet.run(task(4), group_size=3, deadline_s=2).groups
+        for group in groups:
             assert_exact(group)
-            finished += 1
+        finished += bool(groups)
     assert finished >= 0.95 * rounds
 
 
@@ -151,9 +156,9 @@ def test_a_replayed_round_changes_nothing_and_is_counted():
     ("wire", "reason"),
     [
         (bytes(MAX_MESSAGE_BYTES + 1), "oversized"),
-        (b"\2" + bytes(100), "version"),
+        (b"\3" + bytes(100), "version"),
         (b"", "malformed"),
-        (b"\1\x20\0" + b"\x91" * 9000, "malformed"),
+        (b"\2\x20\0" + b"\x91" * 9000, "malformed"),
     ],
     ids=["oversized", "newer", "empty", "nested"],
 )
@@ -169,7 +174,7 @@ def idle():
     return wired(1)
 
 
-@given(st.binary(max_size=80))
-def test_no_header_can_raise(idle, header):
-    wire = b"\1" + len(header).to_bytes(2, "big") + header + bytes(64)
+@given(st.integers(1, 3), st.binary(max_size=80))
+def test_no_header_can_raise(idle, version, header):
+    wire = bytes([version]) + len(header).to_bytes(2, "big") + header + bytes(64)
     assert idle.server.receive(wire, 0) == idle.members["g00"].receive(wire, 0) == []

@@ -21,10 +21,22 @@ from edge_sdk.protocol.messages import (
     Shares,
     Survivors,
 )
+from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.secagg_client import survivors_hash
 from edge_sdk.trust.encoding import decode, encode
 from edge_sdk.trust.identity import Authority
-from tests.edge_sdk.protocol.fleets import names, task, wired
+from tests.edge_sdk.protocol.fleets import join, names, task, wired
+
+
+def partners(*members, offsets=None):
+    offsets = offsets or [*[1] * (len(members) - 1), 1 - len(members)]
+    return Partners(tuple(zip(members, offsets, strict=True)), members[0])
+
+
+def in_pairs(members):
+    """The first is in a set of three, if their number is odd. With fewer than two, no set."""
+    first = 2 + len(members) % 2
+    return [partners(*members[:first]), *in_pairs(members[first:])] if len(members) > 1 else []
 
 
 class Script:
@@ -35,6 +47,7 @@ class Script:
         self.me, self.names, self.heard = self.fleet.identity, names(count), []
         self.fleet.carry = lambda packet: self.heard.append(Envelope.parse(packet.wire)) or []
         self.advertisements, self.groups, self.indexes, self.boxes = {}, {}, {}, {}
+        self.number = 1
 
     def _tell(self, name, *wires):
         self.fleet.now += 1
@@ -45,7 +58,7 @@ class Script:
 
     def ask(self, to, kind, body):
         def request(name):
-            header = Header(kind, 1, 1, self.groups[name], self.me.name, name)
+            header = Header(kind, self.me.epoch, self.number, self.groups[name], self.me.name, name)
             return seal(self.me, header, encode(body))
 
         return {name: self._tell(name, request(name)) for name in to}
@@ -55,13 +68,13 @@ class Script:
             since = self.fleet.members[contact.certificate.name].state.sync_state.ledger_size
             proof = self.fleet.ledger.proof_between(since, head.size)
             invitation = Invitation(announcement, CatchUp(since, proof), chunks_follow)
-            return contact.letter(Kind.INVITATION, 1, b"", invitation)
+            return contact.seal_message(Kind.INVITATION, self.number, b"", invitation)
 
         head, transfer = (
             self.fleet.ledger.head,
-            ChunkedTransfer(self.me, 1, encode(task(3, model)), offer),
+            ChunkedTransfer(self.me, self.number, encode(task(len(self.names), model)), offer),
         )
-        announcement = Announcement(1, 1, transfer.blob, 1e3, head.note, 0)
+        announcement = Announcement(self.me.epoch, self.number, transfer.blob, 1e3, head.note, 0)
         for name in to:
             messages = transfer.send(
                 GatewaySession(self.me, self.fleet.identities[name].certificate)
@@ -81,8 +94,9 @@ class Script:
         header = replace(original.header, sender=identity.name)
         return identity.certificate, seal(identity, header, body)
 
-    def roster(self, to, entries):
-        roster = Roster(tuple(entries))
+    def roster(self, to, entries, sets=None):
+        sets = sets or in_pairs(sorted({certificate.name for certificate, _ in entries}))
+        roster = Roster(tuple(entries), tuple(sets))
         self.groups |= dict.fromkeys(to, sha256(encode(roster)).digest())
         answers = self.ask(to, Kind.ROSTER, roster)
         for name, answer in answers.items():
@@ -265,30 +279,30 @@ def test_a_cohort_lowered_after_the_upload_is_refused_by_the_peers():
     it = Script(7)
     it.fleet.start_gateway("g00", min_cohort=7)
     it.honest_until("confirm")
-    it.assert_refused(it.survivors(it.names[1:6], it.names[:6]), "6 survived; one needs 7")
+    it.assert_refused(it.survivors(it.names[1:5], it.names[:5]), "5 survived; one needs 7")
 
 
 def test_different_survivors_for_different_gateways():
-    # Gateways told that g00 survived would reveal its seed, and the others its mask key.
+    # Gateways told that g06 survived would reveal its seed, and the others its mask key.
     it = Script(7).honest_until("confirm")
-    alive = it.survivors(it.names[:4], it.names)
-    dropped = it.survivors(it.names[4:], it.names[1:])
-    confirmations = [*list(alive.values())[1:], *dropped.values()]
+    alive = it.survivors(it.names[3:], it.names)
+    dropped = it.survivors(it.names[:3], it.names[:5])
+    confirmations = [*list(alive.values())[:2], *dropped.values()]
     it.assert_refused(it.unmask(it.names, confirmations), "confirmed other survivors")
 
 
 def test_accomplices_that_confirm_both_lists_cannot_make_two_quorums():
     it = Script(7).honest_until("confirm")
-    alive = list(it.survivors(it.names[:3], it.names).values())
-    dropped = list(it.survivors(it.names[3:5], it.names[1:]).values())
-    for name in it.names[5:]:  # ⌊7/3⌋ of them
+    alive = list(it.survivors(it.names[4:], it.names).values())
+    dropped = list(it.survivors(it.names[2:4], it.names[:5]).values())
+    for name in it.names[:2]:  # ⌊7/3⌋ of them
         header, accomplice = replace(alive[0].header, sender=name), it.fleet.identities[name]
-        for signed, indexes in ((alive, range(7)), (dropped, range(1, 7))):
+        for signed, indexes in ((alive, range(7)), (dropped, range(5))):
             signed.append(
                 Envelope.parse(seal(accomplice, header, survivors_hash(frozenset(indexes))))
             )
-    it.assert_refused(it.unmask(it.names[3:5], dropped), "4 gateways that confirmed")
-    assert it.unmask(["g01"], alive)["g01"].header.kind is Kind.REVEAL
+    it.assert_refused(it.unmask(it.names[2:4], dropped), "4 gateways that confirmed")
+    assert it.unmask(["g04"], alive)["g04"].header.kind is Kind.REVEAL
 
 
 def test_one_confirmation_counted_three_times():
@@ -313,6 +327,77 @@ def test_a_second_unmask_request_never_yields_both_shares():
     assert it.survivors(rest, rest) == dict.fromkeys(rest)
     assert it.unmask(rest, confirmations[1:]) == dict.fromkeys(rest)
     assert it.unmask(rest, confirmations) == first  # a repeat gets the same bytes
+
+
+def summed_once(count):
+    """A fleet that has sent one vector, ready for another round."""
+    it = Script(count).honest_until("confirm")
+    it.number += 1
+    return it
+
+
+@pytest.mark.parametrize("after", ["nothing", "a restart", "a new epoch"])
+def test_asking_twice_with_and_without_a_gateway(after):
+    it = summed_once(4)
+    if after == "a new epoch":
+        it.fleet.start_coordinator(it.fleet.authority.enrol("coordinator", "coordinator"))
+        it.me, it.number = it.fleet.identity, 1
+    for name in it.names if after != "nothing" else ():
+        it.fleet.start_gateway(name)
+    it.invite(it.names)
+    it.assert_refused(it.roster(it.names[:3], it.entries(it.names[:3])), "other partners")
+
+
+@pytest.mark.parametrize("offsets", [(1, 1, -2), (1, 1, -3, 1)], ids=["replaces one", "is added"])
+def test_a_newcomer_alone_among_old_partners(offsets):
+    it = summed_once(3)
+    join(it.fleet, "g03")
+    members = [*it.names[: len(offsets) - 1], "g03"]
+    it.invite(members)
+    answers = it.roster(members[:-1], it.entries(members), [partners(*members, offsets=offsets)])
+    it.assert_refused(answers, "other partners")
+
+
+def test_a_member_in_no_set_of_partners():
+    it = Script(4).honest_until("share")
+    answers = it.roster(it.names, it.entries(it.names), [partners(*it.names[:3])])
+    it.assert_refused(answers, "partners are not its members")
+
+
+@pytest.mark.parametrize("offsets", [(1, 1, 1), (1, -1, 0)])
+def test_offsets_that_do_not_cancel_or_leave_one_gateway_out(offsets):
+    it = Script(3).honest_until("share")
+    forged = tuple(zip(it.names, offsets, strict=True)), "g00"
+    it.assert_refused(it.roster(it.names, it.entries(it.names), [forged]), "offsets must be")
+
+
+@pytest.mark.parametrize(
+    ("offsets", "allowed"), [((1, 1, -2), True), ((1, -2, 1), False), ((1, -1), False)]
+)
+def test_a_revocation_lets_survivors_regroup_only_with_their_own_offsets(offsets, allowed):
+    it = summed_once(3)
+    join(it.fleet, "g03")
+    revocations = it.fleet.authority.revoke(it.fleet.identities["g02"].certificate)
+    members = ["g00", "g01", "g03"][: len(offsets)]
+    for name in members:
+        it.fleet.start_gateway(name, min_cohort=2)
+        it.fleet.members[name].state.adopt(revocations)
+    it.invite(members)
+    answers = it.roster(["g01"], it.entries(members), [partners(*members, offsets=offsets)])
+    if allowed:
+        assert answers["g01"].header.kind is Kind.SHARES
+    else:
+        it.assert_refused(answers, "other partners")
+
+
+def test_one_partner_declared_dropped():
+    it = Script(4).honest_until("confirm")
+    it.assert_refused(it.survivors(it.names[:3], it.names[:3]), "without all of its partners")
+
+
+def test_a_vector_is_not_sent_without_a_partners_shares():
+    it = Script(4).honest_until("mask")
+    it.assert_refused(it.sharers(["g02"], it.names[:3]), "a partner of this gateway did not share")
 
 
 def test_a_restart_does_not_let_a_round_be_run_twice():

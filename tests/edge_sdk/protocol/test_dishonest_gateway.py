@@ -5,7 +5,7 @@ import pytest
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between, seal
 from edge_sdk.protocol.messages import Reveal, Shares
 from edge_sdk.trust.encoding import decode, encode
-from tests.edge_sdk.protocol.fleets import assert_exact, task, wired
+from tests.edge_sdk.protocol.fleets import assert_exact, names, partners_of, task, wired
 
 
 def corrupt(fleet, kind, change, *, boxed):
@@ -58,9 +58,9 @@ def test_a_dishonest_gateway_fails_only_its_own_group(kind, change, boxed, reaso
     ],
 )
 def test_a_malformed_answer_counts_as_a_dropout(kind, change, boxed, counter):
-    fleet = wired(4)
+    fleet = wired(12)
     corrupt(fleet, kind, change, boxed=boxed)
-    (group,) = fleet.run(task(4)).groups
-    assert group.members == ("g01", "g02", "g03")
+    (group,) = fleet.run(task(12)).groups
+    assert set(group.members) == set(names(12)) - partners_of(fleet, "g00")
     assert fleet.server.refused[counter] > 0
     assert_exact(group)

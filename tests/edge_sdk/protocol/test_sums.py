@@ -16,6 +16,7 @@ from tests.edge_sdk.protocol.fleets import (
     contribution,
     kind_of,
     names,
+    partners_of,
     record,
     silence,
     task,
@@ -39,28 +40,37 @@ def test_sum_is_exact_under_any_dropouts_that_the_threshold_allows(data):
 
     result = fleet.run(task(roster), deadline_s=2)
 
+    dropped = partners_of(fleet, *(name for name, kind in dropouts.items() if kind in ANSWERS[1:3]))
+    if len(dropped | set(dropouts)) - late > roster - threshold(roster):
+        assert result.groups == []
+        return
     (group,) = result.groups
-    never_uploaded = {name for name, kind in dropouts.items() if kind in ANSWERS[:3]}
-    assert set(group.members) == set(everyone) - never_uploaded
-    assert set(result.left_out) == never_uploaded
+    assert set(result.left_out) == dropped | set(everyone[:late])
+    assert set(group.members) == set(everyone) - set(result.left_out)
     assert_exact(group)
 
 
 @pytest.mark.parametrize("stage", list(STAGES)[1:])
 def test_one_dropout_too_many_gives_no_sum_and_says_why(stage):
     fleet = wired(7)
-    silence(fleet, dict.fromkeys(names(3), STAGES[stage][1]))
+    triple = next(each.names for each in fleet.run(task(7)).partners if len(each.names) == 3)
+    silence(fleet, dict.fromkeys(triple, STAGES[stage][1]))
     result = fleet.run(task(7))
     assert result.groups == []
-    assert result.left_out["g00"] == f"no answer at the {stage} stage"
-    assert f"4 of 7 gateways left at the {stage} stage, and needs 5" in result.left_out["g06"]
+    assert set(result.left_out.values()) == {
+        f"no answer at the {stage} stage",
+        f"its group had 4 of 7 gateways left at the {stage} stage, and needs 5",
+    }
 
 
-def test_a_group_of_twenty_survives_six_dropouts():
+def test_a_group_of_twenty_survives_three_dropouts_and_their_partners():
     fleet = wired(20)
-    silence(fleet, dict.fromkeys(names(6), Kind.MASKED))
-    (group,) = fleet.run(task(20)).groups
+    pairs = [each.names for each in fleet.run(task(20)).partners[:3]]
+    silence(fleet, {first: Kind.MASKED for first, _ in pairs})
+    result = fleet.run(task(20))
+    (group,) = result.groups
     assert len(group.members) == 14
+    assert all(result.left_out[b] == f"its partner {a} dropped out" for a, b in pairs)
     assert_exact(group)
 
 
@@ -75,7 +85,14 @@ def test_a_failed_group_does_not_affect_the_others():
 
 @pytest.mark.parametrize(
     ("gateways", "min_cohort", "group_size", "sizes"),
-    [(7, 3, 5, [3, 4]), (4, 3, 3, [3]), (7, 5, 6, [6]), (2, 3, 20, []), (6, 4, 3, [6])],
+    [
+        (7, 3, 5, [3, 4]),
+        (4, 3, 3, [4]),
+        (7, 5, 6, [7]),
+        (2, 3, 20, []),
+        (2, 2, 3, [2]),
+        (6, 4, 3, [6]),
+    ],
 )
 def test_groups_are_even_and_respect_min_cohort(gateways, min_cohort, group_size, sizes):
     result = wired(gateways, min_cohort=min_cohort).run(task(3), group_size=group_size)

@@ -1,0 +1,230 @@
+"""Gives gateways their partners, and arranges whole sets of partners into a round's groups.
+
+A batch is a set of three partners, or two sets with four or five members between them. Gateways
+check the result against `edge_sdk.protocol.partners`, so their privacy does not rest on this code.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import chain
+
+from edge_sdk.protocol.messages import MAX_GROUP, MIN_BATCH
+from edge_sdk.protocol.partners import MAX_OFFSET, MAX_PARTNERS, Partners, may_join
+from edge_sdk.protocol.secagg_server import Arrangement
+
+_ENOUGH_BATCHES = 5  # for a trimmed mean that outlasts one dropout
+_SETS_OF_A_BATCH = {2: (2,), 3: (3,), 4: (2, 2), 5: (2, 3)}
+_OFFSETS = {2: (1, -1), 3: (1, 1, -2)}
+
+_Group = list[Partners]
+
+
+@dataclass(frozen=True)
+class Applicant:
+    """What a gateway says of itself.
+
+    Attributes:
+        released: Partners that it need not stay with. None, before it has said, stands for any.
+        trains: One that does not would keep its partners out of every training round.
+    """
+
+    min_cohort: int = MIN_BATCH
+    partners: Partners | None = None
+    released: Collection[str] | None = None
+    trains: bool = True
+
+
+def arrange(
+    applicants: Mapping[str, Applicant],
+    recorded: Mapping[str, Partners],
+    revoked: Collection[str] = (),
+    *,
+    group_size: int = MIN_BATCH,
+    turn: int = 0,
+) -> Arrangement:
+    """Form groups from the gateways that are present.
+
+    Args:
+        recorded: The partners that the ledger last gave each gateway.
+        group_size: Batches share a group up to this size. A batch is never split to meet it.
+        turn: Varies who waits, where `min_cohort` leaves no room for all.
+    """
+    able, waiting = dict(applicants), {}
+    while too_strict := [name for name in able if able[name].min_cohort > len(able)]:
+        for name in too_strict:
+            waiting[name] = _no_group(able.pop(name).min_cohort)
+    matching = _Matching(able, recorded, revoked)
+    sets = matching.sets()
+    needs = {each: max(able[name].min_cohort for name in each.names) for each in sets}
+    batches, unplaced = _fill(_by_batch(sets), needs)
+    if unplaced and batches:
+        rotated, start = _by_batch(sets), turn % len(_by_batch(sets))
+        batches, unplaced = _fill(rotated[start:] + rotated[:start], needs)
+    waiting |= {name: _no_group(needs[each]) for each in unplaced for name in each.names}
+    return Arrangement(_pack(batches, group_size), waiting | matching.waiting)
+
+
+def names_in(group: Iterable[Partners]) -> list[str]:
+    return [name for partners in group for name in partners.names]
+
+
+class _Matching:
+    """Finds the sets of partners that are whole, and makes new ones from the other gateways."""
+
+    def __init__(
+        self,
+        applicants: Mapping[str, Applicant],
+        recorded: Mapping[str, Partners],
+        revoked: Collection[str],
+    ) -> None:
+        # Neighbouring names often share a site, and would hide nothing from each other.
+        self._free = {name: applicants[name] for name in sorted(applicants, key=_hashed)}
+        self._held = {name: it.partners or recorded.get(name) for name, it in self._free.items()}
+        self._recorded, self._revoked = recorded, revoked
+        self.waiting: dict[str, str] = {}
+
+    def sets(self) -> list[Partners]:
+        # The two differ after a restore, or a round that only some of the partners finished.
+        known = chain(map(self._recorded.get, self._held), self._held.values())
+        sets = [each for each in dict.fromkeys(known) if each and self._take(each)]
+        sets += self._regroup()
+        for trains in (True, False):
+            sets += _new_batches(self._newcomers(trains))
+        placed = set(names_in(sets))
+        for name in self._free.keys() - placed - self.waiting.keys():
+            self.waiting[name] = "it has no partner yet, and waits for one more gateway to join"
+        return sets
+
+    def _take(self, partners: Partners) -> bool:
+        if agreed := all(self._accepts(name, partners) for name in partners.names):
+            for name in partners.names:
+                del self._free[name]
+        return agreed
+
+    def _accepts(self, name: str, partners: Partners) -> bool:
+        if name not in self._free:
+            return False
+        held, released = self._held[name], self._free[name].released
+        if released is None:
+            released = held.names if held else ()
+        return may_join(name, partners, held, released)
+
+    def _newcomers(self, trains: bool) -> list[str]:
+        new = [n for n, it in self._free.items() if not self._held[n] and it.trains == trains]
+        return sorted(new, key=lambda name: -self._free[name].min_cohort)
+
+    def _survivors(self) -> list[tuple[dict[str, int], str]]:
+        """The offsets and batch of each set that has lost a member for good, and is present."""
+        found = {}
+        for name in self._free:
+            if not (held := self._held[name]):
+                continue
+            staying = {n: offset for n, offset in held.members if not self._has_left(n, name)}
+            if absent := [each for each in staying if each not in self._free]:
+                self.waiting[name] = f"it is summed only with {', '.join(absent)}, who gave nothing"
+                continue
+            self.waiting[name] = "it has lost a partner, and waits for a gateway to take the place"
+            if name in staying and abs(sum(staying.values())) <= MAX_OFFSET:
+                found[tuple(staying)] = staying, held.batch
+        return list(found.values())
+
+    def _has_left(self, partner: str, name: str) -> bool:
+        moved_on = partner in self._recorded and name not in self._recorded[partner].names
+        return partner in self._revoked or moved_on
+
+    def _regroup(self) -> list[Partners]:
+        """Complete each set of survivors with other survivors, or else with a newcomer."""
+        survivors, sets = self._survivors(), []
+        for offsets, batch in survivors:
+            if not offsets.keys() <= self._free.keys():
+                continue
+            lacking, trains = -sum(offsets.values()), self._free[min(offsets)].trains
+            options = [other for other, _ in survivors if sum(other.values()) == lacking]
+            options += [{name: lacking} for name in self._newcomers(trains)[-1:] if lacking]
+            for other in options if lacking else [{}]:
+                members = tuple(sorted((offsets | other).items()))
+                fits = len(members) <= MAX_PARTNERS and not offsets.keys() & other.keys()
+                if fits and self._take(partners := Partners(members, batch)):
+                    sets.append(partners)
+                    break
+        for name in names_in(sets):
+            self.waiting.pop(name, None)
+        return sets
+
+
+def _new_batches(names: Sequence[str]) -> list[Partners]:
+    """Batches of four, whose pairs can be regrouped, unless that would make too few batches."""
+    count = max(len(names) // 4, min(len(names) // MIN_BATCH, _ENOUGH_BATCHES), 1)
+    rest, sets = list(names), []
+    for number in range(count if len(names) > 1 else 0):
+        batch = rest[0]
+        for size in _SETS_OF_A_BATCH[(len(names) + number) // count]:
+            chosen, rest = rest[:size], rest[size:]
+            # Both signs occur, so that the survivors of two sets can cancel.
+            offsets = [offset * (-1) ** number for offset in _OFFSETS[size]]
+            sets.append(Partners(tuple(sorted(zip(chosen, offsets, strict=True))), batch))
+    return sets
+
+
+def _by_batch(sets: Iterable[Partners]) -> list[_Group]:
+    batches: dict[str, _Group] = {}
+    for partners in sorted(sets, key=lambda each: (_hashed(each.batch), each.names)):
+        batches.setdefault(partners.batch, []).append(partners)
+    return list(batches.values())
+
+
+def _fill(
+    batches: list[_Group], needs: Mapping[Partners, int]
+) -> tuple[list[_Group], list[Partners]]:
+    """Merge batches until each meets its members' `min_cohort`. Also returns the sets left over."""
+
+    def need(group: _Group) -> int:
+        return max(needs[each] for each in group)
+
+    full = [each for each in batches if _size(each) >= need(each)]
+    short = sorted((each for each in batches if _size(each) < need(each)), key=need, reverse=True)
+    unplaced: list[Partners] = []
+    while short:
+        group, taken = short.pop(0), []
+        size, least = _size(group), need(group)
+        for other in chain(short, sorted(full, key=_size) if size < least else ()):
+            if size >= least:
+                break
+            if size + _size(other) <= MAX_GROUP:
+                taken.append(other)
+                size += _size(other)
+        if size >= least:
+            short = [each for each in short if each not in taken]
+            full = [each for each in full if each not in taken] + [[*group, *chain(*taken)]]
+            continue
+        unplaced += [each for each in group if needs[each] == least]
+        if rest := [each for each in group if needs[each] < least]:
+            short = sorted([*short, rest], key=need, reverse=True)
+    return full, unplaced
+
+
+def _pack(batches: list[_Group], group_size: int) -> list[_Group]:
+    """Even groups of whole batches."""
+    if group_size < 2 * MIN_BATCH:
+        return batches
+    groups: list[_Group] = [[] for _ in range(-(-sum(map(_size, batches)) // group_size))]
+    for batch in sorted(batches, key=_size, reverse=True):
+        smallest = min(groups, key=_size)
+        if smallest and _size(smallest) + _size(batch) > group_size:
+            groups.append(batch)
+        else:
+            smallest += batch
+    return [group for group in groups if group]
+
+
+def _size(group: _Group) -> int:
+    return sum(len(partners.members) for partners in group)
+
+
+def _hashed(name: str) -> bytes:
+    return sha256(name.encode()).digest()
+
+
+def _no_group(min_cohort: int) -> str:
+    return f"no group of at least {min_cohort} could be made for it"
