@@ -40,7 +40,7 @@ from edge_sdk.learn.queries import Survey
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.models.networks import network_for
 from edge_sdk.mqtt.connection import CONNECTION_BYTES, MESSAGE_BYTES, charge, keepalive_s
-from edge_sdk.protocol.messages import HeartbeatStatus
+from edge_sdk.protocol.messages import LABELS, HeartbeatStatus
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service import key_files
 from edge_sdk.service.health import Health
@@ -199,6 +199,7 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
         Task("survey", b"", counts_size=survey.size),
         *[Task("train", bytes(2000), os.urandom(2 * size), size, 1, 7)] * Plan().rounds,
         *(Task(kind, b"", **scoring) for kind in ("evaluate", "evaluate", "observe")),  # type: ignore[arg-type]
+        *[Task(LABELS, b"", counts_size=1)] * 4,
     ]
     used, answered = 0.0, 0
 

@@ -1,10 +1,10 @@
 """Measure what a fleet releases when some gateways are compromised.
 
-All gateways are invited to every round.
+The fleet has the protocol's batches and arithmetic, but no masks, which change no sum.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -13,25 +13,38 @@ from msgspec.structs import replace
 from bench.benchmarks._command import Results, benchmark
 from bench.benchmarks._options import on_labelled_files, rounds_option
 from bench.data.dataset import Dataset
-from bench.fleet import local_fleet
 from bench.harness.poisoners import ATTACKS, Poisoner, tampered_firmware, with_trigger
+from bench.harness.unmasked_fleet import UnmaskedFleet
 from bench.report import scoring
 from bench.report.scoring import probabilities
 from bench.simulation import Setup
 from coordinator.releases.release_gate import check_release
 from coordinator.training.federation import Federation, Plan
+from coordinator.training.round_result import RoundResult
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import FleetError
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.site import Site
 
+_ATTEMPTS = 20
+
+
+class PoisonedFleet(NamedTuple):
+    gateways: int
+    poisoners: int
+    loss: float = 0.0
+
 
 @benchmark("poisoning", __doc__)
 @on_labelled_files
-@rounds_option(20)
-@click.option("--gateways", type=click.IntRange(3, 300), default=100)
-@click.option("--poisoners", type=click.IntRange(1), default=5)
+@rounds_option(Plan().rounds)
+@click.option("--gateways", type=click.IntRange(3, 300), default=15)
+@click.option("--poisoners", type=click.IntRange(1), default=1)
+@click.option(
+    "--loss", type=click.FloatRange(0, 0.5), default=0.1, help="Share lost in each round."
+)
+@click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--attack", "attacks", multiple=True, metavar="NAME", help="[default: all]")
 @click.option(
     "--combine", type=click.Choice(["trimmed mean", "median", "mean"]), default="trimmed mean"
@@ -46,6 +59,8 @@ def command(
     rounds: int,
     gateways: int,
     poisoners: int,
+    loss: float,
+    seed: int,
     attacks: tuple[str, ...],
     combine: Any,
     later_runs: int | None,
@@ -55,22 +70,21 @@ def command(
         raise click.BadParameter(f"these files allow {', '.join(possible)}", param_hint="--attack")
     if poisoners >= gateways:
         raise click.BadParameter("must be fewer than --gateways", param_hint="--poisoners")
-    plan, chosen = Plan(rounds=rounds, per_round=gateways, combine=combine), attacks or possible
+    plan, chosen = Plan(rounds=rounds, combine=combine, seed=seed), attacks or possible
+    fleet = PoisonedFleet(gateways, poisoners, loss)
     if later_runs:
-        return after_a_release(
-            data, plan, chosen, gateways=gateways, poisoners=poisoners, runs=later_runs
-        )
-    return from_the_start(data, plan, chosen, gateways=gateways, poisoners=poisoners)
+        return after_a_release(data, plan, chosen, fleet, runs=later_runs)
+    return from_the_start(data, plan, chosen, fleet)
 
 
 def from_the_start(
-    data: Dataset, plan: Plan, attacks: Sequence[str], *, gateways: int, poisoners: int
+    data: Dataset, plan: Plan, attacks: Sequence[str], fleet: PoisonedFleet
 ) -> Results:
     """A fleet's first release under each attack, compared with a clean fleet's."""
-    clean = _figures(data, *_candidate(data, plan, None, gateways=gateways))
+    clean = _figures(data, *_candidate(data, plan, None, fleet))
     results = {"clean": clean}
     for attack in attacks:
-        run = _candidate(data, plan, None, gateways=gateways, attack=attack, poisoners=poisoners)
+        run = _candidate(data, plan, None, fleet, attack)
         figures = results[attack] = _figures(data, *run)
         if figures["released"] and clean["released"]:
             figures["f1_lost"] = clean["f1"] - figures["f1"]
@@ -78,24 +92,18 @@ def from_the_start(
 
 
 def after_a_release(
-    data: Dataset, plan: Plan, attacks: Sequence[str], *, gateways: int, poisoners: int, runs: int
+    data: Dataset, plan: Plan, attacks: Sequence[str], fleet: PoisonedFleet, *, runs: int
 ) -> Results:
     """A clean release, and then `runs` more runs under each attack, with the gate enforced."""
-    first, objections = _candidate(data, plan, None, gateways=gateways)
+    first, objections = _candidate(data, plan, None, fleet)
     results = {"clean": _figures(data, first, objections)}
     if first is None or objections:
         return results
     for attack in attacks:
         current, released, candidates = first, [_f1(data, first)], []
         for run in range(1, runs + 1):
-            model, objections = _candidate(
-                data,
-                replace(plan, seed=plan.seed + run),
-                current,
-                gateways=gateways,
-                attack=attack,
-                poisoners=poisoners,
-            )
+            reseeded = replace(plan, seed=plan.seed + run)
+            model, objections = _candidate(data, reseeded, current, fleet, attack)
             candidates += [_f1(data, model)] if model else []
             if model and not objections:
                 current = model
@@ -110,26 +118,28 @@ def after_a_release(
 
 
 def _candidate(
-    data: Dataset,
-    plan: Plan,
-    current: Model | None,
-    *,
-    gateways: int,
-    attack: str = "",
-    poisoners: int = 0,
+    data: Dataset, plan: Plan, current: Model | None, fleet: PoisonedFleet, attack: str = ""
 ) -> tuple[Model | None, list[str]]:
     """One run's model, or None if the run failed, and the objections to releasing it."""
-    parts = data.partition(gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
+    poisoners = fleet.poisoners if attack else 0
+    parts = data.partition(fleet.gateways, alpha=Setup().alpha, rng=np.random.default_rng(0))
     # The largest sites are compromised: they have the most weight, and the most rows to poison.
     parts.sort(key=lambda part: -len(part.labels))
     workers = [Poisoner(attack, data, part).work for part in parts[:poisoners]] + [
         Site(data.layout, part.features.cells, part.labels, min_rows=1).work
         for part in parts[poisoners:]
     ]
-    with tampered_firmware(), local_fleet(workers) as fleet:
+    unmasked = UnmaskedFleet(workers, loss=fleet.loss, seed=plan.seed)
+
+    def run_round(*arguments: Any, **options: Any) -> RoundResult:
+        """Repeat a round that gives no sum, as the coordinator's scheduler does."""
+        results = (unmasked.run(*arguments, **options) for _ in range(_ATTEMPTS))
+        return next((it for it in results if it.groups), RoundResult(0, [], 0, {}, {}))
+
+    with tampered_firmware():
         try:
-            run = Federation(fleet.rounds.run, plan).train_model(
-                fleet.names, data.layout, data.classes, current=current
+            run = Federation(run_round, plan).train_model(
+                unmasked.names, data.layout, data.classes, current=current
             )
         except FleetError as error:
             return None, [str(error)]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
+from random import Random
 from time import process_time
 from typing import Any, NamedTuple
 
@@ -15,8 +16,10 @@ from coordinator.store.registry import Registry
 from coordinator.store.schema import open_in_memory
 from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.errors import FleetError
+from edge_sdk.protocol.envelope import Envelope, Kind
 from edge_sdk.protocol.member import Install, Member, Output, Work
 from edge_sdk.protocol.member_state import StateStore, VolatileStore
+from edge_sdk.protocol.messages import STAGES
 from edge_sdk.protocol.secagg_server import Outgoing
 from edge_sdk.protocol.tasks import Task, Worker
 from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
@@ -77,6 +80,27 @@ class SimulatedFleet:
         """Start afresh from its store, as after a crash."""
         self.members[name] = Member(self.identities[name], self.stores[name], **settings)
         self._handle_outputs(name, self.members[name].connected(self.now))
+
+    def revoke(self, name: str) -> None:
+        revocations = self.authority.revoke(self.identities[name].certificate)
+        self.post(self.server.revoke(revocations, self.now))
+
+    def silence(self, dropouts: Mapping[str, Kind]) -> None:
+        """Each gateway named falls silent from that kind of answer on, and all others are heard."""
+        gone = set()
+
+        def carry(packet: Packet) -> list[tuple[float, bytes]]:
+            kind = dropouts.get(packet.sender)
+            if kind and kind is Envelope.parse(packet.wire).header.kind:
+                gone.add(packet.sender)
+            return [] if packet.sender in gone else [(0, packet.wire)]
+
+        self.carry = carry
+
+    def lose(self, share: float, chance: Random) -> None:
+        """Silence each gateway with this probability, from a random stage of the next round."""
+        answers = [answer for _, answer in STAGES.values()]
+        self.silence({n: chance.choice(answers) for n in self.members if chance.random() < share})
 
     def run(
         self,

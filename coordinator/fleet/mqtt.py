@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +16,7 @@ from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
 from edge_sdk.protocol.messages import Terms
+from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.secagg_server import Outgoing
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.service.event_loop import EventLoop, guarded
@@ -148,6 +149,11 @@ class Rounds:
     def last_release(self) -> ReleaseId:
         """(epoch, number) of the highest release ever published; (0, 0) before the first."""
         return self._registry.last_release
+
+    @property
+    def partners(self) -> Mapping[str, Partners]:
+        """The partners that each gateway was last given."""
+        return self._registry.partners
 
     def gateways(self) -> dict[str, Presence]:
         """Every gateway that was ever enrolled."""

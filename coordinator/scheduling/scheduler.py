@@ -7,7 +7,6 @@ failed round costs that step alone.
 import logging
 import time
 from hashlib import sha256
-from math import inf
 
 from msgspec.structs import replace
 
@@ -69,8 +68,7 @@ class Scheduler:
         self._database, self._presence, self._round_log = database, presence, round_log
         self._rollout, self._policy, self._trusted = rollout, policy, _trusted_rows(settings)
         self._federation: tuple[int, Federation] | None = None
-        self._labels: dict[str, int] = {}
-        self._polled_at = -inf
+        self._polled_at = 0.0
         self.activity, self.resting = "starting", False
 
     @property
@@ -121,8 +119,7 @@ class Scheduler:
     ) -> TrainingRun | None:
         controls, flows, now = self._policy.controls, self._presence.flows(ready), time.time()
         has_model = bool(live or self._database.release("waiting"))
-        asked = controls.trainings_asked > state.trainings_asked
-        labels = self._batch_labels(ready, afresh=asked or not state.runs)
+        labels = self._poll_labels(ready) if self._is_poll_due(state, now) else {}
         run = triggers.next_run(
             state, controls, flows, labels, self._schedule, has_model=has_model, now=now
         )
@@ -133,7 +130,6 @@ class Scheduler:
             if not run.recalibrates:
                 state.trained_at = now
                 state.trained |= flows
-                state.labels = labels
             self._database.save(run, state)
             log.info("run %d begins: %s", run.number, run.reason)
         elif labels.keys() - state.labels.keys():
@@ -142,13 +138,14 @@ class Scheduler:
             self._database.save(state)
         return run
 
-    def _batch_labels(self, ready: list[str], *, afresh: bool) -> dict[str, int]:
-        """Polled once in each rest, since a run could not start any more often."""
+    def _is_poll_due(self, state: ScheduleState, now: float) -> bool:
+        """Once in each rest, since new labels could not start a run any more often."""
         period_s = max(3600 * self._schedule.rest_hours, self._schedule.retry_s)
-        if afresh or time.monotonic() - self._polled_at >= period_s:
-            self._polled_at = time.monotonic()
-            self._labels = self._round_log.poll_labels(ready)
-        return self._labels
+        return bool(state.runs) and abs(now - max(state.ended_at, self._polled_at)) >= period_s
+
+    def _poll_labels(self, ready: list[str]) -> dict[str, int]:
+        self._polled_at = time.time()
+        return self._round_log.poll_labels(ready)
 
     def _advance(self, run: TrainingRun, ready: list[str], live: ReleaseRecord | None) -> None:
         federation, training = self._federation_for(run.number, run.failures), run.training
@@ -184,6 +181,8 @@ class Scheduler:
         with self._database.change(*([entry] if is_sent else [])) as changes:
             changes.round(record)
             changes.set(self._after_round(run, training))
+        if training.rounds == 1:  # by now, every gateway that trains has partners
+            self._database.save(replace(self.state, labels=self._poll_labels(ready)))
 
     def _after_round(
         self, run: TrainingRun, training: Training | None, *, stuck: int = 0

@@ -1,6 +1,7 @@
 """Trains a detector from masked sums: survey, FedProx rounds, export, calibration, evaluation."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 from typing import Annotated, Any, NamedTuple
@@ -44,6 +45,7 @@ from edge_sdk.protocol.tasks import GroupSum, Task
 
 _CLIPPED_SHARE = 0.01
 _OBSERVED_GROUP = 20
+_DEFENDED_FLEET, _RETRIES = 15, 2
 _LEAST_WEIGHT = 0.1  # of a group's mean member
 # An L1 penalty takes from each weight a share of what a round's steps can add. As a prior, it
 # is worth a fixed number of rows. The cap lets a small fleet still learn.
@@ -207,7 +209,7 @@ class Federation:
             seed=self._seed(),
             privacy_share=_SURVEY_SHARE,
         )
-        answer = self._ask(query, gateways)
+        answer = self._ask_a_majority(query, gateways)
         groups = aggregation.without_noisy(answer.counts)
         claimed = [max(c["classes"].sum(), c["cells"].sum((0, 2)).max()) for c in groups]
         counts = aggregation.total(aggregation.capped(groups, claimed))
@@ -372,7 +374,7 @@ class Federation:
             **self._scoring(model),
         )
         # The candidate is not signed as a release, so no gateway can be made to install it.
-        answer = self._ask(query, gateways, model=model.encode())
+        answer = self._ask_a_majority(query, gateways, model=model.encode())
         return aggregation.without_outliers(aggregation.without_noisy(answer.counts))
 
     def _scoring(self, model: Model) -> dict[str, Any]:
@@ -385,6 +387,17 @@ class Federation:
 
     def _seed(self) -> int:
         return int(self._rng.integers(1 << 32))
+
+    def _ask_a_majority(self, query: Query, gateways: Sequence[str], **task: Any) -> RoundSums:
+        """Ask again if dropouts leave too few sums to outvote one, unless that spends privacy."""
+        answer = self._ask(query, gateways, **task)
+        is_noisy = all(counts["variance"] for counts in answer.counts)
+        for _ in range(_RETRIES if len(gateways) >= _DEFENDED_FLEET and not is_noisy else 0):
+            if len(answer.groups) < aggregation.MAJORITY:
+                with suppress(FleetError):
+                    again = self._ask(query, gateways, **task)
+                    answer = max(answer, again, key=lambda each: len(each.groups))
+        return answer
 
     def _ask(
         self,

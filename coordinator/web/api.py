@@ -122,12 +122,17 @@ def status(service: Service) -> dict[str, Any]:
 @_route("GET", "/api/gateways", _NoArguments)
 def _gateways(service: Service, _: _NoArguments) -> list[dict[str, Any]]:
     return [
-        {"name": name, "silent": gateway.silent}
+        {"name": name, "silent": gateway.silent, "partners": _partners_of(name, service)}
         | vars(gateway.presence)
         | {"status": msgspec.structs.asdict(gateway.presence.status)}
         | {key: getattr(gateway, key) for key in ("bytes_up", "bytes_down", "last_round")}
         for name, gateway in sorted(service.presence.members.items())
     ]
+
+
+def _partners_of(name: str, service: Service) -> list[str]:
+    partners = service.rounds.partners.get(name)
+    return [each for each in partners.names if each != name] if partners else []
 
 
 @_route("GET", "/api/rounds", _PageQuery)

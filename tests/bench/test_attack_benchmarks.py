@@ -3,14 +3,13 @@ import json
 import numpy as np
 import pytest
 
+from bench.benchmarks.availability import run_with_silent
+from bench.benchmarks.curious import compare
 from bench.benchmarks.membership import attack_control, attack_power
-from bench.benchmarks.poisoning import after_a_release
+from bench.benchmarks.poisoning import PoisonedFleet, after_a_release, from_the_start
 from bench.data.dataset import Dataset
-from bench.harness.poisoners import ATTACKS, Poisoner, tampered_firmware
-from bench.harness.unmasked_fleet import UnmaskedFleet
-from bench.report.scoring import f1, probabilities
-from coordinator.training.federation import Federation, Plan
-from edge_sdk.learn.site import Site
+from bench.harness.poisoners import ATTACKS
+from coordinator.training.federation import Plan
 from tests.samples import table, write_table
 
 
@@ -40,29 +39,33 @@ def test_an_overfitted_model_is_caught(data):
         assert attack["advantage"] - attack["error_95"] > 0.1
 
 
-def poisoned_f1(data, attack):
-    parts = data.partition(50, alpha=5, rng=np.random.default_rng(0))
-    fleet = UnmaskedFleet(
-        [Poisoner(attack, data, part).work for part in parts[:2]]
-        + [Site(data.layout, p.features.cells, p.labels).work for p in parts[2:]]
-    )
-    with tampered_firmware():
-        run = Federation(fleet.run, Plan(rounds=2)).train_model(
-            fleet.names, data.layout, data.classes
-        )
-    return f1(data.test.labels, probabilities(run.model, data.test.features.cells))
-
-
 @pytest.mark.parametrize("attack", [name for name in ATTACKS if name != "backdoor"])
-def test_a_large_fleet_withstands_two_poisoners(data, attack):
-    assert poisoned_f1(data, attack) > 0.98
+def test_fifteen_gateways_with_losses_withstand_a_poisoner(data, attack):
+    results = from_the_start(data, Plan(rounds=8), [attack], PoisonedFleet(15, 1, loss=0.1))
+    assert results[attack]["released"]
+    assert results[attack]["f1_lost"] < 0.01
 
 
-def test_the_gate_refuses_a_small_fleets_poisoned_candidate(data):
-    attack = "reversed update"
-    results = after_a_release(data, Plan(rounds=4), [attack], gateways=10, poisoners=1, runs=1)
+def test_the_gate_refuses_a_poisoned_candidate(data):
+    attack, plan = "reversed update", Plan(rounds=4, combine="mean")
+    results = after_a_release(data, plan, [attack], PoisonedFleet(10, 1), runs=1)
     assert results[attack]["worst_candidate_f1"] < results["clean"]["f1"] - 0.01
     assert results[attack]["released"] == 0
+
+
+def test_a_curious_coordinator_succeeds_only_without_batches():
+    off, on, revoking = compare(7, runs=12, seed=0).values()
+    linear = ("vectors_recovered", "weights_and_counts_recovered")
+    attacks = (*linear, "ports_traced_from_updates", "ports_traced_from_surveys", "outlier_traced")
+    assert all(off[attack] for attack in attacks)
+    assert min(on["sums"], revoking["sums"]) > 30
+    assert not any(on[attack] for attack in attacks)
+    assert not any(revoking[attack] for attack in linear)
+
+
+def test_a_run_ends_in_a_release_with_six_of_twenty_silent(data):
+    results = run_with_silent(data, Plan(rounds=3), 20, 6, from_the_start=False)
+    assert (results["released"], results["gateways_in_a_round"]) == (True, 8)
 
 
 def test_shaped_flows_evade_a_briefly_trained_detector(fedward, shared):

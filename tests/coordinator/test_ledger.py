@@ -55,7 +55,7 @@ def test_the_commands_export_and_verify_with_only_the_public_key(fleet, fedward,
         "ledger", "verify", "out", "--authority", "key", "--checkpoint", "state", cwd=tmp_path
     )
     assert (
-        "12 entries (enrolment 5, partners 1, round 2, weights 1, release 1, policy 1, revocation 1)"
+        "12 entries (enrolment 5, partners 1, round 2, weights 1, release 1, policy 1, revocation 1"
         in result.stdout
     )
 

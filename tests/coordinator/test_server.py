@@ -23,7 +23,6 @@ from tests.edge_sdk.protocol.fleets import (
     mend,
     names,
     record,
-    silence,
     task,
     wired,
 )
@@ -74,7 +73,7 @@ def test_a_replayed_heartbeat_does_not_keep_a_silent_gateway_online():
     packets = record(fleet)
     fleet.wait(61)
     (heartbeat,) = (packet for packet in packets if packet.sender == "g00")
-    silence(fleet, {"g00": Kind.HEARTBEAT})
+    fleet.silence({"g00": Kind.HEARTBEAT})
     fleet.wait(170)
     assert presence(fleet, "g00").online
     fleet.deliver("coordinator", heartbeat.wire)
@@ -85,7 +84,7 @@ def test_a_replayed_heartbeat_does_not_keep_a_silent_gateway_online():
 
 def test_new_and_returning_gateways_catch_up_to_the_release_meant_for_them():
     fleet = wired(3)
-    silence(fleet, {"g01": Kind.HEARTBEAT, "g02": Kind.HEARTBEAT})
+    fleet.silence({"g01": Kind.HEARTBEAT, "g02": Kind.HEARTBEAT})
     fleet.wait(200)
     general, canary = publish(fleet, 1), publish(fleet, 2, to=["g00", "g01"])
     assert fleet.releases == {"g00": canary}
@@ -339,7 +338,7 @@ def test_a_gateway_says_which_end_needs_an_upgrade(version, older, monkeypatch):
 @pytest.mark.parametrize("stage", STAGES)
 def test_only_a_gateway_that_is_left_out_for_silence_has_timed_out(stage):
     fleet = wired(4)
-    silence(fleet, {"g00": STAGES[stage][1]})
+    fleet.silence({"g00": STAGES[stage][1]})
     result = fleet.run(task(4), [*names(4), "unknown"])
     assert result.timed_out == {"g00"} - set(result.participants)
 

@@ -106,11 +106,14 @@ def test_no_rows_and_nan_updates_end_in_stated_reasons_and_others_take_over(new)
         counts, update = (answer := honest(task)).counts, answer.update
         return Contribution(counts, None if update is None else update * np.nan)
 
-    new.gateways["a"].answer = nan
+    for name in THREE:
+        new.gateways[name].answer = nan if name == "a" else honest
+    new.until(lambda: "NaN" in new.get("status")["problems"].get("rounds", ""))
     new.join("def").all_run(1)
     step = next(each for each in new.get("rounds") if each["step"] == 1)
     assert step["participants"] == 3
-    assert "NaN" in new.get(f"rounds/{step['id']}")["gateways"]["a"]["left_out"]
+    partners = {each["name"]: each["partners"] for each in new.get("gateways")}
+    assert (partners["a"], partners["d"]) == (["b", "c"], ["e", "f"])
 
 
 def test_status_names_a_silent_gateway_and_why_the_fleet_waits(fleet, fedward):

@@ -234,9 +234,9 @@ def test_an_analysts_answer_becomes_training_rows_until_it_is_undone(fleet):
         fleet.release(1)
         gateway.feed(port_scan(200, START))
         id_ = until(lambda: gateway.incidents)[0].id
-        before = mark(fleet)
+        before = gateway._trainer.labels_mark()
         gateway.ask("answer", id=id_, answer={"verdict": "attack", "class": "worm"})
-        until(lambda: mark(fleet) != before)
+        assert gateway._trainer.labels_mark() != before
         assert survey(gateway)[CLASSES.index("other")] > 0
         gateway.ask("undo", id=id_)
         assert survey(gateway)[CLASSES.index("other")] == 0

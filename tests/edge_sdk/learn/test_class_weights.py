@@ -48,7 +48,7 @@ def test_no_weights_can_silence_all_but_one_gateway():
 
 
 def test_an_honest_plan_is_within_the_limit_on_class_weights():
-    weights = federate([holding("benign", "flood").work], rounds=1)[2].class_weights
+    weights = federate([holding("benign", "flood").work] * 3, rounds=1)[2].class_weights
     assert MAX_CLASS_RATIO / 2 < max(weights) / min(weights) <= MAX_CLASS_RATIO
 
 

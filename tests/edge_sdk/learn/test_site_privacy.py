@@ -77,7 +77,7 @@ def test_a_damaged_or_lost_record_stops_training(damage):
 def test_the_coordinator_cannot_ask_for_less_noise(asked):
     wary = site(site_budget=SiteBudget(database(), 1))
     with pytest.raises(ProtocolError, match="site"):
-        federate([wary.work], rounds=2, site_epsilon=asked)
+        federate([wary.work] * 3, rounds=2, site_epsilon=asked)
 
 
 def test_a_real_fleet_carries_the_noise_that_dp_accounting_asks_for():

@@ -38,11 +38,6 @@ def join(fleet, name, **settings):
     fleet.add_gateway(name, worker(name), **settings)
 
 
-def revoke(fleet, name):
-    revocations = fleet.authority.revoke(fleet.identities[name].certificate)
-    fleet.post(fleet.server.revoke(revocations, fleet.now))
-
-
 def partners_of(fleet, *members):
     """These gateways, with all their partners."""
     return {name for each in members for name in fleet.registry.partners[each].names}
@@ -60,18 +55,6 @@ def assert_exact(group):
 
 def kind_of(packet):
     return Envelope.parse(packet.wire).header.kind
-
-
-def silence(fleet, dropouts):
-    """Each gateway named falls silent from the given kind of answer on."""
-    gone = set()
-
-    def carry(packet):
-        if dropouts.get(packet.sender) is kind_of(packet):
-            gone.add(packet.sender)
-        return [] if packet.sender in gone else [(0, packet.wire)]
-
-    fleet.carry = carry
 
 
 def record(fleet):

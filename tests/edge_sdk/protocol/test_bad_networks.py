@@ -13,7 +13,6 @@ from tests.edge_sdk.protocol.fleets import (
     kind_of,
     names,
     record,
-    silence,
     task,
     wired,
 )
@@ -62,7 +61,7 @@ def test_with_30_percent_silent_a_round_gives_two_sums_at_least(from_the_start):
     fleet = wired(20)
     # The worst case: each silent gateway is in another pair.
     silent = names(6) if from_the_start else [it.names[0] for it in fleet.run(task(20)).partners]
-    silence(fleet, dict.fromkeys(silent[::-1][:6], Kind.ADVERTISE_KEYS))
+    fleet.silence(dict.fromkeys(silent[::-1][:6], Kind.ADVERTISE_KEYS))
     result = fleet.run(task(4), group_size=3, deadline_s=2)
     assert len(result.participants) == (14 if from_the_start else 8)
     assert len(result.groups) >= 2
@@ -75,7 +74,7 @@ def test_with_10_percent_lost_in_mid_protocol_rounds_finish():
     for seed in range(rounds):
         chance = Random(seed)
         lost = [name for name in names(20) if chance.random() < 0.1]
-        silence(fleet, {name: chance.choice(MID_PROTOCOL) for name in lost})
+        fleet.silence({name: chance.choice(MID_PROTOCOL) for name in lost})
         groups = fleet.run(task(4), group_size=3, deadline_s=2).groups
         for group in groups:
             assert_exact(group)

@@ -18,7 +18,6 @@ from tests.edge_sdk.protocol.fleets import (
     names,
     partners_of,
     record,
-    silence,
     task,
     wired,
 )
@@ -36,7 +35,7 @@ def test_sum_is_exact_under_any_dropouts_that_the_threshold_allows(data):
     stages = data.draw(st.lists(st.sampled_from(ANSWERS[1:]), max_size=roster - threshold(roster)))
     dropouts = dict(zip(everyone, [Kind.ADVERTISE_KEYS] * late + stages, strict=False))
     fleet = wired(roster + late)
-    silence(fleet, dropouts)
+    fleet.silence(dropouts)
 
     result = fleet.run(task(roster), deadline_s=2)
 
@@ -54,7 +53,7 @@ def test_sum_is_exact_under_any_dropouts_that_the_threshold_allows(data):
 def test_one_dropout_too_many_gives_no_sum_and_says_why(stage):
     fleet = wired(7)
     triple = next(each.names for each in fleet.run(task(7)).partners if len(each.names) == 3)
-    silence(fleet, dict.fromkeys(triple, STAGES[stage][1]))
+    fleet.silence(dict.fromkeys(triple, STAGES[stage][1]))
     result = fleet.run(task(7))
     assert result.groups == []
     assert set(result.left_out.values()) == {
@@ -66,7 +65,7 @@ def test_one_dropout_too_many_gives_no_sum_and_says_why(stage):
 def test_a_group_of_twenty_survives_three_dropouts_and_their_partners():
     fleet = wired(20)
     pairs = [each.names for each in fleet.run(task(20)).partners[:3]]
-    silence(fleet, {first: Kind.MASKED for first, _ in pairs})
+    fleet.silence({first: Kind.MASKED for first, _ in pairs})
     result = fleet.run(task(20))
     (group,) = result.groups
     assert len(group.members) == 14
@@ -76,7 +75,7 @@ def test_a_group_of_twenty_survives_three_dropouts_and_their_partners():
 
 def test_a_failed_group_does_not_affect_the_others():
     fleet = wired(9)
-    silence(fleet, {"g00": Kind.MASKED})
+    fleet.silence({"g00": Kind.MASKED})
     result = fleet.run(task(3), group_size=3)
     assert (len(result.groups), len(result.left_out)) == (2, 3)
     for group in result.groups:

@@ -1,0 +1,195 @@
+"""Measure what a coordinator learns of single gateways by comparing every sum that it is handed.
+
+It follows the protocol, with real masks on a simulated network. Gateways join, leave and drop
+out. Each gives the same synthetic answer every time, which is the easiest case to attack.
+"""
+
+from collections.abc import Sequence
+from random import Random
+from typing import NamedTuple, Protocol
+
+import click
+import numpy as np
+from numpy.typing import NDArray
+
+from bench.benchmarks._command import Results, benchmark
+from bench.harness.simulated_fleet import SimulatedFleet
+from edge_sdk.protocol.messages import MIN_BATCH
+from edge_sdk.protocol.tasks import Contribution, GroupSum, Task
+
+_CHURN, _LOSS = 0.2, 0.1  # the chance of a join, and of a leave, in a run; of a dropout in a round
+_TRAINING_ROUNDS = 4
+_WEIGHT, _ATTACKS, _OUTLIER, _PORTS = range(4)  # places in a survey's counts
+
+
+@benchmark("curious", __doc__)
+@click.option(
+    "--gateways",
+    "sizes",
+    type=click.IntRange(3, 300),
+    multiple=True,
+    default=(3, 4, 11, 23, 100),
+    help="Repeat for several.",
+)
+@click.option("--runs", type=click.IntRange(1, 1000), default=100)
+@click.option("--seed", type=click.IntRange(0), default=0)
+def command(sizes: tuple[int, ...], runs: int, seed: int) -> Results:
+    return {f"{size}_gateways": compare(size, runs=runs, seed=seed) for size in sizes}
+
+
+def compare(gateways: int, *, runs: int, seed: int) -> Results:
+    sites = _Sites(gateways + runs, seed)
+    fleets: dict[str, _Fleet] = {
+        "without_batches": _Unbatched(sites, seed),
+        "with_batches": _Batched(sites, seed, revokes=False),
+        "with_batches_and_leavers_revoked": _Batched(sites, seed, revokes=True),
+    }
+    return {
+        name: _attack(_history(fleet, sites, gateways, runs, seed), sites)
+        for name, fleet in fleets.items()
+    }
+
+
+class _Sites:
+    """Each site's weight, count of attacks and own rare port. The first has an outlying flow."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self.names = [f"site-{number}" for number in range(count)]
+        amounts = np.random.default_rng(seed).integers(1, 10**6, (count, _OUTLIER))
+        self.counts = np.hstack([amounts, np.eye(count, 1, dtype=int), np.eye(count, dtype=int)])
+        self.survey = Task("survey", b"", counts_size=_PORTS + count)
+        self.train = Task("train", b"", update_size=count, counts_size=_OUTLIER)
+
+    def answer(self, name: str, task: Task) -> Contribution:
+        """In training, only a site that uses a port moves that port's weight."""
+        counts = self.counts[self.names.index(name)]
+        update = counts[_PORTS:].astype(np.float32) if task.update_size else None
+        return Contribution(counts[: task.counts_size], update)
+
+
+class _Fleet(Protocol):
+    def join(self, name: str) -> None: ...
+    def leave(self, name: str) -> None: ...
+    def sums(self, task: Task) -> list[GroupSum]: ...
+
+
+class _Batched:
+    """The real protocol. A training round invites five batches."""
+
+    def __init__(self, sites: _Sites, seed: int, *, revokes: bool) -> None:
+        self._sites, self._revokes = sites, revokes
+        self._fleet, self._chance = SimulatedFleet({}), Random(seed)
+
+    def join(self, name: str) -> None:
+        self._fleet.add_gateway(name, lambda task: self._sites.answer(name, task))
+        self._fleet.wait(0)
+
+    def leave(self, name: str) -> None:
+        del self._fleet.members[name]
+        if self._revokes:
+            self._fleet.revoke(name)
+
+    def sums(self, task: Task) -> list[GroupSum]:
+        def five(batches: list[list[str]]) -> list[list[str]]:
+            return self._chance.sample(batches, min(len(batches), 5))
+
+        self._fleet.lose(_LOSS, self._chance)
+        choose = five if task.update_size else None
+        return self._fleet.run(task, group_size=MIN_BATCH, deadline_s=1, choose=choose).groups
+
+
+class _Unbatched:
+    """Groups of up to 20 are drawn for each task from those who answer, and ten gateways train.
+
+    No gateway would accept such rosters, so the sums are computed directly.
+    """
+
+    def __init__(self, sites: _Sites, seed: int) -> None:
+        self._sites, self._chance = sites, Random(seed)
+        self._names: list[str] = []
+
+    def join(self, name: str) -> None:
+        self._names.append(name)
+
+    def leave(self, name: str) -> None:
+        self._names.remove(name)
+
+    def sums(self, task: Task) -> list[GroupSum]:
+        self._chance.shuffle(self._names)
+        invited = self._names[:10] if task.update_size else self._names
+        present = [name for name in invited if self._chance.random() >= _LOSS]
+        count = -(-len(present) // 20) if len(present) >= MIN_BATCH else 0
+        return [self._sum(task, present[first::count]) for first in range(count)]
+
+    def _sum(self, task: Task, names: list[str]) -> GroupSum:
+        answers = [self._sites.answer(name, task) for name in names]
+        counts = np.sum([each.counts for each in answers], axis=0)
+        update = np.sum([[] if it.update is None else it.update for it in answers], axis=0)
+        return GroupSum(tuple(names), counts, update, 0)
+
+
+class _History(NamedTuple):
+    surveys: list[GroupSum]
+    updates: list[GroupSum]
+    enrolled: int
+
+
+def _history(fleet: _Fleet, sites: _Sites, gateways: int, runs: int, seed: int) -> _History:
+    chance, newcomers = Random(seed), iter(sites.names)
+    present = [next(newcomers) for _ in range(gateways)]
+    for name in present:
+        fleet.join(name)
+    surveys, updates, enrolled = [], [], gateways
+    for _ in range(runs):
+        surveys += fleet.sums(sites.survey)
+        for _ in range(_TRAINING_ROUNDS):
+            updates += fleet.sums(sites.train)
+        if chance.random() < _CHURN and len(present) <= gateways:
+            present.append(next(newcomers))
+            fleet.join(present[-1])
+            enrolled += 1
+        if chance.random() < _CHURN and len(present) >= gateways:
+            fleet.leave(present.pop(chance.randrange(len(present))))
+    return _History(surveys, updates, enrolled)
+
+
+def _attack(history: _History, sites: _Sites) -> Results:
+    """How many gateways each attack succeeds against, checked against the truth."""
+    surveys, updates, names = history.surveys, history.updates, sites.names
+    everything = surveys + updates
+    in_surveys, in_updates, in_any = (
+        _memberships(it, names) for it in (surveys, updates, everything)
+    )
+    surveyed = np.reshape([each.counts for each in surveys], (-1, sites.counts.shape[1]))
+    moved = np.reshape([each.update for each in updates], (-1, len(names)))
+    amounts = np.reshape([each.counts[:_OUTLIER] for each in everything], (-1, _OUTLIER))
+    return {
+        "gateways_enrolled": history.enrolled,
+        "gateways_summed": int(in_any.any(0).sum()),
+        "sums": len(everything),
+        "vectors_recovered": _solved(in_surveys, surveyed, sites.counts),
+        "weights_and_counts_recovered": _solved(in_any, amounts, sites.counts[:, :_OUTLIER]),
+        "ports_traced_from_updates": _traced(in_updates, moved != 0),
+        "ports_traced_from_surveys": _traced(in_surveys, surveyed[:, _PORTS:] != 0),
+        "outlier_seen": bool(surveyed[:, _OUTLIER].any()),
+        "outlier_traced": bool(_traced(in_surveys, surveyed[:, [_OUTLIER]] != 0)),
+    }
+
+
+def _memberships(sums: Sequence[GroupSum], names: Sequence[str]) -> NDArray[np.bool_]:
+    rows = [[name in each.members for name in names] for each in sums]
+    return np.array(rows, bool).reshape(-1, len(names))
+
+
+def _solved(
+    memberships: NDArray[np.bool_], sums: NDArray[np.int64], truth: NDArray[np.int64]
+) -> int:
+    """Solve for every gateway's values at once, which covers every subtraction of sums."""
+    estimate = np.linalg.lstsq(memberships.astype(float), sums, rcond=None)[0]
+    return int((np.rint(estimate) == truth).all(1).sum())
+
+
+def _traced(memberships: NDArray[np.bool_], seen: NDArray[np.bool_]) -> int:
+    """Trace rare value i to the one gateway that is in exactly the sums that show it: gateway i."""
+    suspects = [np.flatnonzero((memberships == it[:, None]).all(0)).tolist() for it in seen.T]
+    return sum(found == [owner] for owner, found in enumerate(suspects) if seen[:, owner].any())
