@@ -51,8 +51,9 @@ def arrange(
         turn: Varies who waits, where `min_cohort` leaves no room for all.
     """
     able, waiting = dict(applicants), {}
-    while too_strict := [name for name in able if able[name].min_cohort > len(able)]:
-        for name in too_strict:
+    # A newcomer that no group can satisfy must not get partners, who would wait with it.
+    for name in sorted(able, key=lambda name: -applicants[name].min_cohort):
+        if able[name].min_cohort > len(able) and not (able[name].partners or name in recorded):
             waiting[name] = _no_group(able.pop(name).min_cohort)
     matching = _Matching(able, recorded, revoked)
     sets = matching.sets()

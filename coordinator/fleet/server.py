@@ -315,6 +315,7 @@ class FleetServer:
             last.status,
             version=last.version,
             unconfirmed=last.unconfirmed,
+            min_cohort=last.min_cohort,
             upgrade=upgrade,
         )
 

@@ -126,4 +126,5 @@ class Presence:
     status: HeartbeatStatus = field(default_factory=HeartbeatStatus)
     version: str = ""
     unconfirmed: bool = False
+    min_cohort: int | None = None
     upgrade: str = ""

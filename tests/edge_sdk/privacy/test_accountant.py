@@ -7,6 +7,7 @@ from edge_sdk.learn import site as site_module
 from edge_sdk.learn.queries import Observe, Query
 from edge_sdk.learn.site import Unobserved
 from edge_sdk.privacy.accountant import DELTA, Accountant
+from edge_sdk.protocol.tasks import Contribution
 from edge_sdk.trust import secure_random
 from tests.fleets import CLASSES, federate, labelled, site, task
 from tests.samples import TABLE
@@ -50,7 +51,12 @@ def test_the_noise_of_a_whole_run_adds_up_to_the_epsilon_reported(monkeypatch):
 
     monkeypatch.setattr(site_module, "train_locally", train)
     monkeypatch.setattr(Query, "pack_privately", pack)
-    federation, names, training = federate([watched.work], rounds=6)
+
+    def peer(task):
+        update = np.zeros(task.update_size, np.float32)
+        return Contribution(np.zeros(task.counts_size, int), update)
+
+    federation, names, training = federate([watched.work, peer, peer], rounds=6)
     model, _ = federation.finish(names, federation.export(names, training))
     traffic, players = Unobserved(epsilon=1), len(model.schema.features())
     traffic.add(labelled()[0])
