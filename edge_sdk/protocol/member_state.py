@@ -24,7 +24,7 @@ from edge_sdk.trust.refusal import RefusedError, require
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # an older gateway must not open it, and forget its partners
+FORMAT_VERSION = 1
 REWRITTEN = "the coordinator rewrote its ledger; this gateway stays out until a new epoch"
 _EMPTY_LEDGER = Checkpoint(0, EMPTY_ROOT, "")
 
@@ -132,7 +132,7 @@ class MemberState:
         return tuple(each.name for each in certificates) if self._name in revoked else revoked
 
     def save(self, **changes: object) -> None:
-        state = replace(self.stored, version=FORMAT_VERSION, **changes)
+        state = replace(self.stored, **changes)
         if state == self.stored:
             return
         try:

@@ -388,7 +388,7 @@ def test_a_coordinator_that_cannot_write_publishes_nothing_and_recovers():
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        (b'{"version": 3}', "format 3 .* upgrade"),
+        (b'{"version": 2}', "format 2 .* upgrade"),
         (b'{"version": 1, "auth', "damaged"),
         (b"", "damaged"),
     ],
