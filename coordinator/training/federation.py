@@ -104,7 +104,7 @@ class Training:
     rounds: int = 0
     private: bool = False  # whether the survey carried privacy noise
     ranks: tuple[Sketch, ...] = ()
-    momentum: float = 0.0  # of the next round
+    momentum: float = _SAFE_MOMENTUM  # of the next round
     usual_norm: float = 0.0  # of a group's mean update, over the learning rate; 0 if unknown
 
     @property

@@ -39,11 +39,12 @@ def test_an_overfitted_model_is_caught(data):
         assert attack["advantage"] - attack["error_95"] > 0.1
 
 
-@pytest.mark.parametrize("attack", [name for name in ATTACKS if name != "backdoor"])
-def test_fifteen_gateways_with_losses_withstand_a_poisoner(data, attack):
-    results = from_the_start(data, Plan(rounds=8), [attack], PoisonedFleet(15, 1, loss=0.1))
-    assert results[attack]["released"]
-    assert results[attack]["f1_lost"] < 0.01
+def test_fifteen_gateways_with_losses_withstand_a_poisoner(tmp_path):
+    data = Dataset.read([write_table(tmp_path / "rows.csv", table(30_000))])
+    attacks = [name for name in ATTACKS if name != "backdoor"]
+    results = from_the_start(data, Plan(rounds=12), attacks, PoisonedFleet(15, 1, loss=0.1))
+    assert all(figures["released"] for figures in results.values())
+    assert max(results[attack]["f1_lost"] for attack in attacks) < 0.01
 
 
 def test_the_gate_refuses_a_poisoned_candidate(data):

@@ -53,7 +53,7 @@ def test_ton_iot_meets_its_targets_with_default_settings(fedward, shared, tmp_pa
     assert not report["objections"]
     for round_ in report["rounds"]:
         assert round_["participants"] == 20
-        assert round_["bytes_up"] / 10 <= 1.25 * report["parameters"]
+        assert round_["bytes_up"] / 20 <= 1.25 * report["parameters"]
 
     # The report's figure is the one that a user gets from the bundle.
     lines = lines_of(fedward("score", test, "--model", tmp_path / "model.fwb"))
