@@ -386,7 +386,7 @@ class FlowGroups:
         elif len(group.changes) < MAX_CHANGES:
             group.changes[change.keys[0]] = change
         elif change.kind == "change":
-            change.keys = change.keys[1:]  # so that a sweep cannot fill memory
+            return  # it is full, so it must close in time for later changes to be described
         for key in change.keys:
             self._add_key(group, key, clock)
         group.until = max(group.until, clock + DAY)

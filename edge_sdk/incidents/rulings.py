@@ -152,8 +152,8 @@ def _in_scope(ruling: Ruling, flows: Batch) -> Rows:
         networks = np.array(list(map(network_of, flows["dst_ip"][rows].tolist())), object)
         rows = rows[among(networks, set(scope.networks))]
     if scope.classes and not (scope.is_exact and ruling.answer.verdict == "attack"):
-        # A flow that is only new has no class. A scan's answer must not cover any new peer.
-        classless = ~flows["suspected"][rows] & (flows["stray"][rows] | scope.is_exact)
-        suspected = flows["suspected"][rows] & among(flows["class"][rows], set(scope.classes))
-        rows = rows[classless | suspected]
+        # A stray flow's class means little, and one that is only new has none.
+        in_class = among(flows["class"][rows], set(scope.classes))
+        matches = np.where(flows["suspected"][rows], in_class, scope.is_exact)
+        rows = rows[matches | flows["stray"][rows]]
     return rows

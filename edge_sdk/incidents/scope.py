@@ -26,7 +26,7 @@ class AnswerScope(Struct, frozen=True, omit_defaults=True):
         peers: Names and addresses.
         networks: These stand in for peers that were too many to list. With neither, any peer.
         ports: Empty for any port.
-        classes: Those that the detector found. Empty for a change, which has none.
+        classes: Empty for any. They narrow a scope whose peers or ports were too many to list.
         flows: For each host, in its busiest hour; likewise `bytes`. With 0, it covers no flow.
         events: What it covers that is not a flow, such as "the silence of pump 12".
     """

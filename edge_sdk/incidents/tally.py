@@ -76,13 +76,14 @@ class Tally:
         if not peers and "dst_ip" not in self.is_partial:
             networks = set(map(network_of, self["dst_ip"]))
         flows, size = (-(-peak // max(len(hosts), 1)) for peak in self._peak)
+        ports = self._all("dst_port")
         return AnswerScope(
             hosts=tuple(hosts),
             types=tuple(self.listed("type")),
             peers=peers,
             networks=tuple(sorted(networks)) if len(networks) <= _MAX_SCOPE_PEERS else (),
-            ports=self._all("dst_port"),
-            classes=tuple(self["class"]) if with_classes else (),
+            ports=ports,
+            classes=tuple(self["class"]) if with_classes and not (peers and ports) else (),
             flows=flows,
             bytes=size,
         )

@@ -132,6 +132,7 @@ class Triage:
         self._waiting_updates: dict[FlowGroup, None] = {}
         self._confidence = np.zeros(_CONFIDENCE_BINS, np.int64)
         self._now, self._offset = 0.0, 0.0
+        self._baseline: Baseline | None = None
         self._day_began: float | None = None
         self._context = TriageContext(policy)
         self._set_costs(policy.costs)
@@ -145,6 +146,8 @@ class Triage:
         self._context, self._directory.leases = context, context.leases
         if context.rulings is not self._rulings.all:
             self._rulings.replace(context.rulings)
+            if self._baseline:
+                self._rulings.retract_undone(self._baseline, self._directory)
             # What the answer does not cover must not join an incident that nobody reads again.
             settled = {each.id for each in context.rulings if each.answer.verdict != "attack"}
             for group, evidence in list(self._evidence.items()):
@@ -164,8 +167,8 @@ class Triage:
     def take(self, batch: Batch, scores: EnsembleScores) -> list[IncidentWithRows]:
         """The incidents that this batch opens, changes enough to report, or closes."""
         clock = self._times(batch)
-        self.counts.flows += len(clock)
         self._directory.observe(batch)
+        self._baseline = scores.baseline
         self._rulings.retract_undone(scores.baseline, self._directory)
         uncertain = self._uncertain(scores.p)
         noticed = scores.novel | uncertain | (scores.p >= self._least_p)
@@ -175,6 +178,7 @@ class Triage:
             flows = self._decide(batch | more, noticed.nonzero()[0], scores)
         if len(flows["clock"]) or scores.assessment.events:
             self._group(flows, scores, clock.item(0))
+        self.counts.flows += len(clock)
         return self.elapse(0)
 
     def elapse(self, seconds: float) -> list[IncidentWithRows]:

@@ -5,11 +5,12 @@ import numpy as np
 from bench.data.dataset import Dataset
 from bench.data.sensors import WRITERS, port_scan
 from bench.simulation import Setup, federate
-from bench.ward import write_conn_log
+from bench.ward import WARD_BUNDLE, write_conn_log
 from coordinator.training.federation import Plan
 from edge_sdk import Detector, read_flows
 from edge_sdk.flows import FLOWS, read_labelled
 from edge_sdk.incidents.triage import SitePolicy, Triage, incidents_in
+from tests.edge_sdk.incidents.scripted import calls, merged
 from tests.gateways import START, configure, write_model
 from tests.samples import TABLE, table, train
 
@@ -50,3 +51,20 @@ def test_a_federated_detector_acts_alike_on_every_sensors_format(shared, tmp_pat
         outcomes.append((actions.tolist(), {(i.host, i.action) for i in found}))
     assert {"benign", "intrusion"} <= set(outcomes[0][0])
     assert outcomes[0] == outcomes[1] == outcomes[2]
+
+
+def test_detect_keeps_its_baseline_and_ends_with_the_worst_device(fedward, tmp_path):
+    def detect(*batches, status=0):
+        write_conn_log(merged(*batches), tmp_path / "conn.log")
+        options = "--model", WARD_BUNDLE, "--baseline", tmp_path / "baseline"
+        return fedward("detect", tmp_path / "conn.log", *options, status=status).stderr
+
+    assert detect(calls(120, START - 110_000, 900)) == "0 incidents in 120 flows\n"
+    change, scan = calls(1, START, dst_port=443), port_scan(300, START + 9)
+    assert detect(change, scan).splitlines()[1:] == [
+        "  10.20.9.9  high      scan",
+        "  10.20.1.1  low       change",
+    ]
+    assert detect(calls(1, START + 900, dst_port=443)).startswith("0 incidents")
+    (tmp_path / "baseline").write_bytes(b"?")
+    assert "baseline is damaged" in detect(change, status=1)

@@ -1,0 +1,230 @@
+"""One cause is one incident. The baseline is real, and the detector's opinions are scripted."""
+
+from datetime import date
+
+import numpy as np
+import pytest
+
+from bench.data.sensors import probes, spoofed_flood
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.behaviours import Standing
+from edge_sdk.devices.findings import Suspect
+from edge_sdk.devices.identity import DeviceEvent
+from edge_sdk.flows.flow import json_lines, parse_flow
+from edge_sdk.incidents.answers import Answer
+from edge_sdk.incidents.devices import Device
+from edge_sdk.incidents.rulings import Ruling
+from edge_sdk.incidents.triage import REPEATS, SitePolicy, Triage, TriageContext
+from tests.edge_sdk.incidents.scripted import Scripted, calls, closed, merged, reports, texts
+from tests.gateways import START
+
+HOUR, DAY = 3600, 86_400
+PUMPS = texts("10.20.1.1", "10.20.1.2", "10.20.1.3")
+CLOUD, ELSEWHERE = "203.0.113.80", "198.51.100.9"
+
+
+def learned(*more, **columns):
+    """Three pumps that have not been watched for long enough to be missed."""
+    baseline = Baseline()
+    baseline.assess(merged(calls(12, START - 3 * DAY, 2 * HOUR, src_ip=PUMPS, **columns), *more))
+    baseline.end_learning()
+    return baseline
+
+
+def standing(baseline, peer):
+    pump = baseline.catalogue.devices.by_address[PUMPS[0]]
+    return next(b.standing for b in baseline.behaviours_of(pump) if b.peer.startswith(peer[:7]))
+
+
+@pytest.mark.parametrize("size", [1, 4096])
+def test_a_change_is_said_once_and_its_later_flows_are_counted(size):
+    triage = Triage(SitePolicy())
+    batch = calls(30, START, 3 * HOUR, dst_ip=CLOUD, dst_port=443)
+    (change,) = closed(batch, triage, baseline=learned(), size=size)
+    assert (change.kind, change.action, change.severity) == ("change", "refer", "low")
+    assert (change.flows, triage.counts.suppressed) == (9, {REPEATS: 21})
+    assert change.reason.startswith(
+        f"10.20.1.1 began to call {CLOUD} (no name) on tcp/443, as a first contact with the"
+        " Internet, every 3 hours. In "
+    )
+    assert change.reason.endswith("it had used only 10.20.0.12.")
+
+
+@pytest.mark.parametrize("size", [1, 4096])
+def test_a_devices_changes_within_a_day_are_one_incident(size):
+    batch = calls(
+        4,
+        START,
+        10 * HOUR,
+        dst_ip=texts(*(f"{n}.1.1.1" for n in range(1, 5))),
+        dst_port=[1, 2, 3, 4],
+    )
+    assert [len(each.changes) for each in closed(batch, baseline=learned(), size=size)] == [3, 1]
+
+
+@pytest.mark.parametrize("p", [0, 0.99])
+def test_the_same_change_at_several_devices_is_one_incident(p):
+    batch = calls(3, START, 10 * HOUR, src_ip=PUMPS, dst_ip=CLOUD, p=p)
+    (incident,) = closed(batch, baseline=learned())
+    assert (incident.devices, len(incident.changes)) == (list(PUMPS), 1)
+
+
+def test_a_server_that_moves_to_several_addresses_is_one_incident():
+    batch = calls(3, START, HOUR, src_ip=PUMPS, dst_ip=texts("8.1.1.1", "9.1.1.1", "11.1.1.1"))
+    (incident,) = closed(batch, baseline=learned(dst_ip=CLOUD))
+    assert len(incident.changes) == 3
+
+
+@pytest.mark.parametrize("size", [1, 4096])
+def test_a_six_hourly_beacon_is_one_incident_that_is_raised(size):
+    baseline, p = learned(), np.array([0, 0.3, 0.99, 0, *[0.99] * 16])
+    told = reports(calls(20, START, 6 * HOUR, dst_ip=CLOUD, p=p), baseline=baseline, size=size)
+    assert len({each.id for each in told}) == 1
+    assert [(each.state, each.severity) for each in told[:3]] == [
+        ("opened", "low"),
+        ("updated", "medium"),
+        ("updated", "high"),
+    ]
+    assert (told[-1].flows, told[-1].kind) == (20, "attack")
+    assert baseline.catalogue.table.rows["convicted"].sum() == 1
+
+
+def test_an_attack_never_hides_in_an_incident_about_another_peer():
+    change = calls(1, START, dst_ip=CLOUD, dst_port=443)
+    beacon = calls(3, START + 600, dst_ip=ELSEWHERE, dst_port=443, p=0.99)
+    found = {each.kind: each.peers for each in closed(merged(change, beacon), baseline=learned())}
+    assert found == {"change": [CLOUD], "attack": [ELSEWHERE]}
+
+
+@pytest.mark.parametrize("size", [1, 4096])
+def test_a_scan_whose_first_flows_are_only_changes_is_one_incident(size):
+    sweep = texts(*(f"10.20.5.{n}" for n in range(200)))
+    p = np.where(np.arange(200) < 3, 0, 0.99)
+    batch = probes(200, START, gap=0.5, src_ip=PUMPS[0], dst_ip=sweep, p=p)
+    (scan,) = closed(batch, baseline=learned(), size=size)
+    assert (scan.class_, scan.flows, scan.scope.networks) == ("scan", 200, ("10.20.5.0/24",))
+
+
+def test_a_standing_finding_is_one_incident_however_long_it_goes_on():
+    infected = calls(5, START - 2 * DAY, dst_ip=CLOUD)
+    baseline = learned(infected)
+    examples = [parse_flow(json_lines(infected).splitlines()[0])]
+    baseline.add_finding(Suspect(PUMPS[0], "a beacon", 5, 0, 0, CLOUD, 1, "tcp/8883", 1, examples))
+    (finding,) = closed(calls(40, START, 3 * HOUR, dst_ip=CLOUD), baseline=baseline)
+    assert (finding.title, finding.peers) == ("standing finding on 10.20.1.1", [CLOUD])
+
+
+def with_events(baseline, triage, *events):
+    baseline.catalogue.devices.events += events
+    return closed(calls(1, START), triage, baseline=baseline)
+
+
+def test_a_takeover_is_medium_and_an_added_home_network_is_a_notice():
+    baseline, triage = learned(), Triage(SitePolicy())
+    pump, mac = baseline.catalogue.devices.by_address[PUMPS[1]], "02:00:00:00:06:66"
+    takeover = DeviceEvent("takeover", START, pump, mac, address=pump.address)
+    network = DeviceEvent("network", START, None, "198.18.0.0/24")
+    (incident,) = with_events(baseline, triage, takeover, takeover, network)
+    assert incident.severity == "medium"
+    assert incident.reason == f"10.20.1.2 had its address taken over by another MAC address, {mac}."
+    assert [each.kind for each in triage.notices] == ["home network"]
+
+    ruling = Ruling(incident.id, Answer("benign"), incident.scope)
+    triage.use(TriageContext(SitePolicy(), rulings=[ruling]))
+    assert not with_events(baseline, triage, takeover)
+    assert with_events(baseline, triage, takeover._replace(detail="02:00:00:00:07:77"))
+
+
+def test_internet_outages_at_one_time_are_one_incident():
+    servers = texts(CLOUD, ELSEWHERE)
+    baseline = learned(calls(120, START - 2 * DAY, 1200, src_ip=PUMPS, dst_ip=servers))
+    unanswered = {"dst_packets": 0, "dst_bytes": 0, "src_ip": PUMPS, "dst_ip": servers}
+    (outage,) = closed(calls(90, START, 20, **unanswered), baseline=baseline)
+    assert outage.title == "outage of 203.0.113.0/24 and 198.51.100.0/24"
+
+
+def test_a_device_keeps_its_name_when_its_address_changes():
+    macs = texts(*(f"02:00:00:00:00:0{n}" for n in range(3)))
+    moved = calls(1, START, src_ip="10.20.1.200", src_mac=macs[0], dst_ip=CLOUD)
+    visit = calls(1, START + 2 * DAY, src_ip=ELSEWHERE, dst_ip="10.20.1.200")
+    named = (Device("pump 1", address=PUMPS[0]),)
+    found = closed(merged(moved, visit), baseline=learned(src_mac=macs), device=named)
+    assert [(each.devices, each.addresses) for each in found] == [(["pump 1"], ["10.20.1.200"])] * 2
+
+
+def test_spoofed_sources_are_no_changes_of_their_targets():
+    noise = spoofed_flood(600, START, dst_ip=PUMPS, p=0.0)
+    noise["src_ip"] = texts(*(f"100.{n % 250}.{n // 250}.1" for n in range(600)))
+    found = closed(noise, baseline=learned())
+    assert [(each.host, each.flows) for each in found] == [("", 200)] * 3
+
+
+def answered(verdict, batch, baseline, widening=None):
+    """A triage in which the one incident of `batch` has been answered."""
+    (incident,) = closed(batch, baseline=baseline)
+    scope = incident.scope.widened(widening) if widening else incident.scope
+    triage, answer = Triage(SitePolicy()), Answer(verdict, until=date.today())
+    triage.use(TriageContext(SitePolicy(), rulings=[Ruling(incident.id, answer, scope)]))
+    return triage
+
+
+def test_a_benign_answer_makes_a_change_known_until_it_is_undone():
+    baseline = learned()
+    triage = answered("benign", calls(1, START, dst_ip=CLOUD), baseline)
+    assert not closed(calls(1, START + 300, dst_ip=CLOUD), triage, baseline=baseline)
+    assert standing(baseline, CLOUD) is Standing.KNOWN
+    triage.use(TriageContext(SitePolicy()))
+    assert closed(calls(1, START + 600, dst_ip=CLOUD), triage, baseline=baseline)
+    assert standing(baseline, CLOUD) is Standing.NEW
+
+
+def test_an_attack_answer_makes_a_changes_later_flows_intrusions():
+    baseline = learned()
+    triage = answered("attack", calls(1, START, dst_ip=CLOUD), baseline)
+    (incident,) = closed(calls(1, START + 300, dst_ip=CLOUD), triage, baseline=baseline)
+    assert incident.action == "intrusion"
+
+
+@pytest.mark.parametrize(
+    ("later", "widening", "is_covered"),
+    [
+        ({}, None, True),
+        ({"dst_ip": "11.1.1.1"}, None, False),
+        ({"dst_port": 443}, None, False),
+        ({"dst_port": 443}, "ports", True),
+        ({"src_bytes": 10**6}, None, False),
+        ({"src_ip": PUMPS[1]}, None, False),
+        ({"src_ip": PUMPS[1]}, "type", True),
+        ({"src_ip": PUMPS[2]}, "type", False),
+        ({"src_ip": PUMPS[2]}, "site", True),
+        ({"src_ip": PUMPS[2], "dst_ip": "11.1.1.1"}, "site", False),
+    ],
+)
+def test_an_answer_covers_what_the_analyst_saw(later, widening, is_covered):
+    baseline, seen = learned(), {"p": 0.5, "label": "brute force"}
+    for address, type_ in zip(PUMPS, "aab", strict=True):
+        baseline.catalogue.devices.by_address[address].type = type_
+    batch = calls(2, START, dst_ip=texts(CLOUD, ELSEWHERE), **seen)
+    triage = answered("allow", batch, baseline, widening)
+    repeat = calls(1, START + DAY, **({"dst_ip": CLOUD} | seen | later))
+    assert bool(closed(repeat, triage, baseline=baseline)) != is_covered
+
+
+@pytest.mark.parametrize("size", [1, 4096])
+def test_an_answered_pattern_that_grows_tenfold_is_reported_again(size):
+    baseline, lookup = learned(), {"src_ip": PUMPS[0], "dst_port": 53, "label": "flood"}
+    triage = answered("allow", probes(1, START, **lookup), baseline)
+    assert not closed(probes(20, START + 9, gap=HOUR / 2, **lookup), triage, baseline=baseline)
+    (flood,) = closed(probes(500, START + DAY, **lookup), triage, baseline=baseline, size=size)
+    assert flood.flows == 491
+    assert "It has grown tenfold since " in flood.reason
+
+
+def test_what_an_answer_does_not_cover_opens_another_incident():
+    baseline, triage = learned(), Triage(SitePolicy())
+    first = calls(1, START, dst_ip=CLOUD)
+    ((incident, _),) = triage.take(first, Scripted(first, baseline))
+    ruling = Ruling(incident.id, Answer("benign"), incident.scope)
+    triage.use(TriageContext(SitePolicy(), rulings=[ruling]))
+    found = closed(calls(1, START + 9, dst_ip=ELSEWHERE), triage, baseline=baseline)
+    assert [each.peers for each in found] == [[CLOUD], [ELSEWHERE]]
