@@ -1,16 +1,21 @@
 """Measure the throughput, latency and memory of detection from end to end.
 
 It times files and captures to incidents, and one flow to its callback, and watches the daemon's
-memory. The traffic is synthetic. The daemon reads ten times --flows.
+memory. The traffic is synthetic, except for --captures. The daemon reads ten times --flows.
+As root, it also captures from a veth pair between two network namespaces that it makes.
 """
 
+import gzip
 import os
 import queue
+import resource
+import shutil
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -23,6 +28,7 @@ from bench.benchmarks._command import Results, benchmark
 from bench.data import sensors
 from bench.harness.memory_limit import megabytes
 from bench.harness.stopwatch import has_peer
+from bench.harness.veth import CABLE, Veth
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk.detect.detector import Detector
 from edge_sdk.errors import FedwardError, InputError
@@ -37,8 +43,9 @@ from edge_sdk.sinks.formats import Event, eve
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 
-_PARTS = ("files", "capture", "latency", "memory")
+_PARTS = ("files", "capture", "live", "latency", "memory")
 
+_PCAP_HEADER_BYTES = 24
 _READ_TIMEOUT_S = 120
 _ATTACKER = "10.20.9.9"
 
@@ -47,7 +54,15 @@ _ATTACKER = "10.20.9.9"
 @click.option("--flows", default=1_000_000, type=click.IntRange(2000), help="Flows per file.")
 @click.option("--model", type=Path, metavar="BUNDLE", help="By default, one is learned first.")
 @click.option("--only", multiple=True, type=click.Choice(_PARTS), help="Run only these parts.")
-def command(flows: int, model: Path | None, only: tuple[str, ...]) -> Results:
+@click.option(
+    "--captures",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="A pcap file, or a folder of them, to time in place of a synthetic one.",
+)
+def command(
+    flows: int, model: Path | None, only: tuple[str, ...], captures: tuple[Path, ...]
+) -> Results:
     parts = only or _PARTS
     results: Results = {}
     with TemporaryDirectory() as name:
@@ -60,8 +75,16 @@ def command(flows: int, model: Path | None, only: tuple[str, ...]) -> Results:
                 write(batch, folder / "flows")
                 timed[form] = file_to_incidents(folder / "flows", model)
         if "capture" in parts:
-            peer = has_peer("nfstream")
-            results["capture"] = capture_to_incidents(folder, model, flows, peer=peer)
+            path = folder / "capture.pcap"
+            if captures:
+                join_captures(captures, path)
+            else:
+                sensors.write_capture(path, flows, 1.77e9)
+            results["capture"] = capture_to_incidents(path, model, nfstream=has_peer("nfstream"))
+        if "live" in parts and os.geteuid() == 0:
+            results["live"] = live_capture(folder, model, min(flows / 10_000, 20))
+        elif "live" in parts:
+            click.echo("live capture is not measured: network namespaces need root", err=True)
         if "latency" in parts:
             trials = min(flows // 100, 1000)
             results["submit_to_callback"] = submit_to_callback(folder, model, trials)
@@ -106,24 +129,97 @@ def file_to_incidents(path: Path, model: Path) -> dict[str, float]:
     }
 
 
-def capture_to_incidents(
-    folder: Path, model: Path, packets: int, *, peer: bool
-) -> dict[str, float]:
-    """Packets per second. NFStream only builds flows, with one meter and no dissection."""
-    path = folder / "capture.pcap"
-    sensors.write_capture(path, packets, 1.77e9)
+def capture_to_incidents(path: Path, model: Path, *, nfstream: bool) -> dict[str, float]:
+    """The median CPU time of five runs each, in turn, with child processes and without imports.
+
+    fedward reads names and announcements, and goes on to incidents. The others only build flows,
+    and NFStream has one meter and no dissection.
+    """
     calls: dict[str, Callable[[], object]] = {"fedward": lambda: file_to_incidents(path, model)}
-    if peer:
+    if softflowd := shutil.which("softflowd", path=f"{os.environ.get('PATH', '')}:/usr/sbin"):
+        calls["softflowd"] = lambda: _softflowd(softflowd, path)
+    else:
+        click.echo("softflowd is not timed: it is not installed", err=True)
+    if nfstream:
         from nfstream import NFStreamer
 
-        calls["nfstream"] = lambda: list(NFStreamer(str(path), n_dissections=0, n_meters=1))
-    speeds: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(3):
+        calls["nfstream"] = lambda: sum(
+            1 for _ in NFStreamer(str(path), n_dissections=0, n_meters=1)
+        )
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(5):
         for name, run in calls.items():
-            start = time.perf_counter()
+            start = _cpu_seconds_with_children()
             run()
-            speeds[name].append(packets / (time.perf_counter() - start))
-    return {f"{name}_packets_a_second": median(each) for name, each in speeds.items()}
+            seconds[name].append(_cpu_seconds_with_children() - start)
+    results = {f"{name}_cpu_seconds": median(each) for name, each in seconds.items()}
+    for peer in list(calls)[1:]:
+        results[f"fedward_over_{peer}"] = median(seconds["fedward"]) / median(seconds[peer])
+    return results
+
+
+def _softflowd(program: str, path: Path) -> None:
+    with socket.socket(type=socket.SOCK_DGRAM) as collector:
+        collector.bind(("127.0.0.1", 0))
+        options = "-d", "-c", "none", "-n", f"127.0.0.1:{collector.getsockname()[1]}"
+        subprocess.run([program, "-r", path, *options], check=True, capture_output=True)
+
+
+def _cpu_seconds_with_children() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def join_captures(captures: Sequence[Path], joined: Path) -> None:
+    """Unzip pcap files into one, so that no program pays for gzip or for starting again."""
+    paths = [
+        path for each in captures for path in (sorted(each.iterdir()) if each.is_dir() else [each])
+    ]
+    formats = set()
+    with joined.open("wb") as output:
+        for path in paths:
+            with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+                header = file.read(_PCAP_HEADER_BYTES)
+                formats.add(header[:4] + header[20:])
+                if len(formats) > 1:
+                    raise InputError(f"{path}: only pcap files of one link type can be joined")
+                if not output.tell():
+                    output.write(header)
+                shutil.copyfileobj(file, output)
+
+
+def live_capture(folder: Path, model: Path, seconds: float) -> Results:
+    """A real daemon on a veth pair: idle, with a bulk transfer, and with small packets."""
+    settings = _settings(folder / "live", model, f'[[input]]\ninterface = "{CABLE}"')
+    with ExitStack() as stack:
+        veth = Veth(stack)
+        pid, status = stack.enter_context(daemon(settings, ["ip", "netns", "exec", veth.gateway]))
+
+        def measure(send: Callable[[], object]) -> dict[str, float]:
+            before = status()
+            (packets, size), cpu, start = veth.carried(), _cpu_seconds(pid), time.monotonic()
+            send()
+            elapsed, cpu = time.monotonic() - start, _cpu_seconds(pid) - cpu
+            packets, size = np.subtract(veth.carried(), (packets, size)).tolist()
+            time.sleep(2)  # for the ring's last block
+            after = status()
+            return {
+                "packets_a_second": packets / elapsed,
+                "megabits_a_second": 8e-6 * size / elapsed,
+                "packets_sent": packets,
+                "packets_read": after["feeds"][CABLE]["packets"]
+                - before["feeds"][CABLE]["packets"],
+                "packets_lost": after["lost"].get("input", 0) - before["lost"].get("input", 0),
+                "percent_of_a_core": 100 * cpu / elapsed,
+                "peak_mb": megabytes(pid, "VmHWM"),
+            }
+
+        time.sleep(min(seconds, 3))
+        return {
+            "idle": measure(lambda: time.sleep(seconds)),
+            "bulk_tcp": measure(lambda: veth.send_tcp(1e9, seconds)),
+            "small_packets": measure(lambda: veth.send_small(200_000, seconds)),
+        }
 
 
 def flood(trial: int) -> dict[str, Any]:

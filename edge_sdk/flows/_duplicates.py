@@ -11,7 +11,7 @@ from edge_sdk.flows.limits import REMEMBERED_FLOWS
 from edge_sdk.flows.summary import FeedSummary
 
 _NUMBERS = "src_port", "dst_port", "src_packets", "dst_packets", "src_bytes", "dst_bytes"
-_TEXTS = "proto", "src_ip", "dst_ip", "device"
+_TEXTS = "proto", "src_ip", "dst_ip", "device", "query"
 _MULTIPLIER = np.int64(0x2545F4914F6CDD1D)
 
 

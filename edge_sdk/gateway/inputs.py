@@ -14,11 +14,12 @@ from edge_sdk.flows.problems import Tally
 from edge_sdk.flows.submitted import Record
 from edge_sdk.flows.summary import FeedSummary
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.gateway.settings import Input
+from edge_sdk.gateway.settings import Input, Limits
 from edge_sdk.service.health import Health
 from edge_sdk.text import listed
 
 _BACKLOG_BYTES = 64 << 20
+_LOSS_STANDS_S = 300
 _MAX_UNKNOWN_KEYS = 32
 
 
@@ -215,9 +216,34 @@ class LogSource(FlowSource):
 
 
 class InterfaceSource(FlowSource):
-    def __init__(self, settings: Input, health: Health, naming: NameOptions) -> None:
+    def __init__(
+        self, settings: Input, limits: Limits, health: Health, naming: NameOptions
+    ) -> None:
         super().__init__(settings.interface, health)
-        self._capture = LiveCapture(self.name, on_problem=self._report, **naming)
+        self._capture = LiveCapture(
+            self.name,
+            on_problem=self._report,
+            buffer_bytes=limits.capture_mb << 20,
+            summary=self.summary,
+            **naming,
+        )
+        self._noted.clear()  # Any packet that cannot be read may be part of a flow.
+        self._dropped, self._dropped_at = 0, 0.0
+
+    def fileno(self) -> int:
+        return self._capture.fileno()
+
+    def check(self, silence_s: float) -> None:
+        super().check(silence_s)
+        if (dropped := self._capture.dropped) > self._dropped:
+            self._dropped, self._dropped_at = dropped, time.monotonic()
+            message = (
+                f"packets come to {self.name} faster than they are read, and {dropped:,} have "
+                "been lost: mirror less traffic, or raise limits.capture_mb if it comes in bursts"
+            )
+            self._health.raise_alarm("packet loss", message, of=self.name)
+        elif time.monotonic() - self._dropped_at > _LOSS_STANDS_S:
+            self._health.clear_alarm("packet loss", of=self.name)
 
     def close(self) -> None:
         self._capture.close()
@@ -230,8 +256,8 @@ class InterfaceSource(FlowSource):
 
 
 def open_source(
-    settings: Input, database: GatewayDatabase, health: Health, naming: NameOptions
+    settings: Input, limits: Limits, database: GatewayDatabase, health: Health, naming: NameOptions
 ) -> FlowSource:
     if settings.log:
         return LogSource(settings, database, health, naming)
-    return InterfaceSource(settings, health, naming)
+    return InterfaceSource(settings, limits, health, naming)

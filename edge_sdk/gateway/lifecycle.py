@@ -19,7 +19,7 @@ from edge_sdk.gateway.control_socket import ControlSocket, GatewayStatus
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.event_delivery import EventFanOut
-from edge_sdk.gateway.inputs import UnknownKeys, open_source
+from edge_sdk.gateway.inputs import InterfaceSource, UnknownKeys, open_source
 from edge_sdk.gateway.local_network import LocalNetwork
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.name_store import NameStore
@@ -31,7 +31,7 @@ from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.triage import IncidentWithRows, TriageContext
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_identity
-from edge_sdk.service.workers import Worker
+from edge_sdk.service.workers import SocketWorker, Worker
 from edge_sdk.storage import lock_folder
 
 if TYPE_CHECKING:
@@ -156,7 +156,9 @@ class Gateway:
         self._review_queue = ReviewQueue(database, self._events.publish)
         name_store = NameStore(settings, database, health, self._observe)
         sensors = [
-            stack.enter_context(closing(open_source(each, database, health, name_store.options)))
+            stack.enter_context(
+                closing(open_source(each, settings.limits, database, health, name_store.options))
+            )
             for each in settings.input
         ]
         # Before the fleet is joined, so that these are shared at the last run's sharing level.
@@ -180,7 +182,8 @@ class Gateway:
             observe=unobserved.add if unobserved else None,
         )
         stack.callback(self._detection.submitted.close)
-        self._detection_thread = Worker("detect", self._detection.step, health)
+        rings = [sensor.fileno() for sensor in sensors if isinstance(sensor, InterfaceSource)]
+        self._detection_thread = SocketWorker("detect", self._detection.step, health, rings)
         self._trainer = Trainer(
             settings,
             lambda: self._effective_settings,

@@ -31,6 +31,7 @@ class Limits(Struct, frozen=True, forbid_unknown_fields=True):
 
     batch_flows: _Count = 1024
     queue_flows: _Count = 16_384
+    capture_mb: Annotated[int, Meta(ge=1, le=1024)] = 32  # per interface
     open_incidents: Annotated[int, Meta(ge=8, le=100_000)] = 512
     explanations: Annotated[int, Meta(ge=1, le=8)] = 3  # per incident
     sample_flows: Annotated[int, Meta(ge=0, le=10_000_000)] = 48_000

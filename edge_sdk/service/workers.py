@@ -1,8 +1,11 @@
 """Background threads, one per task, so that a slow task delays only itself."""
 
 import logging
+import selectors
+import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from edge_sdk.service.health import Health
@@ -45,16 +48,57 @@ class Worker:
     def _run(self) -> None:
         while True:
             self._woken.clear()
-            last = self.stopping
+            last, failed = self.stopping, False
             try:
                 pause = self._step()
             except Exception as error:
                 log.debug("%s failed", self._thread.name, exc_info=True)
                 self._health.count_loss("fault", f"{self._thread.name} failed: {error!r}")
-                pause = 1
+                failed = True
             if last:
                 return
-            self._woken.wait(pause)
+            if failed:
+                self._woken.wait(1)
+            else:
+                self._wait(pause)
+
+    def _wait(self, pause: float | None) -> None:
+        self._woken.wait(pause)
+
+
+class SocketWorker(Worker):
+    """Also calls `step` while one of `sockets` is readable."""
+
+    def __init__(
+        self, name: str, step: Callable[[], float | None], health: Health, sockets: Iterable[int]
+    ) -> None:
+        super().__init__(name, step, health)
+        self._sockets = list(sockets)
+
+    def __enter__(self) -> "SocketWorker":
+        self._selector = selectors.DefaultSelector()
+        self._wakes, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        for readable in self._wakes.fileno(), *self._sockets:
+            self._selector.register(readable, selectors.EVENT_READ)
+        return super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        for resource in self._selector, self._wakes, self._waker:
+            resource.close()
+
+    def wake(self) -> None:
+        if not self._woken.is_set():
+            self._woken.set()
+            if self._thread.is_alive():
+                with suppress(OSError):  # It is full of wakes, or has just been closed.
+                    self._waker.send(b"\0")
+
+    def _wait(self, pause: float | None) -> None:
+        for key, _ in self._selector.select(0 if self._woken.is_set() else pause):
+            if key.fd == self._wakes.fileno():
+                self._wakes.recv(4096)
 
 
 class Forwarder(Worker, Generic[T]):

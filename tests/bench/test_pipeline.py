@@ -20,5 +20,5 @@ def test_a_capture_is_timed_against_nfstream(fedward, tmp_path, require_peers):
     require_peers("nfstream")
     options = "--flows=2000", "--model", write_model(tmp_path / "model.fwb"), "--only=capture"
     speeds = json.loads(fedward("bench", "pipeline", *options, "--json").stdout)["capture"]
-    assert set(speeds) == {"fedward_packets_a_second", "nfstream_packets_a_second"}
+    assert speeds.keys() >= {"fedward_cpu_seconds", "fedward_over_nfstream"}
     assert min(speeds.values()) > 0

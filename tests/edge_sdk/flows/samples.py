@@ -4,6 +4,9 @@ import socket
 import struct
 
 from edge_sdk.flows import FLOWS, read_flows
+from edge_sdk.flows._capture_files import flows_of, read_frames
+from edge_sdk.flows.payloads import PayloadReader
+from edge_sdk.flows.problems import Tally
 
 ZEEK_FIELDS = (
     "ts uid id.orig_h id.orig_p id.resp_h id.resp_p proto duration "
@@ -33,6 +36,14 @@ def read(path, layout=FLOWS, **options):
     """A file's rows as dicts, and the problems reported."""
     problems = []
     return rows_of(read_flows(path, layout, on_problem=problems.append, **options)), problems
+
+
+def read_in_blocks(capture, size):
+    """As `read`, for a capture that arrives through a pipe, `size` bytes at a time."""
+    problems = []
+    tally = Tally("pipe", problems.append, record="packet", place="packet")
+    blocks = (capture[at : at + size] for at in range(0, len(capture), size))
+    return rows_of(flows_of(read_frames(blocks, tally), tally, PayloadReader())), problems
 
 
 def pick(rows, names):

@@ -16,6 +16,7 @@ from tests.edge_sdk.flows.samples import (
     pcapng,
     pick,
     read,
+    read_in_blocks,
     tcp,
     udp,
 )
@@ -93,6 +94,89 @@ def test_a_ping_and_its_reply_are_one_flow(saved):
     packets = [ip(A, B, 1, b"\x08\0"), ip(B, A, 1, b"\0\0"), ip(A, B, 1, b"\x03\x04")]
     rows, _ = read(saved(pcap(enumerate(packets))))
     assert pick(rows, "src_port dst_port dst_packets") == [(8, 0, 1), (3, 4, 0)]
+
+
+@pytest.mark.parametrize(
+    ("packets", "ended"),
+    [
+        ([out(SYN), out(SYN)], "unanswered"),
+        ([out(SYN), back(RST | ACK)], "refused"),
+        ([out(SYN), back(SYN | ACK), out(ACK)], "open"),
+        ([out(SYN), back(SYN | ACK), out(FIN | ACK)], "open"),
+        ([out(SYN), back(SYN | ACK), back(RST)], "reset"),
+        ([out(SYN), back(SYN | ACK), out(FIN | ACK), back(FIN | ACK), out(RST)], "closed"),
+    ],
+)
+def test_a_connection_says_how_it_ended(saved, packets, ended):
+    rows, _ = read(saved(pcap(enumerate(packets))))
+    assert pick(rows, "ended") == [(ended,)]
+
+
+def test_a_reversed_flow_has_its_macs_reversed(saved):
+    rows, _ = read(saved(pcap([(0, ethernet(udp(B, 53, A, 40000)))], 1)))
+    assert pick(rows, "src_ip src_mac dst_mac") == [(A, "02:00:00:00:00:02", "02:00:00:00:00:01")]
+
+
+def test_a_request_at_the_end_of_a_minute_stays_with_its_reply(saved):
+    packets = [(0, out(ACK)), (0.1, back(ACK)), (59.95, out(ACK)), (60.05, back(ACK))]
+    rows, _ = read(saved(pcap(packets)))
+    assert pick(rows, "ts src_packets dst_packets") == [(0, 1, 1), (59.95, 1, 1)]
+
+
+@pytest.mark.parametrize("wrong", [0, 4_102_444_800, 1_700_000_500])
+@pytest.mark.parametrize("run", [1, 3])
+@pytest.mark.parametrize("block_bytes", [100, 1 << 19])
+def test_a_wrong_time_affects_no_other_packet(saved, wrong, run, block_bytes):
+    packets = [(1_700_000_000 + n, (out, back)[n % 2](ACK)) for n in range(30)]
+    packets[15:15] = [(wrong, udp(A, port, B, 6000)) for port in range(run)]
+    rows, problems = read_in_blocks(pcap(packets), block_bytes)
+    assert pick(rows, "proto ts duration") == [
+        ("tcp", 1_700_000_000, 29),
+        *[("udp", 1_700_000_014, 0)] * run,
+    ]
+    assert [f"gave {run} packet" in str(problem) for problem in problems] == [True]
+
+
+def test_flows_do_not_depend_on_where_blocks_end(shared):
+    data = gzip.decompress((shared / "field/lsif/learn/2019-07-02.pcap.gz").read_bytes())[:600_000]
+    whole, _ = read_in_blocks(data, len(data))
+    fields = f"ts duration {FLOW} src_mac"
+    assert len(whole) > 1000
+    assert pick(read_in_blocks(data, 4001)[0], fields) == pick(whole, fields)
+
+
+def test_a_capture_of_a_capture_is_not_mistaken_for_its_records(saved):
+    inner = pcap([(1_700_000_000, out(ACK))] * 5)[24:]
+    carrier = ip(A, B, 17, struct.pack("!HH4x", 5000, 6000) + inner)
+    packets = [(1_700_000_000 + n, carrier) for n in range(4)]
+    rows, problems = read(saved(pcap(packets)))
+    assert (pick(rows, "proto src_packets"), problems) == ([("udp", 4)], [])
+
+
+def test_pcapng_sections_may_differ_in_byte_order_and_interfaces(saved):
+    first = pcapng([(0, 10**9, out(SYN))], (101,), "<")
+    second = pcapng([(1, 2 * 10**9, ethernet(back(SYN | ACK)))], (101, 1), ">")
+    rows, problems = read(saved(first + second))
+    assert (pick(rows, "duration src_packets dst_packets"), problems) == ([(1, 1, 1)], [])
+
+
+def test_slices_are_one_stream_whatever_their_names(tmp_path, saved):
+    packets = [(1_700_000_000 + 7 * n, (out, back)[n % 2](ACK)) for n in range(36)]
+    (folder := tmp_path / "slices").mkdir()
+    # tcpdump -C numbers all but the first, and with -W it starts again.
+    for at, name in enumerate(
+        ["cap.pcap10", "cap.pcap", *(f"cap.pcap{n}" for n in range(1, 10)), "a"]
+    ):
+        (folder / name).write_bytes(pcap(packets[3 * at : 3 * at + 3]))
+    assert read(folder) == read(saved(pcap(packets)))
+
+
+def test_a_taps_two_directions_are_one_stream(tmp_path, saved):
+    packets = [(1_700_000_000 + 7 * n, (out, back)[n % 2](ACK)) for n in range(36)]
+    (folder := tmp_path / "tap").mkdir()
+    (folder / "tx.pcap").write_bytes(pcap(packets[::2]))
+    (folder / "rx.pcap.gz").write_bytes(gzip.compress(pcap(packets[1::2])))
+    assert read(folder) == read(saved(pcap(packets)))
 
 
 def test_later_fragments_join_their_flow(saved):

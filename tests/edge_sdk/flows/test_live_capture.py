@@ -1,55 +1,28 @@
 """Real captures, across a veth pair between two network namespaces that each test makes."""
 
-import ctypes
 import os
 import select
 import shutil
 import socket
-import subprocess
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
+from bench.harness.veth import DEVICE, GATEWAY, Veth, ip
 from edge_sdk.errors import InputError
 from edge_sdk.flows import LiveCapture
+from edge_sdk.gateway.detection_loop import DetectionLoop
+from edge_sdk.gateway.lifecycle import Gateway
 from tests.edge_sdk.flows.samples import pick, rows_of
-
-DEVICE, GATEWAY = "192.0.2.1", "192.0.2.2"
-
-
-def ip(arguments):
-    subprocess.run(["ip", *arguments.split()], check=True)
+from tests.gateways import configure, until
 
 
-class Ward:
+class Ward(Veth):
     def __init__(self, stack):
-        self.stack = stack
-        self.device, self.gateway = (f"fedward-{role}-{os.getpid()}" for role in ("dev", "gw"))
-        for name in self.device, self.gateway:
-            ip(f"netns add {name}")
-            stack.callback(ip, f"netns delete {name}")
-        self.problems = []
-        self.plug_in()
-
-    def plug_in(self):
-        ip(f"-n {self.device} link add cable type veth peer name cable netns {self.gateway}")
-        for name, address in (self.device, DEVICE), (self.gateway, GATEWAY):
-            ip(f"-n {name} address add {address}/24 dev cable")
-            ip(f"-n {name} link set cable up")
-
-    def inside(self, name, work):
-        """Only a thread enters the namespace; the sockets that it makes stay there."""
-
-        def enter():
-            with Path("/run/netns", name).open() as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-            return work()
-
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(enter).result()
+        super().__init__(stack)
+        self.stack, self.problems = stack, []
 
     def capture(self, interface="cable", **options):
         def start():
@@ -119,6 +92,46 @@ def test_what_the_kernel_drops_is_counted(ward):
     # The interfaces' own IPv6 chatter may be among the dropped.
     assert 0 < 500 - flow["src_packets"] <= capture.dropped < 520
     assert [problem.lost for problem in ward.problems] == [capture.dropped]
+
+
+def test_names_and_announcements_are_read_unless_payloads_are_off(ward):
+    said = []
+    captures = ward.capture(on_announcement=said.append), ward.capture(payloads=False)
+    with ward.inside(ward.gateway, lambda: socket.create_server((GATEWAY, 9000))) as server:
+        with ward.inside(ward.device, lambda: socket.create_connection((GATEWAY, 9000))) as client:
+            client.sendall(b"GET /" + b"x" * 600 + b" HTTP/1.1\r\nHost: pumps.example\r\n\r\n")
+        server.accept()[0].close()
+    names = [
+        [row.get("dst_name") for row in rows_of([capture.flush()]) if row["proto"] == "tcp"]
+        for capture in captures
+    ]
+    assert names == [["pumps.example"], [None]]
+    assert ("arp", DEVICE) in [(each.source, each.address) for each in said]
+
+
+def test_a_gateway_wakes_for_packets_and_calls_loss_a_problem(ward, tmp_path, monkeypatch):
+    # With no timer to wake it, detection moves only when the ring's socket is readable.
+    monkeypatch.setattr("edge_sdk.gateway.detection_loop._POLL_S", 3600)
+    settings = configure(tmp_path, '[[input]]\ninterface = "cable"\n[limits]\ncapture_mb = 1')
+    held, step = threading.Lock(), DetectionLoop.step
+
+    def step_unless_held(loop):
+        with held:
+            return step(loop)
+
+    monkeypatch.setattr(DetectionLoop, "step", step_unless_held)
+    gateway = Gateway.from_config(settings)
+    ward.inside(ward.gateway, gateway.__enter__)
+    ward.stack.callback(gateway.__exit__, None, None, None)
+    ward.listen()
+    ward.send(100)
+    until(lambda: gateway.status().feeds["cable"].packets >= 100)
+    assert not gateway.status().problems
+    with held:
+        ward.send(3000)
+    until(lambda: ward.send(1) or gateway.status().problems)
+    assert "have been lost" in gateway.status().problems[0]
+    assert gateway.status().lost["input"] > 1000
 
 
 def test_loopback_packets_count_once(ward):
