@@ -222,7 +222,7 @@ def _add_transport(data: bytes, packets: Columns) -> Array:
     at, proto = packets.pop("at"), packets["proto"]
     room = packets["end"] - at
     head = gather(data, at, f"V{_HEAD_BYTES}").view(np.int64).reshape(-1, _HEAD_BYTES // 8)
-    head &= _HEAD_MASKS.take(room, axis=0, mode="clip")
+    head &= _HEAD_MASKS.take(room.astype(np.intp, copy=False), axis=0, mode="clip")
     octets, ports = head.view(np.uint8), head.view(">u2")
     needed = _NEEDED_BYTES[proto] * (packets["fragment"] <= 1)
     has_ports, is_tcp = needed >= 4, needed == _NEEDED_BYTES[TCP]

@@ -239,7 +239,7 @@ class _Pcapng:
         if not is_packet.any():
             return {}
         link, ticks_per_second, offset_s = (
-            np.array(column, dtype).take(number, mode="clip")
+            np.array(column, dtype)[number * is_packet]
             for column, dtype in zip(
                 zip(*self._interfaces, strict=True), (np.uint16, np.uint64, np.float64), strict=True
             )
