@@ -132,7 +132,7 @@ def file_to_incidents(path: Path, model: Path) -> dict[str, float]:
 def capture_to_incidents(path: Path, model: Path, *, nfstream: bool) -> dict[str, float]:
     """The median CPU time of five runs each, in turn, with child processes and without imports.
 
-    fedward reads names and announcements, and goes on to incidents. The others only build flows,
+    fedward reads names and goes on to incidents, as `detect` does. The others only build flows,
     and NFStream has one meter and no dissection.
     """
     calls: dict[str, Callable[[], object]] = {"fedward": lambda: file_to_incidents(path, model)}

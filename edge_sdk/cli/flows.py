@@ -26,9 +26,10 @@ def command(files: tuple[str, ...], link_bytes: int | None, no_payloads: bool) -
 
     from edge_sdk.flows import FLOWS, NameTable, read_flows
     from edge_sdk.flows.flow import json_lines
+    from edge_sdk.flows.reader import as_streams
 
     names, output = NameTable(), sys.stdout.buffer
-    for file in files:
+    for file in as_streams(files):
         for batch in read_flows(
             file,
             FLOWS,

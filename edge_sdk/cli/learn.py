@@ -75,15 +75,17 @@ def _address(text: str) -> str:
 def _read(files: tuple[str, ...]) -> "list[Batch]":
     from edge_sdk.flows import Feed
     from edge_sdk.flows.batches import concatenate
+    from edge_sdk.flows.reader import as_streams, source_name
 
     feed, runs, count = Feed(), [], 0
-    for file in files:
+    for file in as_streams(files):
         batches = []
         for batch in feed.read(file):
             batches.append(batch)
             count += len(batch["ts"])
             if count > MAX_FLOWS:
-                raise InputError(f"{file}: learning takes {MAX_FLOWS:,} flows at most: give fewer")
+                limit = f"learning takes {MAX_FLOWS:,} flows at most: give fewer"
+                raise InputError(f"{source_name(file)}: {limit}")
         if batches:
             runs.append(concatenate(batches, fill_missing=True))
     return runs

@@ -13,7 +13,7 @@ from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.problems import OnProblem, Problem, log_problem
-from edge_sdk.flows.reader import Source, read_flows, source_name
+from edge_sdk.flows.reader import Captures, Source, as_streams, read_flows, source_name
 from edge_sdk.flows.summary import FeedSummary, two_way
 from edge_sdk.text import counted
 
@@ -160,7 +160,7 @@ class Feed:
         self.summary = FeedSummary()
         self._on_problem = on_problem
 
-    def read(self, source: Source, *, most_flows: float = np.inf) -> Iterator[Batch]:
+    def read(self, source: Source | Captures, *, most_flows: float = np.inf) -> Iterator[Batch]:
         """As `read_flows`. Each fault is reported once, however many files have it.
 
         Args:
@@ -195,7 +195,7 @@ class Feed:
             InputError: A file cannot be read, or none holds a flow.
         """
         names = []
-        for source in sources:
+        for source in as_streams(sources):
             names.append(source_name(source))
             yield from self.read(source)
         if not self.summary.flows:

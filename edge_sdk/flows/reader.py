@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from select import select as wait_for_io
 from typing import cast
@@ -38,6 +38,8 @@ from edge_sdk.flows.summary import FeedSummary
 from edge_sdk.text import counted, listed
 
 Source = str | os.PathLike[str]
+Captures = tuple[Source, ...]
+"""Capture files that are read as one stream."""
 
 _PIPE_WAIT_S = 0.2
 _PEEK_BYTES = 1 << 15
@@ -51,7 +53,7 @@ _UNSUPPORTED = {
 
 
 def read_flows(
-    source: Source,
+    source: Source | Captures,
     layout: Layout | None = None,
     *,
     on_problem: OnProblem = log_problem,
@@ -82,12 +84,18 @@ def read_flows(
     """
     name, summary = source_name(source), FeedSummary() if summary is None else summary
     reader = PayloadReader(names, on_announcement) if payloads else None
-    beside = SideFiles(source, _texts, reader, on_problem)
+    beside = SideFiles(
+        source[0] if isinstance(source, tuple) else source, _texts, reader, on_problem
+    )
     file = partial(
         _File, on_problem=on_problem, link_bytes=link_bytes, payloads=reader, summary=summary
     )
     batches: Iterable[Batch]
-    if source != "-" and Path(source).is_dir():
+    if isinstance(source, tuple):
+        peek = partial(file, layout=layout, on_problem=lambda _: None, block_bytes=_PEEK_BYTES)
+        starts = [(first_time(peek(path).frames()), file(path, layout).frames()) for path in source]
+        batches = file(name, layout).flows_of(merge_frames(starts))
+    elif source != "-" and Path(source).is_dir():
         side_logs = {path.resolve() for path in beside.paths}
         batches = _read_folder(
             Path(source), partial(file, layout=layout or FLOWS), on_problem, side_logs
@@ -112,7 +120,21 @@ def _texts(path: Path, on_problem: OnProblem) -> Iterator[str]:
     return map(decode, _whole_lines(_File(path, None, on_problem)._blocks(), str(path)))
 
 
-def source_name(source: Source) -> str:
+def as_streams(sources: Iterable[Source]) -> Iterator[Source | Captures]:
+    """Join the capture files that follow each other, so that no connection is cut between them."""
+
+    def is_capture_file(source: Source) -> bool:
+        is_file = source != "-" and os.path.isfile(source)  # noqa: PTH113 (it never raises)
+        return is_file and _File(source, None, lambda _: None).is_capture()
+
+    for are_captures, group in groupby(sources, is_capture_file):
+        run = tuple(group)
+        yield from [run] if are_captures and len(run) > 1 else run
+
+
+def source_name(source: Source | Captures) -> str:
+    if isinstance(source, tuple):
+        return f"{source[0]} and {counted(len(source) - 1, 'more capture')}"
     return "standard input" if source == "-" else str(source)
 
 

@@ -31,7 +31,7 @@ from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.triage import IncidentWithRows, TriageContext
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_identity
-from edge_sdk.service.workers import SocketWorker, Worker
+from edge_sdk.service.workers import SocketWorker
 from edge_sdk.storage import lock_folder
 
 if TYPE_CHECKING:

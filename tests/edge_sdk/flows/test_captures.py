@@ -1,4 +1,5 @@
 import gzip
+import json
 import struct
 
 import pytest
@@ -169,6 +170,27 @@ def test_slices_are_one_stream_whatever_their_names(tmp_path, saved):
     ):
         (folder / name).write_bytes(pcap(packets[3 * at : 3 * at + 3]))
     assert read(folder) == read(saved(pcap(packets)))
+
+
+def test_slices_named_in_a_command_are_one_stream(fedward, shared):
+    folder = shared / "faults/inputs/sliced"
+    printed = fedward("flows", folder / "a2.pcap", folder / "a1.pcap").stdout
+    assert printed == fedward("flows", folder).stdout
+    assert [json.loads(line)["ended"] for line in printed.splitlines()] == ["closed"]
+
+
+def test_look_ups_from_one_port_do_not_hide_each_other(saved):
+    def message(label, flags):
+        return struct.pack("!HHH6x", 1, flags, 1) + b"\1" + label + b"\7example\0\0\1\0\1"
+
+    packets = [ip(A, B, 17, struct.pack("!HH4x", 5000, 53) + message(n, 0)) for n in (b"a", b"b")]
+    packets.append(ip(B, A, 17, struct.pack("!HH4x", 53, 5000) + message(b"B", 0x8000)))
+    packets.append(ip(A, B, 17, struct.pack("!HH4x", 5000, 53) + message(b"c", 0)))
+    path = saved(pcap([(n / 10_000, packet) for n, packet in enumerate(packets)]))
+    expected = [("a.example", 0), ("b.example", 1), ("c.example", 0)]
+    assert sorted(pick(read(path)[0], "query dst_packets")) == expected
+    (unread,) = read(path, payloads=False)[0]
+    assert "query" not in unread
 
 
 def test_a_taps_two_directions_are_one_stream(tmp_path, saved):
