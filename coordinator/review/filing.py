@@ -56,6 +56,8 @@ class SimilarityKey(NamedTuple):
 def similarity_key(incident: Incident, destination: str) -> SimilarityKey:
     """`destination` is the gateway's description of the peers: see `Pseudonyms.destination`."""
     flow = incident.examples[0].flow
+    if not incident.flows:  # one answer must not settle every device's silence or takeover
+        return SimilarityKey(incident.title, 0, 0, incident.title)
     port = f"port {incident.ports[0]}" if len(incident.ports) == 1 else "several ports"
     sources = "" if incident.host else " from many sources"
     peers = f" to {destination}" if destination else ""

@@ -32,7 +32,7 @@ class Pseudonyms:
     def pseudonymise(self, incident: Incident) -> Incident:
         """Built field by field, so that a field added later is not shared by oversight."""
         examples = list(map(self._example, incident.examples))
-        addresses = [*incident.sources, *incident.addresses]
+        addresses, top = [*incident.sources, *incident.addresses], examples[0].top
         return Incident(
             # An id is a hash of addresses and a time, which could be searched for.
             id=self._token("incident", incident.id).hex(),
@@ -51,7 +51,7 @@ class Pseudonyms:
             p=incident.p,
             cost=incident.cost,
             novel=incident.novel,
-            reason=sentence(examples[0].top, incident.novel),
+            reason=sentence(top, incident.novel) if top else "The details stay at the site.",
             examples=examples,
             kind=incident.kind,
             devices=[self._device(device, addresses) for device in incident.devices],

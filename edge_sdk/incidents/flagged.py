@@ -20,6 +20,7 @@ Rows = NDArray[np.intp]
 
 _STRAY_FLOWS = 2  # a probe, and its repeat
 _ACCESS = [SERVICE_KINDS.index("login"), SERVICE_KINDS.index("file sharing")]
+_RECURRING_CALLS = 3
 _FLOOD_FLOWS = 100  # per minute
 _REGULAR_SPREAD = 0.5  # of the logarithms of the gaps between calls
 
@@ -104,7 +105,8 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
     `stray` is a first contact that led to no exchange, as most of a scan's are. `retry` is an
     unanswered call to a learned server, at less than a flood's rate. `heavy` is part of a flood
     or a fast scan. `rhythm` is the time that its pattern leaves between calls, or 0, and `period`
-    is that time if the calls are regular. `new_access` is a session with a local host's login or
+    is that time if the calls are regular. `recurs` if it has had several.
+    `new_access` is a session with a local host's login or
     file sharing service, where the flow's device has never used or offered that service.
     """
     measured = assessment.measured
@@ -124,6 +126,7 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
         "new_access": conversed & is_access & (assessment.standing[rows] == Standing.NEW),
         "heavy": np.fmax(*rates) >= _FLOOD_FLOWS,
         "rhythm": np.fmax(period, np.where(gap < DAY, gap, 0)),
+        "recurs": calls >= _RECURRING_CALLS,
         "period": np.where(measured["irregularity"][rows] < _REGULAR_SPREAD, period, 0),
     }
 

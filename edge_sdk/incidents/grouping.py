@@ -93,6 +93,7 @@ class FlowGroup:
             rows = rows[suspected | among(flows["other"][rows], self.suspected["other"])]
             if len(rows):
                 quiet = max(_QUIET_CALLS * float(flows["rhythm"][rows].max()), QUIET_S)
+                quiet = max(quiet, DAY * flows["recurs"][rows].any())
                 self.until = max(self.until, self.clock + min(quiet, _LONGEST_QUIET_S))
 
     def attack_rows(self, flows: Batch, rows: Rows) -> Mask:

@@ -183,7 +183,9 @@ def _reason(group: FlowGroup, evidence: Evidence, sentences: list[str]) -> list[
         parts.append("It is a first session with this login or file sharing service.")
     is_detected = evidence.p >= POSSIBLE_P or not (evidence.new_access or evidence.remarks)
     if evidence.examples and (top := evidence.examples[0].top) and is_detected:
-        parts.append(sentence(top))
+        # The example's kind of service says nothing of an incident with many ports.
+        has_one_port = tally.is_mostly_one("dst_port")
+        parts.append(sentence([each for each in top if has_one_port or each.feature != "service"]))
     if group.kind == "noise":
         return [*parts, "They are reported together, since there were too many to list."]
     if group.has_many_sources:
@@ -210,12 +212,13 @@ def _traffic(group: FlowGroup, evidence: Evidence) -> str:
         source = labelled(tally.main("host"), tally.main("src_ip"))
     else:
         source = in_prose(tally.listed("host", len(tally["host"])), 3)
-    rhythm = f", every {time_in_words(tally.period)}" if tally.period else ""
     if tally.flows == 1:
         sizes = format_bytes(flow.src_bytes), format_bytes(flow.dst_bytes)
-        rhythm += ", sending {} and receiving {}".format(*sizes)
-    target = _target(tally, evidence.examples)
-    return f"{source} opened {counted(tally.flows, 'flow')} to {target}{rhythm}."
+        remark = ", sending {} and receiving {}".format(*sizes)
+    else:
+        remark = f", every {time_in_words(tally.period)}" if tally.period else ""
+    flows = counted(tally.flows, "flagged flow" if group.suspected.flows else "flow")
+    return f"{source} opened {flows} to {_target(tally, evidence.examples)}{remark}."
 
 
 def _target(tally: Tally, examples: list[Example]) -> str:

@@ -18,6 +18,7 @@ _COLUMNS = (
     *("host", "src_ip", "subject", "address", "type", "other"),
     *("party", "name", "dst_ip", "dst_port", "class"),
 )
+_NOTHING = Counter[Any]()
 
 
 class Tally:
@@ -33,12 +34,12 @@ class Tally:
     def __init__(self) -> None:
         self.flows, self.first, self.last, self.period = 0, np.inf, 0.0, 0.0
         self.is_partial: frozenset[str] = frozenset()
-        self._counts: dict[str, Counter[Any]] = {name: Counter() for name in _COLUMNS}
+        self._counts: dict[str, Counter[Any]] = {}
         self._hour = (-np.inf, 0, 0)  # when it began, flows and bytes
         self._peak = (0, 0)
 
     def __getitem__(self, column: str) -> Counter[Any]:
-        return self._counts[column]
+        return self._counts.get(column, _NOTHING)
 
     def add(self, flows: Batch, rows: Rows) -> None:
         starts = flows["ts"][rows]
@@ -46,6 +47,7 @@ class Tally:
         self.first = min(self.first, float(starts.min()))
         self.last = max(self.last, float((starts + flows["duration"][rows]).max()))
         self.period = flows["period"].item(rows[-1])
+        self._counts = self._counts or {name: Counter() for name in _COLUMNS}
         for name, counts in self._counts.items():
             counts.update(flows[name][rows].tolist())
             if len(counts) > _MAX_COUNTED:
@@ -68,7 +70,7 @@ class Tally:
 
     def listed(self, column: str, most: int = LISTED) -> list[Any]:
         """The commonest first, without the empty text."""
-        return [each for each, _ in self._counts[column].most_common(most + 1) if each != ""][:most]
+        return [each for each, _ in self[column].most_common() if each != ""][:most]
 
     def scope(self, *, with_classes: bool, with_hosts: bool) -> AnswerScope:
         hosts = self.listed("host", LISTED_DEVICES) if with_hosts else []
@@ -90,5 +92,5 @@ class Tally:
 
     def _all(self, column: str) -> tuple[Any, ...]:
         """Empty if there are too many to list."""
-        values = self._counts[column]
+        values = self[column]
         return tuple(values) if len(values) <= _MAX_SCOPE_PEERS else ()

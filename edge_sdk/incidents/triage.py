@@ -343,7 +343,7 @@ class Triage:
         if len(rows):
             self._weigh(group, evidence, flows, rows, scores)
             evidence.background = evidence.background or changes.history_at(flows["slot"][rows[0]])
-        else:
+        if group.events or not len(rows):
             devices = [each for change in group.changes.values() for each in change.devices.items()]
             evidence.factor = max(evidence.factor, self._factor_of(devices))
         self._count_referral(group, evidence)

@@ -22,7 +22,9 @@ def test_detect_prints_one_eve_line_per_incident(fedward, tmp_path):
     assert line["timestamp"].startswith("2026-05-28T20:26:40.0")
     assert (line["event_type"], line["src_ip"]) == ("alert", "10.20.9.9")
     assert line["alert"]["signature"] == "fedward intrusion: scan"
-    assert line["fedward"]["reason"].startswith("10.20.9.9 opened 300 flows to 10.20.0.13 on 300 ")
+    assert line["fedward"]["reason"].startswith(
+        "10.20.9.9 opened 300 flagged flows to 10.20.0.13 on 300 "
+    )
     assert result.stderr == "1 incident in 300 flows\n  10.20.9.9  high      scan\n"
 
     settings = configure(tmp_path, '[[allow]]\nreason = "audit"\nhost = "10.20.9.9"')

@@ -42,7 +42,7 @@ def test_it_opens_on_the_first_flow_and_is_reported_a_few_times_within_its_budge
     assert len({each.id for each in told}) == 1
     assert Scripted.explained == 3
     assert told[-1].reason == (
-        "10.20.9.9 opened 3,000 flows to 10.20.0.13 on over 1,000 ports."
+        "10.20.9.9 opened 3,000 flagged flows to 10.20.0.13 on over 1,000 ports."
         " New port on 15 of the last 16 flows."
     )
 
@@ -51,6 +51,10 @@ def test_it_opens_on_the_first_flow_and_is_reported_a_few_times_within_its_budge
 @pytest.mark.parametrize(("gap", "incidents"), [(599, 1), (601, 5)])
 def test_it_closes_after_ten_quiet_minutes(gap, incidents, size):
     assert len(closed(probes(5, START, gap=gap, dst_port=np.arange(5)), size=size)) == incidents
+
+
+def test_a_pattern_that_is_flagged_only_now_and_then_is_one_incident():
+    assert len(closed(calls(200, START, 60, p=np.where(np.arange(200) % 60 == 9, 0.99, 0)))) == 1
 
 
 def test_it_closes_when_time_passes_with_no_flow_at_all():
