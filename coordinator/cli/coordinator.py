@@ -58,15 +58,13 @@ def status(settings: Path, as_json: bool, wait: bool) -> None:
         _wait_for_release(settings)
     now = _ask(settings, "GET", "status")
     in_use = [f"{number} ({state})" for state, number in now["releases"].items() if number]
+    versions = [f"{it} on {counted(count, 'gateway')}" for it, count in now["versions"].items()]
     rows = {
         "fleet": [f"{now['fleet']}, epoch {now['epoch']}"],
         "activity": [now["activity"]],
         "releases": [", ".join(in_use) or "none"],
         "gateways": [f"{now['online']:,} of {now['enrolled']:,} online"],
-        "versions": [
-            f"{now['version']} here",
-            *(f"{it} on {counted(count, 'gateway')}" for it, count in now["versions"].items()),
-        ],
+        "versions": [", ".join([f"{now['version']} here", *versions])],
         "silent": [", ".join(now["silent"]) or "none"],
         "troubled": [", ".join(now["troubled"]) or "none"],
         "problems": list(now["problems"].values()) or ["none"],

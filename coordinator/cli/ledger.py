@@ -50,6 +50,8 @@ def verify(export: Path, authority: Path, checkpoints: tuple[Path, ...]) -> None
 
     held = {path: ledger_audit.read_checkpoints(path) for path in checkpoints}
     audit = ledger_audit.verify(export, load_authority_key(authority), held)
+    for path in checkpoints:
+        audit.check_pinned_keys(path)
     kinds = ", ".join(f"{kind} {count:,}" for kind, count in audit.entries.items())
     click.echo(
         f"The ledger of {audit.fleet} verifies: {audit.entries.total():,} entries ({kinds})."

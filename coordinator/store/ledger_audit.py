@@ -23,7 +23,7 @@ from coordinator.store.ledger import (
 )
 from coordinator.store.schema import FORMAT_VERSION
 from edge_sdk.errors import InputError, ProtocolError, check_format
-from edge_sdk.protocol.member_state import read_state
+from edge_sdk.protocol.member_state import StoredState, read_state
 from edge_sdk.protocol.messages import ReleaseEntry
 from edge_sdk.service.key_files import read_text
 from edge_sdk.storage import open_sqlite
@@ -61,15 +61,19 @@ def export(path: Path) -> Iterator[bytes]:
         raise InputError(f"{path}: cannot be read as a coordinator's database: {error}") from error
 
 
-def read_checkpoints(path: Path) -> list[str]:
-    """A gateway's checkpoints: a file with one signed note, or the gateway's stored state."""
+def _read_gateway_state(path: Path) -> StoredState | None:
+    """None for a file that holds only a signed note."""
     text = read_text(path).strip()
-    if not text.startswith("{"):
-        return [text + "\n"]
     try:
-        state = read_state(text.encode())
+        return read_state(text.encode()) if text.startswith("{") else None
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def read_checkpoints(path: Path) -> list[str]:
+    """A gateway's checkpoints: a file with one signed note, or the gateway's stored state."""
+    if not (state := _read_gateway_state(path)):
+        return [read_text(path).strip() + "\n"]
     if not state.checkpoint.note:
         raise InputError(f"{path}: this gateway has not seen a checkpoint yet")
     return [note for note in (state.checkpoint.note, state.contradiction) if note]
@@ -88,6 +92,16 @@ class LedgerAudit:
     signer: Certificate
     time: float
     gateways: list[Certificate]
+
+    def check_pinned_keys(self, path: Path) -> None:
+        """Raise `InputError` if a gateway's state has another key for an invite than the ledger."""
+        pinned = state.pinned if (state := _read_gateway_state(path)) else {}
+        for gateway in self.gateways:
+            if pinned.get(gateway.fingerprint, gateway.keys_hash) != gateway.keys_hash:
+                raise InputError(
+                    f"{path}: this gateway was shown a key for {gateway.name} that is not in the"
+                    " ledger: revoke that name, and check the coordinator"
+                )
 
 
 class _Auditor:

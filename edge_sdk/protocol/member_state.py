@@ -11,7 +11,7 @@ from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.protocol.messages import CatchUp, SyncState, Terms, TermsOffer
 from edge_sdk.protocol.partners import Partners
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
-from edge_sdk.trust.encoding import decode, digest
+from edge_sdk.trust.encoding import decode
 from edge_sdk.trust.identity import Certificate, Identity, JoinConfirmation, Revocations, Trust
 from edge_sdk.trust.merkle import (
     EMPTY_ROOT,
@@ -157,7 +157,7 @@ class MemberState:
         pinned = dict(self.stored.pinned)
         for peer in peers:
             if peer.invite:
-                key = digest(peer.sign_key, peer.box_key)
+                key = peer.keys_hash
                 is_first = pinned.setdefault(peer.fingerprint, key) == key
                 require(is_first, f"a second key has used the invite of {peer.name}", "invite")
         self.save(pinned=pinned)

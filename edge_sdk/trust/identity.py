@@ -160,6 +160,10 @@ class Certificate(WireStruct, frozen=True):
         """What a revocation list names. Revoking an invite revokes every key that it certified."""
         return _fingerprint((self.invite or self).sign_key)
 
+    @property
+    def keys_hash(self) -> bytes:
+        return sha256(self.sign_key + self.box_key).digest()
+
     def is_from(self, authority: bytes) -> bool:
         if not isinstance(self.signature, InviteSignature):
             return is_signed(authority, self.signature, "certificate", self.fleet, _content(self))

@@ -17,6 +17,7 @@ from bench.harness.simulated_fleet import SimulatedFleet
 from coordinator.pki.enrolment import CertificateAuthority
 from coordinator.service import Service
 from coordinator.settings import load_settings
+from coordinator.store import ledger_audit
 from coordinator.store.ledger import Enrolment, Ledger
 from coordinator.store.registry import Registry
 from coordinator.store.schema import open_database, open_in_memory
@@ -32,6 +33,7 @@ from edge_sdk.protocol.member_state import MemberState, VolatileStore
 from edge_sdk.service import key_files
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity
+from edge_sdk.storage import FileStore
 from edge_sdk.trust.encoding import encode
 from edge_sdk.trust.identity import Authority, Identity, InviteSignature, Keys, Trust
 from edge_sdk.trust.refusal import RefusedError
@@ -166,6 +168,16 @@ def test_the_ledger_pins_the_first_key_across_restarts():
             registry(database).enrol([second.certificate])
     with pytest.raises(InputError, match="entry 3 is bad: a second key has used the invite"):
         run("ledger", "verify", export(first.certificate, second.certificate))
+
+
+def test_an_audit_exposes_a_key_that_a_gateway_was_shown_and_the_ledger_lacks():
+    first, second = joined_twice("icu")
+    audit = ledger_audit.verify(Path(export(first.certificate)), first.authority, {})
+    for file, shown in ("honest.json", first), ("deceived.json", second):
+        MemberState(first, FileStore(Path(file))).pin([shown.certificate])
+    audit.check_pinned_keys(Path("honest.json"))
+    with pytest.raises(InputError, match="a key for icu that is not in the ledger"):
+        audit.check_pinned_keys(Path("deceived.json"))
 
 
 def test_peers_refuse_a_second_key_that_a_dishonest_coordinator_admits():
