@@ -1,0 +1,255 @@
+"""Measure false incidents per device-day, and attacks caught, on clean devices.
+
+Learns from LEARN and counts every incident in LATER, which must hold no attack. Then lays
+attacks over one device at a time. With neither, uses the synthetic ward, which only shows that
+this runs.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from sklearn.ensemble import IsolationForest
+
+from bench.benchmarks._command import Results, benchmark
+from bench.data.overlays import Victim, generated_attacks, overlay, readdressed
+from bench.ward import ward_flows
+from edge_sdk.detect.bundle import Model
+from edge_sdk.detect.detector import Detector, baseline_in
+from edge_sdk.detect.ensemble import Ensemble
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.measures import DAY, HOUR
+from edge_sdk.flows import BENIGN, Batch, Feed
+from edge_sdk.flows.batches import chunks, concatenate, select
+from edge_sdk.incidents.events import Incident
+from edge_sdk.incidents.triage import SitePolicy, Triage
+from edge_sdk.learn.alone import learn
+
+_MOST_DEVICES = 10  # to lay attacks over
+_DEVICE_SHARE = 0.002  # of the flows, below which a source is a passer-by
+_CHECKED_AFTER = (1, 2, 3, 4, 6, 10, 20, 40, 80, 120, 160, 250, 500)  # an attack's flows
+_ALERTING = ("medium", "high", "critical")
+_FOREST_QUIET_S = 600  # its flagged flows are one incident until such a pause
+
+MakeEnsemble = Callable[[], Ensemble]
+
+
+class Catch(NamedTuple):
+    """What an attack raised. `flows` and `seconds` are until it was medium or above, at most."""
+
+    noticed: bool = False
+    flows: int | None = None
+    seconds: float | None = None
+    is_intrusion: bool = False
+
+
+@benchmark("field", __doc__)
+@click.argument("folders", nargs=2, required=False, type=Path, metavar="[LEARN LATER]")
+@click.option("--days", type=click.FloatRange(0), help="Learn only so long; the rest is later.")
+@click.option(
+    "--attack",
+    "attack_files",
+    multiple=True,
+    type=Path,
+    metavar="FILE",
+    help="Real attacks: each labelled class of FILE, or all of an unlabelled one.",
+)
+@click.option("--no-names", is_flag=True, help="Drop names and MACs, as NetFlow lacks them.")
+@click.option("--seed", type=click.IntRange(0), default=0)
+def command(
+    folders: tuple[Path, Path] | None,
+    days: float | None,
+    attack_files: tuple[Path, ...],
+    no_names: bool,
+    seed: int,
+) -> Results:
+    earlier, later = _clean_flows(folders, days)
+    hidden = ("dst_name", "named_by", "query", "src_mac", "dst_mac") if no_names else ()
+    earlier, later = (_without(each, hidden) for each in (earlier, later))
+    model = learn([earlier], seed=seed).model
+    baseline = baseline_in(model)
+    assert baseline
+    sent = Counter(later["src_ip"].tolist())
+    known = {each.address for each in baseline.devices()}
+    devices = sorted(each for each in known if sent[each] >= _DEVICE_SHARE * sent.total())
+    device_days = len(devices) * _days(later)
+
+    ways: dict[str, MakeEnsemble] = {
+        "fedward": lambda: Ensemble({"model": Detector(model)}),
+        "detector_alone": lambda: Ensemble(_detector_of(model), Baseline(period_s=np.inf)),
+        "baseline_alone": lambda: Ensemble({}, baseline_in(model)),
+    }
+    false = {name: _incidents(make(), later) for name, make in ways.items()}
+    forest = _Forest(earlier, later, devices, len(false["fedward"]), seed)
+    catches: dict[str, dict[str, list[Catch]]] = {way: {} for way in (*ways, "isolation_forest")}
+    for name, device, flows in _overlays(earlier, later, devices, attack_files, seed):
+        flows = _without(flows, hidden)
+        for way, make in ways.items():
+            catches[way].setdefault(name, []).append(_catch(make(), flows, device, false[way]))
+        catches["isolation_forest"].setdefault(name, []).append(forest.catch(flows, device))
+
+    results: Results = {
+        "data": "real devices, with attacks overlaid" if folders else "synthetic",
+        "learned_days": _days(earlier),
+        "device_days": device_days,
+        "standing_findings": len(baseline.findings),
+    }
+    for way, by_attack in catches.items():
+        count = len(false[way]) if way in false else forest.false_incidents
+        every = [catch for each in by_attack.values() for catch in each]
+        results[way] = {"false_incidents_per_device_day": count / device_days, **_shares(every)}
+    intrusions = sum(each.action == "intrusion" for each in false["fedward"])
+    results["fedward"] |= {
+        "false_intrusions_per_device_day": intrusions / device_days,
+        "by_device": {
+            device: sum(_names(each, device) for each in false["fedward"]) / _days(later)
+            for device in devices
+        },
+        "by_attack": {name: _shares(each, timed=True) for name, each in catches["fedward"].items()},
+    }
+    return results
+
+
+def _clean_flows(folders: tuple[Path, Path] | None, days: float | None) -> tuple[Batch, Batch]:
+    if folders:
+        earlier, later = map(_read, folders)
+    else:
+        ward = ward_flows(20_000)
+        ward = select(ward, ward.pop("label") == BENIGN)
+        earlier, later = select(ward, slice(12_000)), select(ward, slice(12_000, None))
+    if days is not None:
+        is_learned = earlier["ts"] < earlier["ts"].min() + days * DAY
+        later = concatenate([select(earlier, ~is_learned), later], fill_missing=True)
+        earlier = select(earlier, is_learned)
+    return earlier, later
+
+
+def _read(path: Path) -> Batch:
+    return concatenate(list(Feed().read(path)), fill_missing=True)
+
+
+def _without(flows: Batch, columns: Sequence[str]) -> Batch:
+    return {name: column for name, column in flows.items() if name not in columns}
+
+
+def _days(flows: Batch) -> float:
+    """The hours in which there are flows, so that a missing day does not count."""
+    return len(np.unique(flows["ts"] // HOUR)) / 24
+
+
+def _detector_of(model: Model) -> dict[str, Detector]:
+    return {"model": Detector(replace(model, baseline=b""))}
+
+
+def _overlays(
+    earlier: Batch, later: Batch, devices: list[str], files: Sequence[Path], seed: int
+) -> Iterator[tuple[str, str, Batch]]:
+    real = {}
+    for file in files:
+        flows = _read(file)
+        labels = flows.get("label", np.full(len(flows["ts"]), "all", object))
+        for label in sorted(set(labels) - {BENIGN, ""}):
+            real[f"{file.name}: {label}"] = select(flows, labels == label)
+    rng = np.random.default_rng(seed)
+    for index, device in enumerate(devices[:_MOST_DEVICES]):
+        victim = Victim.of(device, earlier, neighbour=devices[index - 1])
+        moved = {name: readdressed(attack, victim) for name, attack in real.items()}
+        for name, attack in (generated_attacks(victim, rng) | moved).items():
+            start = later["ts"].min() + rng.uniform(0, min(HOUR, np.ptp(later["ts"])))
+            yield name, device, overlay(later, attack, start)
+
+
+def _incidents(ensemble: Ensemble, flows: Batch) -> list[Incident]:
+    triage = Triage(SitePolicy())
+    reports = [it for part in chunks(flows) for it in triage.take(part, ensemble.score(part))]
+    return list({each.id: each for each, _ in reports + triage.close_all()}.values())
+
+
+def _catch(ensemble: Ensemble, flows: Batch, device: str, false: list[Incident]) -> Catch:
+    """An incident that the clean flows raise too counts only if the attack makes it worse."""
+    (attack,) = flows["is_attack"].nonzero()
+    counts = [n for n in _CHECKED_AFTER if n < len(attack)] + [len(attack)]
+    ends = [0, *(attack[n - 1] + 1 for n in counts)]
+    anyway = {(each.id, each.severity) for each in false}
+    peers = {*flows["dst_ip"][attack], *flows["src_ip"][attack]} - {device}
+    triage, catch = Triage(SitePolicy()), Catch()
+    for count, (start, end) in zip(counts, pairwise(ends), strict=True):
+        parts = chunks(select(flows, slice(start, end)))
+        for incident, _ in (it for part in parts for it in triage.take(part, ensemble.score(part))):
+            is_its_own = peers & {*incident.peers, *incident.sources} and _names(incident, device)
+            if not is_its_own or (incident.id, incident.severity) in anyway:
+                continue
+            catch = catch._replace(noticed=True)
+            if incident.severity in _ALERTING and catch.flows is None:
+                seconds = flows["ts"][end - 1] - flows["ts"][attack[0]]
+                catch = catch._replace(flows=count, seconds=float(seconds))
+            if incident.action == "intrusion":
+                return catch._replace(is_intrusion=True)
+    return catch
+
+
+def _names(incident: Incident, device: str) -> bool:
+    return device in (incident.host, *incident.addresses, *incident.sources)
+
+
+def _shares(catches: Sequence[Catch], *, timed: bool = False) -> Results:
+    raised = [each for each in catches if each.flows is not None]
+    shares: Results = {
+        "attacks_noticed": sum(each.noticed for each in catches) / len(catches),
+        "attacks_medium_or_above": len(raised) / len(catches),
+        "attacks_as_intrusions": sum(each.is_intrusion for each in catches) / len(catches),
+    }
+    if timed and raised:
+        shares["most_flows"] = max(each.flows or 0 for each in raised)
+        shares["most_seconds"] = max(each.seconds or 0 for each in raised)
+    return shares
+
+
+class _Forest:
+    """An Isolation Forest for each device, with one threshold that allows so many incidents."""
+
+    def __init__(
+        self, earlier: Batch, later: Batch, devices: list[str], allowed: int, seed: int
+    ) -> None:
+        self._forests, clean = {}, []
+        for device in devices:
+            learned, own = (_flows_of(device, each) for each in (earlier, later))
+            self._forests[device] = IsolationForest(random_state=seed).fit(_inputs(learned))
+            clean.append((own["ts"], self._scores(own, device)))
+
+        def incidents(threshold: float) -> int:
+            gaps = (np.diff(np.sort(ts[s > threshold]), prepend=-np.inf) for ts, s in clean)
+            return sum(int((each > _FOREST_QUIET_S).sum()) for each in gaps)
+
+        highest, *lower = np.unique(np.concatenate([scores for _, scores in clean]))[::-1]
+        self._threshold = highest
+        for threshold in lower:
+            if incidents(threshold) > allowed:
+                break
+            self._threshold = threshold
+        self.false_incidents = incidents(self._threshold)
+
+    def catch(self, flows: Batch, device: str) -> Catch:
+        """It has no severities, so whatever it flags counts as an intrusion."""
+        attack = select(flows, flows["is_attack"])
+        (rows,) = (self._scores(attack, device) > self._threshold).nonzero()
+        return Catch(True, int(rows[0]) + 1, is_intrusion=True) if len(rows) else Catch()
+
+    def _scores(self, flows: Batch, device: str) -> NDArray[np.float64]:
+        return np.asarray(-self._forests[device].score_samples(_inputs(flows)))
+
+
+def _flows_of(device: str, flows: Batch) -> Batch:
+    return select(flows, (flows["src_ip"] == device) | (flows["dst_ip"] == device))
+
+
+def _inputs(flows: Batch) -> NDArray[Any]:
+    names = "duration", "src_packets", "dst_packets", "src_bytes", "dst_bytes", "dst_port"
+    gaps = abs(np.diff(flows["ts"], prepend=flows["ts"][0] - HOUR))
+    return np.log1p(np.column_stack([*(flows[n] for n in names), gaps, flows["proto"] == "tcp"]))
