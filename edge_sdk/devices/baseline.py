@@ -79,7 +79,6 @@ class Baseline:
         home_networks: Iterable[str] = PRIVATE_NETWORKS,
         period_s: float = LEARNING_S,
     ) -> None:
-        self.new_for_s = NEW_FOR_S
         self.catalogue = Catalogue(HomeNetworks(home_networks), period_s)
         self.observer = Observer(self.catalogue)
         self.clock = 0.0
@@ -253,5 +252,5 @@ class Baseline:
     def _age(self) -> None:
         self._aged_at, table = self.clock, self.catalogue.table.rows
         unlearned: NDArray[Any] = np.isin(table["standing"], (Standing.NEW, Standing.ROAMING))
-        old = unlearned & ~table["convicted"] & (self.clock - table["created"] > self.new_for_s)
+        old = unlearned & ~table["convicted"] & (self.clock - table["created"] > NEW_FOR_S)
         self.accept(old.nonzero()[0])

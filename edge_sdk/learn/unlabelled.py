@@ -191,9 +191,17 @@ class _Replay:
         opened = (src == Scope.LOCAL) & (dst != Scope.GROUP)
         own = select(ordinary | {"is_local": dst == Scope.LOCAL}, opened)
 
+        catalogue = baseline.catalogue
+        devices, behaviours = set(catalogue.devices.by_slot.values()), set(catalogue.behaviours)
         for scenario, staged in stage(scenarios, own, self._rng, newcomers=newcomers):
             played = self._play(extractor, staged, *scenario.least, *scenario.most)
             self._keep_staged(scenario, played, staged["episode"])
+            # What the episodes added would fill memory, and become part of later ones' baselines.
+            for slot in catalogue.behaviours.keys() - behaviours:
+                owner = catalogue.devices.by_slot[catalogue.table.rows["device"][slot]]
+                catalogue.drop(owner, [catalogue.behaviours[slot]])
+            for device in set(catalogue.devices.by_slot.values()) - devices:
+                baseline.forget(device)
 
     def _keep_staged(self, scenario: Scenario, played: Batch, episodes: NDArray[Any]) -> None:
         kept, too_few = np.ones(len(episodes), bool), np.zeros(len(episodes), bool)
@@ -220,7 +228,6 @@ class _Replay:
 
     def _learn(self, flows: Batch) -> tuple[Extractor, Baseline]:
         baseline = Baseline(home_networks=self._home_networks, period_s=np.inf)
-        baseline.new_for_s = np.inf  # or one episode would become part of the next one's baseline
         extractor = Extractor(FLOWS, self._architecture, baseline)
         self._keep_ordinary(self._play(extractor, flows))
         return extractor, baseline
