@@ -252,4 +252,5 @@ def _flows_of(device: str, flows: Batch) -> Batch:
 def _inputs(flows: Batch) -> NDArray[Any]:
     names = "duration", "src_packets", "dst_packets", "src_bytes", "dst_bytes", "dst_port"
     gaps = abs(np.diff(flows["ts"], prepend=flows["ts"][0] - HOUR))
-    return np.log1p(np.column_stack([*(flows[n] for n in names), gaps, flows["proto"] == "tcp"]))
+    columns = [*(flows[name] for name in names), gaps, flows["proto"] == "tcp"]
+    return np.asarray(np.log1p(np.column_stack(columns)))

@@ -61,6 +61,8 @@ class _Flow(NamedTuple):
     ts: float
     clock: float
     conversed: bool
+    src_packets: int
+    dst_packets: int
 
 
 @dataclass(slots=True)
@@ -170,9 +172,7 @@ class Catalogue:
                 self.table.rows["standing"][slot] = Standing.UNJUDGED
 
     def _file_anew(self, flow: _Flow, key_size: int) -> int:
-        src, dst = self.home.scope(flow.src_ip), self.home.scope(flow.dst_ip)
-        if dst is Scope.LOCAL and flow.dst_ip.endswith(".255"):
-            dst = Scope.GROUP
+        src, dst = self._scopes(flow)
         sender, receiver = self._ends(flow, src, dst)
         self._forget_moved()
 
@@ -181,6 +181,8 @@ class Catalogue:
             return self._upkeep(sender or receiver or self.nobody, flow, inbound=not sender)
         if receiver and self._is_late_reply(flow, receiver, sender):
             return self._upkeep(receiver, flow, inbound=True)
+        if sender and dst is Scope.INTERNET and self._is_connections_end(flow, sender):
+            return self._upkeep(sender, flow, inbound=False)
 
         if receiver and flow.conversed:
             self.confirm(receiver, flow.ts, flow.clock, conversed=True)
@@ -197,6 +199,20 @@ class Catalogue:
         if not any(self.devices.is_late(address, flow.ts) for address in flow[:2]):
             self._slots[flow[:key_size]] = slot
         return slot
+
+    def _scopes(self, flow: _Flow) -> tuple[Scope, Scope]:
+        src, dst = self.home.scope(flow.src_ip), self.home.scope(flow.dst_ip)
+        if dst is Scope.LOCAL and flow.dst_ip.endswith(".255"):
+            return src, Scope.GROUP
+        if src is dst is Scope.LOCAL and services.is_media(
+            flow.proto, flow.src_port, flow.dst_port
+        ):
+            # To cross a NAT, a device also tries its peer's private address on the far side.
+            ends = flow.src_ip, flow.dst_ip
+            src_known, dst_known = (end in self.devices.by_address for end in ends)
+            if src_known != dst_known and len({end.partition(".")[0] for end in ends}) > 1:
+                return (src, Scope.INTERNET) if src_known else (Scope.INTERNET, dst)
+        return src, dst
 
     def _forget_moved(self) -> None:
         if self._moves != self.devices.moves:
@@ -268,6 +284,13 @@ class Catalogue:
             return False
         # The connection may be older than the baseline, and its server one never seen.
         return (False, flow.proto, flow.src_port) in self.repertoire(receiver).services
+
+    def _is_connections_end(self, flow: _Flow, sender: KnownDevice) -> bool:
+        """The last packets of an old connection: answered, yet too few to open one and use it."""
+        if flow.proto != "tcp" or flow.dst_name or self.is_learning(sender, flow.clock):
+            return False
+        is_fragment = flow.src_packets < min(flow.dst_packets, 3)
+        return is_fragment and (False, "tcp", flow.dst_port) in self.repertoire(sender).services
 
     def _upkeep(self, device: KnownDevice, flow: _Flow, *, inbound: bool) -> int:
         behaviour = Behaviour(inbound, flow.proto, ANY_PORT, UPKEEP, Scope.GROUP)

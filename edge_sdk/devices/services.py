@@ -62,6 +62,11 @@ def is_unassigned(proto: str, port: int) -> bool:
     return port >= 1024 and (proto, port) not in _KINDS and port not in _DISCOVERY
 
 
+def is_media(proto: str, src_port: int, dst_port: int) -> bool:
+    """Whether it has the form of a peer-to-peer audio or video session."""
+    return proto == "udp" and is_unassigned(proto, src_port) and is_unassigned(proto, dst_port)
+
+
 def is_upkeep(proto: str, src_port: int, dst_port: int, *, to_group: bool) -> bool:
     """Whether any network stack may send this, at a restart or when a peer has gone."""
     if proto == "udp":

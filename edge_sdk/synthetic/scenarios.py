@@ -158,6 +158,9 @@ LEARNED = (
     _harmless(_with(_ODD_CALLS, gap=(10, 20_000)), _OUTSIDE, 60, (3, 60), jitter=_IRREGULAR)
     .at_least(naming=Naming.LOOKED_UP, irregularity=0.65)
     .at_most(naming=_PLAIN),
+    _harmless(_with(_CALLS, gap=(65_000, 300_000)), _OUTSIDE, 20, (3, 6))
+    .at_least(period=65_000)
+    .at_most(naming=_PLAIN),
     _harmless(benign.REPORTS, _LOCAL, 40, (3, 100)).at_most(sent_total=1e6),
     _harmless(
         [_replayed((15, 10_000))], ["moved"], 300, (3, 60), jitter=_SOMETIMES_REGULAR

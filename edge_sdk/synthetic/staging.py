@@ -22,7 +22,7 @@ from edge_sdk.synthetic.episodes import (
 )
 from edge_sdk.synthetic.scenarios import Scenario, Target
 
-_EPISODE_S = 4 * 86_400.0
+_EPISODE_S = 12 * 86_400.0
 _FLOWS_AT_ONCE = 4000  # so that a small gateway has the memory for them
 _FRAGMENT_SHARE = 0.03
 _SHAPE = ("duration", "src_port", "src_packets", "dst_packets", "src_bytes", "dst_bytes")

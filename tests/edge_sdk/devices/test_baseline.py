@@ -134,6 +134,17 @@ def test_late_packets_and_upkeep_are_no_change_but_a_first_inbound_connection_is
     assert baseline.describe(inbound.slots[0]).novelty is Novelty.FIRST_INBOUND
 
 
+def test_an_old_connections_end_and_a_try_across_a_nat_are_no_change():
+    media = calls(
+        [f"{n}.1.1.1" for n in range(50, 55)], range(20_000, 20_005), count=5, proto="udp"
+    )
+    baseline = learned(calls("52.1.1.1", dst_name="api.vendor.example"), media)
+    end = calls("60.1.1.1", src_packets=1, dst_packets=2)
+    across = calls("172.16.9.9", 30_000, at=1, proto="udp")
+    neighbour = calls("10.9.9.9", 30_000, at=2, proto="udp")
+    assert standings(baseline, end, across, neighbour) == ["KNOWN", "ROAMING", "NEW"]
+
+
 def test_a_workstations_browsing_is_neither_judged_nor_stored():
     names = [f"www.site{n}.example" for n in range(100)]
     baseline = Baseline()
