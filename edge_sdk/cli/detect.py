@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from edge_sdk.cli._site import load_site, site_options
+
 if TYPE_CHECKING:
     from edge_sdk.devices.baseline import Baseline
 
@@ -19,12 +21,7 @@ if TYPE_CHECKING:
     type=click.Choice(["eve", "ocsf", "cef", "text"], case_sensitive=False),
     default="eve",
 )
-@click.option(
-    "--settings",
-    type=Path,
-    metavar="TOML",
-    help="A gateway's settings, for its devices, allow-list and costs.",
-)
+@site_options
 @click.option(
     "--authority",
     type=Path,
@@ -43,6 +40,7 @@ def command(
     model: Path,
     form: str,
     settings: Path | None,
+    home_networks: tuple[str, ...],
     authority: Path | None,
     baseline_file: Path | None,
 ) -> None:
@@ -55,25 +53,24 @@ def command(
     from edge_sdk.detect.ensemble import check_reads_flows
     from edge_sdk.devices.baseline import Baseline
     from edge_sdk.devices.stored import encode_baseline
-    from edge_sdk.gateway.settings import GatewaySettings, load_settings
-    from edge_sdk.incidents.devices import read_leases
     from edge_sdk.incidents.summary import DeviceSummary
     from edge_sdk.incidents.triage import Triage, TriageContext, incidents_in
-    from edge_sdk.service.key_files import load_authority_key, read_text
+    from edge_sdk.service.key_files import load_authority_key
     from edge_sdk.sinks.formats import FORMATS, Event, text
     from edge_sdk.storage import write_atomically
 
-    site = load_settings(settings) if settings else GatewaySettings()
+    site, rules, leases = load_site(settings, home_networks)
     key = load_authority_key(authority) if authority else None
     detector = check_reads_flows(Detector.load(model, authority=key))
     limits = site.limits
-    triage = Triage(site, explanations=limits.explanations, most_open=limits.open_incidents)
-    if site.leases:
-        triage.use(TriageContext(site, leases=read_leases(read_text(site.leases))))
+    triage = Triage(
+        site, site=rules, explanations=limits.explanations, most_open=limits.open_incidents
+    )
+    triage.use(TriageContext(site, leases=leases))
     render = FORMATS.get(form, text)
     baseline = _stored_baseline(baseline_file) or baseline_in(detector.scorer.model)
     baseline, summary = baseline or Baseline(period_s=3600 * site.learning.hours), DeviceSummary()
-    for incident in incidents_in(files, detector, triage, baseline):
+    for incident in incidents_in(files, detector, triage, baseline, payloads=site.payloads):
         summary.add(incident)
         sys.stdout.buffer.write(
             render(Event(incident.first, site.name, incident, is_first=True)) + b"\n"

@@ -1,16 +1,11 @@
 """`fedward learn`: learns a detector from unlabelled traffic."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from edge_sdk.cli._site import load_site, read_runs, site_options
 from edge_sdk.errors import InputError
-
-if TYPE_CHECKING:
-    from edge_sdk.flows import Batch
-
-MAX_FLOWS = 5_000_000
 
 
 @click.command("learn")
@@ -18,8 +13,14 @@ MAX_FLOWS = 5_000_000
 @click.option("--out", required=True, type=Path, metavar="BUNDLE", help="The .fwb file to write.")
 @click.option("--screen-with", type=Path, metavar="BUNDLE", help="Screen with this detector too.")
 @click.option("--trust", multiple=True, metavar="ADDRESS", help="Keep all this host's flows.")
+@site_options
 def command(
-    files: tuple[str, ...], out: Path, screen_with: Path | None, trust: tuple[str, ...]
+    files: tuple[str, ...],
+    out: Path,
+    screen_with: Path | None,
+    trust: tuple[str, ...],
+    settings: Path | None,
+    home_networks: tuple[str, ...],
 ) -> None:
     """Learn what a site's devices normally do, and a detector. It needs no labels.
 
@@ -44,9 +45,13 @@ def command(
     if fleet and fleet.schema.layout.name != FLOWS.name:
         raise InputError(f"{screen_with}: reads a table ({fleet.schema.layout.name}), not flows")
 
-    runs, baseline = _read(files), Baseline()
+    loaded = load_site(settings, home_networks)
+    baseline = loaded.configure(Baseline())
+    runs, said = read_runs(files, payloads=loaded.settings.payloads)
     try:
-        model, flows, set_aside = learn(runs, fleet=fleet, trusted=trusted, baseline=baseline)
+        model, flows, set_aside = learn(
+            runs, fleet=fleet, trusted=trusted, baseline=baseline, announcements=said
+        )
     except InputError as error:
         raise InputError(f"{', '.join(files)}: {error}") from None
     # Without a fleet there is no authority, so the signature only detects damage.
@@ -54,6 +59,8 @@ def command(
 
     devices = counted(len(list(baseline.devices())), "device")
     click.echo(f"Learned from {counted(flows, 'flow')} of {devices}, and wrote {out}")
+    if added := baseline.catalogue.home.networks[len(loaded.site.home.networks) :]:
+        click.echo(f"Took these links as home networks: {', '.join(added)}")
     click.echo("The file names this site's addresses and servers, so keep it at the site.")
     if set_aside:
         total = counted(sum(suspect.flows for suspect in set_aside), "flow")
@@ -70,22 +77,3 @@ def _address(text: str) -> str:
         return str(ip_address(text.strip()))
     except ValueError:
         raise InputError(f"--trust {text!r} is not an IP address") from None
-
-
-def _read(files: tuple[str, ...]) -> "list[Batch]":
-    from edge_sdk.flows import Feed
-    from edge_sdk.flows.batches import concatenate
-    from edge_sdk.flows.reader import as_streams, source_name
-
-    feed, runs, count = Feed(), [], 0
-    for file in as_streams(files):
-        batches = []
-        for batch in feed.read(file):
-            batches.append(batch)
-            count += len(batch["ts"])
-            if count > MAX_FLOWS:
-                limit = f"learning takes {MAX_FLOWS:,} flows at most: give fewer"
-                raise InputError(f"{source_name(file)}: {limit}")
-        if batches:
-            runs.append(concatenate(batches, fill_missing=True))
-    return runs

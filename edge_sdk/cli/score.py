@@ -29,7 +29,7 @@ def command(file: str, model: Path, explain: bool) -> None:
     from edge_sdk import Detector, read_flows
 
     detector = Detector.load(model)
-    for batch in read_flows(file, detector.layout):
+    for batch in read_flows(file, detector.layout, on_announcement=detector.observe):
         verdicts = detector.score(batch)
         columns = (batch["row"], verdicts.p.round(9), verdicts.classes, verdicts.actions)
         lines = list(map(_VerdictLine, *(column.tolist() for column in columns)))

@@ -23,6 +23,7 @@ from edge_sdk.features.context import FlowContext
 from edge_sdk.features.device_context import DeviceContext
 from edge_sdk.features.extract import Extractor, Features
 from edge_sdk.features.habits import Habits, decode_habits
+from edge_sdk.flows.announcements import Announcement
 from edge_sdk.flows.layout import Batch
 from edge_sdk.trust.bundle_file import open_release
 
@@ -173,6 +174,12 @@ class Detector:
                 context.baseline.expect(loaded.hosts())
             else:
                 context.baseline = loaded
+
+    def observe(self, announcement: Announcement) -> None:
+        """Take what a device says of itself. Give this to a reader as its `on_announcement`."""
+        with self._lock:
+            if self.baseline:
+                self.baseline.observe(announcement)
 
     def score(self, batch: Batch) -> Verdicts:
         """Score each row.

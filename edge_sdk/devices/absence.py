@@ -83,6 +83,13 @@ class Absences:
         for row in sorted(rows[changed].tolist(), key=end.item):
             self._note_failure(by.slots.item(row), end.item(row), seconds.item(row))
 
+    def postpone(self, event: DeviceEvent) -> None:
+        if event.kind == "outage":
+            behaviour = self._catalogue.behaviours[event.behaviour]
+            self._failing.pop((behaviour.peer, behaviour.proto, behaviour.port), None)
+        elif event.device:
+            self._catalogue.devices.times.rows["is_silent"][event.device.slot] = False
+
     def _note_failure(self, slot: int, ts: float, seconds: float) -> None:
         catalogue = self._catalogue
         behaviour = catalogue.behaviours[slot]

@@ -38,6 +38,10 @@ class HomeNetworks:
         self._ranges.append((low, high))
         return True
 
+    def __contains__(self, address: str) -> bool:
+        packed = pack(address)
+        return any(low <= packed <= high for low, high in self._ranges)
+
     def scope(self, address: str) -> Scope:
         packed = pack(address)
         if packed[1] >= (224 if packed[0] == 4 else 255) or not any(packed[1:]):

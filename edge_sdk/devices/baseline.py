@@ -1,6 +1,6 @@
 """What each of a site's devices normally does, and how a flow stands against that."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks, Scope
 from edge_sdk.devices.behaviours import UPKEEP, Behaviour, Naming, Novelty, Standing
 from edge_sdk.devices.catalogue import Catalogue
 from edge_sdk.devices.findings import Suspect
-from edge_sdk.devices.identity import DeviceEvent, KnownDevice
+from edge_sdk.devices.identity import DeviceEvent, KnownDevice, Stated
 from edge_sdk.devices.measures import DAY, HOUR, MINUTE, FanCounters, Measurement
 from edge_sdk.devices.observer import Observer
 from edge_sdk.devices.running import Floats, Slots
@@ -146,6 +146,14 @@ class Baseline:
                     device = table.add(address, ts, clock=self.clock, period=catalogue.period_s)
                     table.times.rows["confirmed"][device.slot] = True
 
+    def report_again(self, slots: Slots) -> None:
+        """These changes went unreported, so the next flow of each is a change again."""
+        self.catalogue.table.rows["reported"][slots] = False
+
+    def postpone(self, event: DeviceEvent) -> None:
+        """This silence or outage went unreported, so it is found again if it lasts."""
+        self._absences.postpone(event)
+
     def convict(self, slots: Slots) -> None:
         """These behaviours are intrusions, so time alone will not make them known."""
         self.catalogue.table.rows["convicted"][slots] = True
@@ -196,6 +204,31 @@ class Baseline:
         self.findings.pop(device.key, None)
         self.unreported_findings.discard(device.key)
         self.catalogue.remove(device)
+
+    def relearn(self, device: KnownDevice) -> None:
+        """Begin its learning period again, as after an update. It keeps its identity."""
+        self.findings.pop(device.key, None)
+        self.unreported_findings.discard(device.key)
+        self.catalogue.clear(device)
+        self.catalogue.devices.restart(device, self.clock, self.catalogue.period_s)
+
+    def configure(
+        self, home_networks: Iterable[str] | None, statements: Callable[[KnownDevice], Stated]
+    ) -> None:
+        """Take what the operator states. With no `home_networks`, those that it has stay."""
+        catalogue, table = self.catalogue, self.catalogue.devices
+        catalogue.home = HomeNetworks(
+            home_networks or (*catalogue.home.networks, *PRIVATE_NETWORKS)
+        )
+        table.moves += 1
+        self.observer.adds_networks, table.statements = home_networks is None, statements
+        for device in list(table.by_slot.values())[1:]:  # the first is `nobody`
+            was_general_purpose = device.general_purpose
+            table.refresh(device)
+            if device.general_purpose and not was_general_purpose:
+                catalogue.make_general_purpose(device)
+            elif was_general_purpose and device.stated.general_purpose is False:
+                self.relearn(device)  # its Internet traffic was never learned
 
     def describe(self, slot: int) -> BehaviourReport:
         catalogue = self.catalogue

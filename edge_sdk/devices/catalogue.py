@@ -41,7 +41,9 @@ _GENERAL_PURPOSE_DOMAINS = 32
 _CONFIRMED_AFTER_S = 60
 _SERVER_CLIENTS = 3  # with so many, one more client is no change for a server
 
-_CLAIMS = ("tls", "http")
+CLAIMS = ("tls", "http")
+"""The values of `named_by` for a name that is only the sender's word."""
+
 _KEY_COLUMNS = ("src_ip", "dst_ip", "proto", "dst_port")
 _OPTIONAL_KEY_COLUMNS = ("src_mac", "device", "dst_name", "named_by", "query")
 
@@ -90,7 +92,8 @@ class Catalogue:
     Attributes:
         nobody: Stands in for the device where neither end of a flow is one. Its learning period
             is the site's: until that ends, no device is reported as new.
-        forgotten: Behaviours and unconfirmed devices that were dropped to stay within the limits.
+        forgotten: Behaviours that were dropped to stay within the limits.
+        forgotten_hosts: Unconfirmed devices, likewise.
     """
 
     def __init__(self, home: HomeNetworks, period_s: float) -> None:
@@ -101,7 +104,7 @@ class Catalogue:
         self.behaviours: dict[int, Behaviour] = {}
         self.profiles: defaultdict[KnownDevice, Profile] = defaultdict(Profile)
         self.nobody = self.devices.add("", 0, clock=0, period=period_s)
-        self.forgotten = 0
+        self.forgotten = self.forgotten_hosts = 0
         self._slots: dict[tuple[Any, ...], int] = {}
         self._moves = 0
         self._grown: set[KnownDevice] = set()
@@ -157,10 +160,13 @@ class Catalogue:
         self.table.free(slots)
         self._slots.clear()
 
-    def remove(self, device: KnownDevice) -> None:
+    def clear(self, device: KnownDevice) -> None:
         self.drop(device, list(self.profiles[device].slots))
         del self.profiles[device]
         self._grown.discard(device)
+
+    def remove(self, device: KnownDevice) -> None:
+        self.clear(device)
         self.devices.remove(device)
 
     def make_general_purpose(self, device: KnownDevice) -> None:
@@ -328,7 +334,7 @@ class Catalogue:
             return network, Naming.LOOKED_UP if flow.dst_name else Naming.NOT_NEEDED
         networks, name = profile.networks, peer_name(flow.dst_name)
         if learning:
-            if name and flow.named_by not in _CLAIMS and name not in profile.looked_up:
+            if name and flow.named_by not in CLAIMS and name not in profile.looked_up:
                 profile.looked_up = [*profile.looked_up[-_NETWORKS_EACH:], name]
         else:
             repertoire, service = self.repertoire(device), (False, flow.proto, flow.dst_port)
@@ -341,7 +347,7 @@ class Catalogue:
                     networks.setdefault(network, name)
                 return name, Naming.LOOKED_UP
             # An intruder can send any name, but cannot make the resolver return its address.
-            if flow.named_by in _CLAIMS and name not in (nearby, networks.get(network)):
+            if flow.named_by in CLAIMS and name not in (nearby, networks.get(network)):
                 return network, Naming.FORGED if name in profile.looked_up else Naming.NOT_NEEDED
         if not (name := name or networks.get(network, "")):
             return network, Naming.NOT_NEEDED
@@ -454,7 +460,7 @@ class Catalogue:
             unconfirmed = [d for n, d in self.devices.by_slot.items() if not times["confirmed"][n]]
             for device in unconfirmed[1 : -_MAX_UNCONFIRMED // 2]:  # the first is `nobody`
                 self.remove(device)
-                self.forgotten += 1
+                self.forgotten_hosts += 1
 
     def _trim(self, device: KnownDevice, quota: int) -> None:
         """Drop the behaviours with the fewest calls: a scan's targets, and not a beacon."""

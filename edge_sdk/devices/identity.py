@@ -71,6 +71,7 @@ class KnownDevice:
         addresses: The latest comes last.
         general_purpose: A workstation, server or proxy, which talks to anyone on the Internet.
         type: Equal for two devices of one model; empty if unknown.
+        is_router: Its MAC is a router's, so other addresses may have it too.
         heard_at: When its own MAC was last seen to have its address.
         announced: The IPv4 address that it last announced or leased.
         moved_at: When it took its latest address.
@@ -87,6 +88,7 @@ class KnownDevice:
     type: str = ""
     description: Description | None = None
     stated: Stated = Stated()  # noqa: RUF009 (immutable)
+    is_router: bool = False
     heard_at: float = 0.0
     announced: str = ""
     moved_at: float = 0.0
@@ -189,6 +191,13 @@ class DeviceTable:
             self._give(device, address, ts, leased=True)
         return device
 
+    def restart(self, device: KnownDevice, clock: float, period: float) -> None:
+        """Begin its learning period again."""
+        row = self.times.rows[device.slot]
+        row["watched_from"], row["learned_at"], row["last_call"] = clock, clock + period, np.nan
+        row["longest_pause"], row["is_silent"] = 0, False
+        device.general_purpose = bool(device.stated.general_purpose)
+
     def remove(self, device: KnownDevice) -> None:
         del self.by_slot[device.slot], self.by_key[device.key]
         for table, keys in (
@@ -198,6 +207,7 @@ class DeviceTable:
             for key in keys:
                 if table.get(key) is device:
                     del table[key]
+        self.lease_requests.pop(device.mac, None)
         self.times.free([device.slot])
         self.moves += 1
 
@@ -227,6 +237,7 @@ class DeviceTable:
         """Work out its type again, after a change to what it or the operator says."""
         if self.statements:
             device.stated = self.statements(device)
+        device.is_router = device.mac in self.routers
         device.type = next(iter(self.types_of(device)), "")
         if device.stated.general_purpose:
             device.general_purpose = True

@@ -92,7 +92,7 @@ class Observer:
             # What a claimant of its address says is not the device's word.
             if said.mac in ("", device.mac) or said.mac in table.routers:
                 self._describe(device, said)
-        elif said.source == "dhcp" and said.mac:
+        elif said.source == "dhcp" and said.mac and not said.address:
             request = table.note_lease_request(said.mac, said.ts)
             if known := table.by_hardware.get(said.mac):
                 self._describe(known, said)

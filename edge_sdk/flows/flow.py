@@ -16,6 +16,9 @@ from edge_sdk.flows.names import server_name, spell_name
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem
 from edge_sdk.text import quoted
 
+PROTOCOLS = _values.PROTOCOLS
+"""How flows spell each IP protocol that has a name."""
+
 _Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 _Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]

@@ -51,6 +51,11 @@ class BaselineStore:
             baseline.expect(ensemble.habits.hosts() if ensemble.habits else {})
         ensemble.baseline, baseline.catalogue.period_s = baseline, period_s
 
+    def save_now(self, flows: int) -> None:
+        """After a change that no flow has made."""
+        self._saved_flows = -1
+        self.tick(flows, final=True)
+
     def tick(self, flows: int, *, final: bool = False) -> None:
         """Save it if that is due. `flows` counts those scored since the start."""
         ensemble, changed = self._ensemble, flows > self._saved_flows or bool(self.suspects)

@@ -18,6 +18,7 @@ from edge_sdk.flows.submitted import Record, parse_record
 from edge_sdk.gateway.inputs import UnknownKeys
 from edge_sdk.gateway.review_queue import ReviewFilter
 from edge_sdk.incidents.answers import Answer
+from edge_sdk.incidents.inventory import DeviceChange
 from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Forwarder, Worker
@@ -64,7 +65,16 @@ class Undo(_ControlRequest, frozen=True, tag="undo"):
     by: Annotated[str, Meta(max_length=256)] = ""
 
 
-Request = AskStatus | AskAudit | AskCases | AskCase | GiveAnswer | Undo
+class AskBaseline(_ControlRequest, frozen=True, tag="baseline"):
+    pass
+
+
+class ChangeDevice(_ControlRequest, frozen=True, tag="device"):
+    change: DeviceChange
+    device: Annotated[str, Meta(max_length=256)]
+
+
+Request = AskStatus | AskAudit | AskBaseline | ChangeDevice | AskCases | AskCase | GiveAnswer | Undo
 
 
 class GatewayStatus(Struct, frozen=True, kw_only=True, tag="status"):

@@ -1,9 +1,13 @@
 """Turns the inputs' flows into incidents. It waits for no disk, sink or network."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 from edge_sdk.detect.ensemble import Ensemble
+from edge_sdk.devices.baseline import Baseline
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import Batch
 from edge_sdk.flows.batches import chunks, select
@@ -14,6 +18,8 @@ from edge_sdk.gateway.name_store import NameStore
 from edge_sdk.gateway.sample import Sample
 from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.incidents.devices import spelling
+from edge_sdk.incidents.inventory import DeviceChange, change_device
+from edge_sdk.incidents.site import Site
 from edge_sdk.incidents.triage import IncidentWithRows, SitePolicy, Triage, TriageContext
 from edge_sdk.service.health import Health
 
@@ -34,6 +40,7 @@ class DetectionLoop:
 
     Attributes:
         stepped_at: When it last made progress, on the monotonic clock.
+        baseline_requests: Any thread may append a function of the baseline, and await its result.
         inference_us: The recent time to score a flow, features included.
     """
 
@@ -46,6 +53,7 @@ class DetectionLoop:
         health: Health,
         *,
         name_store: NameStore,
+        site: Site,
         referrals_today: int,
         context: Callable[[], TriageContext],
         publish: Callable[[list[IncidentWithRows]], None],
@@ -61,6 +69,7 @@ class DetectionLoop:
         self.sources = [*sensors, self.submitted]
         self.triage = Triage(
             settings,
+            site=site,
             explanations=limits.explanations,
             most_open=limits.open_incidents,
             referrals_today=referrals_today,
@@ -78,6 +87,7 @@ class DetectionLoop:
             observe,
         )
         self._name_store = name_store
+        self.baseline_requests: deque[tuple[Callable[[Baseline], Any], Future[Any]]] = deque()
         self.baseline_store = BaselineStore(settings, ensemble, database, health)
         self._rank_devices(settings)
 
@@ -85,6 +95,8 @@ class DetectionLoop:
         """Take one batch from each source. Returns how long the next step may wait."""
         now = self.stepped_at = time.monotonic()
         self.triage.use(self._context())
+        self.triage.prepare(self._ensemble.baseline)
+        self._serve_requests()
         if now - self._ticked_at >= _TICK_S:
             self._tick(now)
         ready = [source for source in self.sources if not self._must_wait(source)]
@@ -105,6 +117,22 @@ class DetectionLoop:
         self.sample.tick(final=True)
         self.baseline_store.tick(self.triage.counts.flows, final=True)
         self._name_store.tick(final=True)
+
+    def change_device(self, word: str, change: DeviceChange) -> str:
+        """Forget a device or learn it afresh, and save that."""
+        done = change_device(self._ensemble.baseline, self.triage.site.directory, word, change)
+        self.baseline_store.save_now(self.triage.counts.flows)
+        return done
+
+    def _serve_requests(self) -> None:
+        while self.baseline_requests:
+            use, result = self.baseline_requests.popleft()
+            if result.set_running_or_notify_cancel():
+                try:
+                    self._ensemble.baseline.observer.catch_up(self._ensemble.baseline.clock)
+                    result.set_result(use(self._ensemble.baseline))
+                except Exception as error:
+                    result.set_exception(error)
 
     def _process(self, source: FlowSource, batch: Batch | None) -> None:
         if not batch:

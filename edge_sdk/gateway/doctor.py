@@ -17,6 +17,7 @@ from edge_sdk.flows import Feed, FeedSummary, LiveCapture, LogFollower, Problem
 from edge_sdk.flows.feed import FeedHealth
 from edge_sdk.gateway.control_socket import ask
 from edge_sdk.gateway.settings import MB, GatewaySettings, Input, load_settings
+from edge_sdk.incidents.site import Site
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.connection import Connection, Failure, down_topic
 from edge_sdk.service.event_loop import EventLoop
@@ -155,6 +156,8 @@ def _sample_interface(interface: str, problems: list[Problem], payloads: bool) -
 def _other_files(settings: GatewaySettings) -> str:
     if settings.leases:
         read_text(settings.leases)
+    if problems := Site(settings, read_text).problems:
+        raise InputError("; ".join(problems))
     if settings.learning.labelled:
         next(settings.learning.labelled.iterdir(), None)
     return "" if settings.input else "only what the firmware submits"

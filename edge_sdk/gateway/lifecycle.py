@@ -3,13 +3,16 @@
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from pathlib import Path
 from threading import RLock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.stored import encode_baseline
 from edge_sdk.errors import FedwardError
 from edge_sdk.flows.announcements import Announcement
 from edge_sdk.flows.submitted import Record, RecordLike, parse_record
@@ -36,6 +39,10 @@ from edge_sdk.storage import lock_folder
 
 if TYPE_CHECKING:
     from edge_sdk.gateway.membership import Membership
+
+_BASELINE_WAIT_S = 20
+
+_Result = TypeVar("_Result")
 
 
 class Gateway:
@@ -126,8 +133,9 @@ class Gateway:
             self._require_running()
             if not self._path:
                 raise FedwardError("the gateway has no file to reload: make it with `from_config`")
-            self.settings, waiting = reload_settings(self._path, self.settings, self._health)
-            self._network.follow(self.settings)
+            self.settings, waiting = reload_settings(
+                self._path, self.settings, self._network.follow, self._health
+            )
             self._events.use_sinks(self.settings)
             return waiting
 
@@ -154,6 +162,7 @@ class Gateway:
         self._models = ModelStore(settings, settings.load_authority(), own, health)
         self._events = EventFanOut(settings, self._audit_log, database, health, self._callbacks)
         self._review_queue = ReviewQueue(database, self._events.publish)
+        self._network = LocalNetwork(settings, health)
         name_store = NameStore(settings, database, health, self._observe)
         sensors = [
             stack.enter_context(
@@ -176,6 +185,7 @@ class Gateway:
             database,
             health,
             name_store=name_store,
+            site=self._network.site,
             referrals_today=referrals_today,
             context=self._triage_context,
             publish=self._publish_incidents,
@@ -213,8 +223,7 @@ class Gateway:
             )
             if self._membership.sharer:
                 self._events.readers.append(self._membership.sharer)
-        brokers = self._membership.servers if self._membership else []
-        self._network = LocalNetwork(settings, brokers, health)
+        self._network.brokers = self._membership.servers if self._membership else []
 
     def _start(self, stack: ExitStack) -> None:
         """Threads stop in reverse order, so final events still reach the sinks."""
@@ -250,7 +259,9 @@ class Gateway:
         """Called on the detection thread, between batches. Each part has one writer."""
         self._follow_terms()
         network, rulings = self._network, self._review_queue.rulings
-        return TriageContext(self._effective_settings, network.own_traffic, rulings, network.leases)
+        return TriageContext(
+            self._effective_settings, network.own_traffic, rulings, network.leases, network.site
+        )
 
     def _follow_terms(self) -> None:
         settings, terms = self.settings, self._membership.terms if self._membership else None
@@ -286,6 +297,15 @@ class Gateway:
         else:
             early.append(notice)
 
+    def _with_baseline(self, use: Callable[[Baseline], _Result]) -> _Result:
+        """Call it on the detection thread, between batches, and wait for the result."""
+        result: Future[_Result] = Future()
+        self._detection.baseline_requests.append((use, result))
+        self._detection_thread.wake()
+        if not wait([result], _BASELINE_WAIT_S).done and result.cancel():
+            raise FedwardError("detection is busy or stopping: try again")
+        return result.result()
+
     def _serve(self, request: control_socket.Request, user: str) -> object:
         def signed(name: str) -> str:
             return f"{name[:200]} (as {user})" if name and name != user else user
@@ -295,6 +315,12 @@ class Gateway:
                 return self._status()
             case control_socket.AskAudit():
                 return self._audit_log.verify()
+            case control_socket.AskBaseline():
+                return {"type": "baseline", "baseline": self._with_baseline(encode_baseline)}
+            case control_socket.ChangeDevice(change, device):
+                done = self._with_baseline(lambda _: self._detection.change_device(device, change))
+                self._health.notify("devices", f"{user}: {done}")
+                return {"type": "device", "message": done}
             case control_socket.AskCases(answered, most, only):
                 budget = self._effective_settings.referrals_a_day
                 cases = self._review_queue.cases(

@@ -1,13 +1,19 @@
-"""Keeps the DHCP leases, and the rules for the gateway's own traffic, up to date."""
+"""Keeps the site's rules and DHCP leases, and the gateway's own traffic's rules, up to date."""
 
 import socket
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.incidents.devices import read_leases
 from edge_sdk.incidents.rules import Rule
+from edge_sdk.incidents.site import Site
+from edge_sdk.incidents.site_rules import SiteRules
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import read_text
 from edge_sdk.service.workers import Worker
@@ -17,27 +23,59 @@ _MAX_RULES = 64
 
 
 class LocalNetwork:
-    """The `refresher` thread replaces `leases` and `own_traffic`. Any may read them."""
+    """The `refresher` thread replaces `site`, `leases` and `own_traffic`. Any may read them.
 
-    def __init__(
-        self, settings: GatewaySettings, brokers: list[tuple[str, int]], health: Health
-    ) -> None:
-        self._brokers, self._health = brokers, health
+    Raises:
+        InputError: The rules, the asset list or a MUD profile cannot be used.
+    """
+
+    def __init__(self, settings: GatewaySettings, health: Health) -> None:
+        self._health, self._lock = health, threading.Lock()
+        self.brokers: list[tuple[str, int]] = []
         self.leases: dict[str, str] = {}
         self.own_traffic: tuple[Rule, ...] = ()
         self.refresher = Worker("local-network", self.refresh, health)
-        self.follow(settings)
+        try:
+            self.follow(settings)
+        except InputError as error:
+            # Another program rewrites the blocklists, and its failure must not stop detection.
+            self.follow(replace(settings, blocklist=()))
+            self._rules: SiteRules = settings
+            self._versions = _versions(settings)
+            health.raise_alarm("rules", f"no blocklist is in use: {error}")
 
     def follow(self, settings: GatewaySettings) -> None:
-        sinks = [sink.server[1:] for sink in settings.sinks if not sink.file]
-        self._leases_file, self._servers = settings.leases, sinks + self._brokers
+        """Raises `InputError` if the rules cannot be used, and then nothing changes."""
+        with self._lock:
+            self._load(settings)
+        self._leases_file = settings.leases
+        self._sinks = [sink.server[1:] for sink in settings.sinks if not sink.file]
         self.refresher.wake()
+
+    def _load(self, rules: SiteRules) -> None:
+        versions, self.site = _versions(rules), Site(rules, read_text)
+        self._rules, self._versions = rules, versions
+        if self.site.problems:
+            self._health.raise_alarm("rules", "; ".join(self.site.problems))
+        else:
+            self._health.clear_alarm("rules")
+
+    def _reload_changed_files(self) -> None:
+        with self._lock:
+            if (versions := _versions(self._rules)) == self._versions:
+                return
+            try:
+                self._load(self._rules)
+            except InputError as error:
+                self._versions = versions
+                self._health.raise_alarm("rules", f"the rules stay as they were: {error}")
 
     def refresh(self) -> float:
         # Old rules are kept through a DNS outage, when the gateway's retries look most suspicious.
-        rules = dict.fromkeys([*_own_traffic(self._servers), *self.own_traffic])
+        rules = dict.fromkeys([*_own_traffic(self._sinks + self.brokers), *self.own_traffic])
         self.own_traffic = tuple(rules)[:_MAX_RULES]
         self.load_leases()
+        self._reload_changed_files()
         return _REFRESH_S
 
     def load_leases(self) -> None:
@@ -47,6 +85,15 @@ class LocalNetwork:
             self._health.clear_alarm("leases")
         except InputError as error:
             self._health.raise_alarm("leases", f"devices are not known by their leases: {error}")
+
+
+def _versions(rules: SiteRules) -> list[tuple[Path, int, int, int]]:
+    versions = []
+    for path in rules.files:
+        with suppress(OSError):
+            status = path.stat()
+            versions.append((path, status.st_ino, status.st_size, status.st_mtime_ns))
+    return versions
 
 
 def _own_traffic(servers: Iterable[tuple[str, int]]) -> Iterator[Rule]:

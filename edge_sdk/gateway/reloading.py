@@ -1,5 +1,6 @@
 """Reads a running gateway's settings file again, and reports the outcome."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from edge_sdk.errors import InputError
@@ -9,17 +10,21 @@ from edge_sdk.text import counted
 
 
 def reload_settings(
-    path: Path, running: GatewaySettings, health: Health
+    path: Path, running: GatewaySettings, follow: Callable[[GatewaySettings], None], health: Health
 ) -> tuple[GatewaySettings, list[str]]:
     """The settings to run with, and the keys that need a restart.
 
     Until the running settings equal the file's, that is a problem in `status`.
+
+    Args:
+        follow: Takes the new settings, or raises `InputError` for a file that they name.
 
     Raises:
         InputError: The file is wrong.
     """
     try:
         settings, waiting = running.reloaded(load_settings(path))
+        follow(settings)
     except InputError as error:
         health.raise_alarm("settings", f"the old settings stay in force: {error}")
         raise

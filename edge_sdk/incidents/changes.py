@@ -12,7 +12,6 @@ from edge_sdk.devices.measures import HOUR
 from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.devices import Directory
 from edge_sdk.incidents.events import IncidentKind
-from edge_sdk.incidents.flagged import device_names
 from edge_sdk.incidents.wording import labelled, service_of, time_in_words
 from edge_sdk.text import format_utc, in_prose
 
@@ -186,7 +185,7 @@ class Changes:
         return self._name(local) if local else report.peer
 
     def _name(self, device: KnownDevice) -> str:
-        return device_names([device], self._directory)[0]
+        return self._directory.name_of(device)
 
 
 def _call_in_words(new: BehaviourReport, name: str, address: str, service: str) -> str:

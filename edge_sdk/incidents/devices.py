@@ -1,17 +1,21 @@
-"""Identifies a flow's devices across changes of address, and gives their criticality."""
+"""What the operator says of each device: its name, type and criticality."""
 
 import re
 import socket
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_network
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
+from edge_sdk.devices.addresses import HomeNetworks
+from edge_sdk.devices.identity import DeviceTable, KnownDevice, Stated
 from edge_sdk.flows.layout import Batch
 
 Texts = NDArray[Any]
@@ -22,19 +26,27 @@ MISS_FACTORS = {"low": 0.4, "normal": 1.0, "high": 3.0, "critical": 10.0}
 """The factor on the cost of a miss, for each criticality."""
 
 _MAC = re.compile(r"[0-9a-f]{2}([-:][0-9a-f]{2}){5}|[0-9a-f]{4}(\.[0-9a-f]{4}){2}", re.IGNORECASE)
-_MAX_DEVICE_ADDRESSES = 2  # an old lease and a new one; a MAC with more is a router's
-_MAX_PAIRS = 8192
-_PAIRS_PER_BATCH = 256
+_SOURCE_COLUMNS = ("src_ip", "src_mac", "device")
+_DOMAIN = re.compile(r"([a-z0-9_*-]+\.)+[a-z][a-z0-9-]+\.?", re.IGNORECASE)
 
 
 class Device(Struct, frozen=True, forbid_unknown_fields=True):
-    """A device that the settings name. `address` may be a whole network of similar devices."""
+    """A device that the settings name. `address` may be a whole network of similar devices.
+
+    Attributes:
+        type: Overrules the type that follows from what it says of itself.
+        general_purpose: Whether it may talk to anyone on the Internet. By default this is learned.
+    """
 
     name: Text
     id: str = ""
     mac: str = ""
     address: str = ""
     criticality: Literal["low", "normal", "high", "critical"] = "normal"
+    type: str = ""
+    general_purpose: bool | None = None
+    location: str = ""
+    owner: str = ""
 
     def __post_init__(self) -> None:
         if not (self.id or self.mac or self.address):
@@ -60,6 +72,19 @@ def spelling(text: str) -> str:
         return bytes.fromhex(re.sub("[-:.]", "", text)).hex(":")
     network = as_network(text)
     return str(network.network_address) if network and network.num_addresses == 1 else text
+
+
+def is_mac(text: str) -> bool:
+    return bool(_MAC.fullmatch(text))
+
+
+def is_domain(text: str) -> bool:
+    return bool(_DOMAIN.fullmatch(text))
+
+
+def matches_domain(name: str, pattern: str) -> bool:
+    """`*` in the pattern stands for any text, dots included."""
+    return fnmatchcase(name.lower().rstrip("."), pattern.lower().rstrip("."))
 
 
 @lru_cache(maxsize=8192)
@@ -88,81 +113,102 @@ def read_leases(text: str) -> dict[str, str]:
 
 
 class Directory:
-    """Maps addresses, MACs and ids to host names.
+    """Gives the operator's entry for a device. The device table says which device it is.
+
+    Args:
+        assets: Further devices. Where `devices` has one too, they only fill its blanks.
 
     Attributes:
-        leases: Address to MAC.
-        names: Each id, MAC and address of a device in the settings, to its name.
+        names: Each id, MAC and address of a listed device, to its name.
+        factors: For each name, the factor on the cost of a miss.
     """
 
-    def __init__(self, devices: Sequence[Device] = ()) -> None:
-        self.leases: Mapping[str, str] = {}
-        self.names: dict[str, str] = {}
+    def __init__(self, devices: Sequence[Device] = (), assets: Sequence[Device] = ()) -> None:
         self.factors = {device.name: MISS_FACTORS[device.criticality] for device in devices}
-        self._networks: list[tuple[Network, float]] = []
+        self._entries: dict[str, Device] = {}
+        self._assets = {spelling(each.mac or each.address): each for each in assets}
+        self._networks: list[tuple[Network, Device]] = []
         for device in devices:
             keys = [device.id, device.mac]
             if (network := as_network(device.address)) and network.num_addresses > 1:
-                self._networks.append((network, self.factors[device.name]))
+                self._networks.append((network, device))
             else:
                 keys.append(device.address)
-            self.names |= {spelling(key): device.name for key in keys if key}
+            self._entries |= {spelling(key): device for key in keys if key}
+        self.names = {key: each.name for key, each in (self._assets | self._entries).items()}
         self._networks.sort(key=lambda entry: entry[0].prefixlen)
-        self._pairs: set[tuple[str, str]] = set()
-        self._addresses: dict[str, int] = {}
-        self._routers: set[str] = set()
-        self._last_seen_at: dict[str, str] = {}
+        self._ranges = [(HomeNetworks([str(at)]), each) for at, each in reversed(self._networks)]
 
-    def observe(self, batch: Batch) -> None:
-        """Learn which MACs belong to routers, and so do not identify a flow's sender."""
-        if "src_mac" not in batch:
-            return
-        if len(self._pairs) > _MAX_PAIRS:
-            self._pairs, self._addresses, self._last_seen_at = set(), {}, {}
-            self._routers = set(islice(self._routers, _PAIRS_PER_BATCH))
-        rows = ~among(batch["src_mac"], self._routers) & (batch["src_mac"] != "")
-        pairs = zip(batch["src_mac"][rows].tolist(), batch["src_ip"][rows].tolist(), strict=True)
-        for mac, address in islice(set(pairs) - self._pairs, _PAIRS_PER_BATCH):
-            self._pairs.add((mac, address))
-            if mac in self.names:
-                self._last_seen_at[address] = self.names[mac]
-            elif "." in address and address != "0.0.0.0":  # a device has many IPv6 addresses
-                self._addresses[mac] = self._addresses.get(mac, 0) + 1
-                if self._addresses[mac] > _MAX_DEVICE_ADDRESSES:
-                    self._routers.add(mac)
+    @property
+    def labels(self) -> list[str]:
+        """The names and ids by which a rule may refer to devices."""
+        ids = [each.id for each in self._entries.values() if each.id]
+        return [*self.factors, *(each.name for each in self._assets.values()), *ids]
 
-    def sources(self, flows: Batch) -> Texts:
-        """Each source's name in the settings, else its id, its MAC, or its address."""
-        identifiers = []
-        if "src_mac" in flows:
-            identifiers.append(
-                np.where(among(flows["src_mac"], self._routers), "", flows["src_mac"])
-            )
-        if "device" in flows:
-            identifiers.append(flows["device"])
-        return self._identify(flows["src_ip"], identifiers)
+    def entry_for(self, address: str, mac: str, id_: str) -> Device | None:
+        """All that is stated of a host. The more specific of two entries counts."""
+        entries = self._matching(address, mac, id_)
+        if len(entries) < 2:
+            return next(iter(entries), None)
+        fields: dict[str, Any] = {}
+        for entry in reversed(entries):
+            fields |= {k: v for k, v in asdict(entry).items() if v not in ("", None)}
+        return Device(**fields)
 
-    def targets(self, flows: Batch) -> Texts:
-        targets = self._identify(flows["dst_ip"], [])
-        return _look_up(self._last_seen_at, targets, targets)
+    def stated(self, device: KnownDevice) -> Stated:
+        entry = self.entry_for(device.address, device.mac, device.id)
+        return Stated(entry.type, entry.general_purpose) if entry else Stated()
+
+    def labels_of(self, address: str, device: KnownDevice | None) -> set[str]:
+        """Its MAC, its id, and the names of all the entries that hold it, in lower case."""
+        keys = (device.address, device.mac, device.id) if device else (address, "", "")
+        names = (each.name for each in self._matching(*keys))
+        return {label.lower() for label in (*keys[1:], *names) if label}
+
+    def host(self, address: str, device: KnownDevice | None, id_: str = "") -> str:
+        """Its name in the settings, else its id, its MAC, or its address."""
+        mac = device.mac if device and not device.is_router else ""
+        id_, known_at = id_ or (device.id if device else ""), device.address if device else ""
+        names = (self.names.get(key) for key in (id_, mac, address, known_at))
+        return next(filter(None, names), None) or id_ or mac or address
+
+    def name_of(self, device: KnownDevice) -> str:
+        listed = (each for each in reversed(device.addresses) if each in self.names)
+        return self.host(next(listed, device.address), device)
+
+    def sources(self, flows: Batch, table: DeviceTable) -> Texts:
+        """The `host` of each flow's source."""
+
+        def host(key: tuple[str, str, str], ts: float) -> str:
+            address, mac, id_ = key
+            return self.host(address, table.sender(address, mac, id_, ts), id_)
+
+        columns = (flows[n].tolist() if n in flows else repeat("") for n in _SOURCE_COLUMNS)
+        return _once_each(list(zip(*columns)), flows, host)  # noqa: B905
+
+    def targets(self, flows: Batch, table: DeviceTable) -> Texts:
+        return _once_each(
+            flows["dst_ip"].tolist(),
+            flows,
+            lambda address, ts: self.host(address, table.holder(address, ts)),
+        )
 
     def miss_factors(self, hosts: Texts, addresses: Texts) -> NDArray[np.float64]:
         """For each host that the settings describe, its factor; NaN for the others."""
         factors = np.full(len(hosts), np.nan)
-        for network, factor in self._networks:
-            factors[within(addresses, network)] = factor
+        for network, device in self._networks:
+            factors[within(addresses, network)] = self.factors[device.name]
         return np.fromiter(map(self.factors.get, hosts.tolist(), factors.tolist()), np.float64)
 
-    def _identify(self, addresses: Texts, identifiers: list[Texts]) -> Texts:
-        if self.leases:
-            identifiers = [_look_up(self.leases, addresses, repeat("")), *identifiers]
-        hosts = addresses
-        for column in identifiers:
-            hosts = np.where(column != "", column, hosts)
-        for column in (addresses, *identifiers) if self.names else ():
-            hosts = _look_up(self.names, column, hosts)
-        return hosts
+    def _matching(self, address: str, mac: str, id_: str) -> list[Device]:
+        tables, keys = (self._entries, self._assets), (id_, mac, address)
+        own = [table[key] for table in tables for key in keys if key in table]
+        return own + [each for ranges, each in self._ranges if address and address in ranges]
 
 
-def _look_up(table: Mapping[str, str], keys: Texts, otherwise: Iterable[str]) -> Texts:
-    return np.fromiter(map(table.get, keys.tolist(), otherwise), object, len(keys))
+def _once_each(keys: list[Any], flows: Batch, name: Callable[[Any, float], str]) -> Texts:
+    """Each key's name at the time of its latest flow."""
+    names = {
+        key: name(key, ts) for key, ts in dict(zip(keys, flows["ts"].tolist(), strict=True)).items()
+    }
+    return np.fromiter(map(names.__getitem__, keys), object, len(keys))

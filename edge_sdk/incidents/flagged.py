@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from edge_sdk.devices.addresses import Scope
 from edge_sdk.devices.baseline import Assessment, Baseline
 from edge_sdk.devices.behaviours import Novelty, Standing
-from edge_sdk.devices.identity import KnownDevice
 from edge_sdk.devices.measures import DAY
 from edge_sdk.devices.services import SERVICE_KINDS
 from edge_sdk.flows.batches import text_column
@@ -23,21 +22,6 @@ _ACCESS = [SERVICE_KINDS.index("login"), SERVICE_KINDS.index("file sharing")]
 _RECURRING_CALLS = 3
 _FLOOD_FLOWS = 100  # per minute
 _REGULAR_SPREAD = 0.5  # of the logarithms of the gaps between calls
-
-
-def device_names(devices: Sequence[KnownDevice], directory: Directory) -> list[str]:
-    """Each one's name in the settings, else its id, its MAC, or its address."""
-    addresses = [
-        next((each for each in reversed(d.addresses) if each in directory.names), d.address)
-        for d in devices
-    ]
-    identifiers = {
-        "src_ip": np.array(addresses, object),
-        "src_mac": np.array([device.mac for device in devices], object),
-        "device": np.array([device.id for device in devices], object),
-    }
-    names: list[str] = directory.sources(identifiers).tolist()
-    return names
 
 
 def name_ends(flows: Batch, baseline: Baseline, directory: Directory) -> Batch:
@@ -56,8 +40,8 @@ def name_ends(flows: Batch, baseline: Baseline, directory: Directory) -> Batch:
     confirmed = table.times.rows["confirmed"][owner_slots]
     owners = [table.by_slot[slot] for slot in owner_slots[confirmed].tolist()]
     others = [None if b.inbound else table.by_key.get(b.peer) for b in behaviours]
-    devices = list({*owners, *filter(None, others)})
-    names = dict(zip(devices, device_names(devices, directory), strict=True))
+    devices = {*owners, *filter(None, others)}
+    names = {device: directory.name_of(device) for device in devices}
 
     def column(values: Sequence[Any], where: NDArray[np.bool_] | slice = slice(None)) -> Texts:
         texts = text_column("", len(unique))
@@ -72,13 +56,13 @@ def name_ends(flows: Batch, baseline: Baseline, directory: Directory) -> Batch:
     is_named = remote & ~inbound & np.array([b.is_named for b in behaviours]).take(each)
 
     is_own = ~inbound & (owner != "")
-    alias = directory.sources(flows)
+    alias = directory.sources(flows, table)
     host = np.where(is_own, owner, alias)
     # Until a MAC is found to be a router's, the hosts behind it are filed as one device.
     by_address = is_own & (owner == column([device.address for device in owners], confirmed))
     host[by_address] = flows["src_ip"][by_address]
     receiver = np.where(inbound, owner, receiver)
-    peer = np.where(receiver != "", receiver, directory.targets(flows))
+    peer = np.where(receiver != "", receiver, directory.targets(flows, table))
     party = np.where(is_named, learned_as, peer)
     # A source that has completed an exchange with a device is not spoofed.
     conversed = (flows["src_packets"] > 2) & (flows["dst_packets"] > 1)

@@ -15,6 +15,7 @@ from edge_sdk.incidents.events import (
     LISTED,
     LISTED_DEVICES,
     POSSIBLE_P,
+    SEVERITIES,
     Example,
     Incident,
     IncidentKind,
@@ -46,6 +47,7 @@ class Evidence:
         factor: On the cost of a miss, for its most critical device.
         unusual: A suspected flow is new for its device, or outside its envelope.
         new_access: It has a first session with a login or file sharing service.
+        least_severity: An index into `SEVERITIES`, from the rules that it breaks.
         remarks: Sentences on the rules that it breaks and the answers that it has outgrown.
         background: Returns a sentence on what else the device has done.
     """
@@ -55,6 +57,7 @@ class Evidence:
     factor: float = 0.0
     novel: bool = False
     unusual: bool = False
+    least_severity: int = 0
     new_access: bool = False
     is_intrusion: bool = False
     is_referred: bool = False
@@ -86,13 +89,20 @@ def kind_of(group: FlowGroup) -> IncidentKind:
 
 
 def severity_of(group: FlowGroup, evidence: Evidence) -> Severity:
+    least = SEVERITIES[evidence.least_severity]
+    return max(_severity_by_kind(group, evidence), least, key=SEVERITIES.index)
+
+
+def _severity_by_kind(group: FlowGroup, evidence: Evidence) -> Severity:
     factor, kind = evidence.factor, kind_of(group)
     if kind == "noise":
         return "medium" if evidence.is_intrusion else "low"
     if evidence.is_intrusion or evidence.new_access:
         return "critical" if factor > 1 else "high" if factor == 1 else "medium"
-    if kind in ("takeover", "violation"):
+    if kind == "takeover":
         return "high" if factor > 1 else "medium"
+    if kind == "violation":
+        return "high" if factor > 1 else "low"  # each rule has its own least severity
     return "medium" if factor > 1 or evidence.unusual else "low"
 
 

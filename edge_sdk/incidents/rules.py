@@ -8,8 +8,19 @@ import numpy as np
 from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
+from edge_sdk.devices.catalogue import CLAIMS
 from edge_sdk.flows.layout import Batch
-from edge_sdk.incidents.devices import Directory, Text, Texts, as_network, spelling, within
+from edge_sdk.incidents.devices import (
+    Directory,
+    Text,
+    Texts,
+    among,
+    as_network,
+    is_domain,
+    matches_domain,
+    spelling,
+    within,
+)
 
 
 class Rule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -17,7 +28,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
 
     Attributes:
         host: The source: an address, a network, a MAC, an id or a device's name.
-        peer: The other end, likewise.
+        peer: The other end, likewise, or a name that the source looked up.
         until: Its last day.
     """
 
@@ -45,8 +56,18 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
         if self.host and covered.any():
             covered &= _matches_host(self.host, flows["host"], flows["src_ip"], directory)
         if self.peer and covered.any():
-            covered &= _matches_host(self.peer, flows["peer"], flows["dst_ip"], directory)
+            is_peer = _matches_host(self.peer, flows["peer"], flows["dst_ip"], directory)
+            covered &= is_peer | _matches_name(self.peer, flows)
         return covered
+
+
+def _matches_name(pattern: str, flows: Batch) -> NDArray[np.bool_] | bool:
+    """An intruder can send any name as SNI or Host, so only a look-up counts."""
+    if "dst_name" not in flows or not is_domain(pattern):
+        return False
+    names = {name for name in set(flows["dst_name"].tolist()) if matches_domain(name, pattern)}
+    matches = among(flows["dst_name"], names)
+    return matches & ~among(flows["named_by"], set(CLAIMS)) if "named_by" in flows else matches
 
 
 def _matches_host(

@@ -16,7 +16,7 @@ from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.devices import Directory, among, as_network
 from edge_sdk.incidents.events import LISTED, Incident
-from edge_sdk.incidents.flagged import Rows, device_names, split_by
+from edge_sdk.incidents.flagged import Rows, split_by
 from edge_sdk.incidents.scope import AnswerScope
 
 _MAX_VOLUMES = 65_536
@@ -87,7 +87,7 @@ class Rulings:
                 if not device or (scope.ports and behaviour.port not in scope.ports):
                     continue
                 local = baseline.catalogue.devices.by_key.get(behaviour.peer)
-                name, *peer_names = device_names([device, *filter(None, [local])], directory)
+                name, *peer_names = map(directory.name_of, filter(None, [device, local]))
                 is_host = name in ends or scope.every == "site"
                 is_host |= scope.every == "type" and device.type in scope.types
                 if is_host and (not scope.peers or ends & {peer, *peer_names}):

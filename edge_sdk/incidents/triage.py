@@ -1,6 +1,5 @@
 """Decides what to do with scored flows, and reports the flagged ones as explained incidents."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from typing import Annotated, Any, NamedTuple
@@ -15,7 +14,6 @@ from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.ensemble import Ensemble, EnsembleScores
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.behaviours import Standing
-from edge_sdk.devices.identity import DeviceEvent
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import Feed
 from edge_sdk.flows.batches import select, text_column
@@ -23,13 +21,22 @@ from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.reader import Source
 from edge_sdk.incidents.changes import Change, Changes
-from edge_sdk.incidents.devices import MISS_FACTORS, Device, Directory
-from edge_sdk.incidents.events import Example, Incident, Notice
+from edge_sdk.incidents.devices import MISS_FACTORS, Directory
+from edge_sdk.incidents.events import SEVERITIES, Example, Incident, Notice
 from edge_sdk.incidents.flagged import Rows, name_ends, standing_columns
 from edge_sdk.incidents.grouping import QUIET_S, FlowGroup, FlowGroups
-from edge_sdk.incidents.reports import Evidence, State, make_incident, outline, severity_of
+from edge_sdk.incidents.reports import (
+    VIOLATION,
+    Evidence,
+    State,
+    make_incident,
+    outline,
+    severity_of,
+)
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.rulings import Ruling, Rulings
+from edge_sdk.incidents.site import RuleCheck, RuleResults, Site
+from edge_sdk.incidents.site_rules import SiteRules
 
 DAY_S = 86_400
 REPEATS = "repeats of a change that was already reported"
@@ -43,7 +50,7 @@ _MAX_REMARKS = 3
 _CONFIDENCE_BINS = 200  # of the absolute log-odds, in tenths
 
 
-class SitePolicy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class SitePolicy(SiteRules, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The site's settings that affect triage.
 
     Attributes:
@@ -54,13 +61,6 @@ class SitePolicy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     costs: Costs = Costs()
     referrals_a_day: Annotated[int, Meta(ge=0)] = 20
     coverage: Annotated[float, Meta(ge=0.5, le=1)] = 1.0
-    device: tuple[Device, ...] = ()
-    allow: tuple[Rule, ...] = ()
-
-    def __post_init__(self) -> None:
-        for name, count in Counter(device.name for device in self.device).items():
-            if count > 1:
-                raise ValueError(f"{count} devices are called {name!r}")
 
 
 class TriageContext(NamedTuple):
@@ -70,12 +70,14 @@ class TriageContext(NamedTuple):
         allowed: Rules in addition to the policy's allow-list.
         rulings: Analysts' answers. Give the same sequence for as long as they are the same.
         leases: Address to MAC, from DHCP.
+        site: The policy's rules with their files read. By default, they are read on `use`.
     """
 
     policy: SitePolicy
     allowed: Sequence[Rule] = ()
     rulings: Sequence[Ruling] = ()
     leases: Mapping[str, str] = {}
+    site: Site | None = None
 
 
 class TriageCounts(Struct):
@@ -99,6 +101,7 @@ class Triage:
     """Decides, groups and explains one stream. Use it from one thread.
 
     Args:
+        site: As in `TriageContext`.
         explanations: The most explained flows that an incident shows. The faithfulness gate may
             try a few more, so that a small budget cannot keep an attack a referral.
         most_open: The limit on open incidents, besides each known device's first few.
@@ -115,13 +118,15 @@ class Triage:
         self,
         policy: SitePolicy,
         *,
+        site: Site | None = None,
         explanations: int = 3,
         most_open: int = 512,
         referrals_today: int = 0,
         live: bool = False,
     ) -> None:
         self.counts = TriageCounts()
-        self._directory = Directory(policy.device)
+        self.site = site or Site(policy)
+        self._check: RuleCheck | None = None
         self.actions = np.zeros(0, np.uint8)
         self.notices: list[Notice] = []
         self._referrals_today = referrals_today
@@ -139,11 +144,12 @@ class Triage:
 
     def use(self, context: TriageContext) -> None:
         """Judge later batches in this context. Open incidents stay open, unless answered."""
-        if context.policy is not self._context.policy:
-            if context.policy.device != self._context.policy.device:
-                self._directory = Directory(context.policy.device)
+        is_new = context.policy is not self._context.policy
+        site = context.site or (Site(context.policy) if is_new else self.site)
+        if is_new or site is not self.site:
+            self.site = site
             self._set_costs(context.policy.costs)
-        self._context, self._directory.leases = context, context.leases
+        self._context = context
         if context.rulings is not self._rulings.all:
             self._rulings.replace(context.rulings)
             if self._baseline:
@@ -154,6 +160,19 @@ class Triage:
                 if evidence.reported and evidence.reported.id in settled:
                     self._groups.remove(group)
                     self._report(group, "closed")
+
+    def prepare(self, baseline: Baseline) -> None:
+        """Give the baseline what the site states. Call it after `use`, and before scoring."""
+        self.site.configure(baseline, self._context.leases)
+
+    @property
+    def _directory(self) -> Directory:
+        return self.site.directory
+
+    def _rule_check(self, baseline: Baseline) -> RuleCheck:
+        if not (self._check and self._check.site is self.site and self._check.baseline is baseline):
+            self._check = RuleCheck(self.site, baseline)
+        return self._check
 
     def _set_costs(self, costs: Costs) -> None:
         self._costs = {f: replace(costs, miss=costs.miss * f) for f in MISS_FACTORS.values()}
@@ -167,15 +186,16 @@ class Triage:
     def take(self, batch: Batch, scores: EnsembleScores) -> list[IncidentWithRows]:
         """The incidents that this batch opens, changes enough to report, or closes."""
         clock = self._times(batch)
-        self._directory.observe(batch)
         self._baseline = scores.baseline
         self._rulings.retract_undone(scores.baseline, self._directory)
         uncertain = self._uncertain(scores.p)
         noticed = scores.novel | uncertain | (scores.p >= self._least_p)
+        if ruled := self._rule_check(scores.baseline).check(batch, scores.assessment):
+            noticed |= ruled.broken >= 0
         self.actions, flows = np.full(len(clock), PASS, np.uint8), {"clock": clock[:0]}
         if noticed.any():
             more = {"clock": clock, "uncertain": np.broadcast_to(uncertain, len(clock))}
-            flows = self._decide(batch | more, noticed.nonzero()[0], scores)
+            flows = self._decide(batch | more, noticed.nonzero()[0], scores, ruled)
         if len(flows["clock"]) or scores.assessment.events:
             self._group(flows, scores, clock.item(0))
         self.counts.flows += len(clock)
@@ -221,7 +241,9 @@ class Triage:
         uncertain: NDArray[np.bool_] = shares[bins] <= 1 - self._context.policy.coverage
         return uncertain
 
-    def _decide(self, batch: Batch, rows: Rows, scores: EnsembleScores) -> Batch:
+    def _decide(
+        self, batch: Batch, rows: Rows, scores: EnsembleScores, ruled: RuleResults | None
+    ) -> Batch:
         """The flagged flows, with each one's `action` under the costs, rules and answers."""
         flows, directory = select(batch, rows), self._directory
         flows |= {"row": rows, "p": scores.p[rows], "class": scores.attacks(rows)}
@@ -248,15 +270,36 @@ class Triage:
         flows["suspected"] |= flows["new_access"]
         flows |= {"action": actions, "factor": factors, "novel": novel}
 
+        flows |= {"remark": text_column("", len(rows)), "least_severity": np.zeros(len(rows), int)}
+        if ruled:
+            self._apply_site_rules(flows, ruled, scores.baseline)
         self._apply_rules(flows, scores)
         flagged = actions != PASS
         self.counts.flagged += int(np.count_nonzero(flagged))
         self.actions[rows] = actions
         return flows if flagged.all() else select(flows, flagged)
 
+    def _apply_site_rules(self, flows: Batch, ruled: RuleResults, baseline: Baseline) -> None:
+        broken, windows = ruled.broken[flows["row"]], ruled.maintenance[flows["row"]]
+        for number in set(broken.tolist()) - {-1}:
+            violation, rows = self.site.violations[number], broken == number
+            flows["remark"][rows] = f"This breaks {violation.rule}."
+            flows["least_severity"][rows] = SEVERITIES.index(violation.severity)
+            flows["suspected"][rows], flows["retry"][rows] = True, False
+            rows &= flows["action"] != ALERT
+            flows["class"][rows], flows["action"][rows] = VIOLATION, REFER
+        for reason in set(windows.tolist()) - {""}:
+            self._suppress(flows, windows == reason, reason)
+        # A change that began in maintenance is reported with its first flow afterwards.
+        unreported = flows["slot"][(windows != "") & flows["changed"]]
+        (later,) = (np.isin(flows["slot"], unreported) & (windows == "")).nonzero()
+        slots, firsts = np.unique(flows["slot"][later], return_index=True)
+        flows["changed"][later[firsts]] = True
+        baseline.report_again(np.setdiff1d(unreported, slots))
+
     def _apply_rules(self, flows: Batch, scores: EnsembleScores) -> None:
         today, count = date.today(), len(flows["row"])
-        flows |= {"confirmed": np.zeros(count, bool), "remark": text_column("", count)}
+        flows["confirmed"] = np.zeros(count, bool)
         for rule in (*self._context.policy.allow, *self._context.allowed):
             self._suppress(flows, rule.covers(flows, self._directory, today), rule.reason)
         matches = list(self._rulings.matches(flows, today))
@@ -286,7 +329,7 @@ class Triage:
 
     def _group(self, flows: Batch, scores: EnsembleScores, began: float) -> None:
         groups, changes = self._groups, Changes(scores.baseline, self._directory)
-        events = self._changes_of(scores.assessment.events, changes)
+        events = self._changes_of(scores, changes)
         times = np.clip([change.ts + self._offset for change in events], began, self._now)
         clock, row, event = flows["clock"], 0, 0
         while row < len(clock) or event < len(events):
@@ -307,12 +350,15 @@ class Triage:
             self._count_suppressed(REPEATS, left)
             self._shed()
 
-    def _changes_of(self, events: list[DeviceEvent], changes: Changes) -> list[Change]:
-        found = []
-        for event in sorted(events, key=lambda event: event.ts):
+    def _changes_of(self, scores: EnsembleScores, changes: Changes) -> list[Change]:
+        found, check = [], self._rule_check(scores.baseline)
+        for event in sorted(scores.assessment.events, key=lambda event: event.ts):
             if event.kind == "network":
                 message = f"{event.detail} is on this link, so it now counts as a home network"
                 self.notices.append(Notice("home network", message, "info"))
+                continue
+            if event.kind in ("silent", "outage") and check.is_in_maintenance(event):
+                scores.baseline.postpone(event)
                 continue
             change = changes.of_event(event)
             if change.event and (ruling := self._rulings.for_event(change.event, date.today())):
@@ -396,6 +442,9 @@ class Triage:
         evidence.new_access |= bool(flows["new_access"][rows].any())
         remarks = dict.fromkeys([*evidence.remarks, *flows["remark"][rows].tolist()])
         evidence.remarks = list(filter(None, remarks))[:_MAX_REMARKS]
+        evidence.least_severity = max(
+            evidence.least_severity, int(flows["least_severity"][rows].max())
+        )
         evidence.is_intrusion |= bool(flows["confirmed"][rows].any())
         alerts, count = rows[flows["action"][rows] == ALERT], group.suspected.flows
         # The faithfulness gate: an alert needs an explanation that is faithful to the detector.
@@ -451,11 +500,18 @@ def _example(flows: Batch, row: int) -> Example:
 
 
 def incidents_in(
-    files: Iterable[Source], detector: Detector, triage: Triage, baseline: Baseline | None = None
+    files: Iterable[Source],
+    detector: Detector,
+    triage: Triage,
+    baseline: Baseline | None = None,
+    *,
+    payloads: bool = True,
 ) -> Iterator[Incident]:
     """Each incident once, as it closes. The files are one stream, in the order given."""
     ensemble = Ensemble({"model": detector}, baseline)
-    for batch in Feed().read_all(files):
+    triage.prepare(ensemble.baseline)
+    feed = Feed(on_announcement=ensemble.baseline.observe, payloads=payloads)
+    for batch in feed.read_all(files):
         yield from _closed(triage.take(batch, ensemble.score(batch)))
     yield from _closed(triage.close_all())
 

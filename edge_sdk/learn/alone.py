@@ -1,5 +1,6 @@
 """Learns a baseline and a detector from one site's ordinary traffic, with no labels or fleet."""
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.findings import Suspect
 from edge_sdk.devices.stored import encode_baseline
 from edge_sdk.errors import InputError
+from edge_sdk.flows.announcements import Announcement
 from edge_sdk.flows.batches import chunks
 from edge_sdk.flows.layout import Batch
 from edge_sdk.learn.screening import screen
@@ -44,6 +46,7 @@ def learn(
     trusted: Collection[str] = (),
     seed: int = 0,
     baseline: Baseline | None = None,
+    announcements: Sequence[Announcement] = (),
 ) -> Learned:
     """Screen the traffic, learn each device's baseline, and train among generated attacks.
 
@@ -52,17 +55,15 @@ def learn(
         labelled: Rows that analysts have answered for.
         fleet: The fleet's detector of canonical flows, to help with screening.
         trusted: Hosts whose flows screening must keep.
-        baseline: An empty one to fill, if it needs the site's settings or announcements.
+        baseline: An empty one to fill, if it needs the site's settings.
+        announcements: What the devices said of themselves meanwhile.
 
     Raises:
         InputError: There are too few flows, or too few that look ordinary.
     """
     require_enough_flows(runs)
     baseline = baseline or Baseline()
-    period_s = baseline.learn_without_end()
-    for chunk in chunks(one_stream(runs)):
-        baseline.assess(chunk)
-    baseline.end_learning(period_s)
+    learn_baseline(baseline, runs, announcements)
 
     home_networks = baseline.catalogue.home.networks
     ordinary, set_aside = screen(runs, fleet=fleet, trusted=trusted, home_networks=home_networks)
@@ -77,6 +78,23 @@ def learn(
         baseline.add_finding(suspect)
     model = take_as_ordinary(ordinary, labelled, seed=seed, home_networks=home_networks)
     return Learned(replace(model, baseline=encode_baseline(baseline)), flows, set_aside)
+
+
+def learn_baseline(
+    baseline: Baseline, runs: Sequence[Batch], announcements: Sequence[Announcement]
+) -> None:
+    """Fill an empty baseline from all of this traffic."""
+    period_s = baseline.learn_without_end()
+    waiting = deque(sorted(announcements, key=lambda each: each.ts))
+    for chunk in chunks(one_stream(runs)) if runs else ():
+        reached = chunk["ts"].max()
+        while waiting and waiting[0].ts <= reached:
+            baseline.observe(waiting.popleft())
+        baseline.assess(chunk)
+    for announcement in waiting:
+        baseline.observe(announcement)
+    baseline.observer.catch_up(baseline.clock)
+    baseline.end_learning(period_s)
 
 
 def take_as_ordinary(

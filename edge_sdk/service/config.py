@@ -20,7 +20,11 @@ _MAX_CHARACTERS = 4_000_000
 # The parser's time and memory grow with the square of a key's parts.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){100}""")
 _MAX_MESSAGE = 400
-_CASELESS = ("profile", "format", "framing", "criticality", "class", "share")
+_REPEATABLE = (
+    *("input", "sink", "device", "allow"),
+    *("zone", "forbid", "blocklist", "mud", "maintenance"),
+)
+_CASELESS = ("profile", "format", "framing", "criticality", "severity", "class", "share")
 
 
 def load_toml(path: Path, shape: type[S], complete: Callable[[dict[str, Any]], None]) -> S:
@@ -60,7 +64,7 @@ def _normalise(value: Any, key: str = "") -> Any:
         if twice := [name for name, count in Counter(keys).items() if count > 1]:
             raise ValueError(f"`{twice[0]}` is given twice")
         table = dict(zip(keys, map(_normalise, value.values(), keys), strict=True))
-        return [table] if key in ("input", "sink", "device", "allow") else table
+        return [table] if key in _REPEATABLE else table
     if isinstance(value, list):
         return [_normalise(each) for each in value]
     return value.strip().lower() if key in _CASELESS and isinstance(value, str) else value

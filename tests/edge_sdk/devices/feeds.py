@@ -9,9 +9,12 @@ PUMP, OTHER, ROUTER = "00:11:22:00:00:01", "00:11:22:00:00:02", "00:99:99:00:00:
 SERVER = "203.0.113.9"
 
 
-def flow(at, src_ip, src_mac="", *, to=SERVER, port=2575, proto="tcp", src_port=50000, **more):
+def flow(
+    at, src_ip, src_mac="", *, to=SERVER, port=2575, proto="tcp", src_port=50000, packets=5, **more
+):
     """An answered flow, `at` seconds after the start."""
-    return Flow(START + at, 1, proto, src_ip, src_port, to, port, 5, 5, 900, 900, src_mac, **more)
+    sizes = packets, packets, 180 * packets, 180 * packets
+    return Flow(START + at, 1, proto, src_ip, src_port, to, port, *sizes, src_mac, **more)
 
 
 def said(at, source, address, mac="", **more):

@@ -193,7 +193,7 @@ def test_a_scan_and_spoofed_sources_evict_nothing_that_was_learned():
             later(baseline, part)
     assert standings(baseline, calls(BROKER, 8883, at=60)) == ["KNOWN"]
     assert len(baseline.catalogue.table) < 9000
-    assert baseline.catalogue.forgotten > count
+    assert baseline.catalogue.forgotten + baseline.catalogue.forgotten_hosts > count
 
 
 @pytest.fixture(scope="module")

@@ -36,6 +36,7 @@ class Scripted:
 def reports(batch, triage=None, *, size=4096, opinions=None, baseline=None, **policy):
     triage, found = triage or Triage(SitePolicy(**policy)), []
     baseline = baseline or Baseline()
+    triage.prepare(baseline)
     for start in range(0, len(batch["ts"]), size):
         part = select(batch, slice(start, start + size))
         found += triage.take(part, opinions(part) if opinions else Scripted(part, baseline))

@@ -1,0 +1,90 @@
+"""What the commands that read a site's traffic share: its settings, and its files as one stream."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import click
+
+from edge_sdk.errors import InputError
+
+if TYPE_CHECKING:
+    from edge_sdk.devices.baseline import Baseline
+    from edge_sdk.flows import Announcement, Batch
+    from edge_sdk.gateway.settings import GatewaySettings
+    from edge_sdk.incidents.site import Site
+
+MAX_FLOWS = 5_000_000
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def site_options(command: _Command) -> _Command:
+    home_networks = click.option(
+        "--home-networks",
+        multiple=True,
+        metavar="CIDR,...",
+        help="The site's own address ranges. By default, the private ones and the links seen.",
+    )
+    settings = click.option(
+        "--settings",
+        type=Path,
+        metavar="TOML",
+        help="A gateway's settings, for its devices, networks, rules and costs.",
+    )
+    return settings(home_networks(command))
+
+
+class LoadedSite(NamedTuple):
+    settings: "GatewaySettings"
+    site: "Site"
+    leases: dict[str, str]
+
+    def configure(self, baseline: "Baseline") -> "Baseline":
+        self.site.configure(baseline, self.leases)
+        return baseline
+
+
+def load_site(path: Path | None, home_networks: tuple[str, ...]) -> LoadedSite:
+    """What was left out of the site's files is printed."""
+    from msgspec.structs import replace
+
+    from edge_sdk.gateway.settings import GatewaySettings, load_settings
+    from edge_sdk.incidents.devices import as_network, read_leases
+    from edge_sdk.incidents.site import Site
+    from edge_sdk.service.key_files import read_text
+    from edge_sdk.text import printable
+
+    settings = load_settings(path) if path else GatewaySettings()
+    if networks := tuple(" ".join(home_networks).replace(",", " ").split()):
+        if wrong := [each for each in networks if not as_network(each)]:
+            raise InputError(f"--home-networks: {wrong[0]!r} is not an IP network")
+        settings = replace(settings, home_networks=networks)
+    site = Site(settings, read_text)
+    for problem in site.problems:
+        click.echo(f"fedward: {printable(problem)}", err=True)
+    leases = read_leases(read_text(settings.leases)) if settings.leases else {}
+    return LoadedSite(settings, site, leases)
+
+
+def read_runs(
+    files: tuple[str, ...], *, payloads: bool
+) -> "tuple[list[Batch], list[Announcement]]":
+    """Each file's flows as one batch, and what the devices announced."""
+    from edge_sdk.flows import Feed
+    from edge_sdk.flows.batches import concatenate
+    from edge_sdk.flows.reader import as_streams, source_name
+
+    said: list[Announcement] = []
+    feed, runs, count = Feed(on_announcement=said.append, payloads=payloads), [], 0
+    for file in as_streams(files):
+        batches = []
+        for batch in feed.read(file):
+            batches.append(batch)
+            count += len(batch["ts"])
+            if max(count, len(said)) > MAX_FLOWS:
+                limit = f"learning takes {MAX_FLOWS:,} flows at most: give fewer"
+                raise InputError(f"{source_name(file)}: {limit}")
+        if batches:
+            runs.append(concatenate(batches, fill_missing=True))
+    return runs, said

@@ -1,0 +1,298 @@
+"""A site's rules with their files read, and the check of each flow against them."""
+
+from collections.abc import Callable, Mapping
+from itertools import repeat
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.devices import services
+from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks, Scope, network_of
+from edge_sdk.devices.baseline import Assessment, Baseline
+from edge_sdk.devices.behaviours import peer_name
+from edge_sdk.devices.catalogue import CLAIMS
+from edge_sdk.devices.identity import DeviceEvent, KnownDevice
+from edge_sdk.errors import InputError
+from edge_sdk.flows.batches import text_column
+from edge_sdk.flows.layout import Batch
+from edge_sdk.incidents.assets import read_assets
+from edge_sdk.incidents.blocklist import Blocklist
+from edge_sdk.incidents.devices import Device, Directory, Texts
+from edge_sdk.incidents.events import SEVERITIES
+from edge_sdk.incidents.mud import MudProfile, Opening
+from edge_sdk.incidents.selectors import End, Selector, Selectors
+from edge_sdk.incidents.site_rules import RuleSeverity, SiteRules, words
+
+_LINK_LOCAL = ("169.254.0.0/16", "fe80::/10", "127.0.0.0/8", "::1/128")
+_REMEMBERED_KEYS = 32_768
+_UPKEEP = services.SERVICE_KINDS.index("upkeep")
+_KEY_COLUMNS = ("src_ip", "dst_ip", "proto", "dst_port", "src_mac", "device")
+_NAME_COLUMNS = ("dst_name", "named_by", "query")
+
+
+class Violation(NamedTuple):
+    """A rule that a flow breaks.
+
+    Attributes:
+        rule: For people, as in `the rule "pumps never talk to the Internet"`.
+        is_listed: It is contact with a bad address or name, which maintenance does not excuse.
+    """
+
+    rule: str
+    severity: RuleSeverity
+    is_listed: bool = False
+
+
+class RuleResults(NamedTuple):
+    """One batch against the rules.
+
+    Attributes:
+        broken: For each flow, its index into `Site.violations`, or -1.
+        maintenance: For each flow, the reason of the window that excuses it, or "".
+    """
+
+    broken: NDArray[np.intp]
+    maintenance: Texts
+
+
+class _Forbidden(NamedTuple):
+    from_: Selector
+    to: Selector
+    except_: Selector
+
+
+class _Profiled(NamedTuple):
+    profile: MudProfile
+    binds: Selector
+    is_given_to: Selector
+    controllers: Selector
+
+
+class Site:
+    """It never changes, so any thread may make one and hand it to the detection thread.
+
+    Args:
+        read_text: Reads each file that the rules name.
+
+    Attributes:
+        directory: The devices of the settings and of the asset list.
+        violations: One for each blocklist, each forbidden kind of flow, and each profile.
+        problems: What was left out of the files, in a sentence each.
+
+    Raises:
+        InputError: A file cannot be used, or a rule names an unknown zone or device.
+    """
+
+    def __init__(self, rules: SiteRules, read_text: Callable[[Path], str] = Path.read_text) -> None:
+        self.rules, self.problems = rules, list[str]()
+        assets: list[Device] = []
+        if rules.assets:
+            assets, self.problems = read_assets(read_text(rules.assets), str(rules.assets))
+        self.directory = Directory(rules.device, assets)
+        stated = [network.strip() for network in words(rules.home_networks)]
+        self.home = HomeNetworks([*stated, *_LINK_LOCAL] if stated else PRIVATE_NETWORKS)
+        self.blocklists = [Blocklist(read_text(e.file), str(e.file)) for e in rules.blocklist]
+        self.problems += [problem for each in self.blocklists for problem in each.problems]
+        profiles = [MudProfile(read_text(each.file), str(each.file)) for each in rules.mud]
+        self.violations = [
+            *(
+                Violation(f'the blocklist "{each.reason or each.file.name}"', each.severity, True)
+                for each in rules.blocklist
+            ),
+            *(Violation(f'the rule "{each.reason}"', each.severity) for each in rules.forbid),
+            *(
+                Violation(f'the MUD profile "{each.file.name}"', each.severity)
+                for each in rules.mud
+            ),
+        ]
+        try:
+            self._compile(profiles)
+        except InputError as error:
+            raise InputError(f"the site's rules: {error}") from None
+
+    def _compile(self, profiles: list[MudProfile]) -> None:
+        rules = self.rules
+        zones = {zone.name: words(zone.members) for zone in rules.zone}
+        selectors = Selectors(zones, self.directory.labels)
+        restricting, excusing = selectors.restricting, selectors.excusing
+        restricting(zones)  # so that a mistake in an unused zone is found too
+        self.forbidden = [
+            _Forbidden(
+                restricting(words(e.from_)), restricting(words(e.to)), excusing(words(e.except_))
+            )
+            for e in rules.forbid
+        ]
+        self.profiled = [
+            _Profiled(
+                profile,
+                restricting(words(each.hosts)),
+                excusing(words(each.hosts)),
+                excusing(words(each.controllers)),
+            )
+            for each, profile in zip(rules.mud, profiles, strict=True)
+        ]
+        self.windows = [(each, excusing(words(each.hosts))) for each in rules.maintenance]
+
+    def configure(self, baseline: Baseline, leases: Mapping[str, str]) -> None:
+        """Give the baseline the home networks, and all that is known of each device."""
+        table = baseline.catalogue.devices
+        table.use_leases(leases)
+        if table.statements != self.directory.stated:
+            stated = self.home.networks if self.rules.home_networks else None
+            baseline.configure(stated, self.directory.stated)
+
+
+class RuleCheck:
+    """Checks a stream against a site's rules, once for each combination of ends and service.
+
+    Call it on the baseline's thread, after the baseline has assessed the batch.
+    """
+
+    def __init__(self, site: Site, baseline: Baseline) -> None:
+        self.site, self.baseline = site, baseline
+        edges = {edge for each in site.profiled for edge in each.profile.source_port_edges}
+        self._source_ports = np.array(sorted({0, *edges}))
+        self._known: dict[tuple[Any, ...], int] = {}
+        # Each result: the index of the violation, then the indexes of the windows that apply.
+        self._results: dict[tuple[int, ...], int] = {}
+        self._has_look_ups = any(each.looked_up for each in baseline.catalogue.profiles.values())
+        self._revision = (0, 0, False)
+
+    def check(self, batch: Batch, assessment: Assessment) -> RuleResults | None:
+        """None if the site has no rules."""
+        site, table, count = self.site, self.baseline.catalogue.devices, len(batch["ts"])
+        if not (site.violations or site.windows):
+            return None
+        self._has_look_ups = self._has_look_ups or "query" in batch or _names_by_dns(batch)
+        revision = table.moves, table.revision, self._has_look_ups
+        if revision != self._revision or len(self._known) > _REMEMBERED_KEYS:
+            self._revision, self._known = revision, {}
+        # The lowest port that the profiles treat alike stands for the source port.
+        src_ports = self._source_ports[
+            self._source_ports.searchsorted(batch["src_port"], "right") - 1
+        ]
+        columns = [
+            batch[n].tolist() if n in batch else repeat("") for n in _KEY_COLUMNS + _NAME_COLUMNS
+        ]
+        columns += [src_ports.tolist(), (assessment.measured.rows["kind"] == _UPKEEP).tolist()]
+        keys = list(zip(*columns))  # noqa: B905
+        found = np.fromiter(map(self._known.get, keys, repeat(-1)), np.intp, count)
+        for row in (found < 0).nonzero()[0].tolist():
+            found[row] = self._result(keys[row], batch["ts"].item(row))
+
+        broken = np.array([result[0] for result in self._results], np.intp)[found]
+        maintenance = text_column("", count)
+        for number, (window, _) in enumerate(site.windows):
+            applies = np.array([number in result[1:] for result in self._results], bool)[found]
+            applies &= batch["ts"] >= window.start.timestamp()
+            maintenance[applies & (batch["ts"] < window.end.timestamp())] = window.reason
+        maintenance[(broken >= 0) & (broken < len(site.blocklists))] = ""
+        return RuleResults(broken, maintenance)
+
+    def is_in_maintenance(self, event: DeviceEvent) -> bool:
+        device = event.device
+        return any(
+            window.start.timestamp() <= event.ts < window.end.timestamp()
+            and holds(self._end(device.address, device))
+            for window, holds in self.site.windows
+            if device and device.addresses
+        )
+
+    def _result(self, key: tuple[Any, ...], ts: float) -> int:
+        if (known := self._known.get(key)) is not None:
+            return known
+        src_ip, dst_ip, proto, dst_port, mac, id_, name, named_by, query, src_port, upkeep = key
+        table = self.baseline.catalogue.devices
+        sender = table.sender(src_ip, mac, id_, ts)
+        receiver = table.holder(dst_ip, ts)
+        # Only a look-up names the source of an inbound flow, such as a server's call back.
+        src = self._named(self._end(src_ip, sender), receiver, "", "")
+        dst = self._named(self._end(dst_ip, receiver), sender, name, named_by)
+        broken = self._listed(src, dst, query)
+        # Every network stack sends upkeep, but has no need to send it to the Internet.
+        if not broken and (not upkeep or (dst.scope is Scope.INTERNET and proto != "icmp")):
+            broken = self._forbidden(src, dst, proto, dst_port)
+            broken += self._against_profiles(src, dst, proto, src_port, dst_port)
+        violations = self.site.violations
+        worst = max(broken, key=lambda n: SEVERITIES.index(violations[n].severity), default=-1)
+        windows = (n for n, (_, holds) in enumerate(self.site.windows) if holds(src) or holds(dst))
+        result = self._results.setdefault((worst, *windows), len(self._results))
+        if not (table.is_late(src_ip, ts) or table.is_late(dst_ip, ts)):
+            self._known[key] = result
+        return result
+
+    def _end(self, address: str, device: KnownDevice | None) -> End:
+        scope, directory = self.site.home.scope(address), self.site.directory
+        if scope is Scope.LOCAL and address.endswith(".255"):
+            scope = Scope.GROUP
+        types = self.baseline.catalogue.devices.types_of(device) if device else ()
+        return End(address, scope, device, directory.labels_of(address, device), types)
+
+    def _named(self, end: End, caller: KnownDevice | None, name: str, named_by: str) -> End:
+        """With its name. The sensor may have missed the look-up, if the baseline has seen one."""
+        if name and named_by not in CLAIMS:
+            return end._replace(name=name, name_is_verified=True)
+        catalogue = self.baseline.catalogue
+        profile = catalogue.profiles.get(caller) if caller else None
+        served = profile.networks.get(network_of(end.address), "") if profile else ""
+        if not (caller and profile and served in profile.looked_up):
+            return end._replace(name=name)
+        # While a device is learned, the baseline takes its word for a network's name.
+        agrees = peer_name(name) == served and not catalogue.is_learning(
+            caller, self.baseline.clock
+        )
+        return end._replace(name=name or served, name_is_verified=agrees or not name)
+
+    def _listed(self, src: End, dst: End, query: str) -> list[int]:
+        return [
+            number
+            for number, listed in enumerate(self.site.blocklists)
+            if listed.has_name(dst.name)
+            or listed.has_name(query)
+            or any(
+                listed.has_address(end.address, is_local=end.scope is Scope.LOCAL)
+                for end in (src, dst)
+                if end.scope is not Scope.GROUP
+            )
+        ]
+
+    def _forbidden(self, src: End, dst: End, proto: str, port: int) -> list[int]:
+        site = self.site
+        pairs = zip(site.rules.forbid, site.forbidden, strict=True)
+        return [
+            number
+            for number, (rule, hosts) in enumerate(pairs, len(site.blocklists))
+            if rule.proto.lower() in ("", proto)
+            and (not rule.ports or (port in rule.ports and proto != "icmp"))
+            and hosts.from_(src)
+            and hosts.to(dst)
+            and not (hosts.except_(src) or hosts.except_(dst))
+        ]
+
+    def _against_profiles(
+        self, src: End, dst: End, proto: str, src_port: int, dst_port: int
+    ) -> list[int]:
+        profiled, broken = self.site.profiled, []
+        for number, each in enumerate(profiled, len(self.site.violations) - len(profiled)):
+            for own, peer in (src, dst), (dst, src):
+                said = own.device and own.device.description
+                if not (
+                    own.device and (each.binds(own) or (said and said.mud_url == each.profile.url))
+                ):
+                    continue
+                opening = Opening(
+                    *(peer, proto, src_port, dst_port),
+                    from_device=own is src,
+                    peer_is_controller=each.controllers(peer),
+                    peer_urls=[other.profile.url for other in profiled if other.is_given_to(peer)],
+                    has_look_ups=self._has_look_ups,
+                )
+                if not each.profile.permits(opening):
+                    broken.append(number)
+        return broken
+
+
+def _names_by_dns(batch: Batch) -> bool:
+    return "named_by" in batch and bool((batch["named_by"] == "dns").any())
