@@ -8,16 +8,19 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from zipfile import ZipFile
 
+import numpy as np
 import pytest
 
 from coordinator.service import Service
 from coordinator.settings import load_settings
+from coordinator.store.records import ReleaseRecord
 from coordinator.store.schema import open_database
 from coordinator.web.app import serving
 from edge_sdk.errors import InputError
 from edge_sdk.flows import FLOWS
 from edge_sdk.gateway import settings as gateway_settings
 from edge_sdk.learn.site import Site
+from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.service.key_files import load_identity, load_keys
@@ -53,13 +56,20 @@ def coordinator():
         yield service
 
 
-def gateway(name, releases):
+def site(name, known):
+    """A site that has seen only the `known` attacks."""
+    cells, labels = rows(ord(name))
+    kept = np.isin(labels, ["benign", *known])
+    return Site(FLOWS, cells[kept], labels[kept])
+
+
+def gateway(name, sites, releases):
     settings = gateway_settings.load_settings(f"{name}/gateway.toml").fleet
     identity = load_identity(settings.keys, "gateway")
     return Participant(
         identity,
         broker_of(settings.broker, settings.keys, identity),
-        work=Site(FLOWS, *rows(ord(name))).work,
+        work=lambda task: sites[name].work(task),
         on_release=lambda bundle: releases.update({name: open_release(bundle).id}),
         store=FileStore(Path(name, "fleet.json")),
         heartbeat_s=0.5,
@@ -76,7 +86,7 @@ def test_a_destroyed_coordinator_is_restored_and_releases_again(require):
         f'web.port = {web}\nbroker.url = "mqtts://127.0.0.1:{port}"\nschedule.retry_s = 0.3\n'
         "training.rounds = 4\ntraining.local.steps = 60\n"
     )
-    releases = {}
+    releases, sites = {}, {name: site(name, ["flood"]) for name in "abc"}
 
     def all_run(release):
         wait_until(lambda: list(releases.values()) == 3 * [release], 120)
@@ -84,7 +94,7 @@ def test_a_destroyed_coordinator_is_restored_and_releases_again(require):
     with mosquitto(Path("broker"), port) as broker, ExitStack() as stack:
         for name in "abc":
             run("gateway", "join", f"{name}.invite", "--into", name)
-            stack.enter_context(gateway(name, releases))
+            stack.enter_context(gateway(name, sites, releases))
         with coordinator() as service:
             all_run((1, 1))
             run("coordinator", "backup", TOML, "--out", "backup.zip")
@@ -102,11 +112,14 @@ def test_a_destroyed_coordinator_is_restored_and_releases_again(require):
         certify("epoch")
         broker.process.send_signal(signal.SIGHUP)
         assert not list(Path("offline").rglob("private.key"))
-        Path(TOML).write_text(Path(TOML).read_text().replace("rounds = 4", "rounds = 12"))
+        # With more kinds of attack to learn from, the next candidate clearly beats the first.
+        sites |= {name: site(name, CLASSES) for name in sites}
         with coordinator() as service:
             assert service.token == token
             all_run((2, 2))  # the live model, signed again
             run("coordinator", "train", TOML)
+            candidate = wait_until(lambda: service.database.find(ReleaseRecord, 3), 120)
+            assert not candidate.ruling.objections
             all_run((2, 3))
     run("ledger", "export", service.settings.database, "--out", "ledger.jsonl")
     checkpoint = "--checkpoint", "a/fleet.json"
