@@ -33,6 +33,8 @@ class Change:
         other: The peer, for a change that a flow showed.
         event: How an answer names it, for a change that no flow showed.
         background: Returns a sentence on what else the device has done.
+        is_suspicious: A device that looks up its servers has called a bare address, or forged a
+            name. Firmware seldom does that, and malware often does.
     """
 
     kind: IncidentKind
@@ -44,6 +46,7 @@ class Change:
     other: str = ""
     event: str = ""
     background: Callable[[], str] = str
+    is_suspicious: bool = False
 
     def sentence(self, period: float = 0) -> str:
         devices = in_prose([labelled(*each) for each in self.devices.items()], 3)
@@ -86,6 +89,7 @@ class Changes:
             [("behaviour", unknown, inbound, service, other)],
             flows["ts"].item(row),
             other=other,
+            is_suspicious=new.naming in (Naming.UNNAMED, Naming.FORGED),
         )
         if unknown:
             change.follows = [("unknown", subject)]

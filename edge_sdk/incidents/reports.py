@@ -103,7 +103,8 @@ def _severity_by_kind(group: FlowGroup, evidence: Evidence) -> Severity:
         return "high" if factor > 1 else "medium"
     if kind == "violation":
         return "high" if factor > 1 else "low"  # each rule has its own least severity
-    return "medium" if factor > 1 or evidence.unusual else "low"
+    suspicious = evidence.unusual or any(each.is_suspicious for each in group.changes.values())
+    return "medium" if factor > 1 or suspicious else "low"
 
 
 def make_incident(group: FlowGroup, evidence: Evidence, state: State, miss: float) -> Incident:

@@ -50,6 +50,15 @@ def test_a_change_is_said_once_and_its_later_flows_are_counted(size):
     assert change.reason.endswith("it had used only 10.20.0.12.")
 
 
+@pytest.mark.parametrize(("name", "severity"), [("", "medium"), ("cdn.other.example", "low")])
+def test_a_bare_address_is_worse_at_a_device_that_looks_up_its_servers(name, severity):
+    own = calls(3, START - 3 * DAY, 2 * HOUR, dst_ip=CLOUD, dst_port=443)
+    baseline = learned(own | {"dst_name": texts(*["api.vendor.example"] * 3)}, dst_name="")
+    batch = calls(1, START, HOUR, dst_ip=ELSEWHERE, dst_port=80) | {"dst_name": texts(name)}
+    (change,) = closed(batch, Triage(SitePolicy()), baseline=baseline)
+    assert (change.kind, change.severity) == ("change", severity)
+
+
 @pytest.mark.parametrize("size", [1, 4096])
 def test_a_devices_changes_within_a_day_are_one_incident(size):
     batch = calls(
