@@ -20,6 +20,7 @@ Rows = NDArray[np.intp]
 _STRAY_FLOWS = 2  # a probe, and its repeat
 _ACCESS = [SERVICE_KINDS.index("login"), SERVICE_KINDS.index("file sharing")]
 _RECURRING_CALLS = 3
+_LONGEST_RETRY = 1.25  # times the behaviour's largest packets
 _FLOOD_FLOWS = 100  # per minute
 _REGULAR_SPREAD = 0.5  # of the logarithms of the gaps between calls
 
@@ -99,6 +100,8 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
     learned = measured.rows["standing"][rows] == Standing.KNOWN
     judged = assessment.standing[rows] != Standing.UNJUDGED
     slow = measured["flows_minute"][rows] < _FLOOD_FLOWS
+    carries_data = measured["sent_over_envelope"][rows] > 1
+    carries_data |= measured["request_over_usual"][rows] > _LONGEST_RETRY
     behaviours = measured.rows[["kind", "direction", "novelty"]][rows]
     is_access = np.isin(behaviours["kind"], _ACCESS) & (behaviours["novelty"] >= Novelty.SERVICE)
     is_access &= behaviours["direction"] != Scope.INTERNET
@@ -106,7 +109,7 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
         "standing": assessment.standing[rows],
         "changed": assessment.changed[rows],
         "stray": ~conversed & (calls == 1) & (measured["flows_hour"][rows] <= _STRAY_FLOWS),
-        "retry": measured.failed[rows] & learned & judged & slow,
+        "retry": measured.failed[rows] & learned & judged & slow & ~carries_data,
         "new_access": conversed & is_access & (assessment.standing[rows] == Standing.NEW),
         "heavy": np.fmax(*rates) >= _FLOOD_FLOWS,
         "rhythm": np.fmax(period, np.where(gap < DAY, gap, 0)),

@@ -1,14 +1,11 @@
 """Makes an `Incident` from a group of flows and changes, and the evidence on it."""
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec.structs import replace
 
 from edge_sdk.devices.addresses import network_of
-from edge_sdk.features.grid import Cells
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.changes import Change
 from edge_sdk.incidents.events import (
@@ -21,6 +18,7 @@ from edge_sdk.incidents.events import (
     IncidentKind,
     Severity,
 )
+from edge_sdk.incidents.evidence import Evidence
 from edge_sdk.incidents.grouping import FlowGroup
 from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.incidents.tally import Tally
@@ -37,39 +35,6 @@ _LEAST_P: dict[IncidentKind, float] = {"takeover": 0.5, "violation": 0.5, "findi
 _LEAST_CHANGE_P = 0.02
 _CHANGES_IN_REASON = 4
 _SUBNET_DEVICES = 3
-
-
-@dataclass(slots=True)
-class Evidence:
-    """What triage has decided about a group, and what has been reported of it.
-
-    Attributes:
-        factor: On the cost of a miss, for its most critical device.
-        unusual: A suspected flow is new for its device, or outside its envelope.
-        new_access: It has a first session with a login or file sharing service.
-        least_severity: An index into `SEVERITIES`, from the rules that it breaks.
-        remarks: Sentences on the rules that it breaks and the answers that it has outgrown.
-        background: Returns a sentence on what else the device has done.
-    """
-
-    cells: Cells
-    p: float = 0.0
-    factor: float = 0.0
-    novel: bool = False
-    unusual: bool = False
-    least_severity: int = 0
-    new_access: bool = False
-    is_intrusion: bool = False
-    is_referred: bool = False
-    examples: list[Example] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
-    background: Callable[[], str] | None = None
-    explained_at: int = 0  # flows
-    tries: int = 0  # at the faithfulness gate
-    tried_at: int = 0  # flows
-    reported: Incident | None = None
-    reported_at: float = 0.0
-    reported_outline: object = None
 
 
 def outline(group: FlowGroup, evidence: Evidence) -> object:

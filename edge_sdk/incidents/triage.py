@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
+from edge_sdk.detect.costs import PASS, REFER, Costs
 from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.ensemble import Ensemble, EnsembleScores
 from edge_sdk.devices.baseline import Baseline
@@ -17,36 +17,26 @@ from edge_sdk.devices.behaviours import Standing
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import Feed
 from edge_sdk.flows.batches import select, text_column
-from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.reader import Source
 from edge_sdk.incidents.changes import Change, Changes
 from edge_sdk.incidents.devices import MISS_FACTORS, Directory
-from edge_sdk.incidents.events import SEVERITIES, Example, Incident, Notice
+from edge_sdk.incidents.events import Incident, Notice
+from edge_sdk.incidents.evidence import Evidence
 from edge_sdk.incidents.flagged import Rows, name_ends, standing_columns
 from edge_sdk.incidents.grouping import QUIET_S, FlowGroup, FlowGroups
-from edge_sdk.incidents.reports import (
-    VIOLATION,
-    Evidence,
-    State,
-    make_incident,
-    outline,
-    severity_of,
-)
+from edge_sdk.incidents.overrides import Overrides
+from edge_sdk.incidents.reports import State, make_incident, outline, severity_of
 from edge_sdk.incidents.rules import Rule
-from edge_sdk.incidents.rulings import Ruling, Rulings
+from edge_sdk.incidents.rulings import Ruling
 from edge_sdk.incidents.site import RuleCheck, RuleResults, Site
 from edge_sdk.incidents.site_rules import SiteRules
 
 DAY_S = 86_400
 REPEATS = "repeats of a change that was already reported"
-RETRIES = "retries to a known server that does not answer"
 
 _STEP_S = QUIET_S / 2  # a batch may span days, and is grouped this much at a time
 _UPDATE_S, _SOONEST_UPDATE_S = 3600, 10
-_EVIDENCE_ROWS = 32
-_GATE_TRIES = 4
-_MAX_REMARKS = 3
 _CONFIDENCE_BINS = 200  # of the absolute log-odds, in tenths
 
 
@@ -131,7 +121,8 @@ class Triage:
         self.notices: list[Notice] = []
         self._referrals_today = referrals_today
         self._explanations, self._most_open, self._live = explanations, most_open, live
-        self._groups, self._rulings = FlowGroups(), Rulings()
+        self._groups, self._overrides = FlowGroups(), Overrides(self.counts.suppressed)
+        self._rulings = self._overrides.rulings
         self._evidence: dict[FlowGroup, Evidence] = {}
         self._reports: list[IncidentWithRows] = []
         self._waiting_updates: dict[FlowGroup, None] = {}
@@ -211,7 +202,8 @@ class Triage:
 
     def _close(self, now: float) -> list[IncidentWithRows]:
         for group in self._groups.end_quiet(now):
-            self._report(group, "closed")
+            if group in self._evidence:  # a batch that failed may have left one without
+                self._report(group, "closed")
         for group in list(self._waiting_updates):
             if now - self._evidence[group].reported_at >= _SOONEST_UPDATE_S:
                 self._report(group, "updated")
@@ -272,60 +264,13 @@ class Triage:
 
         flows |= {"remark": text_column("", len(rows)), "least_severity": np.zeros(len(rows), int)}
         if ruled:
-            self._apply_site_rules(flows, ruled, scores.baseline)
-        self._apply_rules(flows, scores)
+            self._overrides.apply_site_rules(flows, self.site, ruled, scores.baseline)
+        allowed = (*self._context.policy.allow, *self._context.allowed)
+        self._overrides.apply(flows, allowed, directory, scores.baseline)
         flagged = actions != PASS
         self.counts.flagged += int(np.count_nonzero(flagged))
         self.actions[rows] = actions
         return flows if flagged.all() else select(flows, flagged)
-
-    def _apply_site_rules(self, flows: Batch, ruled: RuleResults, baseline: Baseline) -> None:
-        broken, windows = ruled.broken[flows["row"]], ruled.maintenance[flows["row"]]
-        for number in set(broken.tolist()) - {-1}:
-            violation, rows = self.site.violations[number], broken == number
-            flows["remark"][rows] = f"This breaks {violation.rule}."
-            flows["least_severity"][rows] = SEVERITIES.index(violation.severity)
-            flows["suspected"][rows], flows["retry"][rows] = True, False
-            rows &= flows["action"] != ALERT
-            flows["class"][rows], flows["action"][rows] = VIOLATION, REFER
-        for reason in set(windows.tolist()) - {""}:
-            self._suppress(flows, windows == reason, reason)
-        # A change that began in maintenance is reported with its first flow afterwards.
-        unreported = flows["slot"][(windows != "") & flows["changed"]]
-        (later,) = (np.isin(flows["slot"], unreported) & (windows == "")).nonzero()
-        slots, firsts = np.unique(flows["slot"][later], return_index=True)
-        flows["changed"][later[firsts]] = True
-        baseline.report_again(np.setdiff1d(unreported, slots))
-
-    def _apply_rules(self, flows: Batch, scores: EnsembleScores) -> None:
-        today, count = date.today(), len(flows["row"])
-        flows["confirmed"] = np.zeros(count, bool)
-        for rule in (*self._context.policy.allow, *self._context.allowed):
-            self._suppress(flows, rule.covers(flows, self._directory, today), rule.reason)
-        matches = list(self._rulings.matches(flows, today))
-        for ruling, rows in matches:
-            flows["confirmed"][rows] |= ruling.answer.verdict == "attack"
-        outgrown = np.zeros(count, bool)
-        for ruling, rows in matches:
-            rows = rows[~flows["confirmed"][rows] & (flows["action"][rows] != PASS)]
-            if len(rows):
-                within = self._rulings.within_volume(ruling, flows, rows)
-                self._suppress(flows, rows[within], ruling.reason)
-                outgrown[rows[~within]] = True
-                flows["remark"][rows[~within]] = f"It has grown tenfold since {ruling.reason}."
-                if ruling.answer.verdict == "benign" and within.all():
-                    scores.baseline.accept(np.unique(flows["slot"][rows]))
-        flows["suspected"] |= flows["confirmed"] | outgrown
-        retries = flows["retry"] & (flows["standing"] == Standing.OUTSIDE) & ~flows["confirmed"]
-        self._suppress(flows, retries, RETRIES)
-
-    def _suppress(self, flows: Batch, rows: NDArray[Any], reason: str) -> None:
-        self._count_suppressed(reason, int(np.count_nonzero(flows["action"][rows] != PASS)))
-        flows["action"][rows] = PASS
-
-    def _count_suppressed(self, reason: str, count: int) -> None:
-        if count:
-            self.counts.suppressed[reason] = self.counts.suppressed.get(reason, 0) + count
 
     def _group(self, flows: Batch, scores: EnsembleScores, began: float) -> None:
         groups, changes = self._groups, Changes(scores.baseline, self._directory)
@@ -335,6 +280,7 @@ class Triage:
         while row < len(clock) or event < len(events):
             start = min(*clock[row : row + 1], *times[event : event + 1], np.inf)
             self._reports = self._close(start)
+            groups.joined.clear()
             while event < len(events) and times[event] <= start + _STEP_S:
                 groups.add_event(events[event], times.item(event))
                 event += 1
@@ -346,8 +292,7 @@ class Triage:
                 rows = np.sort(np.concatenate([rows[:0], *parts]))
                 left -= len(rows)
                 self._update(group, flows, rows, scores, changes)
-            groups.joined.clear()
-            self._count_suppressed(REPEATS, left)
+            self._overrides.count(REPEATS, left)
             self._shed()
 
     def _changes_of(self, scores: EnsembleScores, changes: Changes) -> list[Change]:
@@ -362,7 +307,7 @@ class Triage:
                 continue
             change = changes.of_event(event)
             if change.event and (ruling := self._rulings.for_event(change.event, date.today())):
-                self._count_suppressed(ruling.reason, 1)
+                self._overrides.count(ruling.reason, 1)
             else:
                 found.append(change)
         return found
@@ -371,7 +316,9 @@ class Triage:
         """Close the least important incidents early. They stay in the review queue."""
         if (excess := len(self._groups.spare) - self._most_open) <= 0:
             return
-        reported = {group: self._evidence[group].reported for group in self._groups.spare}
+        reported = {
+            g: self._evidence[g].reported for g in self._groups.spare & self._evidence.keys()
+        }
         ranked = sorted((it.importance, it.id, group) for group, it in reported.items() if it)
         for *_, group in ranked[:excess]:
             self._groups.remove(group)
@@ -383,11 +330,11 @@ class Triage:
         self, group: FlowGroup, flows: Batch, rows: Rows, scores: EnsembleScores, changes: Changes
     ) -> None:
         if group not in self._evidence:
-            self._evidence[group] = Evidence(scores.cells[:0].copy())
+            self._evidence[group] = Evidence(scores.cells[:0].copy(), self._explanations)
             self.counts.incidents += 1
         evidence = self._evidence[group]
         if len(rows):
-            self._weigh(group, evidence, flows, rows, scores)
+            evidence.add(group, flows, rows, scores)
             evidence.background = evidence.background or changes.history_at(flows["slot"][rows[0]])
         if group.events or not len(rows):
             devices = [each for change in group.changes.values() for each in change.devices.items()]
@@ -413,52 +360,6 @@ class Triage:
         factors = np.nan_to_num(self._directory.miss_factors(*local.T), nan=1)
         return float(factors.max()) if len(factors) else 1.0
 
-    def _weigh(
-        self, group: FlowGroup, evidence: Evidence, flows: Batch, rows: Rows, scores: EnsembleScores
-    ) -> None:
-        evidence.factor = max(evidence.factor, float(flows["factor"][rows].max()))
-        evidence.novel |= bool(flows["novel"][rows].any())
-        if group.suspected.flows:
-            rows = rows[flows["suspected"][rows]]
-            if not len(rows):
-                return
-            if group.suspected.flows == len(rows):  # what was only new is no evidence of an attack
-                evidence.cells, evidence.examples = evidence.cells[:0], []
-        room, cells = _EVIDENCE_ROWS - len(evidence.cells), scores.cells
-        if room and evidence.cells.shape[1:] == cells.shape[1:]:
-            places = flows["row"][rows[:: -(-len(rows) // room)]]
-            evidence.cells = np.concatenate([evidence.cells, cells[places]])
-        if not group.suspected.flows:
-            if group.kind != "outage":
-                evidence.p = max(evidence.p, float(flows["p"][rows].max()))
-            evidence.examples = evidence.examples or [_example(flows, rows.item(0))]
-            return
-
-        best = int(rows[flows["p"][rows].argmax()])
-        evidence.p = max(evidence.p, flows["p"].item(best))
-        evidence.unusual |= bool(
-            np.isin(flows["standing"][rows], (Standing.NEW, Standing.OUTSIDE)).any()
-        )
-        evidence.new_access |= bool(flows["new_access"][rows].any())
-        remarks = dict.fromkeys([*evidence.remarks, *flows["remark"][rows].tolist()])
-        evidence.remarks = list(filter(None, remarks))[:_MAX_REMARKS]
-        evidence.least_severity = max(
-            evidence.least_severity, int(flows["least_severity"][rows].max())
-        )
-        evidence.is_intrusion |= bool(flows["confirmed"][rows].any())
-        alerts, count = rows[flows["action"][rows] == ALERT], group.suspected.flows
-        # The faithfulness gate: an alert needs an explanation that is faithful to the detector.
-        # Each try waits for more flows, so that an attack's first flows cannot use them all.
-        may_try = evidence.tries < _GATE_TRIES and count >= 4 * evidence.tried_at
-        if len(alerts) and may_try and not evidence.is_intrusion:
-            evidence.tries, evidence.tried_at = evidence.tries + 1, count
-            strongest = int(alerts[flows["p"][alerts].argmax()])
-            evidence.is_intrusion = self._explain(evidence, count, flows, strongest, scores)
-        if len(evidence.examples) < self._explanations and count >= 10 * evidence.explained_at:
-            self._explain(evidence, count, flows, best, scores)
-        if evidence.is_intrusion:
-            scores.baseline.convict(flows["slot"][rows])
-
     def _count_referral(self, group: FlowGroup, evidence: Evidence) -> None:
         if self._day_began is None:
             self._day_began = group.clock
@@ -474,29 +375,12 @@ class Triage:
         else:
             self._referrals_today = max(self._referrals_today - 1, 0)
 
-    def _explain(
-        self, evidence: Evidence, count: int, flows: Batch, row: int, scores: EnsembleScores
-    ) -> bool:
-        """Add an example. Returns whether its explanation is faithful."""
-        evidence.explained_at, example, faithful = count, _example(flows, row), False
-        if example.p:  # or else there is no detector
-            explanation, faithful = scores.explain(flows["row"].item(row))
-            example = replace(example, top=explanation.top, faithfulness=explanation.faithfulness)
-        strongest = sorted([example, *evidence.examples], key=lambda each: -each.p)
-        evidence.examples = strongest[: self._explanations]
-        return faithful
-
     def _report(self, group: FlowGroup, state: State) -> None:
         evidence = self._evidence.pop(group) if state == "closed" else self._evidence[group]
         self._waiting_updates.pop(group, None)
         evidence.reported = make_incident(group, evidence, state, self._context.policy.costs.miss)
         evidence.reported_at, evidence.reported_outline = group.clock, outline(group, evidence)
         self._reports.append(IncidentWithRows(evidence.reported, evidence.cells))
-
-
-def _example(flows: Batch, row: int) -> Example:
-    parts: dict[str, Any] = {n: flows[n].item(row) for n in Flow.__struct_fields__ if n in flows}
-    return Example(Flow(**parts), round(flows["p"].item(row), 6), [], 0)
 
 
 def incidents_in(

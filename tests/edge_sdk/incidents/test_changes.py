@@ -13,6 +13,7 @@ from edge_sdk.devices.identity import DeviceEvent
 from edge_sdk.flows.flow import json_lines, parse_flow
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.devices import Device
+from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.rulings import Ruling
 from edge_sdk.incidents.triage import REPEATS, SitePolicy, Triage, TriageContext
 from tests.edge_sdk.incidents.scripted import Scripted, calls, closed, merged, reports, texts
@@ -152,6 +153,19 @@ def test_internet_outages_at_one_time_are_one_incident():
     assert outage.title == "outage of 203.0.113.0/24 and 198.51.100.0/24"
 
 
+@pytest.mark.parametrize(("size", "kinds"), [(44, []), (1400, ["attack"])])
+def test_retries_to_a_known_server_are_no_attack_unless_they_carry_data(size, kinds):
+    retries = probes(90, START, gap=1, src_ip=PUMPS[0], dst_ip="10.20.0.12", dst_port=8883)
+    found = closed(retries | {"src_bytes": np.full(90, size)}, baseline=learned())
+    assert [each.kind for each in found] == kinds
+
+
+def test_an_allowed_change_is_reported_if_it_outlasts_its_rule():
+    baseline, allow = learned(), (Rule("a trial", peer=CLOUD),)
+    assert not closed(calls(2, START, dst_ip=CLOUD), baseline=baseline, allow=allow)
+    assert closed(calls(1, START + 900, dst_ip=CLOUD), baseline=baseline)
+
+
 def test_a_device_keeps_its_name_when_its_address_changes():
     macs = texts(*(f"02:00:00:00:00:0{n}" for n in range(3)))
     moved = calls(1, START, src_ip="10.20.1.200", src_mac=macs[0], dst_ip=CLOUD)
@@ -168,12 +182,13 @@ def test_spoofed_sources_are_no_changes_of_their_targets():
     assert [(each.host, each.flows) for each in found] == [("", 200)] * 3
 
 
-def answered(verdict, batch, baseline, widening=None):
+def answered(verdict, batch, baseline, widening=None, devices=()):
     """A triage in which the one incident of `batch` has been answered."""
-    (incident,) = closed(batch, baseline=baseline)
+    (incident,) = closed(batch, baseline=baseline, device=devices)
     scope = incident.scope.widened(widening) if widening else incident.scope
-    triage, answer = Triage(SitePolicy()), Answer(verdict, until=date.today())
-    triage.use(TriageContext(SitePolicy(), rulings=[Ruling(incident.id, answer, scope)]))
+    policy, answer = SitePolicy(device=devices), Answer(verdict, until=date.today())
+    triage = Triage(policy)
+    triage.use(TriageContext(policy, rulings=[Ruling(incident.id, answer, scope)]))
     return triage
 
 
@@ -211,10 +226,9 @@ def test_an_attack_answer_makes_a_changes_later_flows_intrusions():
 )
 def test_an_answer_covers_what_the_analyst_saw(later, widening, is_covered):
     baseline, seen = learned(), {"p": 0.5, "label": "brute force"}
-    for address, type_ in zip(PUMPS, "aab", strict=True):
-        baseline.catalogue.devices.by_address[address].type = type_
+    devices = tuple(Device(each, address=each, type="aab"[n]) for n, each in enumerate(PUMPS))
     batch = calls(2, START, dst_ip=texts(CLOUD, ELSEWHERE), **seen)
-    triage = answered("allow", batch, baseline, widening)
+    triage = answered("allow", batch, baseline, widening, devices)
     repeat = calls(1, START + DAY, **({"dst_ip": CLOUD} | seen | later))
     assert bool(closed(repeat, triage, baseline=baseline)) != is_covered
 
