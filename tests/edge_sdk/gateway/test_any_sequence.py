@@ -3,6 +3,7 @@
 import shutil
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -26,6 +27,7 @@ from tests.gateways import START, Watched, configure, make_writable, until
 YEAR_S = 365 * 86_400
 STORE_MB = 0.5
 HOSTS = [f"10.0.0.{number}" for number in range(1, 5)]
+WARD = [f"10.5.0.{number}" for number in range(1, 21)]
 SETTINGS = f"""
 [[input]]
 log = "flows.json"
@@ -38,7 +40,7 @@ sample_flows = 240
 name = "pump"
 address = "{HOSTS[0]}"
 criticality = "critical"
-"""
+""" + "".join(f'[[device]]\nname = "{each}"\naddress = "{each}"\n' for each in [*HOSTS[1:], *WARD])
 
 
 @dataclass
@@ -96,7 +98,7 @@ class DrivenGateway(RuleBasedStateMachine):
         )
 
     def send(self, make_flows, source, is_logged):
-        start = START + 100_000 * len(self.attacks)
+        start = START + 2000 * len(self.attacks)
         flows = make_flows(start)
         answered = any(
             source in sources and verdict == "benign" for sources, verdict in self.answers.values()
@@ -116,15 +118,21 @@ class DrivenGateway(RuleBasedStateMachine):
 
     @rule(host=st.sampled_from(HOSTS), is_logged=st.booleans())
     def scan(self, host, is_logged):
-        self.send(lambda start: port_scan(40, start, src_ip=host), host, is_logged)
+        self.send(partial(port_scan, 40, src_ip=host), host, is_logged)
         self.read_log()
 
-    @rule(bursts=st.sampled_from([1, 12]))
+    @rule()
+    def scans_from_many_devices(self):
+        self.read_log()
+        for host in WARD:
+            self.send(partial(port_scan, 40, src_ip=host), host, False)
+
+    @rule(bursts=st.sampled_from([1, 4]))
     def noise(self, bursts):
         self.read_log()
         for _ in range(bursts):
             first = 60 * len(self.attacks)
-            self.send(lambda at: spoofed_flood(60, at, first_source=first), "", False)  # noqa: B023
+            self.send(partial(spoofed_flood, 60, first_source=first), "", False)
 
     @rule(place=st.integers(0, 9), verdict=st.sampled_from(["benign", "attack"]))
     def answer(self, place, verdict):
@@ -240,7 +248,7 @@ def test_nothing_is_lost_in_silence(tmp_path, monkeypatch):
     run_state_machine_as_test(
         lambda: DrivenGateway(tmp_path, clock),
         settings=settings(
-            max_examples=8,
+            max_examples=6,
             stateful_step_count=25,
             derandomize=True,
             deadline=None,

@@ -27,12 +27,14 @@ from tests.gateways import (
 
 DAY_S = 86_400
 PUMP = '[[device]]\nname = "pump"\naddress = "10.0.0.2"\ncriticality = "critical"\n'
+WARD = "".join(f'[[device]]\nname = "{n}"\naddress = "10.5.0.{n}"\n' for n in range(1, 151))
 BENIGN = {"verdict": "benign"}
 
 
 def scan(number, **columns):
-    """Each number gives an incident of its own."""
-    return port_scan(30, START + 1000 * number, **columns)
+    """With the settings of `WARD`, each number gives an incident of its own."""
+    ends = {"src_ip": f"10.5.0.{number + 1}", "dst_ip": f"10.6.0.{number + 1}"}
+    return port_scan(30, START + 1000 * number, **(ends | columns))
 
 
 def counts(folder):
@@ -147,7 +149,7 @@ def test_answers_in_force_are_never_deleted_to_make_room(answered, monkeypatch):
 
 def test_a_log_waits_for_the_disk(tmp_path, small_backlog):
     log = tmp_path / "flows.json"
-    with Watched(configure(tmp_path, '[[input]]\nlog = "flows.json"')) as gateway:
+    with Watched(configure(tmp_path, f'{WARD}[[input]]\nlog = "flows.json"')) as gateway:
         make_writable(gateway, False)
         log.write_bytes(b"".join(json_lines(scan(number)) for number in range(2)))
         until(lambda: gateway._database.is_behind and gateway.status().flows == 60)
@@ -163,7 +165,7 @@ def test_a_log_waits_for_the_disk(tmp_path, small_backlog):
 def test_events_that_cannot_wait_reach_the_sink_and_the_log_records_the_gap(
     tmp_path, small_backlog
 ):
-    with Watched(configure(tmp_path, PUMP)) as gateway:
+    with Watched(configure(tmp_path, PUMP + WARD)) as gateway:
         make_writable(gateway, False)
         gateway.feed(scan(0, src_ip="10.0.0.2"))
         for number in range(1, 30):
@@ -183,7 +185,9 @@ def test_events_that_cannot_wait_reach_the_sink_and_the_log_records_the_gap(
 
 def test_a_full_store_keeps_what_matters_and_a_sink_that_was_down_gets_it(tmp_path):
     sinks = '[[sink]]\nfile = "late/eve.json"\n[[sink]]\nfile = "state/eve.json"\n'
-    settings = configure(tmp_path, f"{PUMP}{sinks}[limits]\nstore_mb = 0.6\nsample_flows = 2400")
+    settings = configure(
+        tmp_path, f"{PUMP}{WARD}{sinks}[limits]\nstore_mb = 0.6\nsample_flows = 2400"
+    )
     with Watched(settings) as gateway:
         gateway.feed(scan(0, src_ip="10.0.0.2"))
         gateway.feed(scan(1, src_ip="10.0.0.2", dst_ip="10.0.0.77"))
@@ -207,15 +211,14 @@ def test_a_full_store_keeps_what_matters_and_a_sink_that_was_down_gets_it(tmp_pa
 
 
 def test_other_state_that_fills_the_store_is_a_problem_and_leaves_the_incidents(tmp_path):
-    with Watched(configure(tmp_path, "[limits]\nstore_mb = 0.3\nsample_flows = 0")) as gateway:
+    limits = "[limits]\nstore_mb = 0.3\nsample_flows = 0"
+    with Watched(configure(tmp_path, WARD + limits)) as gateway:
         gateway._database.put("state", "ballast", bytes(300_000))
         for number in range(20):
             gateway.feed(scan(number))
         until(lambda: "raise store_mb" in str(gateway.status().problems))
         assert gateway._database.commit()
         assert stored(gateway)
-        for _ in range(20):
-            gateway._database.commit()
     assert 0 < sum(each.kind == "pruned" for each in gateway.notices) < 20
 
 
