@@ -54,8 +54,8 @@ class Duplicates:
         for name in _TEXTS:
             if name in batch:
                 columns.append(np.fromiter(map(hash, batch[name].tolist()), np.int64, len(hashes)))
-        if "device" not in batch:
-            columns.append(np.zeros_like(hashes))  # the hash of ""
+            else:
+                columns.append(np.zeros_like(hashes))  # the hash of ""
         for column in columns:
             hashes *= _MULTIPLIER
             hashes ^= hashes >> 29

@@ -6,6 +6,7 @@ import numpy as np
 
 from edge_sdk.flows._frames import (
     SECOND,
+    Array,
     Columns,
     Frames,
     changes,
@@ -16,10 +17,14 @@ from edge_sdk.flows._frames import (
 )
 from edge_sdk.flows._packets import UDP, address_texts, mac_texts, macs_at
 from edge_sdk.flows.announcements import REPEAT_S
-from edge_sdk.flows.payloads import PAYLOAD_BYTES, PayloadReader, worth_reading
+from edge_sdk.flows.names import DNS_PORT
+from edge_sdk.flows.payloads import PAYLOAD_BYTES, PayloadReader, dns, worth_reading
 
+_DNS_RESPONSE = 0x8000
 _ARP_BYTES = 18
 """Up to the end of the sender's address."""
+
+_Claims = deque[tuple[int, float, bytes]]
 
 
 def read_payloads(reader: PayloadReader, frames: Frames, packets: Columns, arp: Columns) -> None:
@@ -27,39 +32,58 @@ def read_payloads(reader: PayloadReader, frames: Frames, packets: Columns, arp: 
     data = frames.data
     rows = np.flatnonzero((packets["payload"] < packets["end"]) & (packets["fragment"] <= 1))
     proto, src_port, dst_port = (packets[name][rows] for name in ("proto", "src_port", "dst_port"))
-    rows = rows[
-        worth_reading(proto, src_port, dst_port, numbers(data, packets["payload"][rows], ">u4"))
-    ]
+    start = numbers(data, packets["payload"][rows], ">u4")
+    # A query tells the name table nothing: its own flow carries the name.
+    is_query = (proto == UDP) & (dst_port == DNS_PORT) & (start & _DNS_RESPONSE == 0)
+    queries = rows[is_query]
+    _set_queries(packets, queries, dns.queried_names(_payloads(data, packets, queries)))
+
+    rows = rows[worth_reading(proto, src_port, dst_port, start) & ~is_query]
     claims = _claims(frames, arp) if reader.announce and len(arp["at"]) else deque()
     if len(rows):
-        chosen = take(packets, rows)
-        columns = (
-            chosen["frame"],
-            chosen["payload"],
-            np.minimum(chosen["end"], chosen["payload"] + PAYLOAD_BYTES),
-            chosen["ts"] / SECOND,
-            chosen["proto"],
-            address_texts(chosen, "src"),
-            chosen["src_port"],
-            address_texts(chosen, "dst"),
-            chosen["dst_port"],
-            mac_texts(chosen["src_mac"]),
-        )
-        queries = []
-        for frame, start, end, ts, proto, src, src_port, dst, dst_port, mac in zip(
-            *(column.tolist() for column in columns), strict=True
-        ):
-            while claims and claims[0][0] < frame:
-                reader.read_arp(*claims.popleft()[1:])
-            query = reader.read(ts, proto, src, src_port, dst, dst_port, mac, data[start:end])
-            queries.append(query if proto == UDP else "")
-        packets["query"][rows] = queries
-        packets["query_hash"][rows] = list(map(hash, queries))  # The hash of "" is 0.
+        names = _read(reader, take(packets, rows), _payloads(data, packets, rows), claims)
+        _set_queries(packets, rows, names)
     for _, ts, claim in claims:
         reader.read_arp(ts, claim)
 
 
-def _claims(frames: Frames, arp: Columns) -> deque[tuple[int, float, bytes]]:
+def _payloads(data: bytes, packets: Columns, rows: Array) -> list[bytes]:
+    starts = packets["payload"][rows]
+    ends = np.minimum(packets["end"][rows], starts + PAYLOAD_BYTES)
+    return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+def _set_queries(packets: Columns, rows: Array, names: list[str]) -> None:
+    packets["query"][rows] = np.array(names, object)
+    packets["query_hash"][rows] = list(map(hash, names))  # The hash of "" is 0.
+
+
+def _read(
+    reader: PayloadReader, packets: Columns, payloads: list[bytes], claims: _Claims
+) -> list[str]:
+    """Read the packets, and the ARP claims among them. Returns the name in each DNS reply."""
+    columns = (
+        packets["frame"],
+        packets["ts"] / SECOND,
+        packets["proto"],
+        address_texts(packets, "src"),
+        packets["src_port"],
+        address_texts(packets, "dst"),
+        packets["dst_port"],
+        mac_texts(packets["src_mac"]),
+    )
+    names = []
+    for frame, ts, proto, src, src_port, dst, dst_port, mac, payload in zip(
+        *(column.tolist() for column in columns), payloads, strict=True
+    ):
+        while claims and claims[0][0] < frame:
+            reader.read_arp(*claims.popleft()[1:])
+        name = reader.read(ts, proto, src, src_port, dst, dst_port, mac, payload)
+        names.append(name if proto == UDP else "")
+    return names
+
+
+def _claims(frames: Frames, arp: Columns) -> _Claims:
     """The frame, time and start of each ARP packet that is not a mere repeat of the one before."""
     arp = take(arp, arp["at"] + _ARP_BYTES <= arp["end"])
     at, ts = arp["at"], frames.rows["ts"][arp["frame"]]
@@ -68,6 +92,5 @@ def _claims(frames: Frames, arp: Columns) -> deque[tuple[int, float, bytes]]:
     is_news |= changes(ts[order] // (REPEAT_S * SECOND // 2))
     rows = np.sort(order[is_news])
     claims = [frames.data[start : start + _ARP_BYTES] for start in at[rows].tolist()]
-    return deque(
-        zip(arp["frame"][rows].tolist(), (ts[rows] / SECOND).tolist(), claims, strict=True)
-    )
+    places, times = arp["frame"][rows].tolist(), (ts[rows] / SECOND).tolist()
+    return deque(zip(places, times, claims, strict=True))

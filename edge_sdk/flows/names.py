@@ -215,7 +215,10 @@ class NameTable:
         if not self._sent.sources:
             return ()
         is_query = batch["dst_port"] == DNS_PORT
-        rows = np.flatnonzero(is_query | (batch["proto"] == "tcp"))
+        can_send = is_query | (batch["proto"] == "tcp")
+        if "ended" in batch:
+            can_send &= batch["ended"] != "unanswered"
+        rows = np.flatnonzero(can_send)
         ends = (batch[name][rows].tolist() for name in ("dst_ip", "src_port", "dst_port"))
         keys = zip(*ends, is_query[rows].tolist(), strict=True)
         histories = _find(self._sent, batch["src_ip"][rows], keys)

@@ -3,6 +3,7 @@
 import socket
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 
 from edge_sdk.flows.names import spell_name
@@ -36,6 +37,16 @@ def look_up(message: bytes) -> tuple[str, list[str] | None]:
             if found := address(kind, data):
                 addresses.append(found)
     return name, addresses
+
+
+def queried_names(queries: list[bytes]) -> list[str]:
+    """The name that each query asks for, or "" if it is malformed. Repeats are parsed once."""
+    without_ids = [query[2:] for query in queries]
+    names = dict.fromkeys(without_ids, "")
+    for query in names:
+        with suppress(IndexError, ValueError, struct.error):
+            names[query] = look_up(bytes(2) + query)[0]
+    return list(map(names.__getitem__, without_ids))
 
 
 def response_records(message: bytes) -> Iterator[tuple[int, int, bytes]]:
