@@ -39,7 +39,9 @@ class Delimited:
         # Comments, blank rows and a repeated header can all have a row's width.
         blank, repeated = rf"[ {re.escape(separator)}]*\n", re.escape(separator.join(header[:2]))
         total = rf"[ {re.escape(separator)}]*{_TOTAL.pattern}{re.escape(separator)}"
-        self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{repeated}|{total})")
+        # Most rows start with a digit, and one test then rules out all of these.
+        no_digit = "" if header[0][:1].isdigit() else "(?![0-9])"
+        self._irregular = re.compile(rf"\n{no_digit}(?:[#\ufeff]|{blank}|{repeated}|{total})")
         self._trailer_lines = 0
         self._decimal_comma = False
 
@@ -143,7 +145,9 @@ def find_header(text: str, source: str) -> tuple[Delimited, int] | None:
     for number, line in enumerate(lines):
         if fields := re.match(rf'\s*"?#fields"?([{_SEPARATORS}])', line, re.IGNORECASE):
             header = _checked_header(_split(line.lstrip(), fields[1])[1:], source)
-            return Delimited(header, fields[1], quotes=fields[1] != "\t" or '"' in line), number + 1
+            # Zeek never quotes a cell, but a spreadsheet that saved its log may.
+            quoted = any(each.startswith('"') for each in lines[number : number + 3])
+            return Delimited(header, fields[1], quotes=fields[1] != "\t" or quoted), number + 1
     filled = [line for line in lines if line.strip(_SEPARATORS + " ") and line.lstrip()[:1] != "#"]
     if not filled and len(lines) < MAX_PREAMBLE_LINES:
         return None

@@ -10,6 +10,30 @@ import numpy as np
 from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_MERGED_FILES
+from edge_sdk.text import counted, listed
+
+_CAUSES_SHOWN = 5
+
+
+class SkippedFiles:
+    """Collects the files of a folder that were not read, to name them by cause."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._names: dict[str, list[str]] = {}
+
+    def add(self, path: Path, cause: str) -> None:
+        cause = cause.removeprefix(f"{path}: ")
+        self._names.setdefault(cause, []).append(str(path.relative_to(self._folder)))
+
+    def messages(self) -> list[str]:
+        groups = list(self._names.items())
+        if rest := [name for _, names in groups[_CAUSES_SHOWN:] for name in names]:
+            groups[_CAUSES_SHOWN:] = [("name one alone to see why", rest)]
+        return [
+            f"passed over {counted(len(names), 'file')} ({listed(names)}): {cause}"
+            for cause, names in groups
+        ]
 
 
 def files_in(folder: Path, on_skip: Callable[[Path, str], object]) -> list[Path]:

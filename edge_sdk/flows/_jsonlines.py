@@ -126,7 +126,10 @@ def _struct(wanted: Wanted) -> tuple[Any, dict[str, str]]:
         field = f"f{place}"
         kind: Any
         if outer in wanted:
-            kind, default = (float | str | None if wanted[outer] else int | str | None), None
+            kind, default = (
+                (float | str | None if wanted[outer] else int | float | str | None),
+                None,
+            )
             paths[outer] = field
         else:
             prefix = f"{outer}/"

@@ -53,9 +53,16 @@ def optional_columns(records: Records, columns: dict[str, str], flows: Batch) ->
 def uids(records: Records, column: str) -> NDArray[Any]:
     """Every id is distinct, so the usual case must not parse each one."""
     cells = records.columns[column]
-    texts = list(map(str, map(_UNSET.get, cells, cells)))
-    if max(map(len, texts), default=0) > MAX_NAME_CHARS or " " in "".join(texts):
-        return records.convert(column, SPELLINGS["uid"])
+    texts = cells
+    try:
+        joined = "".join(texts)
+    except TypeError:  # EVE's are numbers.
+        joined = "-"
+    if "-" in joined or "(" in joined:
+        texts = list(map(str, map(_UNSET.get, cells, cells)))
+        joined = "".join(texts)
+    if max(map(len, texts), default=0) > MAX_NAME_CHARS or " " in joined or "." in joined:
+        return records.convert(column, lambda cell: SPELLINGS["uid"](cell.removesuffix(".0")))
     return np.fromiter(texts, object, len(texts))
 
 

@@ -23,11 +23,29 @@ Floats = NDArray[np.float64]
 Wanted = Mapping[str, bool]
 """The file's columns to parse, and whether each should hold numbers."""
 
+_MAX_REMEMBERED = 8192
 _NOT_WHOLE = "is not a whole number"
 _UNSET = {"-": math.nan, "": math.nan, None: math.nan}
 _THOUSANDS = re.compile(r" *-?[1-9]\d{0,2}(\.\d{3})+ *")
+_GROUPED = re.compile(r" *[1-9]\d{0,2}([.,])\d{3}(\1\d{3})* *")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(Z|[-+]\d\d:?\d\d)", re.ASCII)
 _DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
+
+
+class Remembered(dict[Any, Any]):
+    """A parser that keeps its results, for a column whose values recur from block to block."""
+
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        self._parse = parse
+
+    def __call__(self, cell: str) -> Any:
+        return self[cell]
+
+    def __missing__(self, cell: object) -> Any:
+        if len(self) >= _MAX_REMEMBERED:
+            self.clear()
+        value = self[cell] = self._parse("" if cell is None else str(cell))
+        return value
 
 
 class Records:
@@ -81,6 +99,9 @@ class Records:
     ) -> NDArray[Any]:
         """Apply `parse` once to each distinct cell."""
         cells = self.columns[column]
+        with suppress(ValueError):
+            known = parse if isinstance(parse, Remembered) else Remembered(parse)
+            return np.fromiter(map(known.__getitem__, cells), dtype, len(cells))
         values, errors = {}, {}
         for cell in set(cells):
             try:
@@ -102,6 +123,9 @@ class Records:
         whole: bool = False,
     ) -> Floats:
         cells = self.columns[column]
+        if self._is_json:
+            with suppress(ValueError, TypeError, OverflowError):
+                return np.fromiter(cells, np.float64, len(cells))
         # Spreadsheets that write semicolons and decimal commas group thousands with points.
         if (self._decimal_comma or (whole and self._separator == ";")) and "." in "".join(cells):
             cells[:] = [c.replace(".", "") if _THOUSANDS.fullmatch(c) else c for c in cells]
@@ -118,10 +142,11 @@ class Records:
         *,
         exempt: NDArray[np.bool_] | None = None,
     ) -> Floats:
-        """Counts or ports, in which a point can only mark thousands or precede zeros."""
+        """Counts or ports, in which a point or comma can only mark thousands or precede zeros."""
         cells = self.columns[column]
-        if not self._is_json and "." in "".join(cells) and _points_mark_thousands(cells):
-            cells[:] = [c.replace(".", "") if _THOUSANDS.fullmatch(c) else c for c in cells]
+        joined = "" if self._is_json else "".join(cells)
+        if ("." in joined or "," in joined) and _marks_are_thousands(cells):
+            cells[:] = [re.sub("[.,]", "", c) if _GROUPED.fullmatch(c) else c for c in cells]
         values = self.numbers(column, parse, whole=True)
         fractions = abs(values - np.rint(values)) > 1e-6
         self.reject(fractions if exempt is None else fractions & ~exempt, column, _NOT_WHOLE)
@@ -139,10 +164,10 @@ class Records:
         return columns if self.good.all() else select(columns, self.good)
 
 
-def _points_mark_thousands(cells: list[str]) -> bool:
+def _marks_are_thousands(cells: list[str]) -> bool:
     """`2.000` is 2 only where every number of its column has decimals, and all are zeros."""
     return any(
-        cell.strip().isdigit() or (_THOUSANDS.fullmatch(cell) and not cell.strip().endswith(".000"))
+        cell.strip().isdigit() or (_GROUPED.fullmatch(cell) and cell.strip()[-3:] != "000")
         for cell in cells
     )
 

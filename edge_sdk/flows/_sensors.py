@@ -14,7 +14,7 @@ from edge_sdk.flows import _values
 from edge_sdk.flows._direction import ICMP_COUNTERPARTS, orient
 from edge_sdk.flows._open_connections import INTERIM_NAME
 from edge_sdk.flows._optional_columns import OPTIONAL_FIELDS, optional_columns
-from edge_sdk.flows._records import Floats, Records
+from edge_sdk.flows._records import Floats, Records, Remembered
 from edge_sdk.flows._side_records import EVE_EVENTS
 from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import FLOWS, Batch
@@ -23,6 +23,11 @@ from edge_sdk.text import listed, quoted
 
 _TEXT_FIELDS = {"event", "path", "direction", "proto", "ip_proto", "src_ip", "dst_ip"}
 _TEXT_FIELDS.update(OPTIONAL_FIELDS)
+_OTHER_COUNT = {
+    f"{side}_{one}": f"{side}_{other}"
+    for side in ("src", "dst")
+    for one, other in (("packets", "bytes"), ("bytes", "packets"))
+}
 _ETHERNET_BYTES = 14
 _SMALLEST_FRAME_BYTES = 42
 _WRAP_S = 2**32 / 1000  # NetFlow times are milliseconds in 32 bits.
@@ -139,6 +144,7 @@ class SensorColumns:
         self._layer = sensor.layer
         self._duration_ticks = sensor.ticks.get("duration", 1)
         self._units_known = "packet_rate" not in columns
+        self._address = Remembered(_values.address)
         self._rows_seen = 0
         self._warned_of_days = False
         self._warn = warn
@@ -146,7 +152,7 @@ class SensorColumns:
     def __call__(self, records: Records) -> Batch:
         sensor, columns = self._sensor, self._columns
         for field, value in sensor.only.items():
-            kinds = records.convert(columns[field], str.lower)
+            kinds = records.convert(columns[field], lambda cell: cell.strip().lower())
             for kind in EVE_EVENTS:  # These are read for names, and so not passed over.
                 records.good &= kinds != kind
             records.skip_kinds(kinds != value, kinds, "events")
@@ -166,7 +172,7 @@ class SensorColumns:
         flows = {**self._times(records), "proto": proto}
         dotted = proto == "icmp" if sensor.icmp == "dst_port" else None
         for side in "src", "dst":
-            flows[f"{side}_ip"] = records.convert(columns[f"{side}_ip"], _values.address)
+            flows[f"{side}_ip"] = records.convert(columns[f"{side}_ip"], self._address)
             flows[f"{side}_port"] = self._amount(
                 records, f"{side}_port", 65535, _values.port, exempt=dotted
             )
@@ -289,7 +295,12 @@ class SensorColumns:
         values = records.whole_numbers(self._columns[field], parse, exempt=exempt) - less
         wrong = (values < 0) | (values > most)
         records.reject(wrong, self._columns[field], "is out of range")
-        values[wrong | np.isnan(values)] = 0
+        missing = np.isnan(values)
+        # A column that is blank throughout is the sensor's fault, which the feed reports.
+        if field in _OTHER_COUNT and missing.any() and not missing.all():
+            other = records.numbers(self._columns.get(_OTHER_COUNT[field], self._columns[field]))
+            records.reject(missing & (other > 0), self._columns[field], "is not a count")
+        values[wrong | missing] = 0
         return values
 
     def _icmp_ports(self, records: Records, flows: Batch) -> None:

@@ -153,7 +153,7 @@ class SideRecords:
             # A table of someone's own can have such a header too, but has no `#path` above it.
             kind = "" if kind == _OTHER and not self._is_zeek else kind
             self._section = (kind, Delimited(names, "\t", quotes=False)) if kind else None
-        self._is_zeek = self._is_zeek or "#path\t" in text
+        self._is_zeek = self._is_zeek or ("#" in text and "#path\t" in text)
         if self._section:
             self._read_section(*self._section, text, line)
             return text.count("\n"), ""
@@ -162,7 +162,7 @@ class SideRecords:
         if not self._json or self._in_table:
             return 0, text
         text = self._json.unwrap(text)
-        if '"event_type"' in text:
+        if not self._is_zeek and '"event_type"' in text:
             self._read_eve(text, line)
             return 0, text
         self._is_zeek = self._is_zeek or not _ZEEK_KEYS.isdisjoint(self._json.names)

@@ -35,6 +35,12 @@ _DATE = re.compile(
     r" ?([AP]M)? ?(Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?",
     re.IGNORECASE,
 )
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_NAMED_MONTH = re.compile(
+    rf"^(?:(?P<day>\d\d?)[ -])?(?P<month>{'|'.join(_MONTHS)})[a-z]*[ -]"
+    r"(?(day)|(?P<day2>\d\d?),? )(?P<year>\d{4}),?",
+    re.IGNORECASE | re.ASCII,
+)
 
 
 def key(name: str) -> str:
@@ -138,7 +144,7 @@ def time(cell: str, separator: str = ",", *, day_first: bool = False) -> float:
     # Zeek's own reference logs mask their times, and nfdump writes an unset one as zeros.
     if cell == "XXXXXXXXXX.XXXXXX" or cell.startswith("0000-00-00"):
         return 0.0
-    date = _DATE.fullmatch(cell)
+    date = _DATE.fullmatch(cell) or _DATE.fullmatch(_NAMED_MONTH.sub(_numbered_month, cell))
     try:
         if not date:
             return number(cell, separator)
@@ -149,6 +155,12 @@ def time(cell: str, separator: str = ",", *, day_first: bool = False) -> float:
     except (ValueError, OverflowError, msgspec.ValidationError):
         raise ValueError("is not a time such as 2024-01-31 23:59:59") from None
     raise ValueError("could have the day or the month first: write it as 2024-01-31 23:59:59")
+
+
+def _numbered_month(date: re.Match[str]) -> str:
+    return (
+        f"{date['year']}-{_MONTHS.index(date['month'].lower()) + 1}-{date['day'] or date['day2']}"
+    )
 
 
 def spreadsheet_time(days: float) -> float:

@@ -19,7 +19,7 @@ import numpy as np
 from edge_sdk.errors import InputError
 from edge_sdk.flows._capture_files import first_time, flows_of, merge_frames, read_frames
 from edge_sdk.flows._duplicates import Duplicates
-from edge_sdk.flows._folders import files_in, first_end, merge
+from edge_sdk.flows._folders import SkippedFiles, files_in, first_end, merge
 from edge_sdk.flows._frames import SECOND, Frames
 from edge_sdk.flows._labels import BENIGN_WORDS, LabelChoice, normalise_label
 from edge_sdk.flows._open_connections import INTERIM_NAME, OpenConnections
@@ -43,7 +43,6 @@ Captures = tuple[Source, ...]
 
 _PIPE_WAIT_S = 0.2
 _PEEK_BYTES = 1 << 15
-_CAUSES_SHOWN = 5
 _UNSUPPORTED = {
     (b"\x0c\xa5", b"\xa5\x0c"): "is a binary nfdump file: convert it with nfdump -r FILE -o csv",
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or a zip file: save or unpack it as CSV",
@@ -165,34 +164,13 @@ def _each_flow_once(
     yield from map(duplicates.remove, connections.flush())
 
 
-class _SkippedFiles:
-    """Collects the files of a folder that were not read, to name them by cause."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._names: dict[str, list[str]] = {}
-
-    def add(self, path: Path, cause: str) -> None:
-        cause = cause.removeprefix(f"{path}: ")
-        self._names.setdefault(cause, []).append(str(path.relative_to(self._folder)))
-
-    def messages(self) -> list[str]:
-        groups = list(self._names.items())
-        if rest := [name for _, names in groups[_CAUSES_SHOWN:] for name in names]:
-            groups[_CAUSES_SHOWN:] = [("name one alone to see why", rest)]
-        return [
-            f"passed over {counted(len(names), 'file')} ({listed(names)}): {cause}"
-            for cause, names in groups
-        ]
-
-
 def _read_folder(
     folder: Path,
     open_file: Callable[..., "_File"],
     on_problem: OnProblem,
     side_logs: Container[Path],
 ) -> Iterator[Batch]:
-    skipped = _SkippedFiles(folder)
+    skipped = SkippedFiles(folder)
     files: list[tuple[float, Iterable[Batch]]] = []
     captures: list[tuple[int, Iterator[Frames]]] = []
     for path in files_in(folder, skipped.add):
@@ -282,7 +260,7 @@ def read_labelled(
 def _labelled_files(source: Source, on_problem: OnProblem) -> Sequence[Source]:
     if not Path(source).is_dir():
         return [source]
-    skipped, paths = _SkippedFiles(Path(source)), []
+    skipped, paths = SkippedFiles(Path(source)), []
     for path in files_in(Path(source), skipped.add):
         if INTERIM_NAME.search(path.name):
             skipped.add(path, "holds interim records, which conn.log counts again")

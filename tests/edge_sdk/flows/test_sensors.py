@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import re
 import time
 
 import numpy as np
@@ -199,6 +200,16 @@ def test_nfdump_pairs_across_blocks(saved):
     assert [row["dst_packets"] for row in rows] == [1] * 14_950 + [0] * 50
 
 
+@pytest.mark.parametrize("day", ["12 Jan 2018", "12-JAN-2018", "January 12 2018"])
+def test_a_month_may_be_named(saved, day):
+    text = NFDUMP + "{} 12:00:00,1,6,10.0.0.2,9000,10.0.0.1,40000,2,200,1\n"
+    assert read(saved(text.format(day))) == read(saved(text.format("2018-01-12")))
+
+
+def test_json_numbers_that_went_through_floats_read_the_same(saved):
+    assert read(saved(eve(flow_id=77.0, src_port=40000.0))) == read(saved(eve(flow_id=77)))
+
+
 def test_a_date_that_could_be_read_two_ways_is_refused(saved):
     with pytest.raises(InputError, match=r"line 2: 'firstSeen'.*day or the month first"):
         read(saved(NFDUMP + "01/02/2024 12:00:00,1,6,10.0.0.2,9000,10.0.0.1,40000,2,200,1\n"))
@@ -212,6 +223,8 @@ def test_a_date_that_could_be_read_two_ways_is_refused(saved):
         LOG.replace("\n", "\r"),
         LOG.replace("\n", "\n\n").removesuffix("\n\n"),
         CSV.upper(),
+        LOG.replace("1200", "1,200"),
+        ZEEK_HEADER + re.sub(r"[^\t\n]+", r'"\g<0>"', zeek_rows([100, 2000, 300])),
         CSV.replace(",", " | "),
         CSV.replace(",", ";")
         .replace("0.25", "0,25")
@@ -241,7 +254,8 @@ def test_joined_logs_may_change_their_columns(saved):
         ("\t2000\t", "\t", "has 11 fields where the header has 12"),
         ("\t2000\t", "\t2000\t\t", "has 13 fields"),
         ("\t2000\t", "\tmany\t", "'orig_ip_bytes': 'many' is not a number"),
-        ("\t2000\t", "\t2,000\t", "decimal comma or a thousands mark"),
+        ("0.25\t3\t2000", "1,250\t3\t2000", "decimal comma or a thousands mark"),
+        ("\t2000\t", "\t-\t", "'orig_ip_bytes': '-' is not a count"),
         ("\t2000\t", "\t-5\t", "out of range"),
         ("\t2000\t", "\t1e300\t", "out of range"),
         ("C2000\t10.0.0.1\t40000", "C\t10.0.0.1\t70000", "out of range"),
