@@ -271,3 +271,12 @@ def test_known_files_without_a_record_are_refused(shared):
         read(inputs / "eve-alerts-only.json")
     with pytest.raises(InputError, match="rows with no values"):
         read(inputs / "units-row.csv", Layout("table", ("duration", "packets"), ("protocol",)))
+
+
+def test_interim_records_in_a_json_stream_are_known_by_their_path(saved):
+    def record(path, seconds):
+        cells = dict(zip(ZEEK_FIELDS.split(), connection(seconds, seconds).split(), strict=True))
+        return json.dumps({"_path": path, **cells}) + "\n"
+
+    rows, _ = read(saved(record("conn_long", 600) + record("conn", 900)))
+    assert pick(rows, "duration src_bytes") == [(900, 900)]
