@@ -29,6 +29,7 @@ def command(files: tuple[str, ...], link_bytes: int | None, no_payloads: bool) -
     from edge_sdk.flows.reader import as_streams
 
     names, output = NameTable(), sys.stdout.buffer
+    any_flow = False
     for file in as_streams(files):
         for batch in read_flows(
             file,
@@ -40,3 +41,6 @@ def command(files: tuple[str, ...], link_bytes: int | None, no_payloads: bool) -
         ):
             output.write(json_lines(batch))
             output.flush()
+            any_flow = True
+    if not any_flow:
+        click.echo("fedward: found no flows", err=True)

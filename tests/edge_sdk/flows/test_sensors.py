@@ -346,6 +346,10 @@ def test_the_command_refuses_a_table_and_a_missing_file_in_one_line(fedward, sav
         assert line.startswith(f"fedward: {path}: ")
 
 
+def test_the_command_says_when_a_log_has_no_rows(fedward, saved):
+    assert fedward("flows", saved(ZEEK_HEADER)).stderr == "fedward: found no flows\n"
+
+
 def test_without_a_layout_a_sensor_gives_canonical_flows(saved):
     assert read(saved(CSV), None) == read(saved(CSV), FLOWS)
 
