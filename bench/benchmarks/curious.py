@@ -1,6 +1,6 @@
 """Measure what a coordinator learns of single gateways by comparing every sum that it is handed.
 
-It follows the protocol, with real masks on a simulated network. Gateways join, leave and drop
+It follows the protocol, whose masks change no sum and are left out. Gateways join, leave and drop
 out. Each gives the same synthetic answer every time, which is the easiest case to attack.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.benchmarks._command import Results, benchmark
-from bench.harness.simulated_fleet import SimulatedFleet
+from bench.harness.unmasked_fleet import UnmaskedFleet
 from edge_sdk.protocol.messages import MIN_BATCH
 from edge_sdk.protocol.tasks import Contribution, GroupSum, Task
 
@@ -74,28 +74,26 @@ class _Fleet(Protocol):
 
 
 class _Batched:
-    """The real protocol. A training round invites five batches."""
+    """The coordinator's own batches. A training round invites five batches."""
 
     def __init__(self, sites: _Sites, seed: int, *, revokes: bool) -> None:
         self._sites, self._revokes = sites, revokes
-        self._fleet, self._chance = SimulatedFleet({}), Random(seed)
+        self._fleet, self._chance = UnmaskedFleet([], loss=_LOSS, seed=seed), Random(seed)
 
     def join(self, name: str) -> None:
-        self._fleet.add_gateway(name, lambda task: self._sites.answer(name, task))
-        self._fleet.wait(0)
+        self._fleet.workers[name] = lambda task: self._sites.answer(name, task)
 
     def leave(self, name: str) -> None:
-        del self._fleet.members[name]
+        del self._fleet.workers[name]
         if self._revokes:
-            self._fleet.revoke(name)
+            self._fleet.revoked.add(name)
 
     def sums(self, task: Task) -> list[GroupSum]:
         def five(batches: list[list[str]]) -> list[list[str]]:
             return self._chance.sample(batches, min(len(batches), 5))
 
-        self._fleet.lose(_LOSS, self._chance)
         choose = five if task.update_size else None
-        return self._fleet.run(task, group_size=MIN_BATCH, deadline_s=1, choose=choose).groups
+        return self._fleet.run(task, self._fleet.names, group_size=MIN_BATCH, choose=choose).groups
 
 
 class _Unbatched:

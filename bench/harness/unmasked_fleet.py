@@ -16,26 +16,32 @@ class UnmaskedFleet:
 
     Args:
         loss: The chance that an invited gateway is silent in a round.
+
+    Attributes:
+        workers: By gateway. With `revoked`, it may be changed between rounds.
     """
 
     def __init__(self, workers: Sequence[Worker], *, loss: float = 0.0, seed: int = 0) -> None:
         digits = len(str(len(workers)))
-        self._workers = {f"gateway-{n + 1:0{digits}}": each for n, each in enumerate(workers)}
+        self.workers = {f"gateway-{n + 1:0{digits}}": each for n, each in enumerate(workers)}
         self._loss, self._rng = loss, np.random.default_rng(seed)
         self._partners: dict[str, Partners] = {}
-        self.names = list(self._workers)
+        self.revoked: set[str] = set()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.workers)
 
     def run(
         self, task: Task, invited: Sequence[str], *, group_size: int, choose: Choose | None = None
     ) -> RoundResult:
-        if choose and (
-            whole := arrange(dict.fromkeys(invited, Applicant()), self._partners).groups
-        ):
+        offered = dict.fromkeys(invited, Applicant())
+        if choose and (whole := arrange(offered, self._partners, self.revoked).groups):
             invited = [name for batch in choose(list(map(names_in, whole))) for name in batch]
         present = [name for name in invited if self._rng.random() >= self._loss]
-        answers = {name: answer for name in present if (answer := self._workers[name](task))}
+        answers = {name: answer for name in present if (answer := self.workers[name](task))}
         applicants = dict.fromkeys(answers, Applicant())
-        groups, waiting = arrange(applicants, self._partners, group_size=group_size)
+        groups, waiting = arrange(applicants, self._partners, self.revoked, group_size=group_size)
         sums = []
         for group in groups:
             self._partners |= {name: partners for partners in group for name in partners.names}

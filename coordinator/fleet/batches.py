@@ -25,13 +25,14 @@ class Applicant:
     """What a gateway says of itself.
 
     Attributes:
-        released: Partners that it need not stay with. None, before it has said, stands for any.
+        partners: Those that it has stored. With none, it accepts any.
+        released: Those of them that it need not stay with.
         trains: One that does not would keep its partners out of every training round.
     """
 
     min_cohort: int = MIN_BATCH
     partners: Partners | None = None
-    released: Collection[str] | None = None
+    released: Collection[str] = ()
     trains: bool = True
 
 
@@ -87,8 +88,9 @@ class _Matching:
 
     def sets(self) -> list[Partners]:
         # The two differ after a restore, or a round that only some of the partners finished.
-        known = chain(map(self._recorded.get, self._held), self._held.values())
-        sets = [each for each in dict.fromkeys(known) if each and self._take(each)]
+        claims = [held for name, held in self._held.items() if held and self._is_credible(name)]
+        known = dict.fromkeys([*map(self._recorded.get, self._held), *claims])
+        sets = [each for each in known if each and self._take(each)]
         sets += self._regroup()
         for trains in (True, False):
             sets += _new_batches(self._newcomers(trains))
@@ -96,6 +98,12 @@ class _Matching:
         for name in self._free.keys() - placed - self.waiting.keys():
             self.waiting[name] = "it has no partner yet, and waits for one more gateway to join"
         return sets
+
+    def _is_credible(self, name: str) -> bool:
+        """A lone claim against the ledger would let one gateway take every newcomer in turn."""
+        held = self._held[name]
+        is_shared = held and all(self._held.get(each) == held for each in held.names)
+        return bool(is_shared) or self._recorded.get(name, held) == held
 
     def _take(self, partners: Partners) -> bool:
         if agreed := all(self._accepts(name, partners) for name in partners.names):
@@ -107,7 +115,7 @@ class _Matching:
         if name not in self._free:
             return False
         held, released = self._held[name], self._free[name].released
-        if released is None:
+        if not self._free[name].partners:
             released = held.names if held else ()
         return may_join(name, partners, held, released)
 
@@ -126,7 +134,8 @@ class _Matching:
                 self.waiting[name] = f"it is summed only with {', '.join(absent)}, who gave nothing"
                 continue
             self.waiting[name] = "it has lost a partner, and waits for a gateway to take the place"
-            if name in staying and abs(sum(staying.values())) <= MAX_OFFSET:
+            fits = name in staying and abs(sum(staying.values())) <= MAX_OFFSET
+            if fits and self._is_credible(name):
                 found[tuple(staying)] = staying, held.batch
         return list(found.values())
 

@@ -55,11 +55,11 @@ def test_the_gate_refuses_a_poisoned_candidate(data):
 
 
 def test_a_curious_coordinator_succeeds_only_without_batches():
-    off, on, revoking = compare(7, runs=12, seed=0).values()
+    off, on, revoking = compare(11, runs=100, seed=0).values()
     linear = ("vectors_recovered", "weights_and_counts_recovered")
     attacks = (*linear, "ports_traced_from_updates", "ports_traced_from_surveys", "outlier_traced")
     assert all(off[attack] for attack in attacks)
-    assert min(on["sums"], revoking["sums"]) > 30
+    assert min(on["sums"], revoking["sums"]) > 100
     assert not any(on[attack] for attack in attacks)
     assert not any(revoking[attack] for attack in linear)
 

@@ -165,6 +165,24 @@ def test_every_min_cohort_is_met_and_every_gateway_has_a_turn(min_cohort, more, 
     assert summed == set(everyone)
 
 
+def test_a_gateway_cannot_leave_its_partner_for_a_newcomer():
+    recorded = dict.fromkeys("ab", Partners((("a", 1), ("b", -1)), "a"))
+    claim = Applicant(2, Partners((("a", 1), ("new", -1)), "a"))
+    assert arrange({"a": claim, "new": Applicant(2)}, recorded).groups == []
+
+
+def test_a_gateway_whose_place_was_taken_while_it_got_new_keys_is_regrouped():
+    fleet = wired(3)
+    sums(fleet)
+    fleet.revoke("g02")
+    join(fleet, "g03")
+    sums(fleet)
+    for name in "g02", "g04":
+        join(fleet, name)
+    assert sums(fleet) == [tuple(names(5))]
+    assert fleet.registry.partners["g02"].names == ("g02", "g04")
+
+
 def test_a_false_claim_to_partners_affects_no_other_gateway():
     honest = dict.fromkeys(names(6), Applicant())
     groups = arrange(honest, {}).groups
