@@ -218,13 +218,14 @@ def _pack(batches: list[_Group], group_size: int) -> list[_Group]:
     """Even groups of whole batches."""
     if group_size < 2 * MIN_BATCH:
         return batches
-    groups: list[_Group] = [[] for _ in range(-(-sum(map(_size, batches)) // group_size))]
-    for batch in sorted(batches, key=_size, reverse=True):
-        smallest = min(groups, key=_size)
-        if smallest and _size(smallest) + _size(batch) > group_size:
+    count = -(-sum(map(_size, batches)) // group_size)
+    groups: list[_Group] = [[] for _ in range(count)]
+    for number, batch in enumerate(sorted(batches, key=_size, reverse=True)):
+        group = groups[number % count]
+        if group and _size(group) + _size(batch) > group_size:
             groups.append(batch)
         else:
-            smallest += batch
+            group += batch
     return [group for group in groups if group]
 
 

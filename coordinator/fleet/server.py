@@ -1,14 +1,14 @@
 """The protocol's server: it takes messages and the time, and returns messages and reports."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from nacl.utils import random
 
-from coordinator.fleet.batches import Applicant, arrange, names_in
+from coordinator.fleet.planning import RoundPlanner
 from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession, LedgerProofs, Presence
 from coordinator.training.round_result import Choose, GatewayCost, RoundResult
 from edge_sdk.errors import FleetError
@@ -28,7 +28,6 @@ from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import (
     MAX_COHORT,
     STAGES,
-    AdvertiseKeys,
     Announcement,
     CaseAnswer,
     Heartbeat,
@@ -42,7 +41,7 @@ from edge_sdk.protocol.messages import (
     Welcome,
 )
 from edge_sdk.protocol.partners import Partners
-from edge_sdk.protocol.secagg_server import Arrangement, Outgoing, SecAggServer
+from edge_sdk.protocol.secagg_server import Outgoing, SecAggServer
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.encoding import decode, encode
@@ -223,24 +222,16 @@ class FleetServer:
             head.note,
             self._trust.revocations.number,
         )
-        invited = list(dict.fromkeys(invited))
+        planner, invited = self._planner(number, group_size), list(dict.fromkeys(invited))
         if choose:
-            invited = self._chosen(invited, task, choose, number)
-
-        def arrange_groups(advertised: Mapping[str, AdvertiseKeys]) -> Arrangement:
-            applicants = {
-                name: Applicant(it.min_cohort, it.partners, it.released, self._takes(name, "train"))
-                for name, it in advertised.items()
-            }
-            return self._arrange(applicants, group_size=group_size, turn=number)
-
+            invited = planner.invite(invited, task.kind, choose)
         round_ = SecAggServer(
             self._identity,
             announcement,
             task,
             invited,
             now,
-            arrange=arrange_groups,
+            arrange=planner.arrange,
             deadline_s=deadline_s,
             stage_deadline_s=stage_deadline_s,
         )
@@ -251,7 +242,7 @@ class FleetServer:
         outgoing = []
         for name in invited:
             try:
-                session, takes = self._session(name), self._takes(name, task.kind)
+                session, takes = self._session(name), planner.takes(name, task.kind)
                 require(takes, f"declined: it takes no {task.kind} task for now")
                 outgoing += transfer.send(session)
             except RefusedError as error:
@@ -319,30 +310,10 @@ class FleetServer:
             upgrade=upgrade,
         )
 
-    def _chosen(self, offered: list[str], task: Task, choose: Choose, turn: int) -> list[str]:
-        """The members of the chosen batches. If there is no batch, all, so that each says why."""
-        applicants = {}
-        for name in offered:
-            if self._takes(name, task.kind) and not self._is_revoked(name):
-                heartbeat = self._heartbeat(name)
-                applicants[name] = Applicant(heartbeat.min_cohort) if heartbeat else Applicant()
-        batches = list(map(names_in, self._arrange(applicants, turn=turn).groups))
-        return [name for batch in choose(batches) for name in batch] if batches else offered
-
-    def _arrange(self, applicants: Mapping[str, Applicant], **options: int) -> Arrangement:
-        revoked = set(filter(self._is_revoked, self._registry.gateways))
-        return arrange(applicants, self._registry.partners, revoked, **options)
-
-    def _is_revoked(self, name: str) -> bool:
-        certificate = self._registry.gateways.get(name)
-        return certificate is not None and self._trust.is_revoked(certificate)
-
-    def _heartbeat(self, name: str) -> Heartbeat | None:
-        return self._sessions[name].heartbeat if name in self._sessions else None
-
-    def _takes(self, name: str, kind: str) -> bool:
-        heartbeat = self._heartbeat(name)
-        return not heartbeat or kind not in heartbeat.status.declines
+    def _planner(self, number: int, group_size: int) -> RoundPlanner:
+        heartbeats = {name: it.heartbeat for name, it in self._sessions.items() if it.heartbeat}
+        revoked = {n for n, it in self._registry.gateways.items() if self._trust.is_revoked(it)}
+        return RoundPlanner(number, group_size, heartbeats, self._registry.partners, revoked)
 
     def _on_other_version(self, introduction: Envelope, now: float) -> Outgoing:
         """Note which end is out of date. The roll call tells the gateway this end's version."""

@@ -55,6 +55,10 @@ def test_ton_iot_meets_its_targets_with_default_settings(fedward, shared, tmp_pa
         assert round_["participants"] == 20
         assert round_["bytes_up"] / 20 <= 1.25 * report["parameters"]
 
+    assert len(report["sums"]) == 5 * (len(report["rounds"]) + 4)  # survey, moments, evaluations
+    batches = set(map(tuple, report["sums"]))
+    assert (len(batches), len({name for batch in batches for name in batch})) == (5, 20)
+
     # The report's figure is the one that a user gets from the bundle.
     lines = lines_of(fedward("score", test, "--model", tmp_path / "model.fwb"))
     with gzip.open(test, "rt") as file:

@@ -56,6 +56,10 @@ def test_a_restarted_coordinator_trains_only_for_a_reason_and_leaves_no_thread(f
     assert list(parts["a"]["stage_seconds"]) == list(STAGES)
     assert sum(part["bytes_up"] for part in parts.values()) == fleet.get("rounds/2")["bytes_up"] > 0
 
+    entries = [each["entry"] for each in fleet.get("ledger")[::-1]]
+    sent = [it["model_sha256"] for it in entries if it.get("kind") == "train"]
+    assert [it["sha256"] for it in entries if it["type"] == "weights"] == sent[1:]
+
     fleet.join("d")
     fleet.until(lambda: len(fleet.get("releases")) == 2)
     assert fleet.get("releases/2")["origin"] == "trained: new gateways: 1"
