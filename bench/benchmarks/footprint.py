@@ -95,7 +95,7 @@ def while_training(folder: Path, profile: str, *, rounds: int, memory_mb: float)
         (folder / "model.fwb").write_bytes(sign_release(fleet.identity, 1, model.encode()))
         (settings := folder / "gateway.toml").write_text(
             f'profile = "{profile}"\nstate = "state"\nmodel = "model.fwb"\n'
-            'referrals_a_day = 1_000_000\n[learning]\nlabelled = "labelled"\n'
+            '[learning]\nlabelled = "labelled"\n'
             f'[fleet]\nbroker = "{fleet.broker}"\nkeys = "keys"\n[limits]\nlink_mb_a_month = 1e6\n'
         )
 

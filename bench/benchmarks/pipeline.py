@@ -47,7 +47,6 @@ _PARTS = ("files", "capture", "live", "latency", "memory")
 
 _PCAP_HEADER_BYTES = 24
 _READ_TIMEOUT_S = 120
-_ATTACKER = "10.20.9.9"
 
 
 @benchmark("pipeline", __doc__)
@@ -223,15 +222,15 @@ def live_capture(folder: Path, model: Path, seconds: float) -> Results:
 
 
 def flood(trial: int) -> dict[str, Any]:
-    """One flow that opens an incident, timed so that the previous trial's incident closes."""
+    """One flow that opens an incident: from a new source, and too seldom to count as noise."""
     ends = {
-        "src_ip": _ATTACKER,
+        "src_ip": f"10.99.{trial // 250 % 250}.{trial % 250 + 1}",
         "src_port": 4000,
         "dst_ip": f"192.0.2.{trial % 250}",
         "dst_port": 9,
     }
     sizes = {"src_packets": 10**5, "src_bytes": 10**8, "dst_packets": 0, "dst_bytes": 0}
-    return {"ts": 1.77e9 + 700 * trial, "duration": 20, "proto": "udp", **ends, **sizes}
+    return {"ts": 1.77e9 + 14_400 * trial, "duration": 20, "proto": "udp", **ends, **sizes}
 
 
 def submit_to_callback(folder: Path, model: Path, trials: int) -> dict[str, float]:
@@ -242,7 +241,7 @@ def submit_to_callback(folder: Path, model: Path, trials: int) -> dict[str, floa
         if incident.state == "opened":
             arrivals.put(time.perf_counter())
 
-    settings = _settings(folder / "latency", model, "referrals_a_day = 1_000_000")
+    settings = _settings(folder / "latency", model)
     latencies = []
     with Gateway.from_config(settings, on_incident=on_incident) as gateway:
         for trial in range(trials):
@@ -294,7 +293,7 @@ def daemon_memory(folder: Path, model: Path, flows: int, *, idle_s: float) -> di
     return results
 
 
-def _settings(folder: Path, model: Path, more: str) -> Path:
+def _settings(folder: Path, model: Path, more: str = "") -> Path:
     folder.mkdir()
     (folder / "model.fwb").write_bytes(model.read_bytes())
     path = folder / "gateway.toml"

@@ -140,8 +140,7 @@ def detection_figures(model: Model, capture: LabelledCapture) -> Results:
     ensemble, later = Ensemble({"model": Detector(model)}), capture.later
     for chunk in chunks(capture.learning):
         ensemble.score(chunk)
-    # The limit on referrals is lifted, because it would hide false incidents.
-    triage = Triage(SitePolicy(referrals_a_day=len(later["ts"])))
+    triage = Triage(SitePolicy())
     for chunk in chunks(later):
         triage.take(chunk, ensemble.score(chunk))
     return figures | {
