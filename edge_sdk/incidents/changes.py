@@ -18,6 +18,7 @@ from edge_sdk.text import format_utc, in_prose
 Key = tuple[object, ...]
 
 _LISTED_PEERS = 4
+_MANY_ARRIVALS = 8  # so many new devices at once are a delivery, or a network newly watched
 _TOGETHER_S = HOUR  # silences and outages that begin about this close have one cause
 
 
@@ -136,6 +137,8 @@ class Changes:
             keys[:], change.follows = [("new", name), device_key(name)], [("unknown", name)]
             if device.type:
                 keys.insert(0, ("new type", device.type))
+            if self._arrivals_with(device) >= _MANY_ARRIVALS:
+                keys[:0] = [("arrivals", period + n) for n in (0, 1)]
         return change
 
     def history_at(self, slot: int) -> Callable[[], str]:
@@ -163,6 +166,11 @@ class Changes:
         if device.general_purpose:
             parts.append("It talks to many Internet hosts, as a workstation does.")
         return " ".join(parts)
+
+    def _arrivals_with(self, device: KnownDevice) -> int:
+        times = self._baseline.catalogue.devices.times.rows
+        apart = abs(times["watched_from"] - times["watched_from"][device.slot])
+        return int((times["confirmed"] & (apart < _TOGETHER_S)).sum())
 
     def _exists(self, device: KnownDevice) -> bool:
         return self._baseline.catalogue.devices.by_key.get(device.key) is device

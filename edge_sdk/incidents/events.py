@@ -34,7 +34,7 @@ POSSIBLE_P = 0.05
 _TITLES: dict[str, str] = {
     "violation": "rule broken by {}",
     "change": "change at {}",
-    "new device": "new device {}",
+    "new device": "arrival of {}",
     "silent": "silence of {}",
     "outage": "outage of {}",
     "takeover": "address takeover at {}",
@@ -128,8 +128,8 @@ class Incident(Struct, frozen=True, kw_only=True, tag="incident"):
     @property
     def title(self) -> str:
         if self.kind != "attack":
-            # The others that a new device's incident lists may only have called it.
-            devices = "" if self.kind == "new device" else in_prose(self.devices, 3)
+            is_whole = len(self.devices) < LISTED_DEVICES
+            devices = in_prose(self.devices, 3) if is_whole else f"{self.host} and many more"
             return _TITLES[self.kind].format(devices or self.host)
         target = self.target or (self.peers[0] if len(self.peers) == 1 else "several hosts")
         return f"{self.what} from {self.host or 'many sources'} to {target}"

@@ -21,6 +21,7 @@ _STRAY_FLOWS = 2  # a probe, and its repeat
 _ACCESS = [SERVICE_KINDS.index("login"), SERVICE_KINDS.index("file sharing")]
 _RECURRING_CALLS = 3
 _LONGEST_RETRY = 1.25  # times the behaviour's largest packets
+_SCAN_CONTACTS = 10  # per hour
 _FLOOD_FLOWS = 100  # per minute
 _REGULAR_SPREAD = 0.5  # of the logarithms of the gaps between calls
 
@@ -91,6 +92,7 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
     unanswered call to a learned server, at less than a flood's rate. `heavy` is part of a flood
     or a fast scan. `rhythm` is the time that its pattern leaves between calls, or 0, and `period`
     is that time if the calls are regular. `recurs` if it has had several.
+    `beside_scan` is a recurring exchange with one peer, by a source that is contacting many.
     `new_access` is a session with a local host's login or
     file sharing service, where the flow's device has never used or offered that service.
     """
@@ -100,6 +102,7 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
     learned = measured.rows["standing"][rows] == Standing.KNOWN
     judged = assessment.standing[rows] != Standing.UNJUDGED
     slow = measured["flows_minute"][rows] < _FLOOD_FLOWS
+    is_scanning = measured["new_contacts_hour"][rows] >= _SCAN_CONTACTS
     carries_data = measured["sent_over_envelope"][rows] > 1
     carries_data |= measured["request_over_usual"][rows] > _LONGEST_RETRY
     behaviours = measured.rows[["kind", "direction", "novelty"]][rows]
@@ -111,6 +114,7 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
         "stray": ~conversed & (calls == 1) & (measured["flows_hour"][rows] <= _STRAY_FLOWS),
         "retry": measured.failed[rows] & learned & judged & slow & ~carries_data,
         "new_access": conversed & is_access & (assessment.standing[rows] == Standing.NEW),
+        "beside_scan": conversed & (calls >= _RECURRING_CALLS) & is_scanning,
         "heavy": np.fmax(*rates) >= _FLOOD_FLOWS,
         "rhythm": np.fmax(period, np.where(gap < DAY, gap, 0)),
         "recurs": calls >= _RECURRING_CALLS,

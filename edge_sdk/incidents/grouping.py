@@ -99,15 +99,17 @@ class FlowGroup:
     def attack_rows(self, flows: Batch, rows: Rows) -> Mask:
         """Which of one device's suspected rows belong here."""
         others, classes = flows["other"][rows], flows["class"][rows]
-        matches = self.scan_rows(flows, rows)
+        matches, subject = self.scan_rows(flows, rows), flows["subject"].item(rows[0])
         if not self.suspected.flows:
-            if self.kind == "new device" and self.is_about(flows["subject"].item(rows[0])):
+            if self.kind == "new device" and self.is_only_about(subject):
                 matches[:] = True
             matches |= among(others, self.unsuspected["other"])
             # The first one raises it, and decides which peer it is about.
             matches[matches.argmax() + 1 :] = False
             return matches
         tally, same_class = self.suspected, classes == self.class_
+        if subject not in tally["subject"]:  # it only shares a change with the flagged device
+            return same_class & among(others, tally["other"]) & (self.class_ != "scan")
         if self.takes_class:
             matches |= same_class
             return matches
@@ -138,8 +140,8 @@ class FlowGroup:
             matches |= flows["standing"][rows] == Standing.FINDING
         return matches
 
-    def is_about(self, device: str) -> bool:
-        return ("new", device) in self.keys
+    def is_only_about(self, device: str) -> bool:
+        return next(iter(self.changes.values())).devices.keys() == {device}
 
 
 class FlowGroups:

@@ -82,6 +82,8 @@ def make_incident(group: FlowGroup, evidence: Evidence, state: State, miss: floa
         host = tally.main("host")
     else:
         names, addresses = list(devices), list(filter(None, devices.values()))
+        if kind == "new device":  # the others may only have called it
+            names, addresses = list(changes[0].devices), list(changes[0].devices.values())
         host = names[0]
     times = [change.ts for change in changes]
     first = min(group.suspected.first, group.unsuspected.first, *times)

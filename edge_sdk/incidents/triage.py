@@ -257,6 +257,9 @@ class Triage:
         # A bundle of version 0.1 calls a flow novel by its shape, and refers it.
         flows["suspected"] = (actions != PASS) | (novel & ~is_new)
         actions[novel & (actions == PASS)] = REFER
+        # The detector sees its source's fan-out, and so calls such a flow a scan too.
+        apart = flows["beside_scan"] & (flows["class"] == "scan")
+        flows["class"][apart] = np.where(flows["period"][apart] > 0, "beacon", "other").tolist()
         # One such session shows the detector too little, and is how an intruder spreads.
         flows["class"][flows["new_access"] & ~flows["suspected"]] = "remote access"
         flows["suspected"] |= flows["new_access"]

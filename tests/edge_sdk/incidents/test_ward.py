@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from bench.data.sensors import probes
+from bench.data.sensors import port_scan, probes
 from bench.ward import DEVICE_NAMES, WARD_BUNDLE, ward_flows
 from edge_sdk import Detector
 from edge_sdk.detect.ensemble import Ensemble
@@ -13,7 +13,7 @@ from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.flows.batches import chunks, select
 from edge_sdk.incidents.devices import Device
-from tests.edge_sdk.incidents.scripted import calls, closed, merged
+from tests.edge_sdk.incidents.scripted import calls, closed, merged, texts
 
 PUMP, MONITOR, DESK = "10.20.1.12", "10.20.2.12", "10.20.4.11"
 DNS, BROKER, RECORDS = "10.20.0.10", "10.20.0.12", "10.20.0.13"
@@ -80,7 +80,7 @@ def test_a_new_pump_a_laptop_a_visit_and_a_silence_are_four_different_incidents(
     others = select(hour, (hour["src_ip"] != MONITOR) | (hour["ts"] < now + 300))
     found = {each.host: each for each in incidents(others, pump, laptop, visit)}
     assert set(found) == {"10.20.1.99", "10.20.7.7", "desk 2", "monitor 3"}
-    assert found["10.20.1.99"].title == "new device 10.20.1.99"
+    assert found["10.20.1.99"].title == "arrival of 10.20.1.99"
     assert BROKER in found["10.20.1.99"].reason
     assert "began to call 10.20.0.14 on tcp/8080" in found["10.20.7.7"].reason
     assert "began to call infusion pump 11 (10.20.1.20) on tcp/443" in found["desk 2"].reason
@@ -118,6 +118,25 @@ def test_a_flood_names_its_main_victim_and_port(hour, now):
     (incident,) = incidents(hour, flood)
     assert incident.title == f"flood from infusion pump 3 to {DNS} on udp/53"
     assert "usually" not in incident.reason
+
+
+def test_a_beacon_does_not_hide_in_its_devices_scan(hour, now):
+    sweep = texts(*(f"10.21.{n // 250}.{n % 250}" for n in range(1800)))
+    scan = probes(1800, now, gap=1, src_ip=PUMP, dst_ip=sweep, dst_port=443)
+    beacon = calls(6, now + 50, src_ip=PUMP, dst_ip="203.0.113.80", dst_port=443)
+    first, second = sorted(incidents(hour, scan, beacon), key=lambda each: -each.importance)
+    assert (first.class_, first.peers, second.class_) == ("beacon", ["203.0.113.80"], "scan")
+
+
+def test_many_new_devices_at_once_are_one_incident_and_each_scan_is_another(hour, now):
+    delivery = texts(*(f"10.30.0.{n}" for n in range(1, 41)))
+    scans = [port_scan(200, now + 2000, src_ip=each, dst_ip=RECORDS) for each in delivery[:2]]
+    found = incidents(hour, calls(40, now, 10, src_ip=delivery), *scans)
+    assert sorted((each.class_, len(each.devices)) for each in found) == [
+        ("new device", 40),
+        ("scan", 1),
+        ("scan", 1),
+    ]
 
 
 def test_a_beacon_is_one_incident_that_says_what_the_device_used_before(hour, now):
