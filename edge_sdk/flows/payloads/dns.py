@@ -1,4 +1,4 @@
-"""Parses DNS messages (RFC 1035). A general library takes ten times as long for each one."""
+"""Parses DNS messages (RFC 1035). dpkt, a general library, takes ten times as long."""
 
 import socket
 import struct
