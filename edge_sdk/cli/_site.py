@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
+from edge_sdk.cli._options import no_payloads
 from edge_sdk.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def site_options(command: _Command) -> _Command:
         metavar="TOML",
         help="A gateway's settings, for its devices, networks, rules and costs.",
     )
-    return settings(home_networks(command))
+    return settings(home_networks(no_payloads(command)))
 
 
 class LoadedSite(NamedTuple):
@@ -45,7 +46,7 @@ class LoadedSite(NamedTuple):
         return baseline
 
 
-def load_site(path: Path | None, home_networks: tuple[str, ...]) -> LoadedSite:
+def load_site(path: Path | None, home_networks: tuple[str, ...], headers_only: bool) -> LoadedSite:
     """What was left out of the site's files is printed."""
     from msgspec.structs import replace
 
@@ -56,6 +57,7 @@ def load_site(path: Path | None, home_networks: tuple[str, ...]) -> LoadedSite:
     from edge_sdk.text import printable
 
     settings = load_settings(path) if path else GatewaySettings()
+    settings = replace(settings, payloads=settings.payloads and not headers_only)
     if networks := tuple(" ".join(home_networks).replace(",", " ").split()):
         if wrong := [each for each in networks if not as_network(each)]:
             raise InputError(f"--home-networks: {wrong[0]!r} is not an IP network")

@@ -41,6 +41,7 @@ def command(
     form: str,
     settings: Path | None,
     home_networks: tuple[str, ...],
+    no_payloads: bool,
     authority: Path | None,
     baseline_file: Path | None,
 ) -> None:
@@ -59,7 +60,7 @@ def command(
     from edge_sdk.sinks.formats import FORMATS, Event, text
     from edge_sdk.storage import write_atomically
 
-    site, rules, leases = load_site(settings, home_networks)
+    site, rules, leases = load_site(settings, home_networks, no_payloads)
     key = load_authority_key(authority) if authority else None
     detector = check_reads_flows(Detector.load(model, authority=key))
     limits = site.limits

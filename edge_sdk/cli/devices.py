@@ -33,6 +33,7 @@ def command(
     model: Path | None,
     settings: Path | None,
     home_networks: tuple[str, ...],
+    no_payloads: bool,
     as_csv: bool,
     as_json: bool,
     mud: Path | None,
@@ -53,7 +54,7 @@ def command(
         raise click.UsageError("Give only one of --csv, --json, --mud and a change to a device.")
     if files and (forget or relearn):
         raise click.UsageError("--forget and --relearn change a gateway or a --model, not a FILE.")
-    loaded = load_site(settings, home_networks)
+    loaded = load_site(settings, home_networks, no_payloads)
     if forget or relearn:
         changes: list[tuple[DeviceChange, str]] = [("forget", each) for each in forget]
         changes += [("relearn", each) for each in relearn]

@@ -21,6 +21,7 @@ def command(
     trust: tuple[str, ...],
     settings: Path | None,
     home_networks: tuple[str, ...],
+    no_payloads: bool,
 ) -> None:
     """Learn what a site's devices normally do, and a detector. It needs no labels.
 
@@ -45,7 +46,7 @@ def command(
     if fleet and fleet.schema.layout.name != FLOWS.name:
         raise InputError(f"{screen_with}: reads a table ({fleet.schema.layout.name}), not flows")
 
-    loaded = load_site(settings, home_networks)
+    loaded = load_site(settings, home_networks, no_payloads)
     baseline = loaded.configure(Baseline())
     runs, said = read_runs(files, payloads=loaded.settings.payloads)
     try:

@@ -7,6 +7,8 @@ from typing import Any
 import click
 import msgspec
 
+from edge_sdk.cli._options import no_payloads
+
 
 class _VerdictLine(msgspec.Struct, omit_defaults=True, gc=False):
     row: int
@@ -21,7 +23,8 @@ class _VerdictLine(msgspec.Struct, omit_defaults=True, gc=False):
 @click.argument("file")
 @click.option("--model", required=True, type=Path, metavar="BUNDLE", help="A .fwb file.")
 @click.option("--explain", is_flag=True, help="Give each flagged row's top five features.")
-def command(file: str, model: Path, explain: bool) -> None:
+@no_payloads
+def command(file: str, model: Path, explain: bool, no_payloads: bool) -> None:
     """Score FILE, and print one JSON line per record.
 
     FILE may be gzipped, or - for standard input. It needs no label columns.
@@ -29,7 +32,9 @@ def command(file: str, model: Path, explain: bool) -> None:
     from edge_sdk import Detector, read_flows
 
     detector = Detector.load(model)
-    for batch in read_flows(file, detector.layout, on_announcement=detector.observe):
+    for batch in read_flows(
+        file, detector.layout, on_announcement=detector.observe, payloads=not no_payloads
+    ):
         verdicts = detector.score(batch)
         columns = (batch["row"], verdicts.p.round(9), verdicts.classes, verdicts.actions)
         lines = list(map(_VerdictLine, *(column.tolist() for column in columns)))

@@ -15,6 +15,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows import LiveCapture
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.lifecycle import Gateway
+from tests.edge_sdk.flows.messages import dns_response
 from tests.edge_sdk.flows.samples import pick, rows_of
 from tests.gateways import configure, until
 
@@ -57,6 +58,23 @@ def ward(require):
 
 def udp_flows(capture):
     return [row for row in rows_of(filter(None, [capture.flush()])) if row["proto"] == "udp"]
+
+
+@pytest.mark.parametrize("payloads", [True, False])
+def test_a_live_flow_is_named_and_its_device_announced(ward, payloads):
+    def answer():
+        with socket.socket(type=socket.SOCK_DGRAM) as resolver:
+            resolver.bind((GATEWAY, 53))
+            resolver.sendto(dns_response("hub.example", GATEWAY), (DEVICE, 5000))
+
+    said, listener = [], ward.listen()
+    capture = ward.capture(on_announcement=said.append, payloads=payloads)
+    ward.inside(ward.gateway, answer)
+    ward.send(1)
+    listener.recv(1)
+    (flow,) = (row for row in udp_flows(capture) if row["dst_port"] == 9000)
+    assert flow.get("dst_name") == ("hub.example" if payloads else None)
+    assert (("arp", DEVICE) in {(each.source, each.address) for each in said}) == payloads
 
 
 def test_a_port_scan_comes_out_as_flows_with_no_further_traffic(ward):

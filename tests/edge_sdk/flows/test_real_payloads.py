@@ -12,7 +12,7 @@ from edge_sdk.flows.submitted import parse_record
 from tests.edge_sdk.flows import messages as made
 from tests.edge_sdk.flows.samples import ACK, ip, pcap, pick, read, tcp
 from tests.edge_sdk.flows.tshark_names import compare
-from tests.gateways import Watched, configure, query
+from tests.gateways import Watched, configure, query, write_model
 
 
 def test_names_agree_with_tshark_on_a_day_of_real_devices(shared, require):
@@ -41,6 +41,19 @@ def test_a_real_camera_describes_itself_and_that_reads_back(shared, fedward, sav
     rows, _ = read(capture, payloads=False, on_announcement=pytest.fail)
     assert pick(rows, "ts src_bytes") == pick(flows, "ts src_bytes")
     assert not any("dst_name" in row or "query" in row for row in rows)
+
+
+def test_printed_flows_give_the_incidents_of_their_capture(shared, fedward, saved, tmp_path):
+    def incidents(*arguments):
+        return fedward("detect", *arguments, "--model", model).stdout
+
+    model, capture = write_model(tmp_path / "m.fwb"), shared / "field/setups/D-LinkCam-1.pcap.gz"
+    scan = shared / "field/plug-scan.pcap.gz"
+    printed = saved(fedward("flows", capture, scan).stdout)
+    found = incidents(capture, scan)
+    assert incidents(printed) == found
+    assert "dst_name" in found
+    assert "dst_name" not in incidents(capture, scan, "--no-payloads")
 
 
 def without_row(row):
