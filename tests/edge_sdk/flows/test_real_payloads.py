@@ -45,10 +45,12 @@ def test_a_real_camera_describes_itself_and_that_reads_back(shared, fedward, sav
 
 def test_printed_flows_give_the_incidents_of_their_capture(shared, fedward, saved, tmp_path):
     def incidents(*arguments):
-        """Without examples, which are chosen a batch at a time."""
+        """Without their order and examples, which depend on where batches end."""
         lines = fedward("detect", *arguments, "--model", model).stdout.splitlines()
         found = [msgspec.json.decode(line)["fedward"] for line in lines]
-        return pick(found, "id kind class severity host peers ports names first last flows p")
+        return sorted(
+            pick(found, "id kind class severity host peers ports names first last flows p")
+        )
 
     model, capture = write_model(tmp_path / "m.fwb"), shared / "field/setups/D-LinkCam-1.pcap.gz"
     scan = shared / "field/plug-scan.pcap.gz"
