@@ -1,6 +1,6 @@
 """Selects, concatenates and splits batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,21 @@ def chunks(batch: Batch, size: int = BATCH_FLOWS) -> Iterator[Batch]:
     """Split a long batch of flows, so that its features need not all be in memory at once."""
     for start in range(0, len(batch["ts"]), size):
         yield select(batch, slice(start, start + size))
+
+
+def even_chunks(batches: Iterable[Batch], size: int = BATCH_FLOWS) -> Iterator[Batch]:
+    """A reader's flows in batches of one size, but for the last, whatever their file's format."""
+    held: list[Batch] = []
+    count = 0
+    for batch in batches:
+        held.append(batch)
+        count += len(batch["ts"])
+        if count >= size:
+            merged, whole = concatenate(held, fill_missing=True), count - count % size
+            yield from chunks(select(merged, slice(whole)), size)
+            held, count = [select(merged, slice(whole, None))], count - whole
+    if count:
+        yield concatenate(held, fill_missing=True)
 
 
 def concatenate(batches: Sequence[Batch], *, fill_missing: bool = False) -> Batch:

@@ -1,7 +1,8 @@
 """Decides what to do with scored flows, and reports the flagged ones as explained incidents."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.behaviours import Standing
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import Feed
-from edge_sdk.flows.batches import select, text_column
+from edge_sdk.flows.batches import even_chunks, select, text_column
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.reader import Source
 from edge_sdk.incidents.changes import Change, Changes
@@ -387,7 +388,7 @@ class Triage:
 
 
 def incidents_in(
-    files: Iterable[Source],
+    files: Sequence[Source],
     detector: Detector,
     triage: Triage,
     baseline: Baseline | None = None,
@@ -398,7 +399,10 @@ def incidents_in(
     ensemble = Ensemble({"model": detector}, baseline)
     triage.prepare(ensemble.baseline)
     feed = Feed(on_announcement=ensemble.baseline.observe, payloads=payloads)
-    for batch in feed.read_all(files):
+    # Grouping depends a little on where batches end. A pipe's flows cannot wait for a full one.
+    is_pipe = any(file == "-" or Path(file).is_fifo() for file in files)
+    batches = feed.read_all(files)
+    for batch in batches if is_pipe else even_chunks(batches):
         yield from _closed(triage.take(batch, ensemble.score(batch)))
     yield from _closed(triage.close_all())
 

@@ -45,20 +45,15 @@ def test_a_real_camera_describes_itself_and_that_reads_back(shared, fedward, sav
 
 def test_printed_flows_give_the_incidents_of_their_capture(shared, fedward, saved, tmp_path):
     def incidents(*arguments):
-        """Without their order and examples, which depend on where batches end."""
-        lines = fedward("detect", *arguments, "--model", model).stdout.splitlines()
-        found = [msgspec.json.decode(line)["fedward"] for line in lines]
-        return sorted(
-            pick(found, "id kind class severity host peers ports names first last flows p")
-        )
+        return fedward("detect", *arguments, "--model", model).stdout
 
     model, capture = write_model(tmp_path / "m.fwb"), shared / "field/setups/D-LinkCam-1.pcap.gz"
     scan = shared / "field/plug-scan.pcap.gz"
     printed = saved(fedward("flows", capture, scan).stdout)
     found = incidents(capture, scan)
     assert incidents(printed) == found
-    assert "dlink" in str(found)
-    assert "dlink" not in str(incidents(capture, scan, "--no-payloads"))
+    assert "dst_name" in found
+    assert "dst_name" not in incidents(capture, scan, "--no-payloads")
 
 
 def without_row(row):
