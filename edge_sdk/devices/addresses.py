@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
 Network = IPv4Network | IPv6Network
@@ -52,6 +53,7 @@ class HomeNetworks:
         return Scope.INTERNET
 
 
+@lru_cache(1024)
 def pack(address: str) -> bytes:
     """The IP version, then the address, so that the addresses of one network sort together."""
     if ":" in address:

@@ -16,6 +16,9 @@ from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import Tally
 from edge_sdk.text import counted
 
+_MERGED_FRAMES = 1 << 15
+"""Parsed together, however many files they come from."""
+
 _JUMP = 60 * SECOND
 _NEIGHBOURS = 9
 """On each side of a packet. Their medians outvote a run of up to five wrong times."""
@@ -39,11 +42,15 @@ def flows_of(
 
 
 def read_frames(blocks: Iterable[bytes], tally: Tally) -> Iterator[Frames]:
-    """A file's frames. One whose time is far from its neighbours' takes the time before it."""
+    return repair_times(frames_in(blocks, tally), tally)
+
+
+def repair_times(blocks: Iterable[Frames], tally: Tally) -> Iterator[Frames]:
+    """A frame whose time is far from its neighbours' takes the time before it."""
     before: Array = np.zeros(0, np.int64)
     held: list[Frames] = []
     repaired = 0
-    for block in chain(frames_in(blocks, tally), [None]):
+    for block in chain(blocks, [None]):
         parts, held = [*held, block] if block else held, []
         if not parts:
             break
@@ -85,12 +92,20 @@ def _repair(times: Array, start: int) -> int:
     return int(wrong.sum())
 
 
-def merge_frames(files: Iterable[tuple[int, Iterator[Frames]]]) -> Iterator[Frames]:
-    """Interleave files, each given with its first time. Only overlapping ones are open at once."""
+def flows_of_files(
+    files: Iterable[tuple[int, Iterator[Frames]]], tally: Tally, payloads: PayloadReader | None
+) -> Iterator[Batch]:
+    """The flows of several files, each given with its `first_time`."""
+    # A packet at the edge of a file has neighbours on both sides only after the merge.
+    return flows_of(repair_times(_merged(files), tally), tally, payloads)
+
+
+def _merged(files: Iterable[tuple[int, Iterator[Frames]]]) -> Iterator[Frames]:
+    """Only files that overlap in time are open at once."""
     waiting = deque(sorted(files, key=lambda file: file[0]))
     reading: dict[Iterator[Frames], Frames] = {}
     while reading or waiting:
-        until = min((frames.rows["ts"].max() for frames in reading.values()), default=np.inf)
+        until = min((frames.rows["ts"][-1] for frames in reading.values()), default=np.inf)
         if waiting and waiting[0][0] <= until and len(reading) < MAX_MERGED_FILES:
             file = waiting.popleft()[1]
             if first := next(file, None):
@@ -98,7 +113,7 @@ def merge_frames(files: Iterable[tuple[int, Iterator[Frames]]]) -> Iterator[Fram
             continue
         parts = []
         for file, frames in list(reading.items()):
-            clock = np.maximum.accumulate(frames.rows["ts"])
+            clock = _merge_times(frames)
             if count := int(clock.searchsorted(until, "right")):
                 parts.append(_part(frames, slice(count)))
             if count < len(clock):
@@ -109,9 +124,15 @@ def merge_frames(files: Iterable[tuple[int, Iterator[Frames]]]) -> Iterator[Fram
                 del reading[file]
         merged = _joined(parts)
         if len(parts) > 1:
-            clocks = np.concatenate([np.maximum.accumulate(part.rows["ts"]) for part in parts])
+            clocks = np.concatenate([_merge_times(part) for part in parts])
             merged = Frames(merged.data, take(merged.rows, clocks.argsort(kind="stable")))
-        yield merged
+        for start in range(0, len(merged.rows["ts"]), _MERGED_FRAMES):
+            yield _part(merged, slice(start, start + _MERGED_FRAMES))
+
+
+def _merge_times(frames: Frames) -> Array:
+    """Times that keep a file's own order. One that is too late holds back no other packet."""
+    return np.minimum.accumulate(frames.rows["ts"][::-1])[::-1]
 
 
 def _part(frames: Frames, rows: slice) -> Frames:
@@ -119,13 +140,13 @@ def _part(frames: Frames, rows: slice) -> Frames:
 
 
 def _joined(parts: list[Frames]) -> Frames:
-    """One block of the frames of all the parts, each of which is in file order."""
+    """One block of the frames of all the parts."""
     if len(parts) == 1:
         return parts[0]
     pieces, size = [], 0
     moved: list[Columns] = []
     for data, rows in parts:
-        start, end = int(rows["at"][0]), int(rows["end"][-1])
+        start, end = int(rows["at"].min()), int(rows["end"].max())
         pieces.append(memoryview(data)[start:end])
         moved.append(rows | {name: rows[name] + (size - start) for name in ("at", "end")})
         size += end - start

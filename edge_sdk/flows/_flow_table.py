@@ -13,6 +13,7 @@ from edge_sdk.flows._frames import (
     SECOND,
     Array,
     Columns,
+    followed,
     grouped,
     hashed,
     join,
@@ -198,12 +199,7 @@ def _record_starts(began: Array, gap: Array, is_new: Array, phase: Array) -> Arr
     expiry = line.searchsorted(line[attempts] + tcp.ENDED_IDLE)
     unanswered = phase[expiry - 1] == tcp.SYN_SENT
     following[attempts[unanswered]] = expiry[unanswered]
-
-    starts, at, count, next_start = [], 0, len(line), following.data
-    while at < count:
-        starts.append(at)
-        at = next_start[at]
-    return np.array(starts, np.intp)
+    return followed(following)
 
 
 def _ends(rows: Columns, at: Array, reverse: Array) -> Columns:

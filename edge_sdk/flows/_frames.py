@@ -98,6 +98,15 @@ def previous(values: Array) -> Array:
     return np.concatenate([values[:1], values[:-1]])
 
 
+def followed(following: Array) -> Array:
+    """The indices that are reached from 0, where `following` leads from each to a later one."""
+    reached, at, count, next_after = [], 0, len(following), following.data
+    while at < count:
+        reached.append(at)
+        at = next_after[at]
+    return np.array(reached, np.intp)
+
+
 def lookup_table(values: dict[int, int], size: int = 1 << 16, dtype: type = np.uint8) -> Array:
     table: Array = np.zeros(size, dtype)
     table[list(values)] = list(values.values())

@@ -10,9 +10,11 @@ from edge_sdk.flows._frames import (
     Columns,
     Frames,
     changes,
+    followed,
     grouped,
     hashed,
     numbers,
+    previous,
     take,
 )
 from edge_sdk.flows._packets import UDP, address_texts, mac_texts, macs_at
@@ -20,6 +22,7 @@ from edge_sdk.flows.announcements import REPEAT_S
 from edge_sdk.flows.names import DNS_PORT
 from edge_sdk.flows.payloads import PAYLOAD_BYTES, PayloadReader, dns, worth_reading
 
+_REPEAT = (REPEAT_S + 1) * SECOND
 _DNS_RESPONSE = 0x8000
 _ARP_BYTES = 18
 """Up to the end of the sender's address."""
@@ -84,13 +87,14 @@ def _read(
 
 
 def _claims(frames: Frames, arp: Columns) -> _Claims:
-    """The frame, time and start of each ARP packet that is not a mere repeat of the one before."""
+    """The frame, time and start of each ARP packet that would not be dropped as a repeat."""
     arp = take(arp, arp["at"] + _ARP_BYTES <= arp["end"])
     at, ts = arp["at"], frames.rows["ts"][arp["frame"]]
     order, is_news = grouped(hashed(numbers(frames.data, at + 14, ">u4")))
     is_news |= changes(macs_at(frames.data, at + 8)[order])
-    is_news |= changes(ts[order] // (REPEAT_S * SECOND // 2))
-    rows = np.sort(order[is_news])
+    steps = ts[order] - previous(ts[order])
+    line = np.where(is_news | (steps < -SECOND), _REPEAT, steps.clip(0, _REPEAT)).cumsum()
+    rows = np.sort(order[followed(line.searchsorted(line + _REPEAT))])
     claims = [frames.data[start : start + _ARP_BYTES] for start in at[rows].tolist()]
     places, times = arp["frame"][rows].tolist(), (ts[rows] / SECOND).tolist()
     return deque(zip(places, times, claims, strict=True))

@@ -17,7 +17,7 @@ from typing import cast
 import numpy as np
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._capture_files import first_time, flows_of, merge_frames, read_frames
+from edge_sdk.flows._capture_files import first_time, flows_of, flows_of_files, read_frames
 from edge_sdk.flows._duplicates import Duplicates
 from edge_sdk.flows._folders import SkippedFiles, files_in, first_end, merge
 from edge_sdk.flows._frames import SECOND, Frames
@@ -93,7 +93,7 @@ def read_flows(
     if isinstance(source, tuple):
         peek = partial(file, layout=layout, on_problem=lambda _: None, block_bytes=_PEEK_BYTES)
         starts = [(first_time(peek(path).frames()), file(path, layout).frames()) for path in source]
-        batches = file(name, layout).flows_of(merge_frames(starts))
+        batches = file(name, layout).flows_of_files(starts)
     elif source != "-" and Path(source).is_dir():
         side_logs = {path.resolve() for path in beside.paths}
         batches = _read_folder(
@@ -194,7 +194,7 @@ def _read_folder(
         files.append((first_end(first) if first and in_order else -np.inf, file))
     if captures:
         began = min(time for time, _ in captures) / SECOND
-        files.append((began, open_file(folder).flows_of(merge_frames(captures))))
+        files.append((began, open_file(folder).flows_of_files(captures)))
     if not files:
         raise InputError("; ".join([f"{folder}: holds no flow logs", *skipped.messages()[:1]]))
     for place, flows in files:
@@ -337,7 +337,9 @@ class _File:
             if first.startswith(magics):
                 raise InputError(f"{self.tally.source}: {advice}")
         if is_capture(first):
-            yield from self.flows_of(self.frames(chain([first], blocks)))
+            yield from flows_of(
+                self.frames(chain([first], blocks)), self._packet_tally(), self._payloads
+            )
         else:
             yield from self._read_text(chain([first], blocks))
 
@@ -396,10 +398,12 @@ class _File:
             )
         return read_frames(blocks or self._blocks(), self.tally)
 
-    def flows_of(self, frames: Iterable[Frames]) -> Iterator[Batch]:
+    def flows_of_files(self, files: Iterable[tuple[int, Iterator[Frames]]]) -> Iterator[Batch]:
+        return flows_of_files(files, self._packet_tally(), self._payloads)
+
+    def _packet_tally(self) -> Tally:
         source, summary = self.tally.source, self.tally.summary
-        tally = Tally(source, self._on_problem, record="packet", place="packet", summary=summary)
-        return flows_of(frames, tally, self._payloads)
+        return Tally(source, self._on_problem, record="packet", place="packet", summary=summary)
 
     def _read_text(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
         any_rows, clock = False, StreamClock(self.tally.summary)

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 
 from tests.gateways import write_model
 
@@ -22,3 +24,13 @@ def test_a_capture_is_timed_against_nfstream(fedward, tmp_path, require_peers):
     speeds = json.loads(fedward("bench", "pipeline", *options, "--json").stdout)["capture"]
     assert speeds.keys() >= {"fedward_cpu_seconds", "fedward_over_nfstream"}
     assert min(speeds.values()) > 0
+
+
+def test_live_capture_accounts_for_every_packet(fedward, tmp_path, require):
+    require(os.geteuid() == 0 and shutil.which("ip"), "network namespaces need root and iproute2")
+    options = "--flows=2000", "--model", write_model(tmp_path / "model.fwb"), "--only=live"
+    live = json.loads(fedward("bench", "pipeline", *options, "--json").stdout)["live"]
+    for load in live["bulk_tcp"], live["small_packets"]:
+        # The interfaces' own IPv6 chatter comes at any time.
+        assert abs(load["packets_read"] + load["packets_lost"] - load["packets_sent"]) < 20
+        assert load["packets_sent"] > 10_000

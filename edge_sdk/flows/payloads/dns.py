@@ -58,6 +58,7 @@ def response_records(message: bytes) -> Iterator[tuple[int, int, bytes]]:
     return _records(message, at, sum(counts) if flags & _RESPONSE else 0)
 
 
+@lru_cache(1024)
 def address(kind: int, data: bytes) -> str:
     if kind == A and len(data) == 4:
         return socket.inet_ntoa(data)

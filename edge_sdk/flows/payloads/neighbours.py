@@ -1,6 +1,7 @@
 """Parses the messages that tie an address to a MAC: ARP, neighbour discovery and DHCP."""
 
 import socket
+from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network
 
 from edge_sdk.flows.announcements import Announcement, device_text, mud_url
@@ -73,6 +74,7 @@ def dhcp(ts: float, message: bytes) -> list[Announcement]:
     ]
 
 
+@lru_cache(256)
 def leased_network(address: str, mask: str) -> str:
     try:
         return str(IPv4Network(f"{address}/{mask}", strict=False))
@@ -94,10 +96,12 @@ def _dhcp_options(message: bytes) -> dict[int, bytes]:
     return options
 
 
+@lru_cache(1024)
 def _mac(packed: bytes) -> str:
     """Empty unless it can be one device's own."""
     return packed.hex(":") if len(packed) == 6 and any(packed) and not packed[0] & 1 else ""
 
 
+@lru_cache(1024)
 def _ipv4(packed: bytes | None) -> str:
     return socket.inet_ntoa(packed) if packed and len(packed) == 4 and any(packed) else ""

@@ -193,6 +193,31 @@ def test_look_ups_from_one_port_do_not_hide_each_other(saved):
     assert "query" not in unread
 
 
+def test_arp_is_announced_when_it_is_news_and_every_ten_minutes(saved):
+    def claim(mac):
+        body = bytes.fromhex(f"0001 0800 0604 0001 02000000000{mac} 0a000001") + bytes(10)
+        return ethernet(body, b"\x08\x06")
+
+    frames = [(time, claim(2 if time == 1400 else 1)) for time in range(0, 1500, 50)]
+    said = []
+    read(saved(pcap([(0, ethernet(out(SYN))), *frames], 1)), on_announcement=said.append)
+    assert [(each.ts, each.mac[-1]) for each in said] == [
+        (0, "1"), (650, "1"), (1300, "1"), (1400, "2"), (1450, "1"),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("wrong", [0, 4_102_444_800])
+@pytest.mark.parametrize("place", [0, 12])
+def test_a_wrong_time_at_a_slices_edge_does_not_move_the_slice(tmp_path, wrong, place):
+    packets = [(1_700_000_000 + n, (out, back)[n % 2](ACK)) for n in range(36)]
+    slices = [packets[:12], packets[12:24], packets[24:]]
+    slices[1].insert(place, (wrong, udp(A, 5000, B, 6000)))
+    for number, each in enumerate(slices):
+        (tmp_path / f"{number}.pcap").write_bytes(pcap(each))
+    rows, _ = read(tmp_path)
+    assert pick(rows, "proto duration") in ([("tcp", 35), ("udp", 0)], [("udp", 0), ("tcp", 35)])
+
+
 def test_a_taps_two_directions_are_one_stream(tmp_path, saved):
     packets = [(1_700_000_000 + 7 * n, (out, back)[n % 2](ACK)) for n in range(36)]
     (folder := tmp_path / "tap").mkdir()
