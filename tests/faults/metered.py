@@ -46,6 +46,7 @@ from tests.coordinator.services import rows
 from tests.gateways import ordinary
 
 SCENARIOS = "up", "down", "revoked"
+_PEERS = "abcde"  # enough to train on once the metered gateway and its partner have stopped
 _STEP_S, _DAY_S = 25, 86_400  # a step is shorter than any deadline or keep-alive
 _HEADER_BYTES, _SEGMENT_BYTES = 52, 1400
 _SEGMENTS = struct.Struct("136xII")  # tcpi_segs_out and tcpi_segs_in, in Linux's tcp_info
@@ -102,7 +103,7 @@ def _train_here(_, job):
 def _set_up(broker_port, meter_port):
     fleet("create", "ward")
     fleet("mosquitto", "127.0.0.1", "--port", broker_port)
-    fleet("invite", *"abc")
+    fleet("invite", *_PEERS)
     fleet("invite", "hub", "--broker", f"mqtts://127.0.0.1:{meter_port}")
     shutil.copy("broker/broker-ca.crt", "keys/coordinator")
     Path("coordinator.toml").write_text(
@@ -113,7 +114,7 @@ def _set_up(broker_port, meter_port):
     Path("hub/gateway.toml").write_text(
         'profile = "pi-zero-2w"\nstate = "state"\nlearning = {own = false, labelled = "labelled"}'
     )
-    for name in ("hub", *"abc"):
+    for name in ("hub", *_PEERS):
         run("gateway", "join", f"{name}.invite", "--into", name)
 
 
@@ -152,7 +153,7 @@ def measure(scenario, days):
             shared = {"loop": stack.enter_context(EventLoop()), "executor": executor}
             url = service.settings.broker.url
             members += [
-                stack.enter_context(_peer(name, url, heartbeat_s=1800, **shared)) for name in "abc"
+                stack.enter_context(_peer(name, url, heartbeat_s=1800, **shared)) for name in _PEERS
             ]
             links = [party._link for party in (*members, service.rounds)]
         else:
