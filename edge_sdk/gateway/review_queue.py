@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import get_args
 
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
@@ -18,7 +17,7 @@ from edge_sdk.gateway.sample import pack_cells
 from edge_sdk.gateway.schema import Row
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.devices import spelling
-from edge_sdk.incidents.events import SEVERITIES, Incident, IncidentKind, Notice, Severity
+from edge_sdk.incidents.events import SEVERITIES, Incident, Notice, Severity
 from edge_sdk.incidents.rulings import Ruling, scope_of
 from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.incidents.triage import DAY_S, IncidentWithRows
@@ -181,7 +180,7 @@ class ReviewQueue:
             if (answer := case.answer)
             and answer.verdict != "allow"
             and case.incident.flows
-            and answer.class_ not in get_args(IncidentKind)[1:]
+            and answer.class_ == answer.attack_class
         ]
 
     def _changed(self, id_: str, notice: Notice, *new: Ruling) -> None:

@@ -1,13 +1,14 @@
 """An analyst's answer to an incident, at a gateway or at the coordinator."""
 
 from datetime import date, timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
+from edge_sdk.incidents.events import IncidentKind
 
 QUIET_DAYS = 30
 """Days for which an attack or benign answer covers repeats. By then it has been trained on."""
@@ -36,6 +37,11 @@ class Answer(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def is_from_fleet(self) -> bool:
         return self.by.endswith(_FLEET_SUFFIX)
+
+    @property
+    def attack_class(self) -> str:
+        """Empty if it only repeats the kind of an incident that the detector had not flagged."""
+        return "" if self.class_ in get_args(IncidentKind)[1:] else self.class_
 
     def from_fleet(self) -> "Answer":
         """The answer as a gateway stores it when the coordinator has sent it."""

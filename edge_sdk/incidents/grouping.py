@@ -109,7 +109,8 @@ class FlowGroup:
             return matches
         tally, same_class = self.suspected, classes == self.class_
         if subject not in tally["subject"]:  # it only shares a change with the flagged device
-            return same_class & among(others, tally["other"]) & (self.class_ != "scan")
+            matches[:] = same_class & among(others, tally["other"]) & (self.class_ != "scan")
+            return matches
         if self.takes_class:
             matches |= same_class
             return matches

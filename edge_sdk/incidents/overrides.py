@@ -62,6 +62,8 @@ class Overrides:
         matches = list(self.rulings.matches(flows, today))
         for ruling, rows in matches:
             flows["confirmed"][rows] |= ruling.answer.verdict == "attack"
+            if class_ := ruling.answer.attack_class:
+                flows["class"][rows] = class_
         outgrown = np.zeros(count, bool)
         for ruling, rows in matches:
             rows = rows[~flows["confirmed"][rows] & (flows["action"][rows] != PASS)]
