@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from edge_sdk.devices import services
 from edge_sdk.devices.addresses import HomeNetworks, Scope, network_of, provider_of
+from edge_sdk.devices.attribution import Attribution, Evidence
 from edge_sdk.devices.behaviours import (
     ANY_PORT,
     TIME_SERVERS,
@@ -22,7 +23,7 @@ from edge_sdk.devices.behaviours import (
     Standing,
     peer_name,
 )
-from edge_sdk.devices.identity import DeviceEvent, DeviceTable, Evidence, KnownDevice
+from edge_sdk.devices.identity import DeviceEvent, DeviceTable, KnownDevice
 from edge_sdk.devices.measures import BLANK_BEHAVIOUR, DIRECTIONS, SHARED_COUNTERS
 from edge_sdk.devices.running import Slots, SlotTable
 from edge_sdk.flows.layout import Batch
@@ -99,6 +100,7 @@ class Catalogue:
     def __init__(self, home: HomeNetworks, period_s: float) -> None:
         self.home, self.period_s = home, period_s
         self.devices = DeviceTable()
+        self.attribution = Attribution(self.devices)
         self.table = SlotTable(BLANK_BEHAVIOUR)
         self.table.take()  # so that no behaviour has slot 0, which stands for none
         self.behaviours: dict[int, Behaviour] = {}
@@ -255,9 +257,9 @@ class Catalogue:
         evidence: Evidence = Evidence.FLOW,
     ) -> KnownDevice:
         """The device that uses this local address, which may be a new one."""
-        if not (device := self.devices.find(address, mac, id_, ts, evidence)):
+        if not (device := self.attribution.find(address, mac, id_, ts, evidence)):
             device = self.devices.add(address, ts, clock=clock, period=self.period_s)
-            self.devices.adopt(device, mac, id_, evidence)
+            self.attribution.adopt(device, mac, id_, evidence)
             self._grown.add(device)
         return device
 

@@ -1,31 +1,18 @@
-"""Which device is behind a local address. A device keeps its identity when its address changes.
+"""The table of a site's devices. A device keeps its identity when its address changes."""
 
-The evidence, from the strongest: the firmware's id; a DHCP lease; an ARP or neighbour discovery
-packet; a flow's MAC; and, with none of these, the address alone. A flow's MAC is the weakest
-because a routed flow has the router's.
-"""
-
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from edge_sdk.devices.description import Description
-from edge_sdk.devices.measures import DAY, HOUR, MINUTE
+from edge_sdk.devices.measures import MINUTE
 from edge_sdk.devices.running import SlotTable
-from edge_sdk.flows.layout import Batch
 
 _KEPT_ADDRESSES = 8  # for each device: IPv6 hosts take a new one every day
 _REMEMBERED = 4096  # routers, requests for leases, and claims on others' addresses
-_RECENT_S = 10 * MINUTE
-# New addresses in quick succession that mark a MAC as a router's. A flow's counts for more than
-# an announced one, since a host that starts announces several.
-_ROUTER_MOVES, _FLOW_MOVE = 8, 4
-_ROUTER_RETURNS = 2
+RECENT_S = 10 * MINUTE
 
 _BLANK = np.zeros(
     1,
@@ -43,14 +30,6 @@ _BLANK = np.zeros(
 _BLANK["last_call"] = np.nan
 
 _Value = TypeVar("_Value")
-
-
-class Evidence(Enum):
-    """What says that a MAC has an address."""
-
-    FLOW = "flow"
-    NEIGHBOUR = "ARP or neighbour discovery"
-    LEASE = "lease"
 
 
 class Stated(NamedTuple):
@@ -75,7 +54,7 @@ class KnownDevice:
         heard_at: When its own MAC was last seen to have its address.
         announced: The IPv4 address that it last announced or leased.
         moved_at: When it took its latest address.
-        quick_moves: Counts towards `_ROUTER_MOVES`, as `returns` does towards `_ROUTER_RETURNS`.
+        quick_moves: With `returns` to a former address, the signs that its MAC is a router's.
     """
 
     slot: int
@@ -98,7 +77,7 @@ class KnownDevice:
     @property
     def ipv4(self) -> str:
         """Its current IPv4 address, if it has one."""
-        return next((each for each in reversed(self.addresses) if _is_ipv4(each)), "")
+        return next((each for each in reversed(self.addresses) if is_ipv4(each)), "")
 
     @property
     def address(self) -> str:
@@ -128,15 +107,6 @@ class DeviceEvent(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Claim:
-    """Another MAC's use of a device's address."""
-
-    mac: str
-    began: float
-    last: float
-
-
-@dataclass(slots=True)
 class LeaseRequest:
     """When a MAC has asked for an address, and what it said before it had one."""
 
@@ -145,7 +115,18 @@ class LeaseRequest:
     description: Description | None = None
 
 
-class _Handover(NamedTuple):
+@dataclass(slots=True)
+class Claim:
+    """Another MAC's use of a device's address."""
+
+    mac: str
+    began: float
+    last: float
+
+
+class Handover(NamedTuple):
+    """When an address last passed from one device to another."""
+
     former: KnownDevice
     ts: float
     leased: bool
@@ -156,6 +137,7 @@ class DeviceTable:
 
     Attributes:
         routers: MACs that say nothing of who sent a flow.
+        claims: By address, like `handovers`.
         events: What has not been collected yet.
         moves: Grows whenever an address comes to mean another device.
         revision: Grows whenever a device's MAC, address or type changes.
@@ -173,12 +155,8 @@ class DeviceTable:
         self.events: list[DeviceEvent] = []
         self.moves = self.revision = 0
         self.statements: Callable[[KnownDevice], Stated] | None = None
-        self._leases: Mapping[str, str] = {}
-        self._claims: dict[str, _Claim] = {}
-        self._relayed: dict[str, str] = {}  # for a MAC, another's address that its flow had
-        self._handovers: dict[str, _Handover] = {}
-        self._batch: Batch | None = None
-        self._starts: defaultdict[str, list[float]] | None = None
+        self.claims: dict[str, Claim] = {}
+        self.handovers: dict[str, Handover] = {}
 
     def add(self, address: str, ts: float, *, clock: float, period: float) -> KnownDevice:
         """A device whose learning period begins now."""
@@ -188,7 +166,7 @@ class DeviceTable:
         device = self.by_slot[slot] = self.by_key[key] = KnownDevice(slot, key, ts)
         self.times.rows[slot] = ts, clock, clock + period, np.nan, 0, False, False
         if address:
-            self._give(device, address, ts, leased=True)
+            self.give(device, address, ts, leased=True)
         return device
 
     def restart(self, device: KnownDevice, clock: float, period: float) -> None:
@@ -237,8 +215,8 @@ class DeviceTable:
         """Work out its type again, after a change to what it or the operator says."""
         if self.statements:
             device.stated = self.statements(device)
-        device.is_router = device.mac in self.routers
-        device.type = next(iter(self.types_of(device)), "")
+        device.is_router, types = device.mac in self.routers, self.types_of(device)
+        device.type = types[0] if types else ""
         if device.stated.general_purpose:
             device.general_purpose = True
         self.revision += 1
@@ -247,34 +225,26 @@ class DeviceTable:
         """The operator's type for it, or else every type that its own words have given it."""
         if device.stated.type:
             return [device.stated.type]
+        if not (device.mac or device.description):
+            return []
         return (device.description or Description()).types(device.mac)
-
-    def use_leases(self, leases: Mapping[str, str]) -> None:
-        """A DHCP server's table from address to MAC, for the flows that carry no device's MAC."""
-        if leases is not self._leases:
-            self.moves += leases != self._leases
-            self._leases = leases
 
     def note_lease_request(self, mac: str, ts: float) -> LeaseRequest:
         """In a feed of flows alone, this is the only sign that an address was handed on."""
         request = self.lease_requests.get(mac) or LeaseRequest(ts, ts)
         request.last = ts
-        _remember(self.lease_requests, mac, request)
+        remember(self.lease_requests, mac, request)
         return request
-
-    def note_batch(self, batch: Batch | None) -> None:
-        """The flows that are being filed. `times` does not count them until the batch's end."""
-        self._batch, self._starts = batch, None
 
     def mark_router(self, mac: str) -> None:
         """Flows with this MAC come from behind it, so it says nothing of who sent them."""
         if not mac or mac in self.routers:
             return
-        _remember(self.routers, mac, None)
+        remember(self.routers, mac, None)
         if device := self.by_hardware.pop(mac, None):
             # It was given every address that it forwarded for.
             own = device.announced or device.key.partition("#")[0]
-            for address in [a for a in device.addresses if a != own and not _is_link_local(a)]:
+            for address in [a for a in device.addresses if a != own and not is_link_local(a)]:
                 device.addresses.remove(address)
                 del self.by_address[address]
             if not device.announced:
@@ -284,7 +254,7 @@ class DeviceTable:
 
     def holder(self, address: str, ts: float) -> KnownDevice | None:
         """The device that had this address then. A flow is late if it outlasts a lease."""
-        handover = self._handovers.get(address)
+        handover = self.handovers.get(address)
         if handover and ts < handover.ts and self._exists(handover.former):
             return handover.former
         return self.by_address.get(address)
@@ -293,180 +263,24 @@ class DeviceTable:
         return self.holder(address, ts) is not self.by_address.get(address)
 
     def sender(self, address: str, mac: str, id_: str, ts: float) -> KnownDevice | None:
-        """The device that `find` gave for a flow. It changes nothing."""
+        """The device that a flow was attributed to. It changes nothing."""
         holder, owner = self.holder(address, ts), self.by_hardware.get(id_ or mac)
         if owner and (id_ or not holder or holder.mac or address in owner.addresses):
             return owner
         return holder
 
-    def find(
-        self, address: str, mac: str, id_: str, ts: float, evidence: Evidence = Evidence.FLOW
-    ) -> KnownDevice | None:
-        """The device that uses this address, or None if it is a new one. It follows moves."""
-        holder = self.holder(address, ts)
-        if id_:
-            return self._find_by_id(address, mac, id_, ts, holder)
-        if evidence is Evidence.FLOW and mac in self.routers:
-            mac = ""
-        if self.is_late(address, ts):
-            return self.by_hardware.get(mac, holder)
-        leased_to = self._leases.get(address)
-        # A lease file keeps expired leases, so what a device itself announces counts for more.
-        if leased_to and (mac == leased_to or not (mac or (holder and holder.announced))):
-            device = self._find_by_mac(address, leased_to, ts, Evidence.LEASE, holder)
-        else:
-            device = self._find_by_mac(address, mac, ts, evidence, holder) if mac else holder
-        if device and mac and device.mac == mac and self.by_address.get(address) is device:
-            self._note_heard(device, address, ts, evidence)
-        return device
-
-    def adopt(self, device: KnownDevice, mac: str, id_: str, evidence: Evidence) -> None:
-        """Name a new device, for which `find` returned None."""
-        if mac in self.routers and evidence is not Evidence.FLOW:
-            device.mac = mac  # one of the router's own interfaces
-        has_own = mac and mac not in self.routers
-        self.name(device, mac if has_own else self._leases.get(device.address, ""), id_)
-        if mac and mac == device.mac:
-            self._note_heard(device, device.address, device.first_seen, evidence)
-
-    def _find_by_id(
-        self, address: str, mac: str, id_: str, ts: float, holder: KnownDevice | None
-    ) -> KnownDevice | None:
-        if owner := self.by_hardware.get(id_):
-            # Several ids may share an address, as the modules of one monitor do.
-            if address not in owner.addresses and not (holder and holder.id):
-                self._give(owner, address, ts, leased=True)
-            return owner
-        if holder and not holder.id:
-            self.name(holder, mac, id_)
-            return holder
-        return None
-
-    def _find_by_mac(
-        self, address: str, mac: str, ts: float, evidence: Evidence, holder: KnownDevice | None
-    ) -> KnownDevice | None:
-        owner = self.by_hardware.get(mac)
-        if holder and holder.mac == mac and not (owner and _is_former(owner, address)):
-            return holder
-        if owner and evidence is Evidence.FLOW and ts < owner.moved_at:
-            return owner
-        if holder and holder.mac in self.routers:
-            contested = evidence is Evidence.NEIGHBOUR
-        else:
-            contested = bool(holder and holder.mac not in ("", mac)) and evidence != Evidence.LEASE
-        if holder and contested and self._still_holds(holder, address, mac, ts):
-            return self._contest(holder, address, mac, ts, evidence)
-        if owner:
-            return self._move(owner, address, ts, evidence, holder)
-        if not holder or (holder.mac and holder.mac not in self.routers):
-            return None
-        if mac in self.routers:
-            holder.mac = mac
-        self.name(holder, mac, "")
-        return holder
-
-    def _move(
-        self,
-        owner: KnownDevice,
-        address: str,
-        ts: float,
-        evidence: Evidence,
-        holder: KnownDevice | None,
-    ) -> KnownDevice | None:
-        is_flow = evidence is Evidence.FLOW and _is_ipv4(address) and bool(owner.ipv4)
-        if is_flow and owner.announced and self._idle_s(owner, owner.ipv4, ts) < _RECENT_S:
-            return holder  # it would have announced a new address, so it relayed or forged this
-        if ts - owner.moved_at > _RECENT_S:
-            owner.quick_moves = 0
-        if is_flow:
-            owner.quick_moves += _FLOW_MOVE
-            owner.returns += address in owner.addresses
-            self.moves += 1  # so that a flow from the other address is looked at again
-        elif evidence is not Evidence.LEASE and address not in owner.addresses:
-            owner.quick_moves += not _is_link_local(address)
-        routed = is_flow and holder and not holder.mac and ts - holder.first_seen > _RECENT_S
-        if routed or owner.quick_moves >= _ROUTER_MOVES or owner.returns >= _ROUTER_RETURNS:
-            self.mark_router(owner.mac)
-            return self.by_address.get(address)
-        self._give(owner, address, ts, leased=evidence is Evidence.LEASE)
-        return owner
-
-    def _still_holds(self, holder: KnownDevice, address: str, claimant: str, ts: float) -> bool:
-        """Whether the address is still its holder's, and not handed on by a lease unseen."""
-        if _is_former(holder, address):
-            return False
-        request = self.lease_requests.get(claimant)
-        if request and abs(ts - request.last) < _RECENT_S:
-            kept_s = _RECENT_S
-        else:  # a new MAC must not be an easy way to a new learning period
-            kept_s = HOUR if claimant in self.by_hardware else DAY
-        return self._idle_s(holder, address, ts) < kept_s
-
-    def _contest(
-        self, holder: KnownDevice, address: str, mac: str, ts: float, evidence: Evidence
-    ) -> KnownDevice | None:
-        """The holder keeps the address, so that an unknown claimant is judged by its baseline."""
-        owner, handover = self.by_hardware.get(mac), self._handovers.get(address)
-        if evidence is Evidence.FLOW:
-            relayed = self._relayed.get(mac, address)
-            _remember(self._relayed, mac, address)
-            if relayed != address or not holder.heard_at:
-                self.mark_router(mac)
-                return holder
-        if owner and handover and handover.former is owner and not handover.leased:
-            # The holder took the address while its owner was quiet, and the owner is back.
-            self._give(owner, address, ts, leased=True)
-            holder, mac = owner, holder.mac
-
-        claim = self._claims.get(address)
-        if claim and claim.mac == mac:
-            if not owner and ts - claim.began > DAY and holder.heard_at < claim.began:
-                self.name(holder, mac, "")  # the hardware was replaced
-            is_new = evidence is not Evidence.FLOW and ts - claim.last > HOUR
-            is_new &= holder.heard_at > claim.last
-        else:
-            is_new = not claim or ts - claim.last > MINUTE  # a flood of MACs is one event
-        if claim and not is_new:
-            claim.last = max(claim.last, ts)
-            return owner or holder
-        _remember(self._claims, address, _Claim(mac, ts, ts))
-        self.moves += 1  # so that the holder's next flow is looked at, and shows that it is there
-        # At first, the other MAC on a flow is probably a router that is not yet known as one.
-        if evidence is not Evidence.FLOW or ts - holder.first_seen > MINUTE:
-            self.events.append(DeviceEvent("takeover", ts, holder, mac, address=address))
-        return owner or holder
-
-    def _note_heard(self, device: KnownDevice, address: str, ts: float, evidence: Evidence) -> None:
-        if evidence is not Evidence.LEASE or address in self._claims:
-            device.heard_at = max(device.heard_at, ts)
-        if evidence is not Evidence.FLOW and _is_ipv4(address):
-            device.announced, device.returns = address, 0
-
-    def _idle_s(self, device: KnownDevice, address: str, ts: float) -> float:
-        last = max(device.heard_at, self.times.rows["last_seen"].item(device.slot))
-        if ts - last < _RECENT_S or not self._batch:
-            return ts - last
-        if self._starts is None:
-            self._starts, order = defaultdict(list), self._batch["ts"].argsort()
-            flows = (self._batch[name][order].tolist() for name in ("src_ip", "ts"))
-            for source, start in zip(*flows, strict=True):
-                self._starts[source].append(start)
-        starts = self._starts.get(address, [])
-        earlier = bisect_left(starts, ts)
-        return ts - max(last, starts[earlier - 1] if earlier else last)
-
     def _exists(self, device: KnownDevice) -> bool:
         return self.by_slot.get(device.slot) is device
 
-    def _give(self, device: KnownDevice, address: str, ts: float, *, leased: bool) -> None:
+    def give(self, device: KnownDevice, address: str, ts: float, *, leased: bool) -> None:
         if former := self.by_address.get(address):
             former.addresses.remove(address)
         if former and former is not device:
-            _remember(self._handovers, address, _Handover(former, ts, leased))
-            self._claims.pop(address, None)
+            remember(self.handovers, address, Handover(former, ts, leased))
+            self.claims.pop(address, None)
             if not (former.mac or former.id or former.addresses):
                 # It was this device all along, seen a moment before its MAC was.
-                self.times.rows["confirmed"][former.slot] &= ts - former.first_seen > _RECENT_S
+                self.times.rows["confirmed"][former.slot] &= ts - former.first_seen > RECENT_S
         # Flows to the address may have been filed under no device.
         self.moves += former is not device and bool(former or device.addresses)
         self.by_address[address], device.moved_at = device, ts if device.addresses else 0
@@ -478,20 +292,16 @@ class DeviceTable:
         self.refresh(device)
 
 
-def _is_link_local(address: str) -> bool:
+def is_link_local(address: str) -> bool:
     return address.startswith(("169.254.", "fe80:"))
 
 
-def _is_ipv4(address: str) -> bool:
-    return ":" not in address and not _is_link_local(address)
+def is_ipv4(address: str) -> bool:
+    return ":" not in address and not is_link_local(address)
 
 
-def _is_former(device: KnownDevice, address: str) -> bool:
-    """A host has one IPv4 address at a time, and several of IPv6."""
-    return _is_ipv4(address) and address != device.ipv4
-
-
-def _remember(table: dict[str, _Value], key: str, value: _Value) -> None:
+def remember(table: dict[str, _Value], key: str, value: _Value) -> None:
+    """Set a key, and drop the oldest if the table is full."""
     table.pop(key, None)
     table[key] = value
     if len(table) > _REMEMBERED:

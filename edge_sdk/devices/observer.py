@@ -6,9 +6,10 @@ from operator import attrgetter
 import numpy as np
 
 from edge_sdk.devices.addresses import Scope
+from edge_sdk.devices.attribution import Evidence
 from edge_sdk.devices.catalogue import Catalogue
 from edge_sdk.devices.description import Description
-from edge_sdk.devices.identity import DeviceEvent, Evidence, KnownDevice
+from edge_sdk.devices.identity import DeviceEvent, KnownDevice
 from edge_sdk.devices.running import Floats, Slots
 from edge_sdk.flows.announcements import Announcement
 from edge_sdk.flows.batches import select
@@ -33,6 +34,11 @@ class Observer:
         self._catalogue = catalogue
         self._waiting: list[Announcement] = []
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether announcements, or their events, are waiting for flows."""
+        return bool(self._waiting or self._catalogue.devices.events)
+
     def add(self, announcement: Announcement, clock: float) -> None:
         self._waiting.append(announcement)
         if len(self._waiting) >= _MAX_WAITING:
@@ -50,7 +56,7 @@ class Observer:
         """As `Catalogue.file`, with each announcement applied before the flows that follow it."""
         catalogue, done, parts = self._catalogue, 0, []
         catalogue.make_room()
-        catalogue.devices.note_batch(batch)
+        catalogue.attribution.note_batch(batch)
         if self._waiting and len(clock):
             reached = np.maximum.accumulate(batch["ts"])
             self._waiting.sort(key=attrgetter("ts"))
@@ -64,7 +70,7 @@ class Observer:
                 self._apply(announcement, clock.item(row))
         rest = select(batch, slice(done, None)) if done else batch
         slots = catalogue.file(rest, clock[done:])
-        catalogue.devices.note_batch(None)
+        catalogue.attribution.note_batch(None)
         return np.concatenate([*parts, slots]) if parts else slots
 
     def _take(self, count: int) -> list[Announcement]:

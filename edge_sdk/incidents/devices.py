@@ -26,6 +26,7 @@ MISS_FACTORS = {"low": 0.4, "normal": 1.0, "high": 3.0, "critical": 10.0}
 """The factor on the cost of a miss, for each criticality."""
 
 _MAC = re.compile(r"[0-9a-f]{2}([-:][0-9a-f]{2}){5}|[0-9a-f]{4}(\.[0-9a-f]{4}){2}", re.IGNORECASE)
+_NOTHING_STATED = Stated()
 _SOURCE_COLUMNS = ("src_ip", "src_mac", "device")
 _DOMAIN = re.compile(r"([a-z0-9_*-]+\.)+[a-z][a-z0-9-]+\.?", re.IGNORECASE)
 
@@ -156,8 +157,9 @@ class Directory:
         return Device(**fields)
 
     def stated(self, device: KnownDevice) -> Stated:
-        entry = self.entry_for(device.address, device.mac, device.id)
-        return Stated(entry.type, entry.general_purpose) if entry else Stated()
+        is_empty = not (self.names or self._ranges)
+        entry = None if is_empty else self.entry_for(device.address, device.mac, device.id)
+        return Stated(entry.type, entry.general_purpose) if entry else _NOTHING_STATED
 
     def labels_of(self, address: str, device: KnownDevice | None) -> set[str]:
         """Its MAC, its id, and the names of all the entries that hold it, in lower case."""

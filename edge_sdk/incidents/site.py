@@ -137,9 +137,8 @@ class Site:
 
     def configure(self, baseline: Baseline, leases: Mapping[str, str]) -> None:
         """Give the baseline the home networks, and all that is known of each device."""
-        table = baseline.catalogue.devices
-        table.use_leases(leases)
-        if table.statements != self.directory.stated:
+        baseline.catalogue.attribution.use_leases(leases)
+        if baseline.catalogue.devices.statements != self.directory.stated:
             stated = self.home.networks if self.rules.home_networks else None
             baseline.configure(stated, self.directory.stated)
 

@@ -1,9 +1,13 @@
+import re
 import tracemalloc
+from collections import Counter
 
 import pytest
 
+from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.description import Description
 from edge_sdk.devices.stored import decode_baseline, encode_baseline
+from edge_sdk.flows import Feed
 from tests.edge_sdk.devices.feeds import OTHER, PUMP, ROUTER, flow, said, steady, watch
 
 A, B, C = "10.1.0.5", "10.1.0.6", "10.1.0.7"
@@ -125,10 +129,10 @@ def test_a_routers_mac_is_no_identity(shown_by, size):
 
 def test_a_lease_file_identifies_devices_behind_a_router():
     baseline, *_ = watch([])
-    table = baseline.catalogue.devices
-    table.use_leases({A: PUMP})
+    attribution = baseline.catalogue.attribution
+    attribution.use_leases({A: PUMP})
     watch(steady(A), baseline)
-    table.use_leases({A: OTHER, B: PUMP})
+    attribution.use_leases({A: OTHER, B: PUMP})
     _, events, changes = watch(steady(B, "", 7200, 7500) + steady(A, "", 7300, 7500), baseline)
     assert (kinds(events), changes) == (["new device"], 0)
     assert (at(baseline, A).mac, at(baseline, B).mac) == (OTHER, PUMP)
@@ -220,3 +224,17 @@ def test_a_flood_of_macs_leaves_memory_flat_and_evicts_no_device(kind, monkeypat
     assert sizes[-1] < 1.2 * sizes[2]
     assert kinds(events) == (["takeover"] if kind == "one address" else [])
     assert at(baseline, A).mac == PUMP
+
+
+def test_duplicate_addresses_in_a_real_capture_are_one_event_each(shared):
+    baseline, events = Baseline(), []
+    feed = Feed(lambda _: None, on_announcement=baseline.observe)
+    for batch in feed.read(shared / "field/westermo/right.pcap.gz"):
+        events += baseline.assess(batch).events
+    baseline.observer.catch_up(baseline.clock)
+    taken = [each.address for each in events + baseline.catalogue.devices.events if each.address]
+    log = (shared / "field/westermo/events.txt").read_text()
+    duplicated = Counter(re.findall(r"DUPLICATION-START.* given ip (\S+)", log))
+    # One's owner had not yet been seen, and one switch relayed another host's packets.
+    assert duplicated - Counter(taken) == {"198.18.134.3": 1}
+    assert Counter(taken) - duplicated == {"198.18.134.99": 1}
