@@ -25,6 +25,7 @@ from edge_sdk.service.health import Health
 
 _POLL_S = 0.2
 _TICK_S = 1.0
+_ANNOUNCEMENTS_WAIT_S = 30  # for the flows of their time, in a quiet feed
 _STORE_LAG_S = 3
 _MAX_FAILURES = 64
 _RANK_S = 30
@@ -77,7 +78,7 @@ class DetectionLoop:
         )
         period_s = 3600 * settings.learning.hours
         self.sample = Sample(database, flows=limits.sample_flows, period_s=period_s)
-        self.stepped_at = self._ticked_at = time.monotonic()
+        self.stepped_at = self._ticked_at = self._scored_at = time.monotonic()
         self.inference_us, self._store_kept_up_at = 0.0, self.stepped_at
         self._settings, self._ensemble, self._database = settings, ensemble, database
         self._health, self._context, self._publish, self._observe = (
@@ -113,7 +114,7 @@ class DetectionLoop:
             while source.busy:
                 self._process(source, source.poll(final=True))
             source.save_position(self._database)
-        self._publish(self.triage.close_all())
+        self._publish(self.triage.take_announcements(self._ensemble) + self.triage.close_all())
         self.sample.tick(final=True)
         self.baseline_store.tick(self.triage.counts.flows, final=True)
         self._name_store.tick(final=True)
@@ -157,7 +158,7 @@ class DetectionLoop:
             source.save_position(self._database)
 
     def _detect(self, part: Batch) -> list[IncidentWithRows]:
-        began = time.thread_time()
+        began, self._scored_at = time.thread_time(), time.monotonic()
         scores = self._ensemble.score(part)
         each_us = 1e6 * (time.thread_time() - began) / len(scores.p)
         self.inference_us += (each_us - self.inference_us) * (0.1 if self.inference_us else 1)
@@ -174,6 +175,8 @@ class DetectionLoop:
     def _tick(self, now: float) -> None:
         elapsed, self._ticked_at = now - self._ticked_at, now
         self._publish(self.triage.elapse(elapsed))
+        if now - self._scored_at >= _ANNOUNCEMENTS_WAIT_S:
+            self._publish(self.triage.take_announcements(self._ensemble))
         notices, self.triage.notices = self.triage.notices, []
         for notice in notices:
             if notice.count:

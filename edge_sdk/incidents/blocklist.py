@@ -1,6 +1,5 @@
 """A list of bad addresses and names, held compactly enough for a million entries."""
 
-import io
 import re
 import socket
 from hashlib import blake2b
@@ -11,6 +10,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.text import counted, quoted
 
 _ADDRESS = "S17"  # the IP version, then the address, so that a network's addresses sort together
+_LINE = re.compile(r"([^\r\n]*)\r?\n?")  # splitting would take several times the file's size
 _FIELDS = re.compile(r"[^\s,;|\"']+")
 _NAME = re.compile(r"([a-z0-9_-]{1,63}\.){1,126}[a-z][a-z0-9-]{1,62}")
 _SINKHOLES = ("0.0.0.0", "127.0.0.1", "::", "::1")  # they begin the lines of a hosts file
@@ -32,8 +32,8 @@ class Blocklist:
     def __init__(self, text: str, source: str) -> None:
         singles, ranges, names = bytearray(), bytearray(), bytearray()
         unread, first_unread, lines = 0, "", 0
-        for number, line in enumerate(io.StringIO(text, None), 1):
-            line = line.partition("#")[0].strip().lower()
+        for number, match in enumerate(_LINE.finditer(text), 1):
+            line = match[1].partition("#")[0].strip().lower()
             if not line or line.startswith((";", "!", "//")):
                 continue
             lines += 1

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from edge_sdk.flows.flow import PROTOCOLS
 from edge_sdk.incidents.devices import Device, Text, as_network
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.selectors import KEYWORDS
@@ -44,6 +45,9 @@ class Forbid(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.from_ == self.to == "any" and not (self.proto or self.ports or self.except_):
             raise ValueError("it would forbid every flow: give `from`, `to`, `proto` or `ports`")
+        if self.proto and self.proto.lower() not in PROTOCOLS.values():
+            known = ", ".join(sorted(set(PROTOCOLS.values())))
+            raise ValueError(f"there is no protocol {self.proto!r}: give one of {known}")
 
 
 class BlocklistFile(Struct, frozen=True, forbid_unknown_fields=True):

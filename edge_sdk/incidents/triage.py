@@ -18,6 +18,7 @@ from edge_sdk.devices.behaviours import Standing
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import Feed
 from edge_sdk.flows.batches import even_chunks, select, text_column
+from edge_sdk.flows.flow import stack_flows
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.reader import Source
 from edge_sdk.incidents.changes import Change, Changes
@@ -191,6 +192,17 @@ class Triage:
         if len(flows["clock"]) or scores.assessment.events:
             self._group(flows, scores, clock.item(0))
         self.counts.flows += len(clock)
+        return self.elapse(0)
+
+    def take_announcements(self, ensemble: Ensemble) -> list[IncidentWithRows]:
+        """The incidents from announcements that no flow has followed, such as a takeover."""
+        baseline = ensemble.baseline
+        if baseline.observer.is_behind:
+            baseline.observer.catch_up(baseline.clock)
+            scores, self._baseline = ensemble.score(stack_flows([])), baseline
+            if events := scores.assessment.events:
+                self._now = self._now or min(each.ts for each in events)  # if no flow has set it
+                self._group({"clock": np.zeros(0)}, scores, self._now)
         return self.elapse(0)
 
     def elapse(self, seconds: float) -> list[IncidentWithRows]:
@@ -404,6 +416,7 @@ def incidents_in(
     batches = feed.read_all(files)
     for batch in batches if is_pipe else even_chunks(batches):
         yield from _closed(triage.take(batch, ensemble.score(batch)))
+    yield from _closed(triage.take_announcements(ensemble))
     yield from _closed(triage.close_all())
 
 

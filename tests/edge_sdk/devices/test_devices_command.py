@@ -190,8 +190,17 @@ def test_the_allow_list_takes_a_name_that_was_looked_up(tmp_path, peer, named_by
 def test_detect_follows_announcements(tmp_path):
     moved = [said(7290, "arp", "10.1.0.9", PUMP), *steady("10.1.0.9", "", 7300, 7600)]
     assert detected(tmp_path, "", moved) == []
-    (incident,) = detected(tmp_path, "", [said(7290, "arp", A, OTHER), flow(7300, B)])
+    (incident,) = detected(tmp_path, "", [flow(7280, B), said(7290, "arp", A, OTHER)])
     assert f"({A}) had its address taken over by another MAC address, {OTHER}" in incident
+
+
+def test_a_gateway_reports_a_takeover_that_no_flow_follows(tmp_path, monkeypatch):
+    monkeypatch.setattr("edge_sdk.gateway.detection_loop._ANNOUNCEMENTS_WAIT_S", 0)
+    with Watched(configure(tmp_path)) as gateway:
+        gateway.submit(said(0, "arp", A, PUMP))
+        gateway.submit(said(5, "arp", A, OTHER))
+        incident = until(lambda: next(iter(gateway.incidents), None))
+    assert (incident.kind, incident.addresses) == ("takeover", [A])
 
 
 def test_a_reload_replaces_the_rules_unless_they_are_wrong(tmp_path):

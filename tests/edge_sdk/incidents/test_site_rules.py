@@ -129,6 +129,7 @@ def test_the_operator_overrules_general_purpose(tmp_path, stated, domains, learn
         ('[forbid]\nreason = "x"\nfrom = "Acme X2"', 'write "type:acme x2"'),
         ('[forbid]\nreason = "x"\nto = "10.1.0.300"', "is no zone, device, address"),
         ('[forbid]\nreason = "x"', "would forbid every flow"),
+        ('[forbid]\nreason = "x"\nproto = "tpc"', "there is no protocol 'tpc'"),
         ('[zone]\nname = "a"\nmembers = "a"', "member of itself"),
         ('[zone]\nname = "Internet"\nmembers = "any"', "cannot name a zone"),
         ('home_networks = ["10.1.0.0/33"]', "is not an IP network"),
