@@ -9,6 +9,8 @@ from urllib.parse import urlencode, urlsplit
 
 from playwright.sync_api import sync_playwright
 
+from coordinator.web.console.routes import ACTIONS
+
 
 @contextmanager
 def chromium(require):
@@ -42,5 +44,11 @@ class Client:
         return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", main)).split())
 
     def act(self, path, **form):
-        """The text of the page that follows."""
+        """The text of the page that follows. Unless given `seen`, it sends the latest version."""
+        form = {"seen": self.seen(path, **form)} | form
         return self.words(self.send("POST", path, form).headers["Location"])
+
+    def seen(self, path, **form):
+        """The version in the forms of this action's page."""
+        page = self.send("GET", ACTIONS[path].page.format_map(form)).text
+        return html.unescape(re.search('name="seen" value="([^"]*)', page)[1])

@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 
 from coordinator.service import Service
 from coordinator.web import api, metrics
-from coordinator.web.console import routes as console
+from coordinator.web.console import handlers as console
 from edge_sdk.errors import FedwardError, InputError
 
 _OPEN_PATHS = {"/health", *console.PATHS}  # the console has a login of its own

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from coordinator.review.cases import Answer
 from coordinator.service import Service
 from coordinator.web.console.rendering import PAGE_ROWS, page_of
+from coordinator.web.console.versions import Subject
 from edge_sdk.incidents.answers import QUIET_DAYS
 
 
@@ -25,6 +26,18 @@ class AnswerForm(CaseQuery):
     class_: str = field(default="", name="class")
     until: date | None = None
     note: str = ""
+
+
+def _changes(service: Service, form: CaseQuery, _: str) -> str:
+    given = service.cases.get(form.case).answer
+    return f"{given.by} answered {given}" if given else "the answer was undone"
+
+
+CASE = Subject(
+    lambda service: service.policy.lock,
+    lambda service, form: str(service.cases.get(form.case).answer),
+    _changes,
+)
 
 
 def show(service: Service, view: ReviewQuery) -> dict[str, Any]:

@@ -2,10 +2,13 @@
 
 import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from aiohttp import web
+
+from coordinator.web.roles import User
 
 LIFETIME_S = 12 * 3600
 _MAX_SESSIONS = 1000
@@ -14,15 +17,18 @@ _MAX_SESSIONS = 1000
 class FlashMessage(NamedTuple):
     tone: str
     text: str
+    entered: Mapping[str, str] = {}
 
 
 @dataclass
 class Session:
     """`message` is the outcome of the user's last action, until a page has shown it."""
 
-    user: str
+    user: User
     ends_at: float
     message: FlashMessage | None = None
+    last_form: object = None
+    last_outcome: str = ""
 
 
 class Sessions:
@@ -35,7 +41,7 @@ class Sessions:
         session = self._open.get(request.cookies.get(self._cookie, ""))
         return session if session and time.time() < session.ends_at else None
 
-    def begin(self, user: str, request: web.Request, response: web.StreamResponse) -> None:
+    def begin(self, user: User, request: web.Request, response: web.StreamResponse) -> None:
         if len(self._open) >= _MAX_SESSIONS:
             del self._open[next(iter(self._open))]
         key = secrets.token_urlsafe(32)

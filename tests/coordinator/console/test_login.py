@@ -1,7 +1,7 @@
 import time
 
 from coordinator.web.console import sessions
-from coordinator.web.console.routes import PATHS
+from coordinator.web.console.handlers import PATHS
 from tests.consoles import Client
 from tests.gateways import until
 
@@ -42,7 +42,7 @@ def test_nothing_is_shown_or_changed_without_a_login_or_from_another_origin(serv
 
     # The same requests do work, from the console's own origin.
     for path, form in FORMS.items():
-        client.send("POST", path, form)
+        client.act(path, **form)
     assert [entry.by for _, entry in service.database.ledger(8) if hasattr(entry, "by")] == [
         "Night shift"
     ] * 7  # no release waited for approval
