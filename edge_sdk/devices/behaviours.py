@@ -16,6 +16,9 @@ from edge_sdk.devices.addresses import Scope, provider_of
 UPKEEP, TIME_SERVERS = "network upkeep", "time servers"
 ANY_PORT = -1
 
+Service = tuple[bool, str, int]
+"""Whether it is inbound, its protocol and its port."""
+
 # What the learning period must show before a service counts as roaming.
 _ROAMING_PROVIDERS, _ROAMING_PORTS = 3, 4
 # Names that differ in their first label alone, and names that differ further up.
@@ -34,7 +37,7 @@ class Behaviour(NamedTuple):
     scope: Scope
 
     @property
-    def service(self) -> tuple[bool, str, int]:
+    def service(self) -> Service:
         return self.inbound, self.proto, self.port
 
     @property
@@ -91,16 +94,18 @@ class Repertoire:
 
     Attributes:
         named_providers: For a service and a provider, the named peer that was found there.
+        roaming_providers: The services that have moved between one provider's networks.
         unnamed_services: Those that roam among servers which the device never looks up.
     """
 
     peers: set[str] = field(default_factory=set)
-    services: set[tuple[bool, str, int]] = field(default_factory=set)
-    roaming_services: set[tuple[bool, str, int]] = field(default_factory=set)
+    services: set[Service] = field(default_factory=set)
+    roaming_services: set[Service] = field(default_factory=set)
     roaming_domains: set[str] = field(default_factory=set)
     roaming_ports: set[tuple[str, str]] = field(default_factory=set)  # protocol and peer
-    unnamed_services: set[tuple[bool, str, int]] = field(default_factory=set)
-    named_providers: dict[tuple[tuple[bool, str, int], str], str] = field(default_factory=dict)
+    roaming_providers: set[tuple[Service, str]] = field(default_factory=set)
+    unnamed_services: set[Service] = field(default_factory=set)
+    named_providers: dict[tuple[Service, str], str] = field(default_factory=dict)
     uses_internet: bool = False
     uses_names: bool = False
 
@@ -110,9 +115,9 @@ class Repertoire:
         self, peer_providers = cls(), defaultdict(set)
         for network, peer in networks.items():
             peer_providers[peer].add(provider_of(network))
-        providers: defaultdict[tuple[bool, str, int], set[str]] = defaultdict(set)
+        providers: defaultdict[Service, set[str]] = defaultdict(set)
         ports: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
-        names, unnamed = set(), Counter[tuple[bool, str, int]]()
+        names, unnamed = set(), Counter[tuple[Service, str]]()
         for each in learned:
             if each.peer in ("", UPKEEP):
                 continue
@@ -125,15 +130,16 @@ class Repertoire:
                     for provider in peer_providers[each.peer]:
                         self.named_providers[each.service, provider] = each.peer
                 else:
-                    unnamed[each.service] += 1
+                    unnamed[each.service, provider_of(each.peer)] += 1
                 providers[each.service] |= peer_providers[each.peer] or {provider_of(each.peer)}
             if services.is_unassigned(each.proto, each.port):
                 peer = "" if each.scope is Scope.INTERNET else each.peer
                 ports[each.proto, peer].add(each.port)
         self.uses_names = bool(names)
         self.roaming_services = {s for s, at in providers.items() if len(at) >= _ROAMING_PROVIDERS}
-        self.unnamed_services = {s for s, count in unnamed.items() if count >= _ROAMING_PROVIDERS}
-        self.roaming_services |= self.unnamed_services
+        counts = Counter(service for service, _ in unnamed)
+        self.unnamed_services = {s for s, count in counts.items() if count >= _ROAMING_PROVIDERS}
+        self.roaming_providers = {key for key, networks in unnamed.items() if networks > 1}
         self.roaming_ports = {key for key, used in ports.items() if len(used) >= _ROAMING_PORTS}
         self.roaming_domains = _branching_domains(names)
         return self
@@ -168,6 +174,8 @@ class Repertoire:
             labels = new.peer.split(".")
             return any(".".join(labels[n:]) in self.roaming_domains for n in range(1, len(labels)))
         if kind == "ping" and new.peer in self.peers:
+            return True
+        if (new.service, provider_of(new.peer)) in self.roaming_providers:
             return True
         return new.service in self.roaming_services or (
             unassigned and (new.proto, "") in self.roaming_ports

@@ -122,6 +122,11 @@ def test_roaming_covers_its_service_and_sizes_and_no_login():
     assert standings(baseline, sweep)[-1] == "OUTSIDE"
 
 
+def test_a_service_that_moves_within_one_provider_roams_only_there():
+    baseline = learned(calls(["52.1.1.1", "52.1.2.1", "53.1.1.1", "53.1.2.1"], count=4))
+    assert standings(baseline, calls(["52.1.9.1", "54.1.1.1"], count=2)) == ["ROAMING", "NEW"]
+
+
 def test_late_packets_and_upkeep_are_no_change_but_a_first_inbound_connection_is():
     baseline = learned(calls("52.1.1.1"))
     late = calls(PUMP, 40_000, src="52.1.1.1", src_port=443)

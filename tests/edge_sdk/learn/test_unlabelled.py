@@ -158,3 +158,18 @@ def test_the_command_refuses_in_one_line(fedward, tmp_path, arguments, cause):
     (line,) = fedward("learn", "conn.log", *arguments, status=1, cwd=tmp_path).stderr.splitlines()
     assert cause in line
     assert [path.name for path in tmp_path.iterdir()] == ["conn.log"]
+
+
+def test_a_new_detector_finds_nothing_in_a_hosts_first_flows(model):
+    later = select(ORDINARY, slice(6000, 7000))
+    assert not flagged(model, later).any()
+
+
+def test_answered_look_ups_at_500_a_second_are_a_flood(model):
+    flood = calls("10.20.0.10", 53, every=1, packets=(1, 1), sizes=(70, 120))
+    flood = select(flood, slice(1000)) | {"proto": text_column("udp", 1000)}
+    flood["ts"] = ORDINARY["ts"][-1] + np.arange(1000) / 500
+    verdicts = Detector(model).score(flood | {"duration": np.full(1000, 0.01)})
+    assert set(zip(verdicts.classes[300:], verdicts.actions[300:], strict=True)) == {
+        ("flood", "intrusion")
+    }
