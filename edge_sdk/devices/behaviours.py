@@ -5,7 +5,7 @@ This runs once for each new combination of addresses, name and port, and never f
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -110,8 +110,15 @@ class Repertoire:
     uses_names: bool = False
 
     @classmethod
-    def of(cls, learned: Iterable[Behaviour], networks: dict[str, str]) -> "Repertoire":
-        """`networks` gives the named peer that each Internet network has served."""
+    def of(
+        cls, learned: Iterable[Behaviour], networks: dict[str, str], dead: Container[Behaviour]
+    ) -> "Repertoire":
+        """Summarise the learned behaviours.
+
+        Args:
+            networks: The named peer that each Internet network has served.
+            dead: Connections that were never answered, and so show no server that moves.
+        """
         self, peer_providers = cls(), defaultdict(set)
         for network, peer in networks.items():
             peer_providers[peer].add(provider_of(network))
@@ -125,6 +132,7 @@ class Repertoire:
             self.services.add(each.service)
             if each.scope is Scope.INTERNET:
                 self.uses_internet = True
+            if each.scope is Scope.INTERNET and (each.is_named or each not in dead):
                 if each.is_named:
                     names.add(each.peer)
                     for provider in peer_providers[each.peer]:

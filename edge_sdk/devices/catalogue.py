@@ -24,7 +24,7 @@ from edge_sdk.devices.behaviours import (
     peer_name,
 )
 from edge_sdk.devices.identity import DeviceEvent, DeviceTable, KnownDevice
-from edge_sdk.devices.measures import BLANK_BEHAVIOUR, DIRECTIONS, SHARED_COUNTERS
+from edge_sdk.devices.measures import ANSWER_BYTES, BLANK_BEHAVIOUR, DIRECTIONS, SHARED_COUNTERS
 from edge_sdk.devices.running import Slots, SlotTable
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.names import domain_of
@@ -141,7 +141,10 @@ class Catalogue:
     def repertoire(self, device: KnownDevice) -> Repertoire:
         profile = self.profiles[device]
         if profile.repertoire is None:
-            profile.repertoire = Repertoire.of(self.learned(device), profile.networks)
+            received = self.table.rows["largest"][:, 1]
+            calls = ((each, n) for each, n in profile.slots.items() if each.proto == "tcp")
+            dead = {each for each, slot in calls if received[slot] < ANSWER_BYTES}
+            profile.repertoire = Repertoire.of(self.learned(device), profile.networks, dead)
         return profile.repertoire
 
     def add(self, device: KnownDevice, behaviour: Behaviour, **values: Any) -> int:

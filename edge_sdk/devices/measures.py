@@ -15,6 +15,9 @@ MINUTE, HOUR, DAY = 60.0, 3600.0, 86_400.0
 DIRECTIONS = ("to the Internet", "local", "to a group", "inbound")
 """Indexed by the peer's `Scope`, but for the last."""
 
+ANSWER_BYTES = 41
+"""A peer that has sent less in every flow has at most refused a connection."""
+
 SHARED_COUNTERS = 4096
 """Addresses that are no device's share this many counters, so that they cannot fill memory."""
 
@@ -46,6 +49,7 @@ _TOLERANCE = 2.0
 _ROAMING_FACTORS, _ROAMING_FLOORS = np.array([[8.0], [16.0]]), np.array([[5e4], [2e5]])
 _LONG_REQUEST = 1.25  # times the longest learned look-up
 _SHORTEST_LONG_REQUEST = 110  # bytes at the IP layer, which is a name of about 65 characters
+_FILE_BYTES = 20_000
 _CALL_GAP_S = 8.0  # flows closer together than this are one call
 _SIZE_CLASSES, _SIZE_STEP = 16, np.log(2.3)
 _NAMES, _TIME = SERVICE_KINDS.index("names"), SERVICE_KINDS.index("time")
@@ -148,6 +152,11 @@ class Measurement:
             if len(pooled := rows[self.rows["pool"][rows] > 0]):
                 self._count_pools(pooled)
         self._find_excess()
+        # A server that was dead throughout learning, and now sends a file, was never learned.
+        if (large := self._amounts[2] > _FILE_BYTES).any():
+            was_dead = learned["largest"][:, 1] < ANSWER_BYTES
+            is_pooled = (standing == Standing.KNOWN) & (learned["pool"] > 0)
+            standing[large & was_dead & is_pooled] = Standing.NEW
         if len(rows):
             # What a roaming service does within its envelope is no sign of a scan.
             counted = standing[rows] != Standing.ROAMING

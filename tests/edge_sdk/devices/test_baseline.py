@@ -127,6 +127,12 @@ def test_a_service_that_moves_within_one_provider_roams_only_there():
     assert standings(baseline, calls(["52.1.9.1", "54.1.1.1"], count=2)) == ["ROAMING", "NEW"]
 
 
+def test_servers_that_never_answered_excuse_no_download():
+    dead = calls(["52.1.1.1", "53.1.1.1", "54.1.1.1"], 80, count=3, dst_packets=0, dst_bytes=0)
+    downloads = calls(["52.1.1.1", "55.1.1.1"], 80, at=60, count=2, dst_bytes=60_000)
+    assert standings(learned(dead), select(dead, slice(1)), downloads) == ["KNOWN", "NEW", "NEW"]
+
+
 def test_late_packets_and_upkeep_are_no_change_but_a_first_inbound_connection_is():
     baseline = learned(calls("52.1.1.1"))
     late = calls(PUMP, 40_000, src="52.1.1.1", src_port=443)
