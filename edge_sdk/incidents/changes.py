@@ -127,6 +127,7 @@ class Changes:
             change.devices[name] = event.address
             change.what = f"had its address taken over by another MAC address, {event.detail}"
             change.event = f"the use of {name}'s address by {event.detail}"
+            keys[:] = [("takeover", event.address, event.detail), *keys]
             keys.append(("takeover by", event.detail))
         elif event.kind == "finding":
             change.what = f"already showed what looks like {event.detail} while it was learned"

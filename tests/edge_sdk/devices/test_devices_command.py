@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import logging
+import re
 
 import msgspec
 import pytest
@@ -192,6 +193,13 @@ def test_detect_follows_announcements(tmp_path):
     assert detected(tmp_path, "", moved) == []
     (incident,) = detected(tmp_path, "", [flow(7280, B), said(7290, "arp", A, OTHER)])
     assert f"({A}) had its address taken over by another MAC address, {OTHER}" in incident
+
+
+def test_each_takeover_of_a_device_is_described_with_its_own_mac(tmp_path):
+    third = "00:11:22:00:00:03"
+    claims = [said(7290, "arp", A, OTHER), said(7400, "arp", A, third), flow(7500, B)]
+    (incident,) = detected(tmp_path, "", claims)
+    assert re.findall(r"another MAC address, ([\w:]+)", incident) == [OTHER, third]
 
 
 def test_a_gateway_reports_a_takeover_that_no_flow_follows(tmp_path, monkeypatch):
