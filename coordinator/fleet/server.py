@@ -28,7 +28,6 @@ from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import (
     MAX_COHORT,
     STAGES,
-    Announcement,
     CaseAnswer,
     Heartbeat,
     IncidentReport,
@@ -36,6 +35,7 @@ from edge_sdk.protocol.messages import (
     Need,
     Receipt,
     ReleaseOffer,
+    RoundDescription,
     SyncState,
     TermsOffer,
     Welcome,
@@ -95,7 +95,7 @@ class ReceivedReport(NamedTuple):
 @dataclass
 class _RunningRound:
     round: SecAggServer
-    announcement: Announcement
+    announcement: RoundDescription
     invited: Sequence[str]
     ledger_size: int
     transfer: ChunkedTransfer
@@ -214,7 +214,7 @@ class FleetServer:
             return session.seal_message(Kind.INVITATION, number, b"", invitation)
 
         transfer = ChunkedTransfer(self._identity, number, encode(task), invite)
-        announcement = Announcement(
+        announcement = RoundDescription(
             self._identity.epoch,
             number,
             transfer.blob,

@@ -76,7 +76,7 @@ class Profile:
         networks: For each Internet network, the named peer that it served. It names the flows
             whose look-up the sensor missed.
         looked_up: The named peers that came from DNS, and not only from what the device sent.
-        clients: For each service that it offers, the types or keys of its first few clients.
+        clients: For each service that it offers, the keys of its first few clients.
     """
 
     slots: dict[Behaviour, int] = field(default_factory=dict)
@@ -418,7 +418,9 @@ class Catalogue:
         clients, kind = offered.get(service, []), services.kind_of(*service)
         if not self.is_learning(server, clock):
             shared = len(clients) >= _SERVER_CLIENTS and kind != "login"
-            return shared or client.type in clients or kind in ("names", "time")
+            # Only the operator's types count: what a device says of itself relaxes nothing.
+            types = {each.stated.type for key in clients if (each := self.devices.by_key.get(key))}
+            return shared or client.stated.type in types - {""} or kind in ("names", "time")
         if len(clients) < _SERVER_CLIENTS and len(offered) < _LEARNED_EACH:
             offered[service] = [*clients, client.key]
         return True

@@ -17,13 +17,13 @@ from edge_sdk.protocol.messages import (
     MAX_BLOB_BYTES,
     MAX_COHORT,
     MAX_VECTOR_SIZE,
-    Announcement,
     Decline,
     Heartbeat,
     HeartbeatStatus,
     IncidentReport,
     Invitation,
     Receipt,
+    RoundDescription,
     Welcome,
 )
 from edge_sdk.protocol.secagg_client import REQUESTS, SecAggClient
@@ -46,7 +46,7 @@ _IN_FLIGHT_S = 0.1  # a request repeated this soon was sent before the answer ar
 class Work:
     """Compute a contribution, and pass the outcome to `Member.worked`."""
 
-    announcement: Announcement
+    announcement: RoundDescription
     task: Task
 
 
@@ -59,7 +59,7 @@ Output = bytes | Work | Install | Receipt | AnswersWaiting
 
 @dataclass
 class _ActiveRound:
-    announcement: Announcement
+    announcement: RoundDescription
     ends_at: float
     download: Download | None = None
     client: SecAggClient | None = None

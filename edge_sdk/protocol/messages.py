@@ -82,7 +82,7 @@ class CatchUp(WireStruct, frozen=True):
     revocations: Revocations | None = None
 
 
-class Announcement(WireStruct, frozen=True):
+class RoundDescription(WireStruct, frozen=True):
     """What all gateways invited to a round must agree on. `blob` holds the task."""
 
     epoch: Number
@@ -94,7 +94,7 @@ class Announcement(WireStruct, frozen=True):
 
 
 class Invitation(WireStruct, frozen=True):
-    announcement: Announcement
+    announcement: RoundDescription
     catch_up: CatchUp
     chunks_follow: bool
 

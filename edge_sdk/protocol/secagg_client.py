@@ -18,10 +18,10 @@ from edge_sdk.protocol.envelope import Envelope, Header, Kind, seal, seal_chunks
 from edge_sdk.protocol.masking import Vector, pair_seed, seed_hash
 from edge_sdk.protocol.messages import (
     AdvertiseKeys,
-    Announcement,
     Confirmations,
     Reveal,
     Roster,
+    RoundDescription,
     Shares,
     Survivors,
     threshold,
@@ -43,7 +43,7 @@ class SecAggClient:
     def __init__(
         self,
         channel: Channel,
-        announcement: Announcement,
+        announcement: RoundDescription,
         task: Task,
         contribution: Contribution,
         *,

@@ -23,11 +23,11 @@ from edge_sdk.protocol.masking import Vector, pair_seed, seed_hash
 from edge_sdk.protocol.messages import (
     STAGES,
     AdvertiseKeys,
-    Announcement,
     Confirmations,
     Decline,
     Reveal,
     Roster,
+    RoundDescription,
     Shares,
     Stage,
     Survivors,
@@ -298,7 +298,7 @@ class SecAggServer:
     def __init__(
         self,
         identity: Identity,
-        announcement: Announcement,
+        announcement: RoundDescription,
         task: Task,
         invited: Iterable[str],
         now: float,

@@ -9,6 +9,7 @@ from bench.ward import ward_flows
 from edge_sdk import InputError
 from edge_sdk.devices.baseline import NEW_FOR_S, Baseline
 from edge_sdk.devices.behaviours import Naming, Novelty, Standing
+from edge_sdk.devices.identity import Stated
 from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.flows.batches import chunks, concatenate, in_time_order, select, text_column
 
@@ -131,6 +132,15 @@ def test_servers_that_never_answered_excuse_no_download():
     dead = calls(["52.1.1.1", "53.1.1.1", "54.1.1.1"], 80, count=3, dst_packets=0, dst_bytes=0)
     downloads = calls(["52.1.1.1", "55.1.1.1"], 80, at=60, count=2, dst_bytes=60_000)
     assert standings(learned(dead), select(dead, slice(1)), downloads) == ["KNOWN", "NEW", "NEW"]
+
+
+@pytest.mark.parametrize(("stated", "standing"), [("pump", "UNJUDGED"), ("", "NEW")])
+def test_a_server_accepts_a_new_client_of_a_type_that_it_serves(stated, standing):
+    baseline = learned()
+    later(baseline, calls("93.184.216.34", src="10.0.0.6"))
+    for address in PUMP, "10.0.0.6":
+        baseline.catalogue.devices.by_address[address].stated = Stated(stated)
+    assert standings(baseline, calls(BROKER, 8883, at=1, src="10.0.0.6")) == [standing]
 
 
 def test_late_packets_and_upkeep_are_no_change_but_a_first_inbound_connection_is():

@@ -11,13 +11,13 @@ from edge_sdk.protocol.envelope import Envelope, Header, Kind, box_between, seal
 from edge_sdk.protocol.masking import seed_hash
 from edge_sdk.protocol.messages import (
     AdvertiseKeys,
-    Announcement,
     CatchUp,
     Confirmations,
     Decline,
     Invitation,
     Reveal,
     Roster,
+    RoundDescription,
     Shares,
     Survivors,
 )
@@ -74,7 +74,9 @@ class Script:
             self.fleet.ledger.head,
             ChunkedTransfer(self.me, self.number, encode(task(len(self.names), model)), offer),
         )
-        announcement = Announcement(self.me.epoch, self.number, transfer.blob, 1e3, head.note, 0)
+        announcement = RoundDescription(
+            self.me.epoch, self.number, transfer.blob, 1e3, head.note, 0
+        )
         for name in to:
             messages = transfer.send(
                 GatewaySession(self.me, self.fleet.identities[name].certificate)
