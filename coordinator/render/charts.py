@@ -19,11 +19,11 @@ from edge_sdk.text import format_utc
 
 Figure = dict[str, Any]
 
-# These match static/fedward.css, and are distinguishable with red-green colour blindness.
-_INK, _MUTED, _RULE, _GRID = "#14232e", "#566773", "#c3ced5", "#e9eef1"
-_TEAL, _RUST = "#0b6e7f", "#b8481c"
-_SERIES = (_TEAL, "#e0a03c", "#5b5fa8", _RUST)
-_SHADES = ("#08414d", _TEAL, "#3f9fad", "#8ac7ce", "#cbe6e9")
+# charts.js looks these up in fedward.css, for the reader's theme.
+_INK, _MUTED, _RULE, _GRID = "var(--ink)", "var(--muted)", "var(--edge)", "var(--grid)"
+_TEAL, _RUST, _CARD = "var(--teal)", "var(--rust)", "var(--card)"
+_SERIES = (_TEAL, "var(--amber)", "var(--violet)", _RUST)
+_SHADES = tuple(f"var(--shade-{n})" for n in range(1, 6))  # strongest first
 _FONT = "-apple-system, 'Segoe UI', Roboto, 'Liberation Sans', sans-serif"
 _REFERENCE_LINE = {"mode": "lines", "line": {"color": _RULE, "dash": "dot"}, "hoverinfo": "skip"}
 
@@ -113,7 +113,7 @@ def choice(outcomes: Mapping[Any, float], chosen: float, *, x: str) -> Figure:
 
 
 def shares_over_time(times: Sequence[float], shares: Mapping[str, Sequence[float]]) -> Figure:
-    """A row for each name and a column for each time, darker for a larger share."""
+    """A row for each name and a column for each time, stronger for a larger share."""
     moments = [format_utc(time) for time in times]
     heatmap = _shading([_numbers(row) for row in shares.values()]) | {
         "hovertext": [
@@ -315,7 +315,7 @@ def _shading(shares: list[list[float]]) -> Figure:
         "z": shares,
         "zmin": 0,
         "zmax": 1,
-        "colorscale": [[0, "#f6f8f9"], [1e-9, "#e3f1f3"], [0.3, _SHADES[3]], [1, _TEAL]],
+        "colorscale": [[0, "var(--wash)"], [1e-9, _SHADES[4]], [0.3, _SHADES[3]], [1, _TEAL]],
         "showscale": False,
         "xgap": 2,
         "ygap": 2,
@@ -332,7 +332,7 @@ def _figure(traces: list[Figure], *, x: Figure, y: Figure, **layout: Any) -> Fig
         "font": {"family": _FONT, "size": 12, "color": _MUTED},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
-        "hoverlabel": {"bgcolor": "white", "bordercolor": _RULE, "font": {"color": _INK}},
+        "hoverlabel": {"bgcolor": _CARD, "bordercolor": _RULE, "font": {"color": _INK}},
         "dragmode": False,
         "showlegend": False,
         "legend": {

@@ -12,13 +12,20 @@
 
   const resized = new ResizeObserver((boxes) => boxes.forEach((box) => fit(box.target)));
   function draw(root) {
+    // Plotly computes with colours, so it needs the value of each one that the stylesheet names.
+    const theme = getComputedStyle(document.documentElement);
+    const coloured = (_, value) => {
+      const name = typeof value === "string" && value.match(/^var\((--[\w-]+)\)$/);
+      return (name && theme.getPropertyValue(name[1])) || value;
+    };
     for (const chart of charts(root)) {
-      const { data, layout } = JSON.parse(chart.dataset.figure);
+      const { data, layout } = JSON.parse(chart.dataset.figure, coloured);
       layout.width = chart.clientWidth;
       Plotly.newPlot(chart, data, layout, config).then(() => chart.layout && resized.observe(chart));
     }
   }
   draw(document);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => draw(document));
 
   // The console replaces parts of its pages as the fleet changes.
   addEventListener("arrived", (event) => draw(event.target));
@@ -33,7 +40,7 @@
   for (const event of ["beforeprint", "afterprint"]) {
     addEventListener(event, () => {
       document.documentElement.classList.toggle("paper", event === "beforeprint");
-      charts(document).forEach(fit);
+      draw(document);
     });
   }
 })();

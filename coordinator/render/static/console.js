@@ -25,8 +25,13 @@
       if (!old || sent.get(fresh.id) === fresh.outerHTML || inUse(old)) continue;
       sent.set(fresh.id, fresh.outerHTML);
       old.dispatchEvent(new Event("leaving", { bubbles: true }));
+      const offsets = [...old.querySelectorAll(".scroll")].map((box) => box.scrollLeft);
+      const top = scrollY;
       old.replaceWith(fresh);
       fresh.dispatchEvent(new Event("arrived", { bubbles: true }));
+      fresh.querySelectorAll(".scroll").forEach((box, n) => (box.scrollLeft = offsets[n] ?? 0));
+      // A chart has no height until it is drawn, which shortens the page for a moment.
+      if (fresh.querySelector(".chart")) scrollTo({ top });
     }
   }
 

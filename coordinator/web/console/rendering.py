@@ -14,7 +14,8 @@ from coordinator.render import charts, templates
 from edge_sdk.incidents import wording
 from edge_sdk.text import format_number, format_seconds, format_utc
 
-ASSETS = ("icon.svg", "fedward.css", "console.css", "console.js", "charts.js", "plotly.js")
+_SCRIPTS = ("console.js", "tables.js", "charts.js", "plotly.js")
+ASSETS = ("icon.svg", "fedward.css", "console.css", *_SCRIPTS)
 _TYPES = {"svg": "image/svg+xml", "css": "text/css", "js": "text/javascript"}
 
 # The hash is that of the empty string: Plotly adds an empty <style>, and fills it by script.

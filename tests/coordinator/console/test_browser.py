@@ -63,6 +63,19 @@ def test_every_chart_is_drawn_under_a_strict_policy_and_fits_a_phone(page):
         assert page.evaluate("document.documentElement.scrollWidth") == 375, path
 
 
+def test_on_a_phone_no_value_is_cut_and_charts_follow_the_theme(page):
+    page.set_viewport_size({"width": 390, "height": 740})
+    page.goto("/training")
+    cut = "it => it.filter(box => box.scrollWidth > box.clientWidth).map(box => box.innerText)"
+    assert page.locator(".scroll, tbody :is(td, th)").evaluate_all(cut) == []
+    assert page.get_by_role("cell", name="State live").count() == 1
+    line = page.locator(".js-line").first
+    expect(line).to_have_css("stroke", "rgb(11, 110, 127)", **PATIENCE)
+    page.emulate_media(color_scheme="dark")
+    expect(line).to_have_css("stroke", "rgb(86, 191, 208)", **PATIENCE)
+    expect(page.locator("body")).to_have_css("background-color", "rgb(15, 24, 30)")
+
+
 def test_a_case_is_answered_and_undone_by_keyboard_and_markup_stays_text(page, service):
     service.cases.add([Filed("icu", incident(99, host=MARKUP, reason=MARKUP), destination=MARKUP)])
 
