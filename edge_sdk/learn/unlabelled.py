@@ -15,7 +15,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import Extractor, columns_of
-from edge_sdk.features.grid import Cells
+from edge_sdk.features.grid import VALUES, Cells, number_cells
 from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.batches import chunks, concatenate, number_keys, select, text_column
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
@@ -45,6 +45,12 @@ _ADMINISTRATION = [SERVICE_KINDS.index(kind) for kind in ADMINISTRATION]
 # An attack's flows are labelled benign while a count is under this share of what shows it.
 _TOO_FEW = {"calls": 0.7, "flows_minute": 0.3, "new_contacts_hour": 0.4, "flows_total": 0.3}
 _SMALL_BYTES = 2e5
+_PROLONGED_SHARE, _MOST_PROLONGED = 0.35, 300
+_GROWING_WITH_TIME = ("calls", "flows_total", "sent_total", "age")
+_GROWING_WITH_RATE = (
+    *("flows_minute", "flows_hour", "sent_hour", "rate_over_envelope", "sent_over_envelope"),
+    *("new_contacts_minute", "new_contacts_hour", "new_flows_minute", "unknown_sources_minute"),
+)
 _NAME_COLUMNS = ("dst_name", "named_by", "query")
 
 _SCHEDULE = ((3000, 4e-3), (1300, 1e-3), (700, 2e-4))  # steps, and their rate
@@ -223,8 +229,16 @@ class _Replay:
         keys = np.log1p(_ranks(groups)) + self._rng.normal(0, 2, len(rows))
         rows = rows[_ranks(groups, keys) < np.where(too_few[rows], 1, _EPISODE_ROWS)]
         labels = np.array([scenario.label, BENIGN], object)[too_few[rows].astype(np.intp)]
+        cells = played["cells"][rows]
+        if scenario.label != BENIGN:
+            _prolong(
+                cells,
+                scenario,
+                self._rng.random(len(rows)) < _PROLONGED_SHARE * kept[rows],
+                self._rng,
+            )
         # The golden ratio spreads each scenario's episodes evenly among all the rows.
-        self._parts.append((episodes[rows] * 0.618_034 % 1, played["cells"][rows], labels))
+        self._parts.append((episodes[rows] * 0.618_034 % 1, cells, labels))
 
     def _learn(self, flows: Batch) -> tuple[Extractor, Baseline]:
         baseline = Baseline(home_networks=self._home_networks, period_s=np.inf)
@@ -263,6 +277,23 @@ class _Replay:
         rows = rows[~(ambiguous | (is_new & (ranks >= 5 * _EPISODE_ROWS)))[rows]]
         labels = text_column(BENIGN, len(rows))
         self._parts.append((rows / len(groups), played["cells"][rows], labels))
+
+
+def _prolong(
+    cells: Cells, scenario: Scenario, chosen: NDArray[np.bool_], rng: np.random.Generator
+) -> None:
+    """Multiply the counts of some rows, as if their attack had gone on far longer.
+
+    Staging millions of flows would take too long, and without such rows a detector may take the
+    largest attacks for harmless.
+    """
+    growing = {*_GROWING_WITH_TIME, *(() if scenario.label == "beacon" else _GROWING_WITH_RATE)}
+    factors = np.exp(rng.uniform(0, np.log(_MOST_PROLONGED), len(cells)))
+    for index, (name, _) in enumerate(columns_of(FLOWS)):
+        if name in growing:
+            values = VALUES[cells[:, index]]
+            rows = chosen & (values > 2)  # what stays at one or two is not what the attack adds to
+            cells[rows, index] = number_cells(values[rows] * factors[rows])
 
 
 def _is_like_a_move(played: Batch) -> NDArray[np.bool_]:

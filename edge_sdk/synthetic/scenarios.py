@@ -111,7 +111,7 @@ LEARNED = (
     _flood(_OWN_FLOODS, _OWN, 10, (200, 900))
     .at_least(flows_minute=120, rate_over_envelope=5)
     .at_most(since_last_flow=0.25),
-    _flood(_SPOOFED, _LOCAL, 6, (150, 400)).at_least(unknown_sources_minute=100),
+    _flood(_SPOOFED, _LOCAL, 12, (150, 400)).at_least(unknown_sources_minute=100),
     _flood(_STREAMS, _NEW, 10, (1, 8)).at_least(sent_total=2e7),
     _guessing(attacks.BRUTE_FORCE, _ANY, 8, (15, 80)).at_least(flows_hour=14),
     _access(_REMOTE_ACCESS, (*_LOCAL, *_ANY), 40, (1, 4)),
@@ -177,11 +177,11 @@ LEARNED = (
 """For devices whose baselines have been learned."""
 
 UNLEARNED = (
-    _scan(attacks.SCANS, _NEW, 6, (30, 200)).at_least(new_contacts_hour=25, new_failed_share=50),
-    _flood([*_FLOODS, _LOOKUP_FLOOD], _NEW, 3, (400, 1200)).at_least(flows_minute=350),
-    _flood(_SPOOFED, _OUTSIDE, 4, (150, 400)).at_least(unknown_sources_minute=100),
+    _scan(attacks.SCANS, _ANY, 6, (30, 200)).at_least(new_contacts_hour=25, new_failed_share=50),
+    _flood([*_FLOODS, _LOOKUP_FLOOD], _ANY, 2, (400, 1200)).at_least(flows_minute=350),
+    _flood(_SPOOFED, _NEW, 8, (150, 400)).at_least(unknown_sources_minute=100),
     _flood(_STREAMS, _NEW, 8, (1, 8)).at_least(src_packets=2e4).at_most(dst_packets=0),
-    _guessing(_GUESSING, _NEW, 12, (30, 100)).at_least(flows_hour=25),
+    _guessing(_GUESSING, _ANY, 12, (30, 100)).at_least(flows_hour=25),
     _beacon(
         _with(_DEAD_SERVERS, gap=(2, 300), **_ODD_PORTS),
         _OUTSIDE,

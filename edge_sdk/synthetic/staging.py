@@ -163,10 +163,9 @@ def _addresses(
     outside = outside_addresses(first + hops, 1 + (turn - hops) % 254)
     unused = np.array([f"10.254.{128 + n // 250}.{n % 250 + 1}" for n in range(1000)], object)
     neighbours = unused[(first + turn) % len(unused)]
-    if not newcomers:
-        present = site.locals[(first + turn) % len(site.locals)].astype(object)
-        is_present = (turn < len(site.locals)) & (episodes.uniform((0, 1)) < 0.8)
-        neighbours = np.where(is_present & (present != hosts), present, neighbours)
+    present = site.locals[(first + turn) % len(site.locals)].astype(object)
+    is_present = (turn < len(site.locals)) & (episodes.uniform((0, 1)) < 0.8)
+    neighbours = np.where(is_present & (present != hosts), present, neighbours)
 
     names, named_by = text_column("", count), text_column("", count)
     peers = neighbours if target == "neighbour" else outside
@@ -180,6 +179,7 @@ def _addresses(
         names, named_by = _names(scenario, own["dst_name"][rows], first + turn, episodes, newcomers)
     if tactic.spoofed:
         hosts = outside_addresses(first + 7919 * episodes.step, 1 + episodes.step % 254)
+        hosts = np.where(episodes.uniform((0, 1)) < 0.3, unused[episodes.step % len(unused)], hosts)
     return {"src_ip": hosts, "dst_ip": peers, "dst_name": names, "named_by": named_by}
 
 

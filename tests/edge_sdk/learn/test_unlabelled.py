@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from bench.data.sensors import port_scan, spoofed_flood
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk import Costs, Detector, InputError
 from edge_sdk.detect.bundle import LOGITS
@@ -173,3 +174,9 @@ def test_answered_look_ups_at_500_a_second_are_a_flood(model):
     assert set(zip(verdicts.classes[300:], verdicts.actions[300:], strict=True)) == {
         ("flood", "intrusion")
     }
+
+
+@pytest.mark.parametrize("attack", [port_scan, spoofed_flood])
+def test_an_attack_far_larger_than_any_staged_one_is_flagged_to_its_end(model, attack):
+    verdicts = Detector(model).score(attack(16_000, ORDINARY["ts"][-1]))
+    assert (verdicts.actions[1000:] == "intrusion").mean() > 0.95
