@@ -19,9 +19,9 @@ from edge_sdk import Gateway
 from edge_sdk.flows import BENIGN, Batch
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import json_lines
-from edge_sdk.gateway import settings as local
 from edge_sdk.incidents.devices import Device
 from edge_sdk.learn.fedprox import LocalTraining
+from edge_sdk.service import gateway_settings as local
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Worker
 from edge_sdk.trust.bundle_file import open_release, sign_release

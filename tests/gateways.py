@@ -17,7 +17,7 @@ from edge_sdk.detect.bundle import Calibration
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import json_lines
-from edge_sdk.gateway.control_socket import ask
+from edge_sdk.service.control_client import ask
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 from tests.samples import train

@@ -10,7 +10,7 @@ from msgspec import inspect, structs
 
 import coordinator.settings
 import edge_sdk
-import edge_sdk.gateway.settings
+import edge_sdk.service.gateway_settings
 from edge_sdk.protocol.messages import STAGES
 from edge_sdk.service.key_files import load_identity
 from tests.brokers import find
@@ -92,7 +92,7 @@ def test_every_page_that_the_source_names_exists():
 @pytest.mark.parametrize(
     ("heading", "settings"),
     [
-        ("## Gateway settings", edge_sdk.gateway.settings.GatewaySettings),
+        ("## Gateway settings", edge_sdk.service.gateway_settings.GatewaySettings),
         ("## Coordinator settings", coordinator.settings.CoordinatorSettings),
     ],
     ids=["gateway", "coordinator"],

@@ -34,7 +34,6 @@ from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
-from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.learn.queries import Survey
 from edge_sdk.learn.unlabelled import CLASSES
@@ -43,6 +42,7 @@ from edge_sdk.mqtt.connection import CONNECTION_BYTES, MESSAGE_BYTES, charge, ke
 from edge_sdk.protocol.messages import LABELS, HeartbeatStatus
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service import key_files
+from edge_sdk.service.gateway_settings import MB, Limits
 from edge_sdk.service.health import Health
 from edge_sdk.trust.bundle_file import sign_release
 

@@ -34,11 +34,11 @@ from edge_sdk.detect.detector import Detector
 from edge_sdk.errors import FedwardError, InputError
 from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.flows.layout import BENIGN, Batch
-from edge_sdk.gateway.control_socket import ask
 from edge_sdk.gateway.lifecycle import Gateway
 from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.triage import SitePolicy, Triage, incidents_in
 from edge_sdk.learn.alone import take_as_ordinary
+from edge_sdk.service.control_client import ask
 from edge_sdk.sinks.formats import Event, eve
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from edge_sdk.errors import FedwardError
-from edge_sdk.gateway.settings import MB
+from edge_sdk.service.gateway_settings import MB
 
 _CGROUPS = Path("/sys/fs/cgroup/memory")
 _WATCH_S = 0.02

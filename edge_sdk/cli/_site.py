@@ -12,8 +12,8 @@ from edge_sdk.errors import InputError
 if TYPE_CHECKING:
     from edge_sdk.devices.baseline import Baseline
     from edge_sdk.flows import Announcement, Batch
-    from edge_sdk.gateway.settings import GatewaySettings
     from edge_sdk.incidents.site import Site
+    from edge_sdk.service.gateway_settings import GatewaySettings
 
 MAX_FLOWS = 5_000_000
 
@@ -50,9 +50,9 @@ def load_site(path: Path | None, home_networks: tuple[str, ...], headers_only: b
     """What was left out of the site's files is printed."""
     from msgspec.structs import replace
 
-    from edge_sdk.gateway.settings import GatewaySettings, load_settings
     from edge_sdk.incidents.devices import as_network, read_leases
     from edge_sdk.incidents.site import Site
+    from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
     from edge_sdk.service.key_files import read_text
     from edge_sdk.text import printable
 

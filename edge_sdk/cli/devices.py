@@ -111,7 +111,7 @@ def _ask_gateway(loaded: LoadedSite) -> "Baseline":
     from base64 import b64decode
 
     from edge_sdk.devices.stored import decode_baseline
-    from edge_sdk.gateway.control_socket import ask
+    from edge_sdk.service.control_client import ask
 
     reply = ask(loaded.settings.socket_path, "baseline")
     return loaded.configure(decode_baseline(b64decode(reply["baseline"])))
@@ -124,8 +124,8 @@ def _change(
 
     from edge_sdk.detect.detector import Detector
     from edge_sdk.devices.stored import encode_baseline
-    from edge_sdk.gateway.control_socket import ask
     from edge_sdk.incidents.inventory import change_device
+    from edge_sdk.service.control_client import ask
     from edge_sdk.storage import write_atomically
     from edge_sdk.trust.bundle_file import sign_release
     from edge_sdk.trust.identity import Authority

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 def ask_gateway(settings: Path, name: str, **arguments: object) -> dict[str, Any]:
     """Send a command to the gateway that runs with these settings."""
-    from edge_sdk.gateway.control_socket import ask
-    from edge_sdk.gateway.settings import load_settings
+    from edge_sdk.service.control_client import ask
+    from edge_sdk.service.gateway_settings import load_settings
 
     return ask(load_settings(settings).socket_path, name, **arguments)
 
@@ -138,8 +138,8 @@ def verify(settings: Path) -> None:
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 def reset(settings: Path, yes: bool) -> None:
     """Erase a stopped gateway's flows, incidents, detectors and keys."""
-    from edge_sdk.gateway.settings import load_settings
     from edge_sdk.gateway.state_folder import erase, gateway_files
+    from edge_sdk.service.gateway_settings import load_settings
     from edge_sdk.storage import lock_folder
     from edge_sdk.text import counted
 

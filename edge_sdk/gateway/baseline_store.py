@@ -11,7 +11,7 @@ from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.errors import InputError
 from edge_sdk.features.habits import Habits
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.gateway.settings import MB, GatewaySettings
+from edge_sdk.service.gateway_settings import MB, GatewaySettings
 from edge_sdk.service.health import Health
 
 _SHORTEST_S, _LONGEST_S = 900, 86_400  # between two saves

@@ -290,22 +290,3 @@ def _user_of(client: socket.socket) -> str:
 def _is_listening(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(os.fspath(path)) == 0
-
-
-def ask(path: Path, command: str, **arguments: object) -> dict[str, Any]:
-    """Send one request to a gateway. Raises `InputError` if it refuses or is not running."""
-    try:
-        with socket.socket(socket.AF_UNIX) as server:
-            server.settimeout(60)
-            server.connect(os.fspath(path))
-            with suppress(ConnectionError):  # a refusal may already be waiting
-                server.sendall(json.encode({"command": command, **arguments}) + b"\n")
-            with server.makefile("rb") as lines:
-                reply = json.decode(lines.readline(), type=dict[str, Any])
-    except (FileNotFoundError, ConnectionError, DecodeError):
-        raise InputError(f"{path}: no gateway is running here") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from None
-    if reply["type"] == "error":
-        raise InputError(reply["message"])
-    return reply

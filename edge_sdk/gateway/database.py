@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from edge_sdk.errors import StoreError
 from edge_sdk.gateway.retention import Retention, least_important
 from edge_sdk.gateway.schema import Row, Table, connect, lacks_columns, replace_row, select_rows
-from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.gateway.state_folder import DATABASE
+from edge_sdk.service.gateway_settings import MB, Limits
 from edge_sdk.service.health import Health
 
 MAX_UNSAVED = 2048

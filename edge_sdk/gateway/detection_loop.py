@@ -16,11 +16,11 @@ from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.inputs import FlowSource, SubmittedSource
 from edge_sdk.gateway.name_store import NameStore
 from edge_sdk.gateway.sample import Sample
-from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.incidents.inventory import DeviceChange, change_device
 from edge_sdk.incidents.site import Site
 from edge_sdk.incidents.triage import IncidentWithRows, SitePolicy, Triage, TriageContext
+from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
 
 _POLL_S = 0.2

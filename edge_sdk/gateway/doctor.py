@@ -15,12 +15,12 @@ from typing import NamedTuple
 from edge_sdk.errors import FedwardError, FleetError, InputError, describe_error
 from edge_sdk.flows import Feed, FeedSummary, LiveCapture, LogFollower, Problem
 from edge_sdk.flows.feed import FeedHealth
-from edge_sdk.gateway.control_socket import ask
-from edge_sdk.gateway.settings import MB, GatewaySettings, Input, load_settings
 from edge_sdk.incidents.site import Site
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.connection import Connection, Failure, down_topic
+from edge_sdk.service.control_client import ask
 from edge_sdk.service.event_loop import EventLoop
+from edge_sdk.service.gateway_settings import MB, GatewaySettings, Input, load_settings
 from edge_sdk.service.key_files import load_identity, read_text
 
 _BROKER_S = 6

@@ -10,9 +10,9 @@ from edge_sdk.errors import describe_error
 from edge_sdk.gateway.audit_log import PAGE, AuditLog, AuditReader
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.retention import FILE_SINKS_SHARE
-from edge_sdk.gateway.settings import MB, GatewaySettings
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.protocol.backoff import retry_wait_s
+from edge_sdk.service.gateway_settings import MB, GatewaySettings
 from edge_sdk.service.health import Health
 from edge_sdk.service.queues import SheddingQueue, importance
 from edge_sdk.service.workers import Forwarder, Worker

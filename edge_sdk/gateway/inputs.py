@@ -14,7 +14,7 @@ from edge_sdk.flows.problems import Tally
 from edge_sdk.flows.submitted import Record
 from edge_sdk.flows.summary import FeedSummary
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.gateway.settings import Input, Limits
+from edge_sdk.service.gateway_settings import Input, Limits
 from edge_sdk.service.health import Health
 from edge_sdk.text import listed
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edge_sdk.errors import InputError, describe_error
-from edge_sdk.gateway.settings import GatewaySettings, load_settings
 from edge_sdk.gateway.state_folder import erase
 from edge_sdk.mqtt.broker import Broker, broker_password
 from edge_sdk.service import key_files
+from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
 from edge_sdk.service.key_files import CertificateFile, InviteFile, Sharing
 from edge_sdk.storage import write_atomically
 from edge_sdk.trust.identity import Keys

@@ -28,10 +28,10 @@ from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.name_store import NameStore
 from edge_sdk.gateway.reloading import reload_settings
 from edge_sdk.gateway.review_queue import ReviewQueue
-from edge_sdk.gateway.settings import GatewaySettings, load_settings
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.triage import IncidentWithRows, TriageContext
+from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_identity
 from edge_sdk.service.workers import SocketWorker

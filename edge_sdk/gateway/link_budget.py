@@ -3,10 +3,10 @@
 import threading
 
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.mqtt.connection import MESSAGE_BYTES, keepalive_s
 from edge_sdk.protocol.messages import LABELS
 from edge_sdk.protocol.tasks import Task
+from edge_sdk.service.gateway_settings import MB, Limits
 
 MONTH_S = 30 * 86_400
 _ROUND_BYTES = 20_000  # keys, shares and signatures in a group of 20

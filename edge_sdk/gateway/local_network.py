@@ -9,11 +9,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
-from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.incidents.devices import read_leases
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.site import Site
 from edge_sdk.incidents.site_rules import SiteRules
+from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import read_text
 from edge_sdk.service.workers import Worker

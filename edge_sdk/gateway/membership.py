@@ -15,7 +15,6 @@ from edge_sdk.gateway.link_budget import LinkBudget
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.sample import unpack_runs
-from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.gateway.state_folder import FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.learn.site import Unobserved
@@ -23,6 +22,7 @@ from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.messages import LABELS, HeartbeatStatus, Terms
 from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_fleet_secret, load_revocations, load_sharing
 from edge_sdk.service.workers import Worker

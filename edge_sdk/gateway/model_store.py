@@ -13,8 +13,8 @@ from edge_sdk.detect.detector import MAX_BUNDLE_BYTES, Detector
 from edge_sdk.detect.ensemble import Ensemble, check_reads_flows
 from edge_sdk.errors import BundleError, PinnedError
 from edge_sdk.gateway.sample import SampledRun
-from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.gateway.state_folder import LAST_GOOD, OWN, PERSONAL, RELEASE
+from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
 from edge_sdk.storage import write_atomically
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release, sign_release

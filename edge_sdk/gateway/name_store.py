@@ -8,7 +8,7 @@ from edge_sdk.flows import NameTable
 from edge_sdk.flows.announcements import OnAnnouncement
 from edge_sdk.flows.payloads import NameOptions
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.gateway.settings import MB, GatewaySettings
+from edge_sdk.service.gateway_settings import MB, GatewaySettings
 from edge_sdk.service.health import Health
 
 _KEY = "names"

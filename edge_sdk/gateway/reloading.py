@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from edge_sdk.errors import InputError
-from edge_sdk.gateway.settings import GatewaySettings, load_settings
+from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
 from edge_sdk.service.health import Health
 from edge_sdk.text import counted
 

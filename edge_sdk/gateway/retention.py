@@ -12,9 +12,9 @@ from msgspec import DecodeError, json
 
 from edge_sdk.errors import StoreError
 from edge_sdk.gateway.schema import Table, typed
-from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
+from edge_sdk.service.gateway_settings import MB, Limits
 from edge_sdk.service.health import Health
 from edge_sdk.text import counted
 

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from edge_sdk.gateway.settings import GatewaySettings
+from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.key_files import BROKER_CA, BROKER_LOGIN, PRIVATE_KEY, REVOCATIONS, SHARING
 
 DATABASE = "gateway.db"

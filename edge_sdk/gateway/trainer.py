@@ -24,9 +24,9 @@ from edge_sdk.gateway.jobs import Job, JobResult, LearnJob, PersonaliseJob, Site
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.sample import RUNS, Sample
-from edge_sdk.gateway.settings import GatewaySettings
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.protocol.tasks import Contribution, Task
+from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Worker
 

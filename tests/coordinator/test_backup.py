@@ -18,11 +18,11 @@ from coordinator.store.schema import open_database
 from coordinator.web.app import serving
 from edge_sdk.errors import InputError
 from edge_sdk.flows import FLOWS
-from edge_sdk.gateway import settings as gateway_settings
 from edge_sdk.learn.site import Site
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
+from edge_sdk.service import gateway_settings
 from edge_sdk.service.key_files import load_identity, load_keys
 from edge_sdk.storage import FileStore, lock_folder
 from edge_sdk.trust.bundle_file import open_release

@@ -20,7 +20,7 @@ from coordinator.settings import load_settings
 from coordinator.web import client
 from edge_sdk.errors import FedwardError, FleetError
 from edge_sdk.flows.flow import json_lines
-from edge_sdk.gateway import control_socket
+from edge_sdk.service import control_client
 from tests.brokers import find, free_ports
 from tests.faults import probe
 from tests.faults.probe import TRAIN_IN_DAEMON, ObservedVector, check_sums
@@ -127,7 +127,7 @@ class ProcessFleet:
         return client.ask(self.settings, method, path)
 
     def status(self, gateway: str) -> Any:
-        return control_socket.ask(self.folder / "state" / gateway / "gateway.sock", "status")
+        return control_client.ask(self.folder / "state" / gateway / "gateway.sock", "status")
 
     def until(self, what: str, condition: Callable[[], T], timeout_s: float = 300) -> T:
         """Wait for a true value. A daemon that does not answer yet is asked again."""

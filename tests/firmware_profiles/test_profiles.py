@@ -12,7 +12,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 import firmware_profiles
 from edge_sdk import FedwardError, InputError
 from edge_sdk.cli import _wheelhouse
-from edge_sdk.gateway.settings import load_settings
+from edge_sdk.service.gateway_settings import load_settings
 
 
 @pytest.mark.parametrize(

@@ -26,11 +26,10 @@ from coordinator.web.app import serving
 from coordinator.web.client import ask
 from edge_sdk import Gateway
 from edge_sdk.errors import InputError
-from edge_sdk.gateway import settings as gateway_settings
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.member_state import MemberState, VolatileStore
-from edge_sdk.service import key_files
+from edge_sdk.service import gateway_settings, key_files
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity
 from edge_sdk.storage import FileStore

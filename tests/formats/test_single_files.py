@@ -13,9 +13,9 @@ from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
 from coordinator.store.schema import open_database
 from edge_sdk import Detector, Gateway, InputError
-from edge_sdk.gateway.control_socket import ask
 from edge_sdk.protocol.member_state import read_state
 from edge_sdk.service import key_files
+from edge_sdk.service.control_client import ask
 from edge_sdk.trust.bundle_file import open_release, sign_release
 from tests.gateways import configure
 from tests.samples import table

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.gateway.settings import Limits
+from edge_sdk.service.gateway_settings import Limits
 from edge_sdk.service.health import Health
 
 

@@ -13,7 +13,7 @@ from edge_sdk import InputError
 from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.flows.flow import json_lines, parse_flow
 from edge_sdk.gateway import audit_log, database, event_delivery, retention
-from edge_sdk.gateway.control_socket import ask
+from edge_sdk.service.control_client import ask
 from tests.gateways import (
     START,
     Watched,

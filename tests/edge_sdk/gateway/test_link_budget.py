@@ -5,9 +5,9 @@ import pytest
 from bench.harness.simulated_fleet import SimulatedFleet
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
-from edge_sdk.gateway.settings import MB, Limits
 from edge_sdk.protocol.messages import HeartbeatStatus
 from edge_sdk.protocol.tasks import Task
+from edge_sdk.service.gateway_settings import MB, Limits
 from edge_sdk.service.health import Health
 from edge_sdk.trust.bundle_file import sign_release
 

@@ -13,7 +13,7 @@ import pytest
 from bench.data.sensors import port_scan
 from edge_sdk import InputError
 from edge_sdk.flows.flow import json_lines
-from edge_sdk.gateway.control_socket import ask
+from edge_sdk.service.control_client import ask
 from tests.gateways import START, configure, daemon, lines_of, query, until
 
 EXAMPLES = Path(__file__).parents[3] / "examples"

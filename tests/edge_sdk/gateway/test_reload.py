@@ -4,7 +4,7 @@ import pytest
 
 from bench.data.sensors import port_scan
 from edge_sdk import InputError
-from edge_sdk.gateway.control_socket import ask
+from edge_sdk.service.control_client import ask
 from tests.gateways import START, Watched, configure, daemon, lines_of, until
 
 PUMP = '[[device]]\nname = "pump"\naddress = "10.0.0.2"\ncriticality = "critical"\n'

@@ -1,7 +1,7 @@
 import pytest
 
 from edge_sdk import InputError
-from edge_sdk.gateway.settings import load_settings
+from edge_sdk.service.gateway_settings import load_settings
 
 CLEAN = """\
 name = "Intensivstation Süd"

@@ -1,8 +1,8 @@
 """Runs scripted flows against a site's rules."""
 
 from edge_sdk.devices.baseline import Baseline
-from edge_sdk.gateway.settings import load_settings
 from edge_sdk.incidents.site import RuleCheck, Site
+from edge_sdk.service.gateway_settings import load_settings
 from tests.edge_sdk.devices.feeds import batches
 
 
