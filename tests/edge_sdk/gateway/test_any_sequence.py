@@ -1,22 +1,12 @@
 """A real gateway, driven through any sequence of traffic, answers, reloads and failures."""
 
+import random
 import shutil
 import time
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from tempfile import mkdtemp
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
 
 from bench.data.sensors import port_scan, spoofed_flood
 from edge_sdk import InputError
@@ -25,7 +15,7 @@ from edge_sdk.gateway import audit_log, database, detection_loop, event_delivery
 from tests.gateways import START, Watched, configure, make_writable, until
 
 YEAR_S = 365 * 86_400
-STORE_MB = 0.5
+STORE_MB = 0.4
 HOSTS = [f"10.0.0.{number}" for number in range(1, 5)]
 WARD = [f"10.5.0.{number}" for number in range(1, 21)]
 SETTINGS = f"""
@@ -55,14 +45,13 @@ class Attack:
     may_be_in_gap: bool = False
 
 
-class DrivenGateway(RuleBasedStateMachine):
-    def __init__(self, parent, clock):
-        super().__init__()
-        self.folder, self.clock = Path(mkdtemp(dir=parent)), clock
+class DrivenGateway:
+    def __init__(self, folder, rng):
+        self.folder, self.rng, self.clock_offset_s = folder, rng, 0
         self.log = self.folder / "flows.json"
         self.log.touch()
         self.attacks, self.answers, self.notices = [], {}, []
-        self.allowed_host, self.is_writable, self.clock["offset"] = None, True, 0
+        self.allowed_host = None
         self.saved = 0  # the attacks before this one are known to be on the disk
         configure(self.folder, SETTINGS)
         self.start()
@@ -116,30 +105,28 @@ class DrivenGateway(RuleBasedStateMachine):
         for attack in self.attacks[self.saved :]:
             attack.may_be_allowed |= attack.is_logged and attack.source in sources
 
-    @rule(host=st.sampled_from(HOSTS), is_logged=st.booleans())
-    def scan(self, host, is_logged):
+    def scan(self):
+        host, is_logged = self.rng.choice(HOSTS), self.rng.random() < 0.5
         self.send(partial(port_scan, 40, src_ip=host), host, is_logged)
         self.read_log()
 
-    @rule()
     def scans_from_many_devices(self):
         self.read_log()
         for host in WARD:
             self.send(partial(port_scan, 40, src_ip=host), host, False)
 
-    @rule(bursts=st.sampled_from([1, 4]))
-    def noise(self, bursts):
+    def noise(self):
         self.read_log()
-        for _ in range(bursts):
+        for _ in range(self.rng.randint(1, 4)):
             first = 60 * len(self.attacks)
             self.send(partial(spoofed_flood, 60, first_source=first), "", False)
 
-    @rule(place=st.integers(0, 9), verdict=st.sampled_from(["benign", "attack"]))
-    def answer(self, place, verdict):
+    def answer(self):
         cases = [it for it in self.cases(False) if it["incident"]["host"] in ("pump", *HOSTS)]
         if not cases:
             return
-        incident = cases[place % len(cases)]["incident"]
+        incident = self.rng.choice(cases)["incident"]
+        verdict = self.rng.choice(["benign", "attack"])
         request = {"id": incident["id"], "answer": {"verdict": verdict}}
         if self.is_writable:
             self.gateway.ask("answer", **request)
@@ -149,10 +136,10 @@ class DrivenGateway(RuleBasedStateMachine):
             with pytest.raises(InputError, match="cannot be written"):
                 self.gateway.ask("answer", **request)
 
-    @precondition(lambda self: self.answers)
-    @rule()
     def undo(self):
-        id_ = next(iter(self.answers))
+        if not self.answers:
+            return
+        id_ = self.rng.choice(list(self.answers))
         if self.is_writable:
             self.gateway.ask("undo", id=id_)
             del self.answers[id_]
@@ -160,8 +147,8 @@ class DrivenGateway(RuleBasedStateMachine):
             with pytest.raises(InputError, match="cannot be written"):
                 self.gateway.ask("undo", id=id_)
 
-    @rule(host=st.sampled_from(HOSTS), is_valid=st.booleans())
-    def reload(self, host, is_valid):
+    def reload(self):
+        host, is_valid = self.rng.choice(HOSTS), self.rng.random() < 0.7
         path = self.folder / "gateway.toml"
         before = path.read_text()
         more = f'[[allow]]\nreason = "a sweep"\nhost = "{host}"\n[[sink]]\nfile = "{host}.json"'
@@ -175,16 +162,13 @@ class DrivenGateway(RuleBasedStateMachine):
                 self.gateway.reload()
             path.write_text(before)
 
-    @rule()
     def fill_or_free_the_disk(self):
         self.is_writable = not self.is_writable
         make_writable(self.gateway, self.is_writable)
 
-    @rule(offset=st.sampled_from([-YEAR_S, 0, YEAR_S]))
-    def step_the_clock(self, offset):
-        self.clock["offset"] = offset
+    def step_the_clock(self):
+        self.clock_offset_s = self.rng.choice([-YEAR_S, 0, YEAR_S, YEAR_S])
 
-    @rule()
     def kill(self):
         """The gateway starts again from what is on the disk at this moment."""
         state, copy = self.folder / "state", self.folder / "copy"
@@ -208,20 +192,20 @@ class DrivenGateway(RuleBasedStateMachine):
         assert self.gateway._database.commit()
         self.saved = len(self.attacks)
 
-    @invariant()
     def every_acknowledged_answer_is_there_and_the_log_verifies(self):
         stored = {it["incident"]["id"]: it["answer"]["verdict"] for it in self.cases(True)}
         assert stored == {id_: verdict for id_, (_, verdict) in self.answers.items()}
-        self.gateway.ask("verify")
+        assert self.gateway.ask("verify")["first"] == 0 or self.has_been_pruned()
 
-    def teardown(self):
-        try:
-            make_writable(self.gateway, True)
-            self.is_writable = True
-            self.save()
-            incidents = [it["incident"] for it in self.cases(False) + self.cases(True)]
-        finally:
-            self.stop()
+    def has_been_pruned(self):
+        return until(lambda: any(it.kind == "pruned" for it in self.notices + self.gateway.notices))
+
+    def stop_and_account_for_every_attack(self):
+        make_writable(self.gateway, True)
+        self.is_writable = True
+        self.save()
+        incidents = [it["incident"] for it in self.cases(False) + self.cases(True)]
+        self.stop()
         size = sum(file.stat().st_size for file in (self.folder / "state").iterdir())
         assert size <= STORE_MB * 1e6
 
@@ -238,21 +222,22 @@ class DrivenGateway(RuleBasedStateMachine):
         assert sum(attack.flows - 10 for attack in missing) <= counted, missing
 
 
-def test_nothing_is_lost_in_silence(tmp_path, monkeypatch):
-    clock, real_time = {"offset": 0}, time.time
-    monkeypatch.setattr(time, "time", lambda: real_time() + clock["offset"])
+@pytest.mark.parametrize("seed", range(3))
+def test_nothing_is_lost_in_silence(tmp_path, monkeypatch, seed):
     for module in database, audit_log:
         monkeypatch.setattr(module, "MAX_UNSAVED", 16)
     monkeypatch.setattr(event_delivery, "_SAVE_RETRY_S", 0.02)
     monkeypatch.setattr(detection_loop, "_POLL_S", 0.01)
-    run_state_machine_as_test(
-        lambda: DrivenGateway(tmp_path, clock),
-        settings=settings(
-            max_examples=6,
-            stateful_step_count=25,
-            derandomize=True,
-            deadline=None,
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        ),
-    )
+    ward, real_time = DrivenGateway(tmp_path, rng := random.Random(seed)), time.time
+    monkeypatch.setattr(time, "time", lambda: real_time() + ward.clock_offset_s)
+    # Every seed takes each step several times, in an order of its own.
+    steps = [ward.scan, ward.answer] * 2 + [ward.noise, ward.scans_from_many_devices, ward.undo]
+    steps += [ward.reload, ward.fill_or_free_the_disk, ward.step_the_clock, ward.kill]
+    try:
+        for step in rng.sample(steps * 4, 4 * len(steps)):
+            print(step.__name__)  # shown if the test fails
+            step()
+            ward.every_acknowledged_answer_is_there_and_the_log_verifies()
+        ward.stop_and_account_for_every_attack()
+    finally:
+        ward.gateway.__exit__()
