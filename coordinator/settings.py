@@ -14,8 +14,8 @@ from edge_sdk.learn.queries import MAX_CLASSES
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.mqtt.broker import Address
 from edge_sdk.service.config import default_state, load_toml
-from edge_sdk.service.key_files import read_text
 from edge_sdk.sinks.settings import Sink
+from edge_sdk.storage import read_text
 
 _Amount = Annotated[float, Meta(gt=0, le=100_000)]
 _Port = Annotated[int, Meta(ge=1, le=65_535)]

@@ -1,4 +1,4 @@
-"""Files on disk: atomic writes, the folder lock, and opening SQLite."""
+"""Files on disk: small texts, atomic writes, the folder lock, and opening SQLite."""
 
 import fcntl
 import os
@@ -12,6 +12,23 @@ from edge_sdk.errors import InputError, check_format
 
 if TYPE_CHECKING:
     import sqlite3
+
+_MAX_FILE_BYTES = 100_000_000  # an authority's record of 100,000 gateways takes half of this
+
+
+def read_text(path: Path) -> str:
+    """A small file's text, in UTF-8 or UTF-16, with either kind of line ending."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    if len(content) > _MAX_FILE_BYTES:
+        raise InputError(
+            f"{path}: is over {_MAX_FILE_BYTES // 10**6} MB, too large for such a file"
+        )
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return content.decode(encoding, "replace").replace("\r\n", "\n")
 
 
 def write_atomically(path: Path, content: bytes, *, mode: int = 0o600) -> None:

@@ -10,6 +10,7 @@ from coordinator.pki.mosquitto import stored_options
 from edge_sdk.errors import InputError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.service import key_files
+from edge_sdk.storage import read_text
 from edge_sdk.trust.identity import Invite
 
 
@@ -44,7 +45,7 @@ def write_invites(
                 f"the broker's certificate is for {', '.join(certified)}, not for {others[0]}: add"
                 " it with `fedward fleet mosquitto`, or give another broker's CA as --ca"
             )
-    pem = key_files.read_text(ca_file) if ca_file else ""
+    pem = read_text(ca_file) if ca_file else ""
     if "PRIVATE KEY-----" in pem:
         raise InputError(f"{ca_file}: holds a private key: give a file of certificates alone")
     out.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from edge_sdk.mqtt.broker import Address
 from edge_sdk.mqtt.connection import MAX_PACKET_BYTES, down_topic, up_topic
 from edge_sdk.service import key_files
 from edge_sdk.service.key_files import BROKER_CA
-from edge_sdk.storage import write_atomically
+from edge_sdk.storage import read_text, write_atomically
 from edge_sdk.trust.identity import COORDINATOR
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def stored_options(ca: CertificateAuthority, out: Path | None = None) -> BrokerO
     options = BrokerOptions()
     if (path := (out or Path(options.out)) / "mosquitto.conf").exists():
         listeners = r"^listener (\d+) (\S+)\nprotocol (\w+)"
-        for port, listen, protocol in re.findall(listeners, key_files.read_text(path), re.M):
+        for port, listen, protocol in re.findall(listeners, read_text(path), re.M):
             key = "port" if protocol == "mqtt" else "websocket_port"
             options = replace(options, listen=listen, **{key: int(port)})
     return options

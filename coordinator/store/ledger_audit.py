@@ -25,8 +25,7 @@ from coordinator.store.schema import FORMAT_VERSION
 from edge_sdk.errors import InputError, ProtocolError, check_format
 from edge_sdk.protocol.member_state import StoredState, read_state
 from edge_sdk.protocol.messages import ReleaseEntry
-from edge_sdk.service.key_files import read_text
-from edge_sdk.storage import open_sqlite
+from edge_sdk.storage import open_sqlite, read_text
 from edge_sdk.trust.identity import Certificate, Trust
 from edge_sdk.trust.merkle import MerkleTree, open_checkpoint, origin
 from edge_sdk.trust.refusal import require

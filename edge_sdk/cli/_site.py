@@ -53,7 +53,7 @@ def load_site(path: Path | None, home_networks: tuple[str, ...], headers_only: b
     from edge_sdk.incidents.devices import as_network, read_leases
     from edge_sdk.incidents.site import Site
     from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
-    from edge_sdk.service.key_files import read_text
+    from edge_sdk.storage import read_text
     from edge_sdk.text import printable
 
     settings = load_settings(path) if path else GatewaySettings()

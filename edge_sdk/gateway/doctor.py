@@ -21,7 +21,8 @@ from edge_sdk.mqtt.connection import Connection, Failure, down_topic
 from edge_sdk.service.control_client import ask
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.gateway_settings import MB, GatewaySettings, Input, load_settings
-from edge_sdk.service.key_files import load_identity, read_text
+from edge_sdk.service.key_files import load_identity
+from edge_sdk.storage import read_text
 
 _BROKER_S = 6
 _CAPTURE_S = 3

@@ -12,7 +12,7 @@ from edge_sdk.mqtt.broker import Broker, broker_password
 from edge_sdk.service import key_files
 from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
 from edge_sdk.service.key_files import CertificateFile, InviteFile, Sharing
-from edge_sdk.storage import write_atomically
+from edge_sdk.storage import read_text, write_atomically
 from edge_sdk.trust.identity import Keys
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def join_fleet(
     if share:
         key_files.write(keys / key_files.SHARING, key_files.SharingFile(share))
 
-    text = key_files.read_text(path) if before else _first_lines(content.invite.name, folder)
+    text = read_text(path) if before else _first_lines(content.invite.name, folder)
     known = set(map(str, before.input if before else ()))
     for key, value in dict.fromkeys(inputs):
         if value not in known:

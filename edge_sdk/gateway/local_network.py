@@ -15,8 +15,8 @@ from edge_sdk.incidents.site import Site
 from edge_sdk.incidents.site_rules import SiteRules
 from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
-from edge_sdk.service.key_files import read_text
 from edge_sdk.service.workers import Worker
+from edge_sdk.storage import read_text
 
 _REFRESH_S = 30
 _MAX_RULES = 64

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from edge_sdk.errors import InputError
-from edge_sdk.service.key_files import read_text
+from edge_sdk.storage import read_text
 from edge_sdk.text import printable
 
 S = TypeVar("S", bound=msgspec.Struct)

@@ -21,7 +21,7 @@ from nacl.exceptions import CryptoError
 from nacl.public import SealedBox
 
 from edge_sdk.errors import InputError, ProtocolError, decode_versioned
-from edge_sdk.storage import write_atomically
+from edge_sdk.storage import read_text, write_atomically
 from edge_sdk.trust.encoding import Key, Name
 from edge_sdk.trust.identity import (
     Certificate,
@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 PRIVATE_KEY, REVOCATIONS, BROKER_CA = "private.key", "revocations", "broker-ca.crt"
 AUTHORITY_KEY, SHARING, BROKER_LOGIN = "authority.pub", "sharing", "broker-login"
-_MAX_FILE_BYTES = 100_000_000  # an authority's record of 100,000 gateways takes half of this
 
 Secret = Annotated[bytes, Meta(min_length=64, max_length=64)]
 Sharing = Literal["counts", "pseudonymous", "full"]
@@ -114,19 +113,6 @@ def write(path: Path, content: KeyFile) -> None:
     """A file that holds a secret is readable by its owner alone."""
     mode = 0o600 if hasattr(content, "secret") else 0o644
     write_atomically(path, json.encode(content) + b"\n", mode=mode)
-
-
-def read_text(path: Path) -> str:
-    """A small file's text, in UTF-8 or UTF-16, with either kind of line ending."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    if len(content) > _MAX_FILE_BYTES:
-        raise InputError(f"{path}: too large to be one of the fleet's files")
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return content.decode(encoding, "replace").replace("\r\n", "\n")
 
 
 def read(path: Path, shape: type[File]) -> File:

@@ -5,8 +5,8 @@ from http.client import HTTPException, HTTPSConnection
 from urllib.parse import urlsplit
 
 from edge_sdk.errors import InputError
-from edge_sdk.service.key_files import read_text
 from edge_sdk.sinks.settings import Sink
+from edge_sdk.storage import read_text
 
 _TIMEOUT_S = 10
 _MAX_REPLY_BYTES = 65_536
