@@ -10,9 +10,11 @@ from edge_sdk.cli._options import no_payloads
 from edge_sdk.errors import InputError
 
 if TYPE_CHECKING:
+    from edge_sdk.detect.detector import Detector
     from edge_sdk.devices.baseline import Baseline
     from edge_sdk.flows import Announcement, Batch
     from edge_sdk.incidents.site import Site
+    from edge_sdk.incidents.triage import Triage
     from edge_sdk.service.gateway_settings import GatewaySettings
 
 MAX_FLOWS = 5_000_000
@@ -44,6 +46,32 @@ class LoadedSite(NamedTuple):
     def configure(self, baseline: "Baseline") -> "Baseline":
         self.site.configure(baseline, self.leases)
         return baseline
+
+    def baseline_for(self, detector: "Detector") -> "Baseline":
+        """The one in its bundle, or else an empty one."""
+        from edge_sdk.detect.detector import baseline_in
+        from edge_sdk.devices.baseline import Baseline
+
+        period_s = 3600 * self.settings.learning.hours
+        return baseline_in(detector.scorer.model) or Baseline(period_s=period_s)
+
+    def gateway_baseline(self) -> "Baseline":
+        """A copy of the running gateway's."""
+        from base64 import b64decode
+
+        from edge_sdk.devices.stored import decode_baseline
+        from edge_sdk.service.control_client import ask
+
+        reply = ask(self.settings.socket_path, "baseline")
+        return self.configure(decode_baseline(b64decode(reply["baseline"])))
+
+    def triage(self) -> "Triage":
+        from edge_sdk.incidents.triage import Triage, TriageContext
+
+        explanations, most = self.settings.limits.explanations, self.settings.limits.open_incidents
+        triage = Triage(self.settings, site=self.site, explanations=explanations, most_open=most)
+        triage.use(TriageContext(self.settings, leases=self.leases))
+        return triage
 
 
 def load_site(path: Path | None, home_networks: tuple[str, ...], headers_only: bool) -> LoadedSite:

@@ -50,31 +50,27 @@ def command(
     A FILE may be gzipped, a folder of rotated logs, or - for standard input. A summary by
     device, worst first, goes to standard error.
     """
-    from edge_sdk.detect.detector import Detector, baseline_in
+    from edge_sdk.detect.detector import Detector
     from edge_sdk.detect.ensemble import check_reads_flows
-    from edge_sdk.devices.baseline import Baseline
     from edge_sdk.devices.stored import encode_baseline
+    from edge_sdk.flows import Feed
     from edge_sdk.incidents.summary import DeviceSummary
-    from edge_sdk.incidents.triage import Triage, TriageContext, incidents_in
+    from edge_sdk.incidents.triage import incidents_in
     from edge_sdk.service.key_files import load_authority_key
     from edge_sdk.sinks.formats import FORMATS, Event, text
     from edge_sdk.storage import write_atomically
 
-    site, rules, leases = load_site(settings, home_networks, no_payloads)
+    loaded = load_site(settings, home_networks, no_payloads)
     key = load_authority_key(authority) if authority else None
     detector = check_reads_flows(Detector.load(model, authority=key))
-    limits = site.limits
-    triage = Triage(
-        site, site=rules, explanations=limits.explanations, most_open=limits.open_incidents
-    )
-    triage.use(TriageContext(site, leases=leases))
     render = FORMATS.get(form, text)
-    baseline = _stored_baseline(baseline_file) or baseline_in(detector.scorer.model)
-    baseline, summary = baseline or Baseline(period_s=3600 * site.learning.hours), DeviceSummary()
-    for incident in incidents_in(files, detector, triage, baseline, payloads=site.payloads):
+    baseline = _stored_baseline(baseline_file) or loaded.baseline_for(detector)
+    feed = Feed(on_announcement=baseline.observe, payloads=loaded.settings.payloads)
+    triage, summary = loaded.triage(), DeviceSummary()
+    for incident in incidents_in(files, detector, triage, baseline, feed=feed):
         summary.add(incident)
         sys.stdout.buffer.write(
-            render(Event(incident.first, site.name, incident, is_first=True)) + b"\n"
+            render(Event(incident.first, loaded.settings.name, incident, is_first=True)) + b"\n"
         )
         sys.stdout.buffer.flush()
 

@@ -64,7 +64,7 @@ def command(
     if model:
         baseline = _watch(files, model, loaded)
     else:
-        baseline = _learn(files, loaded) if files else _ask_gateway(loaded)
+        baseline = _learn(files, loaded) if files else loaded.gateway_baseline()
     if mud:
         _write_profiles(baseline, mud)
         return
@@ -105,16 +105,6 @@ def _watch(files: tuple[str, ...], model: Path, loaded: LoadedSite) -> "Baseline
     for batch in feed.read_all(files) if files else ():
         judge(batch)
     return baseline
-
-
-def _ask_gateway(loaded: LoadedSite) -> "Baseline":
-    from base64 import b64decode
-
-    from edge_sdk.devices.stored import decode_baseline
-    from edge_sdk.service.control_client import ask
-
-    reply = ask(loaded.settings.socket_path, "baseline")
-    return loaded.configure(decode_baseline(b64decode(reply["baseline"])))
 
 
 def _change(

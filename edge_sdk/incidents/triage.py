@@ -405,12 +405,15 @@ def incidents_in(
     triage: Triage,
     baseline: Baseline | None = None,
     *,
-    payloads: bool = True,
+    feed: Feed | None = None,
 ) -> Iterator[Incident]:
-    """Each incident once, as it closes. The files are one stream, in the order given."""
+    """Each incident once, as it closes. The files are one stream, in the order given.
+
+    A `feed` that is given must pass its announcements to `baseline`.
+    """
     ensemble = Ensemble({"model": detector}, baseline)
     triage.prepare(ensemble.baseline)
-    feed = Feed(on_announcement=ensemble.baseline.observe, payloads=payloads)
+    feed = feed or Feed(on_announcement=ensemble.baseline.observe)
     # Grouping depends a little on where batches end. A pipe's flows cannot wait for a full one.
     is_pipe = any(file == "-" or Path(file).is_fifo() for file in files)
     batches = feed.read_all(files)

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from coordinator.render import charts, templates
 from edge_sdk.incidents import wording
-from edge_sdk.text import format_number, format_seconds, format_utc
+from edge_sdk.text import format_number, format_seconds, format_utc, in_prose
 
 _SCRIPTS = ("console.js", "tables.js", "charts.js", "plotly.js")
 ASSETS = ("icon.svg", "fedward.css", "console.css", *_SCRIPTS)
@@ -36,8 +36,12 @@ _HEADERS = {
 PAGE_ROWS = 50
 
 
+def render(template: str, /, **values: object) -> str:
+    return _PAGES.get_template(template).render(values)
+
+
 def page(template: str, status: int = 200, /, **values: object) -> web.Response:
-    text = _PAGES.get_template(template).render(values, map_styles=_map_styles)
+    text = render(template, **values, map_styles=_map_styles)
     return web.Response(text=text, status=status, content_type="text/html", headers=_HEADERS)
 
 
@@ -94,6 +98,7 @@ _PAGES = templates.environment(
         "capital": _capital,
         "feature": lambda name: wording.wording(name).heading,
         "figure": charts.to_json,
+        "in_prose": in_prose,
         "plain": format_number,
         "reading": templates.reading,
         "sentence": lambda text: f"{_capital(text).rstrip('.')}.",
