@@ -4,7 +4,7 @@ The fleet has the protocol's batches and arithmetic, but no masks, which change 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import click
 import numpy as np
@@ -19,6 +19,7 @@ from bench.report import scoring
 from bench.report.scoring import probabilities
 from bench.simulation import Setup
 from coordinator.releases.release_gate import check_release
+from coordinator.training.aggregation import Aggregation
 from coordinator.training.federation import Federation, Plan
 from coordinator.training.round_result import RoundResult
 from edge_sdk.detect.bundle import Model
@@ -46,9 +47,7 @@ class PoisonedFleet(NamedTuple):
 )
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--attack", "attacks", multiple=True, metavar="NAME", help="[default: all]")
-@click.option(
-    "--combine", type=click.Choice(["trimmed mean", "median", "mean"]), default="trimmed mean"
-)
+@click.option("--combine", type=click.Choice(get_args(Aggregation)), default=Plan().combine)
 @click.option(
     "--later-runs",
     type=click.IntRange(1),

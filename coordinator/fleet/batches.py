@@ -13,7 +13,7 @@ from edge_sdk.protocol.messages import MAX_GROUP, MIN_BATCH
 from edge_sdk.protocol.partners import MAX_OFFSET, MAX_PARTNERS, Partners, may_join
 from edge_sdk.protocol.secagg_server import Arrangement
 
-_ENOUGH_BATCHES = 5  # for a trimmed mean that outlasts one dropout
+_ENOUGH_BATCHES = 5  # so that most are honest, even after dropouts
 _SETS_OF_A_BATCH = {2: (2,), 3: (3,), 4: (2, 2), 5: (2, 3)}
 _OFFSETS = {2: (1, -1), 3: (1, 1, -2)}
 

@@ -15,7 +15,7 @@ from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.learn.queries import Counts
 from edge_sdk.models.compact import Floats
 
-Aggregation = Literal["mean", "trimmed mean", "median"]
+Aggregation = Literal["bounded mean", "mean", "trimmed mean", "median"]
 
 MAJORITY = 3  # the fewest groups that outvote one
 NOISE_FLOOR = 4  # standard deviations of privacy noise, under which a total gives a count as 0
@@ -32,6 +32,9 @@ def combine(
 ) -> Floats:
     """The fleet's update, from each group's sum of weighted updates and sum of weights.
 
+    A bounded mean shortens each group's update to the median one's norm. A trimmed mean or median
+    also discards what only one group has learned, and falls back on that if groups are few.
+
     Args:
         usual_norm: Of a group's mean update. It stands in where too few groups can outvote one.
     """
@@ -39,7 +42,8 @@ def combine(
     if how == "mean":
         return np.asarray(sums.sum(0) / sum(weights), np.float32)
     means = sums / np.array(weights)[:, None]
-    if trimmed := (count - 1) // 2 if how == "median" else int(_TRIMMED_SHARE * count):
+    trims = {"median": (count - 1) // 2, "trimmed mean": int(_TRIMMED_SHARE * count)}
+    if trimmed := trims.get(how):
         return np.asarray(np.sort(means, axis=0)[trimmed:-trimmed].mean(0), np.float32)
     bound = _NORM_BOUND * min(
         median_norm(updates, weights), usual_norm if count < MAJORITY else inf

@@ -66,7 +66,7 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         final_rate: The last round's learning rate, as a share of the first's.
         momentum: Of the coordinator's step, in Nesterov's form. It is held down towards 0.7 in
             rounds of fewer than ten gateways, and to that under privacy noise.
-        combine: Across groups. Fewer than four cannot be trimmed, so their norms are bounded.
+        combine: How the groups' updates become one. See `aggregation.combine`.
         adversarial: Train on rows attacked within this much of each number's quantile rank. By
             default 0.01 for `compact`, and 0 for the published detectors.
         site_epsilon: Add noise that hides each site's updates over one run. Every gateway is then
@@ -79,7 +79,7 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     local: LocalTraining = LocalTraining()
     final_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
     momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.9
-    combine: aggregation.Aggregation = "trimmed mean"
+    combine: aggregation.Aggregation = "bounded mean"
     seed: Annotated[int, Meta(ge=0)] = 0
     adversarial: Annotated[float, Meta(ge=0, le=0.5)] | None = None
     site_epsilon: Annotated[float, Meta(ge=MIN_EPSILON, le=MAX_EPSILON)] | None = None

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from coordinator.training import aggregation
+from coordinator.training.federation import Plan
 from edge_sdk.learn.queries import Survey, read_query
 from edge_sdk.protocol.tasks import Contribution
 from tests.fleets import accuracy, federate, site
@@ -33,6 +34,14 @@ def test_under_four_groups_none_has_more_than_the_usual_norm(honest):
     update = aggregation.combine(sums, [1] * honest + [100], "trimmed mean", usual_norm=1)
     assert update[1] <= 2 / (honest + 1)
     assert update[0] >= honest / 4
+
+
+def test_by_default_what_one_group_alone_has_learned_is_kept_but_cannot_dominate():
+    usual = [np.array([1.0, 0], np.float32)] * 4
+    for length in 1, 1e6:
+        sums = [*usual, np.array([0, length], np.float32)]
+        assert aggregation.combine(sums, [1] * 5, Plan().combine) == pytest.approx([0.8, 0.2])
+    assert aggregation.combine(sums, [1] * 5, "trimmed mean")[1] == 0
 
 
 def test_noise_is_floored_but_a_detectors_errors_are_not():
