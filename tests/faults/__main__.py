@@ -23,7 +23,7 @@ _PARTS = ("mishaps", "crowd", "memory")
 def command(parts: tuple[str, ...], rounds: int, as_json: bool) -> None:
     """Inject faults into a fleet of real processes on mosquitto. The default is all three parts.
 
-    `mishaps` puts 4 gateways through kills, full disks and power cuts at each stage of a round,
+    `mishaps` puts 6 gateways through kills, full disks and power cuts at each stage of a round,
     and through bad links, faulty gateways and forged messages. `crowd` silences some of 20
     gateways. Both fail unless each round finishes or states a reason, every sum is correct,
     gateways keep detecting, training ends and the ledger verifies. `memory` watches the
@@ -32,7 +32,7 @@ def command(parts: tuple[str, ...], rounds: int, as_json: bool) -> None:
     results: dict[str, Any] = {}
     report = partial(click.echo, err=True)
     for part in parts or _PARTS:
-        gateways = {"mishaps": 4, "crowd": 20, "memory": 3}[part]
+        gateways = {"mishaps": 6, "crowd": 20, "memory": 3}[part]
         with (
             TemporaryDirectory() as folder,
             ProcessFleet(Path(folder), gateways, training_process=part != "crowd") as fleet,

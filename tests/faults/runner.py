@@ -85,7 +85,7 @@ class FaultRunner:
         schedule = f"retry_s = 0.5\n{self._deadlines}"
         # With 30 steps, 3 rounds pass the gate, and a longer run halves their expected cost.
         training = f"rounds = {rounds}\nper_round = 100\nlocal.steps = 30"
-        minimum = f"min_gateways = {max(len(self._fleet.gateways) - 1, 3)}"
+        minimum = f"min_gateways = {max(len(self._fleet.gateways) - 3, 3)}"
         settings = f"[schedule]\n{schedule}\n{minimum}\n[training]\n{training}"
         self._fleet.configure(settings, port=self._relay.port)
 
@@ -105,7 +105,9 @@ class FaultRunner:
         ):
             raise FleetError(f"{scenario.name}: a connection was dropped")
         recovery = (fleet.api(f"rounds/{self._round(NO_FAULT)}") for _ in range(_TRIES_TO_RECOVER))
-        if not any(each["participants"] == len(self._members) for each in recovery):
+        members = set(self._members)  # the partners of a revoked gateway wait for a newcomer
+        whole = sum({it["name"], *it["partners"]} <= members for it in fleet.api("gateways"))
+        if not any(each["participants"] == whole for each in recovery):
             raise FleetError(f"{scenario.name}: the fleet did not recover")
 
         rounds = [fleet.api(f"rounds/{id_}") for id_ in ids]
@@ -217,6 +219,7 @@ class FaultRunner:
         names = self._fleet.gateways
         groups = {
             "a third": names[: -(-len(names) // 3)],
+            "half": names[len(names) // 2 :],
             "one": names[-1:],
             "all": ["broker", "coordinator", *names],
         }

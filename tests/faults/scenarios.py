@@ -7,7 +7,7 @@ from typing import Literal
 from edge_sdk.protocol.messages import STAGES, Stage
 
 Fault = Literal["kill", "fill", "cut", "join", "revoke", "stranger", "replay", "oversize"]
-Target = Literal["coordinator", "broker", "a third", "one", "all"]
+Target = Literal["coordinator", "broker", "a third", "half", "one", "all"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ _AT_EACH_STAGE: list[tuple[str, Fault, Target]] = [
 
 SCENARIOS = [
     FaultScenario(
-        "a join, while one trains for three keep-alives", "join", "one", "advertise", "slow"
+        "a join, while one trains for three keep-alives", "join", "half", "advertise", "slow"
     ),
     FaultScenario("10% lost", lost=0.1, rounds=5, min_finished=0),
     FaultScenario(
