@@ -266,7 +266,7 @@ class FaultRunner:
             with _copy_of(database) as (copy, scratch):
                 # A cache this small spills pages into the file before they are committed.
                 copy.executescript("PRAGMA cache_size = 1; BEGIN; DELETE FROM record")
-                copy.execute("INSERT INTO state VALUES ('', zeroblob(100000))")
+                copy.execute("INSERT INTO state (key, value) VALUES ('', zeroblob(100000))")
                 shutil.copy(f"{scratch}-journal", f"{database}-journal")
                 database.write_bytes(scratch.read_bytes()[:-1000])
 
