@@ -111,6 +111,8 @@ class Trainer:
         release, answers = models.release_digest, self._review_queue.answered_rows()
         if not release or self._stopped:
             return
+        if models.ensemble.detectors["fleet"].layout != FLOWS:
+            return  # from version 0.1: the rows lack its features, so any stored copy stays
         files = _listing(folder)
         inputs = zlib.crc32(msgpack.encode((release, answers, files, costs)))
         done = self._database.value("personalised") == f"{inputs} {models.is_personal}"

@@ -71,8 +71,6 @@ def personalise_release(job: PersonaliseJob, result: JobResult) -> None:
 
     release = job.data.fleet
     assert release
-    if release.schema.layout != FLOWS:
-        return  # it is from version 0.1, whose features the sample no longer holds
     architecture = release.schema.architecture
     width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
     # Answers cover only flagged flows. Without ordinary ones, all traffic would look suspect.

@@ -148,6 +148,13 @@ def test_it_learns_from_the_stored_sample_without_watching_again(fleet, ward):
     assert int(fleet.until(learned)[1].replace(",", "")) > 1100  # of 1,460, less what is hostile
 
 
+def test_a_gateway_that_trains_keeps_its_personalised_copy(fleet, ward):
+    (ward / "labelled/conn.log").touch()  # which would make a later release's copy stale
+    fleet.start("icu")
+    fleet.until(lambda: fleet.ask("icu", "status")["detectors"].get("own") == 3)
+    assert fleet.ask("icu", "status")["detectors"] == {"personalised": 5, "own": 3}
+
+
 def test_privacy_spending_is_the_same(ward):
     (batch,) = read_flows(ward / "labelled/conn.log")
     spent = fingerprints(Extractor(FLOWS_1).extract(batch).cells)
