@@ -50,7 +50,7 @@ def federate(workers, rounds=10, **settings):
     """Returns the federation, its gateways' names, and the run at its last round."""
     fleet, plan = UnmaskedFleet(workers), Plan(rounds=max(rounds, 1), **settings)
     federation = Federation(fleet.run, plan)
-    training = federation.survey(fleet.names, TABLE, CLASSES)
+    training = federation.begin(fleet.names, TABLE, CLASSES)
     for _ in range(rounds):
         federation.train(fleet.names, training)
     return federation, fleet.names, training

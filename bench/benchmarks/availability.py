@@ -72,7 +72,7 @@ def run_with_silent(
     names, run = list(fleet.members), partial(fleet.run, deadline_s=1)
     order = names
     if not from_the_start:
-        Federation(run, plan).survey(names, data.layout, data.classes)
+        Federation(run, plan).begin(names, data.layout, data.classes)
         order = sorted(names, key=lambda name: fleet.registry.partners[name].names.index(name))
     fleet.silence(dict.fromkeys(order[:silent], Kind.ADVERTISE_KEYS))
     with suppress(FleetError):

@@ -35,7 +35,7 @@ from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
 from edge_sdk.incidents.triage import DAY_S
-from edge_sdk.learn.queries import Survey
+from edge_sdk.learn.queries import Census
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.models.networks import network_for
 from edge_sdk.mqtt.connection import CONNECTION_BYTES, MESSAGE_BYTES, charge, keepalive_s
@@ -193,10 +193,10 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
     """
     model = Detector.load(WARD_BUNDLE).scorer.model
     size, rng = network_for(model.schema, len(model.classes)).size, random.Random(0)
-    survey = Survey(layout=FLOWS, classes=CLASSES, max_rows=1, seed=0)
+    census = Census(layout=FLOWS, classes=CLASSES, max_rows=1, seed=0)
     scoring = {"model": model.encode(), "counts_size": 1500}
     day = [
-        Task("survey", b"", counts_size=survey.size),
+        Task("census", b"", counts_size=census.size),
         *[Task("train", bytes(2000), os.urandom(2 * size), size, 1, 7)] * Plan().rounds,
         *(Task(kind, b"", **scoring) for kind in ("evaluate", "evaluate", "observe")),  # type: ignore[arg-type]
         *[Task(LABELS, b"", counts_size=1)] * 4,

@@ -1,4 +1,4 @@
-"""Runs the fleet's work a step at a time: survey, training rounds, evaluation, observation.
+"""Runs the fleet's work a step at a time: census, training rounds, evaluation, observation.
 
 Each step reads the stored state and commits what it achieved, so that a crash, a full disk or a
 failed round costs that step alone.
@@ -110,7 +110,7 @@ class Scheduler:
         if len(ready) < self._schedule.min_gateways:
             return f"waiting for gateways: {len(ready)} of {self._schedule.min_gateways} are ready"
         if time.monotonic() - self._presence.arrived_at < self._schedule.retry_s:
-            # Only between runs: gateways that start together should all be in the survey.
+            # Only between runs: gateways that start together should all be in the census.
             return "" if self._database.get(TrainingRun) else "waiting for more gateways to arrive"
         return ""
 
@@ -155,9 +155,9 @@ class Scheduler:
             self.activity = f"recalibrating release {live.number}"
             self._evaluate(run, federation, ready, self._model(live), live)
         elif training is None:
-            self.activity = "surveying"
-            surveyed = federation.survey(ready, FLOWS, self._settings.classes)
-            self._database.save(self._after_round(run, surveyed))
+            self.activity = "counting rows"
+            begun = federation.begin(ready, FLOWS, self._settings.classes)
+            self._database.save(self._after_round(run, begun))
         elif training.rounds < rounds:
             self.activity = f"training: round {training.rounds + 1} of {rounds}"
             self._train(run, federation, ready, training)
@@ -199,7 +199,7 @@ class Scheduler:
         run = self._after_round(run, run.training, stuck=run.stuck + 1)
         run.failures += 1
         with self._database.change() as changes:
-            # A fleet's first run keeps retrying until its survey succeeds.
+            # A fleet's first run keeps retrying until its census succeeds.
             if run.stuck >= _MAX_FAILURES and (run.training or run.number > 1):
                 self._end(changes, f"run {run.number} was given up: {why}")
             else:

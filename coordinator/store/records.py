@@ -161,7 +161,7 @@ class TrainingRun(Struct):
     """Training or recalibration in progress.
 
     Attributes:
-        training: None until the survey is done, and in a recalibration.
+        training: None until the census is done, and in a recalibration.
         failures: All failed steps; `stuck` counts the consecutive ones.
         strikes: Consecutive rounds that each gateway declined or missed.
     """

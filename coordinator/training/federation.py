@@ -1,8 +1,9 @@
-"""Trains a detector from masked sums: survey, FedProx rounds, export, calibration, evaluation."""
+"""Trains a detector from masked sums: counts, FedProx rounds, export, calibration, evaluation."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from math import inf
 from typing import Annotated, Any, NamedTuple
 
@@ -18,6 +19,7 @@ from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.metrics import rates
 from edge_sdk.errors import FleetError, InputError
 from edge_sdk.features.architecture import Architecture
+from edge_sdk.features.flow_schema import flow_schema
 from edge_sdk.features.schema import Schema, agree_schema
 from edge_sdk.flows.layout import FLOWS, Layout
 from edge_sdk.learn import private_bins
@@ -26,6 +28,7 @@ from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.queries import (
     FAITHFULNESS_BINS,
     FIXED_POINT,
+    Census,
     Counts,
     Evaluate,
     Moments,
@@ -35,7 +38,8 @@ from edge_sdk.learn.queries import (
     Train,
     attacks_are_generated,
 )
-from edge_sdk.learn.thresholds import fit_calibration, pinned_calibration
+from edge_sdk.learn.thresholds import calibration_from, fit_calibration
+from edge_sdk.learn.unlabelled import GENERATED
 from edge_sdk.models.compact import Compact, Floats
 from edge_sdk.models.export import export_graph
 from edge_sdk.models.networks import Network, network_for
@@ -102,10 +106,11 @@ class Training:
     velocity: Floats
     scale: float  # gateways clip their updates to this
     rounds: int = 0
-    private: bool = False  # whether the survey carried privacy noise
+    private: bool = False  # whether the first counts carried privacy noise
     ranks: tuple[Sketch, ...] = ()
     momentum: float = _SAFE_MOMENTUM  # of the next round
     usual_norm: float = 0.0  # of a group's mean update, over the learning rate; 0 if unknown
+    generated: tuple[str, ...] = ()  # as in `Model`
 
     @property
     def model(self) -> bytes:
@@ -160,6 +165,14 @@ def _for_privacy(local: LocalTraining) -> LocalTraining:
     )
 
 
+def _only_generated(classes: tuple[str, ...], census: Sequence[Counts]) -> tuple[str, ...]:
+    """The classes that a baseline may mute, since nobody has labelled them on known behaviour."""
+    if not attacks_are_generated(census):
+        return ()
+    taught = np.any([group["taught"] for group in census], axis=0)
+    return tuple(name for name in compress(classes, ~taught) if name in GENERATED)
+
+
 class Federation:
     """Runs masked rounds among the gateways that each method is given.
 
@@ -194,15 +207,15 @@ class Federation:
         classes: tuple[str, ...],
         on_round: Callable[[Progress], object] = lambda _: None,
     ) -> Training:
-        """The survey, and then all the plan's training rounds."""
-        training = self.survey(gateways, layout, classes)
+        """`begin`, and then all the plan's training rounds."""
+        training = self.begin(gateways, layout, classes)
         for _ in range(self._plan.rounds):
             on_round(self.train(gateways, training))
         return training
 
-    def survey(self, gateways: Sequence[str], layout: Layout, classes: tuple[str, ...]) -> Training:
-        """Agree a schema and class weights, and start from random weights."""
-        query = Survey(
+    def begin(self, gateways: Sequence[str], layout: Layout, classes: tuple[str, ...]) -> Training:
+        """Agree class weights, and a table's bins, and start from random weights."""
+        query = (Census if layout == FLOWS else Survey)(
             layout=layout,
             classes=classes,
             max_rows=100_000,
@@ -211,15 +224,24 @@ class Federation:
         )
         answer = self._ask_a_majority(query, gateways)
         groups = aggregation.without_noisy(answer.counts)
-        claimed = [max(c["classes"].sum(), c["cells"].sum((0, 2)).max()) for c in groups]
+        claimed = [each["classes"].sum() for each in groups]
+        if layout != FLOWS:
+            claimed = np.maximum(claimed, [c["cells"].sum((0, 2)).max() for c in groups]).tolist()
         counts = aggregation.total(aggregation.capped(groups, claimed))
-        sizes, (benign, attack) = counts["classes"], counts["cells"]
+        sizes, private = counts["classes"], bool(counts["variance"])
         if not sizes[0] or not sizes[1:].any():
             lack = "too few {} rows for their privacy noise" if counts["variance"] else "no {} rows"
             raise FleetError("the gateways hold " + lack.format("attack" if sizes[0] else "benign"))
-        schema = agree_schema(layout, benign, attack, self._plan.architecture)
-        if private := bool(counts["variance"]):
-            schema = private_bins.with_wide_edges(schema)
+        ranks: tuple[Sketch, ...] = ()
+        if layout == FLOWS:
+            schema = flow_schema(self._plan.architecture)
+        else:
+            benign, attack = counts["cells"]
+            schema = agree_schema(layout, benign, attack, self._plan.architecture)
+            if private:
+                schema = private_bins.with_wide_edges(schema)
+            elif self._plan.radius:
+                ranks = Ranks(layout, benign + attack).sketch()
         local = _for_privacy(self._plan.local) if private else self._plan.local
         # Square roots, because inverse frequencies let a few rows dominate every update. The
         # floor keeps them within a gateway's `MAX_CLASS_RATIO`.
@@ -236,9 +258,8 @@ class Federation:
             # Adam moves a weight by about its rate at each step, seldom always the same way.
             scale=local.rate * local.steps / 2,
             private=private,
-            ranks=Ranks(layout, benign + attack).sketch()
-            if self._plan.radius and not private
-            else (),
+            ranks=ranks,
+            generated=_only_generated(classes, groups) if layout == FLOWS else (),
         )
 
     def train(self, gateways: Sequence[str], training: Training) -> Progress:
@@ -265,7 +286,7 @@ class Federation:
             local=replace(local, rate=local.rate * (1 - (1 - plan.final_rate) * done)),
             class_weights=training.class_weights,
             reference_rows=training.reference_rows,
-            adversarial=plan.radius,
+            adversarial=0.0 if training.private else plan.radius,
             ranks=training.ranks,
         )
         size, scale, noise = MIN_BATCH, training.scale, 0.0
@@ -325,7 +346,7 @@ class Federation:
         schema, classes = training.schema, training.classes
         model = Model(schema, classes, export_graph(training.network, training.weights))
         if schema.layout == FLOWS:
-            return model
+            return replace(model, generated=training.generated)
         query = Moments(
             layout=schema.layout,
             classes=classes,
@@ -349,8 +370,9 @@ class Federation:
         """
         groups = self._evaluate(gateways, model, None, 0)
         benign, attack = aggregation.total(groups)["outputs"]
-        pinned = attacks_are_generated(groups)
-        calibration = pinned_calibration(benign) if pinned else fit_calibration(benign, attack)
+        # Generated rows say nothing of how common attacks are, and some are ambiguous on purpose.
+        generated = attacks_are_generated(groups)
+        calibration = calibration_from() if generated else fit_calibration(benign, attack)
         model = replace(model, calibration=calibration)
         groups = self._evaluate(gateways, model, current, 32)
         explained = aggregation.total(groups)["faithfulness"].cumsum()

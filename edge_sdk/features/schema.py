@@ -1,4 +1,4 @@
-"""Chooses each column's bins and categories from a fleet's summed histograms."""
+"""How columns become inputs, and how a table's bins follow from a fleet's summed histograms."""
 
 from collections.abc import Mapping
 

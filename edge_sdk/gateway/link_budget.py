@@ -15,7 +15,7 @@ _OVERHEAD_SHARE = 0.4
 
 # The share of the month's bytes at which each kind of traffic stops, counting the heartbeats and
 # pings that are still to come. Training stops first. Incidents never stop.
-_TRAINING = dict.fromkeys(("survey", "train", "moments"), 0.55)
+_TRAINING = dict.fromkeys(("census", "train"), 0.55)
 _SHARES = _TRAINING | {LABELS: 0.55, "evaluate": 0.65, "observe": 0.65, "release": 0.9}
 
 

@@ -19,14 +19,14 @@ from edge_sdk.devices.baseline import Baseline
 from edge_sdk.errors import FedwardError, ProtocolError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.extract import Extractor, columns_of
-from edge_sdk.flows import BENIGN, FLOWS, Layout, read_labelled
+from edge_sdk.flows import BENIGN, FLOWS, read_labelled
 from edge_sdk.flows.batches import select, text_column
 from edge_sdk.gateway.jobs import Job, JobResult, LearnJob, PersonaliseJob, SiteData, TaskJob
 from edge_sdk.gateway.sample import pack_cells, unpack_cells, unpack_runs
 from edge_sdk.gateway.schema import connect
 from edge_sdk.gateway.state_folder import DATABASE, PRIVACY_MARK, SITE_PRIVACY_MARK
 from edge_sdk.learn.alone import learn
-from edge_sdk.learn.queries import Survey, read_query
+from edge_sdk.learn.queries import Evaluate, read_query
 from edge_sdk.learn.screening import screen
 from edge_sdk.learn.site import Site
 from edge_sdk.learn.unlabelled import (
@@ -74,7 +74,7 @@ def personalise_release(job: PersonaliseJob, result: JobResult) -> None:
     architecture = release.schema.architecture
     width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
     # Answers cover only flagged flows. Without ordinary ones, all traffic would look suspect.
-    parts = _from_files(job.data, FLOWS, architecture, result) or [
+    parts = _from_files(job.data, architecture, result) or [
         TrainingRows(cells[passed, :width], text_column(BENIGN, passed.sum()))
         for flows, cells in unpack_runs(job.data.runs)
         if cells.shape[1] >= width and (passed := flows["action"] == PASS).any()
@@ -87,18 +87,19 @@ def personalise_release(job: PersonaliseJob, result: JobResult) -> None:
 
 def answer(job: TaskJob, result: JobResult) -> None:
     query = read_query(job.task)
-    layout, architecture = query.layout, Architecture()
+    if query.layout != FLOWS:
+        return  # a table's columns, such as ports, are the site's own values
+    architecture = Architecture()
     if schema := getattr(query, "schema", None):
         architecture = schema.architecture
-    elif not isinstance(query, Survey):
+    elif isinstance(query, Evaluate):
         architecture = Model.decode(job.task.model).schema.architecture
-    parts = _from_files(job.data, layout, architecture, result, private=job.epsilon is not None)
+    parts = _from_files(job.data, architecture, result, private=job.epsilon is not None)
     generated = not parts
-    width = len(columns_of(layout)) * architecture.steps(layout)
-    if layout == FLOWS:
-        # The latest rows are held out, so the analysts' few go first.
-        parts = _from_answers(job.data, width) + (parts or _from_sample(job, architecture, result))
-    rows = _joined(parts, width)
+    width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
+    # The latest rows are held out, so the analysts' few go first.
+    answers = _joined(_from_answers(job.data, width), width)
+    rows = _joined([answers, *(parts or _from_sample(job, architecture, result))], width)
     with (
         _budget(job, RowBudget, job.epsilon, PRIVACY_MARK, "privacy_pools") as budget,
         _budget(
@@ -106,12 +107,13 @@ def answer(job: TaskJob, result: JobResult) -> None:
         ) as site_budget,
     ):
         site = Site(
-            layout,
+            FLOWS,
             *rows,
             min_rows=job.min_rows,
             budget=budget,
             site_budget=site_budget,
             generated=generated,
+            answered=len(answers.labels),
         )
         contribution = site.work(job.task)
     if contribution:
@@ -131,7 +133,6 @@ def _from_answers(data: SiteData, width: int) -> list[TrainingRows]:
 
 def _from_files(
     data: SiteData,
-    layout: Layout,
     architecture: Architecture,
     result: JobResult,
     *,
@@ -144,12 +145,12 @@ def _from_files(
             if path.is_file():
                 _, batch = read_labelled(
                     [path],
-                    layout=layout,
+                    layout=FLOWS,
                     on_problem=lambda it: result.file_problems.append(str(it)),
                 )
-                cells = Extractor(layout, architecture).extract(batch).cells
+                cells = Extractor(FLOWS, architecture).extract(batch).cells
                 parts.append(TrainingRows(cells, batch["label"]))
-                if layout == FLOWS and not private:
+                if not private:
                     parts.append(against_own_baseline(batch, architecture, data.home_networks))
         except (FedwardError, OSError) as error:
             result.file_problems.append(f"not learned from: {error}")

@@ -131,8 +131,24 @@ class Query(Struct, frozen=True, kw_only=True):
         )
 
 
+class Census(Query, frozen=True, kw_only=True, tag="census"):
+    """The training rows of each class. It begins a run on canonical flows, whose bins are fixed."""
+
+    def parts(self) -> dict[str, CountsSpec]:
+        shape = (len(self.classes),)
+        return {
+            "classes": CountsSpec(shape, self.max_rows, private=True),
+            # Gateways that have rows of the class which a baseline would otherwise mute.
+            "taught": CountsSpec(shape, len(self.classes)),
+            "sources": CountsSpec((2,), 1),
+        }
+
+
 class Survey(Query, frozen=True, kw_only=True, tag="survey"):
-    """Histograms of the training rows: of each column, benign and attack apart, and of classes."""
+    """Histograms of a table's rows: of each column, benign and attack apart, and of classes.
+
+    A gateway declines it for canonical flows, since it would show a site's outlying values.
+    """
 
     def parts(self) -> dict[str, CountsSpec]:
         columns, bins = len(columns_of(self.layout)), private_bins.survey_cells(self.layout)
@@ -149,6 +165,7 @@ class Train(Query, frozen=True, kw_only=True, tag="train"):
 
     The update is multiplied by its `weight`: the rows, each counted by its class's weight, over
     `reference_rows`, and at most `MAX_WEIGHT`.
+    With no `ranks`, as for canonical flows, a gateway takes those of its own rows.
     A gateway with `epsilon` answers a weight of 1 and nothing of its held-out rows.
     """
 
@@ -156,7 +173,7 @@ class Train(Query, frozen=True, kw_only=True, tag="train"):
     local: LocalTraining
     class_weights: tuple[Annotated[float, Meta(ge=1e-6, le=1e6)], ...]
     reference_rows: Annotated[float, Meta(ge=1, le=1e9)]
-    adversarial: Annotated[float, Meta(ge=0, le=0.5)] = 0.0  # a radius, in these ranks
+    adversarial: Annotated[float, Meta(ge=0, le=0.5)] = 0.0  # a radius, in `ranks`
     ranks: Annotated[tuple[Sketch, ...], Meta(max_length=200_000)] = ()
 
     def __post_init__(self) -> None:
@@ -244,7 +261,7 @@ class Observe(_Scoring, frozen=True, kw_only=True, tag="observe"):
         }
 
 
-AnyQuery = Survey | Train | Moments | Evaluate | Observe
+AnyQuery = Census | Survey | Train | Moments | Evaluate | Observe
 
 
 def read_query(task: Task) -> AnyQuery:
@@ -257,7 +274,7 @@ def read_query(task: Task) -> AnyQuery:
 
 
 def attacks_are_generated(groups: Sequence[Counts]) -> bool:
-    """Whether half or more of an evaluation's gateways used generated attacks."""
+    """Whether half or more of the gateways used generated attacks."""
     real, generated = np.sum([group["sources"] for group in groups], axis=0)
     return bool(generated >= max(real, 1))
 

@@ -1,6 +1,7 @@
 """Computes a gateway's answers to the fleet's queries, from rows that never leave it."""
 
 import threading
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from edge_sdk.detect.novelty import moments
 from edge_sdk.detect.scorer import TOP, Scorer
 from edge_sdk.errors import ProtocolError
 from edge_sdk.features.encoder import encoder_for
-from edge_sdk.features.extract import columns_of
-from edge_sdk.features.grid import Cells
+from edge_sdk.features.extract import Column, columns_of
+from edge_sdk.features.grid import Cells, text_cell
 from edge_sdk.features.schema import Encoding, histograms
 from edge_sdk.flows.layout import FLOWS, Layout
-from edge_sdk.learn.adversarial import Perturber, ranks_from
+from edge_sdk.learn.adversarial import Perturber, Ranks, ranks_from
 from edge_sdk.learn.fedprox import PrivateSteps, train_locally
 from edge_sdk.learn.isolation import check_schema, outputs_one_by_one
 from edge_sdk.learn.queries import (
@@ -26,6 +27,7 @@ from edge_sdk.learn.queries import (
     FIXED_POINT,
     MAX_LOSS,
     MAX_WEIGHT,
+    Census,
     Counts,
     Evaluate,
     Moments,
@@ -45,6 +47,8 @@ from edge_sdk.trust.secure_random import secret_rng, uniform
 
 HELD_OUT_SHARE = 0.1
 _FLEET_PRIOR_WEIGHT = 0.05  # in a site's shares of the classes, so that none is zero
+# Of a site's rows. People label few, which would be lost among the generated ones.
+_TAUGHT_SHARE, _MOST_REPEATS = 0.25, 200
 
 SAMPLE_ROWS = 2000
 
@@ -58,6 +62,7 @@ class Site:
         budget: With one, every answer is differentially private, and charged before it is computed.
         site_budget: With one, the gateway trains only under noise that hides its whole update.
         generated: Its attack rows are generated, so their number says nothing of real attacks.
+        answered: So many of the first rows are from analysts' answers.
     """
 
     def __init__(
@@ -70,6 +75,7 @@ class Site:
         budget: RowBudget | None = None,
         site_budget: SiteBudget | None = None,
         generated: bool = False,
+        answered: int = 0,
     ) -> None:
         self._sources = np.array([not generated, generated], np.int64)
         self._layout, self._min_rows, self.budget = layout, min_rows, budget
@@ -85,6 +91,7 @@ class Site:
         held = held_out(rows, 0 if budget else HELD_OUT_SHARE, ordered=layout.ordered, draw=1)
         self._training, self._held_out = rows.take(~held), rows.take(held)
         self._fingerprints, self._seed = hashes[distinct], int(hashes.sum())
+        self._answered = (distinct < answered)[~held]
 
     def work(self, task: Task) -> Contribution | None:
         """Answer a task, or decline it with None: too few rows, or rows of another layout.
@@ -101,11 +108,13 @@ class Site:
         # A seed from the rows makes a simulation repeatable. Privacy needs secret samples.
         rng = secret_rng() if self.budget else np.random.default_rng([self._seed, query.seed])
         match query:
-            case Survey():
+            case Census():
+                return self._census(query, rng)
+            case Survey() if self._layout != FLOWS:
                 return self._survey(query, rng)
             case Train():
                 return self._train(query, task, rng)
-            case Moments() if not self.budget:
+            case Moments() if not self.budget and self._layout != FLOWS:
                 rows = self._rows(query)
                 benign = rows.take(rows.labels == 0).sample(query.max_rows, rng)
                 return Contribution(query.pack({"moments": moments(query.schema, benign.cells)}))
@@ -122,12 +131,38 @@ class Site:
             return rows.take(self.budget.spend(self._fingerprints, share, features=features))
         return rows
 
+    @cached_property
+    def _own_ranks(self) -> Ranks:
+        return Ranks(self._layout, histograms(self._training.cells[:, : self._own_columns]))
+
     def _histograms(self, query: Query, counts: dict[str, Any]) -> Contribution:
         counts = counts | {"sources": self._sources}
         if self.budget:
             noise = self.budget.accountant.multiplier(query.privacy_share)
             return Contribution(query.pack_privately(counts, noise))
         return Contribution(query.pack(counts))
+
+    def _census(self, query: Census, rng: np.random.Generator) -> Contribution:
+        rows, count = self._rows(query), len(query.classes)
+        counts = {
+            "classes": np.bincount(rows.sample(query.max_rows, rng).labels, minlength=count),
+            "taught": np.isin(np.arange(count), rows.labels[self._is_known_attack(rows)]),
+        }
+        return self._histograms(query, counts)
+
+    def _is_known_attack(self, rows: Rows) -> NDArray[np.bool_]:
+        """Attacks on a device's known behaviour. Only people label those."""
+        if self._layout != FLOWS:
+            return np.zeros(len(rows.labels), bool)
+        standing = rows.cells[:, columns_of(FLOWS).index(Column("standing", "text"))]
+        return np.asarray((standing == text_cell("known")) & (rows.labels > 0))
+
+    def _with_taught_repeated(self, rows: Rows) -> Rows:
+        (taught,) = (self._answered | self._is_known_attack(rows)).nonzero()
+        repeats = min(int(_TAUGHT_SHARE * len(rows.labels) / max(len(taught), 1)), _MOST_REPEATS)
+        if not repeats or not len(taught):
+            return rows
+        return rows.take(np.append(np.arange(len(rows.labels)), taught.repeat(repeats)))
 
     def _survey(self, query: Survey, rng: np.random.Generator) -> Contribution:
         cells, labels = self._rows(query).sample(query.max_rows, rng)
@@ -153,6 +188,8 @@ class Site:
         if self.site_budget:
             self.site_budget.spend(task.noise)
         rows = self._rows(query)
+        if not self.budget:  # which is charged for one copy of each row
+            rows = self._with_taught_repeated(rows)
         class_weights = np.array(query.class_weights, np.float32)
         masses = np.bincount(rows.labels, minlength=len(class_weights)) * class_weights
 
@@ -165,8 +202,8 @@ class Site:
                 query.privacy_share, sampling_rate=rate, steps=local.steps
             )
             private = PrivateSteps(sampling_rate=rate, multiplier=noise)
-        elif query.adversarial and query.ranks:
-            ranks = ranks_from(self._layout, query.ranks)
+        elif query.adversarial:
+            ranks = ranks_from(self._layout, query.ranks) if query.ranks else self._own_ranks
             perturber = Perturber(network, encoder, ranks, query.adversarial)
         if not (self.budget or self.site_budget):
             held = self._rows(query, held=True).sample(query.max_rows, rng)

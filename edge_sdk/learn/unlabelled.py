@@ -15,8 +15,8 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.features.extract import Extractor, columns_of
+from edge_sdk.features.flow_schema import flow_schema
 from edge_sdk.features.grid import VALUES, Cells, number_cells
-from edge_sdk.features.schema import agree_schema, histograms
 from edge_sdk.flows.batches import chunks, concatenate, number_keys, select, text_column
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch
 from edge_sdk.learn.fedprox import train_centrally
@@ -305,8 +305,7 @@ def fit(labelled: TrainingRows, *, seed: int) -> Model:
     """Train an int8 detector of canonical flows, which is not yet calibrated."""
     classes = (*CLASSES, *sorted(set(labelled.labels.tolist()) - set(CLASSES)))
     rows = Rows(labelled.cells, label_indexes(labelled.labels, classes))
-    attack = rows.labels > 0
-    schema = agree_schema(FLOWS, histograms(rows.cells[~attack]), histograms(rows.cells[attack]))
+    schema = flow_schema()
     network = network_for(schema, len(classes))
     weights = train_centrally(network, Encoder(schema), rows, len(classes), _SCHEDULE, seed=seed)
     return Model(schema, classes, export_graph(network, weights), generated=GENERATED)

@@ -27,7 +27,7 @@ def test_the_demo_shows_a_working_fleet_and_leaves_nothing_after_ctrl_c(tmp_path
             until(lambda: "Gateways online 6 of 6" in client.words("/"))
             until(lambda: re.search(r"Waiting \([1-9]", client.words("/review")))
             assert "This fleet is synthetic" in client.words("/")
-            until(lambda: "Survey" in client.words("/training"))
+            until(lambda: "Census" in client.words("/training"))
             os.killpg(demo.pid, signal.SIGINT)  # as a terminal does
             _, errors = demo.communicate(timeout=60)
         finally:

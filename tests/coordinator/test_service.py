@@ -17,7 +17,7 @@ from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.flows import FLOWS
-from edge_sdk.learn.thresholds import pinned_calibration
+from edge_sdk.learn.thresholds import calibration_from
 from edge_sdk.protocol.messages import STAGES, HeartbeatStatus
 from edge_sdk.protocol.tasks import Contribution
 from tests.brokers import wait_until
@@ -51,7 +51,7 @@ def test_a_restarted_coordinator_trains_only_for_a_reason_and_leaves_no_thread(f
     fleet.start(schedule="rest_hours = 1e-6").join().all_run(1)
     fleet.until(lambda: fleet.get("status")["activity"] == "resting: release 1 passed the gate")
     kinds = [each["kind"] for each in fleet.get("rounds")[::-1]]
-    assert kinds == ["survey", *["train"] * 4, "evaluate", "evaluate"]
+    assert kinds == ["census", *["train"] * 4, "evaluate", "evaluate"]
     parts = fleet.get("rounds/2")["gateways"]
     assert list(parts["a"]["stage_seconds"]) == list(STAGES)
     assert sum(part["bytes_up"] for part in parts.values()) == fleet.get("rounds/2")["bytes_up"] > 0
@@ -89,8 +89,7 @@ def test_a_worse_candidate_is_refused_with_the_reason(fleet):
 def test_generated_attacks_pin_the_calibration_and_still_pass_the_gate(new, trained):
     new.start().join(generated=True).all_run(1)
     model = Model.decode(new.gateways["a"].releases[0].payload)
-    benign = np.array(new.get("releases/1")["evaluation"]["outputs"][0])
-    assert model.calibration == pinned_calibration(benign)
+    assert model.calibration == calibration_from()
     with Fleet(trained) as labelled:
         evaluation = labelled.start().get("releases/1")["evaluation"]
     assert evaluation["calibration"]["bias"] != model.calibration.bias

@@ -127,7 +127,7 @@ def test_200_gateways_join_after_one_reload_and_train(running):
             return results[-1]
 
         federation = Federation(run_round, Plan(rounds=1, per_round=200))
-        training = federation.survey(names, TABLE, fleets.CLASSES)
+        training = federation.begin(names, TABLE, fleets.CLASSES)
         before = training.weights.copy()
         federation.train(names, training)
     assert sorted(results[-1].participants) == names

@@ -21,7 +21,7 @@ from edge_sdk.flows import FLOWS
 from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.gateway import membership
 from edge_sdk.learn.fedprox import LocalTraining
-from edge_sdk.learn.queries import Survey, Train
+from edge_sdk.learn.queries import Census, Train
 from edge_sdk.learn.unlabelled import CLASSES
 from edge_sdk.models.networks import network_for
 from edge_sdk.privacy.accountant import Accountant
@@ -32,7 +32,7 @@ from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 from tests.gateways import START, Watched, configure, ordinary, query, until, ward_model
 
-SURVEY = Survey(layout=FLOWS, classes=CLASSES, max_rows=100_000, seed=0)
+CENSUS = Census(layout=FLOWS, classes=CLASSES, max_rows=100_000, seed=0)
 LABELLED = '[learning]\nlabelled = "labelled"'
 
 
@@ -82,8 +82,8 @@ def fleet(tmp_path, broker):
         yield fleet
 
 
-def survey(gateway, question=SURVEY):
-    task = Task("survey", msgpack.encode(question), counts_size=question.size)
+def census(gateway, question=CENSUS):
+    task = Task("census", msgpack.encode(question), counts_size=question.size)
     answer = gateway._membership._work(task)
     return answer and question.unpack(answer.counts)["classes"]
 
@@ -100,7 +100,7 @@ def test_gateways_train_with_labels_or_none_then_take_the_release_and_are_observ
         until(lambda: c._detection.sample.runs_taken)
         assert not fleet.rounds.wait_for_gateways(names)
         federation = Federation(fleet.rounds.run, Plan(rounds=1))
-        training = federation.survey(names, FLOWS, CLASSES)
+        training = federation.begin(names, FLOWS, CLASSES)
         before = training.weights.copy()
         assert federation.train(names, training).answer.gateways == 3
         assert (training.weights != before).any()
@@ -237,9 +237,9 @@ def test_an_analysts_answer_becomes_training_rows_until_it_is_undone(fleet):
         before = gateway._trainer.labels_mark()
         gateway.ask("answer", id=id_, answer={"verdict": "attack", "class": "worm"})
         assert gateway._trainer.labels_mark() != before
-        assert survey(gateway)[CLASSES.index("other")] > 0
+        assert census(gateway)[CLASSES.index("other")] > 0
         gateway.ask("undo", id=id_)
-        assert survey(gateway)[CLASSES.index("other")] == 0
+        assert census(gateway)[CLASSES.index("other")] == 0
 
 
 def test_each_new_release_is_personalised_at_once(fleet):
@@ -255,18 +255,18 @@ def test_each_new_release_is_personalised_at_once(fleet):
 
 
 def test_damaged_state_does_not_reset_privacy_spending(fleet, tmp_path):
-    question = replace(SURVEY, privacy_share=0.5)
+    question = replace(CENSUS, privacy_share=0.5)
     with fleet.gateway("a", "epsilon = 10", LABELLED) as gateway:
-        assert survey(gateway, question).sum() > 700
+        assert census(gateway, question).sum() > 700
     (tmp_path / "a/state/gateway.db").unlink()
     with fleet.gateway("a", "epsilon = 10", LABELLED) as gateway:
-        assert abs(survey(gateway, question).sum()) < 300  # noise alone
+        assert abs(census(gateway, question).sum()) < 300  # noise alone
 
 
 @pytest.mark.parametrize("lost", [False, True])
 def test_site_epsilon_is_spent_once_whatever_becomes_of_the_state(fleet, tmp_path, lost):
     question = Train(
-        **{name: getattr(SURVEY, name) for name in SURVEY.__struct_fields__},
+        **{name: getattr(CENSUS, name) for name in CENSUS.__struct_fields__},
         schema=ward_model().schema,
         local=LocalTraining(steps=1),
         class_weights=(1.0,) * len(CLASSES),
@@ -287,7 +287,7 @@ def test_site_epsilon_is_spent_once_whatever_becomes_of_the_state(fleet, tmp_pat
 
 def test_with_epsilon_an_unlabelled_gateway_answers_whatever_it_holds(fleet):
     with fleet.gateway("a", "epsilon = 10") as gateway:
-        assert (survey(gateway)[:6] > 300).all()
+        assert (census(gateway)[:6] > 300).all()
 
 
 @pytest.mark.parametrize(
@@ -301,13 +301,13 @@ def test_with_epsilon_an_unlabelled_gateway_answers_whatever_it_holds(fleet):
 def test_a_gateway_keeps_to_its_limits(fleet, limits, message):
     with fleet.gateway("a", more=LABELLED, limits=limits) as gateway:
         with pytest.raises(FedwardError, match=message):
-            survey(gateway)
+            census(gateway)
         assert ("training_mb is 16" in str(gateway.status().problems)) == ("16" in limits)
 
 
 def test_with_too_few_rows_it_declines(fleet):
     with fleet.gateway("a", "min_rows = 2000", LABELLED) as gateway:
-        assert survey(gateway) is None
+        assert census(gateway) is None
 
 
 def test_with_no_broker_in_reach_it_detects(fleet):

@@ -286,4 +286,4 @@ def test_a_private_fleet_learns_and_may_release_and_then_has_no_rows_left():
     assert total(groups)["outputs"].sum() == pytest.approx(15_000, rel=0.1)
     assert check_release(model, None, groups, costs=Costs()).objections == []
     with pytest.raises(FleetError, match="rows for their privacy noise"):
-        federation.survey(names, TABLE, CLASSES)
+        federation.begin(names, TABLE, CLASSES)

@@ -86,7 +86,7 @@ def test_a_real_fleet_carries_the_noise_that_dp_accounting_asks_for():
     sites = [site(site_budget=budget), site(seed=1), site(seed=2)]
     with local_fleet([each.work for each in sites]) as fleet:
         federation = Federation(fleet.rounds.run, Plan(rounds=1, site_epsilon=1))
-        training = federation.survey(fleet.names, TABLE, CLASSES)
+        training = federation.begin(fleet.names, TABLE, CLASSES)
         (group,) = federation.train(fleet.names, training).answer.groups
         with pytest.raises(FleetError, match="no group finished"):
             federation.train(fleet.names, training)
