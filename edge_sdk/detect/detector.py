@@ -16,7 +16,7 @@ from edge_sdk.detect.costs import ACTIONS, PASS, REFER, Costs
 from edge_sdk.detect.novelty import Distance
 from edge_sdk.detect.scorer import TOP, Scorer
 from edge_sdk.devices.baseline import Baseline
-from edge_sdk.devices.behaviours import Standing
+from edge_sdk.devices.behaviours import Standing, is_novel, one_of
 from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.errors import BundleError, InputError
 from edge_sdk.features.context import FlowContext
@@ -30,6 +30,7 @@ from edge_sdk.trust.bundle_file import open_release
 MAX_BUNDLE_BYTES = 32 << 20
 
 _LEAST = np.iinfo(np.int8).min  # of the graph's outputs
+_is_finding = one_of(Standing.FINDING)
 
 
 @dataclass(slots=True)
@@ -189,7 +190,7 @@ class Detector:
         """
         with self._lock:
             verdicts = self.judge(features := self._extractor.extract(batch))
-            if features.assessment and self.baseline and verdicts.novel.any():
+            if features.assessment and np.count_nonzero(verdicts.novel) and self.baseline:
                 self.baseline.convict(features.assessment.slots[verdicts.actions == "intrusion"])
         return verdicts
 
@@ -199,8 +200,7 @@ class Detector:
         odds = outputs[:, 0].astype(np.intp)
         attacks = outputs[:, 1:].argmax(1)
         if assessment := features.assessment:
-            is_finding = assessment.standing == Standing.FINDING
-            novel = is_finding | (assessment.standing == Standing.NEW)
+            is_finding, novel = _is_finding(assessment.standing), is_novel(assessment.standing)
             odds[(assessment.familiar | is_finding) & self._is_generated.take(attacks)] = _LEAST
         elif self._distance:
             novel = self._distance(features.cells) > self._novel_above

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from edge_sdk.detect.detector import Detector, Explanation, Verdicts, baseline_in
 from edge_sdk.detect.scorer import likeliest_attack
 from edge_sdk.devices.baseline import Baseline
-from edge_sdk.devices.behaviours import Standing
+from edge_sdk.devices.behaviours import is_novel
 from edge_sdk.errors import BundleError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.context import FlowContext
@@ -45,8 +45,7 @@ class EnsembleScores:
         self.baseline = baseline
         self.cells, self.assessment, self._verdicts = features.cells, features.assessment, verdicts
         self.p: NDArray[np.float64] = np.zeros(len(self.cells))
-        standing = self.assessment.standing
-        self.novel = (standing == Standing.NEW) | (standing == Standing.FINDING)
+        self.novel = is_novel(self.assessment.standing)
         for _, each in verdicts:
             self.p = np.maximum(self.p, each.p)
             self.novel |= each.novel

@@ -38,13 +38,15 @@ class Absences:
         if not len(rows):
             return
         by = BySlot(measured.rows["device"][rows])
-        rows = rows[by.order]
-        clock, theirs = clock[rows], times.take(by.slots)
+        rows = by.sort(rows)
+        clock = clock[rows]
         pauses = clock - by.previous(clock, times["last_call"])
-        if (learning := clock < theirs["learned_at"]).any():
-            by.keep_largest(np.where(learning, pauses, 0)[None], times["longest_pause"])
-            theirs = times.take(by.slots)
-        for row in ((pauses > _allowed_pauses(theirs)) & ~learning).nonzero()[0].tolist():
+        if np.count_nonzero(learning := clock < times["learned_at"][by.slots]):
+            by.keep_largest(np.where(learning, pauses, 0.0)[None], times["longest_pause"])
+        if not np.count_nonzero(pauses > _SHORTEST_SILENCE_S):
+            return
+        too_long = pauses > _allowed_pauses(times.take(by.slots))
+        for row in (too_long & ~learning).nonzero()[0].tolist():
             if not times["is_silent"][slot := by.slots.item(row)]:
                 self._report_silence(slot, end[rows[row]], pauses[row])
             times["is_silent"][slot] = False
@@ -60,18 +62,19 @@ class Absences:
             self._report_silence(slot, ts, pauses[slot])
 
     def find_outages(self, measured: Measurement, end: Floats) -> None:
-        if not (measured.failed.any() or measured.rows["failing"].any()):
+        if not (np.count_nonzero(measured.failed) or np.count_nonzero(measured.rows["failing"])):
             return
         table, by = self._catalogue.table.rows, measured.by_behaviour
-        failed, end = measured.failed.take(by.order), end.take(by.order)
-        steps = np.array(
-            [failed, failed * np.minimum(measured["since_last_flow"].take(by.order), 15 * MINUTE)]
-        )
-        flows, seconds = by.totals(steps, table["failing"], ~failed)
+        failed, end = by.sort(measured.failed), by.sort(end)
+        gaps = np.minimum(by.sort(measured["since_last_flow"]), 15 * MINUTE)
+        steps = np.array([[failed], [failed * gaps]])
+        flows, seconds = by.totals(steps, table["failing"][:, None], ~failed[None])[:, 0]
 
         (rows,) = ((flows >= _FAILING_FLOWS) & (seconds >= _FAILING_S)).nonzero()
+        if not len(rows):
+            return
         totals = table["totals"][by.slots[rows]]
-        standing = measured.standing.take(by.order[rows])
+        standing = by.sort(measured.standing)[rows]
         learned = (standing == Standing.KNOWN) | (standing == Standing.OUTSIDE)
         reliable = (totals[:, 0] >= _RELIABLE_FLOWS) & (
             totals[:, -1] <= _RELIABLE_FAILURES * totals[:, 0]

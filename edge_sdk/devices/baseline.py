@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 
 from edge_sdk.devices.absence import Absences
 from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks, Scope
-from edge_sdk.devices.behaviours import UPKEEP, Behaviour, Naming, Novelty, Standing
+from edge_sdk.devices.behaviours import (
+    UPKEEP,
+    Behaviour,
+    Naming,
+    Novelty,
+    Standing,
+    is_known,
+    is_new,
+    is_roaming,
+)
 from edge_sdk.devices.catalogue import Catalogue
 from edge_sdk.devices.findings import Suspect
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice, Stated
@@ -107,11 +116,11 @@ class Baseline:
         measured.judge(self._fans, times["confirmed"][devices])
 
         standing, changed = measured.standing, np.zeros(len(slots), bool)
-        (new,) = ((standing == Standing.NEW) & ~measured.rows["reported"]).nonzero()
+        (new,) = (is_new(standing) & ~measured.rows["reported"]).nonzero()
         if len(new):
             changed[new[np.unique(slots[new], return_index=True)[1]]] = True
             table["reported"][slots[new]] = True
-        passing = (standing == Standing.ROAMING) & (measured["calls"] < _CALLS_OF_A_PATTERN)
+        passing = is_roaming(standing) & (measured["calls"] < _CALLS_OF_A_PATTERN)
 
         if len(slots):
             self._absences.note_calls(measured, clock, end)
@@ -122,7 +131,7 @@ class Baseline:
         if self.clock - self._aged_at >= HOUR:
             self._age()
         events, catalogue.devices.events = catalogue.devices.events, []
-        familiar = passing | (standing == Standing.KNOWN)
+        familiar = passing | is_known(standing)
         return Assessment(slots, standing, familiar, changed, measured, events)
 
     def learn_without_end(self) -> float:
@@ -259,14 +268,16 @@ class Baseline:
         """The clock at each flow. One flow with a wrong time does not move it."""
         if not len(end):
             return end
-        ends = np.concatenate([[self._latest, self._last_end], end])
+        ends = np.empty(len(end) + 2)
+        ends[0], ends[1], ends[2:] = self._latest, self._last_end, end
         agreed = np.fmin(ends[1:], ends[:-1])  # by two flows in a row
-        if not agreed[-1] > self._latest - HOUR:  # the first batch, or time has been set back
+        if not agreed.item(-1) > self._latest - HOUR:  # the first batch, or time has been set back
             agreed[0] = agreed[1:].min()
         else:
             agreed[0] = self._latest
         latest = np.maximum.accumulate(agreed)
-        clock: Floats = self.clock + np.minimum(latest[1:] - latest[:-1], _LONGEST_STEP_S).cumsum()
+        steps = np.minimum(latest[1:] - latest[:-1], _LONGEST_STEP_S)
+        clock: Floats = self.clock + np.add.accumulate(steps)
         self.clock, self._latest, self._last_end = clock.item(-1), latest.item(-1), end.item(-1)
         return clock
 

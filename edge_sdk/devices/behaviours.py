@@ -5,10 +5,13 @@ This runs once for each new combination of addresses, name and port, and never f
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from edge_sdk.devices import services
 from edge_sdk.devices.addresses import Scope, provider_of
@@ -60,6 +63,17 @@ class Standing(IntEnum):
     NEW = 3
     UNJUDGED = 4  # its device is still being learned, or talks to anyone on the Internet
     FINDING = 5  # it looked like an attack already while its device was learned
+
+
+def one_of(*codes: IntEnum) -> Callable[[NDArray[np.uint8]], NDArray[np.bool_]]:
+    """A test for an array of codes. Comparing one with an enum's member takes ten times as long."""
+    table = np.zeros(256, bool)
+    table[list(codes)] = True
+    return table.take
+
+
+is_known, is_roaming, is_new = map(one_of, (Standing.KNOWN, Standing.ROAMING, Standing.NEW))
+is_novel = one_of(Standing.NEW, Standing.FINDING)
 
 
 class Novelty(IntEnum):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.devices.behaviours import Naming, Standing
+from edge_sdk.devices.behaviours import Naming, Standing, is_known, is_new, is_roaming, one_of
 from edge_sdk.devices.running import BySlot, Floats, Slots
 from edge_sdk.devices.services import SERVICE_KINDS
 from edge_sdk.flows.layout import Batch
@@ -35,12 +35,16 @@ MEASURES = (
     "size_mismatch",  # 0 if the service has had flows of this size, 1 if nearly, and else 2
     "unknown_sources_minute",  # flows to this target from sources that may be spoofed
 )
+_NOT_MEASURED = np.full((len(MEASURES), 1), np.nan)
 _AT = {name: index for index, name in enumerate(MEASURES)}
 _AT_RECENT, _AT_OVER, _AT_HISTORY, _AT_FAN_OUT = (
     slice(_AT[group[0]], _AT[group[-1]] + 1) for group in (_RECENT, _OVER, _HISTORY, _FAN_OUT)
 )
 
-_SPANS = np.array([MINUTE, HOUR, DAY])
+_is_learned = one_of(Standing.KNOWN, Standing.FINDING)
+_is_looked_up = one_of(Naming.LOOKED_UP)
+
+_SPANS = np.array([[MINUTE], [HOUR], [DAY]])
 # Added to the learned peaks of flows, bytes sent and bytes received, so that what a quiet device
 # does at a restart is not many times its envelope.
 _FLOORS = np.array([[10, 3e5, 2e6], [30, 5e5, 5e6], [150, 1e6, 2e7]], np.float32)
@@ -118,8 +122,8 @@ class Measurement:
         self._batch, self._slots, self._table = batch, slots, table
         self.rows = table.take(slots)
         self.standing = self.rows["standing"].copy()
-        self.values = np.full((len(MEASURES), len(slots)), np.nan)
-        self._learning = learning & (self.standing != Standing.NEW)
+        self.values = _NOT_MEASURED.repeat(len(slots), 1)
+        self._learning = learning & ~is_new(self.standing)
         self.standing[self._learning] = Standing.UNJUDGED
 
         sent, answers = batch["src_packets"], batch["dst_packets"]
@@ -127,10 +131,10 @@ class Measurement:
         refused = (answers <= sent) & (batch["dst_bytes"] <= 40 * answers)
         self.failed = (answers == 0) | refused
         self._end = end
-        self._amounts = np.array(
-            [np.ones(len(slots)), batch["src_bytes"], batch["dst_bytes"], self.failed], np.float64
-        )
-        np.fmax(self._amounts, 0, out=self._amounts)  # one NaN would spoil every later sum
+        self._amounts = amounts = np.empty((4, len(slots)))
+        amounts[0], amounts[1], amounts[2] = 1.0, batch["src_bytes"], batch["dst_bytes"]
+        amounts[3] = self.failed
+        np.fmax(amounts, 0.0, out=amounts)  # one NaN would spoil every later sum
         self._request = self._amounts[1] / np.fmax(sent, 1)
         self._count_behaviours()
 
@@ -141,77 +145,78 @@ class Measurement:
     def judge(self, fans: FanCounters, confirmed: NDArray[np.bool_]) -> None:
         """Measure the flows against their envelopes, and settle their standing."""
         standing, learned = self.standing, self.rows
-        (rows,) = ((standing != Standing.KNOWN) & (standing != Standing.FINDING)).nonzero()
+        (rows,) = (~_is_learned(standing)).nonzero()
         if len(rows):  # most batches have no flow that has not been learned
             is_first = self._count_calls(rows)
             learned = self._table.take(self._slots)  # a learning period may end within the batch
-        self.values[_AT_OVER] = _over(self._windows, learned["peaks"])
-        self["request_over_usual"][:] = self._request / np.maximum(learned["largest"][:, 2], 40)
+        if len(rows) < len(standing):
+            self.values[_AT_OVER] = _over(self._windows, learned["peaks"])
+            usual = np.maximum(learned["largest"][:, 2], 40.0)
+            self["request_over_usual"][:] = self._request / usual
         if len(rows):
             self.values[_AT_OVER, rows] = self["request_over_usual"][rows] = np.nan
             if len(pooled := rows[self.rows["pool"][rows] > 0]):
                 self._count_pools(pooled)
         self._find_excess()
         # A server that was dead throughout learning, and now sends a file, was never learned.
-        if (large := self._amounts[2] > _FILE_BYTES).any():
+        if np.count_nonzero(large := self._amounts[2] > _FILE_BYTES):
             was_dead = learned["largest"][:, 1] < ANSWER_BYTES
-            is_pooled = (standing == Standing.KNOWN) & (learned["pool"] > 0)
+            is_pooled = is_known(standing) & (learned["pool"] > 0)
             standing[large & was_dead & is_pooled] = Standing.NEW
         if len(rows):
             # What a roaming service does within its envelope is no sign of a scan.
-            counted = standing[rows] != Standing.ROAMING
-            if counted.any():
+            counted = ~is_roaming(standing[rows])
+            if np.count_nonzero(counted):
                 self._count_fans(rows[counted], is_first[counted], fans, confirmed)
 
     def _count_behaviours(self) -> None:
         by = self.by_behaviour = BySlot(self._slots)
         self._windows, gaps = self._in_windows(by, slice(None), self._amounts, self._table)
-        (flows, *_), (hourly, sent, _, failed) = self._windows[:2]
-        self.values[_AT_RECENT] = flows, hourly, sent, 100 * failed / hourly, gaps
+        flows, sent, failed = self._windows[0], self._windows[1, 1], self._windows[3, 1]
+        self.values[_AT_RECENT] = flows[0], flows[1], sent, 100.0 * failed / flows[1], gaps
 
     def _in_windows(
         self, by: BySlot, rows: Slots | slice, amounts: Floats, table: NDArray[Any]
     ) -> tuple[Floats, Floats]:
-        """Each row's totals as (spans, amounts, rows), and the time since its slot's last."""
-        end, amounts = self._end[rows].take(by.order), amounts.take(by.order, 1)
-        stored, before = table["windows"], by.previous(end, table["last_end"])
-        spans = _SPANS[: stored.shape[1], None]
+        """Each row's totals as (amounts, spans, rows), and the time since its slot's last."""
+        end, stored = by.sort(self._end[rows]), table["windows"]
+        spans, before = _SPANS[: stored.shape[1]], by.previous(end, table["last_end"])
         restarts = np.floor(end / spans) != np.floor(before / spans)
-        totals = np.repeat(amounts[None], len(spans), 0)
+        totals = by.sort(amounts)[:, None].repeat(len(spans), 1)
         if len(amounts) == len(self._amounts):
             # A long connection's bytes are logged at its end, but were spread over all of it.
-            duration = self._batch["duration"][rows].take(by.order)
-            totals[:, 1:3] *= (spans / np.fmax(duration, spans))[:, None]
-        for span, restart in enumerate(restarts):
-            totals[span] = by.totals(totals[span], stored[:, span], restart)
+            totals[1:3] *= spans / np.fmax(by.sort(self._batch["duration"][rows]), spans)
+        totals = by.totals(totals, stored, restarts)
         return by.unsort(totals), by.unsort(np.minimum(abs(end - before), DAY))
 
     def _count_calls(self, rows: Slots) -> NDArray[np.bool_]:
         """Returns which of the rows are first contacts."""
         by, table = BySlot(self._slots[rows]), self._table
-        ordered = rows[by.order]
-        start, (_, sent, received, failed) = self._batch["ts"][ordered], self._amounts[:, ordered]
+        ordered = by.sort(rows)
+        start, amounts = self._batch["ts"][ordered], self._amounts.take(ordered, 1)
+        sent, failed = amounts[1], amounts[3]
         gap = start - by.previous(start, table["last_start"])
         is_call = gap > _CALL_GAP_S
-        pause, size = np.log(np.where(is_call, gap, 1)), np.log1p(sent + received)
-        counted = (np.ones(len(rows)), is_call, pause, pause**2, size, size**2, sent, failed)
-        flows, gaps, *sums, total, _ = by.totals(np.array(counted), table["totals"])
-        with np.errstate(all="ignore"):
-            period, mean_size = sums[0] / gaps, sums[2] / flows
-            spreads = np.sqrt(np.abs([sums[1] / gaps - period**2, sums[3] / flows - mean_size**2]))
-        spreads[0, gaps < 2] = spreads[1, flows < 2] = np.nan
+        pause, size = np.log(np.where(is_call, gap, 1.0)), np.log1p(sent + amounts[2])
+        counted = (amounts[0], is_call, pause, pause * pause, size, size * size, sent, failed)
+        totals = by.totals(np.array(counted)[:, None], table["totals"][:, None])[:, 0]
+        flows, gaps, counts = totals[0], totals[1], totals[1::-1]
+        # Of the pauses, and then of the sizes. A mean needs one value, and a spread needs two.
+        means = totals[2:6:2] / np.where(counts > 0.0, counts, np.nan)
+        squares = totals[3:6:2] / np.where(counts > 1.0, counts, np.nan)
+        spreads = np.sqrt(abs(squares - means * means)).round(3)
         age = abs(start - table["first_seen"][by.slots])
-        history = gaps + 1, np.exp(period), *spreads.round(3), total, flows, age
+        history = gaps + 1.0, np.exp(means[0]), spreads[0], spreads[1], totals[6], flows, age
         self.values[_AT_HISTORY, ordered] = history
-        self._widen(by, self._windows[..., ordered], ordered)
+        self._widen(by, self._windows.take(ordered, -1), ordered)
 
         # A sweep of one Internet network is one behaviour, but many contacts.
         addresses = self._batch["dst_ip"][ordered].tolist()
         hashes = np.fromiter(map(hash, addresses), np.float64, len(addresses))
-        moved = hashes != by.previous(hashes, table["last_address"])
-        unnamed = table["naming"][by.slots] != Naming.LOOKED_UP
-        sweeps = moved & (failed > 0) & unnamed & (table["kind"][by.slots] != _TIME)
-        return by.unsort((flows == 1) | sweeps)
+        sweeps = (hashes != by.previous(hashes, table["last_address"])) & (failed > 0.0)
+        if np.count_nonzero(sweeps):
+            sweeps &= ~_is_looked_up(table["naming"][by.slots]) & (table["kind"][by.slots] != _TIME)
+        return by.unsort((flows == 1.0) | sweeps)
 
     def _count_fans(
         self,
@@ -220,17 +225,19 @@ class Measurement:
         fans: FanCounters,
         confirmed: NDArray[np.bool_],
     ) -> None:
-        behaviours, ones = self.rows[["source", "target"]][rows], np.ones(len(rows))
-        amounts = np.array([is_first, ones, self.failed[rows]])
-        by = BySlot(behaviours["source"])
-        (minute, hour), _ = self._in_windows(by, rows, amounts, fans.sources)
-        self.values[_AT_FAN_OUT, rows] = minute[0], hour[0], minute[1], 100 * hour[2] / hour[1]
+        sources, ones, failed = self.rows["source"][rows], self._amounts[0][rows], self.failed[rows]
+        amounts = np.array([is_first, ones, failed])
+        windows, _ = self._in_windows(BySlot(sources), rows, amounts, fans.sources)
+        contacts, flows = windows[0], windows[1]
+        failed_share = 100.0 * windows[2, 1] / flows[1]
+        self.values[_AT_FAN_OUT, rows] = contacts[0], contacts[1], flows[0], failed_share
 
         # Sources that may be spoofed are counted at their target, since each sends only once.
-        unfinished = self.failed[rows] | (self._batch["proto"][rows] == "tcp")
-        stray = (unfinished & ~confirmed[rows]) | (behaviours["source"] < SHARED_COUNTERS)
-        if stray.any():
-            rows, by = rows[stray], BySlot(behaviours["target"][stray])
+        stray = sources < SHARED_COUNTERS
+        if np.count_nonzero(unconfirmed := ~confirmed[rows]):
+            stray |= unconfirmed & (failed | (self._batch["proto"][rows] == "tcp"))
+        if len(rows := rows[stray]):
+            by = BySlot(self.rows["target"][rows])
             windows, _ = self._in_windows(by, rows, ones[None, : len(rows)], fans.targets)
             self["unknown_sources_minute"][rows] = windows[0, 0]
 
@@ -243,7 +250,7 @@ class Measurement:
 
         if (learning := self._learning[rows]).any():
             by = BySlot(pools[learning])
-            self._widen(by, windows[..., learning][..., by.order], rows[learning][by.order])
+            self._widen(by, by.sort(windows[..., learning]), by.sort(rows[learning]))
             np.bitwise_or.at(table["sizes"], (pools[learning], sent[learning]), bits[learning])
         if learning.all():
             return
@@ -259,21 +266,18 @@ class Measurement:
         self.standing[oversized] = Standing.NEW
 
     def _widen(self, by: BySlot, windows: Floats, rows: Slots) -> None:
-        for span, totals in enumerate(windows):
-            by.keep_largest(totals[:3], self._table["peaks"][:, span])
-        sizes = np.vstack([self._amounts[1:3, rows], self._request[rows]])
-        by.keep_largest(sizes, self._table["largest"])
+        by.keep_largest(windows[:3], self._table["peaks"])
+        sizes = self._amounts[1][rows], self._amounts[2][rows], self._request[rows]
+        by.keep_largest(np.array(sizes), self._table["largest"])
 
     def _find_excess(self) -> None:
-        excess = (self.values[_AT_OVER] > _TOLERANCE).any(0)
-        long_request = (self["request_over_usual"] > _LONG_REQUEST) & (
-            self._request > _SHORTEST_LONG_REQUEST
-        )
-        excess |= long_request & (self.rows["kind"] == _NAMES)
-        self.standing[excess & (self.standing != Standing.NEW)] = Standing.OUTSIDE
+        over, long = self.values[_AT_OVER] > _TOLERANCE, self["request_over_usual"] > _LONG_REQUEST
+        if np.count_nonzero(over) or np.count_nonzero(long):
+            long &= (self._request > _SHORTEST_LONG_REQUEST) & (self.rows["kind"] == _NAMES)
+            self.standing[(over.any(0) | long) & ~is_new(self.standing)] = Standing.OUTSIDE
 
 
 def _over(windows: Floats, peaks: NDArray[np.float32]) -> Floats:
     """Flows, bytes sent and bytes received, as multiples of the envelope in the worst window."""
-    multiples: Floats = (windows[:, :3] / (peaks + _FLOORS).transpose(1, 2, 0)).max(0)
+    multiples: Floats = np.maximum.reduce(windows[:3] / (peaks + _FLOORS).T, 1)
     return multiples

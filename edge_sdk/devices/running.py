@@ -37,28 +37,48 @@ class BySlot:
 
     Its methods take and return values in that sorted order, with rows on the last axis. Each
     continues from what `stored` holds for a slot, and leaves the slot's newest value there.
-
-    Attributes:
-        order: The batch's row for each sorted row.
+    `stored` has the axes of the values in reverse, with slots in place of rows.
     """
 
     def __init__(self, slots: Slots) -> None:
+        self._order: Slots | None = None
+        self._first: Slots | slice
+        self._last: Slots | slice
+        self._distinct: Slots | slice
+        if len(slots) == 1:
+            # Nothing needs sorting, and a slice takes a fraction of the time of an index array.
+            slot = slots.item()
+            self.slots, self._distinct = slots, slice(slot, slot + 1)
+            self._first = self._last = slice(None)
+            self._has_repeats = False
+            return
         # numpy sorts 16-bit keys by radix, several times faster.
         small = len(slots) > 64 and slots.max() < 1 << 16
-        self.order = (slots.astype(np.uint16) if small else slots).argsort(kind="stable")
-        self.slots = slots.take(self.order)
+        self._order = (slots.astype(np.uint16) if small else slots).argsort(kind="stable")
+        self._places = np.empty_like(self._order)
+        self._places[self._order] = np.arange(len(slots))
+        self.slots = slots.take(self._order)
         edges = np.ones(len(slots) + 1, bool)
         np.not_equal(self.slots[1:], self.slots[:-1], out=edges[1:-1])
         self._is_first = edges[:-1]
         (self._first,), (self._last,) = self._is_first.nonzero(), edges[1:].nonzero()
         self._distinct = self.slots.take(self._first)
+        self._has_repeats = len(self._distinct) < len(slots)
+
+    def sort(self, values: NDArray[Any]) -> NDArray[Any]:
+        """From the batch's order. The result may be `values` itself."""
+        return values if self._order is None else values.take(self._order, -1)
+
+    def unsort(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Back into the batch's order."""
+        return values if self._order is None else values.take(self._places, -1)
 
     def previous(self, values: Floats, stored: NDArray[Any]) -> Floats:
         """For each row, the value of its slot's row before."""
-        before = np.empty_like(values)
+        before = np.empty(len(values))
         before[1:] = values[:-1]
         before[self._first] = stored[self._distinct]
-        stored[self._distinct] = values.take(self._last)
+        stored[self._distinct] = values[self._last]
         return before
 
     def totals(
@@ -67,32 +87,27 @@ class BySlot:
         """Sums up to and including each row. This overwrites `values`.
 
         Args:
-            values: (counters, rows).
-            stored: (slots, counters).
-            restart: The rows before which the sums return to zero.
+            values: (counters, windows, rows).
+            restart: (windows, rows), true for the rows before which the sums return to zero.
         """
-        carried, starts = stored[self._distinct].T, self._is_first
+        carried = stored[self._distinct].T
         if restart is not None:
-            carried, starts = carried * ~restart.take(self._first), starts | restart
-        if len(self._distinct) == len(self.slots):
+            carried = carried * ~restart[:, self._first]
+        if not self._has_repeats:
             values += carried
             stored[self._distinct] = values.T
             return values
-        values[:, self._first] += carried
-        (begins,) = starts.nonzero()
-        sums = values.cumsum(1)
-        before = sums.take(begins, 1) - values.take(begins, 1)
-        sums -= before.repeat(np.diff(begins, append=len(starts)), 1)
-        stored[self._distinct] = sums.take(self._last, 1).T
-        return sums
-
-    def unsort(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Back into the batch's order."""
-        places = np.empty_like(self.order)
-        places[self.order] = np.arange(len(places))
-        return values.take(places, -1)
+        values[..., self._first] += carried
+        for window, amounts in enumerate(values.swapaxes(0, 1)):
+            starts = self._is_first if restart is None else self._is_first | restart[window]
+            (begins,) = starts.nonzero()
+            sums = amounts.cumsum(1)
+            before = sums.take(begins, 1) - amounts.take(begins, 1)
+            np.subtract(sums, before.repeat(np.diff(begins, append=len(starts)), 1), out=amounts)
+        stored[self._distinct] = values[..., self._last].T
+        return values
 
     def keep_largest(self, values: Floats, stored: NDArray[Any]) -> None:
-        """`values` is (counters, rows), and `stored` is (slots, counters)."""
-        largest = np.fmax.reduceat(values, self._first, axis=1).T
-        stored[self._distinct] = np.fmax(stored[self._distinct], largest)
+        if self._has_repeats:
+            values = np.fmax.reduceat(values, self._is_first.nonzero()[0], axis=-1)
+        stored[self._distinct] = np.fmax(stored[self._distinct], values.T)

@@ -23,8 +23,9 @@ VOCABULARIES: dict[str, tuple[str, ...]] = {
 }
 """Each text feature's words, in the order of the baseline's codes. Bundles depend on them."""
 
-_WORDS = [np.array(words, object) for words in VOCABULARIES.values()]
-_CELLS = [np.array(list(map(text_cell, words)), np.uint16) for words in VOCABULARIES.values()]
+_WORDS = np.array([word for words in VOCABULARIES.values() for word in words], object)
+_CELLS = np.array(list(map(text_cell, _WORDS)), np.uint16)
+_FIRST_WORDS = np.cumsum([0, *map(len, VOCABULARIES.values())])[:-1, None].astype(np.intp)
 
 
 class DeviceContext:
@@ -47,10 +48,10 @@ class DeviceContext:
         return assessment
 
 
-def texts_of(assessment: Assessment, cells: NDArray[np.uint16]) -> list[NDArray[Any]]:
-    """The text features. Their cells go into `cells`, a row for each."""
+def texts_of(assessment: Assessment, cells: NDArray[np.uint16]) -> NDArray[Any]:
+    """The text features, a row for each. Their cells go into `cells`."""
     rows = assessment.measured.rows
     codes = assessment.standing, rows["kind"], rows["direction"], rows["naming"], rows["novelty"]
-    for index, code in enumerate(codes):
-        cells[index] = _CELLS[index].take(code)
-    return [words.take(code) for words, code in zip(_WORDS, codes, strict=True)]
+    words = np.array(codes) + _FIRST_WORDS
+    cells[:] = _CELLS.take(words)
+    return _WORDS.take(words)

@@ -129,7 +129,7 @@ class Extractor:
             columns[count + len(names)] = text_cells(texts := batch[name])
             names.append(texts)
         if assessment:
-            names += texts_of(assessment, columns[count + len(names) :])
+            names.extend(texts_of(assessment, columns[count + len(names) :]))
         if self._windows:
             cells = np.ascontiguousarray(self._windows.extend(batch, cells))
         return Features(cells, numbers, names, assessment)
