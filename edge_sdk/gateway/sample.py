@@ -4,7 +4,7 @@ import time
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from msgspec import DecodeError, Struct, msgpack
@@ -12,7 +12,9 @@ from msgspec import DecodeError, Struct, msgpack
 from edge_sdk.features.extract import columns_of, convert_cells
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows.layout import FLOWS, FLOWS_1, Batch, Layout
-from edge_sdk.gateway.database import GatewayDatabase
+
+if TYPE_CHECKING:  # the training process reads samples, and has no memory for a whole gateway
+    from edge_sdk.gateway.database import GatewayDatabase
 
 RUNS = 24
 """The sample is filled evenly over this many parts of the learning period, so that a flood
@@ -97,7 +99,7 @@ class Sample:
         runs_taken: How many runs it has stored, over all its restarts.
     """
 
-    def __init__(self, database: GatewayDatabase, *, flows: int, period_s: float) -> None:
+    def __init__(self, database: "GatewayDatabase", *, flows: int, period_s: float) -> None:
         self._database, self._part_s = database, period_s / RUNS
         self._capacity = flows // RUNS
         self._flows = {name: np.empty(self._capacity, dtype) for name, dtype in _DTYPES.items()}

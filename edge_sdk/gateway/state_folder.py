@@ -3,9 +3,12 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.key_files import BROKER_CA, BROKER_LOGIN, PRIVATE_KEY, REVOCATIONS, SHARING
+
+if TYPE_CHECKING:  # the training process needs only the names, and has little memory
+    from edge_sdk.service.gateway_settings import GatewaySettings
 
 DATABASE = "gateway.db"
 RELEASE, LAST_GOOD, OWN = "release.fwb", "last-good.fwb", "own.fwb"
@@ -21,7 +24,7 @@ _STATE += [PRIVACY_MARK, SITE_PRIVACY_MARK]
 _KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, BROKER_LOGIN, SHARING, "*.certificate", "*.request"]
 
 
-def gateway_files(settings: GatewaySettings) -> list[Path]:
+def gateway_files(settings: "GatewaySettings") -> list[Path]:
     """Every file that the gateway has made, and its keys. Temporary files are included."""
     places = [(settings.state, _STATE)]
     if settings.fleet:

@@ -216,6 +216,8 @@ class Trainer:
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
+            # By default glibc raises this, and then keeps the memory of the arrays that it frees.
+            "MALLOC_MMAP_THRESHOLD_": str(128 << 10),
             "OMP_NUM_THREADS": str(self._settings.limits.training_threads),
         }
         pipe = subprocess.PIPE

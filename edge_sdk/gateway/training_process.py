@@ -34,6 +34,7 @@ from edge_sdk.learn.unlabelled import (
     TrainingRows,
     against_own_baseline,
     generic_rows,
+    labelled_rows,
     training_rows,
 )
 from edge_sdk.privacy.budget import RowBudget, SiteBudget
@@ -148,8 +149,7 @@ def _from_files(
                     layout=FLOWS,
                     on_problem=lambda it: result.file_problems.append(str(it)),
                 )
-                cells = Extractor(FLOWS, architecture).extract(batch).cells
-                parts.append(TrainingRows(cells, batch["label"]))
+                parts.append(labelled_rows(batch, Extractor(FLOWS, architecture)))
                 if not private:
                     parts.append(against_own_baseline(batch, architecture, data.home_networks))
         except (FedwardError, OSError) as error:

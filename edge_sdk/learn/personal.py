@@ -14,7 +14,7 @@ from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.grid import Cells
 from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
-from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
+from edge_sdk.learn.rows import Rows, fingerprints, held_out, in_blocks, label_indexes
 from edge_sdk.learn.site import output_counts
 from edge_sdk.learn.thresholds import fit_calibration
 from edge_sdk.models.compact import Floats, logit_gradient
@@ -27,7 +27,6 @@ _HELD_OUT_SHARE = 0.3
 # would be one that never alerts.
 _LEAST_HELD_OUT = 10
 _MAX_ROWS = 20_000
-_BLOCK = 512
 # `mu` keeps the layer near the fleet's, which detects attacks that this site has never seen.
 _TRAINING = LocalTraining(steps=300, batch_size=512, rate=5e-3, mu=0.01)
 
@@ -82,19 +81,19 @@ def _cost(model: Model, rows: Rows, costs: Costs) -> float:
 def _refit(model: Model, rows: Rows, rng: np.random.Generator) -> bytes:
     head, encoder = _OutputLayer(model.graph), encoder_for(model.schema)
     below = Runtime(head.graph_below())
-    blocks = np.array_split(rows.cells, len(rows.cells) // _BLOCK + 1)
-    hidden = np.vstack([below.run(encoder.encode(block)) for block in blocks]) * np.float32(UNIT)
+    hidden = np.vstack([below.run(encoder.encode(block)) for block in in_blocks(rows.cells)])
     # Centred, or every step would move the bias too, through the units that are mostly off.
-    centre = hidden.mean(0)
-    inputs = np.column_stack([hidden - centre, np.ones(len(hidden), np.float32)])
+    centre = hidden.mean(0, np.float32) * np.float32(UNIT)
     matrix, bias = head.read()
     start = np.vstack([matrix, bias + centre @ matrix])
 
     optimiser = ProximalAdam(start.ravel(), _TRAINING)
     layer = optimiser.weights.reshape(start.shape)
-    for batch in rng.integers(len(inputs), size=(_TRAINING.steps, _TRAINING.batch_size)):
-        errors = logit_gradient(inputs[batch] @ layer, rows.labels[batch]) / len(batch)
-        optimiser.step((inputs[batch].T @ errors).ravel())
+    inputs = np.ones((_TRAINING.batch_size, len(start)), np.float32)
+    for batch in rng.integers(len(hidden), size=(_TRAINING.steps, _TRAINING.batch_size)):
+        inputs[:, :-1] = hidden[batch] * np.float32(UNIT) - centre
+        errors = logit_gradient(inputs @ layer, rows.labels[batch]) / len(batch)
+        optimiser.step((inputs.T @ errors).ravel())
     return head.graph_with(layer[:-1], layer[-1] - centre @ layer[:-1])
 
 

@@ -14,6 +14,8 @@ from edge_sdk.models.compact import Labels
 
 OTHER = "other"
 
+_BLOCK = 512
+
 
 class Rows(NamedTuple):
     cells: Cells
@@ -25,6 +27,11 @@ class Rows(NamedTuple):
     def sample(self, at_most: int, rng: np.random.Generator) -> Rows:
         count = len(self.labels)
         return self if count <= at_most else self.take(rng.choice(count, at_most, replace=False))
+
+
+def in_blocks(cells: Cells) -> list[Cells]:
+    """At least one block. A row's inputs take fifty times the memory of its cells."""
+    return np.array_split(cells, len(cells) // _BLOCK + 1)
 
 
 def label_indexes(names: NDArray[Any], classes: Sequence[str]) -> Labels:

@@ -1,5 +1,7 @@
 """Computes a gateway's answers to the fleet's queries, from rows that never leave it."""
 
+from __future__ import annotations  # or they would load numpy.random into an idle gateway
+
 import threading
 from functools import cached_property
 from typing import Any
@@ -37,7 +39,7 @@ from edge_sdk.learn.queries import (
     Train,
     read_query,
 )
-from edge_sdk.learn.rows import Rows, fingerprints, held_out, label_indexes
+from edge_sdk.learn.rows import Rows, fingerprints, held_out, in_blocks, label_indexes
 from edge_sdk.models.compact import Compact, Floats
 from edge_sdk.models.networks import network_for
 from edge_sdk.privacy.accountant import Accountant
@@ -207,10 +209,9 @@ class Site:
             perturber = Perturber(network, encoder, ranks, query.adversarial)
         if not (self.budget or self.site_budget):
             held = self._rows(query, held=True).sample(query.max_rows, rng)
-            logits, attack = (
-                network.logits(start, encoder.encode(held.cells))[:, 0],
-                held.labels > 0,
-            )
+            blocks = map(encoder.encode, in_blocks(held.cells))
+            logits = np.concatenate([network.logits(start, block)[:, 0] for block in blocks])
+            attack = held.labels > 0
             losses = np.logaddexp(0, np.where(attack, -logits, logits)).clip(max=MAX_LOSS)
             weight = min(masses.sum() / query.reference_rows, MAX_WEIGHT)
             counts = {

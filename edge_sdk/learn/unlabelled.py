@@ -94,7 +94,9 @@ def training_rows(
             {n: c for n, c in own.items() if n not in _NAME_COLUMNS}, _LEARNED_SHARES[0]
         )
     everything = one_stream([own, generic])
+    del own
     replay.scenarios(everything, newcomers=False, times=2)
+    del everything
     replay.scenarios(one_stream([generic]), newcomers=True)
     return replay.rows()
 
@@ -118,10 +120,14 @@ def against_own_baseline(
     A short file is otherwise seen only as by a gateway on its first day.
     """
     baseline = Baseline(home_networks=home_networks, period_s=np.inf)
-    for chunk in chunks(select(labelled, labelled["label"] == BENIGN)):
-        baseline.assess(chunk)
+    for chunk in chunks(labelled):
+        baseline.assess(select(chunk, chunk["label"] == BENIGN))
     baseline.end_learning()
-    extractor = Extractor(FLOWS, architecture, baseline)
+    return labelled_rows(labelled, Extractor(FLOWS, architecture, baseline))
+
+
+def labelled_rows(labelled: Batch, extractor: Extractor) -> TrainingRows:
+    """A row for each flow."""
     cells = [extractor.extract(chunk).cells for chunk in chunks(labelled)]
     return TrainingRows(np.vstack(cells), labelled["label"])
 
@@ -195,13 +201,16 @@ class _Replay:
             scopes[address] = home.scope(address)
         src, dst = (np.array([*map(scopes.get, ordinary[n])]) for n in ("src_ip", "dst_ip"))
         opened = (src == Scope.LOCAL) & (dst != Scope.GROUP)
-        own = select(ordinary | {"is_local": dst == Scope.LOCAL}, opened)
+        own = ordinary | {"is_local": dst == Scope.LOCAL}
+        own = own if opened.all() else select(own, opened)
+        del src, dst
 
         catalogue = baseline.catalogue
         devices, behaviours = set(catalogue.devices.by_slot.values()), set(catalogue.behaviours)
         for scenario, staged in stage(scenarios, own, self._rng, newcomers=newcomers):
             played = self._play(extractor, staged, *scenario.least, *scenario.most)
             self._keep_staged(scenario, played, staged["episode"])
+            del played, staged  # before the next ones are made
             # What the episodes added would fill memory, and become part of later ones' baselines.
             for slot in catalogue.behaviours.keys() - behaviours:
                 owner = catalogue.devices.by_slot[catalogue.table.rows["device"][slot]]
@@ -249,17 +258,20 @@ class _Replay:
     def _play(self, extractor: Extractor, flows: Batch, *more: str) -> Batch:
         """The flows' cells and standing, and the values of a few features."""
         wanted = {"calls", "irregularity", "size_mismatch", "sent_total", *more}
-        names, parts = [column.name for column in columns_of(FLOWS)], []
-        for chunk in chunks(flows, 4096):
+        names = [column.name for column in columns_of(FLOWS)]
+
+        def play(chunk: Batch) -> Batch:
             cells, numbers, _, assessment = extractor.extract(chunk)
             assert assessment
-            parts.append(
+            behaviours = assessment.measured.rows
+            return (
                 {n: row.astype(np.float32) for n, row in zip(names, numbers) if n in wanted}  # noqa: B905
                 | {"cells": cells, "familiar": assessment.familiar, "slot": assessment.slots}
                 | {"standing": assessment.standing}
-                | {name: assessment.measured.rows[name] for name in ("naming", "kind", "direction")}
+                | {name: behaviours[name].copy() for name in ("naming", "kind", "direction")}
             )
-        return concatenate(parts)
+
+        return concatenate([play(chunk) for chunk in chunks(flows)])
 
     def _keep_ordinary(self, played: Batch) -> None:
         """A behaviour seen once a day is kept beside one seen every second."""
