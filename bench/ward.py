@@ -17,7 +17,14 @@ from edge_sdk.synthetic.attacks import attack_flows
 from edge_sdk.synthetic.episodes import Episodes, Exchange, exchanges
 from edge_sdk.text import format_utc
 
-__all__ = ["DEVICE_NAMES", "WARD_BUNDLE", "ward_flows", "write_conn_log", "write_ward"]
+__all__ = [
+    "DEVICE_NAMES",
+    "WARD_BUNDLE",
+    "named_site",
+    "ward_flows",
+    "write_conn_log",
+    "write_ward",
+]
 
 _START = datetime(2026, 3, 2, 6, tzinfo=timezone.utc).timestamp()
 _ATTACK_SHARE = 0.2
@@ -117,6 +124,41 @@ def ward_flows(flows: int = 40_000, seed: int = 0) -> Batch:
     first = np.searchsorted(generated["ts"], _START)
     ordinary = select(generated, slice(first, first + flows - attacks))
     return with_attacks(ordinary, flows=attacks, seed=int(rng.integers(2**32)))
+
+
+def named_site(devices: int, flows: int, seed: int = 0) -> Batch:
+    """Ordinary flows of many devices, of which one in five looks up a server of its vendor's.
+
+    A look-up has its `query` and the `answer`, which the device's next flow goes to.
+    """
+    rng = np.random.default_rng(seed)
+    hosts = tuple(f"10.20.{1 + n // 250}.{1 + n % 250}" for n in range(devices))
+    servers = [tuple(f"203.0.{vendor}.{n}" for n in (10, 11, 12)) for vendor in range(20)]
+    patterns = [
+        _Pattern(hosts, _BROKER, 8883, _TELEMETRY, 150),
+        _Pattern(hosts, _RECORDS, 2575, _HL7, 300),
+    ]
+    patterns += [
+        _Pattern(hosts[n :: len(servers)], own, 443, _TLS, 300) for n, own in enumerate(servers)
+    ]
+    seconds = 60 * flows / devices + 300
+    calls = in_time_order([_generate(each, seconds, rng) for each in patterns if each.clients])
+    cloud = select(calls, calls["dst_port"] == 443)
+    count, blank = len(cloud["ts"]), text_column("", len(calls["ts"]))
+    names = {
+        at: f"api{n}.vendor{v}.example" for v, own in enumerate(servers) for n, at in enumerate(own)
+    }
+    look_ups = exchanges(
+        _LOOKUP, Episodes(np.array([count]), rng), rng, dst_port=np.full(count, 53)
+    ) | {
+        "ts": cloud["ts"] - 0.05,
+        "src_ip": cloud["src_ip"],
+        "dst_ip": text_column(_DNS[0], count),
+        "query": np.array([names[address] for address in cloud["dst_ip"]], object),
+        "answer": cloud["dst_ip"],
+    }
+    site = in_time_order([calls | {"query": blank, "answer": blank}, look_ups])
+    return select(site | {"label": text_column(BENIGN, len(site["ts"]))}, slice(flows))
 
 
 def _generate(pattern: _Pattern, seconds: float, rng: np.random.Generator) -> Batch:

@@ -23,30 +23,42 @@ from typing import Any
 
 import click
 import numpy as np
+from msgspec.structs import replace
 
 from bench.benchmarks._command import Results, benchmark
 from bench.data import sensors
 from bench.harness.memory_limit import megabytes
 from bench.harness.stopwatch import has_peer
 from bench.harness.veth import CABLE, Veth
-from bench.ward import ward_flows, write_conn_log
+from bench.ward import named_site, ward_flows, write_conn_log
+from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
+from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.stored import encode_baseline
 from edge_sdk.errors import FedwardError, InputError
+from edge_sdk.flows import read_flows
 from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.gateway.lifecycle import Gateway
 from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.triage import SitePolicy, Triage, incidents_in
-from edge_sdk.learn.alone import take_as_ordinary
+from edge_sdk.learn.alone import learn_baseline, take_as_ordinary
 from edge_sdk.service.control_client import ask
 from edge_sdk.sinks.formats import Event, eve
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
 
-_PARTS = ("files", "capture", "live", "latency", "memory")
+_PARTS = ("files", "site", "capture", "live", "latency", "memory")
 
 _PCAP_HEADER_BYTES = 24
 _READ_TIMEOUT_S = 120
+# A child's `ru_maxrss` would count the memory of the process that started it.
+_PEAK_KB = """
+import atexit, runpy
+status = lambda: open("/proc/self/status").read()
+atexit.register(lambda: print(status().partition("VmHWM:")[2].split()[0]))
+runpy.run_module("edge_sdk", run_name="__main__")
+"""
 
 
 @benchmark("pipeline", __doc__)
@@ -73,6 +85,11 @@ def command(
             for form, write in sensors.WRITERS.items():
                 write(batch, folder / "flows")
                 timed[form] = file_to_incidents(folder / "flows", model)
+        if "site" in parts:
+            results["site"] = {
+                f"{devices}_devices": learned_site(folder, model, devices, flows)
+                for devices in (500, 5000)
+            }
         if "capture" in parts:
             path = folder / "capture.pcap"
             if captures:
@@ -108,7 +125,10 @@ def under_attack(flows: int) -> Batch:
 
 
 def learn_model(path: Path) -> None:
-    model = take_as_ordinary([ordinary(30_000, seed=0)])
+    _write_bundle(take_as_ordinary([ordinary(30_000, seed=0)]), path)
+
+
+def _write_bundle(model: Model, path: Path) -> None:
     path.write_bytes(sign_release(Authority.create("site").enrol("site"), 1, model.encode()))
 
 
@@ -126,6 +146,26 @@ def file_to_incidents(path: Path, model: Path) -> dict[str, float]:
         "flagged_share": counts.flagged / counts.flows,
         "incidents": counts.incidents,
     }
+
+
+def learned_site(folder: Path, model: Path, devices: int, flows: int) -> dict[str, float]:
+    """Zeek's conn.log and dns.log to incidents, against a baseline of the hours before them.
+
+    The memory is the peak of `fedward detect`, in a process of its own.
+    """
+    (folder := folder / f"{devices} devices").mkdir()
+    site, learned = named_site(devices, flows + (cut := 60 * devices)), Baseline()
+    for part, rows in ("before", slice(cut)), ("after", slice(cut, None)):
+        (folder / part).mkdir()
+        write_conn_log(select(site, rows), folder / part / "conn.log")
+        sensors.write_dns_log(select(site, rows), folder / part / "dns.log")
+    learn_baseline(learned, list(read_flows(folder / "before")), ())
+    with_baseline = replace(Detector.load(model).scorer.model, baseline=encode_baseline(learned))
+    _write_bundle(with_baseline, model := folder / "site.fwb")
+
+    arguments = "detect", str(folder / "after"), "--model", str(model)
+    peak_kb = subprocess.check_output([sys.executable, "-c", _PEAK_KB, *arguments]).split()[-1]
+    return file_to_incidents(folder / "after", model) | {"peak_mb": int(peak_kb) * 1024 / 1e6}
 
 
 def capture_to_incidents(path: Path, model: Path, *, nfstream: bool) -> dict[str, float]:

@@ -87,6 +87,22 @@ def write_eve(batch: Batch, path: Path) -> None:
             file.write(json.encode(line) + b"\n")
 
 
+def write_dns_log(batch: Batch, path: Path) -> None:
+    """Zeek's dns.log for the flows that have a `query`, with the ids of `write_conn_log`."""
+    fields = "ts uid id.orig_h id.orig_p id.resp_h id.resp_p proto trans_id rtt query qclass"
+    fields += " qclass_name qtype qtype_name rcode rcode_name AA TC RD RA Z answers TTLs rejected"
+    names = ("ts", "src_ip", "src_port", "dst_ip", "query", "answer")
+    rows = zip(*(batch[name].tolist() for name in names), strict=True)
+    with path.open("w", encoding="utf-8") as log:
+        log.write("#separator \\x09\n#path\tdns\n" + "\t".join(["#fields", *fields.split()]) + "\n")
+        log.writelines(
+            f"{ts:.6f}\tC{number:017x}\t{src}\t{port}\t{dst}\t53\tudp\t{number % 65_536}\t0.001\t"
+            f"{query}\t1\tC_INTERNET\t1\tA\t0\tNOERROR\tF\tF\tT\tT\t0\t{answer}\t300.0\tF\n"
+            for number, (ts, src, port, dst, query, answer) in enumerate(rows)
+            if query
+        )
+
+
 def write_capture(path: Path, packets: int, start: float) -> None:
     """A pcap of twenty-packet TCP connections from 200 hosts, fifty at a time."""
     flags = (0x02, 0x12, *[0x18] * 16, 0x11, 0x11)
