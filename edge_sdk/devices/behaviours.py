@@ -190,7 +190,8 @@ class Repertoire:
         unassigned = services.is_unassigned(new.proto, new.port)
         if new.scope is not Scope.INTERNET:
             return unassigned and (new.proto, new.peer) in self.roaming_ports
-        if not new.inbound and kind in ("names", "time"):
+        is_look_up = kind == "names" and (new.proto == "udp" or new.peer in self.peers)
+        if not new.inbound and (is_look_up or new.peer == TIME_SERVERS):
             return self.uses_internet  # firmware has fallback servers for both
         if new.is_named and new.peer not in self.peers:
             labels = new.peer.split(".")

@@ -66,6 +66,7 @@ class _Flow(NamedTuple):
     conversed: bool
     src_packets: int
     dst_packets: int
+    src_bytes: int
 
 
 @dataclass(slots=True)
@@ -187,8 +188,7 @@ class Catalogue:
         sender, receiver = self._ends(flow, src, dst)
         self._forget_moved()
 
-        to_group = dst is Scope.GROUP
-        if services.is_upkeep(flow.proto, flow.src_port, flow.dst_port, to_group=to_group):
+        if services.is_upkeep(flow.proto, flow.src_port, flow.dst_port, dst):
             return self._upkeep(sender or receiver or self.nobody, flow, inbound=not sender)
         if receiver and self._is_late_reply(flow, receiver, sender):
             return self._upkeep(receiver, flow, inbound=True)
@@ -332,7 +332,7 @@ class Catalogue:
     def _internet_peer(
         self, flow: _Flow, device: KnownDevice, *, learning: bool
     ) -> tuple[str, Naming]:
-        if services.kind_of(flow.proto, flow.dst_port) == "time":
+        if services.asks_the_time(flow.proto, flow.dst_port, flow.src_bytes, flow.src_packets):
             return TIME_SERVERS, Naming.NOT_NEEDED
         network, profile = network_of(flow.dst_ip), self.profiles[device]
         if device.general_purpose:

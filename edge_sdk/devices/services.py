@@ -2,6 +2,8 @@
 
 from typing import Literal, get_args
 
+from edge_sdk.devices.addresses import Scope
+
 ServiceKind = Literal[
     "other",
     "names",
@@ -48,9 +50,10 @@ _DHCP = frozenset((67, 68, 546, 547))
 # NetBIOS, SSDP, WS-Discovery, mDNS and LLMNR.
 _DISCOVERY = frozenset((137, 138, 1900, 3702, 5353, 5355))
 # An ICMP flow's source port is its type.
-_ECHOES = frozenset((8, 128))
+_ECHOES, _ECHO_REPLIES = frozenset((8, 128)), frozenset((0, 129))
 _GROUP_PROTOCOLS = frozenset(("icmp", "igmp"))
 _ICMP_NOTICES = frozenset((0, 1, 2, 3, 4, 5, 11, 12, *range(129, 138), 143))
+_LONGEST_TIME_REQUEST = 200  # bytes at the IP layer; a plain one has 76, and a signed one 100
 
 
 def kind_of(proto: str, port: int) -> ServiceKind:
@@ -67,8 +70,21 @@ def is_media(proto: str, src_port: int, dst_port: int) -> bool:
     return proto == "udp" and is_unassigned(proto, src_port) and is_unassigned(proto, dst_port)
 
 
-def is_upkeep(proto: str, src_port: int, dst_port: int, *, to_group: bool) -> bool:
+def asks_the_time(proto: str, port: int, sent_bytes: int, sent_packets: int) -> bool:
+    """Firewalls let the time port through, so malware sends other things there."""
+    is_short = sent_bytes <= _LONGEST_TIME_REQUEST * max(sent_packets, 1)
+    return is_short and kind_of(proto, port) == "time"
+
+
+def is_upkeep(proto: str, src_port: int, dst_port: int, to: Scope) -> bool:
     """Whether any network stack may send this, at a restart or when a peer has gone."""
+    to_group = to is Scope.GROUP
+    if to is Scope.INTERNET:
+        # A sender chooses its ports, and replies to a forged search are how floods are amplified.
+        if proto == "udp":
+            return src_port in _DHCP and dst_port in _DHCP
+        if src_port in _ECHO_REPLIES:
+            return False
     if proto == "udp":
         if dst_port in _DHCP or (to_group and dst_port in _DISCOVERY):
             return True

@@ -155,6 +155,24 @@ def test_late_packets_and_upkeep_are_no_change_but_a_first_inbound_connection_is
     assert baseline.describe(inbound.slots[0]).novelty is Novelty.FIRST_INBOUND
 
 
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        {"proto": "udp", "port": 123, "src_bytes": 9000},
+        {"proto": "udp", "port": 67},
+        {"proto": "udp", "port": 4444, "src_port": 5353},
+        {"proto": "udp", "port": 40_000, "src_port": 1900},
+        {"proto": "icmp", "port": 0, "src_port": 0},
+        {"proto": "tcp", "port": 53},
+    ],
+)
+def test_the_ports_of_housekeeping_hide_no_new_internet_peer(disguise):
+    time = {"proto": "udp", "port": 123, "src_bytes": 76, "src_packets": 1}
+    baseline = learned(calls("52.1.1.1", **time))
+    flows = calls("60.1.1.1", **time), calls("61.1.1.1", at=1, **disguise)
+    assert standings(baseline, *flows) == ["KNOWN", "NEW"]
+
+
 def test_an_old_connections_end_and_a_try_across_a_nat_are_no_change():
     media = calls(
         [f"{n}.1.1.1" for n in range(50, 55)], range(20_000, 20_005), count=5, proto="udp"
