@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.fleet.mqtt import Rounds
 from coordinator.fleet.presence import PresenceTable
+from coordinator.releases.monitor import FleetMonitor
 from coordinator.releases.policy import FleetPolicy
 from coordinator.releases.rollout import Rollout
 from coordinator.review.cases import Cases
@@ -23,6 +24,7 @@ from coordinator.scheduling.scheduler import Scheduler
 from coordinator.settings import CoordinatorSettings, read_token
 from coordinator.store.database import CoordinatorDatabase
 from coordinator.store.ledger import Ledger
+from coordinator.store.records import Roll
 from coordinator.store.schema import open_database
 from edge_sdk.errors import FedwardError
 from edge_sdk.mqtt.broker import Broker, broker_of
@@ -38,7 +40,14 @@ _BROKER_GRACE_S = 3  # without the embedded broker, before it is started again
 _STALLED_S = 60
 
 _Part = Literal[
-    "keys", "releases", "review queue", "embedded broker", "rounds", "upkeep", "scheduler"
+    "keys",
+    "presence",
+    "releases",
+    "review queue",
+    "embedded broker",
+    "rounds",
+    "upkeep",
+    "scheduler",
 ]
 
 
@@ -85,7 +94,8 @@ class Service:
             self._forwarders = [
                 stack.enter_context(CaseForwarder(self.cases, s)) for s in settings.sinks
             ]
-            self.presence = PresenceTable(time.monotonic())
+            self.presence = PresenceTable(time.monotonic(), self.database.get(Roll) or Roll())
+            self.monitor = FleetMonitor(self.presence, self.database, time.monotonic())
             self.rollout = Rollout(
                 settings, identity, self.rounds, self.database, self.presence, self.policy
             )
@@ -95,6 +105,7 @@ class Service:
             self.scheduler = Scheduler(
                 settings, self.database, self.presence, self.round_log, self.rollout, self.policy
             )
+            stack.callback(self._save_presence)
             # Only leaving `rounds` ends a round in progress, so the threads are joined after that.
             threads = stack.enter_context(ExitStack())
             stack.enter_context(self.rounds)
@@ -116,6 +127,8 @@ class Service:
             problems["sinks"] = printable(sinks)
         if broker := self.rounds.problem:
             problems["broker"] = printable(broker)
+        if (stalled_s := self.stalled_s) >= _STALLED_S:
+            problems["upkeep"] = f"stalled: gateways' states are {stalled_s:,.0f} s out of date"
         return problems
 
     @property
@@ -123,7 +136,7 @@ class Service:
         """Failed rounds do not count against the coordinator, unless its database is the cause."""
         rounds = self._problems.get("rounds")
         failing = self.problems.keys() - {"rounds"} or (rounds and rounds.in_storage)
-        return self.stalled_s < _STALLED_S and not failing
+        return not failing
 
     @property
     def resting(self) -> bool:
@@ -163,7 +176,10 @@ class Service:
             self.rounds.confirm(load_confirmations(self.settings.keys))
         with self._attempt("releases"):
             self.presence.update(self.rounds.gateways(), now)
+            self.monitor.count()
             self.rollout.tick(elapsed)
+        with self._attempt("presence"):
+            self.monitor.save_if_due(now)
         with self._attempt("review queue"):
             self.cases.expire()
         with self._attempt("embedded broker"):
@@ -175,6 +191,10 @@ class Service:
                 self._embedded.close()
                 self._open_broker()
         return False
+
+    def _save_presence(self) -> None:
+        with self._attempt("presence"):
+            self.monitor.save()
 
     def _run_scheduler(self) -> bool:
         # A new gateway or a change of policy may fix a failure, so it ends the wait.

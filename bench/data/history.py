@@ -50,7 +50,12 @@ def add_training(service: Service, *, rounds: int, releases: int, observations: 
         for n in range(rounds):
             run, step = divmod(n, _ROUNDS_PER_RUN)
             record = RoundRecord(id=n + 1, time=now, kind="train", epoch=epoch, invited=10)
-            record.state, record.run, record.step, record.participants = "finished", run, step, 10
+            record.state, record.run, record.step, record.participants = (
+                "finished",
+                run + 1,
+                step,
+                10,
+            )
             record.loss, record.f1 = 1 / (step + 1), step / (step + 1)
             changes.round(record)
         for number in range(1, releases + 1):
@@ -62,9 +67,10 @@ def add_training(service: Service, *, rounds: int, releases: int, observations: 
                 state=state,
                 origin="made up",
                 model_of=number,
+                run=max((rounds - 1) // _ROUNDS_PER_RUN + 1 - (releases - number), 1),
                 ruling=GateResult([], 0.02, 0.03, 0.01, 0.9),
                 evaluation=HeldOutEvaluation(
-                    model.classes, model.calibration, outputs, [], ranks()
+                    model.classes, model.calibration, outputs, [], ranks(), generated=True
                 ),
             )
             changes.release(release, payload)

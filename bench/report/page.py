@@ -36,6 +36,8 @@ def render(report: Report) -> str:
         for index, (name, row) in enumerate(zip(test.classes, test.confusion, strict=True))
     ]
     participants = sum(round_.participants for round_ in report.rounds)
+    sent = sum(round_.bytes_up for round_ in report.rounds)
+    received = sum(round_.bytes_down for round_ in report.rounds)
     return render_page(
         "report.html",
         _figures(report),
@@ -47,7 +49,10 @@ def render(report: Report) -> str:
         classes=classes,
         benign=classes[0].rows,
         attacks=sum(class_.rows for class_ in classes[1:]),
-        upload=sum(round_.bytes_up for round_ in report.rounds) / (participants or 1),
+        sent=sent,
+        received=received,
+        upload=sent / (participants or 1),
+        download=received / (participants or 1),
     )
 
 
@@ -125,4 +130,6 @@ def _display_value(value: float | str | None, feature: str, layout: str) -> str:
     if layout == FLOWS.name or isinstance(value, str | None) or math.isnan(value):
         return templates.reading(value, feature)
     is_port = {"port", "sport", "dport", "dsport"} & set(re.split(r"[\W_]+", feature.lower()))
+    if is_port and value == 0:
+        return templates.NO_PORT
     return f"{value:.0f}" if is_port and float(value).is_integer() else format_number(value)

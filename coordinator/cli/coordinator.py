@@ -69,6 +69,8 @@ def status(settings: Path, as_json: bool, wait: bool) -> None:
         "troubled": [", ".join(now["troubled"]) or "none"],
         "problems": list(now["problems"].values()) or ["none"],
     }
+    if now["held"]:
+        rows["releases"].append("after a rollback, the next release needs approval")
     if unconfirmed := len(now["unconfirmed"]):
         rows["gateways"].append(
             f"{unconfirmed:,} joined by invite: their incidents are not grouped across sites until"
@@ -119,6 +121,7 @@ def rollback(settings: Path, release: int | None) -> None:
     """Publish the model of an earlier RELEASE, by default the last, under a new number."""
     published = _ask(settings, "POST", f"rollback?number={release}" if release else "rollback")
     click.echo(f"Release {published['number']} is live: {published['origin']}.")
+    click.echo("The next release needs `fedward coordinator approve`.", err=True)
 
 
 @command.command()

@@ -1,12 +1,13 @@
-"""Tracks each gateway's liveness, incident rate and traffic since the coordinator started."""
+"""Tracks each gateway's liveness, and its incident rate and traffic since the start."""
 
 import logging
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
 from coordinator.fleet.sessions import Presence
-from coordinator.store.records import Exposure, Participation
+from coordinator.store.records import Exposure, LastHeard, Participation, Roll
 from edge_sdk.trust.bundle_file import ReleaseId
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ class GatewayPresence:
         recent: Its incidents and seconds between the last two calls of `PresenceTable.update`.
         past: The same, added up since it got the release that it holds.
         missed_at: When it last failed to answer in a round.
+        last_heard: Unlike `presence`, it may date from before the coordinator started.
     """
 
     presence: Presence
@@ -34,6 +36,7 @@ class GatewayPresence:
     bytes_up: int = 0
     bytes_down: int = 0
     last_round: Participation | None = None
+    last_heard: LastHeard = field(default_factory=LastHeard)
 
     @property
     def is_behind(self) -> bool:
@@ -52,24 +55,31 @@ class PresenceTable:
         arrived_at: When the newest gateway sent its first heartbeat.
     """
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, earlier: Roll) -> None:
+        self._earlier = earlier
         self.members: dict[str, GatewayPresence] = {}
         self._began = self._updated_at = self.arrived_at = now
 
     def update(self, gateways: Mapping[str, Presence], now: float) -> None:
         elapsed, self._updated_at = now - self._updated_at, now
-        members = dict(self.members)
+        members, wall_time = dict(self.members), time.time()
         for name, presence in gateways.items():
             member = members.get(name) or GatewayPresence(
-                Presence(presence.meant, presence.revoked)
+                Presence(presence.meant, presence.revoked),
+                silent=name in self._earlier.silent,
+                last_heard=self._earlier.heard.get(name, LastHeard()),
             )
             members[name], before, member.presence = member, member.presence, presence
             if presence.silent_s is not None:
                 member.heard_at = now - presence.silent_s
+                member.last_heard = LastHeard(
+                    wall_time - presence.silent_s, presence.release, presence.version
+                )
                 if before.silent_s is None:
                     self.arrived_at = now
             _count_incidents(member, before, elapsed)
-            expected = presence.silent_s is not None or now - self._began > _ROLL_CALL_S
+            is_known = member.silent or presence.silent_s is not None
+            expected = is_known or now - self._began > _ROLL_CALL_S
             silent = expected and not presence.online and not presence.revoked
             if silent and not member.silent:
                 log.warning("%s has fallen silent", name)
@@ -77,6 +87,11 @@ class PresenceTable:
                 log.info("%s is back", name)
             member.silent = silent
         self.members = members
+
+    def roll(self) -> Roll:
+        members = self.members.items()
+        silent = {name for name, it in members if it.silent}
+        return Roll({name: it.last_heard for name, it in members}, silent)
 
     def record_round(
         self, parts: Mapping[str, Participation], timed_out: set[str], now: float

@@ -18,6 +18,11 @@ log = logging.getLogger(__name__)
 _DEFAULT_BUDGET = 20
 
 
+def gateway_costs_at(rho: float) -> Costs:
+    """Gateways take only the ratio from a policy, and no ratio under 1."""
+    return Costs(miss=max(rho, RHO_RANGE[0]))
+
+
 class FleetPolicy:
     """Any thread may use it. Each change is committed together with its ledger entry.
 
@@ -47,6 +52,12 @@ class FleetPolicy:
             return None
         rho = controls.costs.miss / controls.costs.false_alarm
         return Terms(min(max(rho, RHO_RANGE[0]), RHO_RANGE[1]), controls.budget)
+
+    @property
+    def gateway_costs(self) -> Costs:
+        """The costs at a gateway that sets none of its own."""
+        terms = self.terms
+        return gateway_costs_at(terms.rho) if terms else Costs()
 
     def pause(self, paused: bool, *, by: str = "") -> None:
         self._change("paused" if paused else "resumed", by, paused=paused)

@@ -66,6 +66,7 @@ class Rollout:
         """Release an earlier model under a new number.
 
         By default that ends a trial, or else goes to the last model from before the live one.
+        A waiting candidate is dropped, and the next one needs approval.
         """
         with self.lock:
             live, on_trial = self._database.release("live"), self._database.release("canary")
@@ -83,7 +84,8 @@ class Rollout:
                 raise InputError(f"the model of release {target.number} is live already")
             if not self._database.model(target):
                 raise InputError(f"the model of release {target.number} is no longer kept")
-            reissued = self._reissue(target, f"rolled back to release {target.number}", by)
+            why = f"rolled back to release {target.number}"
+            reissued = self._reissue(replace(target, holds_next=True), why, by)
             self._publish()
             return reissued
 
@@ -108,7 +110,7 @@ class Rollout:
 
     def _advance(self, elapsed: float) -> None:
         live, controls = self._database.release("live"), self._policy.controls
-        held = controls.paused or controls.approval
+        held = controls.paused or controls.approval or (live and live.holds_next)
         if live and live.epoch != self._identity.epoch:
             self._reissue(live, f"release {live.number} signed again for a new epoch")
         elif live and (on_trial := self._database.release("canary")):

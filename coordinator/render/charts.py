@@ -265,7 +265,9 @@ def reliability(
     )
 
 
-def rank_histogram(ranks: Mapping[str, Sequence[int]], *, features: int = 12) -> Figure:
+def rank_histogram(
+    ranks: Mapping[str, Sequence[int]], *, features: int = 12, of: str = "Alerts"
+) -> Figure:
     """How often the commonest features were an alert's first to fifth reason."""
     names = sorted((n for n in ranks if any(ranks[n])), key=lambda n: -sum(ranks[n]))[:features]
     traces = [
@@ -285,7 +287,7 @@ def rank_histogram(ranks: Mapping[str, Sequence[int]], *, features: int = 12) ->
     ]
     return _figure(
         traces,
-        x=_axis("Alerts explained"),
+        x=_axis(f"{of} explained"),
         y=_names_axis(names, autorange="reversed"),
         height=110 + 26 * len(names),
         barmode="stack",

@@ -8,6 +8,8 @@ import jinja2
 from edge_sdk.incidents.wording import wording
 from edge_sdk.text import counted, format_bytes, format_seconds
 
+NO_PORT = "no port"  # sensors write 0 for ICMP, and for other protocols that have none
+
 
 def environment(package: str, filters: Mapping[str, Callable[..., object]]) -> jinja2.Environment:
     """Load the package's `templates` folder, with all output escaped."""
@@ -27,6 +29,8 @@ def reading(value: float | str | None, feature: str) -> str:
     """The value of a flow's feature, formatted with its unit."""
     if isinstance(value, str):
         return value or "empty"
+    if feature == "dst_port" and value == 0:
+        return NO_PORT
     return "missing" if value is None or math.isnan(value) else wording(feature).unit(value)
 
 

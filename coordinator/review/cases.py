@@ -101,6 +101,14 @@ class Cases(DatabaseReader):
             over = sum(count - sum(self._in_budget(day).values()) for day, count in days)
         return CaseCounts(waiting, answered, over, open_ + closed)
 
+    def answered_incidents(self, since: float) -> dict[str, int]:
+        """By verdict, the incidents of the answered cases that began at that time or later."""
+        query = (
+            "SELECT json_extract(CAST(answer AS TEXT), '$.verdict'), sum(incidents) FROM cases"
+            " WHERE answered = 1 AND first >= ? GROUP BY 1"
+        )
+        return dict(self._rows(query, since))
+
     def referral_days(self, days: int, most: int) -> list[tuple[float, list[float]]]:
         """For each recent day with cases of referrals: their whole cost, and the `most` highest."""
         cases = "FROM cases WHERE intrusions = 0 AND day"

@@ -35,7 +35,7 @@ from edge_sdk.detect.costs import ACTIONS
 from edge_sdk.errors import FedwardError
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS, read_labelled
-from edge_sdk.learn.queries import Counts, mean_faithfulness
+from edge_sdk.learn.queries import Counts, attacks_are_generated, mean_faithfulness
 from edge_sdk.learn.rows import Rows, label_indexes
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,10 @@ class Scheduler:
             if run:
                 self._advance(run, ready, live)
                 return True
-            self.activity = f"resting: {state.outcome}"
+            # A release that is newer than the last run is a copy, as after a rollback.
+            is_copy = live and live.time > state.ended_at
+            outcome = f"release {live.number}: {live.origin}" if live and is_copy else state.outcome
+            self.activity = f"resting: {outcome}"
             return live is not None and self._observe(state, ready, live)
         except Exception as error:
             self._round_log.fail(str(error) or type(error).__name__)
@@ -242,6 +245,7 @@ class Scheduler:
                     counts["outputs"].tolist(),
                     counts["confusion"].tolist(),
                     _ranks(model, counts),
+                    attacks_are_generated(groups),
                 ),
             )
             outcome = f"was refused: {candidate.note}" if gate.objections else "passed the gate"

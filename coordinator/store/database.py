@@ -16,8 +16,10 @@ from coordinator.store.records import (
     Observation,
     Participation,
     ReleaseRecord,
+    Roll,
     RoundRecord,
     ScheduleState,
+    TrackRecord,
     TrainingRun,
 )
 from coordinator.store.schema import DatabaseReader
@@ -33,7 +35,13 @@ _TABLES: dict[type, str] = {
     Observation: "observations",
 }
 # The keys of the `singles` table. They are stored, so they must not follow a class's name.
-_SINGLES: dict[type, str] = {ScheduleState: "Agenda", Controls: "Controls", TrainingRun: "Run"}
+_SINGLES: dict[type, str] = {
+    ScheduleState: "Agenda",
+    Controls: "Controls",
+    TrainingRun: "Run",
+    Roll: "Roll",
+    TrackRecord: "TrackRecord",
+}
 KEPT_ROUNDS, KEPT_PARTS = 5000, 100
 KEPT_RELEASES, KEPT_MODELS = 200, 20
 KEPT_OBSERVATIONS = 1000

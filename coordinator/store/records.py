@@ -11,6 +11,7 @@ from coordinator.training.drift import Drift
 from coordinator.training.federation import Training
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.detect.costs import Costs
+from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 
 Ranks = dict[str, list[int]]
 """For each feature, how often it was an alert's first to fifth reason."""
@@ -64,6 +65,7 @@ class HeldOutEvaluation(Struct):
         outputs: Benign, then attack rows, by the byte of the model's first output. The
             probability of each byte is `calibration.probability(LOGITS)`.
         confusion: Rows by true class, then by predicted class.
+        generated: Whether most gateways had only generated attacks. None if it was not recorded.
     """
 
     classes: tuple[str, ...]
@@ -71,6 +73,7 @@ class HeldOutEvaluation(Struct):
     outputs: list[list[int]]
     confusion: list[list[int]]
     ranks: Ranks
+    generated: bool | None = None
 
 
 class Exposure(Struct):
@@ -118,6 +121,7 @@ class ReleaseRecord(Struct, kw_only=True):
         origin: Why it was made.
         model_of: The release that first held this model; its own number unless it is a copy.
         note: Why it is in its state, if there is a special reason.
+        holds_next: An operator rolled back to it, so the next candidate needs approval.
     """
 
     number: int
@@ -131,6 +135,31 @@ class ReleaseRecord(Struct, kw_only=True):
     ruling: GateResult
     evaluation: HeldOutEvaluation
     trial: Trial | None = None
+    holds_next: bool = False
+
+
+class TrackRecord(Struct, frozen=True):
+    """What all gateways' heartbeats have counted since a release went live."""
+
+    release: int = 0
+    since: float = 0
+    incidents: int = 0
+    device_seconds: float = 0
+
+
+class LastHeard(Struct, frozen=True):
+    """A gateway's last heartbeat, if `time` is not None."""
+
+    time: float | None = None
+    release: ReleaseId = NO_RELEASE
+    version: str = ""
+
+
+class Roll(Struct, frozen=True):
+    """What the presence table keeps across a restart."""
+
+    heard: dict[str, LastHeard] = {}
+    silent: set[str] = set()
 
 
 class Observation(Struct, kw_only=True):

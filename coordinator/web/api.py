@@ -104,6 +104,7 @@ def status(service: Service) -> dict[str, Any]:
         "problems": problems,
         "paused": controls.paused,
         "approval": controls.approval,
+        "held": bool(record and record.holds_next),
         "releases": {name: record and record.number for name, record in in_use.items()},
         "run": run and {"number": run.number, "reason": run.reason, "failures": run.failures},
         "enrolled": sum(not gateway.presence.revoked for gateway in members.values()),

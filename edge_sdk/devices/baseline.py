@@ -208,6 +208,12 @@ class Baseline:
         table = self.catalogue.devices
         return (each for n, each in table.by_slot.items() if table.times.rows["confirmed"][n])
 
+    def count_active(self) -> int:
+        """How many of `devices` have started a flow in the day up to the latest one."""
+        times = self.catalogue.devices.times.rows
+        seen = times["last_seen"][times["confirmed"]]
+        return int(np.count_nonzero(seen > seen.max(initial=0) - 86_400))
+
     def forget(self, device: KnownDevice) -> None:
         """If it is seen again, it is a new device with a new learning period."""
         self.findings.pop(device.key, None)

@@ -43,6 +43,7 @@ class DetectionLoop:
         stepped_at: When it last made progress, on the monotonic clock.
         baseline_requests: Any thread may append a function of the baseline, and await its result.
         inference_us: The recent time to score a flow, features included.
+        devices: How many were seen in the last day.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class DetectionLoop:
         self.baseline_requests: deque[tuple[Callable[[Baseline], Any], Future[Any]]] = deque()
         self.baseline_store = BaselineStore(settings, ensemble, database, health)
         self._rank_devices(settings)
+        self.devices = ensemble.baseline.count_active()
 
     def step(self) -> float:
         """Take one batch from each source. Returns how long the next step may wait."""
@@ -183,6 +185,7 @@ class DetectionLoop:
                 self._health.count_loss(notice.kind, notice.message, notice.count)
             else:
                 self._health.notify(notice.kind, notice.message, notice.severity)
+        self.devices = self._ensemble.baseline.count_active()
         self.sample.tick()
         self._health.tick()
         self._check_store()

@@ -175,4 +175,4 @@ class Membership:
             self._link_budget.read(participant.link_bytes, time.time())
             figures = self._detection.inference_us, counts.incidents, problems, counts.flows
             declines = self._link_budget.declines + (("trial",) if self._fleet.pin else ())
-            participant.report(HeartbeatStatus(*figures, declines))
+            participant.report(HeartbeatStatus(*figures, declines, devices=self._detection.devices))

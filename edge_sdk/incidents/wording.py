@@ -140,6 +140,7 @@ _FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
 _WORDS = {"src": "sent", "dst": "received"}
 _SPECIAL_VALUES: dict[tuple[str, object], str] = {
     ("gap", None): "the host's first flow",
+    ("dst_port", 0): "a protocol without ports",
     ("since_last_flow", 86_400): "no flow to this peer for a day or more",
     ("standing", "not judged"): "no baseline covers this flow",
     ("service", "other"): "the port is not a well-known one",

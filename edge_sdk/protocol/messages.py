@@ -207,6 +207,7 @@ class HeartbeatStatus(WireStruct, frozen=True):
         declines: Kinds of task, or `release`, that it is not to be sent, as on a metered link.
             With `trial` it is not to be a canary.
         ledger_conflict: It has seen two histories of the ledger, and waits for a new epoch.
+        devices: How many it has seen in the last day.
     """
 
     inference_us: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
@@ -215,6 +216,7 @@ class HeartbeatStatus(WireStruct, frozen=True):
     flows: Number = 0
     declines: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
     ledger_conflict: bool = False
+    devices: Number = 0
 
 
 class Heartbeat(WireStruct, frozen=True):

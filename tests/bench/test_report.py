@@ -216,3 +216,11 @@ def test_reasons_show_their_units_and_the_usual_value():
 
 def test_a_tables_columns_are_given_no_units_or_other_names():
     assert "src_bytes 2,500,000 1,184" in words(replace(REPORT, layout="table"))
+
+
+def test_it_totals_the_download_explains_row_numbers_and_gives_icmp_no_port():
+    ping = replace(ALERT, top=[Reason("dst_port", 0.0, 2575.0, 3.0)])
+    text = words(replace(REPORT, alerts=[ping]))
+    assert "All rounds, downloaded 16.2 MB" in text
+    assert "Rows are numbered from 0" in text
+    assert "Service port no port 2575" in text

@@ -119,13 +119,18 @@ def test_no_rows_and_nan_updates_end_in_stated_reasons_and_others_take_over(new)
     assert (partners["a"], partners["d"]) == (["b", "c"], ["e", "f"])
 
 
-def test_status_names_a_silent_gateway_and_why_the_fleet_waits(fleet, fedward):
+def test_status_names_a_silent_gateway_even_after_a_restart_and_why_the_fleet_waits(fleet, fedward):
     fleet.start().join()
     fleet.gateways["b"].running.close()
     fleet.until(lambda: fleet.get("status")["silent"] == ["b"])
     said = fedward("coordinator", "status", fleet.toml, status=1).stdout
     assert "silent    b\n" in said
     assert "waiting for gateways: 2 of 3 are ready" in said
+
+    heard = fleet.service.presence.members["b"].last_heard.time
+    fleet.start()
+    assert "silent    b\n" in fedward("coordinator", "status", fleet.toml, status=1).stdout
+    assert fleet.service.presence.members["b"].last_heard.time == pytest.approx(heard, abs=30)
     fleet.join("b").until(lambda: not fleet.get("status")["silent"])
 
 
@@ -149,6 +154,7 @@ def test_the_operator_pauses_approves_and_rolls_back(fleet, fedward):
     first, second, third = (each.payload for each in fleet.gateways["a"].releases)
     assert first == third != second
     assert fleet.get("status")["run"] is None
+    assert "the next release needs approval" in command("status").stdout
 
     command("resume")
     fleet.until(lambda: len(fleet.get("releases")) == 4)

@@ -12,12 +12,14 @@ from msgspec import msgpack
 from nacl.exceptions import CryptoError
 
 from bench.data.sensors import probes
+from bench.ward import ward_flows
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.review.cases import Answer
 from coordinator.service import Service
 from coordinator.settings import BrokerSettings, CoordinatorSettings, Schedule
 from coordinator.training.federation import Federation, Plan
+from edge_sdk.flows.batches import select
 from edge_sdk.mqtt.connection import Connection
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
 from edge_sdk.service import key_files
@@ -284,3 +286,14 @@ def test_a_sink_that_was_down_catches_up(fleet):
         service._forwarders[0].wake()
         assert until(lambda: lines_of(path))[0]["src_ip"] == SOURCE
         until(lambda: "sinks" not in service.problems)
+
+
+def test_heartbeats_count_a_sites_devices(fleet):
+    def reported():
+        member = service.presence.members.get("a")
+        return member and member.presence.status.devices
+
+    with fleet.coordinator() as service, fleet.gateway("a") as gateway:
+        ward = ward_flows(2000, 1)
+        gateway.feed(ward := select(ward, ward["label"] == "benign"))
+        assert until(reported) == len(set(ward["src_ip"]))

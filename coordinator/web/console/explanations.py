@@ -15,12 +15,15 @@ _HISTOGRAMS, _FEATURES = 30, 12
 
 
 class TimeQuery(Struct):
+    """`held_out` shows each release on its test flows, in place of the fleet's real alerts."""
+
     at: float | None = None
+    held_out: bool = False
 
 
 class _Histogram(NamedTuple):
     time: float
-    source: str
+    release: int
     ranks: Ranks
     faithfulness: float | None
 
@@ -34,20 +37,18 @@ class _Histogram(NamedTuple):
 
 
 def show(service: Service, view: TimeQuery) -> dict[str, Any]:
-    histograms = [
-        _Histogram(it.time, f"Traffic under release {it.release}", it.ranks, it.faithfulness)
-        for it in service.database.latest(Observation, _HISTOGRAMS)
-    ] + [
-        _Histogram(
-            it.time,
-            f"Held-out rows of release {it.number}",
-            it.evaluation.ranks,
-            it.ruling.faithfulness,
-        )
-        for it in service.database.latest(ReleaseRecord, _HISTOGRAMS)
-        if it.number == it.model_of and it.state in ("live", "retired")
-    ]
-    latest = sorted((it for it in histograms if it.alerts), key=lambda it: -it.time)[:_HISTOGRAMS]
+    if view.held_out:
+        histograms = [
+            _Histogram(it.time, it.number, it.evaluation.ranks, it.ruling.faithfulness)
+            for it in service.database.latest(ReleaseRecord, _HISTOGRAMS)
+            if it.number == it.model_of and it.state in ("live", "retired")
+        ]
+    else:
+        histograms = [
+            _Histogram(it.time, it.release, it.ranks, it.faithfulness)
+            for it in service.database.latest(Observation, _HISTOGRAMS)
+        ]
+    latest = [it for it in histograms if it.alerts]
     if not latest:
         return {"histograms": [], "figures": {}}
     shown = next((it for it in latest if it.time == view.at), None)
@@ -57,7 +58,9 @@ def show(service: Service, view: TimeQuery) -> dict[str, Any]:
             heading = wording(name).heading
             ranks[heading] = np.add(ranks.get(heading, 0), counts).tolist()
     figures = {
-        "ranks": charts.rank_histogram(ranks, features=_FEATURES),
+        "ranks": charts.rank_histogram(
+            ranks, features=_FEATURES, of="Test flows" if view.held_out else "Alerts"
+        ),
         "history": _history(latest[::-1]),
     }
     return {"shown": shown, "histograms": latest, "figures": figures}

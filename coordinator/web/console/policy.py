@@ -6,11 +6,12 @@ import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from coordinator.releases.policy import gateway_costs_at
+from coordinator.releases.quality import held_out_result
 from coordinator.render import charts
 from coordinator.service import Service
 from coordinator.store.records import HeldOutEvaluation
-from edge_sdk.detect.bundle import LOGITS
-from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
+from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import InputError
 
 _MAX_BUDGET = 10_000
@@ -26,6 +27,7 @@ class PolicyQuery(Struct):
 
     rho: _Rho | None = None
     budget: _Budget | None = None
+    seen: str = ""
 
 
 class PolicyForm(Struct):
@@ -34,7 +36,7 @@ class PolicyForm(Struct):
 
 
 class _PolicyEffect(NamedTuple):
-    """Per 1,000 held-out rows."""
+    """Per 1,000 held-out flows."""
 
     cost: float
     referrals: float
@@ -42,18 +44,24 @@ class _PolicyEffect(NamedTuple):
     false_alarms: float
 
 
-def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
-    costs, live = service.policy.controls.costs, service.database.release("live")
+def show_choice(service: Service, view: PolicyQuery) -> dict[str, Any]:
+    costs = service.policy.controls.costs
     now = PolicyForm(costs.miss / costs.false_alarm, service.policy.budget)
     chosen = PolicyForm(view.rho or now.rho, now.budget if view.budget is None else view.budget)
+    return {"now": now, "chosen": chosen}
+
+
+def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
+    choice, live = show_choice(service, view), service.database.release("live")
+    now, chosen, at_gateways = choice["now"], choice["chosen"], service.policy.gateway_costs
     figures, outcomes, loads = {}, None, None
     if live:
-        sweep = {*np.linspace(1, max(10, 1.5 * chosen.rho), 46).tolist(), now.rho, chosen.rho}
-        at = {rho: _effect(live.evaluation, _with_rho(costs, rho)) for rho in sorted(sweep)}
-        outcomes, x = (at[now.rho], at[chosen.rho]), _RHO
-        figures["cost"] = charts.choice({k: each.cost for k, each in at.items()}, chosen.rho, x=x)
-        referrals = {k: each.referrals for k, each in at.items()}
-        figures["referrals"] = charts.choice(referrals, chosen.rho, x=x)
+        rho = gateway_costs_at(chosen.rho).miss
+        sweep = sorted({*np.linspace(1, max(10, 1.5 * rho), 46).tolist(), rho})
+        at = {each: _effect(live.evaluation, gateway_costs_at(each)) for each in sweep}
+        outcomes = _effect(live.evaluation, at_gateways), at[rho]
+        figures["cost"] = charts.choice({k: it.cost for k, it in at.items()}, rho, x=_RHO)
+        figures["referrals"] = charts.choice({k: it.referrals for k, it in at.items()}, rho, x=_RHO)
     largest = max(20, 2 * now.budget, 2 * chosen.budget)
     if days := service.cases.referral_days(_DAYS, largest):
         budgets = {*range(0, largest + 1, largest // 20), now.budget, chosen.budget}
@@ -69,9 +77,8 @@ def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
         figures["outside"] = charts.choice(
             {n: each[1] for n, each in load.items()}, chosen.budget, x=x
         )
-    return {
-        "now": now,
-        "chosen": chosen,
+    return choice | {
+        "gateway_rho": at_gateways.miss,
         "most_budget": _MAX_BUDGET,
         "live": live,
         "outcomes": outcomes,
@@ -82,24 +89,15 @@ def show(service: Service, view: PolicyQuery) -> dict[str, Any]:
 
 
 def apply(service: Service, form: PolicyForm, user: str) -> str:
-    costs = _with_rho(service.policy.controls.costs, form.rho)
+    costs = service.policy.controls.costs
+    costs = replace(costs, miss=form.rho * costs.false_alarm)
     if costs.miss > 1e6:
         raise InputError(f"at {_RHO} = {form.rho:g}, a miss would cost more than 1,000,000")
     service.policy.set_costs_and_budget(costs, form.budget, by=user)
     return f"In force: {_RHO} = {form.rho:g}, and a budget of {form.budget:,} per day."
 
 
-def _with_rho(costs: Costs, rho: float) -> Costs:
-    return replace(costs, miss=rho * costs.false_alarm)
-
-
 def _effect(evaluation: HeldOutEvaluation, costs: Costs) -> _PolicyEffect:
-    p = evaluation.calibration.probability(LOGITS)
-    benign, attack = outputs = np.array(evaluation.outputs)
-    actions, thousands = costs.decide(p), max(outputs.sum(), 1) / 1000
-    return _PolicyEffect(
-        1000 * costs.mean(p, benign, attack),
-        outputs[:, actions == REFER].sum() / thousands,
-        attack[actions == PASS].sum() / thousands,
-        benign[actions == ALERT].sum() / thousands,
-    )
+    it = held_out_result(evaluation, costs)
+    counts = it.referrals, it.attacks - it.attacks_flagged, it.benign_alerts
+    return _PolicyEffect(1000 * it.cost, *map(it.per_thousand, counts))

@@ -47,12 +47,18 @@ _CASE = "/review/case?case={case}"
 
 PAGES = {
     "/": PageRoute("viewer", "fleet.html", fleet.FleetQuery, fleet.show),
-    "/training": PageRoute("viewer", "training.html", Struct, training.show, DECISIONS),
+    "/training": PageRoute("viewer", "training.html", training.RunQuery, training.show, DECISIONS),
+    "/training/confirm": PageRoute(
+        "operator", "confirm_training.html", training.ConfirmQuery, training.show_state
+    ),
     "/explanations": PageRoute(
         "viewer", "explanations.html", explanations.TimeQuery, explanations.show
     ),
-    "/drift": PageRoute("viewer", "drift.html", Struct, drift.show),
+    "/drift": PageRoute("viewer", "drift.html", drift.DriftQuery, drift.show),
     "/policy": PageRoute("viewer", "policy.html", policy.PolicyQuery, policy.show, DECISIONS),
+    "/policy/confirm": PageRoute(
+        "operator", "confirm_policy.html", policy.PolicyQuery, policy.show_choice
+    ),
     # Cases and the ledger
     "/review": PageRoute("viewer", "review.html", review.ReviewQuery, review.show),
     "/review/case": PageRoute(

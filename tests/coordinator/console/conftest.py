@@ -2,10 +2,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from playwright.sync_api import expect
 
 from bench.data import history
 from bench.demo import synthetic_coordinator
-from tests.consoles import Client
+from tests.consoles import MARKUP, PATIENCE, Client, chromium
 
 
 @pytest.fixture
@@ -31,3 +32,30 @@ def client(fresh):
     client = Client(fresh.settings.web.url)
     client.log_in(fresh.token)
     return client
+
+
+@pytest.fixture(scope="module")
+def browser(require):
+    with chromium(require) as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, service):
+    """Logged in by keyboard. The test fails if a page complains, or asks another server."""
+    url, complaints = service.settings.web.url, []
+    page = browser.new_page(base_url=url)
+    page.clock.install()
+    page.on("console", lambda line: line.type == "error" and complaints.append(line.text))
+    page.on("pageerror", lambda error: complaints.append(error))
+    page.on("request", lambda it: it.url.startswith((url, "data:")) or complaints.append(it.url))
+    page.goto("/")
+    expect(page.get_by_label("Your name")).to_be_focused(**PATIENCE)
+    page.keyboard.insert_text(MARKUP)
+    page.keyboard.press("Tab")
+    page.keyboard.insert_text(service.token)
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    yield page
+    page.close()
+    assert complaints == []

@@ -6,37 +6,9 @@ from playwright.sync_api import expect
 
 from bench.data.history import incident
 from coordinator.review.cases import Filed
-from tests.consoles import chromium
+from tests.consoles import MARKUP, PATIENCE
 
-MARKUP = '"><img src=x onerror=alert(1)><b>{{7*7}}</b>'
 CHARTS = {"/": 0, "/review": 0, "/training": 3, "/explanations": 2, "/drift": 2, "/policy": 4}
-PATIENCE = {"timeout": 30_000}
-
-
-@pytest.fixture(scope="module")
-def browser(require):
-    with chromium(require) as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser, service):
-    """Logged in by keyboard. The test fails if a page complains, or asks another server."""
-    url, complaints = service.settings.web.url, []
-    page = browser.new_page(base_url=url)
-    page.clock.install()
-    page.on("console", lambda line: line.type == "error" and complaints.append(line.text))
-    page.on("pageerror", lambda error: complaints.append(error))
-    page.on("request", lambda it: it.url.startswith((url, "data:")) or complaints.append(it.url))
-    page.goto("/")
-    expect(page.get_by_label("Your name")).to_be_focused(**PATIENCE)
-    page.keyboard.insert_text(MARKUP)
-    page.keyboard.press("Tab")
-    page.keyboard.insert_text(service.token)
-    enter(page)
-    yield page
-    page.close()
-    assert complaints == []
 
 
 def tab_to(page, target):
@@ -117,6 +89,10 @@ def test_pages_follow_the_fleet_and_the_policy_form(page, service):
     page.wait_for_selector("#effect :text('a miss as 9 false alarms')")
     page.wait_for_selector("#costs .point")
     assert page.locator("#costs .chart").first.evaluate("it => it.data[1].x") == [9]
+    assert service.policy.controls.costs.miss == 5
+    tab_to(page, page.get_by_role("button", name="Apply"))
+    enter(page)
+    assert "a miss as 9 false alarms" in page.inner_text(".confirm")
     assert service.policy.controls.costs.miss == 5
     tab_to(page, page.get_by_role("button", name="Apply"))
     enter(page)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from bench.demo import synthetic_coordinator
 from coordinator.pki.enrolment import CertificateAuthority
 from coordinator.service import Service
-from coordinator.store.records import Observation, ReleaseRecord
+from coordinator.store.records import Observation
 from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.detect.costs import Costs
 from edge_sdk.mqtt.participant import Participant
@@ -40,16 +40,22 @@ def test_gateways_with_problems_are_listed_first(fresh, client, tmp_path):
     with ExitStack() as stack:
         for name, status in {
             "a": HeartbeatStatus(9, 1, "", 10),
+            "c": HeartbeatStatus(declines=("trial",), devices=7),
             "b": HeartbeatStatus(4, 2, "<b>disk", 2500),
         }.items():
             identity = authority.enrol(name)
             gateway = Participant(identity, fresh.broker, work=id, on_release=id, heartbeat_s=0.5)
             stack.enter_context(gateway).report(status)
-        until(lambda: "Flows scored 2,510 3 incidents" in client.words("/"))
-        assert "2 of 2 1 needs attention" in client.words("/")
-        assert re.search("b problem <b>disk .* 4 µs .* a healthy .* 9 µs", client.words("/"))
-        assert re.search("a healthy .* b problem", client.words("/?sort=latency_us"))
-        assert "a healthy" not in client.words("/?find=PROBLEM&page=9")
+        totals = "3 of 3 gateways online, watching 7 devices. Since they started: 2,510 flows"
+        until(lambda: f"{totals} scored, and 3 incidents" in client.words("/"))
+
+        def listed(path):
+            return re.sub(r"fedward \S+ ", "", client.words(path))
+
+        assert "1 gateway needs attention" in listed("/")
+        assert re.search("b problem <b>disk .* 4 µs .* c pinned .* a healthy .* 9 µs", listed("/"))
+        assert re.search("a healthy .* b problem", listed("/?sort=latency_us"))
+        assert "a healthy" not in listed("/?find=PROBLEM&page=9") + listed("/?health=pinned")
 
 
 def test_releases_are_approved_and_rolled_back_under_the_users_name(service, client):
@@ -77,7 +83,7 @@ def test_the_ledgers_pages_leave_no_entry_out(service, client):
     assert list(map(int, numbers)) == list(range(service.rounds.ledger.head.size, 0, -1))
 
 
-def test_the_rank_histogram_is_one_observations_or_the_sum_of_all(service, client):
+def test_the_rank_histogram_is_of_real_alerts_in_one_observation_or_in_all(service, client):
     def first_reasons(path):
         drawn = re.search('data-figure="([^"]*)', client.send("GET", path).text)[1]
         figure = json.loads(html.unescape(drawn))
@@ -87,20 +93,13 @@ def test_the_rank_histogram_is_one_observations_or_the_sum_of_all(service, clien
     with service.database.change() as changes:
         changes.observation(replace(last, ranks={"dst_bytes": [9000, 0, 0, 0, 0]}))
     earlier = [it.ranks for it in service.database.latest(Observation, 3, before=last.id)]
-    earlier += [it.evaluation.ranks for it in service.database.latest(ReleaseRecord, 2)]
     assert first_reasons(f"/explanations?at={last.time}") == ("Bytes received", 9000)
     total = 9000 + sum(ranks["dst_bytes"][0] for ranks in earlier)
     assert first_reasons("/explanations") == ("Bytes received", total)
-
-
-def test_drift_names_the_feature_that_moved(service, client):
-    (last,) = service.database.latest(Observation)
-    assert "Finding Steady" in client.words("/drift")
-    moved = replace(last.drift, features=last.drift.features | {"gap": 0.5}, moved=["gap"])
-    with service.database.change() as changes:
-        changes.observation(replace(last, id=last.id + 1, drift=moved))
-    assert "It calls for training" in (text := client.words("/drift"))
-    assert "Shift Time since host's last flow moved 50.0%" in text
+    assert (
+        "Bytes received" not in client.words("/explanations?held_out=true").partition("Samples")[2]
+    )
+    assert "Test flows explained" in client.words("/explanations?held_out=true")
 
 
 def test_a_policy_is_previewed_from_the_fleets_own_counts(service, client):
@@ -111,10 +110,18 @@ def test_a_policy_is_previewed_from_the_fleets_own_counts(service, client):
     referred = 1000 * (benign + attack)[(p > 0.25 / 2) & (p < 0.75)].sum() / rows
     outside = sum(case.cost for case in service.cases.queue()[4:])
     text = client.words("/policy?rho=2&budget=4")
-    assert f"Referrals {referred:.3g} In 1,000 rows; now" in text
+    assert f"Referrals {referred:.3g} In 1,000 test flows; now" in text
     assert "4 would be inside it" in text
     assert f"would cost {outside:.2f} per day" in text
     assert service.policy.budget == 20
+
+    at_one, under_one = (
+        re.search("Expected cost [0-9].*False alerts [0-9.]+", client.words(f"/policy?rho={rho}"))[
+            0
+        ]
+        for rho in (1, 0.1)
+    )
+    assert under_one == at_one
 
     assert "not done" in client.act("/policy/apply", rho=0, budget=4)
     client.act("/policy/apply", rho=2, budget=4)
