@@ -23,6 +23,7 @@ from coordinator.scheduling.round_log import RoundLog
 from coordinator.scheduling.scheduler import Scheduler
 from coordinator.settings import CoordinatorSettings, read_token
 from coordinator.store.database import CoordinatorDatabase
+from coordinator.store.inventories import Inventories
 from coordinator.store.ledger import Ledger
 from coordinator.store.records import Roll
 from coordinator.store.schema import open_database
@@ -90,7 +91,8 @@ class Service:
             self.database = stack.enter_context(closing(CoordinatorDatabase(ledger, path)))
             self.policy = policy = FleetPolicy(settings, self.database)
             self.cases = stack.enter_context(closing(Cases(ledger, path, lambda: policy.budget)))
-            self.rounds = Rounds(identity, self.broker, ledger, self.cases)
+            self.inventories = stack.enter_context(closing(Inventories(ledger, path)))
+            self.rounds = Rounds(identity, self.broker, ledger, self.cases, self.inventories)
             self._forwarders = [
                 stack.enter_context(CaseForwarder(self.cases, s)) for s in settings.sinks
             ]
@@ -182,6 +184,7 @@ class Service:
             self.monitor.save_if_due(now)
         with self._attempt("review queue"):
             self.cases.expire()
+            self.inventories.expire()
         with self._attempt("embedded broker"):
             if self.settings.broker.url or not self.rounds.problem:
                 self._connected_at = now

@@ -1,10 +1,13 @@
 """Text for people: escaping, plurals, numbers and times."""
 
-from collections.abc import Sequence
+import csv
+import io
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 
 MAX_TEXT = 300
 
+_FORMULA_STARTS = ("=", "+", "-", "@")
 _BYTE_UNITS = {1e9: "GB", 1e6: "MB", 1e3: "kB", 1: "bytes"}
 _TIME_UNITS = {86_400: "days", 3600: "h", 60: "min", 1: "s", 1e-3: "ms", 1e-6: "µs"}
 
@@ -57,6 +60,23 @@ def format_seconds(seconds: float) -> str:
 def format_utc(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
     """A time in seconds since 1970, as a date and time in UTC."""
     return datetime.fromtimestamp(seconds, timezone.utc).strftime(pattern)
+
+
+def spreadsheet(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    """CSV in which no text runs as a formula. A float is a time, and a list is one cell."""
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return format_utc(value, "%Y-%m-%dT%H:%M:%SZ")
+    parts = value if isinstance(value, list) else [value]
+    # A spreadsheet that splits at semicolons would make a cell of each part.
+    pieces = "; ".join(printable(str(each)) for each in parts).split(";")
+    return ";".join(f"'{p}" if p.lstrip(' "').startswith(_FORMULA_STARTS) else p for p in pieces)
 
 
 def _in_largest_unit(number: float, units: dict[float, str]) -> str:

@@ -1,7 +1,7 @@
 """Time the console's pages, from a request to its last byte.
 
-The gateways are connected and send heartbeats. The incidents are synthetic. So are the rounds,
-releases and observations, of which there are as many as a coordinator keeps.
+The gateways are connected and send heartbeats. The incidents and devices are synthetic. So are the
+rounds, releases and observations, of which there are as many as a coordinator keeps.
 """
 
 import time
@@ -22,6 +22,7 @@ from bench.demo import synthetic_coordinator
 from coordinator.pki.enrolment import CertificateAuthority
 from coordinator.service import Service
 from coordinator.store.database import KEPT_OBSERVATIONS, KEPT_RELEASES, KEPT_ROUNDS
+from coordinator.store.inventories import DeviceFilter
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.service.event_loop import EventLoop
@@ -32,6 +33,11 @@ _PAGES = {
     "review": "/review",
     "review_last_page": "/review?page=1000000",
     "case": "/review/case?case=1",
+    "devices": "/devices",
+    "devices_last_page": "/devices?page=1000000",
+    "devices_search": "/devices?find=vendor-7.example+tcp/443&page=1000000",
+    "devices_no_match": "/devices?find=nothing",
+    "device": "/devices/device?gateway=gateway-1&key=0000000000000000",
     "training": "/training",
     "explanations": "/explanations",
     "drift": "/drift",
@@ -44,9 +50,12 @@ _PAGES = {
 @benchmark("console", __doc__)
 @click.option("--gateways", type=click.IntRange(1, 5000), default=1000)
 @click.option("--incidents", type=click.IntRange(1, 200_000), default=100_000)
+@click.option("--devices", type=click.IntRange(1, 500_000), default=50_000)
 @click.option("--cases", type=click.IntRange(1), help="[default: one per incident]")
 @click.option("--repeats", type=click.IntRange(1), default=15, help="Requests per page.")
-def command(gateways: int, incidents: int, cases: int | None, repeats: int) -> Results:
+def command(
+    gateways: int, incidents: int, devices: int, cases: int | None, repeats: int
+) -> Results:
     allow_sockets(gateways)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
@@ -57,9 +66,11 @@ def command(gateways: int, incidents: int, cases: int | None, repeats: int) -> R
             service, rounds=KEPT_ROUNDS, releases=KEPT_RELEASES, observations=KEPT_OBSERVATIONS
         )
         service.cases.add(history.incidents(names, incidents, cases=cases or incidents))
+        history.add_devices(service, names, devices)
         _connect(stack, service, folder / "authority", names)
         counts, pages = service.cases.counts(), _time_pages(service, repeats)
         size = {"gateways": len(service.presence.members), "incidents": counts.incidents}
+        size["devices"] = service.inventories.count(DeviceFilter())
     slowest = max(page["slowest_ms"] for page in pages.values())
     return size | {"cases": counts.waiting, "slowest_ms": slowest, "pages": pages}
 

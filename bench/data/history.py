@@ -1,10 +1,12 @@
-"""Fills a coordinator with synthetic rounds, releases and incidents, for its console."""
+"""Fills a coordinator with synthetic rounds, releases, incidents and devices, for its console."""
 
 import time
 from collections.abc import Iterator, Sequence
+from ipaddress import IPv4Address
 from typing import Any
 
 import numpy as np
+from msgspec import json
 from msgspec.structs import replace
 
 from bench.ward import WARD_BUNDLE
@@ -25,10 +27,13 @@ from edge_sdk.detect.bundle import LOGITS, Model
 from edge_sdk.detect.detector import Reason
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.events import Example, Incident
+from edge_sdk.incidents.inventory import SharedDevice
 from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.incidents.wording import sentence
+from edge_sdk.protocol.messages import InventoryUpdate
 from edge_sdk.trust.bundle_file import open_release
 
+_HOST = "192.168.7.23"
 START = 1.78e9
 _ROUNDS_PER_RUN = 80
 
@@ -102,7 +107,7 @@ def incident(
     **changes: Any,
 ) -> Incident:
     """A referral of one large download. `changes` replace its fields."""
-    flow = Flow(start, 20.0, "tcp", "192.168.7.23", 50123, peer, port, 90, 6000, sent, received)
+    flow = Flow(start, 20.0, "tcp", _HOST, 50123, peer, port, 90, 6000, sent, received)
     top = [Reason("dst_bytes", float(received), 900.0, 2.5)]
     referral = Incident(
         id=f"{number:012x}",
@@ -135,3 +140,31 @@ def incidents(gateways: Sequence[str], count: int, *, cases: int) -> Iterator[Fi
         peer, p = f"198.51.100.{network + 1}", 0.05 + 0.7 * (n % 97) / 97
         referral = incident(n, peer=peer, port=port + 1, start=now, p=p, cost=5 * p, state="closed")
         yield Filed(gateways[n % len(gateways)], referral, destination=peer)
+
+
+def add_devices(service: Service, gateways: Sequence[str], count: int) -> None:
+    """Each gateway shares an equal part of `count` devices. One in fifty has a finding."""
+    for first, gateway in enumerate(gateways):
+        numbers = range(first, count, len(gateways))
+        entries = [(n.to_bytes(8, "big"), json.encode(device(n))) for n in numbers]
+        service.inventories.apply(gateway, InventoryUpdate(b"", b"first", tuple(entries)))
+
+
+def device(n: int) -> SharedDevice:
+    """Device 0 has the address of the host of every `incident`."""
+    host, model = f"pump {n}", n % 40
+    peers = [f"service-{k}.vendor-{model}.example tcp/443" for k in range(8)]
+    return SharedDevice(
+        mac=(b"\x02" + n.to_bytes(5, "big")).hex(":"),
+        addresses=[str(IPv4Address(_HOST) + n)],
+        name=host,
+        vendor=f"Vendor {model}",
+        type=f"Model {model}",
+        first_seen=time.time() - 90 * DAY_S,
+        last_seen=0,
+        talks_to=peers,
+        findings=[] if n % 50 else [f"1 unreviewed change: {peers[0]}"],
+        state="learned",
+        labels=[host],
+        peers=len(peers),
+    )

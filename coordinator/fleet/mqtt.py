@@ -9,6 +9,7 @@ from functools import partial
 
 from coordinator.fleet.server import FleetServer, ReceivedReport, ReviewPort
 from coordinator.fleet.sessions import Presence
+from coordinator.store.inventories import Inventories
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
 from coordinator.training.round_result import Choose, RoundResult
@@ -37,11 +38,18 @@ class Rounds:
     Args:
         ledger: Rounds, releases, enrolments and revocations are recorded in it.
         cases: Takes the incidents that gateways share, and supplies the answers to them.
+        inventories: Takes the devices that they share.
     """
 
     def __init__(
-        self, identity: Identity, broker: Broker, ledger: Ledger, cases: ReviewPort | None = None
+        self,
+        identity: Identity,
+        broker: Broker,
+        ledger: Ledger,
+        cases: ReviewPort | None = None,
+        inventories: Inventories | None = None,
     ) -> None:
+        self._inventories = inventories
         self._identity, self._broker, self.ledger, self._cases = identity, broker, ledger, cases
         self._registry = Registry(ledger, identity)
         self._server = FleetServer(identity, ledger, self._registry, cases)
@@ -200,6 +208,9 @@ class Rounds:
         assert self._cases is not None
         try:
             filed = self._cases.file_report(received.gateway, received.report)
+            if self._inventories and filed[0] and (update := received.report.inventory):
+                receipt, refused = self._inventories.file(received.gateway, update, filed[0])
+                filed = receipt, filed[1] + refused
         finally:
             self._loop.soon(lambda: self._filing.discard(received.gateway))
         self._loop.soon(lambda: self._dispatch(self._server.report_filed(received, *filed)))

@@ -29,6 +29,12 @@ CREATE TABLE IF NOT EXISTS models (id INTEGER PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS baselines (id INTEGER PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS observations (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 
+-- Shared inventories. `clean` is 0 for a device with findings, and a search reads `words`.
+CREATE TABLE inventories (gateway TEXT PRIMARY KEY, version BLOB NOT NULL, time REAL NOT NULL);
+CREATE TABLE devices (gateway TEXT, key BLOB, clean INTEGER, label TEXT, words TEXT, entry BLOB,
+    changes BLOB, PRIMARY KEY (gateway, key));
+CREATE INDEX devices_in_order ON devices (clean, label, gateway, key, words);
+
 -- The review queue. Triggers keep each case's totals, so no query adds up its incidents.
 CREATE TABLE IF NOT EXISTS cases (id INTEGER PRIMARY KEY AUTOINCREMENT, class TEXT, summary TEXT,
     kind TEXT, sent REAL, received REAL, day INTEGER, open_until REAL, first REAL, last REAL,

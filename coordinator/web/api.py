@@ -11,6 +11,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from coordinator.service import Service
+from coordinator.store.inventories import DeviceFilter
 from coordinator.store.records import Observation, ReleaseRecord, RoundRecord, TrainingRun
 from edge_sdk.trust.bundle_file import NO_RELEASE
 from edge_sdk.version import VERSION
@@ -31,6 +32,11 @@ class _NoArguments(Struct, forbid_unknown_fields=True):
 class _PageQuery(Struct, forbid_unknown_fields=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     before: _Number = 1 << 62
+
+
+class _DevicesQuery(DeviceFilter, forbid_unknown_fields=True):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    offset: _Number = 0
 
 
 class _NumberArgument(Struct, forbid_unknown_fields=True):
@@ -134,6 +140,11 @@ def _gateways(service: Service, _: _NoArguments) -> list[dict[str, Any]]:
 def _partners_of(name: str, service: Service) -> list[str]:
     partners = service.rounds.partners.get(name)
     return [each for each in partners.names if each != name] if partners else []
+
+
+@_route("GET", "/api/devices", _DevicesQuery)
+def _devices(service: Service, query: _DevicesQuery) -> object:
+    return service.inventories.find(query, query.limit, query.offset)
 
 
 @_route("GET", "/api/rounds", _PageQuery)

@@ -1,6 +1,5 @@
 """`fedward devices`: lists a site's devices, from files, a bundle or a running gateway."""
 
-import csv
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,14 +8,13 @@ import click
 
 from edge_sdk.cli._site import LoadedSite, load_site, read_runs, site_options
 from edge_sdk.errors import InputError
-from edge_sdk.text import counted, format_utc, printable
+from edge_sdk.text import counted, format_utc, printable, spreadsheet
 
 if TYPE_CHECKING:
     from edge_sdk.devices.baseline import Baseline
     from edge_sdk.incidents.inventory import DeviceChange, InventoryEntry
 
 _WIDEST_CELL, _PEERS_SHOWN = 32, 2
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @click.command("devices")
@@ -155,19 +153,7 @@ def _print_csv(entries: "list[InventoryEntry]") -> None:
 
     from edge_sdk.incidents.inventory import InventoryEntry
 
-    def cell(value: object) -> str:
-        if isinstance(value, float):
-            return format_utc(value, "%Y-%m-%dT%H:%M:%SZ")
-        parts = value if isinstance(value, list) else [value]
-        # A spreadsheet that splits at semicolons would make a cell of each part.
-        pieces = "; ".join(printable(str(each)) for each in parts).split(";")
-        return ";".join(
-            f"'{p}" if p.lstrip(' "').startswith(_FORMULA_STARTS) else p for p in pieces
-        )
-
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(InventoryEntry.__struct_fields__)
-    writer.writerows(map(cell, astuple(each)) for each in entries)
+    sys.stdout.write(spreadsheet(InventoryEntry.__struct_fields__, map(astuple, entries)))
 
 
 def _print_table(entries: "list[InventoryEntry]") -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec.structs import replace
 
 from edge_sdk.devices.baseline import Baseline
-from edge_sdk.devices.stored import encode_baseline
+from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.errors import FedwardError
 from edge_sdk.flows.announcements import Announcement
 from edge_sdk.flows.submitted import Record, RecordLike, parse_record
@@ -30,6 +30,7 @@ from edge_sdk.gateway.reloading import reload_settings
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.events import Incident, Notice
+from edge_sdk.incidents.inventory import InventoryEntry, inventory
 from edge_sdk.incidents.triage import IncidentWithRows, TriageContext
 from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
 from edge_sdk.service.health import Health
@@ -219,6 +220,7 @@ class Gateway:
                 self._audit_log,
                 self._review_queue,
                 unobserved,
+                self._inventory,
                 health,
             )
             if self._membership.sharer:
@@ -305,6 +307,12 @@ class Gateway:
         if not wait([result], _BASELINE_WAIT_S).done and result.cancel():
             raise FedwardError("detection is busy or stopping: try again")
         return result.result()
+
+    def _inventory(self) -> list[InventoryEntry]:
+        """It is made from a copy of the baseline, so that detection waits only for the copying."""
+        baseline, site = decode_baseline(self._with_baseline(encode_baseline)), self._network.site
+        site.configure(baseline, self._network.leases)
+        return inventory(baseline, site.directory)
 
     def _serve(self, request: control_socket.Request, user: str) -> object:
         def signed(name: str) -> str:

@@ -17,6 +17,7 @@ _OVERHEAD_SHARE = 0.4
 # pings that are still to come. Training stops first. Incidents never stop.
 _TRAINING = dict.fromkeys(("census", "train"), 0.55)
 _SHARES = _TRAINING | {LABELS: 0.55, "evaluate": 0.65, "observe": 0.65, "release": 0.9}
+_INVENTORY_SHARE = 0.55
 
 
 class LinkBudget:
@@ -55,15 +56,20 @@ class LinkBudget:
     def declines(self) -> tuple[str, ...]:
         """The kinds of traffic that the coordinator should not send."""
         untrained = () if self._trains else (*_TRAINING, LABELS, "evaluate")
-        return tuple(kind for kind in _SHARES if kind in untrained or not self._fits(kind, 0))
+        return tuple(
+            kind for kind in _SHARES if kind in untrained or not self._fits(_SHARES[kind], 0)
+        )
 
     def affords(self, task: Task) -> bool:
         answer = task.update_size * task.ring_bits // 8 + 4 * task.counts_size
-        return self._fits(task.kind, answer + _ROUND_BYTES)
+        return self._fits(_SHARES.get(task.kind, 0), answer + _ROUND_BYTES)
 
-    def _fits(self, kind: str, size: int) -> bool:
+    def affords_inventory(self, size: int) -> bool:
+        return self._fits(_INVENTORY_SHARE, size + _HEARTBEAT_BYTES)
+
+    def _fits(self, share: float, size: int) -> bool:
         allowance = self._allowance
-        return not allowance or self._committed + size <= _SHARES.get(kind, 0) * allowance
+        return not allowance or self._committed + size <= share * allowance
 
     def _overhead_bytes(self, seconds: float) -> float:
         pings = MESSAGE_BYTES / keepalive_s(self.heartbeat_s / 2)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -11,16 +12,18 @@ from edge_sdk.errors import BundleError, FedwardError, InputError, PinnedError
 from edge_sdk.gateway.audit_log import AuditLog
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.detection_loop import DetectionLoop
+from edge_sdk.gateway.inventory_sharing import TERMS_KEY, WITHDRAWAL, InventorySharer
 from edge_sdk.gateway.link_budget import LinkBudget
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.sample import unpack_runs
 from edge_sdk.gateway.state_folder import FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
+from edge_sdk.incidents.inventory import InventoryEntry
 from edge_sdk.learn.site import Unobserved
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
-from edge_sdk.protocol.messages import LABELS, HeartbeatStatus, Terms
+from edge_sdk.protocol.messages import LABELS, HeartbeatStatus, IncidentReport, Terms
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
@@ -55,6 +58,7 @@ class Membership:
         audit_log: AuditLog,
         review_queue: ReviewQueue,
         unobserved: Unobserved,
+        inventory: Callable[[], list[InventoryEntry]],
         health: Health,
     ) -> None:
         assert settings.fleet
@@ -91,6 +95,9 @@ class Membership:
         if database.value("sharing") != (terms := f"{level} {identity.authority.hex()}"):
             database.put("state", "sharing", terms)
             database.put("state", "shared", audit_log.size)
+        if fleet.share_inventory and level == "counts":
+            advice = "`share_inventory` needs `share` to be `pseudonymous` or `full`"
+            health.raise_alarm("inventory", f"the inventory is not shared: {advice}")
         self.sharer: Sharer | None = None
         if self._participant and level != "counts":
             from edge_sdk.gateway import pseudonyms, sharing
@@ -100,7 +107,11 @@ class Membership:
                 identity.keys.secret, lambda: certified or participant.fleet_secret
             )
             parts = (self._participant, audit_log, review_queue, database, health)
-            self.sharer = sharing.Sharer(level, tokens, *parts)
+            devices = None
+            if fleet.share_inventory or database.value(TERMS_KEY):
+                entries, budget = inventory if fleet.share_inventory else None, self._link_budget
+                devices = InventorySharer(level, terms, entries, tokens, budget, database, health)
+            self.sharer = sharing.Sharer(level, tokens, *parts, devices)
 
     def start(self, stack: ExitStack) -> None:
         if self._participant:
@@ -109,6 +120,9 @@ class Membership:
             stack.enter_context(Worker("fleet", self._report, self._health))
         if self.sharer:
             stack.enter_context(self.sharer)
+        elif self._participant and self._database.value(TERMS_KEY):
+            receipt = self._participant.share(IncidentReport(inventory=WITHDRAWAL))
+            receipt.add_done_callback(lambda _: self._database.put("state", TERMS_KEY))
 
     @property
     def connection_state(self) -> str:

@@ -9,7 +9,9 @@ from nacl.secret import SecretBox
 
 from edge_sdk.detect.detector import Reason
 from edge_sdk.flows.flow import Flow
+from edge_sdk.incidents.devices import as_network
 from edge_sdk.incidents.events import LISTED, Example, Incident
+from edge_sdk.incidents.inventory import SharedDevice
 from edge_sdk.incidents.wording import sentence
 
 # Sinks and SIEMs need an address where one belongs. RFC 6666 keeps 100::/64 off every network.
@@ -59,6 +61,32 @@ class Pseudonyms:
             names=list(map(self._domain, incident.names)),
             unknown_source=incident.unknown_source,
         )
+
+    def pseudonymise_device(self, device: SharedDevice) -> SharedDevice:
+        """Built field by field, with the same tokens as the site's incidents."""
+        talks_to = []
+        for peer, _, service in (words.rpartition(" ") for words in device.talks_to):
+            talks_to.append(
+                f"{(self._address if as_network(peer) else self._domain)(peer)} {service}"
+            )
+        labels = list(map(self._name, device.labels))
+        return SharedDevice(
+            mac=self._mac(device.mac),
+            addresses=list(map(self._address, device.addresses)),
+            name=next(iter(labels), ""),
+            type=device.type and f"type-{self._token('type', device.type).hex()}",
+            first_seen=device.first_seen,
+            last_seen=device.last_seen,
+            talks_to=sorted(talks_to),
+            findings=["the details stay at the site"] if device.findings else [],
+            general_purpose=device.general_purpose,
+            state=device.state,
+            labels=labels,
+            peers=device.peers,
+        )
+
+    def device_key(self, identity: str) -> bytes:
+        return self._token("device", identity, 8)
 
     def destination(self, incident: Incident) -> str:
         """A label for the peers, equal at every gateway that talks to the same network."""

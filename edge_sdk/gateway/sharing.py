@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from edge_sdk.errors import InputError, StoreError
 from edge_sdk.gateway.audit_log import AuditLog, AuditReader
 from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.inventory_sharing import InventorySharer
 from edge_sdk.gateway.pseudonyms import Pseudonyms
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.incidents.answers import Answer
@@ -19,6 +20,7 @@ from edge_sdk.protocol.messages import (
     MAX_INCIDENT_BYTES,
     CaseAnswer,
     IncidentReport,
+    InventoryUpdate,
     Receipt,
     SharedIncident,
 )
@@ -33,6 +35,7 @@ class _Sent(NamedTuple):
     receipt: Future[Receipt]
     end: int
     incidents: list[Incident]
+    inventory: InventoryUpdate | None
 
 
 class Sharer(AuditReader):
@@ -47,10 +50,11 @@ class Sharer(AuditReader):
         review_queue: ReviewQueue,
         database: GatewayDatabase,
         health: Health,
+        inventory: InventorySharer | None,
     ) -> None:
         super().__init__("share", "the fleet", "shared", audit_log, database, health)
         self._level, self._pseudonyms, self._participant = level, pseudonyms, participant
-        self._review_queue = review_queue
+        self._review_queue, self._inventory = review_queue, inventory
         self._sent: _Sent | None = None
         self._applied: list[bytes] = []
         self._answers_waiting = False
@@ -66,6 +70,8 @@ class Sharer(AuditReader):
             self._sent, self._applied = None, []
             self._move_to(sent.end)
             self._note_aliases(sent.incidents)
+            if self._inventory and sent.inventory:
+                self._inventory.confirm(sent.inventory, sent.receipt.result().inventory)
             for received in sent.receipt.result().answers:
                 try:
                     self._apply(received)
@@ -77,7 +83,9 @@ class Sharer(AuditReader):
                 self._applied.append(received.token)
         if not self.stopping:
             self._send()
-        return None
+        elif self._inventory:
+            self._inventory.save(final=True)
+        return self._inventory.wait_s if self._inventory and not self._sent else None
 
     def _send(self) -> None:
         incidents: list[Incident] = []
@@ -85,12 +93,13 @@ class Sharer(AuditReader):
         while not incidents and end < self._audit_log.size:
             self._move_to(end)
             incidents, end = self._page(end)
-        if not (incidents or self._applied or self._answers_waiting):
+        update = self._inventory.next_update() if self._inventory and not incidents else None
+        if not (incidents or update or self._applied or self._answers_waiting):
             self._move_to(end)
             return
         self._answers_waiting = False
-        report = IncidentReport(tuple(map(self._shared, incidents)), tuple(self._applied))
-        self._sent = _Sent(self._participant.share(report), end, incidents)
+        report = IncidentReport(tuple(map(self._shared, incidents)), tuple(self._applied), update)
+        self._sent = _Sent(self._participant.share(report), end, incidents, update)
         self._sent.receipt.add_done_callback(lambda _: self.wake())
 
     def _page(self, start: int) -> tuple[list[Incident], int]:

@@ -45,6 +45,22 @@ class InventoryEntry(Struct, kw_only=True):
     state: str = "brief"
 
 
+class SharedDevice(InventoryEntry, kw_only=True):
+    """An entry as a site shares it. `last_seen` is 0 if that was within a day.
+
+    Attributes:
+        labels: What incidents may call it, apart from its addresses.
+        peers: The length of `talks_to` before it was cut short.
+    """
+
+    labels: list[str] = []
+    peers: int = 0
+
+    @property
+    def label(self) -> str:
+        return self.name or next(iter(self.addresses), self.mac)
+
+
 def inventory(baseline: Baseline, directory: Directory) -> list[InventoryEntry]:
     """Every local host that has been seen, by address. Call it on the baseline's thread."""
     baseline.observer.catch_up(baseline.clock)

@@ -33,6 +33,7 @@ MAX_BLOB_BYTES = 64_000_000
 MAX_VECTOR_SIZE = 16_000_000
 MAX_SHARED, MAX_ANSWERS = 64, 16  # in one message
 MAX_INCIDENT_BYTES = 20_000
+MAX_DEVICES, MAX_DEVICE_BYTES = 512, 20_000  # in one message; of one device
 RHO_RANGE = (1.0, 1000.0)
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
@@ -268,11 +269,32 @@ class SharedIncident(WireStruct, frozen=True):
     destination: Text
 
 
+InventoryVersion = Annotated[bytes, Meta(max_length=8)]
+_DeviceEntry = tuple[
+    Annotated[bytes, Meta(min_length=8, max_length=8)],
+    Annotated[bytes, Meta(max_length=MAX_DEVICE_BYTES)],
+]
+
+
+class InventoryUpdate(WireStruct, frozen=True):
+    """Turns the coordinator's copy of a site's inventory from version `base` into `version`.
+
+    Attributes:
+        base: Empty to replace the whole copy. If `version` is empty too, the copy is deleted.
+        devices: Each changed device's key, and its entry as JSON. A removed one has no entry.
+    """
+
+    base: InventoryVersion
+    version: InventoryVersion
+    devices: Annotated[tuple[_DeviceEntry, ...], Meta(max_length=MAX_DEVICES)] = ()
+
+
 class IncidentReport(WireStruct, frozen=True):
     """`acknowledged` holds the tokens of the answers stored since the previous report."""
 
     incidents: Annotated[tuple[SharedIncident, ...], Meta(max_length=MAX_SHARED)] = ()
     acknowledged: Annotated[tuple[Token, ...], Meta(max_length=MAX_ANSWERS)] = ()
+    inventory: InventoryUpdate | None = None
 
 
 class CaseAnswer(WireStruct, frozen=True):
@@ -288,3 +310,4 @@ class Receipt(WireStruct, frozen=True):
     """Confirms that one report is stored, and carries the answers that wait for its gateway."""
 
     answers: Annotated[tuple[CaseAnswer, ...], Meta(max_length=MAX_ANSWERS)]
+    inventory: InventoryVersion = b""  # after the report's update, if it had one

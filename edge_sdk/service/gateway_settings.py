@@ -87,6 +87,7 @@ class FleetSettings(Struct, frozen=True, forbid_unknown_fields=True):
     epsilon: _Amount | None = None
     site_epsilon: _Amount | None = None
     share: Sharing | None = None
+    share_inventory: bool = False
 
     @property
     def tls_files(self) -> dict[str, Path | None]:

@@ -39,7 +39,8 @@ def test_the_demo_shows_a_working_fleet_and_leaves_nothing_after_ctrl_c(tmp_path
 
 
 def test_bench_console_times_every_page(fedward):
-    small = "--gateways", 3, "--incidents", 120, "--cases", 60, "--repeats", 1
+    small = "--gateways", 3, "--incidents", 120, "--cases", 60, "--devices", 70, "--repeats", 1
     result = json.loads(fedward("bench", "console", *small, "--json").stdout)
     assert (result["gateways"], result["incidents"], result["cases"]) == (3, 120, 60)
+    assert result["devices"] == 70
     assert result["slowest_ms"] == max(page["median_ms"] for page in result["pages"].values()) > 0

@@ -74,7 +74,9 @@ class Console:
             view = _parse(request.query, route.query)
             # Read first: a change made while the page is drawn then makes its forms stale.
             seen = route.subject.version(service, view) if route.subject else ""
-            return page(route.template, view=view, seen=seen, **common, **route.show(service, view))
+            if isinstance(shown := route.show(service, view), web.Response):
+                return shown
+            return page(route.template, view=view, seen=seen, **common, **shown)
         except InputError as error:
             return page("problem.html", 404, problem=str(error), **common)
 

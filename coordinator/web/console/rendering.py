@@ -45,6 +45,13 @@ def page(template: str, status: int = 200, /, **values: object) -> web.Response:
     return web.Response(text=text, status=status, content_type="text/html", headers=_HEADERS)
 
 
+def download(name: str, csv: str) -> web.Response:
+    """Spreadsheets need the byte order mark to read it as UTF-8."""
+    headers = _HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'}
+    body = csv.encode("utf-8-sig")
+    return web.Response(body=body, content_type="text/csv", charset="utf-8", headers=headers)
+
+
 def redirect(path: str) -> web.Response:
     return web.Response(status=303, headers=_HEADERS | {"Location": path})
 

@@ -3,10 +3,20 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from aiohttp import web
 from msgspec import Struct
 
 from coordinator.service import Service
-from coordinator.web.console import drift, explanations, fleet, ledger, policy, review, training
+from coordinator.web.console import (
+    devices,
+    drift,
+    explanations,
+    fleet,
+    ledger,
+    policy,
+    review,
+    training,
+)
 from coordinator.web.console.versions import DECISIONS, Subject
 from coordinator.web.roles import Role
 
@@ -20,7 +30,7 @@ class PageRoute(NamedTuple):
     role: Role
     template: str
     query: type[Struct]
-    show: Callable[[Service, Any], dict[str, Any]]
+    show: Callable[[Service, Any], dict[str, Any] | web.Response]  # or a file to download
     subject: Subject | None = None
 
 
@@ -59,6 +69,8 @@ PAGES = {
     "/policy/confirm": PageRoute(
         "operator", "confirm_policy.html", policy.PolicyQuery, policy.show_choice
     ),
+    "/devices": PageRoute("viewer", "devices.html", devices.DevicesQuery, devices.show),
+    "/devices/device": PageRoute("viewer", "device.html", devices.DeviceQuery, devices.show_device),
     # Cases and the ledger
     "/review": PageRoute("viewer", "review.html", review.ReviewQuery, review.show),
     "/review/case": PageRoute(
