@@ -92,6 +92,7 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
     unanswered call to a learned server, at less than a flood's rate. `heavy` is part of a flood
     or a fast scan. `rhythm` is the time that its pattern leaves between calls, or 0, and `period`
     is that time if the calls are regular. `recurs` if it has had several.
+    `hourly` is so slow that only its count in an hour may show it, and that starts again each hour.
     `beside_scan` is a recurring exchange with one peer, by a source that is contacting many.
     `new_access` is a session with a local host's login or
     file sharing service, where the flow's device has never used or offered that service.
@@ -108,6 +109,8 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
     behaviours = measured.rows[["kind", "direction", "novelty"]][rows]
     is_access = np.isin(behaviours["kind"], _ACCESS) & (behaviours["novelty"] >= Novelty.SERVICE)
     is_access &= behaviours["direction"] != Scope.INTERNET
+    is_slow_scan = is_scanning & (measured["new_contacts_minute"][rows] < _SCAN_CONTACTS)
+    is_slow_excess = (assessment.standing[rows] == Standing.OUTSIDE) & slow
     return {
         "standing": assessment.standing[rows],
         "changed": assessment.changed[rows],
@@ -117,6 +120,7 @@ def standing_columns(assessment: Assessment, rows: Rows, conversed: NDArray[np.b
         "beside_scan": conversed & (calls >= _RECURRING_CALLS) & is_scanning,
         "heavy": np.fmax(*rates) >= _FLOOD_FLOWS,
         "rhythm": np.fmax(period, np.where(gap < DAY, gap, 0)),
+        "hourly": is_slow_scan | is_slow_excess,
         "recurs": calls >= _RECURRING_CALLS,
         "period": np.where(measured["irregularity"][rows] < _REGULAR_SPREAD, period, 0),
     }

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.devices.behaviours import Standing
-from edge_sdk.devices.measures import DAY, MINUTE
+from edge_sdk.devices.measures import DAY, HOUR, MINUTE
 from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.changes import Change, Changes, Key, device_key, server_key
 from edge_sdk.incidents.devices import among
@@ -93,6 +93,7 @@ class FlowGroup:
             rows = rows[suspected | among(flows["other"][rows], self.suspected["other"])]
             if len(rows):
                 quiet = max(_QUIET_CALLS * float(flows["rhythm"][rows].max()), QUIET_S)
+                quiet = max(quiet, HOUR * flows["hourly"][rows].any())
                 quiet = max(quiet, DAY * flows["recurs"][rows].any())
                 self.until = max(self.until, self.clock + min(quiet, _LONGEST_QUIET_S))
 

@@ -148,3 +148,9 @@ def test_a_beacon_is_one_incident_that_says_what_the_device_used_before(hour, no
         " as a first contact with the Internet, every 5 minutes."
     ) in incident.changes
     assert " hours it had used only " in incident.reason
+
+
+def test_a_sweep_that_takes_hours_is_one_incident(now):
+    targets = texts(*(f"10.20.9.{n}" for n in range(1, 121)))
+    sweep = probes(120, now, gap=120, src_ip=PUMP, dst_ip=targets, dst_port=9100)
+    assert [each.class_ for each in incidents(sweep) if each.kind == "attack"] == ["scan"]
