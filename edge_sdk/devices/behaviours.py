@@ -107,6 +107,8 @@ class Repertoire:
     """A summary of what a device has learned, from which a new behaviour is judged.
 
     Attributes:
+        announces_to: The groups that it has sent to on an unassigned port, by protocol. Firmware
+            may pick that port anew at each start.
         named_providers: For a service and a provider, the named peer that was found there.
         roaming_providers: The services that have moved between one provider's networks.
         unnamed_services: Those that roam among servers which the device never looks up.
@@ -117,6 +119,7 @@ class Repertoire:
     roaming_services: set[Service] = field(default_factory=set)
     roaming_domains: set[str] = field(default_factory=set)
     roaming_ports: set[tuple[str, str]] = field(default_factory=set)  # protocol and peer
+    announces_to: set[tuple[str, str]] = field(default_factory=set)
     roaming_providers: set[tuple[Service, str]] = field(default_factory=set)
     unnamed_services: set[Service] = field(default_factory=set)
     named_providers: dict[tuple[Service, str], str] = field(default_factory=dict)
@@ -157,6 +160,8 @@ class Repertoire:
             if services.is_unassigned(each.proto, each.port):
                 peer = "" if each.scope is Scope.INTERNET else each.peer
                 ports[each.proto, peer].add(each.port)
+                if each.scope is Scope.GROUP:
+                    self.announces_to.add((each.proto, peer))
         self.uses_names = bool(names)
         self.roaming_services = {s for s, at in providers.items() if len(at) >= _ROAMING_PROVIDERS}
         counts = Counter(service for service, _ in unnamed)
@@ -188,6 +193,8 @@ class Repertoire:
         if kind in services.ADMINISTRATION:
             return False
         unassigned = services.is_unassigned(new.proto, new.port)
+        if new.scope is Scope.GROUP and unassigned and (new.proto, new.peer) in self.announces_to:
+            return True
         if new.scope is not Scope.INTERNET:
             return unassigned and (new.proto, new.peer) in self.roaming_ports
         is_look_up = kind == "names" and (new.proto == "udp" or new.peer in self.peers)

@@ -111,6 +111,7 @@ class Catalogue:
         self._slots: dict[tuple[Any, ...], int] = {}
         self._moves = 0
         self._grown: set[KnownDevice] = set()
+        self._names_came = self._names_missed = False
 
     def file(self, batch: Batch, clock: NDArray[np.float64]) -> Slots:
         """Each flow's row in `table`. Call `make_room` between batches."""
@@ -184,6 +185,7 @@ class Catalogue:
                 self.table.rows["standing"][slot] = Standing.UNJUDGED
 
     def _file_anew(self, flow: _Flow, key_size: int) -> int:
+        self._names_came |= bool(flow.dst_name or flow.query)
         src, dst = self._scopes(flow)
         sender, receiver = self._ends(flow, src, dst)
         self._forget_moved()
@@ -277,9 +279,18 @@ class Catalogue:
         if len(self.devices.by_slot) > MAX_DEVICES and times["confirmed"].sum() >= MAX_DEVICES:
             return False
         times["confirmed"][device.slot] = True
-        if not self.is_learning(self.nobody, clock):
+        if not (self.is_learning(self.nobody, clock) or self._has_served(device)):
             self.devices.events.append(DeviceEvent("new device", ts, device))
         return True
+
+    def _has_served(self, device: KnownDevice) -> bool:
+        """A resolver may answer throughout learning, and yet never hold a conversation."""
+        rows = self.table.rows
+        (slots,) = (rows["target"] == _shared(device.address)).nonzero()
+        slots = slots[rows["standing"][slots] == Standing.KNOWN]
+        answered = slots[rows["largest"][slots, 1] >= ANSWER_BYTES].tolist()
+        is_older = rows["created"] < self.devices.times.rows["learned_at"][self.nobody.slot]
+        return any(is_older[n] and self.behaviours[n].peer == device.key for n in answered)
 
     def _is_late_reply(self, flow: _Flow, receiver: KnownDevice, src: KnownDevice | None) -> bool:
         """Packets of the receiver's own connection, after the sensor had closed its record."""
@@ -344,8 +355,12 @@ class Catalogue:
         else:
             repertoire, service = self.repertoire(device), (False, flow.proto, flow.dst_port)
             nearby = repertoire.named_providers.get((service, provider_of(network)), "")
-            if not name and not (name := networks.get(network, nearby)):
-                expected = repertoire.expects_name(flow.proto, flow.dst_port)
+            if not name and (name := networks.get(network, nearby)):
+                self._names_missed = True
+            if not name:
+                # The baseline may have been learned from a feed that had names, unlike this one.
+                has_names = self._names_came or not self._names_missed
+                expected = has_names and repertoire.expects_name(flow.proto, flow.dst_port)
                 return network, Naming.UNNAMED if expected else Naming.NOT_NEEDED
             if name not in repertoire.peers:
                 if len(networks) < _NETWORKS_EACH:

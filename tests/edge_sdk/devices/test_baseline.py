@@ -173,6 +173,30 @@ def test_the_ports_of_housekeeping_hide_no_new_internet_peer(disguise):
     assert standings(baseline, *flows) == ["KNOWN", "NEW"]
 
 
+def test_a_resolver_that_only_answered_during_learning_is_no_new_device():
+    short = {"proto": "udp", "src_packets": 1, "dst_packets": 1}
+    lost = calls("10.0.0.2", 53, **short | {"dst_packets": 0, "dst_bytes": 0})
+    baseline = learned(calls("10.0.0.1", 53, **short), lost)
+    own = calls("52.1.1.1", count=2, src=["10.0.0.1", "10.0.0.2"])
+    assert [it.device.address for it in later(baseline, own).events] == ["10.0.0.2"]
+
+
+def test_a_broadcast_may_have_another_port_after_a_restart():
+    everyone = {"peer": "255.255.255.255", "proto": "udp"}
+    baseline = learned(calls(port=46_416, **everyone))
+    flows = calls(port=42_949, **everyone), calls(port=69, at=1, **everyone)
+    assert standings(baseline, *flows) == ["ROAMING", "NEW"]
+
+
+@pytest.mark.parametrize(
+    ("name", "naming"), [("", Naming.NOT_NEEDED), ("api.vendor.example", Naming.UNNAMED)]
+)
+def test_a_bare_address_is_suspicious_only_in_a_feed_that_has_names(name, naming):
+    baseline = learned(calls("52.1.1.1", dst_name="api.vendor.example", named_by="dns"))
+    slots = later(baseline, calls("52.1.1.1", dst_name=name), calls("60.1.1.1", at=1)).slots
+    assert baseline.describe(slots[1]).naming is naming
+
+
 def test_an_old_connections_end_and_a_try_across_a_nat_are_no_change():
     media = calls(
         [f"{n}.1.1.1" for n in range(50, 55)], range(20_000, 20_005), count=5, proto="udp"
