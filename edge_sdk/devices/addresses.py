@@ -13,6 +13,8 @@ PRIVATE_NETWORKS = (
     *("fc00::/7", "fe80::/10", "::1/128"),
 )
 
+_REMEMBERED = 1024  # addresses
+
 
 class Scope(IntEnum):
     INTERNET = 0
@@ -26,6 +28,7 @@ class HomeNetworks:
     def __init__(self, networks: Iterable[str] = PRIVATE_NETWORKS) -> None:
         self.networks: list[str] = []
         self._ranges: list[tuple[bytes, bytes]] = []
+        self._scopes: dict[str, Scope] = {}
         for network in networks:
             self.add(network)
 
@@ -37,6 +40,7 @@ class HomeNetworks:
             return False
         self.networks.append(str(parsed))
         self._ranges.append((low, high))
+        self._scopes.clear()
         return True
 
     def __contains__(self, address: str) -> bool:
@@ -44,6 +48,13 @@ class HomeNetworks:
         return any(low <= packed <= high for low, high in self._ranges)
 
     def scope(self, address: str) -> Scope:
+        if (scope := self._scopes.get(address)) is None:
+            if len(self._scopes) >= _REMEMBERED:
+                self._scopes.clear()
+            scope = self._scopes[address] = self._find_scope(address)
+        return scope
+
+    def _find_scope(self, address: str) -> Scope:
         packed = pack(address)
         if packed[1] >= (224 if packed[0] == 4 else 255) or not any(packed[1:]):
             return Scope.GROUP
@@ -53,7 +64,6 @@ class HomeNetworks:
         return Scope.INTERNET
 
 
-@lru_cache(1024)
 def pack(address: str) -> bytes:
     """The IP version, then the address, so that the addresses of one network sort together."""
     if ":" in address:
@@ -61,6 +71,7 @@ def pack(address: str) -> bytes:
     return b"\x04" + socket.inet_aton(address)
 
 
+@lru_cache(_REMEMBERED)
 def network_of(address: str) -> str:
     """The smallest block that the Internet routes: a server that moves within it is the same."""
     if ":" in address:

@@ -5,10 +5,11 @@ This runs once for each new combination of addresses, name and port, and never f
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Container, Iterable
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,8 @@ _ROAMING_PROVIDERS, _ROAMING_PORTS = 3, 4
 # Names that differ in their first label alone, and names that differ further up.
 _ROAMING_SIBLINGS, _ROAMING_BRANCHES = 2, 4
 _SHORTEST_DOMAIN = len("com.au") + 1  # anything shorter may be a public suffix
+_FEW = 8
+_Item = TypeVar("_Item")
 _NUMBERED_LABEL = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
@@ -51,7 +54,7 @@ class Behaviour(NamedTuple):
     def pool(self) -> "Behaviour":
         """The behaviour that sums this service over all the device's Internet peers."""
         port = ANY_PORT if services.is_unassigned(self.proto, self.port) else self.port
-        return self._replace(port=port, peer="")
+        return Behaviour(self.inbound, self.proto, port, "", self.scope)
 
 
 class Standing(IntEnum):
@@ -97,6 +100,7 @@ class Naming(IntEnum):
     FORGED = 3  # it claimed a known peer's name, at an address that the name never had
 
 
+@lru_cache(1024)
 def peer_name(name: str) -> str:
     """Numbered servers of one pool are one peer."""
     return _NUMBERED_LABEL.sub("*", name.lower().rstrip("."))
@@ -114,17 +118,17 @@ class Repertoire:
         unnamed_services: Those that roam among servers which the device never looks up.
     """
 
-    peers: set[str] = field(default_factory=set)
-    services: set[Service] = field(default_factory=set)
-    roaming_services: set[Service] = field(default_factory=set)
-    roaming_domains: set[str] = field(default_factory=set)
-    roaming_ports: set[tuple[str, str]] = field(default_factory=set)  # protocol and peer
-    announces_to: set[tuple[str, str]] = field(default_factory=set)
-    roaming_providers: set[tuple[Service, str]] = field(default_factory=set)
-    unnamed_services: set[Service] = field(default_factory=set)
-    named_providers: dict[tuple[Service, str], str] = field(default_factory=dict)
-    uses_internet: bool = False
-    uses_names: bool = False
+    peers: Collection[str]
+    services: Collection[Service]
+    roaming_services: Collection[Service]
+    roaming_domains: Collection[str]
+    roaming_ports: Collection[tuple[str, str]]  # protocol and peer
+    announces_to: Collection[tuple[str, str]]
+    roaming_providers: Collection[tuple[Service, str]]
+    unnamed_services: Collection[Service]
+    named_providers: dict[tuple[Service, str], str]
+    uses_internet: bool
+    uses_names: bool
 
     @classmethod
     def of(
@@ -136,24 +140,25 @@ class Repertoire:
             networks: The named peer that each Internet network has served.
             dead: Connections that were never answered, and so show no server that moves.
         """
-        self, peer_providers = cls(), defaultdict(set)
+        peer_providers = defaultdict(set)
         for network, peer in networks.items():
             peer_providers[peer].add(provider_of(network))
         providers: defaultdict[Service, set[str]] = defaultdict(set)
         ports: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
         names, unnamed = set(), Counter[tuple[Service, str]]()
+        peers, used, groups, named_providers, uses_internet = set(), set(), set(), {}, False
         for each in learned:
             if each.peer in ("", UPKEEP):
                 continue
-            self.peers.add(each.peer)
-            self.services.add(each.service)
+            peers.add(each.peer)
+            used.add(each.service)
             if each.scope is Scope.INTERNET:
-                self.uses_internet = True
+                uses_internet = True
             if each.scope is Scope.INTERNET and (each.is_named or each not in dead):
                 if each.is_named:
                     names.add(each.peer)
                     for provider in peer_providers[each.peer]:
-                        self.named_providers[each.service, provider] = each.peer
+                        named_providers[each.service, provider] = each.peer
                 else:
                     unnamed[each.service, provider_of(each.peer)] += 1
                 providers[each.service] |= peer_providers[each.peer] or {provider_of(each.peer)}
@@ -161,15 +166,21 @@ class Repertoire:
                 peer = "" if each.scope is Scope.INTERNET else each.peer
                 ports[each.proto, peer].add(each.port)
                 if each.scope is Scope.GROUP:
-                    self.announces_to.add((each.proto, peer))
-        self.uses_names = bool(names)
-        self.roaming_services = {s for s, at in providers.items() if len(at) >= _ROAMING_PROVIDERS}
+                    groups.add((each.proto, peer))
         counts = Counter(service for service, _ in unnamed)
-        self.unnamed_services = {s for s, count in counts.items() if count >= _ROAMING_PROVIDERS}
-        self.roaming_providers = {key for key, networks in unnamed.items() if networks > 1}
-        self.roaming_ports = {key for key, used in ports.items() if len(used) >= _ROAMING_PORTS}
-        self.roaming_domains = _branching_domains(names)
-        return self
+        return cls(
+            _compact(peers),
+            _compact(used),
+            _compact([s for s, at in providers.items() if len(at) >= _ROAMING_PROVIDERS]),
+            _compact(_branching_domains(names)),
+            _compact([key for key, each in ports.items() if len(each) >= _ROAMING_PORTS]),
+            _compact(groups),
+            _compact([key for key, count in unnamed.items() if count > 1]),
+            _compact([s for s, count in counts.items() if count >= _ROAMING_PROVIDERS]),
+            named_providers,
+            uses_internet,
+            uses_names=bool(names),
+        )
 
     def novelty(self, new: Behaviour) -> Novelty:
         if new.inbound and not any(inbound for inbound, _, _ in self.services):
@@ -210,6 +221,11 @@ class Repertoire:
         return new.service in self.roaming_services or (
             unassigned and (new.proto, "") in self.roaming_ports
         )
+
+
+def _compact(items: Collection[_Item]) -> Collection[_Item]:
+    """Every device has a repertoire, and even an empty set takes over 200 bytes."""
+    return tuple(items) if len(items) <= _FEW else frozenset(items)
 
 
 def _branching_domains(names: set[str]) -> set[str]:

@@ -133,7 +133,7 @@ class Catalogue:
         return slots
 
     def is_learning(self, device: KnownDevice, clock: float) -> bool:
-        return bool(clock < self.devices.times.rows["learned_at"][device.slot])
+        return bool(clock < self.devices.times.rows["learned_at"].item(device.slot))
 
     def learned(self, device: KnownDevice) -> list[Behaviour]:
         slots = self.profiles[device].slots
@@ -152,10 +152,10 @@ class Catalogue:
     def add(self, device: KnownDevice, behaviour: Behaviour, **values: Any) -> int:
         slot = self.profiles[device].slots[behaviour] = self.table.take()
         self.behaviours[slot] = behaviour
-        row = self.table.rows[slot]
-        row["device"] = device.slot
+        rows = self.table.rows
+        rows["device"][slot] = device.slot
         for name, value in values.items():
-            row[name] = value
+            rows[name][slot] = value
         self._grown.add(device)
         return slot
 
@@ -209,7 +209,8 @@ class Catalogue:
         else:
             behaviour = Behaviour(False, *flow[2:4], f"{flow.src_ip} {flow.dst_ip}", dst)
             slot = self._slot(self.nobody, behaviour, flow)
-        if not any(self.devices.is_late(address, flow.ts) for address in flow[:2]):
+        is_late = self.devices.is_late
+        if not (is_late(flow.src_ip, flow.ts) or is_late(flow.dst_ip, flow.ts)):
             self._slots[flow[:key_size]] = slot
         return slot
 
@@ -298,8 +299,9 @@ class Catalogue:
             return False
         profile = self.profiles[receiver]
         network = src.key if src else network_of(flow.src_ip)
+        scope = Scope.LOCAL if src else Scope.INTERNET
         for peer in network, profile.networks.get(network, TIME_SERVERS):
-            called = Behaviour(False, flow.proto, flow.src_port, peer, Scope(bool(src)))
+            called = Behaviour(False, flow.proto, flow.src_port, peer, scope)
             if called in profile.slots:
                 return True
         if src or self.is_learning(receiver, flow.clock):
@@ -390,15 +392,17 @@ class Catalogue:
             return slot
         # The device may have been learned while the feed had no name for this peer.
         unnamed = behaviour.is_named and behaviour._replace(peer=network_of(flow.dst_ip))
-        standings = self.table.rows["standing"]
-        if unnamed and unnamed in slots and standings[slots[unnamed]] == Standing.KNOWN:
+        rows = self.table.rows
+        if unnamed and unnamed in slots and rows["standing"].item(slots[unnamed]) == Standing.KNOWN:
             slots[behaviour] = slot = slots.pop(unnamed)
             self.behaviours[slot], self.profiles[device].repertoire = behaviour, None
             return slot
         standing, novelty = self._judge(device, behaviour, flow, receiver)
         if naming in (Naming.UNNAMED, Naming.FORGED):
             standing = Standing.NEW
-        return self._create(device, behaviour, flow, standing, novelty=novelty, naming=naming)
+        return self._create(
+            device, behaviour, flow, standing, novelty=int(novelty), naming=int(naming)
+        )
 
     def _judge(
         self, device: KnownDevice, new: Behaviour, flow: _Flow, receiver: KnownDevice | None
@@ -456,11 +460,11 @@ class Catalogue:
         return self.add(
             device,
             behaviour,
-            standing=standing,
+            standing=int(standing),  # numpy is slow to store an enum
             source=_shared(flow.src_ip) if from_outside else SHARED_COUNTERS + device.slot,
             target=_shared(flow.dst_ip),
             kind=services.SERVICE_KINDS.index(kind),
-            direction=len(DIRECTIONS) - 1 if behaviour.inbound else behaviour.scope,
+            direction=len(DIRECTIONS) - 1 if behaviour.inbound else int(behaviour.scope),
             created=flow.clock,
             first_seen=flow.ts,
             **values,

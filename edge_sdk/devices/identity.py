@@ -260,7 +260,8 @@ class DeviceTable:
         return self.by_address.get(address)
 
     def is_late(self, address: str, ts: float) -> bool:
-        return self.holder(address, ts) is not self.by_address.get(address)
+        was_handed_on = address in self.handovers
+        return was_handed_on and self.holder(address, ts) is not self.by_address.get(address)
 
     def sender(self, address: str, mac: str, id_: str, ts: float) -> KnownDevice | None:
         """The device that a flow was attributed to. It changes nothing."""

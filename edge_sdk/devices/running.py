@@ -13,7 +13,7 @@ class SlotTable:
     """A growing array of records, whose freed rows are used again."""
 
     def __init__(self, blank: NDArray[Any]) -> None:
-        self._blank = blank
+        self._blank, self._blank_bytes = blank, blank.view(f"V{blank.itemsize}")
         self.rows = blank.repeat(64)
         self._free = list(reversed(range(len(self.rows))))
 
@@ -23,12 +23,13 @@ class SlotTable:
     def take(self) -> int:
         if not self._free:
             size = len(self.rows)
-            self.rows = np.concatenate([self.rows, self._blank.repeat(size // 2)])
+            self.rows = np.concatenate([self.rows, self._blank.repeat(size // 4)])
             self._free = list(reversed(range(size, len(self.rows))))
         return self._free.pop()
 
     def free(self, slots: list[int]) -> None:
-        self.rows[slots] = self._blank
+        # As bytes, since numpy copies records one field at a time.
+        self.rows.view(self._blank_bytes.dtype).put(slots, self._blank_bytes)
         self._free += slots
 
 

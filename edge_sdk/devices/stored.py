@@ -138,7 +138,9 @@ def _restore(contents: _Contents) -> Baseline:
 
     devices: list[KnownDevice] = []
     slots, pools = [], []
+    shared: dict[Behaviour, Behaviour] = {}  # devices of one model do the same things
     for each in contents.devices:
+        each.behaviours = [shared.setdefault(b, b) for b in each.behaviours]
         device = KnownDevice(table.times.take(), each.key, each.first_seen, each.addresses)
         device.description, device.mac = each.description, each.mac
         device.heard_at, device.announced = each.heard_at, each.announced

@@ -171,8 +171,9 @@ class Directory:
         """Its name in the settings, else its id, its MAC, or its address."""
         mac = device.mac if device and not device.is_router else ""
         id_, known_at = id_ or (device.id if device else ""), device.address if device else ""
-        names = (self.names.get(key) for key in (id_, mac, address, known_at))
-        return next(filter(None, names), None) or id_ or mac or address
+        named = self.names.get
+        name = named(id_) or named(mac) or named(address) or named(known_at)
+        return name or id_ or mac or address
 
     def name_of(self, device: KnownDevice) -> str:
         listed = (each for each in reversed(device.addresses) if each in self.names)
