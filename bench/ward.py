@@ -4,6 +4,8 @@ The ward shows the product at work without any data. Scores on it say nothing ab
 detector does on a real network.
 """
 
+import itertools
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,16 +19,7 @@ from edge_sdk.synthetic.attacks import attack_flows
 from edge_sdk.synthetic.episodes import Episodes, Exchange, exchanges
 from edge_sdk.text import format_utc
 
-__all__ = [
-    "DEVICE_NAMES",
-    "WARD_BUNDLE",
-    "named_site",
-    "ward_flows",
-    "write_conn_log",
-    "write_ward",
-]
-
-_START = datetime(2026, 3, 2, 6, tzinfo=timezone.utc).timestamp()
+START = datetime(2026, 3, 2, 6, tzinfo=timezone.utc).timestamp()
 _ATTACK_SHARE = 0.2
 _MIN_FLOWS = 1000
 
@@ -121,7 +114,7 @@ def ward_flows(flows: int = 40_000, seed: int = 0) -> Batch:
     rate = sum(len(pattern.clients) * pattern.burst / pattern.period for pattern in _PATTERNS)
     seconds = 1.1 * (flows - attacks) / rate + 600  # the surplus is cut off below
     generated = in_time_order([_generate(pattern, seconds, rng) for pattern in _PATTERNS])
-    first = np.searchsorted(generated["ts"], _START)
+    first = np.searchsorted(generated["ts"], START)
     ordinary = select(generated, slice(first, first + flows - attacks))
     return with_attacks(ordinary, flows=attacks, seed=int(rng.integers(2**32)))
 
@@ -161,6 +154,29 @@ def named_site(devices: int, flows: int, seed: int = 0) -> Batch:
     return select(site | {"label": text_column(BENIGN, len(site["ts"]))}, slice(flows))
 
 
+def ward_hours(seed: int = 0) -> Iterator[Batch]:
+    """The ward without attacks, an hour at a time from `START`, for ever. Its weeks repeat."""
+    rng, hours = np.random.default_rng(seed), 7 * 24
+    week = in_time_order([_generate(pattern, 3600 * hours, rng) for pattern in _PATTERNS])
+    edges = np.searchsorted(week["ts"], START + 3600 * np.arange(hours + 1))
+    for hour in itertools.count():
+        at = hour % hours
+        flows = select(week, slice(edges[at], edges[at + 1]))
+        yield flows | {"ts": flows["ts"] + 3600 * (hour - at)}
+
+
+def large_site(devices: int, hour: int) -> Batch:
+    """An hour in which each of that many further devices reports to the broker once."""
+    rng = np.random.default_rng(hour)
+    episodes = Episodes(np.array([devices]), rng)
+    addresses = [f"10.30.{n // 250}.{1 + n % 250}" for n in range(devices)]
+    return exchanges(_TELEMETRY, episodes, rng, dst_port=np.full(devices, 8883)) | {
+        "ts": START + 3600 * (hour + np.arange(devices) / devices),
+        "src_ip": np.array(addresses, object),
+        "dst_ip": text_column(_BROKER[0], devices),
+    }
+
+
 def _generate(pattern: _Pattern, seconds: float, rng: np.random.Generator) -> Batch:
     # Begin before the first flow, so that late calls are as common at first as later on.
     early = int(pattern.drift) + 1
@@ -171,7 +187,7 @@ def _generate(pattern: _Pattern, seconds: float, rng: np.random.Generator) -> Ba
     late = rng.uniform(0, pattern.drift, clients * periods).repeat(pattern.burst)
     due = pattern.period * (period - early + episodes.uniform((0, 1)) + late)
     return exchanges(pattern.exchange, episodes, rng, dst_port=np.full(len(due), pattern.port)) | {
-        "ts": (_START + due + 0.3 * (call + rng.random(episodes.flows))).round(6),
+        "ts": (START + due + 0.3 * (call + rng.random(episodes.flows))).round(6),
         "src_ip": episodes.each(np.array(pattern.clients, dtype=object)),
         "dst_ip": np.array(pattern.servers, dtype=object)[episodes.step % len(pattern.servers)],
     }
@@ -218,7 +234,7 @@ def write_conn_log(batch: Batch, path: Path | str) -> None:
     """
     opened, closed = (
         format_utc(ts, "%Y-%m-%d-%H-%M-%S")
-        for ts in (batch["ts"][[0, -1]] if len(batch["ts"]) else (_START, _START))
+        for ts in (batch["ts"][[0, -1]] if len(batch["ts"]) else (START, START))
     )
     rows = zip(*(batch[name].tolist() for name in _ROW_COLUMNS), strict=True)
     with Path(path).open("w", encoding="utf-8", newline="\n") as log:

@@ -21,7 +21,7 @@ from edge_sdk.sinks.outlets import Outlet
 from edge_sdk.sinks.settings import Sink
 from edge_sdk.text import counted
 
-_SAVE_S, _SAVE_RETRY_S = 1800, 2
+SAVE_S, _SAVE_RETRY_S = 1800, 2
 _CHECKPOINT_S = 3600
 _STOP_S = 10  # for a slow sink to catch up; it gets the rest after the next start
 _MAX_UNLOGGED = 1024
@@ -126,7 +126,7 @@ class EventFanOut:
         if time.monotonic() - self._checkpoint_at >= _CHECKPOINT_S:
             self._checkpoint_at = time.monotonic()
             self.publish(*self._audit_log.checkpoint())
-        return _SAVE_S
+        return SAVE_S
 
     def _publish_final_events(self) -> None:
         self._database.commit()
