@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from edge_sdk.cli import needs_extra
-from edge_sdk.cli._site import LoadedSite, load_site, site_options
+from edge_sdk.cli._site import SiteSetup, load_site, site_options
 from edge_sdk.errors import InputError
 from edge_sdk.text import counted, format_seconds, format_utc, in_prose
 
@@ -54,7 +54,7 @@ def command(
 
 
 def _read_files(
-    files: tuple[str, ...], model: Path, loaded: LoadedSite, is_named: bool
+    files: tuple[str, ...], model: Path, loaded: SiteSetup, is_named: bool
 ) -> "SiteState":
     from coordinator.web.console.site_report import SiteState
     from edge_sdk.detect.detector import Detector
@@ -93,7 +93,7 @@ def _read_files(
     )
 
 
-def _ask_gateway(loaded: LoadedSite) -> "SiteState":
+def _ask_gateway(loaded: SiteSetup) -> "SiteState":
     from msgspec import convert
 
     from coordinator.web.console.site_report import SiteState

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from edge_sdk.detect.detector import Detector
     from edge_sdk.devices.baseline import Baseline
     from edge_sdk.flows import Announcement, Batch
-    from edge_sdk.incidents.site import Site
+    from edge_sdk.incidents.site import LoadedSite
     from edge_sdk.incidents.triage import Triage
     from edge_sdk.service.gateway_settings import GatewaySettings
 
@@ -38,9 +38,9 @@ def site_options(command: _Command) -> _Command:
     return settings(home_networks(no_payloads(command)))
 
 
-class LoadedSite(NamedTuple):
+class SiteSetup(NamedTuple):
     settings: "GatewaySettings"
-    site: "Site"
+    site: "LoadedSite"
     leases: dict[str, str]
 
     def configure(self, baseline: "Baseline") -> "Baseline":
@@ -74,12 +74,12 @@ class LoadedSite(NamedTuple):
         return triage
 
 
-def load_site(path: Path | None, home_networks: tuple[str, ...], headers_only: bool) -> LoadedSite:
+def load_site(path: Path | None, home_networks: tuple[str, ...], headers_only: bool) -> SiteSetup:
     """What was left out of the site's files is printed."""
     from msgspec.structs import replace
 
     from edge_sdk.incidents.devices import as_network, read_leases
-    from edge_sdk.incidents.site import Site
+    from edge_sdk.incidents.site import LoadedSite
     from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
     from edge_sdk.storage import read_text
     from edge_sdk.text import printable
@@ -90,11 +90,11 @@ def load_site(path: Path | None, home_networks: tuple[str, ...], headers_only: b
         if wrong := [each for each in networks if not as_network(each)]:
             raise InputError(f"--home-networks: {wrong[0]!r} is not an IP network")
         settings = replace(settings, home_networks=networks)
-    site = Site(settings, read_text)
+    site = LoadedSite(settings, read_text)
     for problem in site.problems:
         click.echo(f"fedward: {printable(problem)}", err=True)
     leases = read_leases(read_text(settings.leases)) if settings.leases else {}
-    return LoadedSite(settings, site, leases)
+    return SiteSetup(settings, site, leases)
 
 
 def read_runs(

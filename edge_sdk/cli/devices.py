@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from edge_sdk.cli._site import LoadedSite, load_site, read_runs, site_options
+from edge_sdk.cli._site import SiteSetup, load_site, read_runs, site_options
 from edge_sdk.errors import InputError
 from edge_sdk.text import counted, format_utc, printable, spreadsheet
 
@@ -71,7 +71,7 @@ def command(
     _print_summary(entries, baseline)
 
 
-def _learn(files: tuple[str, ...], loaded: LoadedSite) -> "Baseline":
+def _learn(files: tuple[str, ...], loaded: SiteSetup) -> "Baseline":
     from edge_sdk.detect.runtime import CAN_BUILD
     from edge_sdk.devices.baseline import Baseline
     from edge_sdk.learn.alone import learn_baseline
@@ -88,7 +88,7 @@ def _learn(files: tuple[str, ...], loaded: LoadedSite) -> "Baseline":
     return baseline
 
 
-def _watch(files: tuple[str, ...], model: Path, loaded: LoadedSite) -> "Baseline":
+def _watch(files: tuple[str, ...], model: Path, loaded: SiteSetup) -> "Baseline":
     from edge_sdk.detect.detector import Detector
     from edge_sdk.detect.ensemble import check_reads_flows
     from edge_sdk.devices.baseline import Baseline
@@ -106,7 +106,7 @@ def _watch(files: tuple[str, ...], model: Path, loaded: LoadedSite) -> "Baseline
 
 
 def _change(
-    changes: "list[tuple[DeviceChange, str]]", model: Path | None, loaded: LoadedSite
+    changes: "list[tuple[DeviceChange, str]]", model: Path | None, loaded: SiteSetup
 ) -> list[str]:
     from msgspec.structs import replace
 

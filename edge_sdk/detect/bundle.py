@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.detect.novelty import Novelty
+from edge_sdk.detect.novelty import NoveltyDistance
 from edge_sdk.errors import BundleError
 from edge_sdk.features.schema import Schema
 
@@ -48,7 +48,7 @@ class Model(msgspec.Struct, frozen=True):
     graph: bytes
     calibration: Calibration = Calibration()
     faithfulness_floor: float = 0.0
-    novelty: Novelty | None = None
+    novelty: NoveltyDistance | None = None
     generated: tuple[str, ...] = ()
     baseline: bytes = b""
 

@@ -33,7 +33,7 @@ _RIDGE = 4.0
 _TAIL = 10
 
 
-class Novelty(msgspec.Struct, frozen=True):
+class NoveltyDistance(msgspec.Struct, frozen=True):
     """A fitted distance. A row further out than `threshold` is novel."""
 
     mean: bytes  # float32
@@ -60,7 +60,7 @@ def moments(schema: Schema, benign: Cells) -> NDArray[np.int64]:
     return products[np.triu_indices(len(products))].astype(np.int64)
 
 
-def fit_novelty(schema: Schema, summed: NDArray[np.int64]) -> Novelty:
+def fit_novelty(schema: Schema, summed: NDArray[np.int64]) -> NoveltyDistance:
     """Fit the distance and its threshold from a sum of `moments`, which may carry noise.
 
     Raises:
@@ -76,13 +76,15 @@ def fit_novelty(schema: Schema, summed: NDArray[np.int64]) -> Novelty:
     variances = variances.clip(0)
     whitening = axes / np.sqrt(variances + _RIDGE)
     usual = max(float((variances / (variances + _RIDGE)).sum()), 1)
-    return Novelty(mean.astype("<f4").tobytes(), whitening.astype("<f2").tobytes(), _TAIL * usual)
+    return NoveltyDistance(
+        mean.astype("<f4").tobytes(), whitening.astype("<f2").tobytes(), _TAIL * usual
+    )
 
 
 class Distance:
     """Each row's squared distance from the benign mean."""
 
-    def __init__(self, schema: Schema, novelty: Novelty) -> None:
+    def __init__(self, schema: Schema, novelty: NoveltyDistance) -> None:
         self._coordinates = coordinates = _Coordinates(schema)
         width = coordinates.width
         if (len(novelty.mean), len(novelty.whitening)) != (4 * width, 2 * width**2):

@@ -29,7 +29,7 @@ _ROUTER_MOVES, _FLOW_MOVE = 8, 4
 _ROUTER_RETURNS = 2
 
 
-class Evidence(Enum):
+class SeenIn(Enum):
     """What says that a MAC has an address."""
 
     FLOW = "flow"
@@ -37,7 +37,7 @@ class Evidence(Enum):
     LEASE = "lease"
 
 
-class Attribution:
+class AddressTracker:
     """Weighs each sighting of an address, and keeps the device table true."""
 
     def __init__(self, table: DeviceTable) -> None:
@@ -58,29 +58,29 @@ class Attribution:
         self._batch, self._starts = batch, None
 
     def find(
-        self, address: str, mac: str, id_: str, ts: float, evidence: Evidence = Evidence.FLOW
+        self, address: str, mac: str, id_: str, ts: float, evidence: SeenIn = SeenIn.FLOW
     ) -> KnownDevice | None:
         """The device that uses this address, or None if it is a new one. It follows moves."""
         holder = self._table.holder(address, ts)
         if id_:
             return self._find_by_id(address, mac, id_, ts, holder)
-        if evidence is Evidence.FLOW and mac in self._table.routers:
+        if evidence is SeenIn.FLOW and mac in self._table.routers:
             mac = ""
         if self._table.is_late(address, ts):
             return self._table.by_hardware.get(mac, holder)
         leased_to = self._leases.get(address)
         # A lease file keeps expired leases, so what a device itself announces counts for more.
         if leased_to and (mac == leased_to or not (mac or (holder and holder.announced))):
-            device = self._find_by_mac(address, leased_to, ts, Evidence.LEASE, holder)
+            device = self._find_by_mac(address, leased_to, ts, SeenIn.LEASE, holder)
         else:
             device = self._find_by_mac(address, mac, ts, evidence, holder) if mac else holder
         if device and mac and device.mac == mac and self._table.by_address.get(address) is device:
             self._note_heard(device, address, ts, evidence)
         return device
 
-    def adopt(self, device: KnownDevice, mac: str, id_: str, evidence: Evidence) -> None:
+    def adopt(self, device: KnownDevice, mac: str, id_: str, evidence: SeenIn) -> None:
         """Name a new device, for which `find` returned None."""
-        if mac in self._table.routers and evidence is not Evidence.FLOW:
+        if mac in self._table.routers and evidence is not SeenIn.FLOW:
             device.mac = mac  # one of the router's own interfaces
         has_own = mac and mac not in self._table.routers
         own = mac if has_own else self._leases.get(device.addresses[0], "")
@@ -103,17 +103,17 @@ class Attribution:
         return None
 
     def _find_by_mac(
-        self, address: str, mac: str, ts: float, evidence: Evidence, holder: KnownDevice | None
+        self, address: str, mac: str, ts: float, evidence: SeenIn, holder: KnownDevice | None
     ) -> KnownDevice | None:
         owner = self._table.by_hardware.get(mac)
         if holder and holder.mac == mac and not (owner and _is_former(owner, address)):
             return holder
-        if owner and evidence is Evidence.FLOW and ts < owner.moved_at:
+        if owner and evidence is SeenIn.FLOW and ts < owner.moved_at:
             return owner
         if holder and holder.mac in self._table.routers:
-            contested = evidence is Evidence.NEIGHBOUR
+            contested = evidence is SeenIn.NEIGHBOUR
         else:
-            contested = bool(holder and holder.mac not in ("", mac)) and evidence != Evidence.LEASE
+            contested = bool(holder and holder.mac not in ("", mac)) and evidence != SeenIn.LEASE
         if holder and contested and self._still_holds(holder, address, mac, ts):
             return self._contest(holder, address, mac, ts, evidence)
         if owner:
@@ -130,10 +130,10 @@ class Attribution:
         owner: KnownDevice,
         address: str,
         ts: float,
-        evidence: Evidence,
+        evidence: SeenIn,
         holder: KnownDevice | None,
     ) -> KnownDevice | None:
-        is_flow = evidence is Evidence.FLOW and is_ipv4(address) and bool(owner.ipv4)
+        is_flow = evidence is SeenIn.FLOW and is_ipv4(address) and bool(owner.ipv4)
         if is_flow and owner.announced and self._idle_s(owner, owner.ipv4, ts) < RECENT_S:
             return holder  # it would have announced a new address, so it relayed or forged this
         if ts - owner.moved_at > RECENT_S:
@@ -142,13 +142,13 @@ class Attribution:
             owner.quick_moves += _FLOW_MOVE
             owner.returns += address in owner.addresses
             self._table.moves += 1  # so that a flow from the other address is looked at again
-        elif evidence is not Evidence.LEASE and address not in owner.addresses:
+        elif evidence is not SeenIn.LEASE and address not in owner.addresses:
             owner.quick_moves += not is_link_local(address)
         routed = is_flow and holder and not holder.mac and ts - holder.first_seen > RECENT_S
         if routed or owner.quick_moves >= _ROUTER_MOVES or owner.returns >= _ROUTER_RETURNS:
             self._table.mark_router(owner.mac)
             return self._table.by_address.get(address)
-        self._table.give(owner, address, ts, leased=evidence is Evidence.LEASE)
+        self._table.give(owner, address, ts, leased=evidence is SeenIn.LEASE)
         return owner
 
     def _still_holds(self, holder: KnownDevice, address: str, claimant: str, ts: float) -> bool:
@@ -163,11 +163,11 @@ class Attribution:
         return self._idle_s(holder, address, ts) < kept_s
 
     def _contest(
-        self, holder: KnownDevice, address: str, mac: str, ts: float, evidence: Evidence
+        self, holder: KnownDevice, address: str, mac: str, ts: float, evidence: SeenIn
     ) -> KnownDevice | None:
         """The holder keeps the address, so that an unknown claimant is judged by its baseline."""
         owner, handover = self._table.by_hardware.get(mac), self._table.handovers.get(address)
-        if evidence is Evidence.FLOW:
+        if evidence is SeenIn.FLOW:
             relayed = self._relayed.get(mac, address)
             remember(self._relayed, mac, address)
             if relayed != address or not holder.heard_at:
@@ -182,7 +182,7 @@ class Attribution:
         if claim and claim.mac == mac:
             if not owner and ts - claim.began > DAY and holder.heard_at < claim.began:
                 self._table.name(holder, mac, "")  # the hardware was replaced
-            is_new = evidence is not Evidence.FLOW and ts - claim.last > HOUR
+            is_new = evidence is not SeenIn.FLOW and ts - claim.last > HOUR
             is_new &= holder.heard_at > claim.last
         else:
             is_new = not claim or ts - claim.last > MINUTE  # a flood of MACs is one event
@@ -194,14 +194,14 @@ class Attribution:
             1  # so that the holder's next flow is looked at, and shows that it is there
         )
         # At first, the other MAC on a flow is probably a router that is not yet known as one.
-        if evidence is not Evidence.FLOW or ts - holder.first_seen > MINUTE:
+        if evidence is not SeenIn.FLOW or ts - holder.first_seen > MINUTE:
             self._table.events.append(DeviceEvent("takeover", ts, holder, mac, address=address))
         return owner or holder
 
-    def _note_heard(self, device: KnownDevice, address: str, ts: float, evidence: Evidence) -> None:
-        if evidence is not Evidence.LEASE or address in self._table.claims:
+    def _note_heard(self, device: KnownDevice, address: str, ts: float, evidence: SeenIn) -> None:
+        if evidence is not SeenIn.LEASE or address in self._table.claims:
             device.heard_at = max(device.heard_at, ts)
-        if evidence is not Evidence.FLOW and is_ipv4(address):
+        if evidence is not SeenIn.FLOW and is_ipv4(address):
             device.announced, device.returns = address, 0
 
     def _idle_s(self, device: KnownDevice, address: str, ts: float) -> float:

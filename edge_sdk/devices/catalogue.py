@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from edge_sdk.devices import services
 from edge_sdk.devices.addresses import HomeNetworks, Scope, network_of, provider_of
-from edge_sdk.devices.attribution import Attribution, Evidence
+from edge_sdk.devices.attribution import AddressTracker, SeenIn
 from edge_sdk.devices.behaviours import (
     ANY_PORT,
     TIME_SERVERS,
@@ -101,7 +101,7 @@ class Catalogue:
     def __init__(self, home: HomeNetworks, period_s: float) -> None:
         self.home, self.period_s = home, period_s
         self.devices = DeviceTable()
-        self.attribution = Attribution(self.devices)
+        self.attribution = AddressTracker(self.devices)
         self.table = SlotTable(BLANK_BEHAVIOUR)
         self.table.take()  # so that no behaviour has slot 0, which stands for none
         self.behaviours: dict[int, Behaviour] = {}
@@ -260,7 +260,7 @@ class Catalogue:
         id_: str,
         ts: float,
         clock: float,
-        evidence: Evidence = Evidence.FLOW,
+        evidence: SeenIn = SeenIn.FLOW,
     ) -> KnownDevice:
         """The device that uses this local address, which may be a new one."""
         if not (device := self.attribution.find(address, mac, id_, ts, evidence)):

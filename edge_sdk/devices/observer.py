@@ -6,7 +6,7 @@ from operator import attrgetter
 import numpy as np
 
 from edge_sdk.devices.addresses import Scope
-from edge_sdk.devices.attribution import Evidence
+from edge_sdk.devices.attribution import SeenIn
 from edge_sdk.devices.catalogue import Catalogue
 from edge_sdk.devices.description import Description
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice
@@ -19,7 +19,7 @@ _MAX_WAITING = 16_384
 _MAX_NETWORKS = 256
 # By IP version: the widest link that is believed, and the link that a lone address implies.
 _WIDEST_PREFIX, _USUAL_PREFIX = {4: 16, 6: 48}, {4: 24, 6: 64}
-_EVIDENCE = {"arp": Evidence.NEIGHBOUR, "nd": Evidence.NEIGHBOUR, "dhcp": Evidence.LEASE}
+_EVIDENCE = {"arp": SeenIn.NEIGHBOUR, "nd": SeenIn.NEIGHBOUR, "dhcp": SeenIn.LEASE}
 
 
 class Observer:
@@ -85,8 +85,8 @@ class Observer:
 
     def _apply(self, said: Announcement, clock: float) -> None:
         catalogue, table = self._catalogue, self._catalogue.devices
-        evidence = _EVIDENCE.get(said.source, Evidence.FLOW)
-        if evidence is not Evidence.FLOW:
+        evidence = _EVIDENCE.get(said.source, SeenIn.FLOW)
+        if evidence is not SeenIn.FLOW:
             self._add_network(said)
         if said.source == "nd" and said.network:
             table.mark_router(said.mac)

@@ -32,7 +32,7 @@ _VERSION = 1
 Key = str | tuple[str | float, ...]  # a host; a host and a peer; a host, a protocol and a port
 
 
-class _Stored(msgspec.Struct):
+class _StoredHabits(msgspec.Struct):
     version: int
     keys: list[Key]
     times: list[tuple[float, float]]
@@ -76,7 +76,7 @@ class Habits:
         """All that is remembered. It names hosts and peers, so it must stay at the site."""
         slots = list(self._slots.values())
         times = zip(self._first[slots].tolist(), self._last[slots].tolist(), strict=True)
-        stored = _Stored(_VERSION, list(self._slots), list(times))
+        stored = _StoredHabits(_VERSION, list(self._slots), list(times))
         return msgspec.msgpack.encode(stored)
 
     @classmethod
@@ -84,7 +84,7 @@ class Habits:
         """Raises InputError if the data is damaged, or from a newer fedward."""
         try:
             stored = decode_versioned(
-                msgspec.msgpack.decode, data, _Stored, "the store of habits", _VERSION
+                msgspec.msgpack.decode, data, _StoredHabits, "the store of habits", _VERSION
             )
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InputError(f"the stored habits are damaged: {error}") from None

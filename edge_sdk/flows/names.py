@@ -60,7 +60,7 @@ def domain_of(name: str) -> str:
     return ".".join(labels[-3 if under_country else -2 :])
 
 
-class _Stored(msgspec.Struct, frozen=True):
+class _StoredNames(msgspec.Struct, frozen=True):
     """`names` has each address and its name, by source. `browsing` lists the other sources.
 
     `unused` lists the sources whose names no flow has had, as with a flood's.
@@ -166,7 +166,7 @@ class NameTable:
 
     def encode(self) -> bytes:
         """The latest look-ups of the sources that look up few domains."""
-        stored = _Stored(_VERSION)
+        stored = _StoredNames(_VERSION)
         for source, entries in self._looked_up.sources.items():
             if not entries.used:
                 stored.unused.append(source)
@@ -182,7 +182,7 @@ class NameTable:
         """Raises InputError if the bytes are damaged or too new."""
         what = "the stored name table"
         try:
-            stored = decode_versioned(msgspec.msgpack.decode, encoded, _Stored, what, _VERSION)
+            stored = decode_versioned(msgspec.msgpack.decode, encoded, _StoredNames, what, _VERSION)
         except msgspec.DecodeError as error:
             raise InputError(f"{what} is damaged: {error}") from None
         table = cls()

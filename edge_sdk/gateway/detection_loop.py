@@ -18,7 +18,7 @@ from edge_sdk.gateway.name_store import NameStore
 from edge_sdk.gateway.sample import Sample
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.incidents.inventory import DeviceChange, change_device
-from edge_sdk.incidents.site import Site
+from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.incidents.triage import IncidentWithRows, SitePolicy, Triage, TriageContext
 from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
@@ -55,7 +55,7 @@ class DetectionLoop:
         health: Health,
         *,
         name_store: NameStore,
-        site: Site,
+        site: LoadedSite,
         referrals_today: int,
         context: Callable[[], TriageContext],
         publish: Callable[[list[IncidentWithRows]], None],

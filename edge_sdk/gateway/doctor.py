@@ -15,7 +15,7 @@ from typing import NamedTuple
 from edge_sdk.errors import FedwardError, FleetError, InputError, describe_error
 from edge_sdk.flows import Feed, FeedSummary, LiveCapture, LogFollower, Problem
 from edge_sdk.flows.feed import FeedHealth
-from edge_sdk.incidents.site import Site
+from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.connection import Connection, Failure, down_topic
 from edge_sdk.service.control_client import ask
@@ -157,7 +157,7 @@ def _sample_interface(interface: str, problems: list[Problem], payloads: bool) -
 def _other_files(settings: GatewaySettings) -> str:
     if settings.leases:
         read_text(settings.leases)
-    if problems := Site(settings, read_text).problems:
+    if problems := LoadedSite(settings, read_text).problems:
         raise InputError("; ".join(problems))
     if settings.learning.labelled:
         next(settings.learning.labelled.iterdir(), None)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from edge_sdk.errors import InputError
 from edge_sdk.incidents.devices import read_leases
 from edge_sdk.incidents.rules import Rule
-from edge_sdk.incidents.site import Site
+from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.incidents.site_rules import SiteRules
 from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
@@ -53,7 +53,7 @@ class LocalNetwork:
         self.refresher.wake()
 
     def _load(self, rules: SiteRules) -> None:
-        versions, self.site = _versions(rules), Site(rules, read_text)
+        versions, self.site = _versions(rules), LoadedSite(rules, read_text)
         self._rules, self._versions = rules, versions
         if self.site.problems:
             self._health.raise_alarm("rules", "; ".join(self.site.problems))

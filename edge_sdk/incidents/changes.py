@@ -62,7 +62,7 @@ def server_key(name: str) -> Key:
     return "server", name
 
 
-class Changes:
+class ChangeMaker:
     """Makes each `Change` of one batch."""
 
     def __init__(self, baseline: Baseline, directory: Directory) -> None:

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from edge_sdk.devices.behaviours import Standing
 from edge_sdk.devices.measures import DAY, HOUR, MINUTE
 from edge_sdk.flows.layout import Batch
-from edge_sdk.incidents.changes import Change, Changes, Key, device_key, server_key
+from edge_sdk.incidents.changes import Change, ChangeMaker, Key, device_key, server_key
 from edge_sdk.incidents.devices import among
 from edge_sdk.incidents.events import LISTED, IncidentKind
 from edge_sdk.incidents.flagged import Rows, split_by
-from edge_sdk.incidents.tally import Tally
+from edge_sdk.incidents.tally import ValueCounts
 
 QUIET_S = 600.0
 """An attack's incident closes after this long without a flow, unless its rhythm is slower."""
@@ -53,8 +53,8 @@ class FlowGroup:
     unknown_source: bool
     clock: float
     until: float = 0.0
-    suspected: Tally = field(default_factory=Tally)
-    unsuspected: Tally = field(default_factory=Tally)
+    suspected: ValueCounts = field(default_factory=ValueCounts)
+    unsuspected: ValueCounts = field(default_factory=ValueCounts)
     changes: dict[Key, Change] = field(default_factory=dict)
     events: list[str] = field(default_factory=list)
     subjects: dict[str, None] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class FlowGroup:
         return self.suspected.flows + self.unsuspected.flows
 
     @property
-    def main(self) -> Tally:
+    def main(self) -> ValueCounts:
         """The flows that it is chiefly about."""
         return self.suspected if self.suspected.flows else self.unsuspected
 
@@ -197,7 +197,7 @@ class FlowGroups:
         self._add_change(group, change, clock)
         self.joined.setdefault(group, [])
 
-    def sort(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+    def sort(self, flows: Batch, rows: Rows, changes: ChangeMaker) -> None:
         """Give each row to a group. Unsuspected repeats of a closed change are left out."""
         if (retries := flows["retry"][rows]).any():
             rows = np.sort(np.concatenate([rows[~retries], *self._outages(flows, rows[retries])]))
@@ -218,7 +218,7 @@ class FlowGroups:
             else:
                 yield part
 
-    def _sort_device(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+    def _sort_device(self, flows: Batch, rows: Rows, changes: ChangeMaker) -> None:
         suspected = flows["suspected"][rows]
         self._sort_suspected(flows, rows[suspected], changes)
         if not suspected.all():
@@ -229,7 +229,7 @@ class FlowGroups:
         is_unknown = flows["unknown_source"].item(row)
         return [group for group in groups if is_unknown or not group.has_many_sources]
 
-    def _sort_suspected(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+    def _sort_suspected(self, flows: Batch, rows: Rows, changes: ChangeMaker) -> None:
         while len(rows):
             groups = self._groups_of(flows, rows.item(0))
             for group in sorted(groups, key=lambda group: group.takes_class):
@@ -246,7 +246,7 @@ class FlowGroups:
                     self._add_change(group, change, flows["clock"].item(row))
 
     def _start_attack(
-        self, flows: Batch, row: int, groups: list[FlowGroup], changes: Changes
+        self, flows: Batch, row: int, groups: list[FlowGroup], changes: ChangeMaker
     ) -> FlowGroup:
         """A new group, unless the same change is already open at another device."""
         subject, other, class_, unknown, clock = (
@@ -262,7 +262,7 @@ class FlowGroups:
         group.takes_class = sum(each.class_ == class_ for each in groups) >= _PER_CLASS
         return group
 
-    def _sort_unsuspected(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+    def _sort_unsuspected(self, flows: Batch, rows: Rows, changes: ChangeMaker) -> None:
         first = rows.item(0)
         subject, unknown = flows["subject"].item(first), flows["unknown_source"].item(first)
         groups = self._groups_of(flows, first)
@@ -282,7 +282,7 @@ class FlowGroups:
         for group in groups:
             rows = self._take(group, flows, rows, group.later_rows(flows, rows))
 
-    def _sort_unknown(self, flows: Batch, rows: Rows, changes: Changes) -> None:
+    def _sort_unknown(self, flows: Batch, rows: Rows, changes: ChangeMaker) -> None:
         """Sources can be spoofed, so those with few flows are grouped by their target."""
         hosts = flows["host"][rows]
         hashes = np.fromiter(map(hash, hosts.tolist()), np.int64, len(rows))

@@ -117,7 +117,7 @@ class _Mud(Struct, rename="kebab"):
     to_device_policy: _Policy = field(default_factory=_Policy)
 
 
-class _File(Struct):
+class _MudFile(Struct):
     mud: _Mud = field(name="ietf-mud:mud")
     acls: _Acls | None = field(default=None, name="ietf-access-control-list:acls")
     # The container's name in the drafts, which many published profiles follow.
@@ -164,7 +164,7 @@ class MudProfile:
         try:
             if len(text) > MAX_CHARACTERS:
                 raise ValueError(f"it is larger than {MAX_CHARACTERS // 10**6} MB")
-            file = msgspec.json.decode(text, type=_File, strict=False)
+            file = msgspec.json.decode(text, type=_MudFile, strict=False)
             self.url = file.mud.mud_url
             self._maker = urlsplit(self.url).hostname
             acls = {acl.name: acl for acl in (file.acls or file.draft_acls or _Acls()).acl}

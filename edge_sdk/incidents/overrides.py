@@ -16,7 +16,7 @@ from edge_sdk.incidents.events import SEVERITIES
 from edge_sdk.incidents.reports import VIOLATION
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.rulings import Rulings
-from edge_sdk.incidents.site import RuleResults, Site
+from edge_sdk.incidents.site import LoadedSite, RuleResults
 
 RETRIES = "retries to a known server that does not answer"
 
@@ -32,7 +32,7 @@ class Overrides:
         self.rulings, self._counts = Rulings(), counts
 
     def apply_site_rules(
-        self, flows: Batch, site: Site, ruled: RuleResults, baseline: Baseline
+        self, flows: Batch, site: LoadedSite, ruled: RuleResults, baseline: Baseline
     ) -> None:
         broken, windows = ruled.broken[flows["row"]], ruled.maintenance[flows["row"]]
         for number in set(broken.tolist()) - {-1}:

@@ -21,7 +21,7 @@ from edge_sdk.incidents.events import (
 from edge_sdk.incidents.evidence import Evidence
 from edge_sdk.incidents.grouping import FlowGroup
 from edge_sdk.incidents.scope import AnswerScope
-from edge_sdk.incidents.tally import Tally
+from edge_sdk.incidents.tally import ValueCounts
 from edge_sdk.incidents.wording import labelled, sentence, service_of, time_in_words
 from edge_sdk.text import counted, format_bytes, in_prose
 
@@ -199,7 +199,7 @@ def _traffic(group: FlowGroup, evidence: Evidence) -> str:
     return f"{source} opened {flows} to {_target(tally, evidence.examples)}{remark}."
 
 
-def _target(tally: Tally, examples: list[Example]) -> str:
+def _target(tally: ValueCounts, examples: list[Example]) -> str:
     """The main peer and port, or else how many there were."""
     if tally.is_mostly_one("party"):
         party = tally.main("party")
@@ -221,7 +221,7 @@ def _target(tally: Tally, examples: list[Example]) -> str:
     return f"{peer} {'on' if len(tally['dst_port']) == 1 else 'mostly on'} {service}"
 
 
-def _several(tally: Tally, column: str, noun: str) -> str:
+def _several(tally: ValueCounts, column: str, noun: str) -> str:
     if column in tally.is_partial:
         return f"over 1,000 {noun}s"
     return counted(len(tally[column]), noun)

@@ -49,7 +49,7 @@ class RuleResults(NamedTuple):
     """One batch against the rules.
 
     Attributes:
-        broken: For each flow, its index into `Site.violations`, or -1.
+        broken: For each flow, its index into `LoadedSite.violations`, or -1.
         maintenance: For each flow, the reason of the window that excuses it, or "".
     """
 
@@ -70,7 +70,7 @@ class _Profiled(NamedTuple):
     controllers: Selector
 
 
-class Site:
+class LoadedSite:
     """It never changes, so any thread may make one and hand it to the detection thread.
 
     Args:
@@ -149,7 +149,7 @@ class RuleCheck:
     Call it on the baseline's thread, after the baseline has assessed the batch.
     """
 
-    def __init__(self, site: Site, baseline: Baseline) -> None:
+    def __init__(self, site: LoadedSite, baseline: Baseline) -> None:
         self.site, self.baseline = site, baseline
         edges = {edge for each in site.profiled for edge in each.profile.source_port_edges}
         self._source_ports = np.array(sorted({0, *edges}))

@@ -21,7 +21,7 @@ _COLUMNS = (
 _NOTHING = Counter[Any]()
 
 
-class Tally:
+class ValueCounts:
     """Counts the values of a few columns. Past a limit, it keeps only the commonest.
 
     Attributes:

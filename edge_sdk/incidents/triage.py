@@ -21,7 +21,7 @@ from edge_sdk.flows.batches import even_chunks, select, text_column
 from edge_sdk.flows.flow import stack_flows
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.reader import Source
-from edge_sdk.incidents.changes import Change, Changes
+from edge_sdk.incidents.changes import Change, ChangeMaker
 from edge_sdk.incidents.devices import MISS_FACTORS, Directory
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.evidence import Evidence
@@ -31,7 +31,7 @@ from edge_sdk.incidents.overrides import Overrides
 from edge_sdk.incidents.reports import State, make_incident, outline, severity_of
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.rulings import Ruling
-from edge_sdk.incidents.site import RuleCheck, RuleResults, Site
+from edge_sdk.incidents.site import LoadedSite, RuleCheck, RuleResults
 from edge_sdk.incidents.site_rules import SiteRules
 
 DAY_S = 86_400
@@ -69,7 +69,7 @@ class TriageContext(NamedTuple):
     allowed: Sequence[Rule] = ()
     rulings: Sequence[Ruling] = ()
     leases: Mapping[str, str] = {}
-    site: Site | None = None
+    site: LoadedSite | None = None
 
 
 class TriageCounts(Struct):
@@ -110,14 +110,14 @@ class Triage:
         self,
         policy: SitePolicy,
         *,
-        site: Site | None = None,
+        site: LoadedSite | None = None,
         explanations: int = 3,
         most_open: int = 512,
         referrals_today: int = 0,
         live: bool = False,
     ) -> None:
         self.counts = TriageCounts()
-        self.site = site or Site(policy)
+        self.site = site or LoadedSite(policy)
         self._check: RuleCheck | None = None
         self.actions = np.zeros(0, np.uint8)
         self.notices: list[Notice] = []
@@ -138,7 +138,7 @@ class Triage:
     def use(self, context: TriageContext) -> None:
         """Judge later batches in this context. Open incidents stay open, unless answered."""
         is_new = context.policy is not self._context.policy
-        site = context.site or (Site(context.policy) if is_new else self.site)
+        site = context.site or (LoadedSite(context.policy) if is_new else self.site)
         if is_new or site is not self.site:
             self.site = site
             self._set_costs(context.policy.costs)
@@ -289,7 +289,7 @@ class Triage:
         return flows if flagged.all() else select(flows, flagged)
 
     def _group(self, flows: Batch, scores: EnsembleScores, began: float) -> None:
-        groups, changes = self._groups, Changes(scores.baseline, self._directory)
+        groups, changes = self._groups, ChangeMaker(scores.baseline, self._directory)
         events = self._changes_of(scores, changes)
         times = np.clip([change.ts + self._offset for change in events], began, self._now)
         clock, row, event = flows["clock"], 0, 0
@@ -311,7 +311,7 @@ class Triage:
             self._overrides.count(REPEATS, left)
             self._shed()
 
-    def _changes_of(self, scores: EnsembleScores, changes: Changes) -> list[Change]:
+    def _changes_of(self, scores: EnsembleScores, changes: ChangeMaker) -> list[Change]:
         found, check = [], self._rule_check(scores.baseline)
         for event in sorted(scores.assessment.events, key=lambda event: event.ts):
             if event.kind == "network":
@@ -343,7 +343,12 @@ class Triage:
         self.notices.append(Notice("incident limit", message, count=excess))
 
     def _update(
-        self, group: FlowGroup, flows: Batch, rows: Rows, scores: EnsembleScores, changes: Changes
+        self,
+        group: FlowGroup,
+        flows: Batch,
+        rows: Rows,
+        scores: EnsembleScores,
+        changes: ChangeMaker,
     ) -> None:
         if group not in self._evidence:
             self._evidence[group] = Evidence(scores.cells[:0].copy(), self._explanations)

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from coordinator.review.cases import Answer
 from coordinator.service import Service
 from coordinator.web.console.rendering import PAGE_ROWS, page_of
-from coordinator.web.console.versions import Subject
+from coordinator.web.console.versions import Editable
 from edge_sdk.incidents.answers import QUIET_DAYS
 
 
@@ -33,7 +33,7 @@ def _changes(service: Service, form: CaseQuery, _: str) -> str:
     return f"{given.by} answered {given}" if given else "the answer was undone"
 
 
-CASE = Subject(
+CASE = Editable(
     lambda service: service.policy.lock,
     lambda service, form: str(service.cases.get(form.case).answer),
     _changes,

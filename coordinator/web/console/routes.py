@@ -17,7 +17,7 @@ from coordinator.web.console import (
     review,
     training,
 )
-from coordinator.web.console.versions import DECISIONS, Subject
+from coordinator.web.console.versions import DECISIONS, Editable
 from coordinator.web.roles import Role
 
 
@@ -31,7 +31,7 @@ class PageRoute(NamedTuple):
     template: str
     query: type[Struct]
     show: Callable[[Service, Any], dict[str, Any] | web.Response]  # or a file to download
-    subject: Subject | None = None
+    subject: Editable | None = None
 
 
 class Action(NamedTuple):
@@ -43,7 +43,7 @@ class Action(NamedTuple):
     """
 
     role: Role
-    subject: Subject
+    subject: Editable
     form: type[Struct]
     run: Callable[[Service, Any, str], str]
     page: str

@@ -1,6 +1,6 @@
 """Stops a form that was filled in before someone else changed what it acts on.
 
-A page that names a `Subject` gets its version as `seen`, which each of its forms must send back.
+A page that names a `Editable` gets its version as `seen`, which each of its forms must send back.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from edge_sdk.text import format_utc
 _LISTED_CHANGES = 5
 
 
-class Subject(NamedTuple):
+class Editable(NamedTuple):
     """Something that forms change. Its functions also get the page's query, or the form.
 
     Attributes:
@@ -47,5 +47,5 @@ def _decisions_since(service: Service, _: object, seen: str) -> str:
     return "; ".join(reversed(changes)) or "a release was made, put on trial or made live"
 
 
-DECISIONS = Subject(lambda service: service.policy.lock, _decisions_version, _decisions_since)
+DECISIONS = Editable(lambda service: service.policy.lock, _decisions_version, _decisions_since)
 """The policy, and which releases are waiting, on trial and live."""

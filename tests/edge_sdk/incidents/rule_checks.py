@@ -1,14 +1,14 @@
 """Runs scripted flows against a site's rules."""
 
 from edge_sdk.devices.baseline import Baseline
-from edge_sdk.incidents.site import RuleCheck, Site
+from edge_sdk.incidents.site import LoadedSite, RuleCheck
 from edge_sdk.service.gateway_settings import load_settings
 from tests.edge_sdk.devices.feeds import batches
 
 
 def site_of(folder, toml):
     (folder / "site.toml").write_text(toml)
-    return Site(load_settings(folder / "site.toml"))
+    return LoadedSite(load_settings(folder / "site.toml"))
 
 
 def rulings(site, records):
