@@ -78,40 +78,42 @@ def command(
     sent = Counter(later["src_ip"].tolist())
     known = {each.address for each in baseline.devices()}
     devices = sorted(each for each in known if sent[each] >= _DEVICE_SHARE * sent.total())
-    device_days = len(devices) * _days(later)
+    device_days = len(devices) * days_in(later)
 
     ways: dict[str, MakeEnsemble] = {
         "fedward": lambda: Ensemble({"model": Detector(model)}),
         "detector_alone": lambda: Ensemble(_detector_of(model), Baseline(period_s=np.inf)),
         "baseline_alone": lambda: Ensemble({}, baseline_in(model)),
     }
-    false = {name: _incidents(make(), later) for name, make in ways.items()}
+    false = {name: incidents_of(make(), later) for name, make in ways.items()}
     forest = _Forest(earlier, later, devices, len(false["fedward"]), seed)
     catches: dict[str, dict[str, list[Catch]]] = {way: {} for way in (*ways, "isolation_forest")}
     for name, device, flows in _overlays(earlier, later, devices, attack_files, seed):
         flows = _without(flows, hidden)
         for way, make in ways.items():
-            catches[way].setdefault(name, []).append(_catch(make(), flows, device, false[way]))
+            catches[way].setdefault(name, []).append(catch_of(make(), flows, device, false[way]))
         catches["isolation_forest"].setdefault(name, []).append(forest.catch(flows, device))
 
     results: Results = {
         "data": "real devices, with attacks overlaid" if folders else "synthetic",
-        "learned_days": _days(earlier),
+        "learned_days": days_in(earlier),
         "device_days": device_days,
         "standing_findings": len(baseline.findings),
     }
     for way, by_attack in catches.items():
         count = len(false[way]) if way in false else forest.false_incidents
         every = [catch for each in by_attack.values() for catch in each]
-        results[way] = {"false_incidents_per_device_day": count / device_days, **_shares(every)}
+        results[way] = {"false_incidents_per_device_day": count / device_days, **shares_of(every)}
     intrusions = sum(each.action == "intrusion" for each in false["fedward"])
     results["fedward"] |= {
         "false_intrusions_per_device_day": intrusions / device_days,
         "by_device": {
-            device: sum(_names(each, device) for each in false["fedward"]) / _days(later)
+            device: sum(_names(each, device) for each in false["fedward"]) / days_in(later)
             for device in devices
         },
-        "by_attack": {name: _shares(each, timed=True) for name, each in catches["fedward"].items()},
+        "by_attack": {
+            name: shares_of(each, timed=True) for name, each in catches["fedward"].items()
+        },
     }
     return results
 
@@ -138,7 +140,7 @@ def _without(flows: Batch, columns: Sequence[str]) -> Batch:
     return {name: column for name, column in flows.items() if name not in columns}
 
 
-def _days(flows: Batch) -> float:
+def days_in(flows: Batch) -> float:
     """The hours in which there are flows, so that a missing day does not count."""
     return len(np.unique(flows["ts"] // HOUR)) / 24
 
@@ -165,13 +167,13 @@ def _overlays(
             yield name, device, overlay(later, attack, start)
 
 
-def _incidents(ensemble: Ensemble, flows: Batch) -> list[Incident]:
+def incidents_of(ensemble: Ensemble, flows: Batch) -> list[Incident]:
     triage = Triage(SitePolicy())
     reports = [it for part in chunks(flows) for it in triage.take(part, ensemble.score(part))]
     return list({each.id: each for each, _ in reports + triage.close_all()}.values())
 
 
-def _catch(ensemble: Ensemble, flows: Batch, device: str, false: list[Incident]) -> Catch:
+def catch_of(ensemble: Ensemble, flows: Batch, device: str, false: list[Incident]) -> Catch:
     """An incident that the clean flows raise too counts only if the attack makes it worse."""
     (attack,) = flows["is_attack"].nonzero()
     counts = [n for n in _CHECKED_AFTER if n < len(attack)] + [len(attack)]
@@ -198,7 +200,7 @@ def _names(incident: Incident, device: str) -> bool:
     return device in (incident.host, *incident.addresses, *incident.sources)
 
 
-def _shares(catches: Sequence[Catch], *, timed: bool = False) -> Results:
+def shares_of(catches: Sequence[Catch], *, timed: bool = False) -> Results:
     raised = [each for each in catches if each.flows is not None]
     shares: Results = {
         "attacks_noticed": sum(each.noticed for each in catches) / len(catches),

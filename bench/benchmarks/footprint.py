@@ -29,6 +29,7 @@ from coordinator.pki.enrolment import certificate_file, write_request
 from coordinator.training.federation import Federation, Plan
 from edge_sdk import Detector, Gateway
 from edge_sdk.cli.firmware import chosen_profile
+from edge_sdk.devices import sketch
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import json_lines
@@ -199,6 +200,7 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
         Task("census", b"", counts_size=census.size),
         *[Task("train", bytes(2000), os.urandom(2 * size), size, 1, 7)] * Plan().rounds,
         *(Task(kind, b"", **scoring) for kind in ("evaluate", "evaluate", "observe")),  # type: ignore[arg-type]
+        Task(sketch.SKETCH, b"", counts_size=sketch.WORDS),
         *[Task(LABELS, b"", counts_size=1)] * 4,
     ]
     used, answered = 0.0, 0

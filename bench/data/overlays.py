@@ -4,6 +4,7 @@ The generated ones are written out here, apart from the scenarios that detectors
 """
 
 from collections import Counter
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,25 +42,34 @@ class Victim(NamedTuple):
         return cls(address, resolver, max(servers, key=lambda each: bool(each.name)), neighbour)
 
 
+def _flows(
+    victim: Victim,
+    rng: np.random.Generator,
+    peer: Peer,
+    count: int,
+    gap: float,
+    shape: tuple[float, ...],
+    **more: Any,
+) -> Batch:
+    """`shape` is packets and bytes sent, the same received, and seconds."""
+    times = gap * (1 + more.pop("jitter", 0.02) * rng.uniform(-1, 1, count)).cumsum()
+    sizes = rng.lognormal(0, 0.05, count) if shape[2] else 1
+    texts = {"src_ip": victim.address, "dst_ip": peer.address, "proto": peer.proto}
+    texts |= {"dst_name": peer.name, "named_by": "dns" if peer.name else "", "query": ""}
+    numbers = {"src_packets": shape[0], "src_bytes": shape[1] * sizes, "dst_port": peer.port}
+    numbers |= {"dst_packets": shape[2], "dst_bytes": shape[3] * sizes}
+    batch = {name: text_column(text, count) for name, text in texts.items()}
+    batch |= {name: np.full(count, value).astype(np.int64) for name, value in numbers.items()}
+    batch |= {"ts": times - times[0], "duration": np.full(count, float(shape[4]))}
+    batch["src_port"] = rng.integers(32_768, 61_000, count)
+    return batch | {
+        name: np.resize(np.array(it, batch[name].dtype), count) for name, it in more.items()
+    }
+
+
 def generated_attacks(victim: Victim, rng: np.random.Generator) -> dict[str, Batch]:
     """Each begins at time 0."""
-
-    def flows(peer: Peer, count: int, gap: float, shape: tuple[float, ...], **more: Any) -> Batch:
-        """`shape` is packets and bytes sent, the same received, and seconds."""
-        times = gap * (1 + more.pop("jitter", 0.02) * rng.uniform(-1, 1, count)).cumsum()
-        sizes = rng.lognormal(0, 0.05, count) if shape[2] else 1
-        texts = {"src_ip": victim.address, "dst_ip": peer.address, "proto": peer.proto}
-        texts |= {"dst_name": peer.name, "named_by": "dns" if peer.name else "", "query": ""}
-        numbers = {"src_packets": shape[0], "src_bytes": shape[1] * sizes, "dst_port": peer.port}
-        numbers |= {"dst_packets": shape[2], "dst_bytes": shape[3] * sizes}
-        batch = {name: text_column(text, count) for name, text in texts.items()}
-        batch |= {name: np.full(count, value).astype(np.int64) for name, value in numbers.items()}
-        batch |= {"ts": times - times[0], "duration": np.full(count, float(shape[4]))}
-        batch["src_port"] = rng.integers(32_768, 61_000, count)
-        return batch | {
-            name: np.resize(np.array(it, batch[name].dtype), count) for name, it in more.items()
-        }
-
+    flows = partial(_flows, victim, rng)
     resolver, server = victim.resolver, victim.server
     syn, web, login = (1, 60, 0, 0, 0), (11, 1500, 9, 4800, 0.5), (24, 3400, 22, 4100, 4)
     outside = Peer(_ATTACKER, "tcp", 443)
@@ -89,6 +99,19 @@ def generated_attacks(victim: Victim, rng: np.random.Generator) -> dict[str, Bat
             Peer(victim.address, "tcp", 3389), 1, 1, (900, 9e4, 1200, 9e5, 90), src_ip=_ATTACKER
         ),
     }
+
+
+def quiet_beacon(victim: Victim, rng: np.random.Generator, seconds: float) -> Batch:
+    """A small HTTPS request about every half hour, to a name that the device has looked up."""
+    peer, web = Peer(_ATTACKER, "tcp", 443, "cdn.example.org"), (11, 1500, 9, 4800, 0.5)
+    return _flows(victim, rng, peer, int(seconds // 1800), 1800, web, jitter=0.2)
+
+
+def shell_sessions(victim: Victim, rng: np.random.Generator) -> Batch:
+    """Ten interactive sessions through the device's usual server, well within its envelope."""
+    packets, seconds = rng.uniform(150, 400), rng.uniform(60, 240)
+    shape = packets, packets * rng.uniform(80, 110), packets, packets * rng.uniform(60, 80), seconds
+    return _flows(victim, rng, victim.server, 10, rng.uniform(600, 1800), shape, jitter=0.5)
 
 
 def readdressed(attack: Batch, victim: Victim) -> Batch:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from edge_sdk.cli._sharing import ask_sharing, share_option
+from edge_sdk.cli._sharing import ask_sharing, device_types_option, share_option
 
 if TYPE_CHECKING:
     from coordinator.pki.enrolment import CertificateAuthority
@@ -119,20 +119,23 @@ def confirm(export: Path, authority: Path, coordinator: Path) -> None:
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.option("--out", type=_FOLDER, help="The key folder.  [default: keys/NAME]")
 @share_option
-def request_(names: tuple[str, ...], out: Path | None, share: "Sharing | None") -> None:
+@device_types_option
+def request_(
+    names: tuple[str, ...], out: Path | None, share: "Sharing | None", device_types: bool | None
+) -> None:
     """On a gateway: make its keys, and a request to be certified as NAME."""
     from coordinator.pki.enrolment import fingerprint, write_request
-    from edge_sdk.service.key_files import SHARING, SharingFile, load_sharing, write
+    from edge_sdk.service.key_files import SHARING, load_sharing, save_sharing
 
     if out and len(names) > 1:
         raise click.UsageError("--out is one gateway's folder: give one NAME")
     folders = {name: out or _KEYS / name for name in names}
     undecided = {name for name, folder in folders.items() if not (folder / SHARING).exists()}
-    answer = ask_sharing() if undecided and not share else None
+    given = share, device_types
+    answered = ask_sharing(device_types) if undecided and not share else given
     for name, folder in folders.items():
         path, request = write_request(name, folder)
-        if chosen := share or (answer if name in undecided else None):
-            write(folder / SHARING, SharingFile(chosen))
+        save_sharing(folder, *(answered if name in undecided else given))
         click.echo(f"Request of {name}: {path} (key {fingerprint(request.sign_key)})")
     levels = " or ".join(sorted({load_sharing(folder) for folder in folders.values()}))
     _hint(f"What is shared with the fleet: {levels}. To change that, repeat this with --share.")

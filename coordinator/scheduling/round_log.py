@@ -77,11 +77,14 @@ class RoundLog:
         self._save(record, self.parts)
         return result
 
+    def partnered(self, gateways: Sequence[str]) -> list[str]:
+        """For a task that any gateway can answer, and that must not partner one with no rows."""
+        return [name for name in gateways if name in self._rounds.partners]
+
     def poll_labels(self, invited: Sequence[str]) -> dict[str, int]:
         """For each batch, a sum that changes when any member's labels do."""
         task, deadline_s = Task(LABELS, b"", counts_size=1), self._schedule.stage_deadline_s
-        # Any gateway can answer this, so it would give partners to one that has no rows yet.
-        invited = [name for name in invited if name in self._rounds.partners]
+        invited = self.partnered(invited)
         result = self._rounds.run(task, invited, group_size=MIN_BATCH, deadline_s=deadline_s)
         return {" ".join(group.members): int(group.counts[0]) for group in result.groups}
 

@@ -220,8 +220,11 @@ class Scheduler:
         if current and current.schema.layout != model.schema.layout:
             current = None  # the two cannot be scored on the same rows
         trusted = self._trusted if model.schema.layout == FLOWS else None
+        types = federation.device_types(self._round_log.partnered(ready))
+        if types is None:
+            types = current.device_types if current else b""
         model, groups = federation.finish(ready, model, current)
-        costs = self._policy.controls.costs
+        model, costs = replace(model, device_types=types), self._policy.controls.costs
         gate = check_release(model, current, groups, costs=costs, trusted=trusted)
         counts, last = total(groups), self._round_log.last
         assert last is not None

@@ -17,6 +17,7 @@ from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.detect import novelty
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.metrics import rates
+from edge_sdk.devices import sketch
 from edge_sdk.errors import FleetError, InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.flow_schema import flow_schema
@@ -378,6 +379,14 @@ class Federation:
         explained = aggregation.total(groups)["faithfulness"].cumsum()
         floor = explained.searchsorted(_FLOOR_QUANTILE * explained[-1]) / FAITHFULNESS_BINS
         return replace(model, faithfulness_floor=float(floor)), groups
+
+    def device_types(self, gateways: Sequence[str]) -> bytes | None:
+        """What several batches' devices have in common, or None if too few batches answered."""
+        if len(gateways) < sketch.MIN_BATCHES * MIN_BATCH:
+            return None
+        task = Task(sketch.SKETCH, b"", counts_size=sketch.WORDS)
+        sums = [group.counts for group in self._run(task, gateways, group_size=MIN_BATCH).groups]
+        return sketch.agreed(sums) if len(sums) >= sketch.MIN_BATCHES else None
 
     def observe(self, gateways: Sequence[str], model: Model) -> Counts:
         """A model's results on the traffic that gateways have seen since the last observation."""

@@ -14,7 +14,17 @@ What may the fleet's coordinator see of this site?
   counts        only sums over many sites; incidents stay here
   pseudonymous  incidents too, with tokens in place of addresses and names
   full          incidents as they are"""
+_TYPES_QUESTION = """\
+Sites can learn from each other what each type of device does, through masked sums. A coordinator
+that also had a gateway's keys could work out the models and public servers of a few sites together.
+Take part?"""
 
+device_types_option = click.option(
+    "--device-types/--no-device-types",
+    default=None,
+    help="Learn with the fleet what each type of device does.  [default: ask with --share's"
+    " question, else no]",
+)
 share_option = click.option(
     "--share",
     type=_LEVELS,
@@ -22,9 +32,10 @@ share_option = click.option(
 )
 
 
-def ask_sharing() -> "Sharing | None":
-    """None without a terminal."""
+def ask_sharing(device_types: bool | None) -> "tuple[Sharing | None, bool | None]":
+    """The level, and `device_types` if that is still open. It asks only on a terminal."""
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
-        return None
+        return None, device_types
     click.echo(_QUESTION, err=True)
-    return cast("Sharing", click.prompt("Share", "counts", type=_LEVELS, err=True))
+    level = cast("Sharing", click.prompt("Share", "counts", type=_LEVELS, err=True))
+    return level, click.confirm(_TYPES_QUESTION, err=True) if device_types is None else device_types

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edge_sdk.cli import RunByDefault, settings_argument
-from edge_sdk.cli._sharing import ask_sharing, share_option
+from edge_sdk.cli._sharing import ask_sharing, device_types_option, share_option
 
 if TYPE_CHECKING:
     from edge_sdk.service.key_files import Sharing
@@ -63,12 +63,14 @@ def run(settings: Path) -> None:
     help="The folder for gateway.toml and the keys.",
 )
 @share_option
+@device_types_option
 @click.option("--log", "logs", type=Path, multiple=True, help="A sensor's log to follow.")
 @click.option("--interface", "interfaces", multiple=True, help="An interface to capture from.")
 def join(
     invite: Path,
     into: Path,
     share: "Sharing | None",
+    device_types: bool | None,
     logs: tuple[Path, ...],
     interfaces: tuple[str, ...],
 ) -> None:
@@ -79,17 +81,19 @@ def join(
     invite_file = read_invite(invite)
     inputs = [("log", str(log.absolute())) for log in logs]
     inputs += [("interface", name) for name in interfaces]
-    path, settings = join_fleet(invite, invite_file, into, share or ask_sharing(), inputs)
+    if not share:
+        share, device_types = ask_sharing(device_types)
+    path, settings = join_fleet(invite, invite_file, into, share, inputs, device_types)
     assert settings.fleet
     issued, level = invite_file.invite, settings.fleet.share or load_sharing(settings.fleet.keys)
     click.echo(f"Settings of {issued.name} in {issued.fleet}, which shares {level}: {path}")
     notes = [f"Start it before {issued.expiry}: fedward gateway {path}"]
     if not settings.input:
         notes.append("It has no [[input]] yet, so it scores only the flows that firmware submits.")
-    if level != "counts":
+    if level != "counts" or device_types:
         notes.append(
-            "It lacks the key that groups its incidents with other sites', until the fleet's"
-            " operator runs `fedward fleet confirm`. Everything else works without that key."
+            "It lacks the key that matches its incidents and device types with other sites', until"
+            " the fleet's operator runs `fedward fleet confirm`. Everything else works without it."
         )
     click.echo("\n".join(notes), err=True)
 

@@ -41,6 +41,7 @@ class Model(msgspec.Struct, frozen=True):
             mutes these, and no others, on the device's usual traffic.
         baseline: The site's devices, in a bundle from `fedward learn`. It names addresses, so a
             fleet's release never has one.
+        device_types: In a fleet's release, the keyed sketch of what each type of device does.
     """
 
     schema: Schema
@@ -51,6 +52,7 @@ class Model(msgspec.Struct, frozen=True):
     novelty: NoveltyDistance | None = None
     generated: tuple[str, ...] = ()
     baseline: bytes = b""
+    device_types: bytes = b""
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -201,7 +201,11 @@ class Detector:
         attacks = outputs[:, 1:].argmax(1)
         if assessment := features.assessment:
             is_finding, novel = _is_finding(assessment.standing), is_novel(assessment.standing)
-            odds[(assessment.familiar | is_finding) & self._is_generated.take(attacks)] = _LEAST
+            muted = assessment.familiar | is_finding
+            if np.count_nonzero(expected := assessment.measured.expected):
+                # What is common in the fleet needs no referral, but may still be an intrusion.
+                muted |= expected & (self._actions.take(odds) != "intrusion")
+            odds[muted & self._is_generated.take(attacks)] = _LEAST
         elif self._distance:
             novel = self._distance(features.cells) > self._novel_above
         else:

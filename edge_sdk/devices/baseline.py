@@ -21,6 +21,7 @@ from edge_sdk.devices.behaviours import (
 )
 from edge_sdk.devices.catalogue import Catalogue
 from edge_sdk.devices.findings import Suspect
+from edge_sdk.devices.fleet_knowledge import UNCOMMON
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice, Stated
 from edge_sdk.devices.measures import DAY, HOUR, MINUTE, FanCounters, Measurement
 from edge_sdk.devices.observer import Observer
@@ -104,6 +105,8 @@ class Baseline:
     def assess(self, batch: Batch) -> Assessment:
         """Judge the flows, and learn from those of devices in their learning period."""
         catalogue, end = self.catalogue, np.fmax(batch["ts"] + np.fmax(batch["duration"], 0), 0)
+        if catalogue.fleet and catalogue.fleet.is_fresh:
+            self._compare_with_fleet()
         clock = self._advance(end)
         try:
             slots = self.observer.file(batch, clock)
@@ -304,3 +307,10 @@ class Baseline:
         unlearned: NDArray[Any] = np.isin(table["standing"], (Standing.NEW, Standing.ROAMING))
         old = unlearned & ~table["convicted"] & (self.clock - table["created"] > NEW_FOR_S)
         self.accept(old.nonzero()[0])
+        self._compare_with_fleet()
+
+    def _compare_with_fleet(self) -> None:
+        fleet = self.catalogue.fleet
+        for device in fleet.review(self.catalogue, self.clock) if fleet else ():
+            self.findings.setdefault(device.key, UNCOMMON)
+            self.unreported_findings.add(device.key)

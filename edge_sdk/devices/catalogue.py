@@ -23,6 +23,7 @@ from edge_sdk.devices.behaviours import (
     Standing,
     peer_name,
 )
+from edge_sdk.devices.fleet_knowledge import FleetKnowledge, Prevalence
 from edge_sdk.devices.identity import DeviceEvent, DeviceTable, KnownDevice
 from edge_sdk.devices.measures import ANSWER_BYTES, BLANK_BEHAVIOUR, DIRECTIONS, SHARED_COUNTERS
 from edge_sdk.devices.running import Slots, SlotTable
@@ -94,6 +95,7 @@ class Catalogue:
     Attributes:
         nobody: Stands in for the device where neither end of a flow is one. Its learning period
             is the site's: until that ends, no device is reported as new.
+        fleet: What each type of device does elsewhere. Any thread may replace it.
         forgotten: Behaviours that were dropped to stay within the limits.
         forgotten_hosts: Unconfirmed devices, likewise.
     """
@@ -107,6 +109,7 @@ class Catalogue:
         self.behaviours: dict[int, Behaviour] = {}
         self.profiles: defaultdict[KnownDevice, Profile] = defaultdict(Profile)
         self.nobody = self.devices.add("", 0, clock=0, period=period_s)
+        self.fleet: FleetKnowledge | None = None
         self.forgotten = self.forgotten_hosts = 0
         self._slots: dict[tuple[Any, ...], int] = {}
         self._moves = 0
@@ -148,6 +151,10 @@ class Catalogue:
             dead = {each for each, slot in calls if received[slot] < ANSWER_BYTES}
             profile.repertoire = Repertoire.of(self.learned(device), profile.networks, dead)
         return profile.repertoire
+
+    def prevalence(self, device: KnownDevice, behaviour: Behaviour) -> Prevalence:
+        fleet = self.fleet
+        return fleet.prevalence(self, device, behaviour) if fleet else Prevalence.UNKNOWN
 
     def add(self, device: KnownDevice, behaviour: Behaviour, **values: Any) -> int:
         slot = self.profiles[device].slots[behaviour] = self.table.take()
@@ -354,6 +361,10 @@ class Catalogue:
         if learning:
             if name and flow.named_by not in CLAIMS and name not in profile.looked_up:
                 profile.looked_up = [*profile.looked_up[-_NETWORKS_EACH:], name]
+            if flow.named_by in CLAIMS and networks.get(network) != name and (fleet := self.fleet):
+                claimed = Behaviour(False, flow.proto, flow.dst_port, name, Scope.INTERNET)
+                if fleet.disputes(device, claimed, network):
+                    return network, Naming.FORGED
         else:
             repertoire, service = self.repertoire(device), (False, flow.proto, flow.dst_port)
             nearby = repertoire.named_providers.get((service, provider_of(network)), "")
@@ -400,9 +411,12 @@ class Catalogue:
         standing, novelty = self._judge(device, behaviour, flow, receiver)
         if naming in (Naming.UNNAMED, Naming.FORGED):
             standing = Standing.NEW
-        return self._create(
+        slot = self._create(
             device, behaviour, flow, standing, novelty=int(novelty), naming=int(naming)
         )
+        if standing is Standing.KNOWN and (fleet := self.fleet):  # its device is being learned
+            fleet.judge_new(self, device, behaviour)
+        return slot
 
     def _judge(
         self, device: KnownDevice, new: Behaviour, flow: _Flow, receiver: KnownDevice | None

@@ -72,6 +72,7 @@ BLANK_BEHAVIOUR = np.zeros(
         ("novelty", "u1"),
         ("reported", "?"),
         ("convicted", "?"),
+        ("fleet_levels", "u1", (3, 3)),  # 1 more than its type's `envelope_levels`, or 0 if unknown
         ("created", "f8"),  # on the baseline's clock
         ("first_seen", "f8"),
         ("last_start", "f8"),
@@ -108,6 +109,7 @@ class Measurement:
     Attributes:
         rows: Each flow's behaviour, as it was before the batch.
         standing: A `Standing` for each flow.
+        expected: Its device is being learned, and its type does this, as much, at other sites.
         values: A row for each of `MEASURES`; NaN where it does not apply.
     """
 
@@ -137,6 +139,8 @@ class Measurement:
         np.fmax(amounts, 0.0, out=amounts)  # one NaN would spoil every later sum
         self._request = self._amounts[1] / np.fmax(sent, 1)
         self._count_behaviours()
+        self.expected = self._learning & (self.rows["fleet_levels"][:, 0, 0] > 0)
+        self._beyond_fleet = self._leave_learning()
 
     def __getitem__(self, name: str) -> Floats:
         value: Floats = self.values[_AT[name]]
@@ -151,6 +155,8 @@ class Measurement:
             learned = self._table.take(self._slots)  # a learning period may end within the batch
         if len(rows) < len(standing):
             self.values[_AT_OVER] = _over(self._windows, learned["peaks"])
+            if len(beyond := self._beyond_fleet):
+                self.values[_AT_OVER, beyond] = self._over_fleet(beyond)
             usual = np.maximum(learned["largest"][:, 2], 40.0)
             self["request_over_usual"][:] = self._request / usual
         if len(rows):
@@ -168,6 +174,19 @@ class Measurement:
             counted = ~is_roaming(standing[rows])
             if np.count_nonzero(counted):
                 self._count_fans(rows[counted], is_first[counted], fans, confirmed)
+
+    def _leave_learning(self) -> Slots:
+        """Flows outside their type's envelope are judged by it, and are not learned."""
+        (rows,) = self.expected.nonzero()
+        if len(rows):
+            rows = rows[(self._over_fleet(rows) > _TOLERANCE).any(0)]
+            self._learning[rows] = self.expected[rows] = False
+            self.standing[rows] = Standing.KNOWN
+        return rows
+
+    def _over_fleet(self, rows: Slots) -> Floats:
+        multiples = np.exp2(self.rows["fleet_levels"][rows].astype(np.float32) - 1)
+        return _over(self._windows[..., rows], _FLOORS * (multiples - 1))
 
     def _count_behaviours(self) -> None:
         by = self.by_behaviour = BySlot(self._slots)
@@ -275,6 +294,11 @@ class Measurement:
         if np.count_nonzero(over) or np.count_nonzero(long):
             long &= (self._request > _SHORTEST_LONG_REQUEST) & (self.rows["kind"] == _NAMES)
             self.standing[(over.any(0) | long) & ~is_new(self.standing)] = Standing.OUTSIDE
+
+
+def envelope_levels(peaks: NDArray[np.float32]) -> NDArray[np.intp]:
+    """Envelopes, coarsely: how many times each total doubles its floor."""
+    return np.asarray(np.rint(np.log2(1 + peaks / _FLOORS)), np.intp)
 
 
 def _over(windows: Floats, peaks: NDArray[np.float32]) -> Floats:

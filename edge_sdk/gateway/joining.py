@@ -41,6 +41,7 @@ def join_fleet(
     folder: Path,
     share: Sharing | None,
     inputs: Sequence[tuple[str, str]] = (),
+    device_types: bool | None = None,
 ) -> tuple[Path, GatewaySettings]:
     """Write the keys and gateway.toml, and erase the invite last, so a failure can be retried.
 
@@ -54,8 +55,7 @@ def join_fleet(
     keys = before.fleet.keys if before and before.fleet else folder / _KEYS
     folder.mkdir(parents=True, exist_ok=True)
     _write_keys(content, keys)
-    if share:
-        key_files.write(keys / key_files.SHARING, key_files.SharingFile(share))
+    key_files.save_sharing(keys, share, device_types)
 
     text = read_text(path) if before else _first_lines(content.invite.name, folder)
     known = set(map(str, before.input if before else ()))

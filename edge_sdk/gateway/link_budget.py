@@ -2,6 +2,7 @@
 
 import threading
 
+from edge_sdk.devices.sketch import SKETCH
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.mqtt.connection import MESSAGE_BYTES, keepalive_s
 from edge_sdk.protocol.messages import LABELS
@@ -15,7 +16,7 @@ _OVERHEAD_SHARE = 0.4
 
 # The share of the month's bytes at which each kind of traffic stops, counting the heartbeats and
 # pings that are still to come. Training stops first. Incidents never stop.
-_TRAINING = dict.fromkeys(("census", "train"), 0.55)
+_TRAINING = dict.fromkeys(("census", "train", SKETCH), 0.55)
 _SHARES = _TRAINING | {LABELS: 0.55, "evaluate": 0.65, "observe": 0.65, "release": 0.9}
 _INVENTORY_SHARE = 0.55
 

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from edge_sdk.devices.sketch import SKETCH
 from edge_sdk.errors import BundleError, FedwardError, InputError, PinnedError
 from edge_sdk.gateway.audit_log import AuditLog
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.detection_loop import DetectionLoop
+from edge_sdk.gateway.device_types import DeviceTypes
 from edge_sdk.gateway.inventory_sharing import TERMS_KEY, WITHDRAWAL, InventorySharer
 from edge_sdk.gateway.link_budget import LinkBudget
 from edge_sdk.gateway.model_store import ModelStore
@@ -90,6 +92,9 @@ class Membership:
             advice = "the gateway stays out of the fleet until that file is deleted"
             health.raise_alarm("damaged state", f"{path}: {error}; {advice}", of=path.name)
 
+        self._certified_secret = load_fleet_secret(fleet.keys)
+        self._device_types = DeviceTypes(fleet, self._fleet_secret, models, detection)
+        self._device_types.apply_release()
         level = fleet.share or load_sharing(fleet.keys)
         # Events recorded at another sharing level, or in another fleet, are not sent.
         if database.value("sharing") != (terms := f"{level} {identity.authority.hex()}"):
@@ -102,10 +107,7 @@ class Membership:
         if self._participant and level != "counts":
             from edge_sdk.gateway import pseudonyms, sharing
 
-            certified, participant = load_fleet_secret(fleet.keys), self._participant
-            tokens = pseudonyms.Pseudonyms(
-                identity.keys.secret, lambda: certified or participant.fleet_secret
-            )
+            tokens = pseudonyms.Pseudonyms(identity.keys.secret, self._fleet_secret)
             parts = (self._participant, audit_log, review_queue, database, health)
             devices = None
             if fleet.share_inventory or database.value(TERMS_KEY):
@@ -136,10 +138,16 @@ class Membership:
     def refused(self) -> dict[str, int]:
         return dict(self._participant.refused.items()) if self._participant else {}
 
+    def _fleet_secret(self) -> bytes:
+        confirmed = self._participant.fleet_secret if self._participant else b""
+        return self._certified_secret or confirmed
+
     def _work(self, task: Task) -> Contribution | None:
         self._report()
         if not self._link_budget.affords(task):
             raise FedwardError("its monthly link budget is nearly used up")
+        if task.kind == SKETCH:
+            return self._device_types.marks()
         if task.kind == LABELS:
             return Contribution(np.array([self._trainer.labels_mark() % _LABEL_MARKS]))
         return (self._unobserved.work if task.kind == "observe" else self._trainer.answer)(task)
@@ -153,6 +161,7 @@ class Membership:
             message = f"a release was not installed: {error}"
             self._health.notify("release refused", message, "info" if is_pin else "medium")
             raise
+        self._device_types.apply_release()
         self._update_heartbeat()  # or the next heartbeat would still report `no detector`
         self._trainer.learner.wake()  # the new release needs its own personalised copy
 
@@ -164,6 +173,7 @@ class Membership:
             health.clear_alarm("keys")
         except (FedwardError, OSError) as error:
             health.raise_alarm("keys", str(error))
+        self._device_types.apply_release()  # the secret may have come
         online = participant.online
         problem = participant.fault or ("" if online else _UNANSWERED)
         if online:

@@ -7,6 +7,7 @@ from functools import partial
 from edge_sdk.devices.addresses import Scope, network_of
 from edge_sdk.devices.baseline import Baseline, BehaviourReport
 from edge_sdk.devices.behaviours import TIME_SERVERS, Naming, Novelty, Standing
+from edge_sdk.devices.fleet_knowledge import UNCOMMON, Prevalence
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice
 from edge_sdk.devices.measures import HOUR
 from edge_sdk.flows.layout import Batch
@@ -36,6 +37,7 @@ class Change:
         background: Returns a sentence on what else the device has done.
         is_suspicious: A device that looks up its servers has called a bare address, or forged a
             name. Firmware seldom does that, and malware often does.
+        prevalence: Of the behaviour, among the fleet's devices of this type.
     """
 
     kind: IncidentKind
@@ -48,6 +50,7 @@ class Change:
     event: str = ""
     background: Callable[[], str] = str
     is_suspicious: bool = False
+    prevalence: Prevalence = Prevalence.UNKNOWN
 
     def sentence(self, period: float = 0) -> str:
         devices = in_prose([labelled(*each) for each in self.devices.items()], 3)
@@ -97,9 +100,12 @@ class ChangeMaker:
             return change
         if new.device:
             change.background = partial(self.history, new.device)
+            change.prevalence = self._baseline.catalogue.prevalence(new.device, new.behaviour)
             if not inbound and (former := self._former_server(new)):
                 change.keys.append(server_key(former))
         change.keys.append(device_key(subject))
+        if new.device and change.prevalence is Prevalence.COMMON:
+            change.keys.append(("update", new.device.type))
         change.follows = [("new", subject), ("new", other)]
         return change
 
@@ -131,7 +137,12 @@ class ChangeMaker:
             keys.append(("takeover by", event.detail))
         elif event.kind == "finding":
             change.what = f"already showed what looks like {event.detail} while it was learned"
-            change.other = self._peer(self._baseline.describe(event.behaviour))
+            found = self._baseline.describe(event.behaviour)
+            change.other = self._peer(found)
+            if event.detail == UNCOMMON:
+                service = service_of(found.behaviour.proto, found.behaviour.port)
+                change.what = f"has used {change.other} on {service} since it was first watched"
+                change.prevalence = Prevalence.UNCOMMON
         elif device:
             change.what = "appeared on the network"
             change.background = partial(self._first_steps, device)

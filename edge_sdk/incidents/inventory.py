@@ -8,6 +8,7 @@ from edge_sdk.devices.addresses import Scope, pack
 from edge_sdk.devices.baseline import Baseline, BehaviourReport
 from edge_sdk.devices.behaviours import Standing
 from edge_sdk.devices.description import Description
+from edge_sdk.devices.fleet_knowledge import UNCOMMON
 from edge_sdk.devices.identity import KnownDevice
 from edge_sdk.devices.vendors import vendors_of
 from edge_sdk.errors import InputError
@@ -149,7 +150,10 @@ def _entry(baseline: Baseline, directory: Directory, device: KnownDevice) -> Inv
     entry.talks_to = sorted({_words(each) for each in behaviours if not each.behaviour.inbound})
     if looks_like := baseline.findings.get(device.key):
         found = [each for each in behaviours if each.standing is Standing.FINDING]
-        entry.findings.append(f"looked like a {looks_like} while it was learned{_some(found)}")
+        what = f"looked like a {looks_like} while it was learned"
+        if looks_like == UNCOMMON:
+            what = "does what its model does not elsewhere in the fleet"
+        entry.findings.append(what + _some(found))
     slots, rows = catalogue.profiles[device].slots, catalogue.table.rows
     new = [each for each in behaviours if each.standing is Standing.NEW]
     convicted = [each for each in new if rows["convicted"][slots[each.behaviour]]]

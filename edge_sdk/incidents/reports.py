@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from edge_sdk.devices.addresses import network_of
+from edge_sdk.devices.fleet_knowledge import Prevalence
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.changes import Change
 from edge_sdk.incidents.events import (
@@ -35,6 +36,8 @@ _LEAST_P: dict[IncidentKind, float] = {"takeover": 0.5, "violation": 0.5, "findi
 _LEAST_CHANGE_P = 0.02
 _CHANGES_IN_REASON = 4
 _SUBNET_DEVICES = 3
+_UNCOMMON = "This model is common in the fleet, and this behaviour is not."
+_COMMON = "This model does the same at other sites of the fleet, as after a vendor's update."
 
 
 def outline(group: FlowGroup, evidence: Evidence) -> object:
@@ -69,7 +72,15 @@ def _severity_by_kind(group: FlowGroup, evidence: Evidence) -> Severity:
     if kind == "violation":
         return "high" if factor > 1 else "low"  # each rule has its own least severity
     suspicious = evidence.unusual or any(each.is_suspicious for each in group.changes.values())
+    if kind == "finding" and _prevalences(group) == {Prevalence.UNCOMMON}:
+        return "medium"
+    if kind == "change" and not suspicious and _prevalences(group) == {Prevalence.COMMON}:
+        return "low" if factor > 1 else "info"
     return "medium" if factor > 1 or suspicious else "low"
+
+
+def _prevalences(group: FlowGroup) -> set[Prevalence]:
+    return {change.prevalence for change in group.changes.values()}
 
 
 def make_incident(group: FlowGroup, evidence: Evidence, state: State, miss: float) -> Incident:
@@ -171,6 +182,10 @@ def _reason(group: FlowGroup, evidence: Evidence, sentences: list[str]) -> list[
     parts += listed
     if (more := len(sentences) - _CHANGES_IN_REASON) > 0:
         parts.append(f"It lists {counted(more, 'more change')}.")
+    if Prevalence.UNCOMMON in _prevalences(group):
+        parts.append(_UNCOMMON)
+    elif _prevalences(group) == {Prevalence.COMMON}:
+        parts.append(_COMMON)
     for change in changes:
         if change.kind == "silent" and len(change.devices) >= _SUBNET_DEVICES:
             subnet = network_of(next(iter(change.devices.values())))

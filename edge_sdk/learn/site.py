@@ -16,8 +16,8 @@ from edge_sdk.detect.novelty import moments
 from edge_sdk.detect.scorer import TOP, Scorer
 from edge_sdk.errors import ProtocolError
 from edge_sdk.features.encoder import encoder_for
-from edge_sdk.features.extract import Column, columns_of
-from edge_sdk.features.grid import Cells, text_cell
+from edge_sdk.features.extract import columns_of
+from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import Encoding, histograms
 from edge_sdk.flows.layout import FLOWS, Layout
 from edge_sdk.learn.adversarial import Perturber, Ranks, ranks_from
@@ -40,6 +40,7 @@ from edge_sdk.learn.queries import (
     read_query,
 )
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, in_blocks, label_indexes
+from edge_sdk.learn.taught import is_known_attack, with_taught
 from edge_sdk.models.compact import Compact, Floats
 from edge_sdk.models.networks import network_for
 from edge_sdk.privacy.accountant import Accountant
@@ -49,8 +50,6 @@ from edge_sdk.trust.secure_random import secret_rng, uniform
 
 HELD_OUT_SHARE = 0.1
 _FLEET_PRIOR_WEIGHT = 0.05  # in a site's shares of the classes, so that none is zero
-# Of a site's rows. People label few, which would be lost among the generated ones.
-_TAUGHT_SHARE, _MOST_REPEATS = 0.25, 200
 
 SAMPLE_ROWS = 2000
 
@@ -110,7 +109,7 @@ class Site:
         # A seed from the rows makes a simulation repeatable. Privacy needs secret samples.
         rng = secret_rng() if self.budget else np.random.default_rng([self._seed, query.seed])
         match query:
-            case Census():
+            case Census() if self._layout == FLOWS:
                 return self._census(query, rng)
             case Survey() if self._layout != FLOWS:
                 return self._survey(query, rng)
@@ -148,23 +147,9 @@ class Site:
         rows, count = self._rows(query), len(query.classes)
         counts = {
             "classes": np.bincount(rows.sample(query.max_rows, rng).labels, minlength=count),
-            "taught": np.isin(np.arange(count), rows.labels[self._is_known_attack(rows)]),
+            "taught": np.isin(np.arange(count), rows.labels[is_known_attack(rows)]),
         }
         return self._histograms(query, counts)
-
-    def _is_known_attack(self, rows: Rows) -> NDArray[np.bool_]:
-        """Attacks on a device's known behaviour. Only people label those."""
-        if self._layout != FLOWS:
-            return np.zeros(len(rows.labels), bool)
-        standing = rows.cells[:, columns_of(FLOWS).index(Column("standing", "text"))]
-        return np.asarray((standing == text_cell("known")) & (rows.labels > 0))
-
-    def _with_taught_repeated(self, rows: Rows) -> Rows:
-        (taught,) = (self._answered | self._is_known_attack(rows)).nonzero()
-        repeats = min(int(_TAUGHT_SHARE * len(rows.labels) / max(len(taught), 1)), _MOST_REPEATS)
-        if not repeats or not len(taught):
-            return rows
-        return rows.take(np.append(np.arange(len(rows.labels)), taught.repeat(repeats)))
 
     def _survey(self, query: Survey, rng: np.random.Generator) -> Contribution:
         cells, labels = self._rows(query).sample(query.max_rows, rng)
@@ -190,8 +175,8 @@ class Site:
         if self.site_budget:
             self.site_budget.spend(task.noise)
         rows = self._rows(query)
-        if not self.budget:  # which is charged for one copy of each row
-            rows = self._with_taught_repeated(rows)
+        if self._layout == FLOWS and not self.budget:  # which is charged for one copy of each row
+            rows = with_taught(rows, self._answered, rng)
         class_weights = np.array(query.class_weights, np.float32)
         masses = np.bincount(rows.labels, minlength=len(class_weights)) * class_weights
 

@@ -88,6 +88,8 @@ class FleetSettings(Struct, frozen=True, forbid_unknown_fields=True):
     site_epsilon: _Amount | None = None
     share: Sharing | None = None
     share_inventory: bool = False
+    device_types: bool | None = None
+    own_domains: tuple[str, ...] = ()
 
     @property
     def tls_files(self) -> dict[str, Path | None]:

@@ -91,6 +91,7 @@ class BrokerLoginFile(KeyFile, frozen=True, tag="fedward broker login"):
 
 class SharingFile(KeyFile, frozen=True, tag="fedward sharing"):
     share: Sharing
+    device_types: bool = False
 
 
 class RevocationsFile(KeyFile, frozen=True, tag="fedward revocation list"):
@@ -174,8 +175,22 @@ def load_confirmations(folder: Path) -> tuple[JoinConfirmation, ...]:
     return _certificate_of(load_keys(folder), folder)[1].confirmations
 
 
+def load_sharing_file(folder: Path) -> SharingFile:
+    """What the site chose at enrolment."""
+    path = folder / SHARING
+    return read(path, SharingFile) if path.exists() else SharingFile("counts")
+
+
+def save_sharing(folder: Path, share: Sharing | None, device_types: bool | None) -> None:
+    """A choice that is None stays as it was."""
+    if share or device_types is not None:
+        before = load_sharing_file(folder)
+        types = before.device_types if device_types is None else device_types
+        write(folder / SHARING, SharingFile(share or before.share, types))
+
+
 def load_sharing(folder: Path) -> Sharing:
-    return read(folder / SHARING, SharingFile).share if (folder / SHARING).exists() else "counts"
+    return load_sharing_file(folder).share
 
 
 def load_fleet_secret(folder: Path) -> bytes:

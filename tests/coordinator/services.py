@@ -14,6 +14,7 @@ from coordinator.store.records import ReleaseRecord
 from coordinator.web.app import serving
 from coordinator.web.client import ask
 from edge_sdk.detect.bundle import Model
+from edge_sdk.devices import sketch
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
 from edge_sdk.learn.site import Site, Unobserved
@@ -40,6 +41,7 @@ class ThreadGateway:
     def __init__(self, fleet, name, **options):
         self.answer = Site(FLOWS, *rows(ord(name)), **options).work
         self.unobserved, self.releases, self.labels_mark = Unobserved(), [], 0
+        self.facts = []
         identity = load_identity(fleet.folder / "keys" / name, "gateway")
         self.participant = Participant(
             identity,
@@ -54,6 +56,8 @@ class ThreadGateway:
         self.running = ExitStack()
 
     def _work(self, task):
+        if task.kind == sketch.SKETCH:
+            return Contribution(sketch.marks_of(self.facts, b""))
         if task.kind == LABELS:
             return Contribution(np.array([self.labels_mark]))
         return (self.unobserved.work if task.kind == "observe" else self.answer)(task)

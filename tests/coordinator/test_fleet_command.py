@@ -277,10 +277,13 @@ def test_a_request_asks_what_to_share_only_on_a_terminal_and_only_once():
         return "What may the fleet" in shown, key_files.load_sharing(KEYS / "d")
 
     assert key_files.load_sharing(KEYS / "a") == "counts"
-    assert on_a_terminal(b"Pseudonymous\n") == (True, "pseudonymous")
+    assert on_a_terminal(b"Pseudonymous\ny\n") == (True, "pseudonymous")
     assert on_a_terminal(b"") == (False, "pseudonymous")
     fleet("request", "d", "--share", "full")
     assert key_files.load_sharing(KEYS / "d") == "full"
+    assert [key_files.load_sharing_file(KEYS / name).device_types for name in "ad"] == [False, True]
+    fleet("request", "d", "--no-device-types")
+    assert key_files.load_sharing_file(KEYS / "d") == key_files.SharingFile("full", False)
 
 
 def test_gateways_have_a_secret_in_common_that_the_coordinator_lacks():

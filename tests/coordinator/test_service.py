@@ -14,6 +14,7 @@ from coordinator.store.records import Observation
 from coordinator.training.drift import Drift
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs
+from edge_sdk.devices import sketch
 from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.flows import FLOWS
@@ -282,3 +283,14 @@ def test_state_that_is_in_use_too_new_or_damaged_gets_one_clear_line(fleet):
     path.write_bytes(b"\xff" * 8192)
     with pytest.raises(InputError, match="restore a backup"):
         fleet.start()
+
+
+def test_a_release_carries_what_two_batches_marked(new):
+    new.start(rounds=4).post("pause")
+    new.join("abcdef")
+    for name, gateway in new.gateways.items():
+        gateway.facts = ["everywhere", name]
+    new.post("resume")
+    new.all_run(1)
+    bits = Model.decode(new.gateways["a"].releases[0].payload).device_types
+    assert [it for it in ("everywhere", *"abcdef") if sketch.holds(bits, it, b"")] == ["everywhere"]

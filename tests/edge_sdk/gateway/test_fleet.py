@@ -17,6 +17,7 @@ from coordinator.pki.enrolment import certificate_file, write_request
 from coordinator.training.federation import Federation, Plan
 from edge_sdk import FedwardError
 from edge_sdk.detect.bundle import Calibration
+from edge_sdk.devices import sketch
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.gateway import membership
@@ -30,6 +31,7 @@ from edge_sdk.protocol.tasks import Task
 from edge_sdk.service import key_files
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority
+from tests.edge_sdk.devices.test_fleet_knowledge import BEACON, CLOUD, UNCOMMON, pump
 from tests.gateways import START, Watched, configure, ordinary, query, until, ward_model
 
 CENSUS = Census(layout=FLOWS, classes=CLASSES, max_rows=100_000, seed=0)
@@ -342,3 +344,20 @@ def test_a_lone_gateway_learns_its_own_detector_in_a_low_priority_process(tmp_pa
         assert (gateway.status().detectors, gateway.status().problems) == ({"own": 1}, [])
         gateway.feed(port_scan(100, START))
         until(lambda: any(each.action == "intrusion" for each in gateway.incidents))
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_on"),
+    [("device_types = true", True), ("", False), ("device_types = true\nepsilon = 1", False)],
+)
+def test_device_types_are_shared_and_used_only_by_choice(fleet, setting, is_on):
+    with fleet.gateway("a", setting, more="[learning]\nhours = 1\nown = false") as gateway:
+        gateway.feed(pump(1, START, **CLOUD))
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        marks = gateway._membership._work(Task(sketch.SKETCH, b"", counts_size=sketch.WORDS)).counts
+        assert (len(marks), marks.any()) == (sketch.WORDS, is_on)
+
+        assert not fleet.release(1, replace(ward_model(), device_types=sketch.agreed([marks] * 2)))
+        gateway.feed(pump(1, START + 12 * 3600, 1, **BEACON))
+        reason = until(lambda: [it for it in gateway.incidents if it.kind == "change"])[0].reason
+        assert (UNCOMMON in reason) == is_on

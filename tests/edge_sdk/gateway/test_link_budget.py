@@ -25,7 +25,7 @@ def test_training_stops_first_and_resumes_in_a_new_month(store):
     for used_mb in range(11):
         budget.read(used_mb * MB, MONTH_S - 1)
         declined += [kind for kind in budget.declines if kind not in declined]
-    assert declined == ["census", "train", "labels", "evaluate", "observe", "release"]
+    assert declined == ["census", "train", "sketch", "labels", "evaluate", "observe", "release"]
     restarted = LinkBudget(LIMITS, store)
     restarted.read(0, MONTH_S - 1)
     assert "release" in restarted.declines
