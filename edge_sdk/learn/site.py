@@ -132,6 +132,12 @@ class Site:
             return rows.take(self.budget.spend(self._fingerprints, share, features=features))
         return rows
 
+    def _rows_to_learn(self, query: Query, rng: np.random.Generator) -> Rows:
+        rows = self._rows(query)
+        if self.budget or self._layout != FLOWS:  # a budget is charged for one copy of each row
+            return rows
+        return with_taught(rows, self._answered, rng)
+
     @cached_property
     def _own_ranks(self) -> Ranks:
         return Ranks(self._layout, histograms(self._training.cells[:, : self._own_columns]))
@@ -144,7 +150,7 @@ class Site:
         return Contribution(query.pack(counts))
 
     def _census(self, query: Census, rng: np.random.Generator) -> Contribution:
-        rows, count = self._rows(query), len(query.classes)
+        rows, count = self._rows_to_learn(query, rng), len(query.classes)
         counts = {
             "classes": np.bincount(rows.sample(query.max_rows, rng).labels, minlength=count),
             "taught": np.isin(np.arange(count), rows.labels[is_known_attack(rows)]),
@@ -174,9 +180,7 @@ class Site:
             raise ProtocolError("the task's weights hold NaN or infinity")
         if self.site_budget:
             self.site_budget.spend(task.noise)
-        rows = self._rows(query)
-        if self._layout == FLOWS and not self.budget:  # which is charged for one copy of each row
-            rows = with_taught(rows, self._answered, rng)
+        rows = self._rows_to_learn(query, rng)
         class_weights = np.array(query.class_weights, np.float32)
         masses = np.bincount(rows.labels, minlength=len(class_weights)) * class_weights
 

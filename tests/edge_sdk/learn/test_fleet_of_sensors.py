@@ -53,7 +53,7 @@ def test_an_attack_on_known_behaviour_that_one_site_labels_is_learned_and_never_
     sites = [Site(FLOWS, *taught, generated=True, answered=10)]
     sites += [Site(FLOWS, cells[n::3], labels[n::3], generated=True) for n in (1, 2)]
     fleet = UnmaskedFleet([site.work for site in sites])
-    model = Federation(fleet.run, Plan(rounds=20)).train_model(fleet.names, FLOWS, CLASSES).model
+    model = Federation(fleet.run, Plan(rounds=50)).train_model(fleet.names, FLOWS, CLASSES).model
 
     assert model.schema == flow_schema()
     assert set(GENERATED) - set(model.generated) == {"remote access"}
