@@ -359,5 +359,5 @@ def test_device_types_are_shared_and_used_only_by_choice(fleet, setting, is_on):
 
         assert not fleet.release(1, replace(ward_model(), device_types=sketch.agreed([marks] * 2)))
         gateway.feed(pump(1, START + 12 * 3600, 1, **BEACON))
-        reason = until(lambda: [it for it in gateway.incidents if it.kind == "change"])[0].reason
+        reason = until(lambda: [it for it in gateway.incidents if it.changes])[0].reason
         assert (UNCOMMON in reason) == is_on
