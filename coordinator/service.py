@@ -22,6 +22,7 @@ from coordinator.review.forwarding import CaseForwarder
 from coordinator.scheduling.round_log import RoundLog
 from coordinator.scheduling.scheduler import Scheduler
 from coordinator.settings import CoordinatorSettings, read_token
+from coordinator.store.accounts import Accounts
 from coordinator.store.database import CoordinatorDatabase
 from coordinator.store.inventories import Inventories
 from coordinator.store.ledger import Ledger
@@ -64,7 +65,7 @@ class Service:
     It waits for neither the broker nor the gateways.
 
     Attributes:
-        token: The bearer token of the web server.
+        token: The web server's shared token, which is an operator's.
         broker: Where gateways on this machine can connect.
     """
 
@@ -85,10 +86,13 @@ class Service:
             stack.enter_context(lock_folder(settings.state, "coordinator"))
             stack.enter_context(self._embedded)
             self.token = _token(settings.token_file)
+            proxy = settings.web.proxy
+            self.proxy_secret = read_token(proxy.secret_file) if proxy else ""
             path = settings.database
             ledger = Ledger(stack.enter_context(closing(open_database(path))), identity)
             self.broker = self._open_broker()
             self.database = stack.enter_context(closing(CoordinatorDatabase(ledger, path)))
+            self.accounts = stack.enter_context(closing(Accounts(ledger, path)))
             self.policy = policy = FleetPolicy(settings, self.database)
             self.cases = stack.enter_context(closing(Cases(ledger, path, lambda: policy.budget)))
             self.inventories = stack.enter_context(closing(Inventories(ledger, path)))

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -17,14 +17,25 @@ from edge_sdk.service.config import default_state, load_toml
 from edge_sdk.sinks.settings import Sink
 from edge_sdk.storage import read_text
 
+Role = Literal["viewer", "analyst", "operator"]
+
 _Amount = Annotated[float, Meta(gt=0, le=100_000)]
 _Port = Annotated[int, Meta(ge=1, le=65_535)]
 _Host = Annotated[str, Meta(min_length=1)]  # an empty one would mean every interface
 
 
+class ProxySettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """Sign-in through a proxy. `role` is for people with no account, who are otherwise refused."""
+
+    secret_file: Path
+    user_header: Annotated[str, Meta(pattern="^[A-Za-z0-9-]+$")] = "X-Forwarded-User"
+    role: Role | None = None
+
+
 class WebSettings(Struct, frozen=True, forbid_unknown_fields=True):
     listen: _Host = "127.0.0.1"
     port: _Port = 8470
+    proxy: ProxySettings | None = None
 
     @property
     def host(self) -> str:
@@ -124,7 +135,7 @@ def read_token(path: Path) -> str:
     token = read_text(path).strip()
     if not re.fullmatch(r"[\w.~+/=-]{16,256}", token, re.ASCII):
         raise InputError(
-            f"{path}: a token has 16 to 256 letters, digits and ._~+/=-: delete the file, and the"
-            " coordinator makes one as it starts"
+            f"{path}: a token has 16 to 256 letters, digits and ._~+/=-: if it is the"
+            " coordinator's own, delete the file, and the coordinator makes one as it starts"
         )
     return token

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import click
 
 from edge_sdk.cli import RunByDefault, needs_extra, settings_argument
 from edge_sdk.errors import FleetError
-from edge_sdk.text import counted, printable
+from edge_sdk.text import counted, format_utc, printable
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _NUMBER = click.IntRange(1, 1 << 62)
@@ -164,6 +165,39 @@ def restore(settings: Path, source: Path, replace: bool) -> None:
         "Gateways follow by themselves. One that joined after that time needs a new invite only if"
         " its invite has expired and was never confirmed."
     )
+
+
+@command.group()
+def account() -> None:
+    """Give people their own tokens for the console and the API, or revoke them."""
+
+
+@account.command("add")
+@settings_argument
+@click.argument("name")
+@click.option("--role", type=click.Choice(["viewer", "analyst", "operator"]), required=True)
+def add_account(settings: Path, name: str, role: str) -> None:
+    """Print a new token for NAME. It replaces any earlier one, and is not shown again."""
+    query = urlencode({"name": name, "role": role})
+    click.echo(_ask(settings, "POST", f"accounts?{query}")["token"])
+
+
+@account.command("revoke")
+@settings_argument
+@click.argument("name")
+def revoke_account(settings: Path, name: str) -> None:
+    """End NAME's token, logins and sign-in through a proxy, at once."""
+    revoked = _ask(settings, "POST", f"accounts/revoke?{urlencode({'name': name})}")
+    click.echo(f"{revoked['name']} is revoked.")
+
+
+@account.command("list")
+@settings_argument
+def list_accounts(settings: Path) -> None:
+    """List the accounts, with their roles."""
+    for it in _ask(settings, "GET", "accounts"):
+        event = "revoked" if it["revoked"] else "added"
+        click.echo(f"{it['name']:<24} {it['role']:<9} {event} {format_utc(it[event])} UTC")
 
 
 def _wait_for_release(settings: Path) -> None:

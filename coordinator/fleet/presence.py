@@ -60,6 +60,9 @@ class PresenceTable:
         self.members: dict[str, GatewayPresence] = {}
         self._began = self._updated_at = self.arrived_at = now
 
+    def revoked(self) -> set[str]:
+        return {name for name, member in self.members.items() if member.presence.revoked}
+
     def update(self, gateways: Mapping[str, Presence], now: float) -> None:
         elapsed, self._updated_at = now - self._updated_at, now
         members, wall_time = dict(self.members), time.time()

@@ -1,29 +1,44 @@
 """The fleet's review queue: similar incidents from all gateways form one case, with one answer."""
 
 import sqlite3
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Literal
 
 from msgspec import Struct, ValidationError, convert, field, json, to_builtins
 
-from coordinator.review import filing
+from coordinator.review import decisions, filing, upgrade
 from coordinator.review.filing import Filed
-from coordinator.store.ledger import Ledger, PolicyEntry
+from coordinator.review.history import HistoryEntry, State
+from coordinator.store.ledger import CaseEntry, Ledger
 from coordinator.store.schema import DatabaseReader
 from edge_sdk.errors import InputError
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.triage import DAY_S
-from edge_sdk.protocol.messages import MAX_ANSWERS, CaseAnswer, IncidentReport, Receipt
+from edge_sdk.protocol.messages import (
+    MAX_ANSWERS,
+    CaseAnswer,
+    IncidentReport,
+    Receipt,
+    SiteOutcome,
+)
 from edge_sdk.sinks.formats import Event
+from edge_sdk.text import counted, format_utc
 from edge_sdk.trust.refusal import RefusedError
 
-__all__ = ["Answer", "Case", "CaseCounts", "Cases", "Filed"]
+__all__ = ["Answer", "Case", "CaseCounts", "CaseIncident", "CaseState", "Cases", "Filed"]
+
+CaseState = Literal["waiting", "answered", "closed"]
 
 EXAMPLES = 3
 _PAGE = 64
+_FEW_MATCHES = 2000
+_LISTED_CHANGES = 5
 _COLUMNS = "id, class, summary, gateways, incidents, intrusions, flows, first, last, cost"
 _INCIDENT = json.Decoder(Incident)
 
@@ -35,7 +50,9 @@ class Case(Struct, frozen=True):
         intrusions: Its incidents that a gateway rated as intrusions. The rest are referrals.
         first: With `last`, in seconds since 1970 by the gateways' clocks.
         cost: What ignoring it is expected to cost: the sum over its incidents.
-        examples: The costliest few: each has a `gateway`, and the incident as `about`.
+        revision: It grows with every change that matters to an answer.
+        examples: The first few of `Cases.incidents`, each with its `gateway`, as `about`.
+        answer: A case that waits and has an answer was reopened.
         over_budget: It holds only referrals, and the day's budget went to costlier cases.
     """
 
@@ -49,9 +66,26 @@ class Case(Struct, frozen=True):
     first: float
     last: float
     cost: float
+    revision: int
+    state: CaseState
     examples: list[Event]
     answer: Answer | None
     over_budget: bool
+
+
+class CaseIncident(Struct, frozen=True):
+    """One of a case's incidents, and how far an answer to it has got.
+
+    Attributes:
+        site_answer: The verdict of the site's own analyst, which takes precedence.
+        delivery: Of the fleet's answer. Empty if none is in force or being withdrawn.
+    """
+
+    gateway: str
+    incident: Incident
+    waits: bool
+    site_answer: str
+    delivery: Literal["", "on its way", "being withdrawn", "taken", "refused"]
 
 
 class CaseCounts(Struct, frozen=True):
@@ -61,45 +95,105 @@ class CaseCounts(Struct, frozen=True):
     answered: int
     over_budget: int
     incidents: int
+    closed: int = 0
 
 
 class Cases(DatabaseReader):
-    """Any thread may use it.
+    """Any thread may use it. A request that cannot be carried out raises `InputError`.
+
+    A change may name the `revision` that its author saw. It is refused if the case's history has
+    grown since then.
 
     Args:
         path: The file that the ledger is in.
         budget: Returns how many cases of referrals may be put to analysts per day.
+
+    Attributes:
+        lock: No case changes while this is held.
     """
 
     def __init__(self, ledger: Ledger, path: Path, budget: Callable[[], int]) -> None:
         super().__init__(path)
-        self._ledger, self._budget = ledger, budget
+        self._ledger, self._budget, self.lock = ledger, budget, threading.RLock()
         self._to_notify: SimpleQueue[str] = SimpleQueue()
+        if self._rows("SELECT extent IS NULL FROM shared ORDER BY serial LIMIT 1") == [(True,)]:
+            with ledger.transaction() as database:
+                upgrade.complete_cases(database)
 
-    def queue(self, *, answered: bool = False, count: int = 50, offset: int = 0) -> list[Case]:
-        """The unanswered cases, or else the answered ones, costliest first."""
-        order = "answered = ? ORDER BY cost DESC, id DESC LIMIT ? OFFSET ?"
-        return self._cases(order, answered, max(count, 0), min(offset, 1 << 62))
+    def queue(
+        self, *, state: CaseState = "waiting", find: str = "", count: int = 50, offset: int = 0
+    ) -> list[Case]:
+        """Costliest first. With `find`, those with an incident that has this text in a name."""
+        where, arguments = "answered = ?", list[object]([State[state.upper()]])
+        if find := find.casefold():
+            query = "SELECT case_id FROM shared INDEXED BY shared_words WHERE instr(words, ?)"
+            found = self._rows(f"{query} LIMIT {_FEW_MATCHES}", find)
+            if len(found) < _FEW_MATCHES:
+                where = f"+{where} AND id IN ({','.join(str(id_) for (id_,) in found)})"
+            else:  # a common word soon fills a page
+                where += f" AND EXISTS ({query} AND case_id = cases.id)"
+                arguments.append(find)
+        order = "ORDER BY cost DESC, id DESC LIMIT ? OFFSET ?"
+        return self._cases(f"{where} {order}", *arguments, max(count, 0), min(offset, 1 << 62))
 
     def get(self, id_: int) -> Case:
-        """Raises `InputError` if there is no such case."""
         if abs(id_) < 1 << 62 and (found := self._cases("id = ?", id_)):
             return found[0]
         raise InputError(f"there is no case {id_}")
 
+    def incidents(
+        self, id_: int, *, find: str = "", count: int = 50, offset: int = 0
+    ) -> list[CaseIncident]:
+        """A case's incidents: first those that wait, and then the costliest."""
+        chosen, order = "case_id = ?1", "ORDER BY waits DESC, cost DESC, serial DESC"
+        if find:
+            words = "shared INDEXED BY shared_words WHERE case_id = ?1 AND instr(words, ?2)"
+            chosen += f" AND +serial IN (SELECT serial FROM {words})"
+        rows = self._rows(
+            "SELECT gateway, incident, waits, site, covered NOT NULL, undone FROM shared"
+            " LEFT JOIN verdicts USING (gateway, id) WHERE serial IN"
+            f" (SELECT serial FROM shared WHERE {chosen} {order} LIMIT ?3 OFFSET ?4) {order}",
+            *(id_, find.casefold(), count, min(offset, 1 << 62)),
+        )
+        return [_case_incident(*row) for row in rows]
+
+    def gateways(self, id_: int) -> set[str]:
+        query = "SELECT DISTINCT gateway FROM shared WHERE case_id = ?"
+        return {name for (name,) in self._rows(query, id_)}
+
+    def history(self, id_: int, *, count: int = 1000, after: int = 0) -> list[HistoryEntry]:
+        """The latest entries after a revision, newest first."""
+        query = (
+            "SELECT revision, time, by, what, note, other FROM case_history"
+            " WHERE case_id = ? AND revision > ? ORDER BY revision DESC LIMIT ?"
+        )
+        return [HistoryEntry(*row) for row in self._rows(query, id_, after, count)]
+
+    def changes_since(self, id_: int, revision: int) -> str:
+        """The case's history after a revision, in words."""
+        return "; ".join(
+            f"{it.by} {it.what} ({format_utc(it.time)} UTC{it.note and f', note: {it.note}'})"
+            for it in reversed(self.history(id_, count=_LISTED_CHANGES, after=revision))
+        )
+
+    def count(self, state: CaseState) -> int:
+        """Much cheaper than `counts`."""
+        query = "SELECT count(*) FROM cases WHERE answered = ?"
+        return int(self._rows(query, State[state.upper()])[0][0])
+
     def waiting(self) -> int:
-        """The same as `counts().waiting`, but much cheaper."""
-        return int(self._rows("SELECT count(*) FROM cases WHERE answered = 0")[0][0])
+        return self.count("waiting")
 
     def counts(self) -> CaseCounts:
         with self._snapshot():
             totals = "SELECT count(*), coalesce(sum(incidents), 0) FROM cases WHERE answered = ?"
-            (waiting, open_), (answered, closed) = (self._rows(totals, n)[0] for n in (0, 1))
+            cases, incidents = zip(*(self._rows(totals, it)[0] for it in State), strict=True)
             days = self._rows(
                 "SELECT day, sum(NOT answered) FROM cases WHERE intrusions = 0 GROUP BY day"
             )
             over = sum(count - sum(self._in_budget(day).values()) for day, count in days)
-        return CaseCounts(waiting, answered, over, open_ + closed)
+        waiting, answered, closed = cases
+        return CaseCounts(waiting, answered, over, sum(incidents), closed)
 
     def answered_incidents(self, since: float) -> dict[str, int]:
         """By verdict, the incidents of the answered cases that began at that time or later."""
@@ -120,29 +214,58 @@ class Cases(DatabaseReader):
                 for day, total in self._rows(query, time.time() // DAY_S - days)
             ]
 
-    def answer(self, id_: int, answer: Answer) -> Case:
-        """Answer all its incidents, and those that join it until the answer's last day.
+    def answer(self, id_: int, answer: Answer, revision: int | None = None) -> Case:
+        """Answer its incidents as they were at `revision`, and repeats within their scopes."""
+        with self.lock:
+            case = self._unchanged(id_, revision)
+            if case.state == "answered" or not case.incidents:
+                raise InputError(f"case {id_} has no incident that waits for an answer")
+            try:
+                # A struct checks its fields only when it is decoded, as a gateway will.
+                answer = convert(to_builtins(answer.completed(case.class_)), Answer)
+            except ValidationError as error:
+                raise InputError(f"not an answer: {error}") from None
+            with self._deciding(CaseEntry(id_, f"answered {answer}", answer.by)) as database:
+                decisions.answer(
+                    database, id_, answer, case.revision if revision is None else revision
+                )
+            return self.get(id_)
 
-        Raises:
-            InputError: There is no such case, or the answer makes no sense.
-        """
-        try:
-            # A struct checks its fields only when it is decoded, as a gateway will.
-            answer = convert(to_builtins(answer.completed(self.get(id_).class_)), Answer)
-        except ValidationError as error:
-            raise InputError(f"not an answer: {error}") from None
-        self._store_answer(id_, answer, f"{answer.by} answered case {id_} {answer}", undone=False)
-        return self.get(id_)
+    def undo(self, id_: int, by: str, revision: int | None = None) -> Case:
+        with self.lock:
+            case = self._unchanged(id_, revision)
+            if not (case.answer and case.incidents):
+                raise InputError(f"case {id_} has no answer to undo")
+            with self._deciding(CaseEntry(id_, "undid the answer", by)) as database:
+                decisions.undo(database, id_, by)
+            return self.get(id_)
 
-    def undo(self, id_: int, by: str) -> Case:
-        """Raises `InputError` if there is no such case, or it has no answer."""
-        if not (answer := self.get(id_).answer):
-            raise InputError(f"case {id_} has no answer to undo")
-        undoing = Answer(answer.verdict, by[:256])
-        self._store_answer(
-            id_, undoing, f"{undoing.by} undid the answer to case {id_}", undone=True
-        )
-        return self.get(id_)
+    def split(
+        self, id_: int, incidents: Sequence[tuple[str, str]], by: str, revision: int | None = None
+    ) -> Case:
+        """Move incidents, each given by its gateway and id, to a new case with no answer."""
+        with self.lock:
+            self._unchanged(id_, revision)
+            change = f"moved {counted(len(set(incidents)), 'incident')} to a new case"
+            with self._deciding(CaseEntry(id_, change, by)) as database:
+                new = decisions.split(database, id_, incidents, by)
+            return self.get(new)
+
+    def _unchanged(self, id_: int, revision: int | None) -> Case:
+        case = self.get(id_)
+        if revision is not None and (changes := self.changes_since(id_, revision)):
+            raise InputError(f"since revision {revision} of case {id_}, {changes}")
+        if revision and revision > case.revision:
+            raise InputError(f"case {id_} has no revision {revision}")
+        return case
+
+    @contextmanager
+    def _deciding(self, entry: CaseEntry) -> Iterator[sqlite3.Connection]:
+        gateways = self.gateways(entry.case)
+        with self._ledger.transaction(entry) as database:
+            yield database
+        for gateway in gateways:
+            self._to_notify.put(gateway)
 
     def file_report(
         self, gateway: str, report: IncidentReport
@@ -162,6 +285,8 @@ class Cases(DatabaseReader):
                 self.acknowledge(gateway, report.acknowledged)
             if valid:
                 self.add(valid)
+            if report.outcomes:
+                self.add_outcomes(gateway, report.outcomes)
             return Receipt(self.answers_for(gateway)), refused
         except sqlite3.Error as error:
             return None, [
@@ -173,7 +298,7 @@ class Cases(DatabaseReader):
         """File incidents, all or none. A later state of one replaces the earlier."""
         now, gateways, answered = now or time.time(), set(), set()
         some_expire = self._has_expired(now)
-        with self._ledger.transaction() as database:
+        with self.lock, self._ledger.transaction() as database:
             for filed in incidents:
                 gateways.add(filed.gateway)
                 if filing.file_incident(database, filed, now):
@@ -183,6 +308,11 @@ class Cases(DatabaseReader):
             self._ledger.erase_deleted_rows()
         for gateway in answered:
             self._to_notify.put(gateway)
+
+    def add_outcomes(self, gateway: str, outcomes: Iterable[SiteOutcome]) -> None:
+        with self.lock, self._ledger.transaction() as database:
+            for outcome in outcomes:
+                filing.file_outcome(database, gateway, outcome, time.time())
 
     def expire(self) -> None:
         """Delete what is too old to keep, even in a fleet that has stopped sharing."""
@@ -224,35 +354,22 @@ class Cases(DatabaseReader):
         with self._ledger.transaction() as database:
             database.execute("REPLACE INTO forwarded VALUES (?, ?)", (sink, mark))
 
-    def _store_answer(self, id_: int, answer: Answer, entry: str, *, undone: bool) -> None:
-        stored = json.encode(answer)
-        until = filing.end_of(answer.until) if answer.until else time.time() + filing.OPEN_S
-        with self._ledger.transaction(PolicyEntry(entry, by=answer.by)) as database:
-            database.execute(
-                "UPDATE cases SET answered = ?, answer = ?, open_until = ? WHERE id = ?",
-                (not undone, None if undone else stored, until, id_),
-            )
-            filing.queue_answers(database, "case_id", id_, stored, undone=undone)
-            query = "SELECT DISTINCT gateway FROM shared WHERE case_id = ?"
-            names = {name for (name,) in database.execute(query, (id_,))}
-        for gateway in names:
-            self._to_notify.put(gateway)
-
     def _cases(self, where: str, *arguments: object) -> list[Case]:
         examples = (
             "SELECT time, gateway, incident FROM shared WHERE case_id = ?"
-            f" ORDER BY cost DESC LIMIT {EXAMPLES}"
+            f" ORDER BY waits DESC, cost DESC LIMIT {EXAMPLES}"
         )
         cases = []
         with self._snapshot():
-            query = f"SELECT day, answer, {_COLUMNS} FROM cases WHERE {where}"
+            query = f"SELECT day, answered, answer, {_COLUMNS}, revision FROM cases WHERE {where}"
             rows = self._rows(query, *arguments)
             in_budget = {id_ for day in {row[0] for row in rows} for id_ in self._in_budget(day)}
-            for _, stored, *row in rows:
+            for _, state, stored, *row in rows:
                 id_, intrusions = row[0], row[5]
+                row.append(State(state).name.lower())
                 row.append([_event(*each) for each in self._rows(examples, id_)])
                 row.append(json.decode(stored, type=Answer) if stored else None)
-                row.append(not (stored or intrusions or id_ in in_budget))
+                row.append(not (state or stored or intrusions or id_ in in_budget))
                 cases.append(Case(*row))
         return cases
 
@@ -263,6 +380,19 @@ class Cases(DatabaseReader):
             " ORDER BY cost DESC, id DESC LIMIT ?"
         )
         return dict(self._rows(query, day, self._budget()))
+
+
+def _case_incident(
+    gateway: str, incident: bytes, waits: int, site: str, covered: int, undone: int | None
+) -> CaseIncident:
+    known = gateway, _INCIDENT.decode(incident), bool(waits)
+    if site == "refused":
+        return CaseIncident(*known, "", "refused")
+    if site:
+        return CaseIncident(*known, site, "")
+    if undone is None:
+        return CaseIncident(*known, "", "taken" if covered else "")
+    return CaseIncident(*known, "", "being withdrawn" if undone else "on its way")
 
 
 def _event(time: float, gateway: str, incident: bytes) -> Event:

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import date
 from io import BytesIO
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,7 +23,7 @@ from coordinator.store.records import (
     TrackRecord,
     TrainingRun,
 )
-from coordinator.store.schema import DatabaseReader
+from coordinator.store.schema import ENTRY_DAY, DatabaseReader
 
 Row = RoundRecord | ReleaseRecord | Observation
 R = TypeVar("R", RoundRecord, ReleaseRecord, Observation)
@@ -153,12 +154,36 @@ class CoordinatorDatabase(DatabaseReader):
         return self._one("SELECT value FROM parts WHERE id = ?", round_id, dict[str, Participation])
 
     def ledger(
-        self, count: int, *, before: int = 1 << 62, kinds: Sequence[str] = ()
+        self,
+        count: int,
+        *,
+        before: int = 1 << 62,
+        kinds: Sequence[str] = (),
+        by: str = "",
+        days: tuple[date, date] | None = None,
     ) -> list[tuple[int, Entry]]:
-        """Entries with their positions, newest first. With `kinds`, only those with these tags."""
-        wanted, starts = kind_filter(kinds)
-        query = f"SELECT position, entry FROM ledger WHERE position < ? AND ({wanted})"
-        rows = self._rows(f"{query} ORDER BY 1 DESC LIMIT ?", before, *starts, count)
+        """Entries with their positions, newest first.
+
+        Args:
+            kinds: Only those with these tags.
+            by: Only those by someone whose name begins with this, in any case of ASCII letters.
+            days: Only those from the first of these UTC days to the last.
+        """
+        wanted, tags = kind_filter(kinds)
+        arguments: list[object] = [*tags]
+        if by:
+            wanted += " AND instr(lower(CAST(entry AS TEXT)), lower(?))"
+            arguments.append(f'"by":{json.encode(by).decode()[:-1]}')
+        if days:
+            wanted += f" AND {ENTRY_DAY} BETWEEN ? AND ?"
+            arguments += [day.isoformat().encode() for day in days]
+        index = "ledger_by_kind" if kinds else "ledger_by_day" if days else ""
+        chosen = f"ledger {index and f'INDEXED BY {index}'} WHERE position < ? AND {wanted}"
+        query = (
+            "SELECT position, entry FROM ledger WHERE position IN"
+            f" (SELECT position FROM {chosen} ORDER BY 1 DESC LIMIT ?) ORDER BY 1 DESC"
+        )
+        rows = self._rows(query, before, *arguments, count)
         return [(position, json.decode(entry, type=Entry)) for position, entry in rows]
 
     def _one(self, query: str, key: object, shape: type[T]) -> T | None:

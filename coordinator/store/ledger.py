@@ -1,5 +1,6 @@
 """The ledger: an append-only Merkle log in SQLite, signed after every entry."""
 
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
@@ -59,12 +60,38 @@ class Weights(Struct, frozen=True, tag="weights"):
 class PolicyEntry(Struct, frozen=True, omit_defaults=True, tag="policy"):
     """The operator changed how the fleet is run: a pause, an approval, a setting.
 
-    `by` is the name that a holder of the token gave, where one was asked for.
+    `by` is who did it, and is empty where the coordinator acted by itself.
     """
 
     change: str
     time: str = ""
     by: str = ""
+
+    @property
+    def in_words(self) -> str:
+        """`change` holds settings as JSON."""
+        text = re.sub(r'"(\w+)":', r"\1 ", self.change)
+        text = re.sub(r"(?<=\d)\.0\b(?!\.)", "", re.sub(r',(?=["a-z{\[])', ", ", text))
+        text = re.sub(r"\bnull\b", "none", text)
+        return text.translate(str.maketrans("{}[]", "()()", '"'))
+
+
+class CaseEntry(Struct, frozen=True, tag="case"):
+    """An analyst answered a case, undid its answer or split it."""
+
+    case: int
+    change: str
+    by: str
+    time: str = ""
+
+
+class AccountEntry(Struct, frozen=True, tag="account"):
+    """An account was given a role and a new token, or with no `role`, was revoked."""
+
+    name: str
+    role: str
+    by: str
+    time: str = ""
 
 
 Entry = (
@@ -76,7 +103,20 @@ Entry = (
     | ReleaseEntry
     | Terms
     | PolicyEntry
+    | CaseEntry
+    | AccountEntry
 )
+
+_FORMAT_1_ANSWER = re.compile(r" (answered|undid the answer)(?: to)? case (\d+)(.*)", re.DOTALL)
+
+
+def as_current(entry: Entry) -> Entry:
+    """Format 1 recorded an answer as a change of policy. A signed entry cannot be rewritten."""
+    if isinstance(entry, PolicyEntry) and (
+        found := _FORMAT_1_ANSWER.fullmatch(entry.change.removeprefix(entry.by))
+    ):
+        return CaseEntry(int(found[2]), found[1] + found[3], entry.by, entry.time)
+    return entry
 
 
 class Ledger:
@@ -173,5 +213,6 @@ def stored_entries(database: sqlite3.Connection) -> Iterator[tuple[bytes, str]]:
 
 def kind_filter(kinds: Sequence[str]) -> tuple[str, list[bytes]]:
     """An SQL condition, with its arguments, for entries with these tags. No tags means all."""
-    prefixes = [f'{{"type":"{kind}"'.encode() for kind in kinds] or [b"{"]
-    return " OR ".join(f"substr(entry, 1, {len(each)}) = ?" for each in prefixes), prefixes
+    # An entry begins {"type":"TAG", and the index holds the tag's first four letters.
+    wanted = f"substr(entry, 10, 4) IN ({','.join('?' * len(kinds))})" if kinds else "1"
+    return wanted, [kind[:4].encode() for kind in kinds]

@@ -12,10 +12,16 @@ from edge_sdk.storage import open_sqlite
 
 FORMAT_VERSION = 2
 
-_SCHEMA = """
+ENTRY_DAY = """substr(entry, instr(entry, CAST('"time":"' AS BLOB)) + 8, 10)"""
+
+_SCHEMA = f"""
 -- The ledger is also the only record of enrolments, revocations and the gateways' terms.
 CREATE TABLE IF NOT EXISTS ledger (position INTEGER PRIMARY KEY, entry BLOB NOT NULL,
     checkpoint TEXT NOT NULL);
+CREATE INDEX ledger_by_kind ON ledger (substr(entry, 10, 4));
+CREATE INDEX ledger_by_day ON ledger ({ENTRY_DAY});
+CREATE TABLE accounts (name TEXT PRIMARY KEY COLLATE NOCASE, role TEXT NOT NULL,
+    token_hash BLOB UNIQUE, added REAL NOT NULL, revoked REAL);
 CREATE TABLE IF NOT EXISTS fleet_rounds (epoch INTEGER PRIMARY KEY, last INTEGER NOT NULL);
 
 -- The records of `CoordinatorDatabase`, in MessagePack.
@@ -47,7 +53,22 @@ CREATE INDEX IF NOT EXISTS referrals ON cases (day, cost, id, answered, intrusio
 CREATE TABLE IF NOT EXISTS shared (serial INTEGER PRIMARY KEY AUTOINCREMENT, gateway TEXT, id TEXT,
     case_id INTEGER, time REAL, progress INTEGER, intrusion INTEGER, flows INTEGER, cost REAL,
     handle BLOB, incident BLOB, UNIQUE (gateway, id));
-CREATE INDEX IF NOT EXISTS shared_by_cost ON shared (case_id, cost);
+-- Columns that format 1 lacked. `review.upgrade` fills them in for its rows.
+ALTER TABLE cases ADD revision INTEGER DEFAULT 0;
+ALTER TABLE cases ADD decided INTEGER DEFAULT 0;
+ALTER TABLE shared ADD began REAL;
+ALTER TABLE shared ADD ended REAL;
+ALTER TABLE shared ADD words TEXT;
+ALTER TABLE shared ADD extent BLOB;
+ALTER TABLE shared ADD covered BLOB;
+ALTER TABLE shared ADD waits INTEGER;
+ALTER TABLE shared ADD changed INTEGER DEFAULT 0;
+ALTER TABLE shared ADD site TEXT DEFAULT '';
+CREATE TABLE case_history (case_id INTEGER, revision INTEGER, time REAL, by TEXT, what TEXT,
+    note TEXT, other INTEGER, PRIMARY KEY (case_id, revision)) WITHOUT ROWID;
+DROP INDEX IF EXISTS shared_by_cost;
+CREATE INDEX shared_by_cost ON shared (case_id, waits, cost);
+CREATE INDEX shared_words ON shared (case_id, words);
 CREATE INDEX IF NOT EXISTS shared_by_case ON shared (case_id, gateway);
 CREATE INDEX IF NOT EXISTS shared_by_time ON shared (time);
 CREATE INDEX IF NOT EXISTS shared_by_gateway ON shared (gateway);

@@ -1,82 +1,51 @@
 """The JSON API. docs/reference.md lists its paths."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Callable
-from hmac import compare_digest
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from coordinator.service import Service
 from coordinator.store.inventories import DeviceFilter
 from coordinator.store.records import Observation, ReleaseRecord, RoundRecord, TrainingRun
+from coordinator.web.api_routes import (
+    SERVICE,
+    A,
+    Change,
+    Limit,
+    NoArguments,
+    Number,
+    get,
+    post,
+    reply,
+    routes,
+)
 from edge_sdk.trust.bundle_file import NO_RELEASE
 from edge_sdk.version import VERSION
 
-SERVICE = web.AppKey("service", Service)
-routes = web.RouteTableDef()
-
-A = TypeVar("A", bound=Struct)
-View = Callable[[Service, A], object]
-
-_Number = Annotated[int, Meta(ge=0, le=1 << 62)]
-
-
-class _NoArguments(Struct, forbid_unknown_fields=True):
-    pass
-
 
 class _PageQuery(Struct, forbid_unknown_fields=True):
-    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
-    before: _Number = 1 << 62
+    limit: Limit = 100
+    before: Number = 1 << 62
 
 
 class _DevicesQuery(DeviceFilter, forbid_unknown_fields=True):
-    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
-    offset: _Number = 0
+    limit: Limit = 100
+    offset: Number = 0
 
 
 class _NumberArgument(Struct, forbid_unknown_fields=True):
-    number: _Number
+    number: Number
 
 
 class _OptionalNumber(Struct, forbid_unknown_fields=True):
-    number: _Number | None = None
+    number: Number | None = None
 
 
 class _Approval(Struct, forbid_unknown_fields=True):
     required: bool
-
-
-def is_token(service: Service, text: str) -> bool:
-    return text.isascii() and compare_digest(text, service.token)
-
-
-def reply(value: object, status: int = 200) -> web.Response:
-    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-    return web.json_response(body=msgspec.json.encode(value), status=status, headers=headers)
-
-
-def _route(method: str, path: str, shape: type[A]) -> Callable[[View[A]], View[A]]:
-    """Serve a view on a worker thread, with arguments from the path, the query and a JSON body."""
-
-    def register(view: View[A]) -> View[A]:
-        async def handle(request: web.Request) -> web.Response:
-            try:
-                body = msgspec.json.decode(await request.read() or b"{}", type=dict[str, Any])
-                given = {**body, **request.query, **request.match_info}
-                arguments = msgspec.convert(given, shape, strict=False)
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                raise web.HTTPBadRequest(text=str(error)) from None
-            return reply(await asyncio.to_thread(view, request.app[SERVICE], arguments))
-
-        routes.route(method, path)(handle)
-        return view
-
-    return register
 
 
 @routes.get("/health")
@@ -126,8 +95,8 @@ def status(service: Service) -> dict[str, Any]:
     }
 
 
-@_route("GET", "/api/gateways", _NoArguments)
-def _gateways(service: Service, _: _NoArguments) -> list[dict[str, Any]]:
+@get("/api/gateways", NoArguments, "viewer")
+def _gateways(service: Service, _: NoArguments) -> list[dict[str, Any]]:
     return [
         {"name": name, "silent": gateway.silent, "partners": _partners_of(name, service)}
         | vars(gateway.presence)
@@ -142,71 +111,73 @@ def _partners_of(name: str, service: Service) -> list[str]:
     return [each for each in partners.names if each != name] if partners else []
 
 
-@_route("GET", "/api/devices", _DevicesQuery)
+@get("/api/devices", _DevicesQuery, "viewer")
 def _devices(service: Service, query: _DevicesQuery) -> object:
     return service.inventories.find(query, query.limit, query.offset)
 
 
-@_route("GET", "/api/rounds", _PageQuery)
+@get("/api/rounds", _PageQuery, "viewer")
 def _rounds(service: Service, page: _PageQuery) -> object:
     return service.database.latest(RoundRecord, page.limit, before=page.before)
 
 
-@_route("GET", "/api/rounds/{number}", _NumberArgument)
+@get("/api/rounds/{number}", _NumberArgument, "viewer")
 def _round(service: Service, arguments: _NumberArgument) -> object:
     if not (record := service.database.find(RoundRecord, arguments.number)):
         raise web.HTTPNotFound(text=f"there is no record of round {arguments.number}")
     return msgspec.structs.asdict(record) | {"gateways": service.database.parts(arguments.number)}
 
 
-@_route("GET", "/api/releases", _PageQuery)
+@get("/api/releases", _PageQuery, "viewer")
 def _releases(service: Service, page: _PageQuery) -> object:
     releases = service.database.latest(ReleaseRecord, page.limit, before=page.before)
     return list(map(_without_evaluation, releases))
 
 
-@_route("GET", "/api/releases/{number}", _NumberArgument)
+@get("/api/releases/{number}", _NumberArgument, "viewer")
 def _release(service: Service, arguments: _NumberArgument) -> object:
     if not (record := service.database.find(ReleaseRecord, arguments.number)):
         raise web.HTTPNotFound(text=f"there is no record of release {arguments.number}")
     return record
 
 
-@_route("GET", "/api/observations", _PageQuery)
+@get("/api/observations", _PageQuery, "viewer")
 def _observations(service: Service, page: _PageQuery) -> object:
     return service.database.latest(Observation, page.limit, before=page.before)
 
 
-@_route("GET", "/api/ledger", _PageQuery)
+@get("/api/ledger", _PageQuery, "viewer")
 def _ledger(service: Service, page: _PageQuery) -> object:
     entries = service.database.ledger(page.limit, before=page.before)
     return [{"position": position, "entry": entry} for position, entry in entries]
 
 
-def _control(path: str, shape: type[A], change: View[A]) -> None:
+def _control(path: str, shape: type[A], change: Change[A]) -> None:
     """Serve a POST that makes a change, and answers with the new status."""
 
-    @_route("POST", path, shape)
-    def view(service: Service, arguments: A) -> object:
-        change(service, arguments)
+    @post(path, shape, "operator")
+    def view(service: Service, arguments: A, by: str) -> object:
+        change(service, arguments, by)
         return status(service)
 
 
-_route("GET", "/api/status", _NoArguments)(lambda service, _: status(service))
-_control("/api/pause", _NoArguments, lambda service, _: service.policy.pause(True))
-_control("/api/resume", _NoArguments, lambda service, _: service.policy.pause(False))
-_control("/api/train", _NoArguments, lambda service, _: service.policy.ask_for_training())
-_control("/api/approval", _Approval, lambda s, body: s.policy.require_approval(body.required))
+get("/api/status", NoArguments, "viewer")(lambda service, _: status(service))
+_control("/api/pause", NoArguments, lambda service, _, by: service.policy.pause(True, by=by))
+_control("/api/resume", NoArguments, lambda service, _, by: service.policy.pause(False, by=by))
+_control("/api/train", NoArguments, lambda service, _, by: service.policy.ask_for_training(by=by))
+_control(
+    "/api/approval", _Approval, lambda s, body, by: s.policy.require_approval(body.required, by=by)
+)
 
 
-@_route("POST", "/api/approve", _NumberArgument)
-def _approve(service: Service, arguments: _NumberArgument) -> object:
-    return _without_evaluation(service.rollout.approve(arguments.number))
+@post("/api/approve", _NumberArgument, "operator")
+def _approve(service: Service, arguments: _NumberArgument, by: str) -> object:
+    return _without_evaluation(service.rollout.approve(arguments.number, by=by))
 
 
-@_route("POST", "/api/rollback", _OptionalNumber)
-def _roll_back(service: Service, arguments: _OptionalNumber) -> object:
-    return _without_evaluation(service.rollout.roll_back(arguments.number))
+@post("/api/rollback", _OptionalNumber, "operator")
+def _roll_back(service: Service, arguments: _OptionalNumber, by: str) -> object:
+    return _without_evaluation(service.rollout.roll_back(arguments.number, by=by))
 
 
 def _without_evaluation(release: ReleaseRecord) -> dict[str, Any]:

@@ -10,33 +10,36 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from coordinator.service import Service
-from coordinator.web import api, metrics
+from coordinator.web import api, api_review, metrics  # noqa: F401 (they add to `routes`)
+from coordinator.web.api_routes import SERVICE, bearer, reply, routes
 from coordinator.web.console import handlers as console
 from edge_sdk.errors import FedwardError, InputError
 
 _OPEN_PATHS = {"/health", *console.PATHS}  # the console has a login of its own
-_MAX_BODY_BYTES = 4096
+_CONSOLE = web.AppKey("console", console.Console)
+_MAX_BODY_BYTES = 16_384
 
 
 def make_app(service: Service, *, synthetic: bool = False) -> web.Application:
-    """Every path but those in `_OPEN_PATHS` needs the token, even one that does not exist."""
+    """The API needs a token, even for a path that does not exist. Other paths are the console's."""
     app = web.Application(
-        middlewares=[_require_token, _errors_as_json], client_max_size=_MAX_BODY_BYTES
+        middlewares=[_errors_as_json, _require_token], client_max_size=_MAX_BODY_BYTES
     )
-    app[api.SERVICE] = service
-    app.add_routes(api.routes)
+    app[SERVICE] = service
+    app.add_routes(routes)
     app.router.add_get("/metrics", metrics.handle)
-    app.add_routes(console.Console(service, synthetic=synthetic).routes())
+    app[_CONSOLE] = console.Console(service, synthetic=synthetic)
+    app.add_routes(app[_CONSOLE].routes())
     return app
 
 
 @web.middleware
 async def _require_token(request: web.Request, handler: Handler) -> web.StreamResponse:
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    allowed = scheme.lower() == "bearer" and api.is_token(request.app[api.SERVICE], token.strip())
-    if allowed or request.path in _OPEN_PATHS:
+    if not (request.path in _OPEN_PATHS or request.path.startswith(("/api/", "/metrics"))):
+        return await request.app[_CONSOLE].not_found(request)
+    if request.path in _OPEN_PATHS or bearer(request):
         return await handler(request)
-    refusal = api.reply({"error": "this needs the coordinator's token"}, 401)
+    refusal = reply({"error": "this needs a valid token"}, 401)
     refusal.headers["WWW-Authenticate"] = "Bearer"
     return refusal
 
@@ -46,11 +49,13 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except web.HTTPClientError as error:
-        return api.reply({"error": error.text}, error.status)
+        if request.path in console.PATHS:
+            raise  # a person reads this
+        return reply({"error": error.text}, error.status)
     except InputError as error:
-        return api.reply({"error": str(error)}, 409)
+        return reply({"error": str(error)}, 409)
     except (FedwardError, sqlite3.Error) as error:
-        return api.reply({"error": str(error)}, 503)
+        return reply({"error": str(error)}, 503)
 
 
 @contextmanager

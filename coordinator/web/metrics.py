@@ -15,7 +15,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from coordinator.fleet.presence import GatewayPresence
 from coordinator.service import Service
 from coordinator.store.records import Observation
-from coordinator.web.api import SERVICE, status
+from coordinator.web.api import status
+from coordinator.web.api_routes import SERVICE
 from edge_sdk.version import VERSION
 
 _PER_GATEWAY: list[tuple[str, str, Callable[[GatewayPresence], float]]] = [

@@ -12,6 +12,7 @@ from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.devices import as_network
 from edge_sdk.incidents.events import LISTED, Example, Incident
 from edge_sdk.incidents.inventory import SharedDevice
+from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.incidents.wording import sentence
 
 # Sinks and SIEMs need an address where one belongs. RFC 6666 keeps 100::/64 off every network.
@@ -36,8 +37,7 @@ class Pseudonyms:
         examples = list(map(self._example, incident.examples))
         addresses, top = [*incident.sources, *incident.addresses], examples[0].top
         return Incident(
-            # An id is a hash of addresses and a time, which could be searched for.
-            id=self._token("incident", incident.id).hex(),
+            id=self.alias(incident.id),
             state=incident.state,
             action=incident.action,
             class_=incident.class_,
@@ -60,6 +60,7 @@ class Pseudonyms:
             addresses=list(map(self._address, incident.addresses)),
             names=list(map(self._domain, incident.names)),
             unknown_source=incident.unknown_source,
+            scope=incident.scope and self._scope(incident.scope),
         )
 
     def pseudonymise_device(self, device: SharedDevice) -> SharedDevice:
@@ -88,22 +89,25 @@ class Pseudonyms:
     def device_key(self, identity: str) -> bytes:
         return self._token("device", identity, 8)
 
+    def alias(self, id_: str) -> str:
+        """An id is a hash of addresses and a time, which could be searched for."""
+        return self._token("incident", id_).hex()
+
     def destination(self, incident: Incident) -> str:
         """A label for the peers, equal at every gateway that talks to the same network."""
-        if len(incident.peers) >= LISTED:
-            return "many hosts"
-        outside = sorted(
-            {
-                str(ip_network((peer, 24 if peer.version == 4 else 48), strict=False))
-                for peer in map(ip_address, incident.peers)
-                if peer.is_global and not peer.is_multicast
-            }
-        )
-        if not outside:
+        peers = list(map(ip_address, incident.peers))
+        public = [peer for peer in peers if peer.is_global and not peer.is_multicast]
+        local = "the local network and " if len(public) < len(peers) else ""
+        if len(peers) >= LISTED:
+            return f"{local}many outside hosts" if public else "many local hosts"
+        if not public:
             return "the local network"
+        outside = sorted(
+            {str(ip_network((it, 24 if it.version == 4 else 48), strict=False)) for it in public}
+        )
         # With its own key, different networks still stay apart, but match no other site's.
         key = self._fleet_secret() or self._secret
-        return "outside network " + _token(key, "peers", str(outside), 4).hex()
+        return f"{local}outside network " + _token(key, "peers", str(outside), 4).hex()
 
     def handle(self, id_: str) -> bytes:
         return bytes(self._box.encrypt(id_.encode()))
@@ -114,6 +118,21 @@ class Pseudonyms:
             return self._box.decrypt(handle).decode()
         except CryptoError:
             return None
+
+    def _scope(self, scope: AnswerScope) -> AnswerScope:
+        def hidden(names: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(self._address(it) if as_network(it) else self._name(it) for it in names)
+
+        return AnswerScope(
+            hosts=hidden(scope.hosts),
+            peers=hidden(scope.peers),
+            networks=tuple(f"network-{self._token('network', it).hex()}" for it in scope.networks),
+            ports=scope.ports,
+            classes=scope.classes,
+            flows=scope.flows,
+            bytes=scope.bytes,
+            events=tuple(f"event-{self._token('event', it).hex()}" for it in scope.events),
+        )
 
     def _example(self, example: Example) -> Example:
         flow = example.flow

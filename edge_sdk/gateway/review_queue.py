@@ -185,7 +185,7 @@ class ReviewQueue:
 
     def _changed(self, id_: str, notice: Notice, *new: Ruling) -> None:
         self.rulings = (*(each for each in self.rulings if each.id != id_), *new)
-        self._on_change(notice)
+        self._on_change(replace(notice, incident=id_))
         self._database.commit()  # so that the audit log has it before the analyst is told
 
     def _find(self, id_: str) -> Row:

@@ -17,18 +17,21 @@ from edge_sdk.incidents.events import LISTED, Incident
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import CHUNK_BYTES
 from edge_sdk.protocol.messages import (
+    MAX_ANSWERS,
     MAX_INCIDENT_BYTES,
     CaseAnswer,
     IncidentReport,
     InventoryUpdate,
     Receipt,
     SharedIncident,
+    SiteOutcome,
 )
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import Sharing
 from edge_sdk.text import printable
 
 _RETRY_S = 60.0
+_OUTCOME_BYTES = 32
 
 
 class _Sent(NamedTuple):
@@ -57,6 +60,7 @@ class Sharer(AuditReader):
         self._review_queue, self._inventory = review_queue, inventory
         self._sent: _Sent | None = None
         self._applied: list[bytes] = []
+        self._outcomes: list[SiteOutcome] = []
         self._answers_waiting = False
 
     def fetch_answers(self) -> None:
@@ -67,7 +71,7 @@ class Sharer(AuditReader):
         if sent := self._sent:
             if not sent.receipt.done():
                 return None
-            self._sent, self._applied = None, []
+            self._sent, self._applied, self._outcomes = None, [], []
             self._move_to(sent.end)
             self._note_aliases(sent.incidents)
             if self._inventory and sent.inventory:
@@ -90,40 +94,56 @@ class Sharer(AuditReader):
     def _send(self) -> None:
         incidents: list[Incident] = []
         end = self._next
-        while not incidents and end < self._audit_log.size:
+        answered: list[str] = []
+        while not (incidents or answered) and end < self._audit_log.size:
             self._move_to(end)
-            incidents, end = self._page(end)
-        update = self._inventory.next_update() if self._inventory and not incidents else None
-        if not (incidents or update or self._applied or self._answers_waiting):
+            incidents, answered, end = self._page(end)
+        update = None
+        if self._inventory and not (incidents or answered):
+            update = self._inventory.next_update()
+        if not (incidents or answered or update or self._applied or self._answers_waiting):
             self._move_to(end)
             return
         self._answers_waiting = False
-        report = IncidentReport(tuple(map(self._shared, incidents)), tuple(self._applied), update)
+        shared = tuple(map(self._shared, incidents))
+        outcomes = *self._outcomes, *self._site_answers(answered)
+        report = IncidentReport(shared, tuple(self._applied), update, outcomes)
         self._sent = _Sent(self._participant.share(report), end, incidents, update)
         self._sent.receipt.add_done_callback(lambda _: self.wake())
 
-    def _page(self, start: int) -> tuple[list[Incident], int]:
-        """As many incidents as fit in one message, and the next index."""
+    def _page(self, start: int) -> tuple[list[Incident], list[str], int]:
+        """As many incidents and ids of answered ones as fit in one message, and the next index."""
         events, missed, end = self._audit_log.since(start)
-        incidents, room = [], CHUNK_BYTES
+        incidents, answered = [], []
+        room = CHUNK_BYTES - _OUTCOME_BYTES * (len(events) + MAX_ANSWERS)
         for place, event in enumerate(events):
             if isinstance(incident := event.about, Incident):
                 if (room := room - len(self._shared(incident).incident)) < 0:
                     end -= len(events) - place
                     break
                 incidents.append(incident)
+            elif isinstance(id_ := incident.incident, str):
+                answered.append(id_)
         self._count_missed(missed)
-        return incidents, end
+        return incidents, answered, end
+
+    def _site_answers(self, ids: list[str]) -> list[SiteOutcome]:
+        """Only the verdict: the analyst's name and note stay at the site."""
+        answers = {it.id: it.answer for it in self._review_queue.rulings} if ids else {}
+        own = {id_: it.verdict for id_, it in answers.items() if not it.is_from_fleet}
+        return [SiteOutcome(self._shared_id(id_), own.get(id_, "")) for id_ in dict.fromkeys(ids)]
+
+    def _shared_id(self, id_: str) -> str:
+        return id_ if self._level == "full" else self._pseudonyms.alias(id_)
 
     def _shared(self, incident: Incident) -> SharedIncident:
         pseudonyms = self._pseudonyms
         shared = incident if self._level == "full" else pseudonyms.pseudonymise(incident)
-        shared = replace(shared, scope=None)  # it can list hundreds of devices
         if len(text := json.encode(shared)) > MAX_INCIDENT_BYTES:
             shared = replace(shared, devices=shared.devices[:LISTED], addresses=[], changes=[])
-            text = json.encode(
-                replace(shared, examples=shared.examples[:1], host=shared.host[:256])
-            )
+            shared = replace(shared, examples=shared.examples[:1], host=shared.host[:256])
+            if len(text := json.encode(shared)) > MAX_INCIDENT_BYTES:
+                text = json.encode(replace(shared, scope=None))  # it lists hundreds of devices
         handle, destination = pseudonyms.handle(incident.id), pseudonyms.destination(incident)
         return SharedIncident(text[:MAX_INCIDENT_BYTES], handle, destination)
 
@@ -131,17 +151,19 @@ class Sharer(AuditReader):
         """Record each alias, so that the site can find an incident that the fleet asks about."""
         for incident in incidents:
             if self._level == "pseudonymous" and incident.state == "opened":
-                alias = self._pseudonyms.pseudonymise(incident).id
+                alias = self._pseudonyms.alias(incident.id)
                 self._health.notify("shared", f"the fleet knows incident {incident.id} as {alias}")
 
     def _apply(self, received: CaseAnswer) -> None:
         """An answer given at the site takes precedence: the fleet changes only its own."""
+        id_ = self._pseudonyms.id_of(received.handle)
         try:
-            if not (id_ := self._pseudonyms.id_of(received.handle)):
+            if not id_:
                 raise InputError("its incident was not shared under these keys")
             answer = json.decode(received.answer, type=Answer).from_fleet()
             earlier = (case := self._review_queue.case(id_)).answer
             if earlier and not earlier.is_from_fleet:
+                self._outcomes += self._site_answers([id_])
                 return
             if received.undone:
                 if earlier:
@@ -154,3 +176,5 @@ class Sharer(AuditReader):
         except (DecodeError, UnicodeDecodeError, InputError) as error:
             message = printable(f"an answer from the fleet was refused: {error}")
             self._health.count_loss("answer refused", message)
+            if id_ and not received.undone:
+                self._outcomes.append(SiteOutcome(self._shared_id(id_), "refused"))

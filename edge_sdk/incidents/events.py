@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from edge_sdk.detect.detector import Reason
 from edge_sdk.flows.flow import Flow
@@ -151,12 +151,14 @@ class Notice(Struct, frozen=True, tag="notice"):
     Attributes:
         kind: The manual lists the kinds.
         count: How many flows, packets or events were lost, where some were.
+        incident: For an answer or an undo, the incident's id.
     """
 
     kind: str
     message: str
     severity: Severity = "medium"
     count: int = 0
+    incident: str | UnsetType = UNSET
 
     def __str__(self) -> str:
         return printable(self.message)

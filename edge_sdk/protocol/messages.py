@@ -289,12 +289,23 @@ class InventoryUpdate(WireStruct, frozen=True):
     devices: Annotated[tuple[_DeviceEntry, ...], Meta(max_length=MAX_DEVICES)] = ()
 
 
+class SiteOutcome(WireStruct, frozen=True):
+    """The verdict of a site's own analyst on a shared incident, or empty if there is none now.
+
+    `refused` says that the gateway could not apply the fleet's answer.
+    """
+
+    id: Annotated[str, Meta(max_length=12)]
+    outcome: Literal["", "attack", "benign", "allow", "refused"]
+
+
 class IncidentReport(WireStruct, frozen=True):
     """`acknowledged` holds the tokens of the answers stored since the previous report."""
 
     incidents: Annotated[tuple[SharedIncident, ...], Meta(max_length=MAX_SHARED)] = ()
     acknowledged: Annotated[tuple[Token, ...], Meta(max_length=MAX_ANSWERS)] = ()
     inventory: InventoryUpdate | None = None
+    outcomes: Annotated[tuple[SiteOutcome, ...], Meta(max_length=MAX_SHARED + MAX_ANSWERS)] = ()
 
 
 class CaseAnswer(WireStruct, frozen=True):

@@ -1,4 +1,5 @@
 import random
+import re
 import time
 from contextlib import closing
 from datetime import date, timedelta
@@ -6,12 +7,13 @@ from datetime import date, timedelta
 import pytest
 from msgspec import json
 
-from bench.data.history import incident
+from bench.data.history import START, incident
 from coordinator.review import filing
 from coordinator.review.cases import Answer, CaseCounts, Cases, Filed
 from coordinator.store.ledger import Ledger
 from coordinator.store.schema import open_database
 from edge_sdk.errors import InputError
+from edge_sdk.protocol.messages import SiteOutcome
 from edge_sdk.trust.identity import Authority
 
 UPDATES = "outside network 1111"
@@ -74,33 +76,139 @@ def test_repeats_and_earlier_states_change_nothing(cases):
     assert case.cost == 9
 
 
-def test_an_answer_covers_later_incidents_until_its_last_day_or_its_undoing(opened):
+def story(cases, id_):
+    return [f"{it.by} {it.what}" for it in reversed(cases.history(id_))]
+
+
+def test_an_answer_covers_repeats_until_its_last_day_or_its_undoing(opened):
     cases, ledger = opened
     cases.add([Filed("a", incident())])
-    (case,) = cases.queue()
     tomorrow = date.today() + timedelta(1)
-    assert cases.answer(case.id, Answer("allow", "ana", until=tomorrow)).answer.by == "ana"
-    cases.add([Filed("b", incident())])
-    cases.add([Filed("c", incident())], now=time.time() + 3 * DAY_S)
-    assert [verdicts(cases, name) for name in "abca"] == [["allow"], ["allow"], [], []]
-    assert cases.undo(case.id, "ben").answer is None
-    assert [verdicts(cases, name) for name in "abc"] == [["undone"], ["undone"], []]
-    assert {json.decode(entry)["change"] for entry, _ in ledger.entries("policy", 0)} == {
-        f"ana answered case 1 allow until {tomorrow}",
-        "ben undid the answer to case 1",
-    }
+    assert cases.answer(1, Answer("allow", "ana", until=tomorrow, note="a test")).answer.by == "ana"
+    cases.add([Filed("a", incident(2, flows=9))])
+    cases.add([Filed("a", incident(3))], now=time.time() + 3 * DAY_S)
+    assert verdicts(cases, "a") == ["allow", "allow"]
+    assert [it.id for it in cases.queue()] == [2]
+    assert cases.undo(1, "ben").answer is None
+    assert verdicts(cases, "a") == ["undone", "undone"]
+    changes = [f"answered allow until {tomorrow}", "undid the answer"]
+    assert [json.decode(entry)["change"] for entry, _ in ledger.entries("case", 0)] == changes
+    assert story(cases, 1)[1:] == [f"ana {changes[0]}", f"ben {changes[1]}"]
+    assert cases.history(1)[1].note == "a test"
 
 
-@pytest.mark.parametrize(("verdict", "then"), [("benign", ["undone"]), ("attack", [])])
-def test_a_benign_label_lapses_when_an_incident_changes_case_but_an_attack_label_stays(
-    cases, verdict, then
-):
+@pytest.mark.parametrize(
+    ("verdict", "gateway", "changes", "why"),
+    [
+        *(
+            (verdict, *each)
+            for verdict in ("benign", "attack")
+            for each in [
+                ("b", {}, "this site"),
+                ("a", {"host": "pump 2"}, "a new device"),
+                ("a", {"host": "", "devices": ["pump 2"]}, ""),
+                ("a", {"peer": "93.184.216.35"}, "a different peer"),
+            ]
+        ),
+        ("benign", "a", {"flows": 10}, "10 times the volume"),
+    ],
+)
+def test_what_an_answer_did_not_show_reaches_an_analyst(cases, verdict, gateway, changes, why):
     cases.add([Filed("a", incident())])
     cases.answer(1, Answer(verdict))
-    assert verdicts(cases, "a") == [verdict]
-    cases.add([Filed("a", incident(flows=900, ports=[22, 23], class_="scan"))])
-    assert verdicts(cases, "a") == then
-    assert len(cases.queue()) == len(then)
+    verdicts(cases, "a")
+    cases.add([Filed(gateway, incident(2, **changes))])
+    assert (verdicts(cases, gateway), [it.id for it in cases.queue()]) == ([], [2])
+    assert story(cases, 2)[0].endswith(why)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "changes", "then", "why"),
+    [
+        ("benign", {"classes": {"exfiltration": 1, "scan": 1}}, ["undone"], "another class"),
+        ("benign", {"ports": [22, 443]}, ["undone"], "another port"),
+        ("attack", {"peers": ["93.184.216.34", "10.0.0.9"]}, [], "a different peer"),
+        ("attack", {"ports": [22, 443], "class_": "scan"}, [], ""),
+    ],
+)
+def test_an_incident_that_outgrows_its_answer_reopens_its_case(cases, verdict, changes, then, why):
+    cases.add([Filed("a", incident()), Filed("b", incident())])
+    cases.answer(1, Answer(verdict, "ana"))
+    assert verdicts(cases, "a") == verdicts(cases, "b") == [verdict]
+    cases.add([Filed("a", incident(flows=2, **changes))])
+    assert {json.decode(it.answer)["by"] for it in cases.answers_for("a")} <= {"the coordinator"}
+    assert (verdicts(cases, "a"), verdicts(cases, "b")) == (then, [])
+    case = cases.get(1)
+    assert (case.state, case.answer.by, case.incidents) == (
+        "waiting" if why else "answered",
+        "ana",
+        2,
+    )
+    if why:
+        assert re.match(f"the coordinator reopened it, because .* {why}", story(cases, 1)[-1])
+        assert [(it.gateway, it.waits) for it in cases.incidents(1)] == [("a", True), ("b", False)]
+        assert cases.answer(1, Answer("attack", "ben")).state == "answered"
+
+
+def test_an_answer_leaves_out_what_arrived_after_its_author_looked(cases):
+    cases.add([Filed("a", incident()), Filed("b", incident())])
+    seen = cases.get(1).revision
+    cases.add([Filed("c", incident()), Filed("a", incident(flows=2))])
+    cases.add([Filed("b", incident(flows=2, peers=["93.184.216.34", "93.184.216.35"]))])
+    assert cases.answer(1, Answer("benign", "ana"), seen).incidents == 1
+    assert [verdicts(cases, name) for name in "abc"] == [["benign"], [], []]
+    assert [(it.id, it.gateways, it.flows) for it in cases.queue()] == [(2, 2, 3)]
+    with pytest.raises(InputError, match="ana answered benign"):
+        cases.undo(1, "ben", seen)
+
+
+def test_a_split_case_keeps_apart_and_loses_the_answer(cases):
+    cases.add(Filed(name, incident(start=START + n)) for n, name in enumerate("abc"))
+    cases.answer(1, Answer("benign", "ana"))
+    for chosen in [], [("a", "0" * 12)], [(name, incident().id) for name in "abc"]:
+        with pytest.raises(InputError):
+            cases.split(1, chosen, "ben")
+    new = cases.split(1, [("c", incident().id)], "ben")
+    assert (new.id, new.state, new.gateways, new.first) == (2, "waiting", 1, START + 2)
+    assert (cases.get(1).state, cases.get(1).cost, cases.get(1).last) == ("answered", 8, START + 21)
+    assert [verdicts(cases, name) for name in "ac"] == [["benign"], ["undone"]]
+    cases.add([Filed("d", incident()), Filed("c", incident(flows=2, ports=[1, 2]))])
+    assert (cases.gateways(2), cases.history(1)[0].other) == ({"c"}, 2)
+
+
+def test_a_case_that_loses_its_incident_to_another_says_where_it_went(cases):
+    cases.add([Filed("a", incident()), Filed("b", incident(ports=[1, 2]))])
+    cases.add([Filed("a", incident(flows=2, ports=[1, 443]))])
+    assert (cases.get(1).state, cases.history(1)[0].other) == ("closed", 2)
+    assert cases.gateways(2) == {"a", "b"}
+
+
+def test_a_case_shows_what_became_of_it_at_each_site(cases):
+    def report(gateway, outcome):
+        cases.add_outcomes(gateway, [SiteOutcome(incident().id, outcome)])
+        return cases.get(1).state
+
+    cases.add(Filed(name, incident()) for name in "ab")
+    assert [report("a", "attack"), report("b", "benign")] == ["waiting", "closed"]
+    assert report("b", "") == "waiting"
+    cases.answer(1, Answer("benign"))
+    assert [(it.site_answer, it.delivery) for it in cases.incidents(1)] == [
+        ("", "on its way"),
+        ("attack", ""),
+    ]
+    report("b", "refused")
+    assert cases.incidents(1)[0].delivery == "refused"
+    assert report("a", "") == "waiting"
+
+
+@pytest.mark.parametrize("few", [1, 2000])
+def test_search_finds_a_case_by_any_of_its_incidents(cases, monkeypatch, few):
+    monkeypatch.setattr("coordinator.review.cases._FEW_MATCHES", few)
+    cases.add([Filed("icu", incident()), Filed("lab", incident(host="Büro 100%", cost=1.0))])
+    cases.add([Filed("icu", incident(2, port=22, peer="10.0.0.9"))])
+    searches = {"BÜRO": [1], "%": [1], "_": [], "icu": [1, 2], "10.0.0.9": [2], "port 22": [2]}
+    assert {it: [case.id for case in cases.queue(find=it)] for it in searches} == searches
+    assert [it.gateway for it in cases.incidents(1, find="büro")] == ["lab"]
 
 
 def test_the_days_budget_goes_to_the_costliest_referrals(cases):
@@ -118,21 +226,22 @@ def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkey
     cases.add(Filed("loud", incident(n, port=n)) for n in range(50))
     assert (cases.counts().waiting, cases.queue()[0].cost) == (6, 99)
     cases.add(Filed(f"gateway{n}", incident(port=80)) for n in range(6))
-    assert cases.counts() == CaseCounts(3, 0, 0, 8)
+    assert cases.counts() == CaseCounts(3, 0, 0, 8, closed=49)
 
 
-def test_old_incidents_are_deleted_with_their_case_and_its_answers(cases):
+def test_old_incidents_are_deleted_but_their_case_and_its_history_stay(cases):
     cases.add([Filed("a", incident())], now=time.time() - 91 * DAY_S)
     cases.answer(1, Answer("benign"))
     cases.expire()
-    assert (cases.counts(), cases.answers_for("a")) == (CaseCounts(0, 0, 0, 0), ())
+    assert (cases.counts(), cases.answers_for("a")) == (CaseCounts(0, 1, 0, 0), ())
+    assert story(cases, 1)[-1] == "the coordinator deleted its last incident, after 90 days"
 
 
 def test_an_expired_incident_cannot_be_read_from_the_files(cases, tmp_path):
     def is_readable():
         return any(b"ventilator 7" in file.read_bytes() for file in tmp_path.glob("*.db*"))
 
-    old = incident(host="ventilator 7", reason="ventilator 7 " * 2000)
+    old = incident(host="ventilator 7", reason="ventilator 7 " * 2000, kind="silent", flows=0)
     cases.add([Filed("a", old)], now=time.time() - 91 * DAY_S)
     assert is_readable()
     cases.expire()

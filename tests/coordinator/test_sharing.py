@@ -206,6 +206,8 @@ def test_one_answer_quiets_every_gateway_teaches_it_and_can_be_undone(fleet):
         assert sum(a.status().suppressed.values()) > 0
         until(lambda: not any(map(service.cases.answers_for, levels)))
         assert answer_at(c).verdict == "attack"
+        states = {it.gateway: (it.site_answer, it.delivery) for it in service.cases.incidents(1)}
+        assert states == {"a": ("", "taken"), "b": ("", "taken"), "c": ("attack", "")}
 
         earlier = list(wires)
         service.cases.undo(case.id, "ben")
@@ -247,6 +249,19 @@ def test_incidents_and_answers_outlast_outages_and_are_not_repeated(fleet):
             until(lambda: not service.cases.answers_for("a"))
         assert not any(b"examples" in each for each in fleet.in_coordinators_reach(wires)[1])
     assert lines_of(fleet.folder / "state/eve.json") == forwarded
+
+
+def test_the_fleet_learns_of_a_sites_own_answer_but_not_of_its_note(fleet):
+    with fleet.capture() as (wires, _), fleet.coordinator() as service:
+        with fleet.gateway("a", "pseudonymous") as gateway:
+            gateway.feed(attack())
+            until(service.cases.queue)
+            id_ = gateway.incidents[0].id
+            gateway.ask("answer", id=id_, answer={"verdict": "benign", "note": "ward-secret"})
+            until(lambda: service.cases.get(1).state == "closed")
+            gateway.ask("undo", id=id_)
+            until(lambda: service.cases.get(1).state == "waiting")
+        assert named_in(*fleet.in_coordinators_reach(wires), id_, "ward-secret") == []
 
 
 def test_an_attack_that_goes_on_is_answered_once_at_its_gateway(fleet):

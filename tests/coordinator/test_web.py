@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 import pytest
 
 from coordinator.settings import load_settings
-from coordinator.web import api
+from coordinator.web import api_routes
 from coordinator.web.app import serving
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.messages import HeartbeatStatus
@@ -35,7 +35,7 @@ def fetch(fleet, method, path, body=None, token=None):
 @pytest.mark.parametrize("token", ["", "wrong", "é"])
 def test_everything_but_health_needs_the_token(fleet, token):
     assert fetch(fleet, "GET", "/health", token=token) == (200, '{"healthy":true}')
-    paths = {(route.method, route.path.replace("{number}", "1")) for route in api.routes}
+    paths = {(it.method, it.path.replace("{number}", "1")) for it in api_routes.routes}
     for method, path in paths - {("GET", "/health")} | {("GET", "/metrics")}:
         assert fetch(fleet, method, path, token=token)[0] == 401
     assert not fleet.get("status")["paused"]

@@ -79,7 +79,7 @@ def test_cases_keep_their_answers(paused):
         return {int(id_) for id_ in re.findall(r"case\?case=(\d+)", paused.console(path))}
 
     assert listed("/review") == {1, 3, 5, 6, 7, 8, 9, 10}
-    assert listed("/review?answered=true") == {2, 4, 11}
+    assert listed("/review?state=answered") == {2, 4, 11}
     for id_, answer, note, incidents in [
         (11, "Attack scan until 2027-02-01", "a port scan", 8),
         (4, "Benign until 2027-02-01", "a backup", 14),
@@ -88,6 +88,12 @@ def test_cases_keep_their_answers(paused):
         page = words(paused.console(f"/review/case?case={id_}"))
         for text in answer, note, "Night shift", f"Incidents {incidents}":
             assert text in page
+        assert page.count("Incident ") == incidents
+        assert re.search(f"History .* Night shift answered {answer.lower()} ?. {note}", page)
+    assert "Case 4 : answered benign" in words(paused.console("/ledger?show=answers"))
+    assert "answered" not in words(paused.console("/ledger?show=decisions")).partition("Entry")[2]
+    assert "revoked pharmacy" in words(paused.console("/ledger?show=keys"))
+    assert listed("/review?state=answered&find=THEATRE") == {2, 4, 11}
 
 
 def test_the_authority_goes_on_certifying_and_revoking(fleet):

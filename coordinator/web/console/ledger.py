@@ -1,12 +1,17 @@
 """The ledger page: a description of each entry, newest first."""
 
-from datetime import datetime
+from collections.abc import Callable, Iterator
+from datetime import date, datetime
+from functools import cache, partial
+from itertools import islice
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
 from coordinator.service import Service
 from coordinator.store.ledger import (
+    AccountEntry,
+    CaseEntry,
     Enrolment,
     Entry,
     PartnersEntry,
@@ -14,21 +19,32 @@ from coordinator.store.ledger import (
     Revocation,
     RoundEntry,
     Weights,
+    as_current,
 )
 from coordinator.web.console.rendering import PAGE_ROWS
 from edge_sdk.protocol.messages import Terms
-from edge_sdk.text import counted
+from edge_sdk.text import counted, in_prose
+from edge_sdk.trust.identity import Revocations
 
-_KINDS = {
+_Tab = Literal["all", "decisions", "answers", "accounts", "keys"]
+_KINDS: dict[_Tab, tuple[str, ...]] = {
     "all": (),
     "decisions": ("release", "terms", "policy"),
+    "answers": ("case",),
+    "accounts": ("account",),
     "keys": ("enrolment", "revocation", "partners"),
 }
+_BY_PEOPLE = ("policy", "case", "account")
+_LAST = 1 << 62
+_Holders = Callable[[], dict[bytes, str]]
 
 
 class LedgerQuery(Struct):
-    show: Literal["all", "decisions", "keys"] = "all"
-    before: Annotated[int, Meta(ge=1, le=1 << 62)] = 1 << 62
+    show: _Tab = "all"
+    by: Annotated[str, Meta(max_length=256)] = ""
+    since: date | None = None
+    until: date | None = None
+    before: Annotated[int, Meta(ge=1, le=_LAST)] = _LAST
 
 
 class _LedgerRow(NamedTuple):
@@ -36,20 +52,23 @@ class _LedgerRow(NamedTuple):
     time: float
     kind: str
     by: str
+    case: int | None
     what: str
     digest: str
 
 
 def show(service: Service, view: LedgerQuery) -> dict[str, Any]:
-    found = service.database.ledger(PAGE_ROWS + 1, before=view.before, kinds=_KINDS[view.show])
+    found = list(islice(_matching(service, view), PAGE_ROWS + 1))
+    holders = cache(partial(_key_holders, service))
     return {
         "entries": [
             _LedgerRow(
                 position + 1,  # as `fedward ledger verify` counts
                 datetime.fromisoformat(entry.time).timestamp(),
-                str(entry.__struct_config__.tag),
-                entry.by if isinstance(entry, PolicyEntry) else "",
-                *_describe(entry),
+                _kind(entry),
+                getattr(entry, "by", ""),
+                entry.case if isinstance(entry, CaseEntry) else None,
+                *_describe(service, position, entry, holders),
             )
             for position, entry in found[:PAGE_ROWS]
         ],
@@ -58,15 +77,51 @@ def show(service: Service, view: LedgerQuery) -> dict[str, Any]:
     }
 
 
-def _describe(entry: Entry) -> tuple[str, str]:
+def _kind(entry: Entry) -> str:
+    return str(entry.__struct_config__.tag)
+
+
+def _matching(service: Service, view: LedgerQuery) -> Iterator[tuple[int, Entry]]:
+    by, before = view.by.strip(), view.before
+    kinds = _KINDS[view.show] or (_BY_PEOPLE if by else ())
+    stored = (*kinds, "policy") if "case" in kinds else kinds  # see `as_current`
+    days = (view.since or date.min, view.until or date.max) if view.since or view.until else None
+    read = partial(service.database.ledger, PAGE_ROWS + 1, kinds=stored, by=by, days=days)
+    while found := read(before=before):
+        for position, entry in found:
+            if _kind(entry := as_current(entry)) in kinds or not kinds:
+                yield position, entry
+        before = found[-1][0]
+
+
+def _key_holders(service: Service) -> dict[bytes, str]:
+    entries = service.database.ledger(_LAST, kinds=["enrolment"])
+    certificates = (it.certificate for _, it in entries if isinstance(it, Enrolment))
+    return {it.fingerprint: it.name for it in certificates}
+
+
+def _newly_revoked(
+    service: Service, position: int, revocations: Revocations, holders: _Holders
+) -> str:
+    keys = set(revocations.fingerprints)
+    for _, earlier in service.database.ledger(1, before=position, kinds=["revocation"]):
+        assert isinstance(earlier, Revocation)
+        keys -= set(earlier.revocations.fingerprints)
+    names = sorted(name for key, name in holders().items() if key in keys)
+    if unknown := len(keys) - len(names):
+        names.append(f"{counted(unknown, 'key')} that never connected")
+    return in_prose(names, 100) or "no further key"
+
+
+def _describe(service: Service, position: int, entry: Entry, holders: _Holders) -> tuple[str, str]:
     """A description of the entry, and the digest that it records."""
     match entry:
         case Enrolment(certificate):
             what = f"the key of {certificate.role} {certificate.name} was admitted"
             return what, certificate.fingerprint.hex()
         case Revocation(revocations):
-            keys = counted(len(revocations.fingerprints), "key")
-            return f"revocation list {revocations.number} holds {keys}", ""
+            names = _newly_revoked(service, position, revocations, holders)
+            return f"the authority revoked {names}, in its list {revocations.number}", ""
         case RoundEntry(_, number, kind, _, groups, digest):
             gateways = counted(sum(map(len, groups)), "gateway")
             outcome = f"summed {gateways}" if groups else "gave no sum"
@@ -76,8 +131,13 @@ def _describe(entry: Entry) -> tuple[str, str]:
             return f"{gateways} were given partners", ""
         case Weights(_, number, digest):
             return f"round {number} gave new weights", digest
-        case PolicyEntry(change):
+        case PolicyEntry():
+            return entry.in_words, ""
+        case CaseEntry(_, change):
             return change, ""
+        case AccountEntry(name, role):
+            what = f"got a new token, as {role}" if role else "was revoked"
+            return f"the account of {name} {what}", ""
         case Terms(rho, referrals):
             costs = f"gateways count a miss as {rho:g} false alarms"
             return f"{costs}, and refer at most {referrals:,} per day", ""

@@ -7,6 +7,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from coordinator.service import Service
+from coordinator.settings import Role
 from coordinator.web.console import (
     devices,
     drift,
@@ -18,7 +19,6 @@ from coordinator.web.console import (
     training,
 )
 from coordinator.web.console.versions import DECISIONS, Editable
-from coordinator.web.roles import Role
 
 
 class PageRoute(NamedTuple):
@@ -80,7 +80,8 @@ PAGES = {
 }
 ACTIONS = {
     "/review/answer": Action("analyst", review.CASE, review.AnswerForm, review.answer, _CASE),
-    "/review/undo": Action("analyst", review.CASE, review.CaseQuery, review.undo, _CASE),
+    "/review/undo": Action("analyst", review.CASE, review.CaseForm, review.undo, _CASE),
+    "/review/split": Action("analyst", review.CASE, review.SplitForm, review.split, _CASE),
     # Training and policy
     "/training/start": _decision(Struct, training.start, "/training"),
     "/training/pause": _decision(training.SwitchForm, training.pause, "/training"),

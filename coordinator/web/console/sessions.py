@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from coordinator.web.roles import User
+from coordinator.store.accounts import User
 
 LIFETIME_S = 12 * 3600
 _MAX_SESSIONS = 1000
@@ -22,9 +22,16 @@ class FlashMessage(NamedTuple):
 
 @dataclass
 class Session:
-    """`message` is the outcome of the user's last action, until a page has shown it."""
+    """One browser's login, or one person's sign-in through the proxy.
+
+    Attributes:
+        token: Checked at each request, so that revoking it ends the session.
+        message: The outcome of the user's last action, until a page has shown it.
+        last_form: With `last_outcome`, the last action, so that a second click repeats nothing.
+    """
 
     user: User
+    token: str
     ends_at: float
     message: FlashMessage | None = None
     last_form: object = None
@@ -36,19 +43,34 @@ class Sessions:
         # Browsers share cookies between ports, and one machine may serve several consoles.
         self._cookie = f"fedward-{fleet}-{port}"
         self._open: dict[str, Session] = {}
+        self._proxied: dict[User, Session] = {}
 
     def find(self, request: web.Request) -> Session | None:
         session = self._open.get(request.cookies.get(self._cookie, ""))
         return session if session and time.time() < session.ends_at else None
 
-    def begin(self, user: User, request: web.Request, response: web.StreamResponse) -> None:
-        if len(self._open) >= _MAX_SESSIONS:
-            del self._open[next(iter(self._open))]
+    def through_proxy(self, user: User) -> Session:
+        if len(self._proxied) >= _MAX_SESSIONS:
+            self._proxied.clear()
+        return self._proxied.setdefault(user, Session(user, "", 0))
+
+    def begin(
+        self, user: User, token: str, request: web.Request, response: web.StreamResponse
+    ) -> None:
+        """One token's logins push out only its own."""
+        now = time.time()
+        self._open = {key: it for key, it in self._open.items() if now < it.ends_at}
+        if (
+            len(own := [key for key, it in self._open.items() if it.token == token])
+            >= _MAX_SESSIONS
+        ):
+            del self._open[own[0]]
         key = secrets.token_urlsafe(32)
-        self._open[key] = Session(user, time.time() + LIFETIME_S)
+        self._open[key] = Session(user, token, now + LIFETIME_S)
+        # Lax, so that a link in an email opens its case. `is_same_origin` guards every change.
         # Behind a proxy that terminates TLS, only the Origin header shows that TLS is in use.
         secure = request.headers.get("Origin", "").startswith("https:")
-        response.set_cookie(self._cookie, key, httponly=True, samesite="Strict", secure=secure)
+        response.set_cookie(self._cookie, key, httponly=True, samesite="Lax", secure=secure)
 
     def end(self, request: web.Request, response: web.StreamResponse) -> None:
         self._open.pop(request.cookies.get(self._cookie, ""), None)

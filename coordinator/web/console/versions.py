@@ -1,6 +1,6 @@
 """Stops a form that was filled in before someone else changed what it acts on.
 
-A page that names a `Editable` gets its version as `seen`, which each of its forms must send back.
+A page that names an `Editable` gets its version as `seen`, which each of its forms must send back.
 """
 
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def _decisions_since(service: Service, _: object, seen: str) -> str:
         assert isinstance(entry, PolicyEntry)
         time = datetime.fromisoformat(entry.time).timestamp()
         who = f"{entry.by}, " if entry.by else ""
-        changes.append(f"{entry.change} ({who}{format_utc(time)} UTC)")
+        changes.append(f"{entry.in_words} ({who}{format_utc(time)} UTC)")
     return "; ".join(reversed(changes)) or "a release was made, put on trial or made live"
 
 

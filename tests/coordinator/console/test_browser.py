@@ -57,10 +57,10 @@ def test_a_case_is_answered_and_undone_by_keyboard_and_markup_stays_text(page, s
 
     tab_to(page, page.get_by_role("link", name="Review"))
     enter(page)
-    shows_as_text(3)  # the user, the case and its reason
+    shows_as_text(4)  # the user, the case, its reason and its device
     tab_to(page, page.locator("tbody a").first)
     enter(page)
-    shows_as_text(4)
+    shows_as_text(6)
     tab_to(page, page.get_by_label("An attack", exact=True))
     page.keyboard.press("ArrowDown")
     tab_to(page, page.get_by_label("Note"))
@@ -73,7 +73,7 @@ def test_a_case_is_answered_and_undone_by_keyboard_and_markup_stays_text(page, s
     page.goto("/ledger")
     shows_as_text(3)
     page.goto("/review/case?case=7")
-    shows_as_text(6)
+    shows_as_text(10)
     tab_to(page, page.get_by_role("button", name="Undo"))
     enter(page)
     assert service.cases.get(7).answer is None

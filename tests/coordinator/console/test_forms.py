@@ -10,7 +10,7 @@ def test_a_stale_form_changes_nothing_and_says_what_happened(service, client):
     for version in (seen, ""):
         text = client.act("/policy/apply", seen=version, rho=2, budget=4)
         assert "not done: since you opened the page" in text
-        assert "the referral budget is 3 (Day shift" in text
+        assert "the referral budget is 3 (Day shift (shared token)" in text
         assert service.policy.budget == 3
 
 
