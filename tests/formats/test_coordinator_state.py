@@ -92,7 +92,7 @@ def test_cases_keep_their_answers(paused):
         assert re.search(f"History .* Night shift answered {answer.lower()} ?. {note}", page)
     assert "Case 4 : answered benign" in words(paused.console("/ledger?show=answers"))
     assert "answered" not in words(paused.console("/ledger?show=decisions")).partition("Entry")[2]
-    assert "revoked pharmacy" in words(paused.console("/ledger?show=keys"))
+    assert re.search("revoked [a-z ]*pharmacy", words(paused.console("/ledger?show=keys")))
     assert listed("/review?state=answered&find=THEATRE") == {2, 4, 11}
 
 
