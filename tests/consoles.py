@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from coordinator.web.console.routes import ACTIONS
 
-MARKUP = '"><img src=x onerror=alert(1)><b>{{7*7}}</b>'
+MARKUP = '"><img src=x onerror=alert`1`><b>{{7*7}}</b>'
 PATIENCE = {"timeout": 30_000}
 
 

@@ -50,10 +50,8 @@ def page(browser, service):
     page.on("pageerror", lambda error: complaints.append(error))
     page.on("request", lambda it: it.url.startswith((url, "data:")) or complaints.append(it.url))
     page.goto("/")
-    expect(page.get_by_label("Your name")).to_be_focused(**PATIENCE)
-    page.keyboard.insert_text(MARKUP)
-    page.keyboard.press("Tab")
-    page.keyboard.insert_text(service.token)
+    expect(page.get_by_label("Token")).to_be_focused(**PATIENCE)
+    page.keyboard.insert_text(service.accounts.add(MARKUP, "operator", by="a test"))
     with page.expect_navigation():
         page.keyboard.press("Enter")
     yield page
