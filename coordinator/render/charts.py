@@ -130,7 +130,7 @@ def shares_over_time(times: Sequence[float], shares: Mapping[str, Sequence[float
         x=_axis(
             tickvals=list(ticks),
             ticktext=[moments[n].replace(" ", "<br>") for n in ticks],
-            tickangle=0,
+            autotickangles=[0, -90],
             showgrid=False,
         ),
         y=_names_axis(list(shares), autorange="reversed"),

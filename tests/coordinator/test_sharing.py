@@ -12,21 +12,19 @@ from msgspec import msgpack
 from nacl.exceptions import CryptoError
 
 from bench.data.sensors import probes
-from bench.ward import ward_flows
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.review.cases import Answer
 from coordinator.service import Service
 from coordinator.settings import BrokerSettings, CoordinatorSettings, Schedule
 from coordinator.training.federation import Federation, Plan
-from edge_sdk.flows.batches import select
 from edge_sdk.mqtt.connection import Connection
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
 from edge_sdk.service import key_files
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.sinks.outlets import Sink
 from edge_sdk.trust.bundle_file import sign_release
-from tests.gateways import START, Watched, configure, lines_of, until, ward_model
+from tests.gateways import START, Watched, configure, lines_of, ordinary, until, ward_model
 
 SOURCE, PEER, PORT = "10.77.31.209", "93.184.216.34", 47_808
 NAME, MAC, ID = "pump-of-mrs-okafor", "02:42:ac:11:9f:e3", "serial-88213377"
@@ -56,7 +54,7 @@ class Fleet:
             CoordinatorSettings(folder / "keys", folder / "state", broker=broker, **more)
         )
 
-    def gateway(self, name, share=""):
+    def gateway(self, name, share="", heartbeat_s=600):
         folder = self.folder / name
         if not folder.exists():
             path, _ = write_request(name, folder / "keys")
@@ -65,7 +63,7 @@ class Fleet:
             (folder / "fleet.fwb").write_bytes(
                 sign_release(self.identity, 1, ward_model().encode())
             )
-        text = f'model = "fleet.fwb"\n{DEVICE}[limits]\nheartbeat_s = 600\n'
+        text = f'model = "fleet.fwb"\n{DEVICE}[limits]\nheartbeat_s = {heartbeat_s}\n'
         text += f'[fleet]\nbroker = "{self.broker}"\nkeys = "keys"\n'
         return Watched(configure(folder, text + (share and f'share = "{share}"'), model=False))
 
@@ -308,7 +306,6 @@ def test_heartbeats_count_a_sites_devices(fleet):
         member = service.presence.members.get("a")
         return member and member.presence.status.devices
 
-    with fleet.coordinator() as service, fleet.gateway("a") as gateway:
-        ward = ward_flows(2000, 1)
-        gateway.feed(ward := select(ward, ward["label"] == "benign"))
-        assert until(reported) == len(set(ward["src_ip"]))
+    with fleet.coordinator() as service, fleet.gateway("a", heartbeat_s=1) as gateway:
+        gateway.feed(ordinary())
+        until(lambda: reported() == len(set(ordinary()["src_ip"])), 20)
