@@ -103,7 +103,8 @@ def read_runs(
     """Each file's flows as one batch, and what the devices announced."""
     from edge_sdk.flows import Feed
     from edge_sdk.flows.batches import concatenate
-    from edge_sdk.flows.reader import as_streams, source_name
+    from edge_sdk.flows.flow_file import source_name
+    from edge_sdk.flows.reader import as_streams
 
     said: list[Announcement] = []
     feed, runs, count = Feed(on_announcement=said.append, payloads=payloads), [], 0

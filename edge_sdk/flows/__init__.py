@@ -5,10 +5,11 @@ from edge_sdk.flows.capture import LiveCapture
 from edge_sdk.flows.feed import Feed
 from edge_sdk.flows.flow import Flow, parse_flow, stack_flows, to_batch
 from edge_sdk.flows.follow import LogFollower
+from edge_sdk.flows.labelled import read_labelled
 from edge_sdk.flows.layout import BENIGN, FLOWS, Batch, Layout
 from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.problems import Problem
-from edge_sdk.flows.reader import read_flows, read_labelled
+from edge_sdk.flows.reader import read_flows
 from edge_sdk.flows.submitted import LookUp
 from edge_sdk.flows.summary import FeedSummary
 

@@ -10,10 +10,11 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows._direction import from_server
 from edge_sdk.flows._records import Floats
 from edge_sdk.flows.batches import select
+from edge_sdk.flows.flow_file import Captures, Source, source_name
 from edge_sdk.flows.layout import FLOWS, Batch
 from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.problems import OnProblem, Problem, log_problem
-from edge_sdk.flows.reader import Captures, Source, as_streams, read_flows, source_name
+from edge_sdk.flows.reader import as_streams, read_flows
 from edge_sdk.flows.summary import FeedSummary, two_way
 from edge_sdk.text import counted
 

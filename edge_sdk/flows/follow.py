@@ -1,10 +1,7 @@
 """Follows a live log through rotation, truncation and restarts."""
 
-import gzip
-import hashlib
 import os
 import time
-import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from glob import escape
@@ -14,15 +11,15 @@ import msgspec
 
 from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.flows._duplicates import Duplicates
+from edge_sdk.flows._log_file import LogFile, Mark
 from edge_sdk.flows._open_connections import OpenConnections, interim_logs
 from edge_sdk.flows._pcap import is_capture
 from edge_sdk.flows._side_logs import latest_end, live_side_logs
-from edge_sdk.flows._text_reader import TextReader, decode
+from edge_sdk.flows._text_reader import TextReader
 from edge_sdk.flows.announcements import OnAnnouncement
 from edge_sdk.flows.batches import concatenate
 from edge_sdk.flows.clock import StreamClock
 from edge_sdk.flows.layout import FLOWS, Batch
-from edge_sdk.flows.limits import FOLLOWED_BYTES, MAX_LINE_BYTES
 from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Tally, log_problem
@@ -35,21 +32,6 @@ _FINISHED_KEPT = 16
 _GRACE_S = 5
 """How long a rotated file must be idle, once a newer one has lines, to count as finished."""
 
-_HEAD_BYTES = 4096
-
-
-class Mark(msgspec.Struct, frozen=True, array_like=True):
-    """How far one file has been read. Its first bytes identify it, even renamed or gzipped."""
-
-    offset: int = 0
-    head: bytes = b""
-    line: int = 1
-    row: int = 0
-    header: str = ""
-
-    def matches(self, start: bytes) -> bool:
-        return self.head == _digest(start[: self.offset])
-
 
 class _Position(msgspec.Struct, frozen=True):
     version: int
@@ -57,110 +39,6 @@ class _Position(msgspec.Struct, frozen=True):
     reading: tuple[Mark, ...] = ()
     finished: tuple[Mark, ...] = ()
     interim: dict[str, bytes] = {}  # the positions in Zeek's logs of open connections
-
-
-class _LogFile:
-    """One generation of a followed log: the live file, a renamed one, a copy or its gzip."""
-
-    def __init__(self, path: Path, text: TextReader, tally: Tally, now: float) -> None:
-        self.text = text
-        self.offset = 0
-        self.idle_since = now
-        self._tally = tally
-        self._raw = path.open("rb", buffering=0)
-        self._gzip = gzip.GzipFile(fileobj=self._raw) if path.suffix == ".gz" else None
-        self._decompressed = b""
-        self._head = b""
-        self._in_long_line = False
-        self._header = ""
-
-    @property
-    def backlog_bytes(self) -> int:
-        return max(self.stat().st_size - self.offset, 0)
-
-    def stat(self) -> os.stat_result:
-        return os.fstat(self._raw.fileno())
-
-    def start(self) -> bytes:
-        if not self._gzip:
-            return os.pread(self._raw.fileno(), _HEAD_BYTES, 0)
-        with suppress(zlib.error):
-            packed = os.pread(self._raw.fileno(), 4 * _HEAD_BYTES, 0)
-            return zlib.decompressobj(wbits=31).decompress(packed, _HEAD_BYTES)
-        return b""
-
-    def contains(self, mark: Mark) -> bool:
-        """Whether this file has the bytes that were read up to `mark`."""
-        long_enough = self._gzip is not None or self.stat().st_size >= mark.offset
-        return long_enough and mark.matches(self.start())
-
-    def mark(self) -> Mark:
-        text = self.text
-        return Mark(
-            self.offset, _digest(self._head), text.line, text.row, text.header or self._header
-        )
-
-    def mark_of_start(self) -> Mark:
-        start = self.start()
-        return Mark(len(start), _digest(start), row=len(start.splitlines()[1:]))
-
-    def resume(self, mark: Mark) -> None:
-        self.offset, self._head = mark.offset, self.start()[: mark.offset]
-        self._header = mark.header
-        self.text.line, self.text.row = mark.line, mark.row
-
-    def advance(self, batches: list[Batch], *, last: bool = False) -> bool:
-        """Add the next block's flows; False if it had no whole line. `last` ends a partial one."""
-        block = self._read(FOLLOWED_BYTES)
-        if len(block) == FOLLOWED_BYTES and b"\n" not in block:
-            block = self._read(MAX_LINE_BYTES)
-        end = len(block) if last else block.rfind(b"\n") + 1
-        lines = block[:end]
-        if not end and len(block) >= MAX_LINE_BYTES:
-            # NULs are the hole that a writer leaves when its file is truncated under it.
-            if not self._in_long_line and block.strip(b"\0"):
-                self._tally.damaged(self.text.line, f"is longer than {MAX_LINE_BYTES:,} bytes")
-                self._in_long_line = True
-            end = len(block)
-        elif end and self._in_long_line:
-            lines, self._in_long_line = lines.partition(b"\n")[2], False
-            self.text.line += 1
-            self.text.row += 1
-        if self.offset < _HEAD_BYTES:
-            self._head += block[: min(end, _HEAD_BYTES - self.offset)]
-        self.offset += end
-        self._decompressed = self._decompressed[end:]
-        if lines := lines.lstrip(b"\0"):
-            try:
-                batches += self._convert(decode(lines))
-            except InputError as error:
-                cause = str(error).removeprefix(f"{self._tally.source}: ")
-                self._tally.warn(cause, lines.count(b"\n"))
-            batches += self.text.flush()
-        return bool(end)
-
-    def _convert(self, lines: str) -> list[Batch]:
-        try:
-            return list(self.text.feed(lines))
-        except InputError:
-            if self.text.recognised or not self._header:
-                raise
-        # These lines are far below their header, or their writer's file was truncated under it.
-        self.text.line -= 1
-        return list(self.text.feed(self._header + lines))
-
-    def _read(self, size: int) -> bytes:
-        if not self._gzip:
-            return os.pread(self._raw.fileno(), size, self.offset)
-        # An archive can be seen while it is still being written.
-        with suppress(EOFError, zlib.error, gzip.BadGzipFile):
-            self._gzip.seek(self.offset + len(self._decompressed))
-            while piece := self._gzip.read1(max(size - len(self._decompressed), 0)):
-                self._decompressed += piece
-        return self._decompressed[:size]
-
-    def close(self) -> None:
-        self._raw.close()
 
 
 class LogFollower(AbstractContextManager["LogFollower"]):
@@ -203,7 +81,7 @@ class LogFollower(AbstractContextManager["LogFollower"]):
         self._link_bytes = link_bytes
         self._payloads = PayloadReader(names, on_announcement) if payloads else None
         self._clock = clock
-        self._logs: list[_LogFile] = []
+        self._logs: list[LogFile] = []
         self._unreadable = False
         stored = _load(position, str(path)) if position else _Position(_VERSION, time.time_ns())
         self._modified_ns = stored.modified_ns
@@ -351,12 +229,12 @@ class LogFollower(AbstractContextManager["LogFollower"]):
                 "any lines that had not been read are lost"
             )
 
-    def _mark_missing(self, log: _LogFile) -> None:
+    def _mark_missing(self, log: LogFile) -> None:
         self._missing.append(log.mark())
         self._logs.remove(log)
         log.close()
 
-    def _recover_mark(self, log: _LogFile) -> Mark | None:
+    def _recover_mark(self, log: LogFile) -> Mark | None:
         """The place to resume at, if this is one of the missing files."""
         for mark in self._missing:
             if log.contains(mark):
@@ -364,7 +242,7 @@ class LogFollower(AbstractContextManager["LogFollower"]):
                 return mark
         return None
 
-    def _open_live(self) -> _LogFile | None:
+    def _open_live(self) -> LogFile | None:
         """The file at the path, if it is a new one."""
         try:
             status = self._path.stat()
@@ -396,7 +274,7 @@ class LogFollower(AbstractContextManager["LogFollower"]):
                     found.append((status.st_mtime_ns, path))
         return [path for _, path in sorted(found)]
 
-    def _add_rotated(self, log: _LogFile, *, place: int) -> None:
+    def _add_rotated(self, log: LogFile, *, place: int) -> None:
         """Read a rotated file, unless it has nothing new, like the gzip of one already seen."""
         start = log.start()
         finished = any(mark.matches(start) for mark in self._finished)
@@ -410,11 +288,11 @@ class LogFollower(AbstractContextManager["LogFollower"]):
     def _is_open(self, status: os.stat_result) -> bool:
         return any(os.path.samestat(status, log.stat()) for log in self._logs)
 
-    def _open(self, path: Path) -> _LogFile:
+    def _open(self, path: Path) -> LogFile:
         text = TextReader(self._tally, FLOWS, link_bytes=self._link_bytes, payloads=self._payloads)
-        return _LogFile(path, text, self._tally, self._clock())
+        return LogFile(path, text, self._tally, self._clock())
 
-    def _finish(self, log: _LogFile, mark: Mark) -> None:
+    def _finish(self, log: LogFile, mark: Mark) -> None:
         # Without a row, its first bytes are a header that other files share.
         if mark.row:
             self._finished = [*self._finished, Mark(mark.offset, mark.head)][-_FINISHED_KEPT:]
@@ -427,7 +305,3 @@ def _load(position: bytes, source: str) -> _Position:
         return decode_versioned(msgspec.msgpack.decode, position, _Position, what, _VERSION)
     except msgspec.DecodeError as error:
         raise InputError(f"{what} is damaged: {error}") from None
-
-
-def _digest(start: bytes) -> bytes:
-    return hashlib.blake2b(start, digest_size=16).digest()

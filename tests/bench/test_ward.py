@@ -5,8 +5,8 @@ import pytest
 
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk.errors import InputError
+from edge_sdk.flows import read_labelled
 from edge_sdk.flows.layout import FLOWS
-from edge_sdk.flows.reader import read_labelled
 from edge_sdk.synthetic.attacks import ATTACKS
 
 

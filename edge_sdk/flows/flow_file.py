@@ -1,0 +1,218 @@
+"""Reads one file or pipe, whatever its format."""
+
+import gzip
+import io
+import os
+import sys
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from select import select as wait_for_io
+from typing import cast
+
+from edge_sdk.errors import InputError
+from edge_sdk.flows._capture_files import flows_of, flows_of_files, read_frames
+from edge_sdk.flows._frames import Frames
+from edge_sdk.flows._labels import LabelChoice
+from edge_sdk.flows._pcap import is_capture
+from edge_sdk.flows._text_reader import TextReader, decode
+from edge_sdk.flows.clock import StreamClock
+from edge_sdk.flows.layout import FLOWS, Batch, Layout
+from edge_sdk.flows.limits import BLOCK_BYTES, GZIP_UNCHECKED_BYTES, MAX_GZIP_RATIO, MAX_LINE_BYTES
+from edge_sdk.flows.payloads import PayloadReader
+from edge_sdk.flows.problems import OnProblem, Problem, Tally
+from edge_sdk.flows.summary import FeedSummary
+from edge_sdk.text import counted
+
+Source = str | os.PathLike[str]
+Captures = tuple[Source, ...]
+"""Capture files that are read as one stream."""
+
+_PIPE_WAIT_S = 0.2
+_UNSUPPORTED = {
+    (b"\x0c\xa5", b"\xa5\x0c"): "is a binary nfdump file: convert it with nfdump -r FILE -o csv",
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or a zip file: save or unpack it as CSV",
+    (b"\xfd7zXZ", b"BZh91AY", b"\x28\xb5\x2f\xfd"): "is compressed, but not by gzip: unpack it",
+    (b"PAR1",): "is a Parquet file: save it as CSV",
+}
+
+
+def source_name(source: Source | Captures) -> str:
+    if isinstance(source, tuple):
+        return f"{source[0]} and {counted(len(source) - 1, 'more capture')}"
+    return "standard input" if source == "-" else str(source)
+
+
+def is_flows(batch: Batch) -> bool:
+    """Whether a batch holds canonical flows. A table never keeps its rows' times."""
+    return "ts" in batch and "dst_ip" in batch
+
+
+def report_summary(
+    name: str, summary: FeedSummary, on_problem: OnProblem, *, any_read: bool
+) -> None:
+    notes = summary.notes()
+    if summary.passed_over and not any_read:
+        raise InputError(f"{name}: holds no flows; {notes['passed over']}")
+    for message in notes.values():
+        on_problem(Problem(name, message))
+
+
+class FlowFile:
+    """One file's batches.
+
+    Attributes:
+        text: Its text reader, whose `layout` is known once the first batch has been read.
+    """
+
+    def __init__(
+        self,
+        path: Source,
+        layout: Layout | None,
+        on_problem: OnProblem,
+        *,
+        training: LabelChoice | None = None,
+        link_bytes: int | None = None,
+        payloads: PayloadReader | None = None,
+        summary: FeedSummary | None = None,
+        block_bytes: int = BLOCK_BYTES,
+    ) -> None:
+        self.tally = Tally(source_name(path), on_problem, summary=summary)
+        self.text = TextReader(
+            self.tally, layout, training=training, link_bytes=link_bytes, payloads=payloads
+        )
+        self._payloads = payloads
+        self._block_bytes = block_bytes
+        self.ends_mid_line = False
+        self._path = str(path)
+        self._on_problem = on_problem
+        self._training = training is not None
+        self._gzip_ends_early = False
+
+    def __iter__(self) -> Generator[Batch, None, None]:
+        blocks = self._blocks()
+        first = next(blocks, b"")
+        for magics, advice in _UNSUPPORTED.items():
+            if first.startswith(magics):
+                raise InputError(f"{self.tally.source}: {advice}")
+        if is_capture(first):
+            yield from flows_of(
+                self.frames(chain([first], blocks)), self._packet_tally(), self._payloads
+            )
+        else:
+            yield from self._read_text(chain([first], blocks))
+
+    def is_capture(self) -> bool:
+        return is_capture(next(self._blocks(), b""))
+
+    def texts(self) -> Iterator[str]:
+        return map(decode, _whole_lines(self._blocks(), self.tally.source))
+
+    def _blocks(self) -> Iterator[bytes]:
+        """The file's bytes, decompressed if they are gzip."""
+        with ExitStack() as stack:
+            try:
+                raw = (
+                    sys.stdin.buffer
+                    if self._path == "-"
+                    else stack.enter_context(Path(self._path).open("rb"))
+                )
+            except OSError as error:
+                raise InputError(f"{self._path}: {error.strerror}") from error
+            file: io.BufferedReader | gzip.GzipFile = cast(io.BufferedReader, raw)
+            live = not raw.seekable()
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file, live = stack.enter_context(gzip.GzipFile(fileobj=raw)), False
+            block = bytearray()
+            try:
+                while piece := file.read1(self._block_bytes - len(block)):
+                    block += piece
+                    # A pipe from a live sensor may not fill a block for hours.
+                    paused = live and not wait_for_io([file], [], [], _PIPE_WAIT_S)[0]
+                    if paused or len(block) == self._block_bytes:
+                        if file is not raw and raw.seekable():
+                            self._check_expansion(block, file.tell(), raw.tell())
+                        yield bytes(block)
+                        block.clear()
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                self._gzip_ends_early = True
+                what = "cut off" if isinstance(error, EOFError) else "damaged"
+                self.tally.warn(f"the gzip file is {what}; read what comes before that")
+            if block:
+                yield bytes(block)
+
+    def _check_expansion(self, block: bytearray, unpacked: int, packed: int) -> None:
+        """No sensor writes megabytes of nearly empty lines, but a few kilobytes of gzip can."""
+        is_bomb = unpacked > max(GZIP_UNCHECKED_BYTES, MAX_GZIP_RATIO * packed)
+        if is_bomb and (not block.strip() or 16 * block.count(b"\n") > len(block)):
+            raise InputError(
+                f"{self._path}: unpacks to over {MAX_GZIP_RATIO} times its size, in lines too short"
+                " to be records"
+            )
+
+    def frames(self, blocks: Iterable[bytes] | None = None) -> Iterator[Frames]:
+        source = self.tally.source
+        if self._training:
+            raise InputError(f"{source}: is a capture, which has no labels")
+        if (layout := self.text.layout) and layout.name != FLOWS.name:
+            raise InputError(
+                f"{source}: is a capture, but the detector reads a table ({layout.name})"
+            )
+        return read_frames(blocks or self._blocks(), self.tally)
+
+    def flows_of_files(self, files: Iterable[tuple[int, Iterator[Frames]]]) -> Iterator[Batch]:
+        return flows_of_files(files, self._packet_tally(), self._payloads)
+
+    def _packet_tally(self) -> Tally:
+        source, summary = self.tally.source, self.tally.summary
+        return Tally(source, self._on_problem, record="packet", place="packet", summary=summary)
+
+    def _read_text(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
+        any_rows, clock = False, StreamClock(self.tally.summary)
+        for batch in self._parse_text(blocks):
+            any_rows = True
+            yield clock.correct(batch) if is_flows(batch) else batch
+        if self.tally.count and not any_rows:
+            raise InputError(f"{self.tally.source}: has no usable row; {self.tally.first}")
+        if self.text.side.kinds and not (any_rows or self.tally.summary.passed_over):
+            raise InputError(f"{self.tally.source}: {self.text.side.why_no_flows}")
+        self.tally.report()
+
+    def _parse_text(self, blocks: Iterable[bytes]) -> Iterator[Batch]:
+        texts: Iterable[tuple[str, bool]] = (
+            (decode(lines), lines.endswith((b"\n", b"\r")))
+            for lines in _whole_lines(blocks, self.tally.source)
+        )
+        later = None
+        if self._training:
+            texts = list(texts)
+            later = [text for text, _ in texts[1:]]
+        for text, ended in texts:
+            if not ended and self._gzip_ends_early:
+                break
+            damaged, self.ends_mid_line = self.tally.count, not ended
+            yield from self.text.feed(text, later=later)
+            if not ended and self.tally.count > damaged:
+                self.tally.warn("is cut off in its last row; read what comes before that")
+        yield from self.text.flush()
+        if not self.text.recognised:
+            raise InputError(f"{self.tally.source}: {self.text.side.why_no_flows or 'is empty'}")
+
+
+def _whole_lines(blocks: Iterable[bytes], source: str) -> Iterator[bytes]:
+    """Blocks that end at a line break, and then the last line if it has no line break."""
+    rest = b""
+    for block in blocks:
+        end = block.rfind(b"\n") + 1 or block.rfind(b"\r") + 1
+        if len(rest) + (block.find(b"\n") + 1 if end else len(block)) > MAX_LINE_BYTES:
+            raise InputError(
+                f"{source}: has a line longer than the limit, {MAX_LINE_BYTES:,} bytes"
+            )
+        if end:
+            yield rest + block[:end]
+            rest = b""
+        rest += block[end:]
+    if rest:
+        yield rest
