@@ -41,7 +41,8 @@ from edge_sdk.flows.batches import in_time_order, select
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.gateway.lifecycle import Gateway
 from edge_sdk.incidents.events import Incident
-from edge_sdk.incidents.triage import SitePolicy, Triage, incidents_in
+from edge_sdk.incidents.in_files import incidents_in
+from edge_sdk.incidents.triage import SitePolicy, Triage
 from edge_sdk.learn.alone import learn_baseline, take_as_ordinary
 from edge_sdk.service.control_client import ask
 from edge_sdk.sinks.formats import Event, eve

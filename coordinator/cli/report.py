@@ -61,8 +61,8 @@ def _read_files(
     from edge_sdk.detect.ensemble import check_reads_flows
     from edge_sdk.flows import Feed
     from edge_sdk.flows.problems import Problem, log_problem
+    from edge_sdk.incidents.in_files import incidents_in
     from edge_sdk.incidents.inventory import inventory
-    from edge_sdk.incidents.triage import incidents_in
 
     problems: dict[Problem, None] = {}
 

@@ -54,8 +54,8 @@ def command(
     from edge_sdk.detect.ensemble import check_reads_flows
     from edge_sdk.devices.stored import encode_baseline
     from edge_sdk.flows import Feed
+    from edge_sdk.incidents.in_files import incidents_in
     from edge_sdk.incidents.summary import DeviceSummary
-    from edge_sdk.incidents.triage import incidents_in
     from edge_sdk.service.key_files import load_authority_key
     from edge_sdk.sinks.formats import FORMATS, Event, text
     from edge_sdk.storage import write_atomically

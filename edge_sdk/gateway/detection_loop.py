@@ -18,8 +18,9 @@ from edge_sdk.gateway.name_store import NameStore
 from edge_sdk.gateway.sample import Sample
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.incidents.inventory import DeviceChange, change_device
+from edge_sdk.incidents.reporter import IncidentWithRows
 from edge_sdk.incidents.site import LoadedSite
-from edge_sdk.incidents.triage import IncidentWithRows, SitePolicy, Triage, TriageContext
+from edge_sdk.incidents.triage import SitePolicy, Triage, TriageContext
 from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
 

@@ -31,7 +31,8 @@ from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.inventory import InventoryEntry, inventory
-from edge_sdk.incidents.triage import IncidentWithRows, TriageContext
+from edge_sdk.incidents.reporter import IncidentWithRows
+from edge_sdk.incidents.triage import TriageContext
 from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_identity

@@ -18,9 +18,10 @@ from edge_sdk.gateway.schema import Row
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.incidents.events import SEVERITIES, Incident, Notice, Severity
+from edge_sdk.incidents.reporter import IncidentWithRows
 from edge_sdk.incidents.rulings import Ruling, scope_of
 from edge_sdk.incidents.scope import AnswerScope
-from edge_sdk.incidents.triage import DAY_S, IncidentWithRows
+from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.text import quoted
 
 

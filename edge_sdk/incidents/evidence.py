@@ -15,7 +15,7 @@ from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.events import Example, Incident
 from edge_sdk.incidents.flagged import Rows
-from edge_sdk.incidents.grouping import FlowGroup
+from edge_sdk.incidents.flow_group import FlowGroup
 
 _EVIDENCE_ROWS = 32
 _GATE_TRIES = 4

@@ -20,7 +20,7 @@ from edge_sdk.incidents.events import (
     Severity,
 )
 from edge_sdk.incidents.evidence import Evidence
-from edge_sdk.incidents.grouping import FlowGroup
+from edge_sdk.incidents.flow_group import FlowGroup
 from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.incidents.tally import ValueCounts
 from edge_sdk.incidents.wording import labelled, sentence, service_of, time_in_words

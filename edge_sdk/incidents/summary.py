@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from edge_sdk.incidents.events import SEVERITIES, Incident, Notice
-from edge_sdk.incidents.triage import TriageCounts
+from edge_sdk.incidents.reporter import TriageCounts
 from edge_sdk.text import counted, printable
 
 

@@ -1,34 +1,28 @@
 """Decides what to do with scored flows, and reports the flagged ones as explained incidents."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edge_sdk.detect.costs import PASS, REFER, Costs
-from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.ensemble import Ensemble, EnsembleScores
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.behaviours import Standing
-from edge_sdk.features.grid import Cells
-from edge_sdk.flows import Feed
-from edge_sdk.flows.batches import even_chunks, select, text_column
+from edge_sdk.flows.batches import select, text_column
 from edge_sdk.flows.flow import stack_flows
 from edge_sdk.flows.layout import Batch
-from edge_sdk.flows.reader import Source
 from edge_sdk.incidents.changes import Change, ChangeMaker
 from edge_sdk.incidents.devices import MISS_FACTORS, Directory
-from edge_sdk.incidents.events import Incident, Notice
-from edge_sdk.incidents.evidence import Evidence
+from edge_sdk.incidents.events import Notice
 from edge_sdk.incidents.flagged import Rows, name_ends, standing_columns
-from edge_sdk.incidents.grouping import QUIET_S, FlowGroup, FlowGroups
+from edge_sdk.incidents.flow_group import QUIET_S
 from edge_sdk.incidents.overrides import Overrides
-from edge_sdk.incidents.reports import State, make_incident, outline, severity_of
+from edge_sdk.incidents.reporter import IncidentWithRows, Reporter, TriageCounts
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.rulings import Ruling
 from edge_sdk.incidents.site import LoadedSite, RuleCheck, RuleResults
@@ -38,7 +32,6 @@ DAY_S = 86_400
 REPEATS = "repeats of a change that was already reported"
 
 _STEP_S = QUIET_S / 2  # a batch may span days, and is grouped this much at a time
-_UPDATE_S, _SOONEST_UPDATE_S = 3600, 10
 _CONFIDENCE_BINS = 200  # of the absolute log-odds, in tenths
 
 
@@ -70,23 +63,6 @@ class TriageContext(NamedTuple):
     rulings: Sequence[Ruling] = ()
     leases: Mapping[str, str] = {}
     site: LoadedSite | None = None
-
-
-class TriageCounts(Struct):
-    """Since the start. `suppressed` counts flagged flows by why no incident has them."""
-
-    flows: int = 0
-    flagged: int = 0
-    incidents: int = 0
-    referrals_over_budget: int = 0
-    suppressed: dict[str, int] = {}
-
-
-class IncidentWithRows(NamedTuple):
-    """An incident, and some of its rows, to train on once an analyst has answered."""
-
-    incident: Incident
-    cells: Cells
 
 
 class Triage:
@@ -121,19 +97,19 @@ class Triage:
         self._check: RuleCheck | None = None
         self.actions = np.zeros(0, np.uint8)
         self.notices: list[Notice] = []
-        self._referrals_today = referrals_today
-        self._explanations, self._most_open, self._live = explanations, most_open, live
-        self._groups, self._overrides = FlowGroups(), Overrides(self.counts.suppressed)
+        self._reporter = Reporter(
+            self.counts,
+            explanations=explanations,
+            most_open=most_open,
+            referrals_today=referrals_today,
+        )
+        self._live, self._overrides = live, Overrides(self.counts.suppressed)
         self._rulings = self._overrides.rulings
-        self._evidence: dict[FlowGroup, Evidence] = {}
-        self._reports: list[IncidentWithRows] = []
-        self._waiting_updates: dict[FlowGroup, None] = {}
         self._confidence = np.zeros(_CONFIDENCE_BINS, np.int64)
         self._now, self._offset = 0.0, 0.0
         self._baseline: Baseline | None = None
-        self._day_began: float | None = None
         self._context = TriageContext(policy)
-        self._set_costs(policy.costs)
+        self._set_policy(policy)
 
     def use(self, context: TriageContext) -> None:
         """Judge later batches in this context. Open incidents stay open, unless answered."""
@@ -141,7 +117,7 @@ class Triage:
         site = context.site or (LoadedSite(context.policy) if is_new else self.site)
         if is_new or site is not self.site:
             self.site = site
-            self._set_costs(context.policy.costs)
+            self._set_policy(context.policy)
         self._context = context
         if context.rulings is not self._rulings.all:
             self._rulings.replace(context.rulings)
@@ -149,10 +125,7 @@ class Triage:
                 self._rulings.retract_undone(self._baseline, self._directory)
             # What the answer does not cover must not join an incident that nobody reads again.
             settled = {each.id for each in context.rulings if each.answer.verdict != "attack"}
-            for group, evidence in list(self._evidence.items()):
-                if evidence.reported and evidence.reported.id in settled:
-                    self._groups.remove(group)
-                    self._report(group, "closed")
+            self._reporter.close(settled)
 
     def prepare(self, baseline: Baseline) -> None:
         """Give the baseline what the site states. Call it after `use`, and before scoring."""
@@ -167,14 +140,17 @@ class Triage:
             self._check = RuleCheck(self.site, baseline)
         return self._check
 
-    def _set_costs(self, costs: Costs) -> None:
+    def _set_policy(self, policy: SitePolicy) -> None:
+        costs, reporter = policy.costs, self._reporter
+        reporter.directory, reporter.miss_cost = self._directory, costs.miss
+        reporter.referrals_a_day = policy.referrals_a_day
         self._costs = {f: replace(costs, miss=costs.miss * f) for f in MISS_FACTORS.values()}
         miss = costs.miss * max([1, *self._directory.factors.values()])
         self._least_p = min(costs.referral / miss, costs.false_alarm / (costs.false_alarm + miss))
 
     @property
     def open(self) -> int:
-        return len(self._evidence)
+        return self._reporter.open
 
     def take(self, batch: Batch, scores: EnsembleScores) -> list[IncidentWithRows]:
         """The incidents that this batch opens, changes enough to report, or closes."""
@@ -208,20 +184,12 @@ class Triage:
     def elapse(self, seconds: float) -> list[IncidentWithRows]:
         """Let time pass, and close the incidents that have gone quiet."""
         self._now += seconds
-        return self._close(self._now)
+        self._reporter.advance(self._now)
+        return self._reporter.take_reports()
 
     def close_all(self) -> list[IncidentWithRows]:
-        return self._close(np.inf)
-
-    def _close(self, now: float) -> list[IncidentWithRows]:
-        for group in self._groups.end_quiet(now):
-            if group in self._evidence:  # a batch that failed may have left one without
-                self._report(group, "closed")
-        for group in list(self._waiting_updates):
-            if now - self._evidence[group].reported_at >= _SOONEST_UPDATE_S:
-                self._report(group, "updated")
-        reports, self._reports = self._reports, []
-        return reports
+        self._reporter.advance(np.inf)
+        return self._reporter.take_reports()
 
     def _times(self, batch: Batch) -> NDArray[np.float64]:
         """A clock for each row that never runs backwards, as start times in a log do."""
@@ -289,13 +257,13 @@ class Triage:
         return flows if flagged.all() else select(flows, flagged)
 
     def _group(self, flows: Batch, scores: EnsembleScores, began: float) -> None:
-        groups, changes = self._groups, ChangeMaker(scores.baseline, self._directory)
+        groups, changes = self._reporter.groups, ChangeMaker(scores.baseline, self._directory)
         events = self._changes_of(scores, changes)
         times = np.clip([change.ts + self._offset for change in events], began, self._now)
         clock, row, event = flows["clock"], 0, 0
         while row < len(clock) or event < len(events):
             start = min(*clock[row : row + 1], *times[event : event + 1], np.inf)
-            self._reports = self._close(start)
+            self._reporter.advance(start)
             groups.joined.clear()
             while event < len(events) and times[event] <= start + _STEP_S:
                 groups.add_event(events[event], times.item(event))
@@ -307,9 +275,9 @@ class Triage:
             for group, parts in groups.joined.items():
                 rows = np.sort(np.concatenate([rows[:0], *parts]))
                 left -= len(rows)
-                self._update(group, flows, rows, scores, changes)
+                self._reporter.update(group, flows, rows, scores, changes)
             self._overrides.count(REPEATS, left)
-            self._shed()
+            self.notices += self._reporter.shed()
 
     def _changes_of(self, scores: EnsembleScores, changes: ChangeMaker) -> list[Change]:
         found, check = [], self._rule_check(scores.baseline)
@@ -327,107 +295,3 @@ class Triage:
             else:
                 found.append(change)
         return found
-
-    def _shed(self) -> None:
-        """Close the least important incidents early. They stay in the review queue."""
-        if (excess := len(self._groups.spare) - self._most_open) <= 0:
-            return
-        reported = {
-            g: self._evidence[g].reported for g in self._groups.spare & self._evidence.keys()
-        }
-        ranked = sorted((it.importance, it.id, group) for group, it in reported.items() if it)
-        for *_, group in ranked[:excess]:
-            self._groups.remove(group)
-            self._report(group, "closed")
-        message = f"over {self._most_open:,} incidents are open, so the least important close early"
-        self.notices.append(Notice("incident limit", message, count=excess))
-
-    def _update(
-        self,
-        group: FlowGroup,
-        flows: Batch,
-        rows: Rows,
-        scores: EnsembleScores,
-        changes: ChangeMaker,
-    ) -> None:
-        if group not in self._evidence:
-            self._evidence[group] = Evidence(scores.cells[:0].copy(), self._explanations)
-            self.counts.incidents += 1
-        evidence = self._evidence[group]
-        if len(rows):
-            evidence.add(group, flows, rows, scores)
-            evidence.background = evidence.background or changes.history_at(flows["slot"][rows[0]])
-        if group.events or not len(rows):
-            devices = [each for change in group.changes.values() for each in change.devices.items()]
-            evidence.factor = max(evidence.factor, self._factor_of(devices))
-        self._count_referral(group, evidence)
-
-        reported = evidence.reported
-        if reported is None:
-            self._report(group, "opened")
-        elif (
-            evidence.is_intrusion != (reported.action == "intrusion")
-            or severity_of(group, evidence) != reported.severity
-            or bool(group.suspected.flows) != bool(reported.classes)
-            or group.flows >= 10 * max(reported.flows, 1)
-            or (group.suspected.flows and group.clock - evidence.reported_at >= _UPDATE_S)
-        ):
-            self._report(group, "updated")
-        elif outline(group, evidence) != evidence.reported_outline:
-            self._waiting_updates[group] = None
-
-    def _factor_of(self, devices: list[tuple[str, str]]) -> float:
-        local = np.array([each for each in devices if each[1]], object).reshape(-1, 2)
-        factors = np.nan_to_num(self._directory.miss_factors(*local.T), nan=1)
-        return float(factors.max()) if len(factors) else 1.0
-
-    def _count_referral(self, group: FlowGroup, evidence: Evidence) -> None:
-        if self._day_began is None:
-            self._day_began = group.clock
-        if group.clock - self._day_began >= DAY_S:
-            self._day_began, self._referrals_today = group.clock, 0
-        if evidence.is_referred != evidence.is_intrusion:
-            return
-        evidence.is_referred = not evidence.is_intrusion
-        if evidence.is_referred:
-            self._referrals_today += 1
-            is_over = self._referrals_today > self._context.policy.referrals_a_day
-            self.counts.referrals_over_budget += is_over
-        else:
-            self._referrals_today = max(self._referrals_today - 1, 0)
-
-    def _report(self, group: FlowGroup, state: State) -> None:
-        evidence = self._evidence.pop(group) if state == "closed" else self._evidence[group]
-        self._waiting_updates.pop(group, None)
-        evidence.reported = make_incident(group, evidence, state, self._context.policy.costs.miss)
-        evidence.reported_at, evidence.reported_outline = group.clock, outline(group, evidence)
-        self._reports.append(IncidentWithRows(evidence.reported, evidence.cells))
-
-
-def incidents_in(
-    files: Sequence[Source],
-    detector: Detector,
-    triage: Triage,
-    baseline: Baseline | None = None,
-    *,
-    feed: Feed | None = None,
-) -> Iterator[Incident]:
-    """Each incident once, as it closes. The files are one stream, in the order given.
-
-    A `feed` that is given must pass its announcements to `baseline`.
-    """
-    ensemble = Ensemble({"model": detector}, baseline)
-    triage.prepare(ensemble.baseline)
-    feed = feed or Feed(on_announcement=ensemble.baseline.observe)
-    # Grouping depends a little on where batches end. A pipe's flows cannot wait for a full one.
-    is_pipe = any(file == "-" or Path(file).is_fifo() for file in files)
-    batches = feed.read_all(files)
-    for batch in batches if is_pipe else even_chunks(batches):
-        yield from _closed(triage.take(batch, ensemble.score(batch)))
-    yield from _closed(triage.take_announcements(ensemble))
-    yield from _closed(triage.close_all())
-
-
-def _closed(reports: list[IncidentWithRows]) -> list[Incident]:
-    closed = (incident for incident, _ in reports if incident.state == "closed")
-    return sorted(closed, key=lambda incident: incident.last)

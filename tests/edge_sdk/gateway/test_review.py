@@ -15,7 +15,8 @@ from edge_sdk.devices.baseline import Baseline
 from edge_sdk.flows.batches import chunks
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.devices import Device
-from edge_sdk.incidents.triage import IncidentWithRows, SitePolicy, Triage
+from edge_sdk.incidents.reporter import IncidentWithRows
+from edge_sdk.incidents.triage import SitePolicy, Triage
 from tests.edge_sdk.incidents.scripted import Scripted, calls, closed, merged, texts
 from tests.gateways import START, Watched, configure, until
 

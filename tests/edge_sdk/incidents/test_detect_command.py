@@ -9,7 +9,8 @@ from bench.ward import WARD_BUNDLE, write_conn_log
 from coordinator.training.federation import Plan
 from edge_sdk import Detector, read_flows
 from edge_sdk.flows import FLOWS, read_labelled
-from edge_sdk.incidents.triage import SitePolicy, Triage, incidents_in
+from edge_sdk.incidents.in_files import incidents_in
+from edge_sdk.incidents.triage import SitePolicy, Triage
 from tests.edge_sdk.incidents.scripted import calls, merged
 from tests.gateways import START, configure, write_model
 from tests.samples import TABLE, table, train
