@@ -77,8 +77,7 @@ def status(settings: Path, as_json: bool, wait: bool) -> None:
             f"{unconfirmed:,} joined by invite: their incidents are not grouped across sites until"
             " you run `fedward fleet confirm`"
         )
-    lines = (f"{label:<10}{printable(line)}" for label, each in rows.items() for line in each)
-    click.echo(json.dumps(now) if as_json else "\n".join(lines))
+    click.echo(json.dumps(now) if as_json else _labelled(rows))
     sys.exit(bool(now["problems"] or now["silent"]))
 
 
@@ -123,6 +122,49 @@ def rollback(settings: Path, release: int | None) -> None:
     published = _ask(settings, "POST", f"rollback?number={release}" if release else "rollback")
     click.echo(f"Release {published['number']} is live: {published['origin']}.")
     click.echo("The next release needs `fedward coordinator approve`.", err=True)
+
+
+@command.command()
+@settings_argument
+@click.argument("file", type=_FILE)
+def publish(settings: Path, file: Path) -> None:
+    """Give every gateway the rules, zones, device types and blocklists of FILE.
+
+    They replace all that was published before.
+    """
+    from msgspec.json import encode
+
+    from coordinator.releases.fleet_settings import read_request
+
+    published = _ask(settings, "POST", "settings", encode(read_request(file)))
+    for warning in published["warnings"]:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    click.echo(f"Published {published['id']}. Gateways fetch it after their next heartbeat.")
+
+
+@command.command("settings")
+@settings_argument
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every rule.")
+def fleet_settings(settings: Path, as_json: bool) -> None:
+    """Show what is published for the whole fleet, and which gateways have it."""
+    now = _ask(settings, "GET", "settings")
+    if as_json or not now:
+        click.echo(json.dumps(now) if as_json else "No settings are published.")
+        return
+    entry, rules, declined = now["entry"], now["settings"], now["declined"]
+    lists = [f"{it['reason']}, with {it['entries']:,} entries" for it in rules.pop("blocklist")]
+    counts = [f"{len(each):,} under `{key}`" for key, each in rules.items() if each]
+    keys = sorted({key for each in declined.values() for key in each})
+    places = {key: [name for name in declined if key in declined[name]] for key in keys}
+    rows = {
+        "settings": [f"{now['id']}, published at {entry['time']} by {entry['by']}"],
+        "rules": [", ".join(counts) or "none"],
+        "lists": lists or ["none"],
+        "in force": [f"on {counted(len(declined), 'gateway')}"],
+        "declined": [f"{key} at {', '.join(names)}" for key, names in places.items()] or ["none"],
+        "lacking": [", ".join(now["lacking"]) or "none"],
+    }
+    click.echo(_labelled(rows))
 
 
 @command.command()
@@ -200,6 +242,10 @@ def list_accounts(settings: Path) -> None:
         click.echo(f"{it['name']:<24} {it['role']:<9} {event} {format_utc(it[event])} UTC")
 
 
+def _labelled(rows: dict[str, list[str]]) -> str:
+    return "\n".join(f"{key:<10}{printable(line)}" for key, each in rows.items() for line in each)
+
+
 def _wait_for_release(settings: Path) -> None:
     printed, deadline = "", time.monotonic() + 30  # the daemon may still be starting
     while True:
@@ -218,8 +264,8 @@ def _wait_for_release(settings: Path) -> None:
         time.sleep(1)
 
 
-def _ask(settings: Path, method: str, path: str) -> Any:
+def _ask(settings: Path, method: str, path: str, body: bytes | None = None) -> Any:
     from coordinator.settings import load_settings
     from coordinator.web.client import ask
 
-    return ask(load_settings(settings), method, path)
+    return ask(load_settings(settings), method, path, body)

@@ -11,7 +11,7 @@ from coordinator.fleet.server import FleetServer, ReceivedReport, ReviewPort
 from coordinator.fleet.sessions import Presence
 from coordinator.store.inventories import Inventories
 from coordinator.store.ledger import Ledger
-from coordinator.store.registry import Registry
+from coordinator.store.registry import PublishedSettings, Registry
 from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
@@ -152,6 +152,14 @@ class Rounds:
     def set_terms(self, terms: Terms) -> None:
         """Record how gateways are to decide. Each gateway gets them after its next heartbeat."""
         self._loop.call(lambda: self._registry.set_terms(terms))
+
+    def set_settings(self, content: bytes, *, by: str = "") -> None:
+        """Record the fleet's settings. Each gateway fetches them after its next heartbeat."""
+        self._loop.call(lambda: self._registry.set_settings(content, by))
+
+    @property
+    def settings(self) -> PublishedSettings | None:
+        return self._registry.settings
 
     @property
     def last_release(self) -> ReleaseId:

@@ -29,6 +29,7 @@ from edge_sdk.protocol.messages import (
     MAX_COHORT,
     STAGES,
     CaseAnswer,
+    EntryOffer,
     Heartbeat,
     IncidentReport,
     Invitation,
@@ -36,8 +37,8 @@ from edge_sdk.protocol.messages import (
     Receipt,
     ReleaseOffer,
     RoundDescription,
+    SettingsPart,
     SyncState,
-    TermsOffer,
     Welcome,
 )
 from edge_sdk.protocol.partners import Partners
@@ -71,7 +72,9 @@ class RegistryPort(Protocol):
     def publish(self, bundle: bytes, to: Sequence[str] | None) -> None: ...
     def meant_for(self, name: str) -> ReleaseId: ...
     def release(self, release: ReleaseId) -> tuple[bytes, bytes, int]: ...
-    def terms_after(self, position: int, size: int) -> TermsOffer | None: ...
+    def terms_after(self, position: int, size: int) -> EntryOffer | None: ...
+    def settings_after(self, position: int, size: int) -> EntryOffer | None: ...
+    def settings_part(self, position: int | None, offset: int | None) -> SettingsPart | None: ...
 
 
 class ReviewPort(Protocol):
@@ -392,7 +395,7 @@ class FleetServer:
     ) -> list[Outgoing]:
         ticket, outgoing, note, terms = message.header.group, [], "", None
         head, heard = self._ledger.head, bool(message.body) and ticket == session.ticket
-        name, confirmation = session.certificate.name, None
+        name, confirmation, settings, part = session.certificate.name, None, None, None
         if heard:
             heartbeat = decode(decrypt(session.box, message.body), Heartbeat)
             session.ticket, session.upgrade = random(TICKET_BYTES), ""
@@ -407,7 +410,10 @@ class FleetServer:
             if heartbeat.unconfirmed:
                 confirmation = self._registry.confirmations.get(name)
             terms = self._registry.terms_after(heartbeat.terms_at, head.size)
-            note = head.note if terms or heartbeat.ledger_root != head.root else ""
+            if heartbeat.settings_at is not None:
+                settings = self._registry.settings_after(heartbeat.settings_at, head.size)
+            part = self._registry.settings_part(heartbeat.settings_at, heartbeat.settings_from)
+            note = head.note if terms or settings or heartbeat.ledger_root != head.root else ""
         elif message.body:
             self.refused["stale"] += 1  # a replay, or from before a restart; both get a reply
         size = head.size if note else session.sync_state.ledger_size
@@ -415,7 +421,11 @@ class FleetServer:
         revocations = self._trust.revocations.number
         waiting = heard and self._answers and self._answers.answers_for(name, count=1)
         welcome = Welcome(
-            session.ticket, heard, revocations, catch_up, note, bool(waiting), terms, confirmation
+            *(session.ticket, heard, revocations, catch_up, note, bool(waiting)),
+            terms=terms,
+            confirmation=confirmation,
+            settings=settings,
+            settings_part=None if catch_up.revocations else part,  # both might not fit a message
         )
         outgoing.append(
             session.seal_message(Kind.WELCOME, 0, ticket, welcome, introduce=not message.body)

@@ -11,7 +11,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
-from edge_sdk.protocol.messages import ReleaseEntry, Terms
+from edge_sdk.protocol.messages import ReleaseEntry, SettingsEntry, Terms
 from edge_sdk.protocol.partners import Partners
 from edge_sdk.trust.identity import Certificate, Identity, Revocations
 from edge_sdk.trust.merkle import Checkpoint, Frontier, MerkleTree, sign_checkpoint
@@ -102,6 +102,7 @@ Entry = (
     | Weights
     | ReleaseEntry
     | Terms
+    | SettingsEntry
     | PolicyEntry
     | CaseEntry
     | AccountEntry
@@ -194,6 +195,11 @@ class Ledger:
         query = f"SELECT entry, position FROM ledger WHERE position >= ? AND {wanted} ORDER BY 2"
         with self._lock:
             return self._database.execute(query, (start, *prefixes)).fetchall()
+
+    def settings(self) -> bytes:
+        """The content that the last `settings` entry names."""
+        with self._lock:
+            return b"".join(it for (it,) in self._database.execute("SELECT * FROM fleet_settings"))
 
     def inclusion_proof(self, position: int, size: int) -> tuple[bytes, ...]:
         with self._lock:

@@ -11,9 +11,18 @@ from msgspec.structs import replace
 from coordinator.store.ledger import Enrolment, Ledger, PartnersEntry, Revocation, RoundEntry
 from coordinator.training.round_result import RoundResult
 from edge_sdk.errors import BundleError
-from edge_sdk.protocol.messages import MAX_BLOB_BYTES, ReleaseEntry, Terms, TermsOffer
+from edge_sdk.protocol.messages import (
+    MAX_BLOB_BYTES,
+    SETTINGS_PART_BYTES,
+    EntryOffer,
+    ReleaseEntry,
+    SettingsEntry,
+    SettingsPart,
+    Terms,
+)
 from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.tasks import Task
+from edge_sdk.text import one_line
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId, open_release
 from edge_sdk.trust.encoding import digest
 from edge_sdk.trust.identity import Certificate, Identity, JoinConfirmation, Revocations, Trust
@@ -30,6 +39,12 @@ class PublishedRelease(NamedTuple):
     position: int
 
 
+class PublishedSettings(NamedTuple):
+    content: bytes
+    entry: bytes
+    position: int
+
+
 class Registry:
     """A view of the ledger, in memory. Each change is committed there before it takes effect.
 
@@ -39,6 +54,7 @@ class Registry:
         gateways: The latest certificate of every gateway ever enrolled, revoked or not.
         partners: The partners that each gateway was last given.
         last_release: The highest release that was ever published.
+        settings: The settings of the whole fleet, if any were published.
     """
 
     def __init__(self, ledger: Ledger, identity: Identity) -> None:
@@ -48,6 +64,7 @@ class Registry:
         self.confirmations: dict[str, JoinConfirmation] = {}
         self.last_release = NO_RELEASE
         self._terms: tuple[bytes, int] | None = None
+        self.settings: PublishedSettings | None = None
         self._release_entries: dict[str, tuple[bytes, int]] = {}  # by the bundle's hash
         self._targets: dict[str, ReleaseId] = {}
         self._published: dict[ReleaseId, PublishedRelease] = {}
@@ -93,11 +110,34 @@ class Registry:
         if not self._terms or replace(json.decode(self._terms[0], type=Terms), time="") != terms:
             self._record(terms)
 
-    def terms_after(self, position: int, size: int) -> TermsOffer | None:
+    def terms_after(self, position: int, size: int) -> EntryOffer | None:
         """Any terms later than this position, with proof that the ledger of this size has them."""
         if not self._terms or self._terms[1] <= position:
             return None
-        return TermsOffer(*self._terms, self._ledger.inclusion_proof(self._terms[1], size))
+        return EntryOffer(*self._terms, self._ledger.inclusion_proof(self._terms[1], size))
+
+    def set_settings(self, content: bytes, by: str) -> None:
+        """Record the fleet's settings, unless they are already in force."""
+        if self.settings and self.settings.content == content:
+            return
+        entry = SettingsEntry(sha256(content).hexdigest(), len(content), by=one_line(by))
+        with self._ledger.transaction(entry) as database:
+            database.execute("DELETE FROM fleet_settings")
+            database.execute("INSERT INTO fleet_settings VALUES (?)", (content,))
+        self._read_ledger()
+
+    def settings_after(self, position: int, size: int) -> EntryOffer | None:
+        """As `terms_after`, for the entry of the fleet's settings."""
+        if not (held := self.settings) or held.position <= position:
+            return None
+        proof = self._ledger.inclusion_proof(held.position, size)
+        return EntryOffer(held.entry, held.position, proof)
+
+    def settings_part(self, position: int | None, offset: int | None) -> SettingsPart | None:
+        """A part of the settings, for a gateway that holds their entry and asks for one."""
+        if not (held := self.settings) or held.position != position or offset is None:
+            return None
+        return SettingsPart(offset, held.content[offset : offset + SETTINGS_PART_BYTES])
 
     def next_round(self) -> int:
         """A round number that this epoch has never used, even before a crash."""
@@ -187,4 +227,6 @@ class Registry:
             self.last_release = release.epoch, release.number
         if terms := ledger.entries("terms", start):
             self._terms = terms[-1]
+        for entry, position in ledger.entries("settings", start)[-1:]:
+            self.settings = PublishedSettings(ledger.settings(), entry, position)
         self._entries_read = end

@@ -23,6 +23,8 @@ CREATE INDEX ledger_by_day ON ledger ({ENTRY_DAY});
 CREATE TABLE accounts (name TEXT PRIMARY KEY COLLATE NOCASE, role TEXT NOT NULL,
     token_hash BLOB UNIQUE, added REAL NOT NULL, revoked REAL);
 CREATE TABLE IF NOT EXISTS fleet_rounds (epoch INTEGER PRIMARY KEY, last INTEGER NOT NULL);
+-- The content of the ledger's last `settings` entry.
+CREATE TABLE IF NOT EXISTS fleet_settings (content BLOB NOT NULL);
 
 -- The records of `CoordinatorDatabase`, in MessagePack.
 CREATE TABLE IF NOT EXISTS singles (kind TEXT PRIMARY KEY, value BLOB NOT NULL);

@@ -56,20 +56,28 @@ def get(path: str, shape: type[A], role: Role) -> Callable[[View[A]], View[A]]:
     return register
 
 
-def post(path: str, shape: type[A], role: Role) -> Callable[[Change[A]], Change[A]]:
+def post(
+    path: str, shape: type[A], role: Role, *, max_bytes: int = 0
+) -> Callable[[Change[A]], Change[A]]:
+    """`max_bytes` replaces the application's limit on the body, for those who have the role."""
+
     def register(change: Change[A]) -> Change[A]:
-        _add("POST", path, shape, role, change)
+        _add("POST", path, shape, role, change, max_bytes)
         return change
 
     return register
 
 
-def _add(method: str, path: str, shape: type[A], role: Role, view: Change[A]) -> None:
+def _add(
+    method: str, path: str, shape: type[A], role: Role, view: Change[A], max_bytes: int = 0
+) -> None:
     """Serve a view on a worker thread, with arguments from the path, the query and a JSON body."""
 
     async def handle(request: web.Request) -> web.Response:
         if not ((user := bearer(request)) and user.may(role)):
             raise web.HTTPForbidden(text=f"this needs the role {role}")
+        if max_bytes:
+            request = request.clone(client_max_size=max_bytes)
         try:
             body = msgspec.json.decode(await request.read() or b"{}", type=dict[str, Any])
             given = {**body, **request.query, **request.match_info}

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from coordinator.service import Service
-from coordinator.web import api, api_review, metrics  # noqa: F401 (they add to `routes`)
+from coordinator.web import api, api_review, api_settings, metrics  # noqa: F401 (they add to `routes`)
 from coordinator.web.api_routes import SERVICE, bearer, reply, routes
 from coordinator.web.console import handlers as console
 from edge_sdk.errors import FedwardError, InputError

@@ -12,7 +12,7 @@ from coordinator.settings import CoordinatorSettings, read_token
 from edge_sdk.errors import FleetError, InputError
 
 
-def ask(settings: CoordinatorSettings, method: str, path: str) -> Any:
+def ask(settings: CoordinatorSettings, method: str, path: str, body: bytes | None = None) -> Any:
     """Raises `FleetError` if the coordinator does not answer, and `InputError` if it refuses."""
     web = settings.web
     token = os.environ.get("FEDWARD_TOKEN", "").strip()
@@ -23,7 +23,7 @@ def ask(settings: CoordinatorSettings, method: str, path: str) -> Any:
     try:
         # Not urllib, which would send the token to a proxy or to a redirect's target.
         with closing(HTTPConnection(web.host, web.port, timeout=60)) as connection:
-            connection.request(method, f"/api/{path}", headers=headers)
+            connection.request(method, f"/api/{path}", body, headers)
             response = connection.getresponse()
             answer = json.load(response)
     except (OSError, HTTPException, ValueError) as error:

@@ -104,6 +104,7 @@ def join(
 def status(settings: Path, as_json: bool) -> None:
     """Print a running gateway's status. The exit status is 1 if it has a problem."""
     from edge_sdk.flows import FeedSummary
+    from edge_sdk.incidents.fleet_rules import SettingsOutcome
     from edge_sdk.text import printable
 
     reply = ask_gateway(settings, "status")
@@ -118,6 +119,7 @@ def status(settings: Path, as_json: bool) -> None:
             for line in feed.lines()
             if feed.flows or feed.passed_over
         ]
+        reply["fleet_settings"] = SettingsOutcome(**reply.get("fleet_settings", {})).lines()
         for key, value in reply.items():
             if isinstance(value, dict):
                 value = [_count_line(key, name, count) for name, count in value.items()]

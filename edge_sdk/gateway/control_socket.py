@@ -18,6 +18,7 @@ from edge_sdk.flows.submitted import Record, parse_record
 from edge_sdk.gateway.inputs import UnknownKeys
 from edge_sdk.gateway.review_queue import ReviewFilter
 from edge_sdk.incidents.answers import Answer
+from edge_sdk.incidents.fleet_rules import SettingsOutcome
 from edge_sdk.incidents.inventory import DeviceChange
 from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.service.health import Health
@@ -91,6 +92,7 @@ class GatewayStatus(Struct, frozen=True, kw_only=True, tag="status"):
         sinks: Events that each sink has yet to receive.
         fleet: `online`, `offline`, or `none` outside a fleet.
         refused: Messages from the broker that changed nothing, by reason.
+        fleet_settings: What it applied and declined of the fleet's settings.
     """
 
     name: str
@@ -111,6 +113,7 @@ class GatewayStatus(Struct, frozen=True, kw_only=True, tag="status"):
     watched_hours: float
     fleet: str
     refused: dict[str, int]
+    fleet_settings: SettingsOutcome
 
 
 class ControlSocket:

@@ -222,6 +222,7 @@ class Gateway:
                 self._review_queue,
                 unobserved,
                 self._inventory,
+                self._network,
                 health,
             )
             if self._membership.sharer:
@@ -239,6 +240,8 @@ class Gateway:
         events.publish(*early)
         self._follow_terms()  # before the learner starts, since it personalises by the costs
         self._network.load_leases()
+        if self._membership:
+            self._membership.follow_settings()
         stack.callback(self._detection.finish)
         stack.enter_context(self._detection_thread)
         stack.enter_context(self._network.refresher)
@@ -365,4 +368,5 @@ class Gateway:
             watched_hours=round(detection.sample.watched_s / 3600, 2),
             fleet=self._membership.connection_state if self._membership else "none",
             refused=self._membership.refused if self._membership else {},
+            fleet_settings=self._network.fleet_settings,
         )

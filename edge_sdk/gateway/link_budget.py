@@ -5,7 +5,7 @@ import threading
 from edge_sdk.devices.sketch import SKETCH
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.mqtt.connection import MESSAGE_BYTES, keepalive_s
-from edge_sdk.protocol.messages import LABELS
+from edge_sdk.protocol.messages import LABELS, SETTINGS_PART_BYTES
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.service.gateway_settings import MB, Limits
 
@@ -67,6 +67,11 @@ class LinkBudget:
 
     def affords_inventory(self, size: int) -> bool:
         return self._fits(_INVENTORY_SHARE, size + _HEARTBEAT_BYTES)
+
+    def affords_settings(self, size: int) -> bool:
+        """They stop when observations do, which leaves room for a release."""
+        heartbeats = 2 + size // SETTINGS_PART_BYTES
+        return self._fits(_SHARES["observe"], size + heartbeats * _HEARTBEAT_BYTES)
 
     def _fits(self, share: float, size: int) -> bool:
         allowance = self._allowance

@@ -9,7 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
+from edge_sdk.gateway.fleet_settings import ALARM, add_fleet_settings
 from edge_sdk.incidents.devices import read_leases
+from edge_sdk.incidents.fleet_rules import SettingsOutcome
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.incidents.site_rules import SiteRules
@@ -31,6 +33,9 @@ class LocalNetwork:
 
     def __init__(self, settings: GatewaySettings, health: Health) -> None:
         self._health, self._lock = health, threading.Lock()
+        self._accepted = settings.fleet.accept if settings.fleet else ()
+        self._published: tuple[str, bytes] | None = None
+        self.fleet_settings = SettingsOutcome()
         self.brokers: list[tuple[str, int]] = []
         self.leases: dict[str, str] = {}
         self.own_traffic: tuple[Rule, ...] = ()
@@ -52,8 +57,24 @@ class LocalNetwork:
         self._sinks = [sink.server[1:] for sink in settings.sinks if not sink.file]
         self.refresher.wake()
 
+    def follow_fleet(self, published: tuple[str, bytes] | None) -> None:
+        """Take the hash and content of the fleet's settings, or with None, drop them."""
+        if published != self._published:
+            with self._lock:
+                self._published = published
+                self._add_fleet_settings()
+
+    def _add_fleet_settings(self) -> None:
+        before, parts = self.fleet_settings, (self._published, self._accepted, self._health)
+        self.site, outcome = add_fleet_settings(self._own_site, *parts)
+        self.fleet_settings = outcome
+        if outcome != before:
+            summary = "; ".join(outcome.lines()) or "none"
+            self._health.notify(ALARM, f"the fleet's settings are now {summary}")
+
     def _load(self, rules: SiteRules) -> None:
-        versions, self.site = _versions(rules), LoadedSite(rules, read_text)
+        versions, self._own_site = _versions(rules), LoadedSite(rules, read_text)
+        self._add_fleet_settings()
         self._rules, self._versions = rules, versions
         if self.site.problems:
             self._health.raise_alarm("rules", "; ".join(self.site.problems))

@@ -14,12 +14,14 @@ from edge_sdk.gateway.audit_log import AuditLog
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.device_types import DeviceTypes
+from edge_sdk.gateway.fleet_settings import ALARM
 from edge_sdk.gateway.inventory_sharing import TERMS_KEY, WITHDRAWAL, InventorySharer
 from edge_sdk.gateway.link_budget import LinkBudget
+from edge_sdk.gateway.local_network import LocalNetwork
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.sample import unpack_runs
-from edge_sdk.gateway.state_folder import FLEET_STATE
+from edge_sdk.gateway.state_folder import FLEET_SETTINGS, FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.inventory import InventoryEntry
 from edge_sdk.learn.site import Unobserved
@@ -61,6 +63,7 @@ class Membership:
         review_queue: ReviewQueue,
         unobserved: Unobserved,
         inventory: Callable[[], list[InventoryEntry]],
+        network: LocalNetwork,
         health: Health,
     ) -> None:
         assert settings.fleet
@@ -70,10 +73,12 @@ class Membership:
         self._link_budget = LinkBudget(settings.limits, database)
         broker = broker_of(fleet.broker, fleet.keys, identity, **fleet.tls_files)
         self.servers = [(address.host, address.port) for address in broker.addresses]
-        self._unobserved = unobserved
+        self._unobserved, self._network = unobserved, network
         self._online_at = time.monotonic()
         self._status_lock = threading.Lock()  # so that an older status never replaces a newer one
         self._participant: Participant | None = None
+        self._reporter = Worker("fleet", self._report, health)
+        settings_store = FileStore(settings.state / FLEET_SETTINGS) if fleet.settings else None
         path = settings.state / FLEET_STATE
         try:
             self._participant = Participant(
@@ -86,6 +91,9 @@ class Membership:
                 store=FileStore(path),
                 release=models.release,
                 heartbeat_s=self._link_budget.heartbeat_s,
+                settings_store=settings_store,
+                affords_settings=self._link_budget.affords_settings,
+                on_settings=self._reporter.wake,
             )
         except (InputError, OSError) as error:
             # Resetting the file would lose revocations and evidence of a rewritten ledger.
@@ -119,12 +127,22 @@ class Membership:
         if self._participant:
             self._update_heartbeat()  # so that the first heartbeat is already accurate
             stack.enter_context(self._participant)
-            stack.enter_context(Worker("fleet", self._report, self._health))
+            stack.enter_context(self._reporter)
         if self.sharer:
             stack.enter_context(self.sharer)
         elif self._participant and self._database.value(TERMS_KEY):
             receipt = self._participant.share(IncidentReport(inventory=WITHDRAWAL))
             receipt.add_done_callback(lambda _: self._database.put("state", TERMS_KEY))
+
+    def follow_settings(self) -> None:
+        """Put the fleet's settings that have arrived into force."""
+        if download := self._participant and self._participant.settings:
+            self._network.follow_fleet(download.content)
+            if cause := download.waiting:
+                message = f"the fleet's latest settings are not fetched: {cause}"
+                self._health.raise_alarm(ALARM, message, of="download")
+            else:
+                self._health.clear_alarm(ALARM, of="download")
 
     @property
     def connection_state(self) -> str:
@@ -174,6 +192,7 @@ class Membership:
         except (FedwardError, OSError) as error:
             health.raise_alarm("keys", str(error))
         self._device_types.apply_release()  # the secret may have come
+        self.follow_settings()
         online = participant.online
         problem = participant.fault or ("" if online else _UNANSWERED)
         if online:
@@ -199,4 +218,12 @@ class Membership:
             self._link_budget.read(participant.link_bytes, time.time())
             figures = self._detection.inference_us, counts.incidents, problems, counts.flows
             declines = self._link_budget.declines + (("trial",) if self._fleet.pin else ())
-            participant.report(HeartbeatStatus(*figures, declines, devices=self._detection.devices))
+            outcome = self._network.fleet_settings
+            status = HeartbeatStatus(
+                *figures,
+                declines,
+                devices=self._detection.devices,
+                settings=outcome.id,
+                settings_declined=tuple(outcome.declined),
+            )
+            participant.report(status)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # the training process needs only the names, and has little m
 DATABASE = "gateway.db"
 RELEASE, LAST_GOOD, OWN = "release.fwb", "last-good.fwb", "own.fwb"
 OWN_KEY, FLEET_STATE = "own.key", "fleet.json"
+FLEET_SETTINGS = "fleet-settings.bin"
 PERSONAL = "personal-*.fwb"
 """Named by the digest of the release that it replaces."""
 PRIVACY_MARK, SITE_PRIVACY_MARK = "privacy.begun", "site-privacy.begun"
@@ -20,7 +21,7 @@ PRIVACY_MARK, SITE_PRIVACY_MARK = "privacy.begun", "site-privacy.begun"
 
 # By name, since `state` may be set to a folder that holds other files too.
 _STATE = [f"{DATABASE}*", RELEASE, LAST_GOOD, OWN, PERSONAL, OWN_KEY, FLEET_STATE, "eve.json*"]
-_STATE += [PRIVACY_MARK, SITE_PRIVACY_MARK]
+_STATE += [FLEET_SETTINGS, PRIVACY_MARK, SITE_PRIVACY_MARK]
 _KEYS = [PRIVATE_KEY, REVOCATIONS, BROKER_CA, BROKER_LOGIN, SHARING, "*.certificate", "*.request"]
 
 

@@ -5,9 +5,12 @@ import socket
 from hashlib import blake2b
 
 import numpy as np
+from msgspec import Struct
 
 from edge_sdk.errors import InputError
 from edge_sdk.text import counted, quoted
+
+_Bytes = bytes | bytearray
 
 _ADDRESS = "S17"  # the IP version, then the address, so that a network's addresses sort together
 _LINE = re.compile(r"([^\r\n]*)\r?\n?")  # splitting would take several times the file's size
@@ -17,19 +20,50 @@ _SINKHOLES = ("0.0.0.0", "127.0.0.1", "::", "::1")  # they begin the lines of a 
 _LOCAL_NAMES = ("localhost", "localhost.localdomain", "local", "broadcasthost", "0.0.0.0")
 
 
-class Blocklist:
-    """Each line holds an address, a network, a range, a name or a URL; or is a hosts file's.
+class PackedBlocklist(Struct, frozen=True, forbid_unknown_fields=True):
+    """A list's addresses, the first and last address of its ranges, and its names' digests."""
 
-    A name covers all the names under it. In a table, the first such cell of a row counts.
+    singles: bytes
+    ranges: bytes
+    names: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.singles) % 17 or len(self.ranges) % 34 or len(self.names) % 8:
+            raise ValueError("a list ends in the middle of an entry")
+
+    @property
+    def entries(self) -> int:
+        return len(self.singles) // 17 + len(self.ranges) // 34 + len(self.names) // 8
+
+
+class Blocklist:
+    """A name in it covers all the names under it.
 
     Attributes:
         problems: What could not be read, in a sentence.
-
-    Raises:
-        InputError: It has lines, and none can be read.
     """
 
-    def __init__(self, text: str, source: str) -> None:
+    def __init__(self, singles: _Bytes, ranges: _Bytes, names: _Bytes) -> None:
+        self.problems: list[str] = []
+        self._singles = np.sort(np.frombuffer(singles, _ADDRESS))
+        self._names = np.sort(np.frombuffer(names, "S8"))
+        pairs = np.frombuffer(ranges, _ADDRESS).reshape(-1, 2)
+        self._lows, self._highs = np.sort(pairs[:, 0]), np.sort(pairs[:, 1])
+
+    @property
+    def packed(self) -> PackedBlocklist:
+        ranges = np.stack([self._lows, self._highs], axis=1)
+        return PackedBlocklist(self._singles.tobytes(), ranges.tobytes(), self._names.tobytes())
+
+    @classmethod
+    def parse(cls, text: str, source: str) -> "Blocklist":
+        """Each line holds an address, a network, a range, a name or a URL; or is a hosts file's.
+
+        In a table, the first such cell of a row counts.
+
+        Raises:
+            InputError: It has lines, and none can be read.
+        """
         singles, ranges, names = bytearray(), bytearray(), bytearray()
         unread, first_unread, lines = 0, "", 0
         for number, match in enumerate(_LINE.finditer(text), 1):
@@ -52,16 +86,13 @@ class Blocklist:
                 ranges += entry[0] + entry[1]
         if lines and not (singles or ranges or names):
             raise InputError(f"{source}: holds no address or name: give one on each line")
-        self.problems = []
+        blocklist = cls(singles, ranges, names)
         if unread:
-            self.problems.append(
+            blocklist.problems.append(
                 f"{source}: left out {counted(unread, 'line')} with no address or name"
                 f" (first: line {first_unread})"
             )
-        self._singles = np.sort(np.frombuffer(singles, _ADDRESS))
-        self._names = np.sort(np.frombuffer(names, "S8"))
-        pairs = np.frombuffer(ranges, _ADDRESS).reshape(-1, 2)
-        self._lows, self._highs = np.sort(pairs[:, 0]), np.sort(pairs[:, 1])
+        return blocklist
 
     def has_address(self, address: str, *, is_local: bool) -> bool:
         """Lists often hold the private and multicast ranges, so networks spare local hosts."""

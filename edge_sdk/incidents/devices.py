@@ -122,10 +122,12 @@ class Directory:
     Attributes:
         names: Each id, MAC and address of a listed device, to its name.
         factors: For each name, the factor on the cost of a miss.
+        fleet: What the fleet states. It only fills in types that the site leaves open.
     """
 
     def __init__(self, devices: Sequence[Device] = (), assets: Sequence[Device] = ()) -> None:
         self.factors = {device.name: MISS_FACTORS[device.criticality] for device in devices}
+        self.fleet: Directory | None = None
         self._entries: dict[str, Device] = {}
         self._assets = {spelling(each.mac or each.address): each for each in assets}
         self._networks: list[tuple[Network, Device]] = []
@@ -159,7 +161,12 @@ class Directory:
     def stated(self, device: KnownDevice) -> Stated:
         is_empty = not (self.names or self._ranges)
         entry = None if is_empty else self.entry_for(device.address, device.mac, device.id)
-        return Stated(entry.type, entry.general_purpose) if entry else _NOTHING_STATED
+        own = Stated(entry.type, entry.general_purpose) if entry else _NOTHING_STATED
+        if not self.fleet:
+            return own
+        fleet = self.fleet.stated(device)
+        purpose = fleet.general_purpose if own.general_purpose is None else own.general_purpose
+        return Stated(own.type or fleet.type, purpose)
 
     def labels_of(self, address: str, device: KnownDevice | None) -> set[str]:
         """Its MAC, its id, and the names of all the entries that hold it, in lower case."""

@@ -39,9 +39,16 @@ class Overrides:
             violation, rows = site.violations[number], broken == number
             flows["remark"][rows] = f"This breaks {violation.rule}."
             flows["least_severity"][rows] = SEVERITIES.index(violation.severity)
+            # Answers and allow rules go by class, so a fleet's rule must not change a suspect's.
+            keeps_class = flows["action"] == ALERT if violation.is_own else flows["suspected"]
+            renamed = rows & ~keeps_class
+            flows["class"][renamed], flows["action"][renamed] = VIOLATION, REFER
             flows["suspected"][rows], flows["retry"][rows] = True, False
-            rows &= flows["action"] != ALERT
-            flows["class"][rows], flows["action"][rows] = VIOLATION, REFER
+        # The last element stands for -1, which is no violation.
+        breaks_own = np.array([*(each.is_own for each in site.violations), False])[broken]
+        for rule in site.fleet_allow:
+            covered = rule.covers(flows, site.directory, date.today())
+            self._suppress(flows, covered & ~breaks_own, rule.reason)
         for reason in set(windows.tolist()) - {""}:
             self._suppress(flows, windows == reason, reason)
         # A change that began in maintenance is reported with its first flow afterwards.

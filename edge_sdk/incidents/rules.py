@@ -33,8 +33,8 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
     """
 
     reason: Text
-    host: str = ""
-    peer: str = ""
+    host: Annotated[str, Meta(max_length=256)] = ""
+    peer: Annotated[str, Meta(max_length=256)] = ""
     port: Annotated[int, Meta(ge=0, le=65535)] | None = None
     class_: str = field(default="", name="class")
     until: date | None = None

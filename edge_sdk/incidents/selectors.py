@@ -12,6 +12,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.incidents.devices import as_network, is_domain, is_mac, matches_domain, spelling
 
 KEYWORDS = ("any", "internet", "local")
+_TYPE = re.compile(r"type:\s*(.+)")
 
 
 class End(NamedTuple):
@@ -57,6 +58,13 @@ class Selectors:
         """For the hosts that a rule spares. What a device says counts for nothing."""
         return self._any_of(words, on_its_word=False, within=())
 
+    def knows(self, word: str) -> bool:
+        """Whether this word, in lower case, names any hosts here."""
+        is_own = word in self._zones or word in self._labels or word in KEYWORDS
+        return bool(
+            is_own or as_network(word) or is_mac(word) or _TYPE.fullmatch(word) or is_domain(word)
+        )
+
     def _any_of(
         self, words: Iterable[str], *, on_its_word: bool, within: tuple[str, ...]
     ) -> Selector:
@@ -88,7 +96,7 @@ class Selectors:
         if word in KEYWORDS:
             scope = Scope.LOCAL if word == "local" else Scope.INTERNET
             return lambda end: end.scope is scope
-        if typed := re.fullmatch(r"type:\s*(.+)", word):
+        if typed := _TYPE.fullmatch(word):
             pattern = typed[1].replace("[", "[[]")
 
             def is_of_type(end: End) -> bool:

@@ -1,11 +1,13 @@
 """A site's rules with their files read, and the check of each flow against them."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from itertools import repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from edge_sdk.devices import services
@@ -22,8 +24,13 @@ from edge_sdk.incidents.blocklist import Blocklist
 from edge_sdk.incidents.devices import Device, Directory, Texts
 from edge_sdk.incidents.events import SEVERITIES
 from edge_sdk.incidents.mud import MudProfile, Opening
+from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.selectors import End, Selector, Selectors
-from edge_sdk.incidents.site_rules import RuleSeverity, SiteRules, words
+from edge_sdk.incidents.site_rules import Forbid, Maintenance, RuleSeverity, SiteRules, words
+from edge_sdk.text import printable
+
+if TYPE_CHECKING:
+    from edge_sdk.incidents.fleet_rules import FleetRules
 
 _LINK_LOCAL = ("169.254.0.0/16", "fe80::/10", "127.0.0.0/8", "::1/128")
 _REMEMBERED_KEYS = 32_768
@@ -38,11 +45,13 @@ class Violation(NamedTuple):
     Attributes:
         rule: For people, as in `the rule "pumps never talk to the Internet"`.
         is_listed: It is contact with a bad address or name, which maintenance does not excuse.
+        is_own: The site states the rule, and not its fleet.
     """
 
     rule: str
     severity: RuleSeverity
     is_listed: bool = False
+    is_own: bool = True
 
 
 class RuleResults(NamedTuple):
@@ -57,7 +66,14 @@ class RuleResults(NamedTuple):
     maintenance: Texts
 
 
+class _Window(NamedTuple):
+    period: Maintenance
+    holds: Selector
+    is_own: bool = True
+
+
 class _Forbidden(NamedTuple):
+    rule: Forbid
     from_: Selector
     to: Selector
     except_: Selector
@@ -79,6 +95,8 @@ class LoadedSite:
     Attributes:
         directory: The devices of the settings and of the asset list.
         violations: One for each blocklist, each forbidden kind of flow, and each profile.
+        selectors: Reads words by the site's own zones and devices.
+        fleet_allow: The allow-list of the fleet, where the site accepts it.
         problems: What was left out of the files, in a sentence each.
 
     Raises:
@@ -91,10 +109,11 @@ class LoadedSite:
         if rules.assets:
             assets, self.problems = read_assets(read_text(rules.assets), str(rules.assets))
         self.directory = Directory(rules.device, assets)
-        stated = [network.strip() for network in words(rules.home_networks)]
-        self.home = HomeNetworks([*stated, *_LINK_LOCAL] if stated else PRIVATE_NETWORKS)
-        self.blocklists = [Blocklist(read_text(e.file), str(e.file)) for e in rules.blocklist]
-        self.problems += [problem for each in self.blocklists for problem in each.problems]
+        self.fleet_allow: tuple[Rule, ...] = ()
+        self._set_home(words(rules.home_networks))
+        lists = [Blocklist.parse(read_text(e.file), str(e.file)) for e in rules.blocklist]
+        self.blocklists = dict(enumerate(lists))  # like `forbidden`, by the violation's index
+        self.problems += [problem for each in lists for problem in each.problems]
         profiles = [MudProfile(read_text(each.file), str(each.file)) for each in rules.mud]
         self.violations = [
             *(
@@ -112,18 +131,47 @@ class LoadedSite:
         except InputError as error:
             raise InputError(f"the site's rules: {error}") from None
 
+    def with_fleet(self, fleet: "FleetRules") -> "LoadedSite":
+        """This site, with the rules that it has chosen to take from its fleet."""
+        site, rules = copy(self), fleet.rules
+        site.violations = violations = [*self.violations]
+        site.blocklists, site.forbidden = dict(self.blocklists), dict(self.forbidden)
+        for listed in fleet.blocklists:
+            packed, name = listed.packed, f'the fleet\'s blocklist "{printable(listed.reason)}"'
+            site.blocklists[len(violations)] = Blocklist(*astuple(packed))
+            violations.append(Violation(name, listed.severity, is_listed=True, is_own=False))
+        for rule in rules.forbid:
+            site.forbidden[len(violations)] = self._forbid(rule)
+            name = f'the fleet\'s rule "{printable(rule.reason)}"'
+            violations.append(Violation(name, rule.severity, is_own=False))
+        site.windows = self.windows + [
+            _Window(each, self.selectors.excusing(words(each.hosts)), is_own=False)
+            for each in rules.maintenance
+        ]
+        site.fleet_allow = rules.allow
+        if rules.home_networks:
+            site._set_home(words(rules.home_networks))
+        if rules.device or rules.home_networks:  # so that `configure` sees a change
+            site.directory = copy(self.directory)
+            site.directory.fleet = Directory([each.as_device() for each in rules.device])
+        return site
+
+    def _set_home(self, networks: tuple[str, ...]) -> None:
+        stated = [network.strip() for network in networks]
+        self.home = HomeNetworks([*stated, *_LINK_LOCAL] if stated else PRIVATE_NETWORKS)
+        self._is_home_stated = bool(stated)
+
+    def _forbid(self, rule: Forbid) -> _Forbidden:
+        from_, to = (self.selectors.restricting(words(each)) for each in (rule.from_, rule.to))
+        return _Forbidden(rule, from_, to, self.selectors.excusing(words(rule.except_)))
+
     def _compile(self, profiles: list[MudProfile]) -> None:
         rules = self.rules
         zones = {zone.name: words(zone.members) for zone in rules.zone}
-        selectors = Selectors(zones, self.directory.labels)
+        self.selectors = selectors = Selectors(zones, self.directory.labels)
         restricting, excusing = selectors.restricting, selectors.excusing
         restricting(zones)  # so that a mistake in an unused zone is found too
-        self.forbidden = [
-            _Forbidden(
-                restricting(words(e.from_)), restricting(words(e.to)), excusing(words(e.except_))
-            )
-            for e in rules.forbid
-        ]
+        self.forbidden = dict(enumerate(map(self._forbid, rules.forbid), len(rules.blocklist)))
         self.profiled = [
             _Profiled(
                 profile,
@@ -133,13 +181,13 @@ class LoadedSite:
             )
             for each, profile in zip(rules.mud, profiles, strict=True)
         ]
-        self.windows = [(each, excusing(words(each.hosts))) for each in rules.maintenance]
+        self.windows = [_Window(each, excusing(words(each.hosts))) for each in rules.maintenance]
 
     def configure(self, baseline: Baseline, leases: Mapping[str, str]) -> None:
         """Give the baseline the home networks, and all that is known of each device."""
         baseline.catalogue.attribution.use_leases(leases)
         if baseline.catalogue.devices.statements != self.directory.stated:
-            stated = self.home.networks if self.rules.home_networks else None
+            stated = self.home.networks if self._is_home_stated else None
             baseline.configure(stated, self.directory.stated)
 
 
@@ -162,7 +210,7 @@ class RuleCheck:
     def check(self, batch: Batch, assessment: Assessment) -> RuleResults | None:
         """None if the site has no rules."""
         site, table, count = self.site, self.baseline.catalogue.devices, len(batch["ts"])
-        if not (site.violations or site.windows):
+        if not (site.violations or site.windows or site.fleet_allow):
             return None
         self._has_look_ups = self._has_look_ups or "query" in batch or _names_by_dns(batch)
         revision = table.moves, table.revision, self._has_look_ups
@@ -183,11 +231,10 @@ class RuleCheck:
 
         broken = np.array([result[0] for result in self._results], np.intp)[found]
         maintenance = text_column("", count)
-        for number, (window, _) in enumerate(site.windows):
+        for number, (window, *_) in enumerate(site.windows):
             applies = np.array([number in result[1:] for result in self._results], bool)[found]
             applies &= batch["ts"] >= window.start.timestamp()
             maintenance[applies & (batch["ts"] < window.end.timestamp())] = window.reason
-        maintenance[(broken >= 0) & (broken < len(site.blocklists))] = ""
         return RuleResults(broken, maintenance)
 
     def is_in_maintenance(self, event: DeviceEvent) -> bool:
@@ -195,7 +242,7 @@ class RuleCheck:
         return any(
             window.start.timestamp() <= event.ts < window.end.timestamp()
             and holds(self._end(device.address, device))
-            for window, holds in self.site.windows
+            for window, holds, _ in self.site.windows
             if device and device.addresses
         )
 
@@ -209,14 +256,22 @@ class RuleCheck:
         # Only a look-up names the source of an inbound flow, such as a server's call back.
         src = self._named(self._end(src_ip, sender), receiver, "", "")
         dst = self._named(self._end(dst_ip, receiver), sender, name, named_by)
-        broken = self._listed(src, dst, query)
+        violations, broken = self.site.violations, self._listed(src, dst, query)
+        is_listed, is_own = bool(broken), any(violations[n].is_own for n in broken)
         # Every network stack sends upkeep, but has no need to send it to the Internet.
-        if not broken and (not upkeep or (dst.scope is Scope.INTERNET and proto != "icmp")):
-            broken = self._forbidden(src, dst, proto, dst_port)
+        if not is_own and (not upkeep or (dst.scope is Scope.INTERNET and proto != "icmp")):
+            broken += self._forbidden(src, dst, proto, dst_port)
             broken += self._against_profiles(src, dst, proto, src_port, dst_port)
-        violations = self.site.violations
-        worst = max(broken, key=lambda n: SEVERITIES.index(violations[n].severity), default=-1)
-        windows = (n for n, (_, holds) in enumerate(self.site.windows) if holds(src) or holds(dst))
+        # The fleet can neither hide one of the site's own rules behind another, nor excuse it.
+        own = [n for n in broken if violations[n].is_own]
+        worst = max(
+            own or broken, key=lambda n: SEVERITIES.index(violations[n].severity), default=-1
+        )
+        windows = (
+            number
+            for number, window in enumerate(() if is_listed else self.site.windows)
+            if (window.is_own or not own) and (window.holds(src) or window.holds(dst))
+        )
         result = self._results.setdefault((worst, *windows), len(self._results))
         if not (table.is_late(src_ip, ts) or table.is_late(dst_ip, ts)):
             self._known[key] = result
@@ -247,7 +302,7 @@ class RuleCheck:
     def _listed(self, src: End, dst: End, query: str) -> list[int]:
         return [
             number
-            for number, listed in enumerate(self.site.blocklists)
+            for number, listed in self.site.blocklists.items()
             if listed.has_name(dst.name)
             or listed.has_name(query)
             or any(
@@ -258,23 +313,21 @@ class RuleCheck:
         ]
 
     def _forbidden(self, src: End, dst: End, proto: str, port: int) -> list[int]:
-        site = self.site
-        pairs = zip(site.rules.forbid, site.forbidden, strict=True)
         return [
             number
-            for number, (rule, hosts) in enumerate(pairs, len(site.blocklists))
+            for number, (rule, from_, to, except_) in self.site.forbidden.items()
             if rule.proto.lower() in ("", proto)
             and (not rule.ports or (port in rule.ports and proto != "icmp"))
-            and hosts.from_(src)
-            and hosts.to(dst)
-            and not (hosts.except_(src) or hosts.except_(dst))
+            and from_(src)
+            and to(dst)
+            and not (except_(src) or except_(dst))
         ]
 
     def _against_profiles(
         self, src: End, dst: End, proto: str, src_port: int, dst_port: int
     ) -> list[int]:
-        profiled, broken = self.site.profiled, []
-        for number, each in enumerate(profiled, len(self.site.violations) - len(profiled)):
+        rules, profiled, broken = self.site.rules, self.site.profiled, []
+        for number, each in enumerate(profiled, len(rules.blocklist) + len(rules.forbid)):
             for own, peer in (src, dst), (dst, src):
                 said = own.device and own.device.description
                 if not (

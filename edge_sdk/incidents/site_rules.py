@@ -17,6 +17,9 @@ Hosts = Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
 
 RuleSeverity = Literal["low", "medium", "high", "critical"]
 
+Quieting = Literal["zone", "device", "home_networks", "allow", "maintenance"]
+"""The keys that can quiet alerts. A fleet's apply only at a site that accepts them."""
+
 
 def words(hosts: str | tuple[str, ...]) -> tuple[str, ...]:
     return (hosts,) if isinstance(hosts, str) else hosts

@@ -46,6 +46,9 @@ class Participant:
         release: The fleet's release that the gateway is running, as `Release.id`. If that is
             behind the one meant for it, it catches up by itself.
         heartbeat_s: Seconds between heartbeats. Missing three makes a gateway offline.
+        settings_store: Keeps the fleet's settings. Without one, they are not fetched.
+        affords_settings: Whether the link can spare this many bytes for them.
+        on_settings: Called on the network thread when they arrive, end, or must wait.
         loop: With `executor`, lets many participants in one process share threads.
 
     Raises:
@@ -64,6 +67,9 @@ class Participant:
         store: StateStore | None = None,
         release: ReleaseId = NO_RELEASE,
         heartbeat_s: float = 60.0,
+        settings_store: StateStore | None = None,
+        affords_settings: Callable[[int], bool] = lambda _: True,
+        on_settings: Callable[[], None] = lambda: None,
         loop: EventLoop | None = None,
         executor: Executor | None = None,
     ) -> None:
@@ -73,7 +79,10 @@ class Participant:
             min_cohort=min_cohort,
             heartbeat_s=heartbeat_s,
             release=release,
+            settings_store=settings_store,
+            affords_settings=affords_settings,
         )
+        self.settings, self._on_settings = self._member.settings, on_settings
         self._identity, self._broker, self._heartbeat_s = identity, broker, heartbeat_s
         self._work, self._on_release, self._on_answers = work, on_release, on_answers
         self._shared_loop, self._shared_executor = loop, executor
@@ -96,7 +105,7 @@ class Participant:
                 f"{fleet}-{name}",
                 [down_topic(fleet, name), down_topic(fleet)],
                 on_connect=lambda: self._act(member.connected(time.monotonic())),
-                on_message=lambda wire: self._act(member.receive(wire, time.monotonic())),
+                on_message=self._receive,
                 on_tick=lambda: self._act(member.tick(time.monotonic())),
                 heartbeat_s=self._heartbeat_s,
             )
@@ -175,6 +184,15 @@ class Participant:
         receipt = self._receipt = Future()
         self._loop.soon(lambda: self._act(self._member.share(report, time.monotonic())))
         return receipt
+
+    def _receive(self, wire: bytes) -> None:
+        before = self._settings_state()
+        self._act(self._member.receive(wire, time.monotonic()))
+        if self._settings_state() != before:
+            self._on_settings()
+
+    def _settings_state(self) -> object:
+        return self.settings and (self.settings.content, self.settings.waiting)
 
     def _act(self, outputs: Iterable[Output]) -> None:
         assert self._link is not None

@@ -1,6 +1,7 @@
 """A gateway's protocol state machine: it takes messages and the time, and returns outputs."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from edge_sdk.protocol.messages import (
     Welcome,
 )
 from edge_sdk.protocol.secagg_client import REQUESTS, SecAggClient
+from edge_sdk.protocol.settings_download import SettingsDownload
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.text import one_line
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
@@ -94,6 +96,8 @@ class Member:
         min_cohort: int = 3,
         heartbeat_s: float = 60.0,
         release: ReleaseId = NO_RELEASE,
+        settings_store: StateStore | None = None,
+        affords_settings: Callable[[int], bool] = lambda _: True,
     ) -> None:
         if not 2 <= min_cohort <= MAX_COHORT:
             raise InputError(f"min_cohort must be 2 to {MAX_COHORT}, not {min_cohort}")
@@ -103,6 +107,9 @@ class Member:
         self._channel = Channel(identity, store)
         self.state = self._channel.state
         self.installer = Installer(self._channel, release)
+        self.settings = settings_store and SettingsDownload(
+            self.state, settings_store, affords_settings
+        )
         self.heartbeat_timer = HeartbeatTimer(float(heartbeat_s))
         self._outbox = Outbox(self._channel, self.heartbeat_timer)
         self.status = HeartbeatStatus()
@@ -161,6 +168,8 @@ class Member:
             unconfirmed=bool(self._identity.certificate.invite and not self.state.confirmation),
             version=VERSION,
             min_cohort=self._min_cohort,
+            settings_at=stored.settings_at if self.settings else None,
+            settings_from=self.settings.next_offset(now) if self.settings else None,
         )
         return [self._channel.write(Kind.HEARTBEAT, heartbeat, group=self.heartbeat_timer.ticket)]
 
@@ -215,7 +224,7 @@ class Member:
         """The state whose changes are reported without waiting for the next heartbeat."""
         ahead = self.state.stored.revocations.number > self.heartbeat_timer.revocations
         releases = self.installer.release, self.installer.rejected
-        return releases, self.problem, self.status.declines, ahead
+        return releases, self.problem, self.status.declines, self.status.settings, ahead
 
     def _dispatch(self, message: Envelope, now: float) -> list[Output]:
         kind = message.header.kind
@@ -249,6 +258,11 @@ class Member:
             head = self._channel.catch_up(welcome.checkpoint, welcome.revocations, welcome.catch_up)
             if head and welcome.terms:
                 self.state.accept(welcome.terms, head)
+            if head and welcome.settings and self.settings:
+                self.settings.accept(welcome.settings, head)
+                self.heartbeat_timer.send_soon(now)
+        if self.settings and (part := welcome.settings_part) and self.settings.add(part, now):
+            self.heartbeat_timer.send_soon(now)
         return [*self.tick(now), *([AnswersWaiting()] if welcome.answers_waiting else [])]
 
     def _on_invitation(self, message: Envelope, now: float) -> list[Output]:

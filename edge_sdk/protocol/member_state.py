@@ -8,10 +8,10 @@ from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError, decode_versioned
-from edge_sdk.protocol.messages import CatchUp, SyncState, Terms, TermsOffer
+from edge_sdk.protocol.messages import CatchUp, EntryOffer, SettingsEntry, SyncState, Terms
 from edge_sdk.protocol.partners import Partners
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
-from edge_sdk.trust.encoding import decode
+from edge_sdk.trust.encoding import T, decode
 from edge_sdk.trust.identity import Certificate, Identity, JoinConfirmation, Revocations, Trust
 from edge_sdk.trust.merkle import (
     EMPTY_ROOT,
@@ -30,7 +30,7 @@ _EMPTY_LEDGER = Checkpoint(0, EMPTY_ROOT, "")
 
 
 class StateStore(Protocol):
-    """Keeps one small value, of a few kilobytes plus the revocation list."""
+    """Keeps one small value: the protocol's state, or the fleet's settings."""
 
     def load(self) -> bytes | None:
         """The value last saved, or None if there never was one."""
@@ -64,6 +64,8 @@ class StoredState(Struct, frozen=True):
         pinned: By an invite's fingerprint, the hash of the first keys seen to use it.
         partners: The gateways that it is summed with, itself included. No epoch resets them.
         partner_certificates: Theirs, as of the last vector that it sent.
+        settings_at: The ledger index of `settings`, or 0.
+        earlier_settings: The hash of the settings that apply until `settings` have arrived.
     """
 
     version: int
@@ -80,6 +82,9 @@ class StoredState(Struct, frozen=True):
     confirmation: JoinConfirmation | None = None
     partners: Partners | None = None
     partner_certificates: tuple[Certificate, ...] = ()
+    settings: SettingsEntry | None = None
+    settings_at: int = 0
+    earlier_settings: str = ""
 
 
 def read_state(stored: bytes) -> StoredState:
@@ -89,6 +94,13 @@ def read_state(stored: bytes) -> StoredState:
         return decode_versioned(json.decode, stored, StoredState, what, FORMAT_VERSION)
     except (DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"the gateway's fleet state is damaged: {error}") from error
+
+
+def _proved(offer: EntryOffer, head: Checkpoint, held_at: int, shape: type[T], what: str) -> T:
+    require(offer.index > held_at, f"{what} that are not new", "stale")
+    logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
+    require(logged, f"{what} that are not in the ledger")
+    return decode(offer.entry, shape, as_json=True)
 
 
 class MemberState:
@@ -145,7 +157,7 @@ class MemberState:
     def follow(self, coordinator: Certificate) -> None:
         """Start a later epoch, whose round numbers and ledger begin afresh."""
         no_ledger = {"checkpoint": _EMPTY_LEDGER, "contradiction": "", "terms": None, "terms_at": 0}
-        self.save(coordinator=coordinator, round=0, **no_ledger)
+        self.save(coordinator=coordinator, round=0, settings=None, settings_at=0, **no_ledger)
 
     def adopt(self, revocations: Revocations | None) -> None:
         if revocations is not None and self.trust.is_newer(revocations):
@@ -174,12 +186,15 @@ class MemberState:
             require(genuine, "the confirmation is not from this fleet's authority", "signature")
             self.save(confirmation=confirmation)
 
-    def accept(self, offer: TermsOffer, head: Checkpoint) -> None:
+    def accept(self, offer: EntryOffer, head: Checkpoint) -> None:
         """Store newer terms, given proof that the ledger at the checkpoint `head` holds them."""
-        require(offer.index > self.stored.terms_at, "terms that are not new", "stale")
-        logged = is_included(offer.entry, offer.index, head.size, head.root, offer.inclusion)
-        require(logged, "terms that are not in the ledger")
-        self.save(terms=decode(offer.entry, Terms, as_json=True), terms_at=offer.index)
+        terms = _proved(offer, head, self.stored.terms_at, Terms, "terms")
+        self.save(terms=terms, terms_at=offer.index)
+
+    def accept_settings(self, offer: EntryOffer, head: Checkpoint, *, earlier: str) -> None:
+        """The same for the entry of the fleet's settings."""
+        entry = _proved(offer, head, self.stored.settings_at, SettingsEntry, "settings")
+        self.save(settings=entry, settings_at=offer.index, earlier_settings=earlier)
 
     def witness(self, note: str, catch_up: CatchUp, coordinator: Certificate) -> Checkpoint | None:
         """Accept a checkpoint that shares its history with the one held, and keep the longer.

@@ -30,6 +30,9 @@ MAX_COHORT = 100
 MAX_GROUP = 106  # the largest cohort, in whole batches. A roster must fit in one message.
 LABELS = "labels"  # the kind of task whose sum changes when a member's labels do
 MAX_BLOB_BYTES = 64_000_000
+MAX_SETTINGS_BYTES = 1_000_000
+SETTINGS_PART_BYTES = 16_000  # a slow link must carry one before the heartbeat is given up
+SETTINGS_ID_DIGITS = 12  # of their hash, by which people and heartbeats name them
 MAX_VECTOR_SIZE = 16_000_000
 MAX_SHARED, MAX_ANSWERS = 64, 16  # in one message
 MAX_INCIDENT_BYTES = 20_000
@@ -121,7 +124,23 @@ class Terms(Struct, frozen=True, tag="terms"):
     time: str = ""
 
 
-class TermsOffer(WireStruct, frozen=True):
+class SettingsEntry(Struct, frozen=True, tag="settings"):
+    """The ledger's entry for the settings of the whole fleet, which replace all earlier ones."""
+
+    sha256: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    size: Annotated[int, Meta(ge=1, le=2**53)]
+    time: Text = ""
+    by: Text = ""
+
+
+class SettingsPart(WireStruct, frozen=True):
+    offset: Number
+    content: bytes
+
+
+class EntryOffer(WireStruct, frozen=True):
+    """A ledger entry, with the proof that the ledger holds it."""
+
     entry: bytes
     index: Number
     inclusion: Proof
@@ -209,6 +228,8 @@ class HeartbeatStatus(WireStruct, frozen=True):
             With `trial` it is not to be a canary.
         ledger_conflict: It has seen two histories of the ledger, and waits for a new epoch.
         devices: How many it has seen in the last day.
+        settings: The start of the hash of the fleet's settings that it has in force.
+        settings_declined: The keys of those settings under which it declined anything.
     """
 
     inference_us: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
@@ -218,6 +239,8 @@ class HeartbeatStatus(WireStruct, frozen=True):
     declines: Annotated[tuple[Text, ...], Meta(max_length=16)] = ()
     ledger_conflict: bool = False
     devices: Number = 0
+    settings: Version = ""
+    settings_declined: Annotated[tuple[Version, ...], Meta(max_length=16)] = ()
 
 
 class Heartbeat(WireStruct, frozen=True):
@@ -225,6 +248,8 @@ class Heartbeat(WireStruct, frozen=True):
 
     `terms_at` is the ledger index of the terms that it holds. `unconfirmed` means that it joined
     by invite and lacks its `JoinConfirmation`. `version` is that of its software.
+    `settings_at` is the index of its `SettingsEntry`, or None if it takes no settings, and
+    `settings_from` asks for the part of them that begins at that byte.
     """
 
     sync_state: SyncState
@@ -238,6 +263,8 @@ class Heartbeat(WireStruct, frozen=True):
     unconfirmed: bool = False
     version: Version = ""
     min_cohort: Cohort = MIN_BATCH
+    settings_at: Number | None = None
+    settings_from: Number | None = None
 
 
 class Welcome(WireStruct, frozen=True):
@@ -252,8 +279,10 @@ class Welcome(WireStruct, frozen=True):
     catch_up: CatchUp
     checkpoint: str = ""
     answers_waiting: bool = False
-    terms: TermsOffer | None = None
+    terms: EntryOffer | None = None
     confirmation: JoinConfirmation | None = None
+    settings: EntryOffer | None = None
+    settings_part: SettingsPart | None = None
 
 
 class SharedIncident(WireStruct, frozen=True):

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 import firmware_profiles
+from edge_sdk.incidents.site_rules import Quieting
 from edge_sdk.incidents.triage import SitePolicy
 from edge_sdk.protocol.messages import Cohort
 from edge_sdk.service.config import default_state, load_toml
@@ -90,6 +91,8 @@ class FleetSettings(Struct, frozen=True, forbid_unknown_fields=True):
     share_inventory: bool = False
     device_types: bool | None = None
     own_domains: tuple[str, ...] = ()
+    settings: bool = True
+    accept: tuple[Quieting, ...] = ()
 
     @property
     def tls_files(self) -> dict[str, Path | None]:

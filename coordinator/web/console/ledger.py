@@ -22,19 +22,19 @@ from coordinator.store.ledger import (
     as_current,
 )
 from coordinator.web.console.rendering import PAGE_ROWS
-from edge_sdk.protocol.messages import Terms
+from edge_sdk.protocol.messages import SettingsEntry, Terms
 from edge_sdk.text import counted, in_prose
 from edge_sdk.trust.identity import Revocations
 
 _Tab = Literal["all", "decisions", "answers", "accounts", "keys"]
 _KINDS: dict[_Tab, tuple[str, ...]] = {
     "all": (),
-    "decisions": ("release", "terms", "policy"),
+    "decisions": ("release", "terms", "settings", "policy"),
     "answers": ("case",),
     "accounts": ("account",),
     "keys": ("enrolment", "revocation", "partners"),
 }
-_BY_PEOPLE = ("policy", "case", "account")
+_BY_PEOPLE = ("policy", "settings", "case", "account")
 _LAST = 1 << 62
 _Holders = Callable[[], dict[bytes, str]]
 
@@ -138,6 +138,8 @@ def _describe(service: Service, position: int, entry: Entry, holders: _Holders) 
         case AccountEntry(name, role):
             what = f"got a new token, as {role}" if role else "was revoked"
             return f"the account of {name} {what}", ""
+        case SettingsEntry(digest):
+            return "settings for the whole fleet were published", digest
         case Terms(rho, referrals):
             costs = f"gateways count a miss as {rho:g} false alarms"
             return f"{costs}, and refer at most {referrals:,} per day", ""

@@ -91,13 +91,13 @@ not an entry
     ],
 )
 def test_a_blocklist_holds_addresses_networks_and_ranges(listed, unlisted):
-    blocklist, is_local = Blocklist(LIST, "bad.txt"), listed.startswith("10.")
+    blocklist, is_local = Blocklist.parse(LIST, "bad.txt"), listed.startswith("10.")
     assert blocklist.has_address(listed, is_local=is_local)
     assert not blocklist.has_address(unlisted, is_local=is_local)
 
 
 def test_a_blocklist_holds_names_and_all_under_them():
-    blocklist = Blocklist(LIST, "bad.txt")
+    blocklist = Blocklist.parse(LIST, "bad.txt")
     for name in ["hosts", "another", "defanged", "a.b.adblock", "x.wild"]:
         assert blocklist.has_name(f"{name}.example")
     for name in "example", "ghosts.example", "hosts.example.org", "localhost", "":
@@ -108,6 +108,6 @@ def test_a_blocklist_holds_names_and_all_under_them():
 
 
 def test_a_web_page_is_no_blocklist_but_an_empty_file_is():
-    assert not Blocklist("# none today\n", "bad.txt").has_address("192.0.2.1", is_local=False)
+    assert not Blocklist.parse("# none today\n", "bad.txt").has_address("192.0.2.1", is_local=False)
     with pytest.raises(InputError, match="holds no address or name"):
-        Blocklist("<html>\n<p>Not found</p>\n", "bad.txt")
+        Blocklist.parse("<html>\n<p>Not found</p>\n", "bad.txt")
