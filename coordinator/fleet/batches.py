@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import chain
+from typing import Literal, get_args
 
 from edge_sdk.protocol.messages import MAX_GROUP, MIN_BATCH
 from edge_sdk.protocol.partners import MAX_OFFSET, MAX_PARTNERS, Partners, may_join
@@ -18,6 +19,7 @@ _SETS_OF_A_BATCH = {2: (2,), 3: (3,), 4: (2, 2), 5: (2, 3)}
 _OFFSETS = {2: (1, -1), 3: (1, 1, -2)}
 
 _Group = list[Partners]
+Trains = Literal["always", "on a budget", "never"]
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,13 @@ class Applicant:
     Attributes:
         partners: Those that it has stored. With none, it accepts any.
         released: Those of them that it need not stay with.
-        trains: One that does not would keep its partners out of every training round.
+        trains: Partners are alike in this, since one that stays out keeps the others out.
     """
 
     min_cohort: int = MIN_BATCH
     partners: Partners | None = None
     released: Collection[str] = ()
-    trains: bool = True
+    trains: Trains = "always"
 
 
 def arrange(
@@ -84,6 +86,9 @@ class _Matching:
         self._free = {name: applicants[name] for name in sorted(applicants, key=_hashed)}
         self._held = {name: it.partners or recorded.get(name) for name, it in self._free.items()}
         self._recorded, self._revoked = recorded, revoked
+        self._trains = {name: it.trains for name, it in applicants.items()}
+        if list(self._trains.values()).count("always") < MIN_BATCH:  # they cannot train alone
+            self._trains = {n: it if it == "never" else "always" for n, it in self._trains.items()}
         self.waiting: dict[str, str] = {}
 
     def sets(self) -> list[Partners]:
@@ -92,11 +97,12 @@ class _Matching:
         known = dict.fromkeys([*map(self._recorded.get, self._held), *claims])
         sets = [each for each in known if each and self._take(each)]
         sets += self._regroup()
-        for trains in (True, False):
+        for trains in get_args(Trains):
             sets += _new_batches(self._newcomers(trains))
         placed = set(names_in(sets))
         for name in self._free.keys() - placed - self.waiting.keys():
-            self.waiting[name] = "it has no partner yet, and waits for one more gateway to join"
+            other = "metered gateway" if self._trains[name] == "on a budget" else "gateway"
+            self.waiting[name] = f"it has no partner yet, and waits for one more {other} to join"
         return sets
 
     def _is_credible(self, name: str) -> bool:
@@ -119,8 +125,8 @@ class _Matching:
             released = held.names if held else ()
         return may_join(name, partners, held, released)
 
-    def _newcomers(self, trains: bool) -> list[str]:
-        new = [n for n, it in self._free.items() if not self._held[n] and it.trains == trains]
+    def _newcomers(self, trains: Trains) -> list[str]:
+        new = [name for name in self._free if not self._held[name] and self._trains[name] == trains]
         return sorted(new, key=lambda name: -self._free[name].min_cohort)
 
     def _survivors(self) -> list[tuple[dict[str, int], str]]:
@@ -149,7 +155,7 @@ class _Matching:
         for offsets, batch in survivors:
             if not offsets.keys() <= self._free.keys():
                 continue
-            lacking, trains = -sum(offsets.values()), self._free[min(offsets)].trains
+            lacking, trains = -sum(offsets.values()), self._trains[min(offsets)]
             options = [other for other, _ in survivors if sum(other.values()) == lacking]
             options += [{name: lacking} for name in self._newcomers(trains)[-1:] if lacking]
             for other in options if lacking else [{}]:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from coordinator.fleet.mqtt import Rounds
@@ -12,6 +12,7 @@ from coordinator.store.database import CoordinatorDatabase
 from coordinator.store.records import Participation, RoundRecord
 from coordinator.training.round_result import RoundResult
 from edge_sdk.protocol.messages import LABELS, MIN_BATCH
+from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.tasks import Task
 
 
@@ -76,6 +77,10 @@ class RoundLog:
         self.totals = self.totals + Counter([(record.kind, record.state)])
         self._save(record, self.parts)
         return result
+
+    @property
+    def partners(self) -> Mapping[str, Partners]:
+        return self._rounds.partners
 
     def partnered(self, gateways: Sequence[str]) -> list[str]:
         """For a task that any gateway can answer, and that must not partner one with no rows."""

@@ -15,6 +15,7 @@ from coordinator.releases.policy import FleetPolicy
 from coordinator.releases.release_gate import check_release
 from coordinator.releases.rollout import Rollout
 from coordinator.scheduling import triggers
+from coordinator.scheduling.link_budgets import FEWEST_ROUNDS, affordable_rounds
 from coordinator.scheduling.round_log import RoundLog
 from coordinator.settings import CoordinatorSettings
 from coordinator.store.database import Changes, CoordinatorDatabase
@@ -29,7 +30,7 @@ from coordinator.store.records import (
 )
 from coordinator.training import drift
 from coordinator.training.aggregation import total
-from coordinator.training.federation import Federation, Training
+from coordinator.training.federation import Federation, Plan, Training
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import ACTIONS
 from edge_sdk.errors import FedwardError
@@ -67,8 +68,8 @@ class Scheduler:
         self._settings, self._schedule = settings, settings.schedule
         self._database, self._presence, self._round_log = database, presence, round_log
         self._rollout, self._policy, self._trusted = rollout, policy, _trusted_rows(settings)
-        self._federation: tuple[int, Federation] | None = None
-        self._polled_at = 0.0
+        self._federation: tuple[Plan, Federation] | None = None
+        self._polled_at, self._deferred = 0.0, ""
         self.activity, self.resting = "starting", False
 
     @property
@@ -97,7 +98,7 @@ class Scheduler:
             # A release that is newer than the last run is a copy, as after a rollback.
             is_copy = live and live.time > state.ended_at
             outcome = f"release {live.number}: {live.origin}" if live and is_copy else state.outcome
-            self.activity = f"resting: {outcome}"
+            self.activity = f"resting: {self._deferred or outcome}"
             return live is not None and self._observe(state, ready, live)
         except Exception as error:
             self._round_log.fail(str(error) or type(error).__name__)
@@ -126,6 +127,9 @@ class Scheduler:
         run = triggers.next_run(
             state, controls, flows, labels, self._schedule, has_model=has_model, now=now
         )
+        self._deferred = ""
+        if run and not run.recalibrates:
+            run = self._within_budgets(run, ready)
         if run:
             state.runs, state.trainings_asked = run.number, controls.trainings_asked
             if state.drift:
@@ -141,6 +145,22 @@ class Scheduler:
             self._database.save(state)
         return run
 
+    def _within_budgets(self, run: TrainingRun, ready: list[str]) -> TrainingRun | None:
+        if (rounds := self._affordable_rounds(ready)) == self._settings.training.rounds:
+            return run
+        if rounds >= FEWEST_ROUNDS:
+            reason = f"{run.reason}; link budgets allow {rounds} rounds"
+            return replace(run, reason=reason, rounds=rounds)
+        self._deferred = f"a run is due, and waits for the gateways' link budgets: {run.reason}"
+        return None
+
+    def _affordable_rounds(self, ready: list[str]) -> int:
+        statuses = {name: self._presence.members[name].presence.status for name in ready}
+        return affordable_rounds(self._settings, statuses, self._round_log.partners)
+
+    def _rounds_of(self, run: TrainingRun) -> int:
+        return run.rounds or self._settings.training.rounds
+
     def _is_poll_due(self, state: ScheduleState, now: float) -> bool:
         """Once in each rest, since new labels could not start a run any more often."""
         period_s = max(3600 * self._schedule.rest_hours, self._schedule.retry_s)
@@ -151,8 +171,11 @@ class Scheduler:
         return self._round_log.poll_labels(ready)
 
     def _advance(self, run: TrainingRun, ready: list[str], live: ReleaseRecord | None) -> None:
-        federation, training = self._federation_for(run.number, run.failures), run.training
-        rounds = self._settings.training.rounds
+        rounds, training = self._rounds_of(run), run.training
+        federation = self._federation_for(run.number, run.failures, rounds)
+        # A lossy link can use up its budget early. Half a run is worth putting to the gate.
+        if training and 2 * training.rounds >= rounds and not self._affordable_rounds(ready):
+            rounds = training.rounds
         # Gateways keep no rows for the features of version 0.1, so such a release is replaced.
         if run.recalibrates and live and self._model(live).schema.layout == FLOWS:
             self.activity = f"recalibrating release {live.number}"
@@ -180,7 +203,7 @@ class Scheduler:
         digest = sha256(training.model).hexdigest()
         entry = Weights(record.epoch, progress.answer.result.number, digest)
         # The last round's weights reach gateways only as a release, which has its own entry.
-        is_sent = training.rounds < self._settings.training.rounds
+        is_sent = training.rounds < self._rounds_of(run)
         with self._database.change(*([entry] if is_sent else [])) as changes:
             changes.round(record)
             changes.set(self._after_round(run, training))
@@ -267,7 +290,12 @@ class Scheduler:
     def _observe(self, state: ScheduleState, ready: list[str], live: ReleaseRecord) -> bool:
         members, now = self._presence.members, time.time()
         release = live.epoch, live.number
-        flows = self._presence.flows(n for n in ready if members[n].presence.release == release)
+        flows = self._presence.flows(
+            name
+            for name in ready
+            if (it := members[name].presence).release == release
+            and "observe" not in it.status.declines
+        )
         if not (invited := triggers.observers(state, flows, self._schedule, now)):
             return False
         self.activity, self.resting = "observing", False
@@ -302,12 +330,12 @@ class Scheduler:
             log.warning("%s", state.drift)
         return True
 
-    def _federation_for(self, job: int, failures: int) -> Federation:
+    def _federation_for(self, job: int, failures: int, rounds: int = 1) -> Federation:
         """Seeded anew after a failure, or the gateways that failed would be sampled again."""
-        plan = self._settings.training
-        seed = (plan.seed + 1000 * (job - 1) + failures) % 2**32
-        if not self._federation or self._federation[0] != seed:
-            self._federation = seed, Federation(self._round_log, replace(plan, seed=seed))
+        seed = (self._settings.training.seed + 1000 * (job - 1) + failures) % 2**32
+        plan = replace(self._settings.training, seed=seed, rounds=rounds)
+        if not self._federation or self._federation[0] != plan:
+            self._federation = plan, Federation(self._round_log, plan)
         return self._federation[1]
 
     def _model(self, release: ReleaseRecord) -> Model:

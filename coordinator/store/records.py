@@ -193,6 +193,7 @@ class TrainingRun(Struct):
         training: None until the census is done, and in a recalibration.
         failures: All failed steps; `stuck` counts the consecutive ones.
         strikes: Consecutive rounds that each gateway declined or missed.
+        rounds: Fewer than the plan's, if the gateways' link budgets could pay for no more.
     """
 
     number: int
@@ -202,6 +203,7 @@ class TrainingRun(Struct):
     failures: int = 0
     stuck: int = 0
     strikes: dict[str, int] = {}
+    rounds: int | None = None
 
 
 class ScheduleState(Struct):

@@ -15,10 +15,11 @@ _HEARTBEAT_BYTES = 1400  # with its answer and their headers
 _OVERHEAD_SHARE = 0.4
 
 # The share of the month's bytes at which each kind of traffic stops, counting the heartbeats and
-# pings that are still to come. Training stops first. Incidents never stop.
-_TRAINING = dict.fromkeys(("census", "train", SKETCH), 0.55)
-_SHARES = _TRAINING | {LABELS: 0.55, "evaluate": 0.65, "observe": 0.65, "release": 0.9}
-_INVENTORY_SHARE = 0.55
+# pings that are still to come. A run that took all it could still has room to be evaluated and
+# released. Incidents never stop.
+_TRAINING = {"census": 0.75, "train": 0.75, LABELS: 0.75, SKETCH: 0.85, "evaluate": 0.85}
+_SHARES = _TRAINING | {"observe": 0.8, "release": 0.9}
+_INVENTORY_SHARE = 0.8
 
 
 class LinkBudget:
@@ -56,10 +57,18 @@ class LinkBudget:
     @property
     def declines(self) -> tuple[str, ...]:
         """The kinds of traffic that the coordinator should not send."""
-        untrained = () if self._trains else (*_TRAINING, LABELS, "evaluate")
+        untrained = () if self._trains else _TRAINING
         return tuple(
             kind for kind in _SHARES if kind in untrained or not self._fits(_SHARES[kind], 0)
         )
+
+    @property
+    def training_bytes(self) -> int | None:
+        """What the month has left for training, so that the coordinator can fit a run to it."""
+        if not (self._allowance and self._trains):
+            return None
+        left = _SHARES["train"] * self._allowance - self._committed - _ROUND_BYTES
+        return int(min(max(left, 0), 2**53))
 
     def affords(self, task: Task) -> bool:
         answer = task.update_size * task.ring_bits // 8 + 4 * task.counts_size
@@ -69,9 +78,9 @@ class LinkBudget:
         return self._fits(_INVENTORY_SHARE, size + _HEARTBEAT_BYTES)
 
     def affords_settings(self, size: int) -> bool:
-        """They stop when observations do, which leaves room for a release."""
+        """They stop when evaluations do, which leaves room for a release."""
         heartbeats = 2 + size // SETTINGS_PART_BYTES
-        return self._fits(_SHARES["observe"], size + heartbeats * _HEARTBEAT_BYTES)
+        return self._fits(_SHARES["evaluate"], size + heartbeats * _HEARTBEAT_BYTES)
 
     def _fits(self, share: float, size: int) -> bool:
         allowance = self._allowance

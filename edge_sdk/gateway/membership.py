@@ -225,5 +225,6 @@ class Membership:
                 devices=self._detection.devices,
                 settings=outcome.id,
                 settings_declined=tuple(outcome.declined),
+                training_bytes=self._link_budget.training_bytes,
             )
             participant.report(status)

@@ -230,6 +230,7 @@ class HeartbeatStatus(WireStruct, frozen=True):
         devices: How many it has seen in the last day.
         settings: The start of the hash of the fleet's settings that it has in force.
         settings_declined: The keys of those settings under which it declined anything.
+        training_bytes: What its link budget can still spare for training, if it has one.
     """
 
     inference_us: Annotated[float, Meta(ge=0, le=1e12)] = 0.0
@@ -241,6 +242,7 @@ class HeartbeatStatus(WireStruct, frozen=True):
     devices: Number = 0
     settings: Version = ""
     settings_declined: Annotated[tuple[Version, ...], Meta(max_length=16)] = ()
+    training_bytes: Number | None = None
 
 
 class Heartbeat(WireStruct, frozen=True):

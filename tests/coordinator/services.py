@@ -78,14 +78,14 @@ class Fleet(ExitStack):
             asked = [write_request(name, folder / "keys" / name)[0] for name in "abcdef"]
             authority.certify(read_requests(asked, authority.authority), "gateway", replace=False)
 
-    def start(self, *, schedule="", more="", rounds=4):
+    def start(self, *, schedule="", more="", rounds=4, steps=60):
         """Start the coordinator, or start it again."""
         self.coordinator.close()
         self.toml = self.folder / "coordinator.toml"
         self.toml.write_text(
             f"[web]\nport = {self._ports[0]}\n[broker]\nport = {self._ports[1]}\n"
             f"[schedule]\nretry_s = 0.3\n{schedule}\n"
-            f"[training]\nrounds = {rounds}\nlocal.steps = 60\n{more}"
+            f"[training]\nrounds = {rounds}\nlocal.steps = {steps}\n{more}"
         )
         self.service = self.coordinator.enter_context(Service(load_settings(self.toml)))
         self.coordinator.enter_context(serving(self.service))

@@ -136,6 +136,21 @@ def test_a_gateway_that_does_not_train_is_no_partner_of_one_that_does():
     assert sums(fleet) == [tuple(names(7)[3:])]
 
 
+@pytest.mark.parametrize(
+    ("others", "metered", "summed"), [(3, 1, [3]), (2, 1, [3]), (0, 4, [4]), (4, 3, [3, 4])]
+)
+def test_a_metered_gateway_is_a_partner_of_others_only_where_they_need_it(others, metered, summed):
+    fleet = wired(others + metered)
+    for name in names(metered):
+        fleet.members[name].status = HeartbeatStatus(training_bytes=4_000_000)
+    fleet.wait(120)
+    assert sorted(map(len, sums(fleet, choose=list))) == summed
+    for name in names(metered):
+        fleet.members[name].status = HeartbeatStatus(declines=("train",), training_bytes=0)
+    fleet.wait(1)
+    assert sum(map(len, sums(fleet))) == (others if others >= 3 else 0)
+
+
 @pytest.mark.parametrize("min_cohort", [11, 21])
 def test_a_raised_min_cohort_is_met_in_rounds_that_invite_only_some(min_cohort):
     fleet = wired(32)

@@ -164,6 +164,23 @@ def test_the_operator_pauses_approves_and_rolls_back(fleet, fedward):
     assert fleet.get("status")["releases"]["live"] == 3
 
 
+def test_a_run_is_shortened_or_waits_for_a_link_budget_that_it_cannot_do_without(fleet):
+    fleet.start(rounds=80, steps=5).join().all_run(1)
+
+    def spare(size):
+        fleet.gateways["a"].participant.report(HeartbeatStatus(training_bytes=size))
+        fleet.until(lambda: fleet.get("gateways")[0]["status"]["training_bytes"] == size)
+
+    spare(500_000)
+    fleet.post("train")
+    fleet.until(lambda: "waits for the gateways' link budgets" in fleet.get("status")["activity"])
+    spare(1_600_000)
+    assert "allow 20 rounds" in fleet.until(lambda: fleet.get("status")["run"])["reason"]
+    fleet.until(lambda: fleet.get("releases")[0]["number"] == 2)
+    assert max(each["step"] or 0 for each in fleet.get("rounds")) == 20
+    assert not fleet.get("status")["problems"]
+
+
 def test_a_release_that_passes_its_trial_goes_to_the_whole_fleet(fleet):
     fleet.start(more=CANARIES.format(hours=2 / 3600)).join("abcdef").all_run(1)
     fleet.offer()

@@ -45,8 +45,8 @@ from tests.commands import fleet, run
 from tests.coordinator.services import rows
 from tests.gateways import ordinary
 
-SCENARIOS = "up", "down", "revoked"
-_PEERS = "abcde"  # enough to train on once the metered gateway and its partner have stopped
+# The other gateways, which have no budget. Two cannot train without the metered one.
+SCENARIOS = {"three": "ab", "four": "abc", "down": "", "revoked": ""}
 _STEP_S, _DAY_S = 25, 86_400  # a step is shorter than any deadline or keep-alive
 _HEADER_BYTES, _SEGMENT_BYTES = 52, 1400
 _SEGMENTS = struct.Struct("136xII")  # tcpi_segs_out and tcpi_segs_in, in Linux's tcp_info
@@ -100,10 +100,11 @@ def _train_here(_, job):
     return result
 
 
-def _set_up(broker_port, meter_port):
+def _set_up(broker_port, meter_port, peers):
     fleet("create", "ward")
     fleet("mosquitto", "127.0.0.1", "--port", broker_port)
-    fleet("invite", *_PEERS)
+    for name in peers:
+        fleet("invite", name)
     fleet("invite", "hub", "--broker", f"mqtts://127.0.0.1:{meter_port}")
     shutil.copy("broker/broker-ca.crt", "keys/coordinator")
     Path("coordinator.toml").write_text(
@@ -114,7 +115,7 @@ def _set_up(broker_port, meter_port):
     Path("hub/gateway.toml").write_text(
         'profile = "pi-zero-2w"\nstate = "state"\nlearning = {own = false, labelled = "labelled"}'
     )
-    for name in ("hub", *_PEERS):
+    for name in ("hub", *peers):
         run("gateway", "join", f"{name}.invite", "--into", name)
 
 
@@ -135,12 +136,12 @@ def _is_waiting(link):
 
 def measure(scenario, days):
     """Run in an empty folder. `down` and `revoked` begin once the gateway is online."""
-    (port,) = free_ports(1)
+    (port,), peers = free_ports(1), SCENARIOS[scenario]
     with ExitStack() as stack:
         ahead = stack.enter_context(_adjustable_clock())
         stack.enter_context(patch.object(Trainer, "_run_in_process", _train_here))
         meter = stack.enter_context(Meter(port))
-        _set_up(port, meter.server_address[1])
+        _set_up(port, meter.server_address[1], peers)
         broker = stack.enter_context(mosquitto(Path("broker"), port))
         coordinator = stack.enter_context(ExitStack())
         service = coordinator.enter_context(Service(load_settings(Path("coordinator.toml"))))
@@ -148,12 +149,12 @@ def measure(scenario, days):
         membership = hub._membership
         members, links = [membership._participant], [membership._participant._link]
         wait_until(lambda: members[0].online)
-        if scenario == "up":
+        if peers:
             executor = stack.enter_context(ThreadPoolExecutor(1))
             shared = {"loop": stack.enter_context(EventLoop()), "executor": executor}
             url = service.settings.broker.url
             members += [
-                stack.enter_context(_peer(name, url, heartbeat_s=1800, **shared)) for name in _PEERS
+                stack.enter_context(_peer(name, url, heartbeat_s=1800, **shared)) for name in peers
             ]
             links = [party._link for party in (*members, service.rounds)]
         else:
@@ -165,7 +166,7 @@ def measure(scenario, days):
 
         def is_busy():
             waiting = [link._loop.call(lambda link=link: _is_waiting(link)) for link in links]
-            if scenario != "up":
+            if not peers:
                 return any(waiting)
             unanswered = any(it._member.heartbeat_timer._attempts for it in members)
             working = service.rounds._round_lock.locked() or service.rounds._server._deliveries
@@ -186,15 +187,16 @@ def measure(scenario, days):
             "own_estimate_mb": round(members[0].link_bytes / 1e6, 2),
             "connections": len(meter.bytes),
         }
-        if scenario == "up":
+        if peers:
             rounds = Counter({" ".join(key): n for key, n in service.round_log.totals.items()})
             result |= {"rounds": rounds, "live_release": service.rounds.last_release[1]}
             result["its_release"] = membership._models.release[1]
+            result |= {"activity": service.activity, "problems": service.problems}
         return result
 
 
 @click.command(help=__doc__)
-@click.argument("scenarios", nargs=-1, type=click.Choice(SCENARIOS))
+@click.argument("scenarios", nargs=-1, type=click.Choice(list(SCENARIOS)))
 @click.option("--days", type=float, default=30)
 def main(scenarios, days):
     logging.disable(logging.WARNING)

@@ -22,10 +22,11 @@ def store(tmp_path):
 
 def test_training_stops_first_and_resumes_in_a_new_month(store):
     budget, declined = LinkBudget(LIMITS, store), []
-    for used_mb in range(11):
-        budget.read(used_mb * MB, MONTH_S - 1)
+    for used_mb in (0, 7, 7.7, 8.2, 8.7, 9.2):
+        budget.read(round(used_mb * MB), MONTH_S - 1)
+        assert (budget.training_bytes == 0) == ("train" in budget.declines)
         declined += [kind for kind in budget.declines if kind not in declined]
-    assert declined == ["census", "train", "sketch", "labels", "evaluate", "observe", "release"]
+    assert declined == ["census", "train", "labels", "observe", "sketch", "evaluate", "release"]
     restarted = LinkBudget(LIMITS, store)
     restarted.read(0, MONTH_S - 1)
     assert "release" in restarted.declines
