@@ -191,16 +191,18 @@ def test_a_release_that_passes_its_trial_goes_to_the_whole_fleet(fleet):
 
 
 def test_a_jump_in_incidents_halts_a_canary_even_across_a_restart(fleet):
-    fleet.start(more=CANARIES.format(hours=1)).join("abcdef").all_run(1)
+    half = CANARIES.format(hours=1).replace("0.3", "0.5")
+    fleet.start(more=half).join("abcdef").all_run(1)
     fleet.offer()
     canaries = fleet.until(lambda: fleet.get("releases/2")["trial"])["canaries"]
-    fleet.start(more=CANARIES.format(hours=1))
+    fleet.start(more=half)
     fleet.until(lambda: (now := fleet.get("status"))["online"] == 6 and not now["behind"])
     meant = {name: [1, 2 if name in canaries else 1] for name in "abcdef"}
     assert {it["name"]: it["meant"] for it in fleet.get("gateways")} == meant
-    fleet.gateways[canaries[0]].participant.report(HeartbeatStatus(incidents=50))
+    for name in canaries:  # two bursts are within chance, and a third is not
+        fleet.gateways[name].participant.report(HeartbeatStatus(incidents=50))
     fleet.all_run(3)
-    assert "its canaries raised 50 incidents" in fleet.get("releases/2")["note"]
+    assert "its canaries raised 150 incidents" in fleet.get("releases/2")["note"]
     for name, gateway in fleet.gateways.items():
         assert [it.number for it in gateway.releases] == ([1, 2, 3] if name in canaries else [1, 3])
         assert gateway.releases[-1].payload == gateway.releases[0].payload
