@@ -59,11 +59,12 @@ class Labeller:
         *,
         known: Sequence[str] = (),
         aliases: Mapping[str, str],
+        in_name: str | None = None,
         sample: Mapping[str, NDArray[Any]] | None = None,
     ) -> None:
         self._choice = choice
         self._benign = {normalise_label(value) for value in choice.benign} or _BENIGN_VALUES
-        self._aliases = aliases
+        self._aliases, self._in_name = aliases, in_name
         by_key = {key(name): name for name in names}
         self.columns = [by_key[key(name)] for name in known if key(name) in by_key]
         if choice.column is not None:
@@ -90,8 +91,14 @@ class Labeller:
             labels = np.where(finer | named_benign | (labels == ""), classes, labels)
         return labels
 
+    def in_file_name(self, name: str) -> str:
+        """The label that a file's name gives, or ""."""
+        named = self._in_name and re.match(self._in_name, name.lower())
+        return named[1] if named else ""
+
     def _name(self, cell: str) -> str:
         name = normalise_label(cell)
+        name = self.in_file_name(name) or name
         if name in self._benign:
             self._choice.seen.add(name)
             return BENIGN

@@ -53,7 +53,8 @@ class KnownTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         header: All columns in order, for copies without a header.
         headerless: The widths that such copies have.
         labels: The column that says benign or not, then any that names the class.
-        label_in_name: A pattern whose group is the label, for a set with one file per class.
+        label_in_name: For a set with one file per class, a pattern whose group is the label. It
+            reads a file's name in lower case, and a label column that holds such names.
         aliases: As for a sensor.
         leave_out: Columns that identify a row or give its label away.
         categories, ports, ordered, host, context: As in `Layout`.

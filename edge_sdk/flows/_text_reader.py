@@ -194,13 +194,18 @@ class TextReader:
         # A known set's labels and a given layout leave nothing to infer.
         sample = {} if layout and table.labels else {name: records.convert(name) for name in names}
         labeller = Labeller(
-            source, names, choice, known=table.labels, aliases=table.aliases, sample=sample
+            source,
+            names,
+            choice,
+            known=table.labels,
+            aliases=table.aliases,
+            in_name=table.label_in_name,
+            sample=sample,
         )
         if layout is None:
             labels = labeller(records) if labeller.columns else None
             layout = infer_layout(source, sample, labeller.columns, labels, self._tally.warn)
-        named = table.label_in_name and re.match(table.label_in_name, PurePath(source).name)
-        file_label = named[1].lower() if named else ""
+        file_label = labeller.in_file_name(PurePath(source).name)
         return _Format(parser, TableColumns(source, names, layout), labeller, file_label)
 
     def _convert(self, form: _Format, text: str) -> Batch:

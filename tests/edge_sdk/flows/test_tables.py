@@ -17,6 +17,9 @@ SETS = {
     "cic-ids2017/head-85-columns.csv.gz": ("cic-ids2017", 299, {BENIGN: 299}),
     "cic-ddos2019/test.csv.gz": ("cic-ddos2019", 1557, {BENIGN: 88, "ldap": 101 + 82}),
     "wustl-ehms/test.csv.gz": ("wustl-ehms", 3264, {BENIGN: 2913, "spoofing": 266}),
+    "ciciomt2024-sample/train.csv.gz": (
+        "ciciomt2024", 56_294, {BENIGN: 3010, "tcp_ip-ddos-icmp": 3012 + 2994},
+    ),
     "nsl-kdd/KDDTest+.txt.gz": ("kdd", 22_544, {"dos": 7458, "r2l": 2754, "u2r": 200}),
     "iot-23/CTU-Honeypot-Capture-4-1.conn.log.labeled.gz": ("flows", 452, {BENIGN: 452}),
     "iot-23/CTU-IoT-Malware-Capture-20-1.conn.log.labeled.csv.gz": ("flows", 3209, {"torii": 16}),
@@ -82,6 +85,15 @@ def test_a_set_with_one_file_per_class_is_labelled_by_name(shared, saved):
     layout, rows = read_labelled([saved(attack.read_bytes(), "Benign_test.pcap.csv.gz"), attack])
     assert Counter(rows["label"]) == {BENIGN: 1744, "arp_spoofing": 1744}
     assert "IAT" not in layout.numbers
+
+
+@pytest.mark.parametrize("column", ["attack_type", "label"])
+def test_a_label_column_of_file_names_gives_their_classes(saved, column):
+    files = ["Benign_test", "TCP_IP-DDoS-UDP1_test", "TCP_IP-DDoS-UDP2_train"]
+    lines = [f"Header_Length,Protocol Type,IGMP,Tot sum,Tot size,IAT,{column}"]
+    lines += [f"20,6,0,{n},60,0.1,WiFi_and_MQTT_test_{name}.pcap" for n, name in enumerate(files)]
+    _, rows = read_labelled([saved("\n".join(lines).encode())])
+    assert rows["label"].tolist() == [BENIGN, "tcp_ip-ddos-udp", "tcp_ip-ddos-udp"]
 
 
 def test_unverified_argus_background_is_left_out_with_a_warning(shared):
