@@ -7,19 +7,27 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
-import numpy as np
+from msgspec.structs import replace
 
-from bench.ward import DEVICE_NAMES, WARD_BUNDLE, ward_flows, write_conn_log
+from bench.demo_traffic import (
+    DEVICES,
+    infection,
+    learned_baseline,
+    quiet_ward,
+    vendor_update,
+    with_events,
+)
+from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
 from coordinator import settings as central
 from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.service import Service
 from coordinator.training.federation import Plan
 from coordinator.web.app import serving
 from edge_sdk import Gateway
-from edge_sdk.flows import BENIGN, Batch
+from edge_sdk.detect.bundle import Model
+from edge_sdk.flows import Batch
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.flow import json_lines
-from edge_sdk.incidents.devices import Device
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.service import gateway_settings as local
 from edge_sdk.service.health import Health
@@ -28,7 +36,7 @@ from edge_sdk.trust.bundle_file import open_release, sign_release
 
 SITES = ("cardiology", "emergency", "intensive-care", "maternity", "oncology", "theatres")
 
-_INFECTED = 5  # devices per ward
+_INFECTED_SITE = "intensive-care"
 _BACKLOG_S = 1800  # submitted at the start, so that there are incidents to show
 _LABELLED_FLOWS = 6000
 
@@ -47,11 +55,15 @@ def demo(folder: Path, port: int = 0) -> Iterator[Service]:
         requests = [write_request(name, folder / name / "keys")[0] for name in SITES]
         authority.certify(read_requests(requests, authority.authority), "gateway", replace=False)
         # The bundle that a maker would put in the firmware. It runs until the first release.
-        factory = open_release(WARD_BUNDLE.read_bytes()).payload
+        began = time.time() - _BACKLOG_S
+        model = Model.decode(open_release(WARD_BUNDLE.read_bytes()).payload)
+        factory = replace(model, baseline=learned_baseline(began)).encode()
         (folder / "factory.fwb").write_bytes(sign_release(service.identity, 0, factory))
         for seed, name in enumerate(SITES):
             gateway = stack.enter_context(_gateway(folder / name, service, seed))
-            waits = _submit_traffic(gateway, count(len(SITES) + seed, len(SITES)))
+            events = [vendor_update(began + 300 + 60 * seed)]
+            events += [infection(began + 1100)] if name == _INFECTED_SITE else []
+            waits = _submit_traffic(gateway, count(len(SITES) + seed, len(SITES)), began, events)
             stack.enter_context(Worker("ward", waits.__next__, Health()))
         yield service
 
@@ -84,22 +96,26 @@ def _gateway(folder: Path, service: Service, seed: int) -> Gateway:
             name=folder.name,
             state=folder / "state",
             model=folder.with_name("factory.fwb"),
-            device=tuple(Device(name, address=at) for at, name in DEVICE_NAMES.items()),
+            device=DEVICES,
             learning=local.Learning(own=False, labelled=labelled),
             fleet=local.FleetSettings(
-                str(service.broker), folder / "keys", min_rows=10, share="full"
+                str(service.broker),
+                folder / "keys",
+                min_rows=10,
+                share="full",
+                share_inventory=True,
             ),
             limits=local.Limits(heartbeat_s=3),
         )
     )
 
 
-def _submit_traffic(gateway: Gateway, seeds: Iterator[int]) -> Iterator[float]:
+def _submit_traffic(
+    gateway: Gateway, seeds: Iterator[int], began: float, events: list[Batch]
+) -> Iterator[float]:
     """Submit each flow once it has ended, as a sensor would, and yield how long to wait."""
-    began = time.time() - _BACKLOG_S
     for seed in seeds:
-        ward, sent_until = _traffic(seed), 0.0
-        ward["ts"] += began - ward["ts"][0]
+        ward, sent_until = with_events(quiet_ward(seed, began), *events), 0.0
         ends = ward["ts"] + ward["duration"]
         while sent_until < ward["ts"][-1]:
             now = time.time()
@@ -107,11 +123,4 @@ def _submit_traffic(gateway: Gateway, seeds: Iterator[int]) -> Iterator[float]:
                 gateway.submit(line)
             sent_until = now
             yield 2
-        began = time.time()
-
-
-def _traffic(seed: int) -> Batch:
-    """Unlabelled flows with attacks from only a few devices, to keep the review queue short."""
-    ward = ward_flows(10_000, seed)
-    infected = np.random.default_rng(seed).choice(list(DEVICE_NAMES), _INFECTED, replace=False)
-    return select(ward, (ward.pop("label") == BENIGN) | np.isin(ward["src_ip"], infected))
+        began, events = time.time(), []

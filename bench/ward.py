@@ -45,6 +45,9 @@ _KINDS = {"infusion pump": _PUMPS, "monitor": _MONITORS, "scanner": _IMAGING, "d
 DEVICE_NAMES = {
     address: f"{kind} {n}" for kind, hosts in _KINDS.items() for n, address in enumerate(hosts, 1)
 }
+_SERVERS = {"DNS server": _DNS, "time server": _NTP, "MQTT broker": _BROKER, "records": _RECORDS}
+_SERVERS |= {"image archive": _ARCHIVE, "pump server": _PUMP_SERVER, "inventory": _INVENTORY}
+SERVER_NAMES = {address: name for name, (address,) in (_SERVERS | {"backup": _BACKUP}).items()}
 
 
 class _Pattern(NamedTuple):

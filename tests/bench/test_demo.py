@@ -9,6 +9,9 @@ import pytest
 from tests.consoles import Client
 from tests.gateways import FEDWARD, until
 
+INFECTION = "infusion pump 7 at intensive-care intrusion"
+QUEUE = rf"Waiting \(3\) .* {INFECTION} .* {INFECTION} .* updates.pumps.* 6 sites in all referral"
+
 
 def test_the_demo_shows_a_working_fleet_and_leaves_nothing_after_ctrl_c(tmp_path_factory):
     scratch, pipe = tmp_path_factory.mktemp("d"), subprocess.PIPE
@@ -24,8 +27,9 @@ def test_the_demo_shows_a_working_fleet_and_leaves_nothing_after_ctrl_c(tmp_path
             url, token = (demo.stdout.readline().split()[1] for _ in range(2))
             assert url.startswith("http://127.0.0.1:")
             (client := Client(url)).log_in(token)
-            until(lambda: "Gateways online 6 of 6" in client.words("/"))
-            until(lambda: re.search(r"Waiting \([1-9]", client.words("/review")))
+            until(lambda: "6 of 6 gateways online" in client.words("/"))
+            until(lambda: re.search(QUEUE, client.words("/review")))
+            until(lambda: "infusion pump 7" in client.words("/devices?gateway=intensive-care"))
             assert "This fleet is synthetic" in client.words("/")
             until(lambda: "Census" in client.words("/training"))
             os.killpg(demo.pid, signal.SIGINT)  # as a terminal does

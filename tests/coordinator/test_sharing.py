@@ -308,4 +308,5 @@ def test_heartbeats_count_a_sites_devices(fleet):
 
     with fleet.coordinator() as service, fleet.gateway("a", heartbeat_s=1) as gateway:
         gateway.feed(ordinary())
-        until(lambda: reported() == len(set(ordinary()["src_ip"])), 20)
+        servers = {"10.20.0.12", "10.20.0.13", "10.20.0.14"}  # they only answer
+        until(lambda: reported() == len({*ordinary()["src_ip"], *servers}))
