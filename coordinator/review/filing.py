@@ -68,12 +68,12 @@ def similarity_key(incident: Incident, destination: str) -> SimilarityKey:
     port = f"port {incident.ports[0]}" if len(incident.ports) == 1 else "several ports"
     sources = "" if incident.host else " from many sources"
     peers = f" to {destination}" if destination else ""
-    kind = f"{incident.class_}{sources}{peers} on {flow.proto} {port}"
+    what = f"{incident.class_}{sources}{peers} on {flow.proto}"
+    kind = f"{what} {port}"
     sent, received = (format_bytes(float(f"{n:.2g}")) for n in (flow.src_bytes, flow.dst_bytes))
     sizes = f"about {sent} sent and {received} received per flow"
-    return SimilarityKey(
-        kind, log10(100 + flow.src_bytes), log10(100 + flow.dst_bytes), f"{kind}, {sizes}"
-    )
+    summary = f"{what if incident.ports == [0] else kind}, {sizes}"  # 0 stands for no port
+    return SimilarityKey(kind, log10(100 + flow.src_bytes), log10(100 + flow.dst_bytes), summary)
 
 
 @dataclass

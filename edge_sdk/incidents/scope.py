@@ -81,6 +81,7 @@ class AnswerScope(Struct, frozen=True, omit_defaults=True):
                 hosts = f"every device{of_type}"
             peers = in_prose((*self.peers, *self.networks)) or "any peer"
             ports = f"port {in_prose(list(map(str, self.ports)))}" if self.ports else "any port"
+            ports = "no port" if self.ports == (0,) else ports
             flows, size = self.hourly_limits
             parts.append(
                 f"{in_prose(self.classes) or 'flows'} from {hosts} to {peers} on {ports},"

@@ -6,10 +6,12 @@ from datetime import date, timedelta
 
 import pytest
 from msgspec import json
+from msgspec.structs import replace
 
 from bench.data.history import START, incident
 from coordinator.review import filing
 from coordinator.review.cases import Answer, CaseCounts, Cases, Filed
+from coordinator.review.coverage import scope_shown
 from coordinator.store.ledger import Ledger
 from coordinator.store.schema import open_database
 from edge_sdk.errors import InputError
@@ -209,6 +211,15 @@ def test_search_finds_a_case_by_any_of_its_incidents(cases, monkeypatch, few):
     searches = {"BÜRO": [1], "%": [1], "_": [], "icu": [1, 2], "10.0.0.9": [2], "port 22": [2]}
     assert {it: [case.id for case in cases.queue(find=it)] for it in searches} == searches
     assert [it.gateway for it in cases.incidents(1, find="büro")] == ["lab"]
+
+
+def test_a_protocol_with_no_ports_is_not_said_to_use_port_0(cases):
+    ping = incident(port=0)
+    (example,) = ping.examples
+    ping = replace(ping, examples=[replace(example, flow=replace(example.flow, proto="icmp"))])
+    cases.add([Filed("a", ping)])
+    assert cases.get(1).summary.startswith("exfiltration on icmp, about")
+    assert "on no port" in str(scope_shown(ping))
 
 
 def test_the_days_budget_goes_to_the_costliest_referrals(cases):
