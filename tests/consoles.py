@@ -22,6 +22,19 @@ def chromium(require):
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
+def press(page, button):
+    """Returns the message on the page that follows, if it has one."""
+    with page.expect_navigation():
+        page.get_by_role("button", name=button, exact=True).click()
+    return " ".join(page.locator("#message").all_inner_texts())
+
+
+def answer(page, verdict, note=""):
+    page.get_by_label(verdict, exact=True).check()
+    page.get_by_label("Note").fill(note)
+    return press(page, "Answer")
+
+
 class Client:
     """It keeps its cookie, sends its own origin unless told otherwise, and follows no redirect."""
 

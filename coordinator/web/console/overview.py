@@ -20,6 +20,7 @@ class LiveRelease(NamedTuple):
     incidents: int
     attacks: int
     harmless: int
+    on_trial: ReleaseRecord | None
 
 
 def live_release(service: Service) -> LiveRelease | None:
@@ -41,4 +42,5 @@ def live_release(service: Service) -> LiveRelease | None:
         incidents=max(track.incidents, sum(answered.values())),
         attacks=answered.get("attack", 0),
         harmless=answered.get("benign", 0),
+        on_trial=service.database.release("canary"),
     )
