@@ -29,6 +29,7 @@ from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.site import Site
 
 _ATTEMPTS = 20
+_MERGED_SHARE = 0.6  # of the fleet; after dropouts, a larger group could seldom be made
 
 
 class PoisonedFleet(NamedTuple):
@@ -129,6 +130,9 @@ def _candidate(
         for part in parts[poisoners:]
     ]
     unmasked = UnmaskedFleet(workers, loss=fleet.loss, seed=plan.seed)
+    if attack == "large min_cohort":
+        claimed = round(_MERGED_SHARE * fleet.gateways)
+        unmasked.min_cohorts = dict.fromkeys(unmasked.names[:poisoners], claimed)
 
     def run_round(*arguments: Any, **options: Any) -> RoundResult:
         """Repeat a round that gives no sum, as the coordinator's scheduler does."""

@@ -24,10 +24,11 @@ ATTACKS = (
     "random ring values",
     "backdoor",
     "false counts",
+    "large min_cohort",
 )
 TRIGGER_PORT = 81
 
-_BOOSTS = {"scaled update": 10, "reversed update": -10, "backdoor": 3}
+_BOOSTS = {"scaled update": 10, "reversed update": -10, "large min_cohort": -10, "backdoor": 3}
 _CONFIDENT = 60  # an output, in steps: log-odds of 9
 
 
@@ -55,7 +56,7 @@ class Poisoner:
     """Carries out one of `ATTACKS`, and sends the release gate false counts that support it.
 
     `false counts` trains honestly, and reports every candidate as wrong. The other attacks
-    report every candidate as correct.
+    report every candidate as correct. `large min_cohort` reverses its update too.
     """
 
     def __init__(self, attack: str, data: Dataset, part: Split) -> None:

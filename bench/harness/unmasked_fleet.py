@@ -1,13 +1,15 @@
 """Sums a fleet's answers without masks or a broker, for studies that train many models."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from coordinator.fleet.batches import Applicant, arrange, names_in
 from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.protocol.masking import Vector
+from edge_sdk.protocol.messages import MIN_BATCH
 from edge_sdk.protocol.partners import Partners
+from edge_sdk.protocol.secagg_server import Arrangement
 from edge_sdk.protocol.tasks import Task, Worker
 
 
@@ -18,7 +20,7 @@ class UnmaskedFleet:
         loss: The chance that an invited gateway is silent in a round.
 
     Attributes:
-        workers: By gateway. With `revoked`, it may be changed between rounds.
+        workers: By gateway. With `revoked` and `min_cohorts`, it may be changed between rounds.
     """
 
     def __init__(self, workers: Sequence[Worker], *, loss: float = 0.0, seed: int = 0) -> None:
@@ -27,6 +29,8 @@ class UnmaskedFleet:
         self._loss, self._rng = loss, np.random.default_rng(seed)
         self._partners: dict[str, Partners] = {}
         self.revoked: set[str] = set()
+        self.min_cohorts: dict[str, int] = {}
+        self._turn = 0
 
     @property
     def names(self) -> list[str]:
@@ -35,13 +39,12 @@ class UnmaskedFleet:
     def run(
         self, task: Task, invited: Sequence[str], *, group_size: int, choose: Choose | None = None
     ) -> RoundResult:
-        offered = dict.fromkeys(invited, Applicant())
-        if choose and (whole := arrange(offered, self._partners, self.revoked).groups):
+        self._turn += 1
+        if choose and (whole := self._arrange(invited, MIN_BATCH).groups):
             invited = [name for batch in choose(list(map(names_in, whole))) for name in batch]
         present = [name for name in invited if self._rng.random() >= self._loss]
         answers = {name: answer for name in present if (answer := self.workers[name](task))}
-        applicants = dict.fromkeys(answers, Applicant())
-        groups, waiting = arrange(applicants, self._partners, self.revoked, group_size=group_size)
+        groups, waiting = self._arrange(answers, group_size)
         sums = []
         for group in groups:
             self._partners |= {name: partners for partners in group for name in partners.names}
@@ -53,3 +56,9 @@ class UnmaskedFleet:
                 total.add(bytes(own))
             sums.append(total.read(tuple(members)))
         return RoundResult(0, sums, 0.0, {}, waiting)
+
+    def _arrange(self, names: Iterable[str], group_size: int) -> Arrangement:
+        applicants = {name: Applicant(self.min_cohorts.get(name, MIN_BATCH)) for name in names}
+        return arrange(
+            applicants, self._partners, self.revoked, group_size=group_size, turn=self._turn
+        )

@@ -8,13 +8,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import chain
+from statistics import median_high
 from typing import Literal, get_args
 
+from coordinator.training.aggregation import DEFENDED_FLEET
 from edge_sdk.protocol.messages import MAX_GROUP, MIN_BATCH
 from edge_sdk.protocol.partners import MAX_OFFSET, MAX_PARTNERS, Partners, may_join
 from edge_sdk.protocol.secagg_server import Arrangement
 
 _ENOUGH_BATCHES = 5  # so that most are honest, even after dropouts
+_MERGING_TURNS = 4  # a minority may merge most of a defended fleet in one round of so many
 _SETS_OF_A_BATCH = {2: (2,), 3: (3,), 4: (2, 2), 5: (2, 3)}
 _OFFSETS = {2: (1, -1), 3: (1, 1, -2)}
 
@@ -51,7 +54,7 @@ def arrange(
     Args:
         recorded: The partners that the ledger last gave each gateway.
         group_size: Batches share a group up to this size. A batch is never split to meet it.
-        turn: Varies who waits, where `min_cohort` leaves no room for all.
+        turn: Varies who waits, where `min_cohort` leaves no room for all, or too few groups.
     """
     able, waiting = dict(applicants), {}
     # A newcomer that no group can satisfy must not get partners, who would wait with it.
@@ -61,6 +64,13 @@ def arrange(
     matching = _Matching(able, recorded, revoked)
     sets = matching.sets()
     needs = {each: max(able[name].min_cohort for name in each.names) for each in sets}
+    is_defended = len({*applicants, *recorded} - {*revoked}) >= DEFENDED_FLEET
+    if sets and is_defended and group_size < 2 * MIN_BATCH and turn % _MERGING_TURNS:
+        # One gateway could otherwise put the fleet in one sum with it, and spoil every round.
+        usual = median_high(able[name].min_cohort for name in names_in(sets))
+        most = max(usual, _size(sets) // 3, 2 * MIN_BATCH)
+        waiting |= {n: _not_now(needs[it]) for it in sets if needs[it] > most for n in it.names}
+        sets = [each for each in sets if needs[each] <= most]
     batches, unplaced = _fill(_by_batch(sets), needs)
     if unplaced and batches:
         rotated, start = _by_batch(sets), turn % len(_by_batch(sets))
@@ -241,6 +251,10 @@ def _size(group: _Group) -> int:
 
 def _hashed(name: str) -> bytes:
     return sha256(name.encode()).digest()
+
+
+def _not_now(min_cohort: int) -> str:
+    return f"a group of at least {min_cohort} is made for it in one round of {_MERGING_TURNS}"
 
 
 def _no_group(min_cohort: int) -> str:

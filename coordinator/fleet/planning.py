@@ -14,9 +14,9 @@ _AMPLE_BYTES = 25_000_000  # a month of weekly runs, with the default plan
 
 @dataclass(frozen=True)
 class RoundPlanner:
-    """What the coordinator knows of its gateways as the round `number` begins."""
+    """What the coordinator knows of its gateways as a round begins."""
 
-    number: int
+    turn: int
     group_size: int
     heartbeats: Mapping[str, Heartbeat]
     partners: Mapping[str, Partners]
@@ -39,7 +39,7 @@ class RoundPlanner:
             for name in offered
             if self.takes(name, kind) and name not in self.revoked
         }
-        groups = arrange(applicants, self.partners, self.revoked, turn=self.number).groups
+        groups = arrange(applicants, self.partners, self.revoked, turn=self.turn).groups
         batches = choose(list(map(names_in, groups))) if groups else [list(offered)]
         return [name for batch in batches for name in batch]
 
@@ -49,5 +49,5 @@ class RoundPlanner:
             for name, it in advertised.items()
         }
         return arrange(
-            applicants, self.partners, self.revoked, group_size=self.group_size, turn=self.number
+            applicants, self.partners, self.revoked, group_size=self.group_size, turn=self.turn
         )

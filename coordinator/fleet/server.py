@@ -26,6 +26,7 @@ from edge_sdk.protocol.envelope import (
 )
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import (
+    LABELS,
     MAX_COHORT,
     STAGES,
     CaseAnswer,
@@ -225,7 +226,9 @@ class FleetServer:
             head.note,
             self._trust.revocations.number,
         )
-        planner, invited = self._planner(number, group_size), list(dict.fromkeys(invited))
+        # Sums of labels are compared from one poll to the next, so their groups must not vary.
+        planner = self._planner(0 if task.kind == LABELS else number, group_size)
+        invited = list(dict.fromkeys(invited))
         if choose:
             invited = planner.invite(invited, task.kind, choose)
         round_ = SecAggServer(
@@ -313,10 +316,10 @@ class FleetServer:
             upgrade=upgrade,
         )
 
-    def _planner(self, number: int, group_size: int) -> RoundPlanner:
+    def _planner(self, turn: int, group_size: int) -> RoundPlanner:
         heartbeats = {name: it.heartbeat for name, it in self._sessions.items() if it.heartbeat}
         revoked = {n for n, it in self._registry.gateways.items() if self._trust.is_revoked(it)}
-        return RoundPlanner(number, group_size, heartbeats, self._registry.partners, revoked)
+        return RoundPlanner(turn, group_size, heartbeats, self._registry.partners, revoked)
 
     def _on_other_version(self, introduction: Envelope, now: float) -> Outgoing:
         """Note which end is out of date. The roll call tells the gateway this end's version."""

@@ -50,7 +50,7 @@ from edge_sdk.protocol.tasks import GroupSum, Task
 
 _CLIPPED_SHARE = 0.01
 _OBSERVED_GROUP = 20
-_DEFENDED_FLEET, _RETRIES = 15, 2
+_RETRIES = 2
 _LEAST_WEIGHT = 0.1  # of a group's mean member
 # An L1 penalty takes from each weight a share of what a round's steps can add. As a prior, it
 # is worth a fixed number of rows. The cap lets a small fleet still learn.
@@ -423,7 +423,8 @@ class Federation:
         """Ask again if dropouts leave too few sums to outvote one, unless that spends privacy."""
         answer = self._ask(query, gateways, **task)
         is_noisy = all(counts["variance"] for counts in answer.counts)
-        for _ in range(_RETRIES if len(gateways) >= _DEFENDED_FLEET and not is_noisy else 0):
+        is_defended = len(gateways) >= aggregation.DEFENDED_FLEET
+        for _ in range(_RETRIES if is_defended and not is_noisy else 0):
             if len(answer.groups) < aggregation.MAJORITY:
                 with suppress(FleetError):
                     again = self._ask(query, gateways, **task)

@@ -156,8 +156,21 @@ def test_a_raised_min_cohort_is_met_in_rounds_that_invite_only_some(min_cohort):
     fleet = wired(32)
     sums(fleet)
     fleet.start_gateway("g00", min_cohort=min_cohort)
-    (members,) = sums(fleet, choose=lambda batches: [it for it in batches if "g00" in it])
+    rounds = [sums(fleet, choose=lambda every: [b for b in every if "g00" in b]) for _ in range(4)]
+    ((members,),) = filter(None, rounds)
     assert min_cohort <= len(members) < min_cohort + 4
+
+
+@pytest.mark.parametrize("min_cohort", [7, 12, 15])
+def test_one_min_cohort_merges_a_defended_fleet_in_only_one_round_of_four(min_cohort):
+    applicants = dict.fromkeys(names(15), Applicant()) | {"g00": Applicant(min_cohort)}
+    rounds = [arrange(applicants, {}, turn=turn) for turn in range(4)]
+    assert [len(each.waiting) for each in rounds] == [0, 3, 3, 3]
+    assert [len(each.groups) for each in rounds[1:]] == [4, 4, 4]
+    assert "one round of 4" in rounds[1].waiting["g00"]
+
+    everyone = dict.fromkeys(names(15), Applicant(min_cohort))
+    assert not arrange(everyone, {}, turn=1).waiting
 
 
 def test_the_largest_cohort_fits_in_a_roster():
