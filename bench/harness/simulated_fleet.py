@@ -20,7 +20,7 @@ from edge_sdk.protocol.envelope import Envelope, Kind
 from edge_sdk.protocol.member import Install, Member, Output, Work
 from edge_sdk.protocol.member_state import StateStore, VolatileStore
 from edge_sdk.protocol.messages import STAGES
-from edge_sdk.protocol.secagg_server import Outgoing
+from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.protocol.tasks import Task, Worker
 from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
 

@@ -18,7 +18,7 @@ from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
 from edge_sdk.protocol.messages import Terms
 from edge_sdk.protocol.partners import Partners
-from edge_sdk.protocol.secagg_server import Outgoing
+from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.service.event_loop import EventLoop, guarded
 from edge_sdk.trust.bundle_file import ReleaseId

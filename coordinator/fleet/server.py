@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from nacl.utils import random
 
+from coordinator.fleet.deliveries import Deliveries, PublishedReleases
 from coordinator.fleet.planning import RoundPlanner
 from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession, LedgerProofs, Presence
+from coordinator.fleet.upgrade_notice import FIRST_PROTOCOL, UpgradeNotice
 from coordinator.training.round_result import Choose, GatewayCost, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.backoff import Backoff
@@ -36,14 +39,14 @@ from edge_sdk.protocol.messages import (
     Invitation,
     Need,
     Receipt,
-    ReleaseOffer,
     RoundDescription,
     SettingsPart,
     SyncState,
     Welcome,
 )
 from edge_sdk.protocol.partners import Partners
-from edge_sdk.protocol.secagg_server import Outgoing, SecAggServer
+from edge_sdk.protocol.secagg_group import Outgoing
+from edge_sdk.protocol.secagg_server import SecAggServer
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.encoding import decode, encode
@@ -53,26 +56,24 @@ from edge_sdk.trust.identity import (
     Identity,
     JoinConfirmation,
     Revocations,
-    Trust,
 )
 from edge_sdk.trust.refusal import Refusals, RefusedError, require
 
 _ANSWERS = {Kind.DECLINE, *(answer for _, answer in STAGES.values())}
 
 
-class RegistryPort(Protocol):
+class RegistryPort(PublishedReleases, Protocol):
     """The part of `Registry` that the server uses. A method that cannot store its change raises."""
 
-    trust: Trust
     gateways: dict[str, Certificate]
     confirmations: dict[str, JoinConfirmation]
     partners: dict[str, Partners]
+    last_release: ReleaseId
+    last_enrolment: tuple[bytes, int]
 
     def enrol(self, certificates: Iterable[Certificate]) -> None: ...
     def revoke(self, revocations: Revocations) -> bool: ...
     def publish(self, bundle: bytes, to: Sequence[str] | None) -> None: ...
-    def meant_for(self, name: str) -> ReleaseId: ...
-    def release(self, release: ReleaseId) -> tuple[bytes, bytes, int]: ...
     def terms_after(self, position: int, size: int) -> EntryOffer | None: ...
     def settings_after(self, position: int, size: int) -> EntryOffer | None: ...
     def settings_part(self, position: int | None, offset: int | None) -> SettingsPart | None: ...
@@ -135,8 +136,7 @@ class FleetServer:
         self.refused = Refusals("the coordinator")
         self._sessions: dict[str, GatewaySession] = {}
         self._running: _RunningRound | None = None
-        self._transfers: dict[ReleaseId, ChunkedTransfer] = {}
-        self._deliveries: dict[str, tuple[ReleaseId, Backoff]] = {}
+        self._deliveries = Deliveries(identity, ledger, registry)
 
     def connected(self, now: float) -> list[Outgoing]:
         """The link has come up, and anything sent before may be lost."""
@@ -162,7 +162,7 @@ class FleetServer:
             self.refused.add(error)
             if isinstance(error, OtherVersionError):
                 with suppress(RefusedError):
-                    return [self._on_other_version(Envelope.parse(wire, any_version=True), now)]
+                    return self._on_other_version(Envelope.parse(wire, any_version=True), now)
             return []
 
     def report_filed(
@@ -183,13 +183,7 @@ class FleetServer:
             outgoing += running.sent(running.round.tick(now))
             if running.remind.due(now):
                 outgoing += running.sent(self._reminders(running))
-        for name, (release, remind) in list(self._deliveries.items()):
-            if remind.due(now):
-                if self._sessions[name].is_online(now):
-                    outgoing.append(self._transfers[release].remind(self._sessions[name]))
-                else:
-                    del self._deliveries[name]  # its next heartbeat restarts the delivery
-        return outgoing
+        return outgoing + self._deliveries.reminders(now)
 
     def start(
         self,
@@ -276,9 +270,9 @@ class FleetServer:
     def publish(self, bundle: bytes, to: Sequence[str] | None, now: float) -> list[Outgoing]:
         """Record a release and send it to those present. The others get it when they appear."""
         self._registry.publish(bundle, to)
-        outgoing = [out for each in self._sessions.values() for out in self._deliver(each, now)]
-        wanted = {release for release, _ in self._deliveries.values()}
-        self._transfers = {release: self._transfers[release] for release in wanted}
+        sessions = self._sessions.values()
+        outgoing = [out for each in sessions for out in self._deliveries.update(each, now)]
+        self._deliveries.forget_unused()
         return outgoing
 
     def revoke(self, revocations: Revocations, now: float) -> list[Outgoing]:
@@ -288,7 +282,7 @@ class FleetServer:
             for name, session in list(self._sessions.items()):
                 if self._trust.is_revoked(session.certificate):
                     del self._sessions[name]
-                    self._deliveries.pop(name, None)
+                    self._deliveries.stop(name)
                     if running := self._running:
                         outgoing += running.sent(
                             running.round.drop(name, f"{name} is revoked", now)
@@ -321,13 +315,24 @@ class FleetServer:
         revoked = {n for n, it in self._registry.gateways.items() if self._trust.is_revoked(it)}
         return RoundPlanner(turn, group_size, heartbeats, self._registry.partners, revoked)
 
-    def _on_other_version(self, introduction: Envelope, now: float) -> Outgoing:
+    def _on_other_version(self, message: Envelope, now: float) -> list[Outgoing]:
         """Note which end is out of date. The roll call tells the gateway this end's version."""
-        require(not introduction.body, "not an introduction")
-        session = self._authenticate(introduction)
+        is_first = message.version == FIRST_PROTOCOL
+        asks_for_notice = is_first and message.header.kind is Kind.NEED
+        require(asks_for_notice or not message.body, "not an introduction")
+        session = self._authenticate(message)
         require(not session.is_online(now), "a replay from before an upgrade", "stale")
-        session.upgrade = upgrade_advice(gateway=introduction.version, coordinator=VERSION)
-        return self._roll_call(session.certificate.name)
+        if asks_for_notice:
+            session.sync_state = decode(decrypt(session.box, message.body), Need).sync_state
+            return self._upgrade_notice.send(session)
+        session.upgrade = upgrade_advice(gateway=message.version, coordinator=VERSION)
+        notice = self._upgrade_notice.offer(session, now) if is_first else []
+        return [self._roll_call(session.certificate.name), *notice]
+
+    @cached_property
+    def _upgrade_notice(self) -> UpgradeNotice:
+        last, recorded = self._registry.last_release[1], self._registry.last_enrolment
+        return UpgradeNotice(self._identity, self._deliveries, last, recorded)
 
     def _roll_call(self, name: str) -> Outgoing:
         me = self._identity
@@ -340,6 +345,7 @@ class FleetServer:
             raise RefusedError("stranger", f"{name} is not enrolled")
         self._trust.check_not_revoked(certificate)
         if name not in self._sessions or self._sessions[name].certificate is not certificate:
+            self._deliveries.stop(name)  # its offers were for another key
             self._sessions[name] = GatewaySession(self._identity, certificate)
         return self._sessions[name]
 
@@ -379,11 +385,9 @@ class FleetServer:
             session.sync_state = need.sync_state
             running.up[name] += len(message.wire)
             return running.sent(running.transfer.send(session, need.missing))
-        if name in self._deliveries:
-            transfer = self._transfers[self._deliveries[name][0]]
-            if blob == transfer.blob.sha256:
-                session.sync_state = need.sync_state
-                return transfer.send(session, need.missing)
+        if (transfer := self._deliveries.offered_to(name)) and blob == transfer.blob.sha256:
+            session.sync_state = need.sync_state
+            return transfer.send(session, need.missing)
         raise RefusedError("stale", "a request for a blob that is no longer on offer")
 
     def _on_report(self, message: Envelope, session: GatewaySession) -> ReceivedReport:
@@ -435,49 +439,8 @@ class FleetServer:
         )
         if heard:
             session.sync_state = SyncState(revocations, size)
-            outgoing += self._deliver(session, now)
+            outgoing += self._deliveries.update(session, now)
         return outgoing
 
     def _reminders(self, running: _RunningRound) -> list[Outgoing]:
         return [running.transfer.remind(self._sessions[name]) for name in running.round.awaited]
-
-    def _deliver(self, session: GatewaySession, now: float) -> list[Outgoing]:
-        """Start sending a gateway the release meant for it, or stop once it has that."""
-        name, heartbeat = session.certificate.name, session.heartbeat
-        release = self._registry.meant_for(name)
-        if (
-            not heartbeat
-            or not session.is_online(now)
-            or heartbeat.release >= release
-            or heartbeat.rejected == release
-            or "release" in heartbeat.status.declines
-        ):
-            self._deliveries.pop(name, None)
-            return []
-        if name in self._deliveries and self._deliveries[name][0] == release:
-            return []
-        if release not in self._transfers:
-            self._transfers[release] = self._release_transfer(release)
-        self._deliveries[name] = release, Backoff(now, first_s=2, longest_s=heartbeat.interval_s)
-        return self._transfers[release].send(session)
-
-    def _release_transfer(self, release: ReleaseId) -> ChunkedTransfer:
-        bundle, entry, position = self._registry.release(release)
-
-        def offer(session: GatewaySession, chunks_follow: bool) -> Outgoing:
-            head = self._ledger.head
-            body = ReleaseOffer(
-                release,
-                transfer.blob,
-                entry,
-                position,
-                self._ledger.inclusion_proof(position, head.size),
-                head.note,
-                self._trust.revocations.number,
-                session.catch_up(self._ledger, head.size, self._trust),
-                chunks_follow,
-            )
-            return session.seal_message(Kind.RELEASE, release[1], b"", body)
-
-        transfer = ChunkedTransfer(self._identity, release[1], bundle, offer)
-        return transfer

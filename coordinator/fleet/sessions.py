@@ -12,7 +12,7 @@ from nacl.utils import random
 from edge_sdk.protocol.envelope import EVERYONE, Header, Kind, box_between, seal, seal_chunks
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import CatchUp, Heartbeat, HeartbeatStatus, SyncState, encrypt_blob
-from edge_sdk.protocol.secagg_server import Outgoing
+from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import WireStruct, encode
 from edge_sdk.trust.identity import Certificate, Identity, Trust

@@ -55,6 +55,7 @@ class Registry:
         partners: The partners that each gateway was last given.
         last_release: The highest release that was ever published.
         settings: The settings of the whole fleet, if any were published.
+        last_enrolment: That entry of the ledger, and its position.
     """
 
     def __init__(self, ledger: Ledger, identity: Identity) -> None:
@@ -62,7 +63,7 @@ class Registry:
         self.trust = Trust(identity.authority, identity.fleet)
         self.gateways: dict[str, Certificate] = {}
         self.confirmations: dict[str, JoinConfirmation] = {}
-        self.last_release = NO_RELEASE
+        self.last_release, self.last_enrolment = NO_RELEASE, (b"", 0)
         self._terms: tuple[bytes, int] | None = None
         self.settings: PublishedSettings | None = None
         self._release_entries: dict[str, tuple[bytes, int]] = {}  # by the bundle's hash
@@ -215,7 +216,8 @@ class Registry:
 
     def _read_ledger(self) -> None:
         ledger, start, end = self._ledger, self._entries_read, self._ledger.head.size
-        for entry, _ in ledger.entries("enrolment", start):
+        for entry, position in ledger.entries("enrolment", start):
+            self.last_enrolment = entry, position
             certificate = json.decode(entry, type=Enrolment).certificate
             if certificate.role == "gateway":
                 self.gateways[certificate.name] = certificate

@@ -130,6 +130,12 @@ def seal(sender: Identity, header: Header, body: bytes = b"") -> bytes:
     return signed + sender.sign("message", signed)
 
 
+def in_version(version: int, sender: Identity, wire: bytes) -> bytes:
+    """The sender's own message, signed again as one of another version of the protocol."""
+    signed = bytes([version]) + wire[1:-64]
+    return signed + sender.sign("message", signed)
+
+
 def seal_chunks(sender: Identity, header: Header, body: bytes) -> list[bytes]:
     """Cut a body into messages that can each be authenticated alone."""
     starts = range(0, len(body), CHUNK_BYTES)

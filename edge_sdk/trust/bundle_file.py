@@ -17,6 +17,8 @@ from edge_sdk.trust.refusal import RefusedError
 FORMAT_VERSION = 1
 _MAGIC = b"\x89FWB\r\n\x1a\n"  # as in PNG, a transfer in text mode breaks it at once
 _PREFIX = Struct(">8sHH")
+LATER_FORMAT = _PREFIX.pack(_MAGIC, FORMAT_VERSION + 1, 0) + bytes(64)
+"""The least that a reader refuses with the advice to upgrade."""
 
 ReleaseId = tuple[Number, Number]
 """(epoch, number). A later release compares higher."""

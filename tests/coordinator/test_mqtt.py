@@ -17,7 +17,7 @@ from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.envelope import Envelope, Kind
 from edge_sdk.protocol.messages import STAGES, HeartbeatStatus
-from edge_sdk.protocol.secagg_server import SecAggGroup
+from edge_sdk.protocol.secagg_group import SecAggGroup
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Authority

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from coordinator.store.ledger import PolicyEntry
 from coordinator.store.registry import PublishedRelease
 from edge_sdk.errors import BundleError, InputError
-from edge_sdk.protocol import envelope
-from edge_sdk.protocol.envelope import Envelope, Kind
+from edge_sdk.protocol.envelope import Kind, in_version
 from edge_sdk.protocol.member import Member
 from edge_sdk.protocol.member_state import REWRITTEN, VolatileStore
 from edge_sdk.protocol.messages import STAGES, HeartbeatStatus, Terms
@@ -297,22 +296,14 @@ def test_a_rewritten_history_halts_gateways_until_a_new_epoch(regrown):
     assert presence(fleet, "g00").status.problem == ""
 
 
-def in_version(monkeypatch, version, sender, wire):
-    message = Envelope.parse(wire)
-    with monkeypatch.context() as patch:
-        patch.setattr(envelope, "VERSION", version)
-        return envelope.seal(sender, message.header, message.body)
-
-
-def test_the_coordinator_says_which_gateway_needs_an_upgrade(monkeypatch):
+def test_the_coordinator_says_which_gateway_needs_an_upgrade():
     fleet = wired(0)
     old, stranger = fleet.authority.enrol("old"), Authority.create("wired").enrol("stranger")
     introductions = [
-        in_version(monkeypatch, 1, each, *Member(each, VolatileStore()).connected(0))
-        for each in (old, stranger)
+        in_version(1, each, *Member(each, VolatileStore()).connected(0)) for each in (old, stranger)
     ]
     replies = [fleet.server.receive(wire, 0) for wire in introductions]
-    assert [len(each) for each in replies] == [1, 0]
+    assert [len(each) for each in replies] == [3, 0]
     assert list(fleet.registry.gateways) == ["old"]
     assert presence(fleet, "old").upgrade.startswith("the gateway needs an upgrade")
 
@@ -322,11 +313,38 @@ def test_the_coordinator_says_which_gateway_needs_an_upgrade(monkeypatch):
     assert (presence(fleet, "old").online, presence(fleet, "old").upgrade) == (True, "")
 
 
+def test_a_gateway_of_protocol_1_is_brought_to_say_that_it_needs_an_upgrade():
+    """Today's `Member` plays it, since offers and their checks are the same in both protocols."""
+    fleet = wired(1)
+    fleet.post(fleet.server.publish(sign_release(fleet.identity, 4, b"model"), None, fleet.now))
+    fleet.wait(5)
+
+    def carry(packet):
+        if packet.sender == "g00":
+            return [(0, in_version(1, fleet.identities["g00"], packet.wire))]
+        return [(0, in_version(2, fleet.identity, packet.wire))] if packet.wire[0] == 1 else []
+
+    fleet.carry = carry
+    fleet.start_coordinator(fleet.identity)
+    fleet.registry.enrol([fleet.authority.enrol("other").certificate])  # so it asks for a proof
+    fleet.start_gateway("g00", release=(fleet.identity.epoch, 4))
+    fleet.wait(5)
+    assert fleet.members["g00"].problem.endswith("upgrade fedward")
+    assert fleet.members["g00"].installer.release[1] == 4
+
+    fleet.carry = lambda packet: [(0, packet.wire)]
+    fleet.start_gateway("g00")
+    bundle = sign_release(fleet.identity, 5, b"model")
+    fleet.post(fleet.server.publish(bundle, None, fleet.now))
+    fleet.wait(5)
+    assert (fleet.releases["g00"], fleet.members["g00"].problem) == (bundle, "")
+
+
 @pytest.mark.parametrize(("version", "older"), [(1, "the coordinator"), (3, "the gateway")])
-def test_a_gateway_says_which_end_needs_an_upgrade(version, older, monkeypatch):
+def test_a_gateway_says_which_end_needs_an_upgrade(version, older):
     fleet = wired(1)
     member, ((_, roll_call),) = fleet.members["g00"], fleet.server.connected(0)
-    other = in_version(monkeypatch, version, fleet.identity, roll_call)
+    other = in_version(version, fleet.identity, roll_call)
     member.receive(other[:-1] + bytes([other[-1] ^ 1]), 0)
     assert member.problem == ""
     member.receive(other, 0)
