@@ -94,14 +94,14 @@ class GatewayDatabase:
                     del changes[each.key]
                 self._retention.report_shed(shed, "unsaved", "the disk cannot be written")
 
-    def save(self, table: Table, *rows: Row) -> None:
-        """Write rows to the disk now, all or none. A row with only a key is deleted.
+    def save(self, rows: dict[Table, Row]) -> None:
+        """Write a row of each table to the disk now, all or none. One with only a key is deleted.
 
         Raises:
             StoreError: They cannot be written, or there is no room for more answers.
         """
         with self._disk:
-            self._commit({table: {row[0]: self._change(row) for row in rows}})
+            self._commit({table: {row[0]: self._change(row)} for table, row in rows.items()})
 
     def commit(self) -> bool:
         """Save what has been put, and prune the file to its limits. False if the write failed."""

@@ -24,6 +24,8 @@ from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.text import quoted
 
+_UNLOGGED = "unlogged answer"
+
 
 class ReviewItem(Struct, frozen=True):
     """`scope` is what its answer covers, or would. `over_budget` is set in lists only."""
@@ -88,7 +90,14 @@ class ReviewQueue:
         )
 
     def resume(self) -> tuple[list[Incident], int]:
-        """After a restart: close what a crash left open, and count the last day's referrals."""
+        """After a restart: finish what a crash left undone.
+
+        Returns:
+            The incidents that it left open, now closed, and the last day's number of referrals.
+        """
+        if unlogged := self._database.value(_UNLOGGED, b""):
+            with suppress(DecodeError, UnicodeDecodeError):
+                self._log(json.decode(unlogged, type=Notice))
         closed, referrals = [], 0
         for (key, filed, _, cells), incident in self._incidents():
             referrals += incident.action == "refer" and 0 <= time.time() - filed < DAY_S
@@ -145,10 +154,10 @@ class ReviewQueue:
             incident = json.decode(stored, type=Incident)
             answer, scope = answer.completed(incident.class_), scope or scope_of(incident)
             stored = json.encode(replace(incident, scope=scope))
-            self._database.save("answers", (key, time.time(), json.encode(answer), stored, cells))
+            row = key, time.time(), json.encode(answer), stored, cells
             note = f": {answer.note}" if answer.note else ""
             message = f"{answer.by} answered {key} {answer}{note} (it covers {scope})"
-            self._changed(key, Notice("answer", message, "info"), Ruling(key, answer, scope))
+            self._save(row, Notice("answer", message, "info"), Ruling(key, answer, scope))
         return ReviewItem(incident, answer, scope)
 
     def undo(self, id_: str, by: str) -> ReviewItem:
@@ -156,8 +165,8 @@ class ReviewQueue:
             case = self.case(id_)
             if case.answer is None:
                 raise InputError(f"incident {case.incident.id} has no answer to undo")
-            self._database.save("answers", (key := case.incident.id,))
-            self._changed(key, Notice("undo", f"{by} undid the answer to {key}", "info"))
+            key = case.incident.id
+            self._save((key,), Notice("undo", f"{by} undid the answer to {key}", "info"))
         return _item(case.incident)
 
     def confirms(self, incident: Incident, answer: Answer) -> bool:
@@ -184,10 +193,18 @@ class ReviewQueue:
             and answer.class_ == answer.attack_class
         ]
 
-    def _changed(self, id_: str, notice: Notice, *new: Ruling) -> None:
-        self.rulings = (*(each for each in self.rulings if each.id != id_), *new)
-        self._on_change(replace(notice, incident=id_))
+    def _save(self, row: Row, notice: Notice, *new: Ruling) -> None:
+        """The audit log cannot take an entry back, so it gets the notice only once the row is
+        saved. Meanwhile the notice is kept with the row, and `resume` logs it after a crash."""
+        self._database.save({"answers": row, "state": (_UNLOGGED, json.encode(notice))})
+        self.rulings = (*(each for each in self.rulings if each.id != row[0]), *new)
+        self._log(notice)
         self._database.commit()  # so that the audit log has it before the analyst is told
+
+    def _log(self, notice: Notice) -> None:
+        with self._database.atomic:
+            self._on_change(notice)
+            self._database.put("state", _UNLOGGED)
 
     def _find(self, id_: str) -> Row:
         found = {

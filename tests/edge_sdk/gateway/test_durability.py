@@ -123,6 +123,21 @@ def test_an_answer_survives_a_kill_straight_after_its_reply(answered, tmp_path):
     )
 
 
+def test_an_answer_that_is_saved_just_before_a_kill_is_in_the_audit_log_once(answered, tmp_path):
+    with Watched(answered) as gateway:
+        queue, file = gateway._review_queue, tmp_path / "state/gateway.db"
+        at_the_kill = []
+        queue._on_change = lambda _: at_the_kill.append(file.read_bytes())
+        gateway.ask("answer", id=stored(gateway)[0]["id"], answer=BENIGN | {"note": "last words"})
+    file.write_bytes(at_the_kill[0])
+    for _ in range(2):
+        with Watched(answered) as gateway:
+            assert len(stored(gateway, answered=True)) == 2
+            gateway.ask("verify")
+    entries = query(tmp_path, "SELECT entry FROM record")
+    assert sum(b"last words" in entry for (entry,) in entries) == 1
+
+
 def test_while_a_reader_holds_the_database_answers_are_refused(answered, tmp_path, monkeypatch):
     monkeypatch.setattr(database, "_BUSY_MS", 50)
     with Watched(answered) as gateway:

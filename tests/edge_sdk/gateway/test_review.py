@@ -104,7 +104,7 @@ def test_a_first_release_answer_is_literal_and_covers_its_own_peers_only(tmp_pat
     answer = Answer("benign", until=date.today())
     with Watched(settings) as gateway:
         row = incident.id, START, wire.encode(answer), wire.encode(stored), b""
-        gateway._database.save("answers", row)
+        gateway._database.save({"answers": row})
     with Watched(settings) as gateway:
         gateway.feed(attack(START + 900))
         assert sum(gateway.status().suppressed.values()) == incident.flows
