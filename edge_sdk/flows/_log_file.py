@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from edge_sdk.errors import InputError
+from edge_sdk.flows._gzip import LimitedGzip
 from edge_sdk.flows._text_reader import TextReader, decode
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import FOLLOWED_BYTES, MAX_LINE_BYTES
@@ -40,7 +41,8 @@ class LogFile:
         self.idle_since = now
         self._tally = tally
         self._raw = path.open("rb", buffering=0)
-        self._gzip = gzip.GzipFile(fileobj=self._raw) if path.suffix == ".gz" else None
+        self._gzip = LimitedGzip(self._raw, path.name) if path.suffix == ".gz" else None
+        self._is_refused = False
         self._decompressed = b""
         self._head = b""
         self._in_long_line = False
@@ -124,11 +126,18 @@ class LogFile:
     def _read(self, size: int) -> bytes:
         if not self._gzip:
             return os.pread(self._raw.fileno(), size, self.offset)
+        if self._is_refused:
+            return b""
         # An archive can be seen while it is still being written.
         with suppress(EOFError, zlib.error, gzip.BadGzipFile):
             self._gzip.seek(self.offset + len(self._decompressed))
             while piece := self._gzip.read1(max(size - len(self._decompressed), 0)):
                 self._decompressed += piece
+        try:
+            self._gzip.check_expansion(self._decompressed)
+        except InputError as error:
+            self._tally.warn(f"{error}; the rest of it is not read")
+            self._is_refused, self._decompressed = True, b""
         return self._decompressed[:size]
 
     def close(self) -> None:

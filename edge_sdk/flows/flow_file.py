@@ -15,12 +15,13 @@ from typing import cast
 from edge_sdk.errors import InputError
 from edge_sdk.flows._capture_files import flows_of, flows_of_files, read_frames
 from edge_sdk.flows._frames import Frames
+from edge_sdk.flows._gzip import LimitedGzip
 from edge_sdk.flows._labels import LabelChoice
 from edge_sdk.flows._pcap import is_capture
 from edge_sdk.flows._text_reader import TextReader, decode
 from edge_sdk.flows.clock import StreamClock
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
-from edge_sdk.flows.limits import BLOCK_BYTES, GZIP_UNCHECKED_BYTES, MAX_GZIP_RATIO, MAX_LINE_BYTES
+from edge_sdk.flows.limits import BLOCK_BYTES, MAX_LINE_BYTES
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Problem, Tally
 from edge_sdk.flows.summary import FeedSummary
@@ -121,10 +122,11 @@ class FlowFile:
                 )
             except OSError as error:
                 raise InputError(f"{self._path}: {error.strerror}") from error
-            file: io.BufferedReader | gzip.GzipFile = cast(io.BufferedReader, raw)
+            file: io.BufferedReader | LimitedGzip = cast(io.BufferedReader, raw)
             live = not raw.seekable()
             if file.peek(2).startswith(b"\x1f\x8b"):
-                file, live = stack.enter_context(gzip.GzipFile(fileobj=raw)), False
+                packed = LimitedGzip(cast(io.BufferedReader, raw), self.tally.source)
+                file, live = stack.enter_context(packed), False
             block = bytearray()
             try:
                 while piece := file.read1(self._block_bytes - len(block)):
@@ -132,8 +134,8 @@ class FlowFile:
                     # A pipe from a live sensor may not fill a block for hours.
                     paused = live and not wait_for_io([file], [], [], _PIPE_WAIT_S)[0]
                     if paused or len(block) == self._block_bytes:
-                        if file is not raw and raw.seekable():
-                            self._check_expansion(block, file.tell(), raw.tell())
+                        if isinstance(file, LimitedGzip):
+                            file.check_expansion(block)
                         yield bytes(block)
                         block.clear()
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -142,15 +144,6 @@ class FlowFile:
                 self.tally.warn(f"the gzip file is {what}; read what comes before that")
             if block:
                 yield bytes(block)
-
-    def _check_expansion(self, block: bytearray, unpacked: int, packed: int) -> None:
-        """No sensor writes megabytes of nearly empty lines, but a few kilobytes of gzip can."""
-        is_bomb = unpacked > max(GZIP_UNCHECKED_BYTES, MAX_GZIP_RATIO * packed)
-        if is_bomb and (not block.strip() or 16 * block.count(b"\n") > len(block)):
-            raise InputError(
-                f"{self._path}: unpacks to over {MAX_GZIP_RATIO} times its size, in lines too short"
-                " to be records"
-            )
 
     def frames(self, blocks: Iterable[bytes] | None = None) -> Iterator[Frames]:
         source = self.tally.source
