@@ -81,6 +81,7 @@ class Baseline:
         clock: The seconds for which it has watched. It runs only while flows come.
         findings: By device key, what the device's flows looked like while it was learned.
         unreported_findings: The keys of those that no batch has carried as an event yet.
+        dismissed: By device key, the findings that `accept` has ended, with their behaviours.
     """
 
     def __init__(
@@ -94,6 +95,7 @@ class Baseline:
         self.clock = 0.0
         self.findings: dict[str, str] = {}
         self.unreported_findings: set[str] = set()
+        self.dismissed: dict[str, tuple[str, list[Behaviour]]] = {}
         self._fans, self._absences = FanCounters(), Absences(self.catalogue)
         self._latest = self._last_end = np.nan
         self._aged_at = 0.0
@@ -174,6 +176,11 @@ class Baseline:
         """An analyst has found these behaviours harmless, so they are known from now on."""
         table = self.catalogue.table.rows
         slots = slots[table["standing"][slots] != Standing.UNJUDGED]
+        for slot in slots[table["standing"][slots] == Standing.FINDING].tolist():
+            key = self.catalogue.devices.by_slot[table["device"][slot]].key
+            if key in self.findings:
+                _, behaviours = self.dismissed.setdefault(key, (self.findings[key], []))
+                behaviours.append(self.catalogue.behaviours[slot])
         table["standing"][slots], table["convicted"][slots] = Standing.KNOWN, False
         for slot in set(table["device"][slots].tolist()):
             device = self.catalogue.devices.by_slot[slot]
@@ -183,15 +190,27 @@ class Baseline:
 
     def accepted(self) -> Slots:
         """The behaviours that became known after their device had been learned."""
-        table = self.catalogue.table.rows
-        return np.flatnonzero((table["standing"] == Standing.KNOWN) & (table["novelty"] > 0))
+        catalogue, table = self.catalogue, self.catalogue.table.rows
+        was_unknown = table["novelty"] > 0
+        for key, (_, behaviours) in self.dismissed.items():
+            if device := catalogue.devices.by_key.get(key):
+                slots = catalogue.profiles[device].slots
+                was_unknown[[slots[each] for each in behaviours if each in slots]] = True
+        return np.flatnonzero((table["standing"] == Standing.KNOWN) & was_unknown)
 
     def retract(self, slot: int) -> None:
-        """Undo `accept`: the behaviour is new again, and its next flow is a change."""
+        """Undo `accept`: the behaviour's next flow is reported again, as a finding or a change."""
         catalogue = self.catalogue
-        row = catalogue.table.rows[slot]
-        row["standing"], row["reported"], row["created"] = Standing.NEW, False, self.clock
-        catalogue.profiles[catalogue.devices.by_slot[row["device"]]].repertoire = None
+        row, behaviour = catalogue.table.rows[slot], catalogue.behaviours[slot]
+        device = catalogue.devices.by_slot[row["device"]]
+        catalogue.profiles[device].repertoire = None
+        looks_like, behaviours = self.dismissed.get(device.key, ("", []))
+        if behaviour in behaviours:
+            behaviours.remove(behaviour)
+            row["standing"], self.findings[device.key] = Standing.FINDING, looks_like
+            self.unreported_findings.add(device.key)
+        else:
+            row["standing"], row["reported"], row["created"] = Standing.NEW, False, self.clock
 
     def add_finding(self, suspect: Suspect) -> None:
         """These flows were learned, but look like an attack. Their devices each get a finding."""
@@ -219,14 +238,12 @@ class Baseline:
 
     def forget(self, device: KnownDevice) -> None:
         """If it is seen again, it is a new device with a new learning period."""
-        self.findings.pop(device.key, None)
-        self.unreported_findings.discard(device.key)
+        self._drop_findings(device)
         self.catalogue.remove(device)
 
     def relearn(self, device: KnownDevice) -> None:
         """Begin its learning period again, as after an update. It keeps its identity."""
-        self.findings.pop(device.key, None)
-        self.unreported_findings.discard(device.key)
+        self._drop_findings(device)
         self.catalogue.clear(device)
         self.catalogue.devices.restart(device, self.clock, self.catalogue.period_s)
 
@@ -272,6 +289,11 @@ class Baseline:
 
     def watched_s(self, device: KnownDevice) -> float:
         return self.clock - float(self.catalogue.devices.times.rows["watched_from"][device.slot])
+
+    def _drop_findings(self, device: KnownDevice) -> None:
+        self.findings.pop(device.key, None)
+        self.dismissed.pop(device.key, None)
+        self.unreported_findings.discard(device.key)
 
     def _advance(self, end: Floats) -> Floats:
         """The clock at each flow. One flow with a wrong time does not move it."""

@@ -73,6 +73,7 @@ class _Contents(Struct):
     times: bytes
     behaviours: bytes
     unaddressed: dict[str, LeaseRequest] = {}
+    dismissed: dict[str, tuple[str, list[Behaviour]]] = {}
 
 
 class _StoredBaseline(Struct):
@@ -108,6 +109,7 @@ def encode_baseline(baseline: Baseline) -> bytes:
         routers=list(catalogue.devices.routers),
         findings=baseline.findings,
         unreported_findings=sorted(baseline.unreported_findings),
+        dismissed=baseline.dismissed,
         devices=stored,
         times=_pack(times.take([device.slot for device in devices]), _TIMES),
         behaviours=_pack(catalogue.table.rows.take(slots), _BEHAVIOUR),
@@ -131,6 +133,7 @@ def _restore(contents: _Contents) -> Baseline:
     baseline = Baseline(home_networks=contents.home_networks, period_s=contents.period_s)
     baseline.clock, baseline.findings = contents.clock, contents.findings
     baseline.unreported_findings = set(contents.unreported_findings)
+    baseline.dismissed = contents.dismissed
     catalogue = baseline.catalogue
     table = catalogue.devices
     table.routers, table.lease_requests = dict.fromkeys(contents.routers), contents.unaddressed

@@ -23,6 +23,7 @@ from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.incidents.triage import SitePolicy, Triage, TriageContext
 from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
+from edge_sdk.text import counted
 
 _POLL_S = 0.2
 _TICK_S = 1.0
@@ -98,8 +99,7 @@ class DetectionLoop:
     def step(self) -> float:
         """Take one batch from each source. Returns how long the next step may wait."""
         now = self.stepped_at = time.monotonic()
-        self.triage.use(self._context())
-        self.triage.prepare(self._ensemble.baseline)
+        self.follow_context()
         self._serve_requests()
         if now - self._ticked_at >= _TICK_S:
             self._tick(now)
@@ -112,6 +112,7 @@ class DetectionLoop:
 
     def finish(self) -> None:
         """Score the flows that are still queued, and close every incident."""
+        self.follow_context()
         for source in self.sources:
             self._process(source, source.poll(final=True))
             while source.busy:
@@ -121,6 +122,14 @@ class DetectionLoop:
         self.sample.tick(final=True)
         self.baseline_store.tick(self.triage.counts.flows, final=True)
         self._name_store.tick(final=True)
+
+    def follow_context(self) -> None:
+        """Apply the latest settings and answers. What an undo changes in the baseline is saved."""
+        self.triage.use(self._context())
+        if retracted := self.triage.prepare(self._ensemble.baseline):
+            self.baseline_store.save_now(self.triage.counts.flows)
+            message = f"a withdrawn answer takes {counted(retracted, 'behaviour')} off the baseline"
+            self._health.notify("devices", message)
 
     def change_device(self, word: str, change: DeviceChange) -> str:
         """Forget a device or learn it afresh, and save that."""

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from threading import RLock
 from typing import TYPE_CHECKING, TypeVar
@@ -32,6 +32,7 @@ from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.inventory import InventoryEntry, inventory
 from edge_sdk.incidents.reporter import IncidentWithRows
+from edge_sdk.incidents.rulings import withdrawn
 from edge_sdk.incidents.triage import TriageContext
 from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
 from edge_sdk.service.health import Health
@@ -322,6 +323,7 @@ class Gateway:
         def signed(name: str) -> str:
             return f"{name[:200]} (as {user})" if name and name != user else user
 
+        rulings = self._review_queue.rulings
         match request:
             case control_socket.AskStatus():
                 return self._status()
@@ -345,6 +347,11 @@ class Gateway:
                 cases = [self._review_queue.answer(id_, answer, scope)]
             case control_socket.Undo(id_, by):
                 cases = [self._review_queue.undo(id_, signed(by))]
+        if withdrawn(rulings, self._review_queue.rulings):
+            # Else a kill after the reply would leave the behaviour known, and never reported.
+            with suppress(FedwardError):
+                self._with_baseline(lambda _: self._detection.follow_context())
+            self._database.commit()
         return {"type": "cases", "cases": cases}
 
     def _status(self) -> GatewayStatus:

@@ -50,6 +50,18 @@ def scope_of(incident: Incident) -> AnswerScope:
     )
 
 
+def withdrawn(before: Sequence[Ruling], after: Sequence[Ruling]) -> list[AnswerScope]:
+    """The scopes that were answered benign, and no longer are."""
+    benign = {each.id: each.scope for each in after if each.answer.verdict == "benign"}
+    return [
+        each.scope
+        for each in before
+        if each.answer.verdict == "benign"
+        and each.scope.covers_flows
+        and benign.get(each.id) != each.scope
+    ]
+
+
 class Rulings:
     """The answers in force, and how much each has covered this hour. Use it from one thread."""
 
@@ -61,12 +73,7 @@ class Rulings:
         self._volumes: dict[tuple[str, str], tuple[float, int, int]] = {}
 
     def replace(self, rulings: Sequence[Ruling]) -> None:
-        benign = {each.id for each in rulings if each.answer.verdict == "benign"}
-        self._undone += [
-            each.scope
-            for each in self.all
-            if each.answer.verdict == "benign" and each.id not in benign and each.scope.covers_flows
-        ]
+        self._undone += withdrawn(self.all, rulings)
         self.all, self._by_host, self._for_any_host = rulings, defaultdict(list), []
         for ruling in rulings:
             scope = ruling.scope
@@ -76,8 +83,13 @@ class Rulings:
                 for host in scope.hosts:
                     self._by_host[host].append(ruling)
 
-    def retract_undone(self, baseline: Baseline, directory: Directory) -> None:
-        """Take back from the baseline what it accepted under answers that no longer stand."""
+    def retract_undone(self, baseline: Baseline, directory: Directory) -> int:
+        """Take back from the baseline what it accepted under answers that no longer stand.
+
+        Returns:
+            The number of behaviours.
+        """
+        count = 0
         while self._undone:
             scope = self._undone.pop()
             ends = {*scope.hosts, *scope.peers, *scope.networks}
@@ -92,6 +104,8 @@ class Rulings:
                 is_host |= scope.every == "type" and device.type in scope.types
                 if is_host and (not scope.peers or ends & {peer, *peer_names}):
                     baseline.retract(slot)
+                    count += 1
+        return count
 
     def for_event(self, event: str, today: date) -> Ruling | None:
         """The answer that settles a repeat of something that no flow shows."""

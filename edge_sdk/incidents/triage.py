@@ -107,7 +107,6 @@ class Triage:
         self._rulings = self._overrides.rulings
         self._confidence = np.zeros(_CONFIDENCE_BINS, np.int64)
         self._now, self._offset = 0.0, 0.0
-        self._baseline: Baseline | None = None
         self._context = TriageContext(policy)
         self._set_policy(policy)
 
@@ -121,15 +120,18 @@ class Triage:
         self._context = context
         if context.rulings is not self._rulings.all:
             self._rulings.replace(context.rulings)
-            if self._baseline:
-                self._rulings.retract_undone(self._baseline, self._directory)
             # What the answer does not cover must not join an incident that nobody reads again.
             settled = {each.id for each in context.rulings if each.answer.verdict != "attack"}
             self._reporter.close(settled)
 
-    def prepare(self, baseline: Baseline) -> None:
-        """Give the baseline what the site states. Call it after `use`, and before scoring."""
+    def prepare(self, baseline: Baseline) -> int:
+        """Give the baseline what the site states. Call it after `use`, and before scoring.
+
+        Returns:
+            How many behaviours it took back, because their answers were withdrawn.
+        """
         self.site.configure(baseline, self._context.leases)
+        return self._rulings.retract_undone(baseline, self._directory)
 
     @property
     def _directory(self) -> Directory:
@@ -155,8 +157,6 @@ class Triage:
     def take(self, batch: Batch, scores: EnsembleScores) -> list[IncidentWithRows]:
         """The incidents that this batch opens, changes enough to report, or closes."""
         clock = self._times(batch)
-        self._baseline = scores.baseline
-        self._rulings.retract_undone(scores.baseline, self._directory)
         uncertain = self._uncertain(scores.p)
         noticed = scores.novel | uncertain | (scores.p >= self._least_p)
         if ruled := self._rule_check(scores.baseline).check(batch, scores.assessment):
@@ -175,7 +175,7 @@ class Triage:
         baseline = ensemble.baseline
         if baseline.observer.is_behind:
             baseline.observer.catch_up(baseline.clock)
-            scores, self._baseline = ensemble.score(stack_flows([])), baseline
+            scores = ensemble.score(stack_flows([]))
             if events := scores.assessment.events:
                 self._now = self._now or min(each.ts for each in events)  # if no flow has set it
                 self._group({"clock": np.zeros(0)}, scores, self._now)

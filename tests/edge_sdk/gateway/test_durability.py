@@ -11,9 +11,12 @@ from msgspec.structs import replace
 from bench.data.sensors import port_scan
 from edge_sdk import InputError
 from edge_sdk.detect.ensemble import Ensemble
+from edge_sdk.devices.behaviours import Standing
+from edge_sdk.devices.stored import decode_baseline
 from edge_sdk.flows.flow import json_lines, parse_flow
 from edge_sdk.gateway import audit_log, database, event_delivery, retention
 from edge_sdk.service.control_client import ask
+from tests.edge_sdk.incidents.scripted import calls
 from tests.gateways import (
     START,
     Watched,
@@ -136,6 +139,26 @@ def test_an_answer_that_is_saved_just_before_a_kill_is_in_the_audit_log_once(ans
             gateway.ask("verify")
     entries = query(tmp_path, "SELECT entry FROM record")
     assert sum(b"last words" in entry for (entry,) in entries) == 1
+
+
+def test_an_undo_has_changed_the_stored_baseline_before_its_reply(tmp_path):
+    def stored_standing():
+        ((encoded,),) = query(tmp_path, "SELECT value FROM state WHERE key = 'baseline'")
+        baseline = decode_baseline(encoded)
+        behaviours = baseline.behaviours_of(next(baseline.devices()))
+        return next(each.standing for each in behaviours if each.peer.startswith("198.51.100."))
+
+    settings = configure(tmp_path, "[learning]\nhours = 1\nown = false")
+    with Watched(settings) as gateway:
+        gateway.feed(calls(30, START, 600, dst_ip="203.0.113.80"))
+        gateway.feed(calls(1, START + 18_000, dst_ip="198.51.100.9"))
+        id_ = until(lambda: stored(gateway, only={"device": "198.51.100.9"}))[0]["id"]
+        gateway.ask("answer", id=id_, answer=BENIGN)
+        gateway.feed(calls(1, START + 18_300, dst_ip="198.51.100.9"))
+    assert stored_standing() is Standing.KNOWN
+    with Watched(settings) as gateway:
+        gateway.ask("undo", id=id_)
+        assert stored_standing() is Standing.NEW
 
 
 def test_while_a_reader_holds_the_database_answers_are_refused(answered, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.behaviours import Standing
 from edge_sdk.devices.findings import Suspect
 from edge_sdk.devices.identity import DeviceEvent
+from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.flows.flow import json_lines, parse_flow
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.devices import Device
@@ -115,12 +116,16 @@ def test_a_scan_whose_first_flows_are_only_changes_is_one_incident(size):
     assert (scan.class_, scan.flows, scan.scope.networks) == ("scan", 200, ("10.20.5.0/24",))
 
 
-def test_a_standing_finding_is_one_incident_however_long_it_goes_on():
+def with_finding():
     infected = calls(5, START - 2 * DAY, dst_ip=CLOUD)
     baseline = learned(infected)
     examples = [parse_flow(json_lines(infected).splitlines()[0])]
     baseline.add_finding(Suspect(PUMPS[0], "a beacon", 5, 0, 0, CLOUD, 1, "tcp/8883", 1, examples))
-    (finding,) = closed(calls(40, START, 3 * HOUR, dst_ip=CLOUD), baseline=baseline)
+    return baseline
+
+
+def test_a_standing_finding_is_one_incident_however_long_it_goes_on():
+    (finding,) = closed(calls(40, START, 3 * HOUR, dst_ip=CLOUD), baseline=with_finding())
     assert (finding.title, finding.peers) == ("standing finding on 10.20.1.1", [CLOUD])
 
 
@@ -198,8 +203,22 @@ def test_a_benign_answer_makes_a_change_known_until_it_is_undone():
     assert not closed(calls(1, START + 300, dst_ip=CLOUD), triage, baseline=baseline)
     assert standing(baseline, CLOUD) is Standing.KNOWN
     triage.use(TriageContext(SitePolicy()))
+    assert triage.prepare(baseline) == 1
     assert closed(calls(1, START + 600, dst_ip=CLOUD), triage, baseline=baseline)
     assert standing(baseline, CLOUD) is Standing.NEW
+
+
+def test_undoing_an_answer_restores_a_finding_even_after_a_restart():
+    baseline = with_finding()
+    triage = answered("benign", calls(1, START, dst_ip=CLOUD), baseline)
+    assert not closed(calls(1, START + 300, dst_ip=CLOUD), triage, baseline=baseline)
+    assert not baseline.findings
+    baseline = decode_baseline(encode_baseline(baseline))
+    triage.use(TriageContext(SitePolicy()))
+    triage.prepare(baseline)
+    (finding,) = closed(calls(1, START + 600, dst_ip=CLOUD), triage, baseline=baseline)
+    assert finding.title == "standing finding on 10.20.1.1"
+    assert list(baseline.findings.values()) == ["a beacon"]
 
 
 def test_an_attack_answer_makes_a_changes_later_flows_intrusions():
