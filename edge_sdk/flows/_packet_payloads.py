@@ -38,8 +38,8 @@ def read_payloads(reader: PayloadReader, frames: Frames, packets: Columns, arp: 
     start = numbers(data, packets["payload"][rows], ">u4")
     # A query tells the name table nothing: its own flow carries the name.
     is_query = (proto == UDP) & (dst_port == DNS_PORT) & (start & _DNS_RESPONSE == 0)
-    queries = rows[is_query]
-    _set_queries(packets, queries, dns.queried_names(_payloads(data, packets, queries)))
+    if is_query.any():
+        _read_queries(reader, data, packets, rows[is_query])
 
     rows = rows[worth_reading(proto, src_port, dst_port, start) & ~is_query]
     claims = _claims(frames, arp) if reader.announce and len(arp["at"]) else deque()
@@ -48,6 +48,16 @@ def read_payloads(reader: PayloadReader, frames: Frames, packets: Columns, arp: 
         _set_queries(packets, rows, names)
     for _, ts, claim in claims:
         reader.read_arp(ts, claim)
+
+
+def _read_queries(reader: PayloadReader, data: bytes, packets: Columns, rows: Array) -> None:
+    messages, queries = _payloads(data, packets, rows), take(packets, rows)
+    names = dns.queried_names(messages)
+    _set_queries(packets, rows, names)
+    ends = address_texts(queries, "src"), queries["src_port"], address_texts(queries, "dst")
+    clients, ports, resolvers = (column.tolist() for column in ends)
+    ids = [message[:2] for message in messages]
+    reader.queries.add(zip(clients, ports, resolvers, ids, names, strict=True))
 
 
 def _payloads(data: bytes, packets: Columns, rows: Array) -> list[bytes]:

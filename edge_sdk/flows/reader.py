@@ -95,7 +95,7 @@ def read_flows(
             yield batch
     if reader:
         beside.read_until(math.inf)
-        reader.report(Tally(name, on_problem))
+        reader.report(Tally(name, on_problem, summary=summary))
     report_summary(name, summary, on_problem, any_read=any_read)
 
 

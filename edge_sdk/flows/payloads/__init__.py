@@ -63,6 +63,7 @@ class PayloadReader:
     Attributes:
         names: Its `name_flows` names the flows of the packets that have been read.
         announce: None if nobody listens, and then only names are read.
+        queries: A caller that does not give a DNS query to `read` must add it here.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class PayloadReader:
     ) -> None:
         self.names = names or NameTable()
         self.announce = Announcer(on_announcement) if on_announcement else None
+        self.queries, self._unasked = dns.OpenQueries(), 0
 
     def read(
         self,
@@ -91,13 +93,7 @@ class PayloadReader:
         try:
             if proto != _ICMPV6 and (dst_port == DNS_PORT or src_port == DNS_PORT):
                 message = payload[2:] if proto == _TCP else payload
-                name, addresses = dns.look_up(message)
-                if addresses is None:
-                    if name and dst_port == DNS_PORT:
-                        self.names.sent(ts, src_ip, src_port, dst_ip, dst_port, name, "query")
-                elif name and addresses and src_port == DNS_PORT:
-                    self.names.looked_up(ts, dst_ip, name, addresses)
-                return name
+                return self._read_dns(ts, src_ip, src_port, dst_ip, dst_port, message)
             if proto == _TCP and payload[0] == _TLS_HANDSHAKE:
                 if name := web.tls_name(payload):
                     self.names.sent(ts, src_ip, src_port, dst_ip, dst_port, name, "tls")
@@ -112,6 +108,21 @@ class PayloadReader:
             for announcement in said:
                 self.announce(announcement)
         return ""
+
+    def _read_dns(
+        self, ts: float, src_ip: str, src_port: int, dst_ip: str, dst_port: int, message: bytes
+    ) -> str:
+        name, addresses = dns.look_up(message)
+        if name and addresses is None and dst_port == DNS_PORT:
+            self.queries.add([(src_ip, src_port, dst_ip, message[:2], name)])
+            self.names.sent(ts, src_ip, src_port, dst_ip, dst_port, name, "query")
+        elif name and addresses is not None and src_port == DNS_PORT:
+            was_asked = self.queries.close((dst_ip, dst_port, src_ip, message[:2], name))
+            if addresses and was_asked:
+                self.names.looked_up(ts, dst_ip, name, addresses)
+            elif addresses:
+                self._unasked += 1
+        return name
 
     def read_arp(self, ts: float, payload: bytes) -> None:
         """Read what follows the link header of an ARP packet."""
@@ -128,6 +139,8 @@ class PayloadReader:
 
     def report(self, tally: Tally) -> None:
         """Say what was dropped since the last report."""
+        tally.summary.pass_over("DNS answers with no query", self._unasked)
+        self._unasked = 0
         if refused := self.names.take_refused():
             tally.warn(
                 f"the name table is full, so the look-ups of {counted(refused, 'new source')} "

@@ -2,10 +2,12 @@
 
 import socket
 import struct
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
+from edge_sdk.flows.limits import MAX_OPEN_QUERIES
 from edge_sdk.flows.names import spell_name
 
 A, TXT, AAAA = 1, 16, 28
@@ -17,6 +19,33 @@ _MAX_RECORDS, _MAX_LABELS = 64, 128
 
 _header = struct.Struct("!2xHHHHH").unpack_from
 _record = struct.Struct("!H6xH").unpack_from
+
+
+Exchange = tuple[str, int, str, bytes, str]
+"""The client's address and port, the resolver's address, the message's id and the name."""
+
+
+class OpenQueries:
+    """The latest queries that await an answer. A client ignores any other answer, so a forged
+    one must not name an address here either."""
+
+    def __init__(self) -> None:
+        self._recent, self._older = Counter[int](), Counter[int]()
+
+    def add(self, queries: Iterable[Exchange]) -> None:
+        if len(self._recent) >= MAX_OPEN_QUERIES:
+            self._recent, self._older = Counter(), self._recent
+        self._recent.update(map(hash, queries))
+
+    def close(self, answer: Exchange) -> bool:
+        """Whether a query awaited this answer."""
+        key = hash(answer)
+        for queries in self._recent, self._older:
+            if count := queries.pop(key, 0):
+                if count > 1:
+                    queries[key] = count - 1
+                return True
+        return False
 
 
 def look_up(message: bytes) -> tuple[str, list[str] | None]:

@@ -15,7 +15,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.flows import LiveCapture
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.lifecycle import Gateway
-from tests.edge_sdk.flows.messages import dns_response
+from tests.edge_sdk.flows.messages import dns_query, dns_response
 from tests.edge_sdk.flows.samples import pick, rows_of
 from tests.gateways import configure, until
 
@@ -62,6 +62,11 @@ def udp_flows(capture):
 
 @pytest.mark.parametrize("payloads", [True, False])
 def test_a_live_flow_is_named_and_its_device_announced(ward, payloads):
+    def ask():
+        with socket.socket(type=socket.SOCK_DGRAM) as client:
+            client.bind((DEVICE, 5000))
+            client.sendto(dns_query("hub.example"), (GATEWAY, 53))
+
     def answer():
         with socket.socket(type=socket.SOCK_DGRAM) as resolver:
             resolver.bind((GATEWAY, 53))
@@ -69,6 +74,7 @@ def test_a_live_flow_is_named_and_its_device_announced(ward, payloads):
 
     said, listener = [], ward.listen()
     capture = ward.capture(on_announcement=said.append, payloads=payloads)
+    ward.inside(ward.device, ask)
     ward.inside(ward.gateway, answer)
     ward.send(1)
     listener.recv(1)

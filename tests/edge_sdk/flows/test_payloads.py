@@ -37,11 +37,19 @@ def answer(payload, proto=UDP):
     return proto, RESOLVER, 53, DEVICE, 40000, "", payload
 
 
+def query_for(answer):
+    proto, *_, payload = answer
+    message = payload[2:] if proto == TCP else payload
+    return UDP, DEVICE, 40000, RESOLVER, 53, MAC, message[:2] + b"\1\0" + message[4:]
+
+
 def read(*packets):
     """The announcements, and the device's flows to the server's ports 443 and 53."""
     said = []
     reader = PayloadReader(None, said.append)
     for packet in packets:
+        if packet[2] == 53:
+            reader.read(100.0, *query_for(packet))
         reader.read(100.0, *packet)
     flows = [Flow(100.0, 1, "tcp", DEVICE, 40000, SERVER, port, 1, 1, 1, 1) for port in (443, 53)]
     lines = json_lines(reader.names.name_flows(stack_flows(flows))).splitlines()
@@ -116,6 +124,29 @@ PACKETS = [QUERY] + [case[0] for case in NAMED + ANNOUNCED]
 def test_a_name_comes_from_dns_tls_or_http(packet, name, named_by):
     said, flow, _ = read(packet)
     assert (said, flow.dst_name, flow.named_by) == ([], name, named_by)
+
+
+GENUINE = answer(RESPONSE)
+FORGED = {
+    "another host": (UDP, "10.0.0.66", *GENUINE[2:]),
+    "another port": (*GENUINE[:4], 40001, *GENUINE[5:]),
+    "another id": answer(b"\0\x08" + RESPONSE[2:]),
+    "another name": answer(made.dns_response("b.example", SERVER)),
+    "a second answer": answer(made.dns_response("Updates.Vendor.Example", SERVER)),
+}
+
+
+@pytest.mark.parametrize("forged", FORGED)
+def test_an_answer_that_no_query_awaits_names_nothing_and_is_counted(forged):
+    reader, tally = PayloadReader(), Tally("eth0", print)
+    reader.read(1.0, *query_for(GENUINE))
+    if forged == "a second answer":
+        reader.read(1.0, *answer(made.dns_response("Updates.Vendor.Example", "192.0.2.8")))
+    reader.read(1.0, *FORGED[forged])
+    reader.report(tally)
+    flow = Flow(2.0, 1, "tcp", DEVICE, 40000, SERVER, 443, 1, 1, 1, 1)
+    assert "dst_name" not in reader.names.name_flows(stack_flows([flow]))
+    assert tally.summary.passed_over == {"DNS answers with no query": 1}
 
 
 def test_dns_wins_over_what_the_device_sends_and_a_look_up_has_its_query():
