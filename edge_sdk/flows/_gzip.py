@@ -2,9 +2,12 @@
 
 import gzip
 import io
+import zlib
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows.limits import GZIP_UNCHECKED_BYTES, MAX_GZIP_RATIO
+
+GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 
 _SHORTEST_RECORD = 16
 

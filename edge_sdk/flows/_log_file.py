@@ -2,15 +2,15 @@
 
 import gzip
 import hashlib
+import io
 import os
-import zlib
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._gzip import LimitedGzip
+from edge_sdk.flows._gzip import GZIP_ERRORS, LimitedGzip
 from edge_sdk.flows._text_reader import TextReader, decode
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import FOLLOWED_BYTES, MAX_LINE_BYTES
@@ -58,10 +58,12 @@ class LogFile:
     def start(self) -> bytes:
         if not self._gzip:
             return os.pread(self._raw.fileno(), _HEAD_BYTES, 0)
-        with suppress(zlib.error):
-            packed = os.pread(self._raw.fileno(), 4 * _HEAD_BYTES, 0)
-            return zlib.decompressobj(wbits=31).decompress(packed, _HEAD_BYTES)
-        return b""
+        # It may have several members, or still be growing.
+        start, packed = b"", io.BytesIO(os.pread(self._raw.fileno(), 4 * _HEAD_BYTES, 0))
+        with suppress(*GZIP_ERRORS), gzip.GzipFile(fileobj=packed) as file:
+            while piece := file.read1(_HEAD_BYTES - len(start)):
+                start += piece
+        return start
 
     def contains(self, mark: Mark) -> bool:
         """Whether this file has the bytes that were read up to `mark`."""
@@ -129,7 +131,7 @@ class LogFile:
         if self._is_refused:
             return b""
         # An archive can be seen while it is still being written.
-        with suppress(EOFError, zlib.error, gzip.BadGzipFile):
+        with suppress(*GZIP_ERRORS):
             self._gzip.seek(self.offset + len(self._decompressed))
             while piece := self._gzip.read1(max(size - len(self._decompressed), 0)):
                 self._decompressed += piece

@@ -1,10 +1,8 @@
 """Reads one file or pipe, whatever its format."""
 
-import gzip
 import io
 import os
 import sys
-import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
@@ -15,7 +13,7 @@ from typing import cast
 from edge_sdk.errors import InputError
 from edge_sdk.flows._capture_files import flows_of, flows_of_files, read_frames
 from edge_sdk.flows._frames import Frames
-from edge_sdk.flows._gzip import LimitedGzip
+from edge_sdk.flows._gzip import GZIP_ERRORS, LimitedGzip
 from edge_sdk.flows._labels import LabelChoice
 from edge_sdk.flows._pcap import is_capture
 from edge_sdk.flows._text_reader import TextReader, decode
@@ -138,7 +136,7 @@ class FlowFile:
                             file.check_expansion(block)
                         yield bytes(block)
                         block.clear()
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            except GZIP_ERRORS as error:
                 self._gzip_ends_early = True
                 what = "cut off" if isinstance(error, EOFError) else "damaged"
                 self.tally.warn(f"the gzip file is {what}; read what comes before that")

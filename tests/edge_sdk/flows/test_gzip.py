@@ -35,3 +35,13 @@ def test_an_archive_of_blank_lines_does_not_hold_up_a_followed_log(tmp_path):
     assert rows == 3
     (problem,) = problems
     assert problem.message.startswith("conn.log.1.gz: unpacks to over 200 times")
+
+
+def test_an_archive_of_several_members_is_read_once(tmp_path):
+    problems, parts = [], (ZEEK_HEADER, zeek_rows(range(1, 2000)))
+    with LogFollower(tmp_path / "conn.log", on_problem=problems.append) as follower:
+        members = (gzip.compress(part.encode()) for part in parts)
+        (tmp_path / "conn.log.1.gz").write_bytes(b"".join(members))
+        (tmp_path / "conn.log").write_text(ZEEK_HEADER + zeek_rows([2000]))
+        batches = [follower.poll() for _ in range(20)]
+    assert (sum(len(batch["ts"]) for batch in batches if batch), problems) == (2000, [])
