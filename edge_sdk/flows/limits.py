@@ -47,7 +47,7 @@ MAX_NAMED_ADDRESSES, MAX_NAMED_CONNECTIONS = 49_152, 24_576
 """Entries of a name table, over all sources."""
 
 MAX_OPEN_QUERIES = 8_192
-"""At least this many unanswered DNS queries are remembered."""
+"""At least this many DNS queries are remembered."""
 
 MAX_DEVICE_TEXT_CHARS, MAX_URL_CHARS = 96, 255
 MAX_ANNOUNCEMENTS_PER_MINUTE = 30_000

@@ -1,6 +1,7 @@
 """Reads names and announcements from the few packets that hold them, and keeps nothing else."""
 
 import struct
+from collections import Counter
 from typing import Any, TypedDict
 
 import numpy as np
@@ -71,7 +72,7 @@ class PayloadReader:
     ) -> None:
         self.names = names or NameTable()
         self.announce = Announcer(on_announcement) if on_announcement else None
-        self.queries, self._unasked = dns.OpenQueries(), 0
+        self.queries, self._ignored = dns.OpenQueries(), Counter[str]()
 
     def read(
         self,
@@ -117,11 +118,11 @@ class PayloadReader:
             self.queries.add([(src_ip, src_port, dst_ip, message[:2], name)])
             self.names.sent(ts, src_ip, src_port, dst_ip, dst_port, name, "query")
         elif name and addresses is not None and src_port == DNS_PORT:
-            was_asked = self.queries.close((dst_ip, dst_port, src_ip, message[:2], name))
-            if addresses and was_asked:
+            kind = self.queries.close((dst_ip, dst_port, src_ip, message[:2], name))
+            if addresses and kind == "awaited":
                 self.names.looked_up(ts, dst_ip, name, addresses)
             elif addresses:
-                self._unasked += 1
+                self._ignored[kind] += 1
         return name
 
     def read_arp(self, ts: float, payload: bytes) -> None:
@@ -139,8 +140,8 @@ class PayloadReader:
 
     def report(self, tally: Tally) -> None:
         """Say what was dropped since the last report."""
-        tally.summary.pass_over("DNS answers with no query", self._unasked)
-        self._unasked = 0
+        tally.summary.pass_over("DNS answers with no query", self._ignored.pop("unasked", 0))
+        tally.summary.duplicates += self._ignored.pop("repeated", 0)
         if refused := self.names.take_refused():
             tally.warn(
                 f"the name table is full, so the look-ups of {counted(refused, 'new source')} "

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from typing import Literal
 
 from edge_sdk.flows.limits import MAX_OPEN_QUERIES
 from edge_sdk.flows.names import spell_name
@@ -26,8 +27,8 @@ Exchange = tuple[str, int, str, bytes, str]
 
 
 class OpenQueries:
-    """The latest queries that await an answer. A client ignores any other answer, so a forged
-    one must not name an address here either."""
+    """The latest queries. A client takes only the first answer to its own query, so any other
+    must not name an address here either."""
 
     def __init__(self) -> None:
         self._recent, self._older = Counter[int](), Counter[int]()
@@ -37,15 +38,13 @@ class OpenQueries:
             self._recent, self._older = Counter(), self._recent
         self._recent.update(map(hash, queries))
 
-    def close(self, answer: Exchange) -> bool:
-        """Whether a query awaited this answer."""
+    def close(self, answer: Exchange) -> Literal["awaited", "repeated", "unasked"]:
         key = hash(answer)
         for queries in self._recent, self._older:
-            if count := queries.pop(key, 0):
-                if count > 1:
-                    queries[key] = count - 1
-                return True
-        return False
+            if queries[key]:
+                queries[key] -= 1
+                return "awaited"
+        return "repeated" if key in self._recent or key in self._older else "unasked"
 
 
 def look_up(message: bytes) -> tuple[str, list[str] | None]:

@@ -146,7 +146,8 @@ def test_an_answer_that_no_query_awaits_names_nothing_and_is_counted(forged):
     reader.report(tally)
     flow = Flow(2.0, 1, "tcp", DEVICE, 40000, SERVER, 443, 1, 1, 1, 1)
     assert "dst_name" not in reader.names.name_flows(stack_flows([flow]))
-    assert tally.summary.passed_over == {"DNS answers with no query": 1}
+    unasked = tally.summary.passed_over.get("DNS answers with no query", 0)
+    assert (unasked, tally.summary.duplicates) == ((0, 1) if "second" in forged else (1, 0))
 
 
 def test_dns_wins_over_what_the_device_sends_and_a_look_up_has_its_query():
