@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,19 +21,19 @@ import msgspec
 import numpy as np
 
 from bench.benchmarks._command import Results, benchmark
-from bench.benchmarks.pipeline import daemon, flood, learn_model, ordinary
+from bench.benchmarks.pipeline import daemon, flood, learn_model
 from bench.fleet import local_fleet
 from bench.harness.memory_limit import MemoryLimit, megabytes, with_children
+from bench.harness.replay import replaying
 from bench.harness.simulated_fleet import Packet, SimulatedFleet
-from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
+from bench.ward import WARD_BUNDLE, ward_flows, ward_hours, write_conn_log
 from coordinator.pki.enrolment import certificate_file, write_request
 from coordinator.training.federation import Federation, Plan
-from edge_sdk import Detector, Gateway
+from edge_sdk import Detector
 from edge_sdk.cli.firmware import chosen_profile
 from edge_sdk.devices import sketch
 from edge_sdk.flows import FLOWS
-from edge_sdk.flows.batches import select
-from edge_sdk.flows.flow import json_lines
+from edge_sdk.flows.batches import chunks
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.link_budget import MONTH_S, LinkBudget
 from edge_sdk.incidents.triage import DAY_S
@@ -150,34 +151,19 @@ def _latencies(path: Path) -> Iterator[float]:
 
 
 def quiet_day(folder: Path, profile: str) -> dict[str, float]:
-    """Bytes written to disk for a simulated day of benign flows.
-
-    The day's periodic jobs (saving, sampling, storing habits) run at their places in the traffic.
-    """
+    """Bytes written to disk for a day of benign flows, on a simulated clock."""
     (folder / "gateway.toml").write_text(
         f'profile = "{profile}"\nstate = "state"\nmodel = "model.fwb"\n[learning]\nown = false\n'
     )
     learn_model(folder / "model.fwb")
-    flows, parts = ordinary(90_000), 144  # of ten minutes
-    size, before = len(flows["ts"]) // parts, _bytes_written()
-    with Gateway.from_config(folder / "gateway.toml") as gateway:
-        for part in range(1, parts + 1):
-            for line in json_lines(
-                select(flows, slice((part - 1) * size, part * size))
-            ).splitlines():
-                gateway.submit(line)
-            while gateway.status().flows < part * size:
-                time.sleep(0.005)
-            time.sleep(0.02)  # lets the detection thread finish the batch
-            if part % 6 == 0:
-                gateway._detection.sample.tick(final=True)
-            if part % 3 != 1:  # a small baseline is saved every quarter of an hour
-                gateway._detection.baseline_store.tick(part * size, final=True)
-            gateway._database.commit()
-        incidents = gateway.status().incidents
+    with replaying(folder / "gateway.toml") as replay:
+        before = _bytes_written()
+        for hour in islice(ward_hours(), 24):
+            replay.play(chunks(hour, 64))  # about a minute each, so that periodic jobs are on time
+        status = replay.gateway.status()
     return {
-        "flows": parts * size,
-        "incidents": incidents,
+        "flows": status.flows,
+        "incidents": status.incidents,
         "written_mb": (_bytes_written() - before) / MB,
     }
 
