@@ -164,6 +164,14 @@ class NameTable:
         found = {"dst_name": names, "named_by": named_by, "query": queries}
         return batch | {name: column for name, column in found.items() if any(column)}
 
+    def mark_browsing(self, sources: Iterable[str]) -> None:
+        """These are workstations, however few domains they have looked up."""
+        for source in sources:
+            entries = self._looked_up.sources.get(source)
+            if entries is not None and entries.domains is not None:
+                entries.domains = None
+                self.changes += 1
+
     def encode(self) -> bytes:
         """The latest look-ups of the sources that look up few domains."""
         stored = _StoredNames(_VERSION)

@@ -1,6 +1,5 @@
 """Keeps the devices' baseline across restarts, within the budget for flash writes."""
 
-import time
 import zlib
 from collections import deque
 
@@ -11,10 +10,10 @@ from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.errors import InputError
 from edge_sdk.features.habits import Habits
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.service.gateway_settings import MB, GatewaySettings
+from edge_sdk.gateway.save_schedule import SaveSchedule
+from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
 
-_SHORTEST_S, _LONGEST_S = 900, 86_400  # between two saves
 _FLASH_SHARE = 0.2  # of the daily budget
 
 
@@ -33,9 +32,8 @@ class BaselineStore:
         health: Health,
     ) -> None:
         self.suspects: deque[Suspect] = deque()
-        self._ensemble, self._database = ensemble, database
-        self._daily_bytes = _FLASH_SHARE * settings.limits.flash_mb_a_day * MB
-        self._due_at, self._saved_flows = time.monotonic() + _SHORTEST_S, 0
+        self._ensemble, self._saved_flows = ensemble, 0
+        self._schedule = SaveSchedule(database, settings.limits, _FLASH_SHARE)
         baseline = None
         try:
             if stored := database.value("habits", b""):
@@ -61,14 +59,10 @@ class BaselineStore:
         ensemble, changed = self._ensemble, flows > self._saved_flows or bool(self.suspects)
         while self.suspects:
             ensemble.baseline.add_finding(self.suspects.popleft())
-        if not changed or not (final or time.monotonic() >= self._due_at):
+        if not changed or not (final or self._schedule.is_due):
             return
         values = {"baseline": encode_baseline(ensemble.baseline)}
         if ensemble.habits and ensemble.reads_habits:
             values["habits"] = zlib.compress(ensemble.habits.encode(), 1)
-        size = sum(map(len, values.values()))
-        pause_s = min(max(_SHORTEST_S, 86_400 * size / self._daily_bytes), _LONGEST_S)
-        self._due_at, self._saved_flows = time.monotonic() + pause_s, flows
-        if final or self._database.has_flash_for(size):
-            for key, value in values.items():
-                self._database.put("state", key, value)
+        if self._schedule.save(values, final=final):
+            self._saved_flows = flows

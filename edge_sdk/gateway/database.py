@@ -25,6 +25,11 @@ _SCAN_ROWS = 128
 _SAVE_RUN_TIME_S = 6 * 3600
 
 
+def rewrite_bytes(size: int) -> int:
+    """What replacing a stored value writes: the old pages to the journal, and the new ones."""
+    return 2 * (size + _PAGE_BYTES)
+
+
 class _Change(NamedTuple):
     row: Row | None  # None deletes
     ran_s: float
@@ -209,7 +214,8 @@ class GatewayDatabase:
                 try:
                     if row:
                         db.execute(replace_row(table), (*row, ran_s, log_index))
-                        size += sum(len(cell) for cell in row if isinstance(cell, bytes))
+                        length = sum(len(cell) for cell in row if isinstance(cell, bytes))
+                        size += 2 * length if table == "state" else length  # it replaces one
                     else:
                         db.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
                 except (ValueError, OverflowError) as error:

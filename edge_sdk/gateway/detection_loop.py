@@ -121,7 +121,7 @@ class DetectionLoop:
         self._publish(self.triage.take_announcements(self._ensemble) + self.triage.close_all())
         self.sample.tick(final=True)
         self.baseline_store.tick(self.triage.counts.flows, final=True)
-        self._name_store.tick(final=True)
+        self._name_store.tick(self._ensemble.baseline, final=True)
 
     def follow_context(self) -> None:
         """Apply the latest settings and answers. What an undo changes in the baseline is saved."""
@@ -207,7 +207,7 @@ class DetectionLoop:
             if source is not self.submitted or source.flows or len(self.sources) == 1:
                 source.check(60 * self._settings.silence_minutes)
         self.baseline_store.tick(self.triage.counts.flows)
-        self._name_store.tick()
+        self._name_store.tick(self._ensemble.baseline)
 
     def _rank_devices(self, policy: SitePolicy) -> None:
         """In an overload, unknown sources' flows are shed first, and costly devices' last."""

@@ -3,16 +3,17 @@
 import time
 import zlib
 
+from edge_sdk.devices.baseline import Baseline
 from edge_sdk.errors import InputError
 from edge_sdk.flows import NameTable
 from edge_sdk.flows.announcements import OnAnnouncement
 from edge_sdk.flows.payloads import NameOptions
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.service.gateway_settings import MB, GatewaySettings
+from edge_sdk.gateway.save_schedule import SaveSchedule
+from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
 
 _KEY = "names"
-_SHORTEST_S, _LONGEST_S = 900, 86_400  # between two saves
 _FLASH_SHARE = 0.05  # of the daily budget
 
 
@@ -31,9 +32,8 @@ class NameStore:
         on_announcement: OnAnnouncement | None,
     ) -> None:
         self.names = NameTable()
-        self._database = database
-        self._daily_bytes = _FLASH_SHARE * settings.limits.flash_mb_a_day * MB
-        self._due_at, self._saved_changes = time.monotonic() + _SHORTEST_S, 0
+        self._schedule = SaveSchedule(database, settings.limits, _FLASH_SHARE)
+        self._saved_changes = 0
         stored = database.value(_KEY, b"")
         if stored and not settings.payloads:
             database.put("state", _KEY)
@@ -46,14 +46,14 @@ class NameStore:
             names=self.names, on_announcement=on_announcement, payloads=settings.payloads
         )
 
-    def tick(self, *, final: bool = False) -> None:
-        """Save it if it has changed and that is due."""
-        changes = self.names.changes
-        if changes == self._saved_changes or not (final or time.monotonic() >= self._due_at):
+    def tick(self, baseline: Baseline, *, final: bool = False) -> None:
+        """Save it if it has changed and that is due, without the names of workstations."""
+        if not (final or self._schedule.is_due):
             return
-        packed = zlib.compress(self.names.encode(), 1)
-        pause_s = min(max(_SHORTEST_S, 86_400 * len(packed) / self._daily_bytes), _LONGEST_S)
-        self._due_at = time.monotonic() + pause_s
-        if final or self._database.has_flash_for(len(packed)):
-            self._database.put("state", _KEY, packed)
+        workstations = (device for device in baseline.devices() if device.general_purpose)
+        self.names.mark_browsing(each for device in workstations for each in device.addresses)
+        changes, values = self.names.changes, {}
+        if changes != self._saved_changes:
+            values[_KEY] = zlib.compress(self.names.encode(), 1)
+        if self._schedule.save(values, final=final):
             self._saved_changes = changes

@@ -3,7 +3,9 @@ import socket
 import zlib
 
 import msgspec.inspect as types
+import pytest
 from msgspec import json as encoding
+from msgspec import msgpack
 
 from edge_sdk.flows import Flow, LookUp
 from edge_sdk.gateway.pseudonyms import Pseudonyms
@@ -53,6 +55,36 @@ def test_a_device_keeps_its_names_across_a_restart_and_a_workstation_does_not(tm
     with Watched(configure(tmp_path, "payloads = false")) as gateway:
         assert names_given(gateway, flow(PUMP)) == [""]
     assert not query(tmp_path, "SELECT value FROM state WHERE key = 'names'")
+
+
+def browse(gateway, sites):
+    for n in sites:
+        address = f"52.{n}.1.1"
+        gateway.submit(LookUp(START + n, DESK, f"www.site-{n}.example", [address]))
+        gateway.submit(Flow(START + n, 1, "tcp", DESK, 40000, address, 443, 5, 5, 500, 900))
+
+
+@pytest.mark.parametrize(
+    ("sites", "stated"),
+    [(40, ""), (1, f'[[device]]\nname = "desk"\naddress = "{DESK}"\ngeneral_purpose = true')],
+    ids=["learned", "stated"],
+)
+def test_once_a_workstation_is_recognised_no_stored_byte_has_its_names(tmp_path, sites, stated):
+    def stored():
+        """The two values as they are in the file, and what they unpack to."""
+        values = dict(query(tmp_path, "SELECT key, value FROM state"))
+        packed = values["names"], msgpack.decode(values["baseline"])["compressed"]
+        return packed, list(map(zlib.decompress, packed))
+
+    with Watched(configure(tmp_path, model=False)) as gateway:
+        browse(gateway, range(10))
+    earlier, unpacked = stored()
+    assert all(b"site-3" in each for each in unpacked)
+    with Watched(configure(tmp_path, stated, model=False)) as gateway:
+        browse(gateway, range(10, 10 + sites))
+    files = b"".join(file.read_bytes() for file in (tmp_path / "state").iterdir())
+    assert not any(b"site-" in each for each in (files, *stored()[1]))
+    assert not any(each[20:60] in files for each in earlier)
 
 
 def test_a_damaged_name_table_is_reported(tmp_path):
