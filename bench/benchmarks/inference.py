@@ -22,6 +22,7 @@ from edge_sdk.learn.rows import label_indexes
 from edge_sdk.models.compact import Compact
 
 _ONNX_KERNELS = {"onnxruntime": False, "onnxruntime_7_bit": True}
+_BATCH, _PEER_BLOCK = 4096, 512  # a whole graph is fastest while its inputs stay in the cache
 
 
 @benchmark("inference", __doc__)
@@ -45,8 +46,35 @@ def compare(trained: TimedDetector, *, passes: int = 15) -> Results:
                 inputs = encoder.encode(cells[np.arange(rows) % len(cells)])
                 calls = {name: prepare(inputs) for name, prepare in runners.items()}
                 results[title] = speed_figures(time_interleaved(calls, passes=passes), per=rows)
+    if isinstance(trained.network, Compact):
+        results["cells_to_outputs"] = _cells_to_outputs(trained, peers, passes)
     results["training_step"] = _training_step(trained, peers, passes)
     return results
+
+
+def _cells_to_outputs(trained: TimedDetector, peers: set[str], passes: int) -> dict[str, float]:
+    """The first layer as a table, against fedward's encoding followed by a whole graph."""
+    network, scorer, every = trained.network, trained.detector.scorer, trained.data.test.features
+    assert isinstance(network, Compact)
+    cells = every.cells[np.arange(_BATCH) % len(every.cells)]
+    blocks = np.split(cells, _BATCH // _PEER_BLOCK)
+
+    def on_onnx(session: Any) -> object:
+        # Its inputs should be shifted by 128. That would cost nothing in the encoder's table.
+        return [session.run(None, {"x0": scorer.encoder.encode(b).view(np.uint8)}) for b in blocks]
+
+    calls: dict[str, Callable[[], object]] = {
+        "fedward": partial(scorer.outputs, cells),
+        "whole_graph": lambda: [scorer.runtime.run(scorer.encoder.encode(b)) for b in blocks],
+    }
+    for name, seven_bit in _ONNX_KERNELS.items() if "onnxruntime" in peers else ():
+        calls[name] = partial(on_onnx, onnx_int8(network, trained.weights, seven_bit=seven_bit))
+    whole = scorer.runtime.run(scorer.encoder.encode(every.cells))
+    gaps = abs(scorer.outputs(every.cells).astype(int) - whole)
+    return speed_figures(time_interleaved(calls, passes=passes), per=_BATCH) | {
+        "largest_gap_in_steps": int(gaps.max()),
+        "share_with_another_p": float(gaps[:, 0].astype(bool).mean()),
+    }
 
 
 def _runners(

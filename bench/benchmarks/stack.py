@@ -1,7 +1,7 @@
 """Time the whole detector, against pandas with torch and shap, and LightGBM.
 
 Trains a detector on the labelled files, or else on the synthetic ward. fedward's time includes
-computing features. The peers get theirs precomputed, which favours them.
+computing features and novelty, except in `from_cells`. The peers get their features precomputed.
 """
 
 from itertools import cycle
@@ -67,11 +67,16 @@ def _in_batches(trained: TimedDetector) -> dict[str, float]:
         if (theirs := f1(test.labels, trees.predict(table, num_iteration=count))) >= ours:
             break
     rows = np.arange(_BATCH) % len(table)
-    batch, table = test.take(rows).batch, table[rows]
+    batch, cells, table = test.take(rows).batch, test.features.cells[rows], table[rows]
     calls = {
         "fedward": lambda: detector.score(batch),
+        "from_cells": lambda: detector.scorer.outputs(cells),
         "lightgbm": lambda: trees.predict(table, num_iteration=count, num_threads=1),
         "lightgbm_200_trees": lambda: trees.predict(table, num_threads=1),
     }
     figures = {"fedward_f1": ours, "lightgbm_f1": theirs, "lightgbm_trees": count}
-    return figures | speed_figures(time_interleaved(calls), per=_BATCH)
+    seconds = time_interleaved(calls)
+    from_cells = seconds.pop("from_cells")
+    figures["from_cells_us"] = 1e6 * from_cells / _BATCH
+    figures["from_cells_times_faster_than_lightgbm"] = seconds["lightgbm"] / from_cells
+    return figures | speed_figures(seconds, per=_BATCH)

@@ -22,21 +22,21 @@ def has_peer(module: str) -> bool:
 def time_interleaved(
     calls: Mapping[str, Callable[[], object]], *, passes: int = 15, pass_s: float = 0.02
 ) -> dict[str, float]:
-    """The median seconds per call of each function.
+    """The median CPU seconds per call of each function, on all of the process's threads.
 
     The functions take turns, so that other load slows all alike and the ratios hold.
     """
 
     def seconds_each(call: Callable[[], object], repeats: int) -> float:
-        start = time.perf_counter()
+        start = time.process_time()
         for _ in range(repeats):
             call()
-        return (time.perf_counter() - start) / repeats
+        return (time.process_time() - start) / repeats
 
     repeats = {}
     for name, call in calls.items():
         call()
-        repeats[name] = max(1, int(pass_s / seconds_each(call, 3)))
+        repeats[name] = max(1, int(pass_s / max(seconds_each(call, 3), 1e-7)))
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(passes):
         for name, call in calls.items():

@@ -87,8 +87,13 @@ class Runtime:
         with self._lock:
             return np.asarray(self._interpreter.get_tensor(tensor))
 
-    def scales(self) -> dict[int, NDArray[np.float32]]:
-        """The quantisation scale of each tensor, or of each of its channels."""
+    def symmetric_scales(self) -> dict[int, NDArray[np.float32]]:
+        """The scale of each quantised tensor whose zero is 0, or of each of its channels."""
         with self._lock:
             tensors = self._interpreter.get_tensor_details()
-        return {each["index"]: each["quantization_parameters"]["scales"] for each in tensors}
+        every = {each["index"]: each["quantization_parameters"] for each in tensors}
+        return {
+            index: each["scales"]
+            for index, each in every.items()
+            if len(each["scales"]) and not each["zero_points"].any()
+        }

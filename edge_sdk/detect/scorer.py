@@ -1,13 +1,15 @@
 """Runs a model on cells, for outputs, attributions and their faithfulness."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import LOGIT_STEP, LOGITS, Model
-from edge_sdk.detect.explain import COALITIONS, MaskedGraph, ValueFunction, design_for
+from edge_sdk.detect.explain import design_for
+from edge_sdk.detect.first_layer import TabledGraph, split_first_layer
 from edge_sdk.detect.runtime import Runtime
 from edge_sdk.errors import BundleError
 from edge_sdk.features.encoder import encoder_for
@@ -15,7 +17,11 @@ from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
 
 TOP = 5
-_BLOCK = 512  # rows whose inputs stay in the processor's cache between encoding and the graph
+# Rows that stay in the processor's cache, as the graph's inputs and as the first layer's sums.
+_ENCODED_BLOCK, _TABLED_BLOCK = 512, 4096
+
+_ValueFunction = Callable[[NDArray[np.bool_]], NDArray[np.int8]]
+"""From (coalitions, features), true where a feature is shown, to each coalition's output."""
 
 
 class Attribution(NamedTuple):
@@ -42,20 +48,25 @@ class Scorer:
         self.probabilities = model.calibration.probability(LOGITS)
         self._log_odds_step = LOGIT_STEP * model.calibration.slope
         self.features = model.schema.features()
-        columns, index = (
-            columns_of(model.schema.layout),
-            {n: i for i, n in enumerate(self.features)},
-        )
-        self.word_features = np.array([index[columns[c].name] for c in self.encoder.word_columns])
-        self._owned = np.arange(len(index))[:, None] == self.word_features
+        names = [column.name for column in columns_of(model.schema.layout)]
+        index = {name: n for n, name in enumerate(self.features)}
+        self.word_features = np.array([index[names[c]] for c in self.encoder.word_columns])
+        # A recurrent detector's first layer is a small part of its work.
+        layer = model.schema.architecture.name == "compact" and split_first_layer(self.runtime)
+        self._tabled = TabledGraph(model.schema, layer) if layer else None
+        self._block = _TABLED_BLOCK if layer else _ENCODED_BLOCK
+        owners = [index[names[encoding.column]] for encoding in model.schema.encodings]
+        self._owned = np.equal.outer(range(len(index)), owners).astype(np.float32)
 
     def outputs(self, cells: Cells) -> NDArray[np.int8]:
         """(rows, classes), as `Model.classes` describes."""
-        if 0 < len(cells) <= _BLOCK:
+        if 0 < len(cells) <= self._block:
+            if self._tabled:
+                return self._tabled.outputs(cells)
             return self.runtime.run(self.encoder.encode(cells))
         outputs = np.empty((len(cells), self.runtime.outputs), np.int8)
-        for start in range(0, len(cells), _BLOCK):
-            block = slice(start, start + _BLOCK)
+        for start in range(0, len(cells), self._block):
+            block = slice(start, start + self._block)
             outputs[block] = self.outputs(cells[block])
         return outputs
 
@@ -81,26 +92,32 @@ class Scorer:
         """
         return self._curve(*self._value_function(row), order)
 
-    @cached_property
-    def _masked_graph(self) -> MaskedGraph:
-        return MaskedGraph(self.runtime, max(COALITIONS, len(self.features) + 1))
-
-    def _value_function(self, row: Cells) -> tuple[NDArray[np.bool_], ValueFunction]:
+    def _value_function(self, row: Cells) -> tuple[NDArray[np.bool_], _ValueFunction]:
         """The features that differ from the baseline, and their value function."""
+        if self._tabled:
+            shares = self._owned.dot(self._tabled.shares(row))
+            differs = _at_least_one(shares.any(1))
+            return differs, partial(self._tabled.first_outputs, shares.compress(differs, 0))
         words = self.encoder.encode(row[None]).ravel().view(np.uint64)
-        differs = self._owned.dot(words != 0)
-        if not np.count_nonzero(differs):
-            differs[0] = True  # the design needs at least one feature
-        return differs, self._masked_graph.value_function(words, self._owned.compress(differs, 0))
+        differs = _at_least_one(np.bincount(self.word_features, words != 0) > 0)
+        # A word whose feature does not differ is zero, whichever feature shows it.
+        owners, run = (differs.cumsum() - 1).take(self.word_features), self.runtime.run
+        return differs, lambda shown: run((shown.take(owners, 1) * words).view(np.int8))[:, 0]
 
     def _curve(
-        self, differs: NDArray[np.bool_], value_of: ValueFunction, order: NDArray[np.intp]
+        self, differs: NDArray[np.bool_], value_of: _ValueFunction, order: NDArray[np.intp]
     ) -> NDArray[np.float64]:
         ranks, steps = order.argsort()[differs], np.arange(len(order) + 1)
         # The curve is flat once the last feature that differs has been inserted.
         outputs = value_of(ranks < steps[: max(ranks.tolist()) + 2, None])
         p = self.probabilities.take(outputs).take(steps, mode="clip")
         return p if p[-1] >= 0.5 else 1 - p
+
+
+def _at_least_one(differs: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The design needs a feature."""
+    differs[0] |= not np.count_nonzero(differs)
+    return differs
 
 
 def likeliest_attack(outputs: NDArray[np.int8]) -> NDArray[np.intp]:

@@ -1,6 +1,6 @@
 """Encodes cells as the graph's int8 inputs, according to a schema."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,18 +29,17 @@ class Encoder:
     """
 
     def __init__(self, schema: Schema) -> None:
-        tables = [_word_table(encoding) for encoding in schema.encodings]
+        self._encodings = schema.encodings
+        self.widths = [_width(encoding) for encoding in schema.encodings]
         columns = np.repeat(
-            [encoding.column for encoding in schema.encodings], [len(table) for table in tables]
+            [encoding.column for encoding in schema.encodings], [n // _WORD for n in self.widths]
         )
         self.steps = schema.architecture.steps(schema.layout)
         self.word_columns = np.tile(columns, self.steps)
         self.width = _WORD * len(self.word_columns)
-        self.widths = [_WORD * len(table) for table in tables]
         per_row = len(columns_of(schema.layout))
         self._cells = self.steps * per_row
         self._sources = (per_row * np.arange(self.steps)[::-1, None] + columns).ravel()
-        self._words = np.pad(np.concatenate(tables), ((0, 0), (0, ABSENT + 1 - CELLS))).ravel()
         self._offsets = np.tile(np.arange(len(columns), dtype=np.intp) * (ABSENT + 1), self.steps)
 
     def encode(self, cells: Cells) -> NDArray[np.int8]:
@@ -50,6 +49,12 @@ class Encoder:
         words: NDArray[np.uint64] = self._words.take(cells.take(self._sources, 1) + self._offsets)
         return words.view(np.int8)
 
+    @cached_property
+    def _words(self) -> NDArray[np.uint64]:
+        # Built on demand: it takes a megabyte, and `compact` needs it only to train.
+        tables = map(distinct_inputs, self._encodings)
+        return np.concatenate([inputs[at].view(np.uint64).T for inputs, at in tables]).ravel()
+
 
 @lru_cache(maxsize=2)
 def encoder_for(schema: Schema) -> Encoder:
@@ -57,11 +62,19 @@ def encoder_for(schema: Schema) -> Encoder:
     return Encoder(schema)
 
 
-def _word_table(encoding: Encoding) -> NDArray[np.uint64]:
-    """(words, CELLS): the inputs that each cell turns into."""
-    cell = np.arange(CELLS, dtype=np.float32)[:, None]
-    edges = np.array(encoding.edges, np.float32)
-    ramps = ((cell - edges[:-1]) / np.diff(edges)).clip(0, 1)
-    inputs = np.rint(ONE * np.hstack([ramps, cell == encoding.flags])).astype(np.int8)
-    inputs = np.pad(inputs - inputs[encoding.baseline], ((0, 0), (0, -inputs.shape[1] % _WORD)))
-    return inputs.view(np.uint64).T
+def distinct_inputs(encoding: Encoding) -> tuple[NDArray[np.int8], NDArray[np.intp]]:
+    """Rows of inputs, and for each cell up to `ABSENT` its row. Neighbours often share one."""
+    edges, cell = np.array(encoding.edges, np.float32), np.arange(CELLS, dtype=np.float32)
+    inputs = np.zeros((_width(encoding), ABSENT + 1), np.int8)
+    ramps = ((cell - edges[:-1, None]) / np.diff(edges)[:, None]).clip(0, 1)
+    inputs[: len(ramps), :CELLS] = np.rint(ONE * ramps)
+    flags = np.array(encoding.flags)[:, None]
+    inputs[len(ramps) :][: len(flags), :CELLS] = ONE * (cell == flags)
+    inputs[:, :CELLS] -= inputs[:, [encoding.baseline]]
+    is_first = np.append(True, (inputs[:, 1:] != inputs[:, :-1]).any(0))
+    return np.ascontiguousarray(inputs.T[is_first]), is_first.cumsum() - 1
+
+
+def _width(encoding: Encoding) -> int:
+    inputs = len(encoding.edges[1:]) + len(encoding.flags)
+    return inputs + -inputs % _WORD

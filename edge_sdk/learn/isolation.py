@@ -33,10 +33,10 @@ def outputs_one_by_one(scorer: Scorer, cells: Cells) -> NDArray[np.int8]:
     """As `Scorer.outputs`. Raises ProtocolError if the graph could carry anything between rows."""
     _check_graph(scorer.model.graph)
     # A graph that cannot run must fail whether or not there are rows.
-    scorer.runtime.run(np.zeros((1, scorer.encoder.width), np.int8))
+    scorer.outputs(np.zeros((1, cells.shape[1]), np.uint16))
     outputs = np.empty((len(cells), scorer.runtime.outputs), np.int8)
     for row in range(len(cells)):
-        outputs[row] = scorer.runtime.run(scorer.encoder.encode(cells[row : row + 1]))
+        outputs[row] = scorer.outputs(cells[row : row + 1])
     return outputs
 
 
