@@ -8,8 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.novelty import NoveltyDistance
-from edge_sdk.errors import BundleError
+from edge_sdk.errors import BundleError, check_format
 from edge_sdk.features.schema import Schema
+
+# Format 1 is the bare model. Version 0.1 cannot decode a numbered one, and so refuses today's
+# features instead of crashing on them.
+_FORMAT = 2
+_Numbered = tuple[int, msgspec.Raw]
 
 LOGIT_STEP = 0.15
 """The log-odds of one step of an int8 output, which gives a range of about -19 to 19."""
@@ -55,11 +60,15 @@ class Model(msgspec.Struct, frozen=True):
     device_types: bytes = b""
 
     def encode(self) -> bytes:
-        return msgspec.msgpack.encode(self)
+        return msgspec.msgpack.encode((_FORMAT, self))
 
     @classmethod
     def decode(cls, payload: bytes) -> "Model":
         try:
-            return msgspec.msgpack.decode(payload, type=cls)
+            found: Model | _Numbered = msgspec.msgpack.decode(payload, type=cls | _Numbered)
+            if not isinstance(found, tuple):
+                return found
+            check_format("the detector", found[0], _FORMAT, BundleError)
+            return msgspec.msgpack.decode(found[1], type=cls)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BundleError(f"the bundle holds no detector: {error}") from None

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec import msgpack
 
 from coordinator.pki.enrolment import CertificateAuthority, RequestFile
 from coordinator.store import ledger_audit
@@ -13,6 +14,8 @@ from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
 from coordinator.store.schema import open_database
 from edge_sdk import Detector, Gateway, InputError
+from edge_sdk.detect.bundle import Model
+from edge_sdk.errors import BundleError
 from edge_sdk.protocol.member_state import read_state
 from edge_sdk.service import key_files
 from edge_sdk.service.control_client import ask
@@ -108,3 +111,8 @@ def test_a_newer_format_gets_a_clear_refusal(samples, name, read):
     path.write_bytes(path.read_bytes().replace(b'"version":1', b'"version":2'))
     with pytest.raises(InputError, match=f"{path.name}: .*format 2 .* upgrade fedward"):
         read(path)
+
+
+def test_a_detector_of_a_newer_format_gets_a_clear_refusal():
+    with pytest.raises(BundleError, match=r"format 3 .* upgrade fedward"):
+        Model.decode(msgpack.encode((3, {"other": "fields"})))
