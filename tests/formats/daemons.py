@@ -28,11 +28,16 @@ def scan(source, start, ports=60):
 
 
 class Daemons(ExitStack):
-    """Each daemon has a file NAME.toml in the folder. With `now`, its clock starts at that time."""
+    """Each daemon has a file NAME.toml in the folder. With `now`, its clock starts at that time.
+
+    Attributes:
+        environment: For the next commands and daemons. Its `PYTHONPATH` can choose their version.
+    """
 
     def __init__(self, folder, *, now=None):
         super().__init__()
         self.folder, self._running = folder, {}
+        self.environment = None
         start = ["-c", _AT_A_DATE.format(now)] if now else ["-m", "edge_sdk"]
         self._program = [sys.executable, *start]
         self._http = build_opener(ProxyHandler({}), HTTPCookieProcessor())
@@ -46,7 +51,11 @@ class Daemons(ExitStack):
 
     def fedward(self, *arguments):
         result = subprocess.run(
-            [*self._program, *arguments], cwd=self.folder, capture_output=True, text=True
+            [*self._program, *arguments],
+            cwd=self.folder,
+            env=self.environment,
+            capture_output=True,
+            text=True,
         )
         assert result.returncode == 0, result.stderr
         return result.stdout
@@ -59,7 +68,9 @@ class Daemons(ExitStack):
             kind = "coordinator" if name == "coordinator" else "gateway"
             with (self.folder / f"{name}.out").open("a") as output:
                 command = [*self._program, kind, f"{name}.running"]
-                self._running[name] = subprocess.Popen(command, cwd=self.folder, stderr=output)
+                self._running[name] = subprocess.Popen(
+                    command, cwd=self.folder, env=self.environment, stderr=output
+                )
         self.until(lambda: all(map(self._answers, names)))
 
     def stop(self, *names):
