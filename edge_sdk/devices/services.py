@@ -45,6 +45,8 @@ _KINDS = {
 }
 
 ADMINISTRATION: frozenset[ServiceKind] = frozenset(("login", "file sharing", "database"))
+ALWAYS_REGULAR = [SERVICE_KINDS.index(kind) for kind in ("names", "time", "ping")]
+"""The kinds that every device calls on a timer, as indexes."""
 
 _DHCP = frozenset((67, 68, 546, 547))
 # NetBIOS, SSDP, WS-Discovery, mDNS and LLMNR.

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from edge_sdk.detect.bundle import Model
 from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks, Scope
 from edge_sdk.devices.baseline import Baseline
-from edge_sdk.devices.behaviours import Naming, Standing
-from edge_sdk.devices.services import ADMINISTRATION, SERVICE_KINDS
+from edge_sdk.devices.behaviours import Naming, Novelty, Standing, is_new
+from edge_sdk.devices.services import ADMINISTRATION, ALWAYS_REGULAR, SERVICE_KINDS
 from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.encoder import Encoder
@@ -40,12 +40,15 @@ _EPISODE_ROWS = 5  # samples of many episodes teach more than a few whole ones
 _OWN_ROWS = 2_500  # from each replay of ordinary traffic
 _LEARNED_SHARES = (0.15, 0.5)  # of the flows, after which a replay's baseline begins to judge
 _REGULAR = 0.6  # the standard deviation of the logarithm of the time between calls
-_ALWAYS_REGULAR = [SERVICE_KINDS.index(kind) for kind in ("names", "time", "ping")]
 _ADMINISTRATION = [SERVICE_KINDS.index(kind) for kind in ADMINISTRATION]
 # An attack's flows are labelled benign while a count is under this share of what shows it.
 _TOO_FEW = {"calls": 0.7, "flows_minute": 0.3, "new_contacts_hour": 0.4, "flows_total": 0.3}
 _SMALL_BYTES = 2e5
 _PROLONGED_SHARE, _MOST_PROLONGED = 0.35, 300
+_MOST_USUAL_CALLS = 1500.0  # per hour
+_WIDEST_ENVELOPE = 300.0  # times the staged device's
+_UNLEARNED = (Standing.NEW, Standing.ROAMING)
+_COLUMNS = [column.name for column in columns_of(FLOWS)]
 _GROWING_WITH_TIME = ("calls", "flows_total", "sent_total", "age")
 _GROWING_WITH_RATE = (
     *("flows_minute", "flows_hour", "sent_hour", "rate_over_envelope", "sent_over_envelope"),
@@ -228,6 +231,9 @@ class _Replay:
             kept &= ~(played[name] > most)  # a missing value is within it
         if scenario.label != BENIGN:
             kept &= ~(played["familiar"] | (_is_like_a_move(played) & (scenario.label == "beacon")))
+        else:  # a first session with such a service is what remote access looks like
+            is_first = is_new(played["standing"]) & (played["novelty"] >= Novelty.SERVICE)
+            kept &= ~(is_first & np.isin(played["kind"], _ADMINISTRATION))
         # Only the count tells these from the flows that follow, so the detector must learn it.
         too_few &= ~np.isin(played["kind"], _ADMINISTRATION) & (played["naming"] != Naming.FORGED)
         too_few &= played["sent_total"] < _SMALL_BYTES
@@ -246,6 +252,11 @@ class _Replay:
                 self._rng.random(len(rows)) < _PROLONGED_SHARE * kept[rows],
                 self._rng,
             )
+        standing, is_regular = played["standing"][rows], np.isin(played["kind"], ALWAYS_REGULAR)
+        if scenario.label != "flood":
+            is_learned = np.isin(standing, (Standing.KNOWN, Standing.OUTSIDE)) & ~is_regular[rows]
+            _add_usual_calls(cells, _half(is_learned, self._rng), self._rng)
+        _widen_envelopes(cells, _half(np.isin(standing, _UNLEARNED), self._rng), self._rng)
         # The golden ratio spreads each scenario's episodes evenly among all the rows.
         self._parts.append((episodes[rows] * 0.618_034 % 1, cells, labels))
 
@@ -258,17 +269,19 @@ class _Replay:
     def _play(self, extractor: Extractor, flows: Batch, *more: str) -> Batch:
         """The flows' cells and standing, and the values of a few features."""
         wanted = {"calls", "irregularity", "size_mismatch", "sent_total", *more}
-        names = [column.name for column in columns_of(FLOWS)]
 
         def play(chunk: Batch) -> Batch:
             cells, numbers, _, assessment = extractor.extract(chunk)
             assert assessment
             behaviours = assessment.measured.rows
             return (
-                {n: row.astype(np.float32) for n, row in zip(names, numbers) if n in wanted}  # noqa: B905
+                {n: row.astype(np.float32) for n, row in zip(_COLUMNS, numbers) if n in wanted}  # noqa: B905
                 | {"cells": cells, "familiar": assessment.familiar, "slot": assessment.slots}
                 | {"standing": assessment.standing}
-                | {name: behaviours[name].copy() for name in ("naming", "kind", "direction")}
+                | {
+                    name: behaviours[name].copy()
+                    for name in ("naming", "kind", "direction", "novelty")
+                }
             )
 
         return concatenate([play(chunk) for chunk in chunks(flows)])
@@ -281,12 +294,12 @@ class _Replay:
         rows = np.sort((ranks + luck).argsort()[:_OWN_ROWS])
         # A harmless new server that is called regularly cannot be told from a beacon, and must
         # not teach that beacons are harmless.
-        is_new = np.isin(played["standing"], (Standing.NEW, Standing.ROAMING))
+        unlearned = np.isin(played["standing"], _UNLEARNED)
         regular = (played["irregularity"] < _REGULAR) & (played["direction"] == Scope.INTERNET)
         regular |= (played["naming"] > Naming.LOOKED_UP) & (played["calls"] > 2)
-        ambiguous = is_new & regular & ~_is_like_a_move(played)
-        ambiguous &= ~np.isin(played["kind"], _ALWAYS_REGULAR)
-        rows = rows[~(ambiguous | (is_new & (ranks >= 5 * _EPISODE_ROWS)))[rows]]
+        ambiguous = unlearned & regular & ~_is_like_a_move(played)
+        ambiguous &= ~np.isin(played["kind"], ALWAYS_REGULAR)
+        rows = rows[~(ambiguous | (unlearned & (ranks >= 5 * _EPISODE_ROWS)))[rows]]
         labels = text_column(BENIGN, len(rows))
         self._parts.append((rows / len(groups), played["cells"][rows], labels))
 
@@ -301,11 +314,44 @@ def _prolong(
     """
     growing = {*_GROWING_WITH_TIME, *(() if scenario.label == "beacon" else _GROWING_WITH_RATE)}
     factors = np.exp(rng.uniform(0, np.log(_MOST_PROLONGED), len(cells)))
-    for index, (name, _) in enumerate(columns_of(FLOWS)):
+    for index, name in enumerate(_COLUMNS):
         if name in growing:
             values = VALUES[cells[:, index]]
             rows = chosen & (values > 2)  # what stays at one or two is not what the attack adds to
             cells[rows, index] = number_cells(values[rows] * factors[rows])
+
+
+def _half(suits: NDArray[np.bool_], rng: np.random.Generator) -> NDArray[np.intp]:
+    (rows,) = suits.nonzero()
+    return rows[rng.random(len(rows)) < 0.5]
+
+
+def _widen_envelopes(cells: Cells, rows: NDArray[np.intp], rng: np.random.Generator) -> None:
+    """Make rows of new peers as they would be at a device that sends far more, such as a camera."""
+    for name in "sent_over_envelope", "received_over_envelope":
+        index = _COLUMNS.index(name)
+        values = VALUES[cells[rows, index]]
+        factors = np.where(values < 1, _WIDEST_ENVELOPE ** -rng.random(len(rows)), 1)
+        cells[rows, index] = number_cells(values * factors)
+
+
+def _add_usual_calls(cells: Cells, rows: NDArray[np.intp], rng: np.random.Generator) -> None:
+    """Count a device's usual calls into rows of learned behaviours.
+
+    Episodes are staged on empty days. Without this, a detector takes a large upload for harmless
+    when it goes to a server that the device calls often.
+    """
+    luck = rng.random((4, len(rows)))
+    hourly = _MOST_USUAL_CALLS ** luck[0]
+    for name, combine, usual in (
+        ("flows_hour", np.add, np.rint(hourly)),
+        ("flows_minute", np.add, np.rint(hourly / 60)),
+        ("since_last_flow", np.fmin, 3600 / hourly * luck[1]),
+        ("rate_over_envelope", np.fmax, luck[2]),
+        ("failed_share", np.fmax, (400 * luck[3] - 280).clip(0, 100)),
+    ):
+        index = _COLUMNS.index(name)
+        cells[rows, index] = number_cells(combine(VALUES[cells[rows, index]], usual))
 
 
 def _is_like_a_move(played: Batch) -> NDArray[np.bool_]:

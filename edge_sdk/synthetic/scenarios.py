@@ -16,9 +16,10 @@ from edge_sdk.synthetic.episodes import (
     Tactic,
 )
 
-Target = Literal["own", "moved", "neighbour", "outside", "inbound"]
-"""One of the device's own peers and services; that service at another address; another local
-device; a new Internet peer; or the device itself, from the Internet."""
+Target = Literal["own", "moved", "sibling", "neighbour", "outside", "inbound"]
+"""One of the device's own peers and services; that service at another address; that service under
+a new name in the same domain; another local device; a new Internet peer; or the device itself,
+from the Internet."""
 
 _OWN: Sequence[Target] = ("own",)
 _LOCAL: Sequence[Target] = ("neighbour",)
@@ -71,6 +72,18 @@ _FLOODS = [each for each in attacks.FLOODS if each not in _STREAMS and not each.
 _SPOOFED = [each for each in attacks.FLOODS if each.spoofed]
 _LOOKUP_FLOOD = Tactic(benign.LOOKUP._replace(turns=(1, 1)), (1e-4, 0.1), (53,))
 _UPLOAD, _CHUNKS, _DNS_TUNNEL, _ICMP_TUNNEL = attacks.EXFILTRATION
+_SLOW_CHUNKS = Tactic(_CHUNKS.exchange._replace(sent=(5e3, 4e5)), (60, 1200), _CHUNKS.ports)
+_SLOW_STREAM = _UPLOAD._replace(
+    exchange=_UPLOAD.exchange._replace(sent=(3e6, 1e8), speed=(3e2, 5e4))
+)
+_SLOW_TUNNEL = Tactic(_DNS_TUNNEL.exchange._replace(sent=(70, 260), turns=(1, 1)), (1, 150), (53,))
+_SHORT_TUNNEL = Tactic(_SLOW_TUNNEL.exchange._replace(sent=(45, 110)), (0.02, 4), (53,))
+# Whatever one socket sends is one flow.
+_SOCKET_TUNNEL = Tactic(_DNS_TUNNEL.exchange._replace(turns=(100, 2e4)), (60, 3600), (53,))
+_SOCKET_FLOOD = Tactic(
+    benign.LOOKUP._replace(turns=(5e3, 1e6), pause=(1e-5, 0.02), answered=(-1, 3)), (5, 300), (53,)
+)
+_PING_FLOOD = Tactic(_SOCKET_FLOOD.exchange._replace(proto="icmp", received=(17, 70)), (5, 300))
 _DEAD_SERVERS = [each for each in attacks.BEACONS if each.exchange.answered[1] < 1]
 _REMOTE_PORTS = (21, 22, 22, 23, 23, 135, 139, 445, 445, 1433, 3306, 3389, 3389, 5900, 5985)
 _REMOTE_SESSION = Exchange(
@@ -78,6 +91,7 @@ _REMOTE_SESSION = Exchange(
 )
 _REMOTE_ACCESS = [Tactic(_REMOTE_SESSION, (5, 3600), _REMOTE_PORTS)]
 _REMOTE_ACCESS += _with(attacks.BRUTE_FORCE[:2], ports=_REMOTE_PORTS, any_port=0, targets=(1,))
+_REMOTE_ACCESS += [Tactic(_REMOTE_SESSION._replace(turns=(1, 6)), (5, 3600), _REMOTE_PORTS)]
 _RETRIES = Tactic(benign.FAILED_CONNECTION, (0.4, 300), benign.CLOUD)
 _LOST_LOOKUPS = Tactic(benign.LOST_LOOKUP, (0.3, 60), (53,))
 _VISITS = _with([*benign.WEB, *benign.REPORTS], gap=(0.05, 4), targets=(1, 1, 2, 4), any_port=0.3)
@@ -113,10 +127,19 @@ LEARNED = (
     .at_most(since_last_flow=0.25),
     _flood(_SPOOFED, _LOCAL, 12, (150, 400)).at_least(unknown_sources_minute=100),
     _flood(_STREAMS, _NEW, 10, (1, 8)).at_least(sent_total=2e7),
+    _flood(_STREAMS, _OWN, 20, (1, 3)).at_least(sent_over_envelope=12),
+    _flood([_SOCKET_FLOOD], _OWN, 50, (1, 2)).at_least(sent_over_envelope=2.5),
+    _flood([_PING_FLOOD], (*_OWN, *_NEW), 12, (1, 2)),
     _guessing(attacks.BRUTE_FORCE, _ANY, 8, (15, 80)).at_least(flows_hour=14),
     _access(_REMOTE_ACCESS, (*_LOCAL, *_ANY), 40, (1, 4)),
     # A device that wakes up makes a run of calls too, so a quick beacon must be exact or last.
     _beacon(_with(attacks.BEACONS, gap=(200, 30_000)), _OUTSIDE, 80, (4, 14)).at_least(calls=3),
+    _beacon(_with(attacks.BEACONS[:2], gap=(200, 5000)), ["sibling"], 100, (4, 24))
+    .at_least(calls=3)
+    .at_most(irregularity=0.25),
+    _beacon(_with([_SLOW_CHUNKS], gap=(200, 10_000)), _OUTSIDE, 80, (5, 30))
+    .at_least(calls=4)
+    .at_most(irregularity=0.4),
     _beacon(_with(attacks.BEACONS[:2], gap=(50, 300)), _OUTSIDE, 60, (4, 14))
     .at_least(calls=3)
     .at_most(irregularity=0.08),
@@ -136,9 +159,18 @@ LEARNED = (
     .at_least(flows_total=10)
     .at_most(naming=Naming.NOT_NEEDED),
     _upload([_UPLOAD, _CHUNKS, _CHUNKS], _OUTSIDE, 60, (1, 40)).at_least(sent_total=1.5e6),
-    _upload([_UPLOAD], _OWN, 120, (1, 4)).at_least(sent_over_envelope=12),
+    _upload([_SLOW_STREAM], _OUTSIDE, 60, (1, 1)).at_least(sent_total=3e6),
+    _upload([_UPLOAD, _UPLOAD, _SLOW_STREAM], _OWN, 100, (1, 2)).at_least(sent_over_envelope=12),
     _upload([_CHUNKS], _OWN, 120, (40, 250)).at_least(sent_over_envelope=12),
+    _upload([_SLOW_CHUNKS], _OWN, 60, (60, 250))
+    .at_least(sent_over_envelope=3, request_over_usual=1.25)
+    .at_most(sent_hour=1.2e6),
     _upload([_DNS_TUNNEL], (*_OWN, *_OWN, *_OUTSIDE), 30, (20, 150)).at_least(flows_hour=12),
+    _upload([_SLOW_TUNNEL], _OWN, 40, (20, 100)).at_least(flows_hour=15),
+    _upload([_SHORT_TUNNEL], _OWN, 20, (200, 400)).at_least(
+        flows_hour=150, rate_over_envelope=3, request_over_usual=1.25
+    ),
+    _upload([_SOCKET_TUNNEL], (*_OWN, *_OWN, *_OUTSIDE), 20, (1, 3)),
     _upload([_ICMP_TUNNEL], _OUTSIDE, 20, (2, 10)).at_least(sent_total=3e5),
     _harmless(benign.ROUTINE, (*_OWN, *_NEW), 12, (2, 60)).at_most(sent_total=4e5),
     _harmless(_ONE_OFFS, (*_OUTSIDE, *_NEW), 35, (1, 9)).at_most(

@@ -97,7 +97,10 @@ def _episodes(
     fewest, most = np.log(scenario.flows)
     sizes = np.rint(np.exp(rng.uniform(fewest, most, scenario.episodes)))
     episodes = Episodes(sizes.astype(np.int64), rng)
-    suits = (own["proto"] == proto) | (proto == "own") | (target != "own")
+    is_own_service = target in ("own", "sibling")
+    suits = (own["proto"] == proto) | (proto == "own") | (not is_own_service)
+    if target == "sibling":
+        suits &= own["dst_name"] != ""
     if tactic.ports == (53,) and target == "own":
         suits &= own["dst_port"] == 53
     rows = episodes.each(site.draw(len(sizes), suits, rng))
@@ -109,7 +112,7 @@ def _episodes(
     else:
         ports = ports_of(tactic, episodes, rng)
         keeps_port = (own["proto"][rows] == proto) & (not tactic.port_scan)
-        if target != "own":
+        if not is_own_service:
             # Attacks hide on the device's own ports, but what is harmless there is not theirs.
             hides = scenario.label in ("beacon", "exfiltration") and tactic.ports != (53,)
             keeps_port &= hides & (episodes.uniform((0, 1)) < 0.4) & (not newcomers)
@@ -173,6 +176,9 @@ def _addresses(
         peers, names = own["dst_ip"][rows], own["dst_name"][rows]
     elif target == "moved":
         peers = np.where(own["is_local"][rows], neighbours, outside)
+    elif target == "sibling":
+        names = np.array(list(map(_sibling, own["dst_name"][rows], first.tolist())), object)
+        named_by = text_column("dns", count)
     elif target == "inbound":
         hosts, peers = outside_addresses(first, 1), own["src_ip"][rows]
     elif target == "outside" and scenario.label not in ("scan", "flood"):
@@ -197,7 +203,11 @@ def _names(
         # A device that keeps calling a dead server which it looked up is merely abandoned.
         choice = choice.clip(max=0 if is_attack else 1)
     names = [
-        ("", f"n{n}.example", f"n{n}.{name.partition('.')[2] or 'example'}", name)[chosen]
+        ("", f"n{n}.example", _sibling(name, n), name)[chosen]
         for chosen, name, n in zip(choice.tolist(), known, numbers.tolist(), strict=True)
     ]
     return np.array(names, object), np.array(["", "dns", "dns", "tls"], object)[choice]
+
+
+def _sibling(name: str, number: int) -> str:
+    return f"n{number}.{name.partition('.')[2] or 'example'}"

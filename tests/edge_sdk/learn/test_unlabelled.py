@@ -180,3 +180,19 @@ def test_answered_look_ups_at_500_a_second_are_a_flood(model):
 def test_an_attack_far_larger_than_any_staged_one_is_flagged_to_its_end(model, attack):
     verdicts = Detector(model).score(attack(16_000, ORDINARY["ts"][-1]))
     assert (verdicts.actions[1000:] == "intrusion").mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("peer", "proto", "port", "packets", "sizes"),
+    [
+        ("10.20.0.12", "tcp", 8883, (140_000, 70_000), (2 * 10**8, 4 * 10**6)),
+        ("10.20.0.10", "udp", 53, (30_000, 30_000), (2_100_000, 3_300_000)),
+        ("10.20.0.10", "udp", 53, (2000, 2000), (400_000, 520_000)),
+    ],
+    ids=["an upload among usual calls", "a flood from one socket", "a tunnel from one socket"],
+)
+def test_one_large_flow_to_a_known_server_is_flagged(model, peer, proto, port, packets, sizes):
+    later = select(ORDINARY, slice(6000, None))
+    attack = select(calls(peer, port, packets=packets, sizes=sizes), slice(1))
+    attack |= {"ts": later["ts"][-1:] + 1, "proto": text_column(proto, 1)}
+    assert flagged(model, in_time_order([later, attack | {"duration": np.full(1, 60.0)}]))[-1]
