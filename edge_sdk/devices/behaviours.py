@@ -77,6 +77,7 @@ def one_of(*codes: IntEnum) -> Callable[[NDArray[np.uint8]], NDArray[np.bool_]]:
 
 is_known, is_roaming, is_new = map(one_of, (Standing.KNOWN, Standing.ROAMING, Standing.NEW))
 is_novel = one_of(Standing.NEW, Standing.FINDING)
+is_unusual = one_of(Standing.OUTSIDE, Standing.ROAMING, Standing.NEW)
 
 
 class Novelty(IntEnum):

@@ -10,15 +10,17 @@ from edge_sdk.devices.behaviours import TIME_SERVERS, Naming, Novelty, Standing
 from edge_sdk.devices.fleet_knowledge import UNCOMMON, Prevalence
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice
 from edge_sdk.devices.measures import HOUR
+from edge_sdk.devices.services import kind_of
 from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.devices import Directory
 from edge_sdk.incidents.events import IncidentKind
-from edge_sdk.incidents.wording import labelled, service_of, time_in_words
+from edge_sdk.incidents.wording import finding_in_words, labelled, service_of, time_in_words
 from edge_sdk.text import format_utc, in_prose
 
 Key = tuple[object, ...]
 
 _LISTED_PEERS = 4
+_CLOUD = ("web", "messaging", "names")  # the kinds of service that makers' servers usually offer
 _MANY_ARRIVALS = 8  # so many new devices at once are a delivery, or a network newly watched
 _TOGETHER_S = HOUR  # silences and outages that begin about this close have one cause
 
@@ -35,8 +37,8 @@ class Change:
         other: The peer, for a change that a flow showed.
         event: How an answer names it, for a change that no flow showed.
         background: Returns a sentence on what else the device has done.
-        is_suspicious: A device that looks up its servers has called a bare address, or forged a
-            name. Firmware seldom does that, and malware often does.
+        remark: What else is new about it, as a sentence.
+        is_suspicious: Firmware seldom does this, and malware often does.
         prevalence: Of the behaviour, among the fleet's devices of this type.
     """
 
@@ -49,12 +51,14 @@ class Change:
     other: str = ""
     event: str = ""
     background: Callable[[], str] = str
+    remark: str = ""
     is_suspicious: bool = False
     prevalence: Prevalence = Prevalence.UNKNOWN
 
     def sentence(self, period: float = 0) -> str:
         devices = in_prose([labelled(*each) for each in self.devices.items()], 3)
-        return f"{devices} {self.what}{f', every {time_in_words(period)}' if period else ''}."
+        every = f", every {time_in_words(period)}" if period else ""
+        return f"{devices} {self.what}{every}. {self.remark}".rstrip()
 
 
 def device_key(name: str) -> Key:
@@ -83,9 +87,9 @@ class ChangeMaker:
         if inbound:
             first = new.novelty is Novelty.FIRST_INBOUND
             connection = "a first inbound connection" if first else "a connection"
-            what = f"accepted {connection} from {src_ip}, on the Internet, on {service}"
+            what, remark = f"accepted {connection} from {src_ip}, on the Internet, on {service}", ""
         else:
-            what = _call_in_words(new, name, dst_ip, service)
+            what, remark = _call_in_words(new, name, dst_ip, service)
         change = Change(
             "change",
             {subject: address},
@@ -93,7 +97,8 @@ class ChangeMaker:
             [("behaviour", unknown, inbound, service, other)],
             flows["ts"].item(row),
             other=other,
-            is_suspicious=new.naming in (Naming.UNNAMED, Naming.FORGED),
+            remark=remark,
+            is_suspicious=not unknown and _is_suspicious(new),
         )
         if unknown:
             change.follows = [("unknown", subject)]
@@ -136,13 +141,14 @@ class ChangeMaker:
             keys[:] = [("takeover", event.address, event.detail), *keys]
             keys.append(("takeover by", event.detail))
         elif event.kind == "finding":
-            change.what = f"already showed what looks like {event.detail} while it was learned"
             found = self._baseline.describe(event.behaviour)
             change.other = self._peer(found)
+            service = service_of(found.behaviour.proto, found.behaviour.port)
+            change.what = f"has used {change.other} on {service} since it was first watched"
             if event.detail == UNCOMMON:
-                service = service_of(found.behaviour.proto, found.behaviour.port)
-                change.what = f"has used {change.other} on {service} since it was first watched"
                 change.prevalence = Prevalence.UNCOMMON
+            else:
+                change.remark = f"It {finding_in_words(event.detail)}."
         elif device:
             change.what = "appeared on the network"
             change.background = partial(self._first_steps, device)
@@ -193,7 +199,9 @@ class ChangeMaker:
 
     def _peers(self, device: KnownDevice) -> list[str]:
         learned = (b for b in self._learned(device) if b.behaviour.scope is not Scope.GROUP)
-        peers = {each.behaviour.peer: each for each in learned}
+        # Names tell a reader most, and bare networks least.
+        ranked = sorted(learned, key=lambda b: (not b.behaviour.is_named, "/" in b.behaviour.peer))
+        peers = {each.behaviour.peer: each for each in ranked}
         return [self._peer(b) if n < _LISTED_PEERS else "" for n, b in enumerate(peers.values())]
 
     def _former_server(self, new: BehaviourReport) -> str:
@@ -212,16 +220,28 @@ class ChangeMaker:
         return self._directory.name_of(device)
 
 
-def _call_in_words(new: BehaviourReport, name: str, address: str, service: str) -> str:
+def _is_suspicious(new: BehaviourReport) -> bool:
+    """A bare address or forged name, a host's first caller, or an odd service on the Internet."""
+    if new.naming in (Naming.UNNAMED, Naming.FORGED):
+        return True
+    behaviour = new.behaviour
+    if new.novelty is Novelty.FIRST_INBOUND:
+        return behaviour.inbound or not (new.device and new.device.general_purpose)
+    is_odd = behaviour.proto == "tcp" and kind_of(behaviour.proto, behaviour.port) not in _CLOUD
+    return is_odd and behaviour.scope is Scope.INTERNET and new.novelty >= Novelty.PEER_AND_SERVICE
+
+
+def _call_in_words(new: BehaviourReport, name: str, address: str, service: str) -> tuple[str, str]:
+    """What the device did, and a remark on it."""
     peer, remark = labelled(name, address), ""
     if new.naming is Naming.FORGED:
-        peer, remark = address, f", giving the name {name}, which never had that address"
+        peer, remark = address, f"It gave the name {name}, which never had that address."
     elif not name and new.behaviour.scope is Scope.INTERNET and new.peer != TIME_SERVERS:
         peer += " (no name)"
     if new.novelty is Novelty.FIRST_INTERNET:
-        remark += ", as a first contact with the Internet"
+        remark = "This is a first contact with the Internet."
     elif new.novelty is Novelty.FIRST_INBOUND and not new.behaviour.inbound:
-        remark += ", which had never accepted a connection"
-    elif new.novelty is Novelty.SERVICE:
-        remark += ", a new service of a known peer"
-    return f"began to call {peer} on {service}{remark}"
+        remark = "It is that host's first inbound connection."
+    elif new.novelty is Novelty.SERVICE and not remark:
+        remark = "The peer is known, but the service is new."
+    return f"began to call {peer} on {service}", remark

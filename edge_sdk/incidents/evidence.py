@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from edge_sdk.detect.costs import ALERT
 from edge_sdk.detect.ensemble import EnsembleScores
-from edge_sdk.devices.behaviours import Standing
+from edge_sdk.devices.behaviours import is_unusual
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import Batch
@@ -28,7 +28,7 @@ class Evidence:
 
     Attributes:
         factor: On the cost of a miss, for its most critical device.
-        unusual: A suspected flow is new for its device, or outside its envelope.
+        unusual: A suspected flow is new for its device, even as roaming, or outside its envelope.
         new_access: It has a first session with a login or file sharing service.
         least_severity: An index into `SEVERITIES`, from the rules that it breaks.
         remarks: Sentences on the rules that it breaks and the answers that it has outgrown.
@@ -77,9 +77,7 @@ class Evidence:
 
         best = int(rows[flows["p"][rows].argmax()])
         self.p = max(self.p, flows["p"].item(best))
-        self.unusual |= bool(
-            np.isin(flows["standing"][rows], (Standing.NEW, Standing.OUTSIDE)).any()
-        )
+        self.unusual |= bool(is_unusual(flows["standing"][rows]).any())
         self.new_access |= bool(flows["new_access"][rows].any())
         remarks = dict.fromkeys([*self.remarks, *flows["remark"][rows].tolist()])
         self.remarks = list(filter(None, remarks))[:_MAX_REMARKS]

@@ -1,5 +1,6 @@
 """The list of a site's devices, for the command line, reports and the console."""
 
+from collections import defaultdict
 from typing import Literal
 
 from msgspec import Struct
@@ -10,14 +11,16 @@ from edge_sdk.devices.behaviours import Standing
 from edge_sdk.devices.description import Description
 from edge_sdk.devices.fleet_knowledge import UNCOMMON
 from edge_sdk.devices.identity import KnownDevice
+from edge_sdk.devices.services import is_unassigned
 from edge_sdk.devices.vendors import vendors_of
 from edge_sdk.errors import InputError
 from edge_sdk.incidents.devices import Device, Directory, as_network, spelling
-from edge_sdk.text import counted, format_seconds, listed, quoted
+from edge_sdk.incidents.wording import finding_in_words, service_of, time_in_words
+from edge_sdk.text import counted, listed, quoted
 
 DeviceChange = Literal["forget", "relearn"]
 
-_EXAMPLES = 3
+_EXAMPLES, _LISTED_PORTS = 3, 5
 
 
 class InventoryEntry(Struct, kw_only=True):
@@ -101,7 +104,7 @@ def change_device(baseline: Baseline, directory: Directory, word: str, change: D
         baseline.forget(device)
         return f"{who} is forgotten, and will be a new device if it is seen again"
     baseline.relearn(device)
-    return f"{who} is learned afresh, for the next {format_seconds(baseline.catalogue.period_s)}"
+    return f"{who} is learned afresh, for the next {time_in_words(baseline.catalogue.period_s)}"
 
 
 def _find_device(baseline: Baseline, directory: Directory, word: str) -> KnownDevice:
@@ -147,10 +150,10 @@ def _entry(baseline: Baseline, directory: Directory, device: KnownDevice) -> Inv
     if times["confirmed"]:
         entry.state = "learning" if catalogue.is_learning(device, baseline.clock) else "learned"
     behaviours = baseline.behaviours_of(device)
-    entry.talks_to = sorted({_words(each) for each in behaviours if not each.behaviour.inbound})
+    entry.talks_to = _calls([each for each in behaviours if not each.behaviour.inbound])
     if looks_like := baseline.findings.get(device.key):
         found = [each for each in behaviours if each.standing is Standing.FINDING]
-        what = f"looked like a {looks_like} while it was learned"
+        what = finding_in_words(looks_like)
         if looks_like == UNCOMMON:
             what = "does what its model does not elsewhere in the fleet"
         entry.findings.append(what + _some(found))
@@ -180,10 +183,23 @@ def _answers(baseline: Baseline) -> dict[str, tuple[float, float]]:
     return answers
 
 
+def _calls(reports: list[BehaviourReport]) -> list[str]:
+    """A media relay takes another port for each session, so such ports are listed as one."""
+    calls, sessions = set(), defaultdict(set)
+    for each in reports:
+        proto, port = each.behaviour.proto, each.behaviour.port
+        if is_unassigned(proto, port) and each.standing in (Standing.KNOWN, Standing.ROAMING):
+            sessions[f"{each.peer} {proto}/*"].add(_words(each))
+        else:
+            calls.add(_words(each))
+    for any_port, listed_ports in sessions.items():
+        calls |= {any_port} if len(listed_ports) > _LISTED_PORTS else listed_ports
+    return sorted(calls)
+
+
 def _words(report: BehaviourReport) -> str:
     behaviour = report.behaviour
-    has_port = behaviour.proto in ("tcp", "udp", "sctp")
-    service = f"{behaviour.proto}/{behaviour.port}" if has_port else behaviour.proto
+    service = service_of(behaviour.proto, behaviour.port)
     return f"{'from ' if behaviour.inbound else ''}{report.peer} {service}"
 
 

@@ -1,4 +1,4 @@
-"""Overrides the detector's actions by the site's rules, its allow-list and analysts' answers."""
+"""Overrides the detector's actions by evident patterns, rules, the allow-list and answers."""
 
 from collections.abc import Iterable
 from datetime import date
@@ -13,6 +13,7 @@ from edge_sdk.devices.behaviours import Standing
 from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.devices import Directory
 from edge_sdk.incidents.events import SEVERITIES
+from edge_sdk.incidents.patterns import Pattern
 from edge_sdk.incidents.reports import VIOLATION
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.rulings import Rulings
@@ -30,6 +31,15 @@ class Overrides:
 
     def __init__(self, counts: dict[str, int]) -> None:
         self.rulings, self._counts = Rulings(), counts
+
+    def apply_patterns(self, flows: Batch, patterns: Iterable[Pattern]) -> None:
+        """Refer those of their flows that the detector has passed."""
+        passed = ~flows["suspected"]
+        for pattern in patterns:
+            rows = passed & np.isin(flows["row"], pattern.rows)
+            flows["class"][rows], flows["remark"][rows] = pattern.class_, pattern.remark
+            flows["action"][rows], flows["suspected"][rows] = REFER, True
+            flows["least_severity"][rows] = SEVERITIES.index("medium")
 
     def apply_site_rules(
         self, flows: Batch, site: LoadedSite, ruled: RuleResults, baseline: Baseline

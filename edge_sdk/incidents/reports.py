@@ -23,7 +23,7 @@ from edge_sdk.incidents.evidence import Evidence
 from edge_sdk.incidents.flow_group import FlowGroup
 from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.incidents.tally import ValueCounts
-from edge_sdk.incidents.wording import labelled, sentence, service_of, time_in_words
+from edge_sdk.incidents.wording import is_telling, labelled, sentence, service_of, time_in_words
 from edge_sdk.text import counted, format_bytes, in_prose
 
 State = Literal["opened", "updated", "closed"]
@@ -36,6 +36,7 @@ _LEAST_P: dict[IncidentKind, float] = {"takeover": 0.5, "violation": 0.5, "findi
 _LEAST_CHANGE_P = 0.02
 _CHANGES_IN_REASON = 4
 _SUBNET_DEVICES = 3
+_SAID_BY_CHANGES = {"standing", "novelty", "direction", "service", "naming", "period"}
 _UNCOMMON = "This model is common in the fleet, and this behaviour is not."
 _COMMON = "This model does the same at other sites of the fleet, as after a vendor's update."
 
@@ -102,7 +103,7 @@ def make_incident(group: FlowGroup, evidence: Evidence, state: State, miss: floa
     key = f"{host} {kind} {next(iter(tally['other']), '')} {tally.listed('dst_port', 1)} {first}"
     is_attack = bool(group.suspected.flows) and kind != "violation"
     p = evidence.p if is_attack else max(evidence.p, _LEAST_P.get(kind, _LEAST_CHANGE_P))
-    p = max(p, _LEAST_P["violation"] * evidence.new_access)
+    p = max(p, _LEAST_P["violation"] * (evidence.new_access or evidence.least_severity > 0))
     previous = evidence.reported
     return Incident(
         id=previous.id if previous else hashlib.sha256(key.encode()).hexdigest()[:12],
@@ -173,8 +174,12 @@ def _reason(group: FlowGroup, evidence: Evidence, sentences: list[str]) -> list[
     is_detected = evidence.p >= POSSIBLE_P or not (evidence.new_access or evidence.remarks)
     if evidence.examples and (top := evidence.examples[0].top) and is_detected:
         # The example's kind of service says nothing of an incident with many ports.
-        has_one_port = tally.is_mostly_one("dst_port")
-        parts.append(sentence([each for each in top if has_one_port or each.feature != "service"]))
+        left_out = set() if tally.is_mostly_one("dst_port") else {"service"}
+        if changes and not group.has_many_sources:
+            left_out |= _SAID_BY_CHANGES
+        reasons = [each for each in top if each.feature not in left_out and is_telling(each)]
+        if reasons or not changes:
+            parts.append(sentence(reasons))
     if group.kind == "noise":
         return [*parts, "They are reported together, since there were too many to list."]
     if group.has_many_sources:
@@ -210,6 +215,7 @@ def _traffic(group: FlowGroup, evidence: Evidence) -> str:
         remark = ", sending {} and receiving {}".format(*sizes)
     else:
         remark = f", every {time_in_words(tally.period)}" if tally.period else ""
+        remark = remark or f", within {time_in_words(max(tally.last - tally.first, 1))}"
     flows = counted(tally.flows, "flagged flow" if group.suspected.flows else "flow")
     return f"{source} opened {flows} to {_target(tally, evidence.examples)}{remark}."
 

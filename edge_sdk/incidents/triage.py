@@ -22,6 +22,7 @@ from edge_sdk.incidents.events import Notice
 from edge_sdk.incidents.flagged import Rows, name_ends, standing_columns
 from edge_sdk.incidents.flow_group import QUIET_S
 from edge_sdk.incidents.overrides import Overrides
+from edge_sdk.incidents.patterns import Pattern, find_patterns
 from edge_sdk.incidents.reporter import IncidentWithRows, Reporter, TriageCounts
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.rulings import Ruling
@@ -161,10 +162,12 @@ class Triage:
         noticed = scores.novel | uncertain | (scores.p >= self._least_p)
         if ruled := self._rule_check(scores.baseline).check(batch, scores.assessment):
             noticed |= ruled.broken >= 0
+        for pattern in (patterns := find_patterns(batch, scores.assessment)):
+            noticed[pattern.rows] = True
         self.actions, flows = np.full(len(clock), PASS, np.uint8), {"clock": clock[:0]}
         if noticed.any():
             more = {"clock": clock, "uncertain": np.broadcast_to(uncertain, len(clock))}
-            flows = self._decide(batch | more, noticed.nonzero()[0], scores, ruled)
+            flows = self._decide(batch | more, noticed.nonzero()[0], scores, ruled, patterns)
         if len(flows["clock"]) or scores.assessment.events:
             self._group(flows, scores, clock.item(0))
         self.counts.flows += len(clock)
@@ -215,7 +218,12 @@ class Triage:
         return uncertain
 
     def _decide(
-        self, batch: Batch, rows: Rows, scores: EnsembleScores, ruled: RuleResults | None
+        self,
+        batch: Batch,
+        rows: Rows,
+        scores: EnsembleScores,
+        ruled: RuleResults | None,
+        patterns: list[Pattern],
     ) -> Batch:
         """The flagged flows, with each one's `action` under the costs, rules and answers."""
         flows, directory = select(batch, rows), self._directory
@@ -247,6 +255,7 @@ class Triage:
         flows |= {"action": actions, "factor": factors, "novel": novel}
 
         flows |= {"remark": text_column("", len(rows)), "least_severity": np.zeros(len(rows), int)}
+        self._overrides.apply_patterns(flows, patterns)
         if ruled:
             self._overrides.apply_site_rules(flows, self.site, ruled, scores.baseline)
         allowed = (*self._context.policy.allow, *self._context.allowed)

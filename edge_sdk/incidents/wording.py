@@ -7,9 +7,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from edge_sdk.detect.detector import Reason
-from edge_sdk.text import counted, format_bytes, format_number, format_seconds
+from edge_sdk.text import counted, format_bytes, format_number, format_seconds, in_prose
 
 _MAX_REASONS = 3
+_WIDE = 0.5
 _Unit = Callable[[float], str]
 
 
@@ -26,8 +27,10 @@ def _times(number: float) -> str:
 
 
 def _spread(logarithm: float) -> str:
-    """The standard deviation of logarithms, as a percentage."""
-    return _percent(100 * math.expm1(min(logarithm, 10)))
+    """The standard deviation of logarithms. A wide one would mislead as a percentage."""
+    if logarithm >= _WIDE:
+        return "widely"
+    return "by under 1%" if logarithm < 0.01 else f"by {_percent(100 * math.expm1(logarithm))}"
 
 
 def _likeness(mismatch: float) -> str:
@@ -47,8 +50,8 @@ _FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
     (r"proto", "Protocol", "over {}", format_number),
     (r"query_length", "Length of name looked up", "looked up a name of {} characters", _port),
     (r"flows_(minute|hour)", r"Flows in the \1", r"flows to this peer that \1: {}", format_number),
-    (r"flows_total", "Flows in all", "flows to this peer so far: {}", format_number),
-    (r"age", "Time since first call", "first called this peer {} before", format_seconds),
+    (r"flows_total", "Flows in all", "flows to this peer by then: {}", format_number),
+    (r"age", "Time since first call", "had been calling this peer for {}", format_seconds),
     (r"sent_hour", "Sent in the hour", "sent {} to this peer that hour", format_bytes),
     (r"failed_share", "Unanswered", "no answer to {} of its calls to this peer", _percent),
     (r"rate_over_envelope", "Rate over envelope", "called at {} its learned limit", _times),
@@ -64,11 +67,11 @@ _FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
         "packets {} the size of its usual largest",
         _times,
     ),
-    (r"calls", "Calls", "calls to this peer so far: {}", format_number),
+    (r"calls", "Calls", "calls to this peer by then: {}", format_number),
     (r"period", "Time between calls", "about {} between calls", format_seconds),
-    (r"irregularity", "Irregularity", "the time between calls varies by {}", _spread),
-    (r"size_variation", "Variation in size", "the size of calls varies by {}", _spread),
-    (r"sent_total", "Sent in all", "sent {} to this peer in all", format_bytes),
+    (r"irregularity", "Irregularity", "the time between calls varies {}", _spread),
+    (r"size_variation", "Variation in size", "the size of calls varies {}", _spread),
+    (r"sent_total", "Sent in all", "sent {} to this peer by then", format_bytes),
     (r"size_mismatch", "Sizes", "sizes {} those of its usual calls on this service", _likeness),
     (
         r"new_contacts_(minute|hour)",
@@ -146,14 +149,19 @@ _SPECIAL_VALUES: dict[tuple[str, object], str] = {
     ("service", "other"): "the port is not a well-known one",
     ("service", "names"): "a name look-up",
     ("service", "login"): "to a login service",
+    ("novelty", "first inbound connection"): "a first inbound connection",
     ("direction", "local"): "to a local host",
     ("direction", "to the Internet"): "to the Internet",
     ("direction", "inbound"): "inbound from the Internet",
-    ("naming", "no name"): "it did not look this peer up, as it usually does",
+    ("naming", "no name"): "it usually looks its peers up, but not this one",
     ("naming", "forged name"): "it gave a known peer's name at another address",
 }
 # These values are true of ordinary flows too, so they tell a reader nothing.
 _UNREMARKABLE = {("naming", "not needed"), ("novelty", "nothing"), ("query_length", 0)}
+# Features that would say the same thing twice.
+_ALIKE = {"flows_total": "calls", "flows_hour": "flows_minute", "sent_total": "sent_hour"}
+_ALIKE |= {"new_contacts_hour": "new_contacts_minute", "new_failed_share": "failed_share"}
+_COUNTABLE = ("beacon", "flood", "scan")
 _SPANS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 
 
@@ -192,19 +200,31 @@ def in_words(reason: Reason) -> str:
     return phrase.format(value if isinstance(value, str) else unit(value))
 
 
+def is_telling(reason: Reason) -> bool:
+    """Whether it raised the probability of an attack, and has a value worth reading."""
+    feature, value = reason.feature, reason.value
+    if reason.contribution <= 0 or (value is None and feature != "gap"):
+        return False
+    is_wide = wording(feature).unit is _spread and isinstance(value, float) and value >= _WIDE
+    return not is_wide and (feature, value) not in _UNREMARKABLE
+
+
 def sentence(top: Sequence[Reason], novel: bool = False) -> str:
     """The features that raised the probability of an attack most, as sentences."""
-    parts = [
-        in_words(each)
-        for each in top
-        if each.contribution > 0
-        and (each.value is not None or each.feature == "gap")
-        and (each.feature, each.value) not in _UNREMARKABLE
-    ][:_MAX_REASONS]
+    said: dict[str, str] = {}
+    for each in filter(is_telling, top):
+        said.setdefault(_ALIKE.get(each.feature, each.feature), in_words(each))
+    parts = list(said.values())[:_MAX_REASONS]
     if novel:
         parts.insert(0, "new for this device")
     parts = parts or ["no single feature stands out"]
     return " ".join(f"{part[0].upper()}{part[1:]}." for part in parts)
+
+
+def finding_in_words(classes: str) -> str:
+    """`classes` is as in `beacon, exfiltration`."""
+    nouns = [f"a {each}" if each in _COUNTABLE else each for each in classes.split(", ")]
+    return f"looked like {in_prose(nouns, len(nouns))} while it was learned"
 
 
 def labelled(name: str, address: str) -> str:

@@ -41,15 +41,43 @@ def standing(baseline, peer):
 @pytest.mark.parametrize("size", [1, 4096])
 def test_a_change_is_said_once_and_its_later_flows_are_counted(size):
     triage = Triage(SitePolicy())
-    batch = calls(30, START, 3 * HOUR, dst_ip=CLOUD, dst_port=443)
+    batch = calls(30, START, HOUR, dst_ip=CLOUD, dst_port=443)
     (change,) = closed(batch, triage, baseline=learned(), size=size)
     assert (change.kind, change.action, change.severity) == ("change", "refer", "low")
-    assert (change.flows, triage.counts.suppressed) == (9, {REPEATS: 21})
+    assert (change.flows, triage.counts.suppressed) == (25, {REPEATS: 5})
     assert change.reason.startswith(
-        f"10.20.1.1 began to call {CLOUD} (no name) on tcp/443, as a first contact with the"
-        " Internet, every 3 hours. In "
+        f"10.20.1.1 began to call {CLOUD} (no name) on tcp/443, every 60 minutes."
+        " This is a first contact with the Internet. In "
     )
     assert change.reason.endswith("it had used only 10.20.0.12.")
+
+
+@pytest.mark.parametrize(
+    ("count", "columns", "class_"),
+    [
+        (1, {"src_packets": 700_000, "src_bytes": 10**9}, "exfiltration"),
+        (1, {"src_packets": 200_000, "src_bytes": 8 * 10**6, "dst_packets": 0}, "flood"),
+        (3, {"dst_ip": CLOUD, "src_packets": 1500, "src_bytes": 2 * 10**6}, "exfiltration"),
+        (6, {"dst_ip": CLOUD}, "beacon"),
+    ],
+)
+def test_an_evident_pattern_is_referred_though_the_detector_passes_it(count, columns, class_):
+    (found,) = closed(calls(count, START, 3 * HOUR, **columns), baseline=learned())
+    assert (found.class_, found.action, found.severity) == (class_, "refer", "medium")
+    assert (found.p, found.cost) == (0, 2.5)
+
+
+def test_a_few_times_the_usual_volume_is_no_pattern():
+    assert closed(calls(1, START, src_packets=2000, src_bytes=3 * 10**6), baseline=learned()) == []
+
+
+@pytest.mark.parametrize(
+    ("peer", "port", "severity"),
+    [(CLOUD, 443, "low"), (CLOUD, 4444, "medium"), (PUMPS[1], 80, "medium")],
+)
+def test_an_odd_internet_port_or_a_devices_first_caller_is_worse(peer, port, severity):
+    (change,) = closed(calls(1, START, dst_ip=peer, dst_port=port), baseline=learned())
+    assert (change.kind, change.severity) == ("change", severity)
 
 
 @pytest.mark.parametrize(("name", "severity"), [("", "medium"), ("cdn.other.example", "low")])

@@ -42,7 +42,7 @@ def test_it_opens_on_the_first_flow_and_is_reported_a_few_times_within_its_budge
     assert len({each.id for each in told}) == 1
     assert Scripted.explained == 3
     assert told[-1].reason == (
-        "10.20.9.9 opened 3,000 flagged flows to 10.20.0.13 on over 1,000 ports."
+        "10.20.9.9 opened 3,000 flagged flows to 10.20.0.13 on over 1,000 ports, within 3 seconds."
         " New port on 15 of the last 16 flows."
     )
 

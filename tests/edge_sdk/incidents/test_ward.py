@@ -145,7 +145,7 @@ def test_a_beacon_is_one_incident_that_says_what_the_device_used_before(hour, no
     assert (incident.class_, incident.action) == ("beacon", "intrusion")
     assert (
         f"infusion pump 3 ({PUMP}) began to call 203.0.113.80 (no name) on tcp/443,"
-        " as a first contact with the Internet, every 5 minutes."
+        " every 5 minutes. This is a first contact with the Internet."
     ) in incident.changes
     assert " hours it had used only " in incident.reason
 

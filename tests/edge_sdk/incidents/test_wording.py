@@ -34,3 +34,10 @@ def test_every_feature_of_a_flow_has_words_of_its_own(layout):
 def test_only_positive_contributions_are_reasons():
     top = [Reason("duration", 2, 1, -4), Reason("src_packets", 9, 1, 0.5)]
     assert sentence(top) == "Packets sent: 9."
+
+
+def test_a_sentence_says_each_thing_once_and_no_wide_spread():
+    features = {"calls": 9.0, "flows_total": 9.0, "irregularity": 1.5, "size_variation": 0.0}
+    assert sentence([Reason(name, value, None, 1) for name, value in features.items()]) == (
+        "Calls to this peer by then: 9. The size of calls varies by under 1%."
+    )
