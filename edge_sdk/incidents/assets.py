@@ -28,6 +28,7 @@ _MAC = re.compile(
     r"(?<![0-9a-z])(?:[0-9a-f]{1,2}(?:[-:.][0-9a-f]{1,2}){5}"
     r"|[0-9a-f]{2}(?:[-:. ]?[0-9a-f]{2}){5})(?![0-9a-z])"
 )
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f]")  # padding, and a terminal's colours
 _NOTHING = ("", "-", "n/a", "na", "none", "unknown", "tbd")
 
 
@@ -81,7 +82,7 @@ def _add_row(devices: dict[str, Device], cells: dict[str, str], given: str) -> s
         devices[mac or address] = Device(
             name,
             mac=mac,
-            address="" if mac else address,
+            address=address if as_network(address) else "",
             type=details["type"],
             location=details["location"],
             owner=details["owner"],
@@ -112,7 +113,7 @@ def _is_mac_heading(cell: str) -> bool:
 
 
 def _clean(cell: str) -> str:
-    cell = " ".join(cell.split())[:_MAX_CHARS]
+    cell = " ".join(_CONTROLS.sub(" ", cell).split())[:_MAX_CHARS]
     return "" if cell.lower() in _NOTHING else cell
 
 

@@ -130,6 +130,8 @@ class Directory:
         self.fleet: Directory | None = None
         self._entries: dict[str, Device] = {}
         self._assets = {spelling(each.mac or each.address): each for each in assets}
+        # An address may have gone to another device since, so it counts only if no MAC is known.
+        self._assets_at = {spelling(it.address): it for it in assets if it.mac and it.address}
         self._networks: list[tuple[Network, Device]] = []
         for device in devices:
             keys = [device.id, device.mac]
@@ -180,6 +182,8 @@ class Directory:
         id_, known_at = id_ or (device.id if device else ""), device.address if device else ""
         named = self.names.get
         name = named(id_) or named(mac) or named(address) or named(known_at)
+        if not (name or id_ or mac) and (asset := self._assets_at.get(address)):
+            name = named(spelling(asset.mac))
         return name or id_ or mac or address
 
     def name_of(self, device: KnownDevice) -> str:
@@ -211,6 +215,8 @@ class Directory:
         return np.fromiter(map(self.factors.get, hosts.tolist(), factors.tolist()), np.float64)
 
     def _matching(self, address: str, mac: str, id_: str) -> list[Device]:
+        if not mac and (asset := self._assets_at.get(address)):
+            mac = spelling(asset.mac)
         tables, keys = (self._entries, self._assets), (id_, mac, address)
         own = [table[key] for table in tables for key in keys if key in table]
         return own + [each for ranges, each in self._ranges if address and address in ranges]

@@ -50,6 +50,14 @@ def test_what_is_no_asset_list_is_refused(text):
         read_assets(text, "assets.csv")
 
 
+def test_an_assets_address_names_it_only_where_no_mac_is_known():
+    assets, _ = read_assets(f"tag,mac,ip,model\nA-17,{MAC},10.1.0.5,Pump X2\0\0", "assets.csv")
+    directory = Directory([], assets)
+    assert directory.host("10.1.0.5", None) == "A-17"
+    assert directory.entry_for("10.1.0.5", "", "").type == "Pump X2"
+    assert directory.entry_for("10.1.0.5", "02:00:00:00:00:09", "") is None
+
+
 def test_the_settings_overrule_the_asset_list_which_fills_their_blanks():
     own = Device("pump 12", mac=MAC.upper(), owner="ICU")
     ward = Device("ward", address="10.1.0.0/16", type="anything", general_purpose=False)
