@@ -26,6 +26,7 @@ MISS_FACTORS = {"low": 0.4, "normal": 1.0, "high": 3.0, "critical": 10.0}
 """The factor on the cost of a miss, for each criticality."""
 
 _MAC = re.compile(r"[0-9a-f]{2}([-:][0-9a-f]{2}){5}|[0-9a-f]{4}(\.[0-9a-f]{4}){2}", re.IGNORECASE)
+_IPV4 = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
 _NOTHING_STATED = Stated()
 _SOURCE_COLUMNS = ("src_ip", "src_mac", "device")
 _DOMAIN = re.compile(r"([a-z0-9_*-]+\.)+[a-z][a-z0-9-]+\.?", re.IGNORECASE)
@@ -107,10 +108,12 @@ def among(texts: Texts, known: set[str] | Mapping[str, object]) -> NDArray[np.bo
 
 def read_leases(text: str) -> dict[str, str]:
     """Address to MAC, from the leases of dnsmasq, Kea or ISC dhcpd. The latest lease counts."""
-    pairs = re.findall(r"^\d+ (\S{17}) (\S+)", text, re.MULTILINE)
-    for pattern in r"^([\d.]+),(\S{17}),", r"^lease (\S+) \{[^}]*?hardware ethernet (\S{17});":
-        pairs += [(mac, address) for address, mac in re.findall(pattern, text, re.MULTILINE)]
-    return {address: spelling(mac) for mac, address in pairs if _MAC.fullmatch(mac)}
+    pairs = re.findall(r"\blease (\S+) \{[^}]*?hardware ethernet (\S{17});", text)
+    for line in () if pairs else text.splitlines():
+        cells = re.split(r"[\s,;\"]+", line)
+        addresses = filter(_IPV4.fullmatch, cells)
+        pairs.append((next(addresses, ""), next(filter(is_mac, cells), "")))
+    return {address: spelling(mac) for address, mac in pairs if address and is_mac(mac)}
 
 
 class Directory:

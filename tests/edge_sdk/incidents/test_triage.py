@@ -264,6 +264,7 @@ def test_hosts_behind_a_router_are_not_taken_for_one_device():
     [
         f"1780000000 {PUMP} 10.0.0.7 pump *\n",
         f"address,hwaddr,client_id\n10.0.0.7,aa:bb:cc:00:00:09,,\n10.0.0.7,{PUMP.upper()},,\n",
+        f'"hwaddr"; "expire"; "address"\r"{PUMP}"; "1780000000"; "10.0.0.7"\r',
         f"lease 10.0.0.6 {{\n}}\nlease 10.0.0.7 {{\n  ends never;\n  hardware ethernet {PUMP};\n}}",
     ],
 )
