@@ -39,11 +39,17 @@ def _parse_time(context: click.Context, option: click.Parameter, text: str | Non
 @click.command("review")
 @settings_argument
 @click.argument("words", nargs=-1, metavar=f"[ID]... [{'|'.join(_VERDICTS)}]")
-@click.option("--device", default="", help="Only incidents with this name or address at an end.")
+@click.option(
+    "--device",
+    default="",
+    show_default=False,
+    help="Only incidents with this name or address at an end.",
+)
 @click.option(
     "--class",
     "class_",
     default="",
+    show_default=False,
     help="Only incidents of this class or kind. With IDs and `attack`: the class to record.",
 )
 @click.option(
@@ -65,8 +71,10 @@ def _parse_time(context: click.Context, option: click.Parameter, text: str | Non
     multiple=True,
     help="Cover these peers for every device of the type or of the site, or on every port.",
 )
-@click.option("--note", default="", help="The reason, for the audit log.")
-@click.option("--by", default="", help="Your name, recorded beside your account's.")
+@click.option("--note", default="", show_default=False, help="The reason, for the audit log.")
+@click.option(
+    "--by", default="", show_default=False, help="Your name, recorded beside your account's."
+)
 @click.option("--yes", is_flag=True, help="Answer all that the filters match, without asking.")
 @click.option("--answered", is_flag=True, help="List the answered incidents.")
 @click.option(

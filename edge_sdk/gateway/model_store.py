@@ -75,7 +75,7 @@ class ModelStore:
         if self._pin not in (None, self.release[1]):
             health.raise_alarm("pin", f"{_PINNED} {self._pin}, which it lacks")
         if not self._loaded:
-            health.raise_alarm("no detector", "no detector is loaded, so nothing is detected")
+            health.raise_alarm("no detector", "no detector is loaded, so only rules find attacks")
 
     @property
     def release(self) -> ReleaseId:
