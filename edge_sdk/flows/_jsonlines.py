@@ -15,7 +15,12 @@ from edge_sdk.flows.problems import Tally
 _NOT_JSON = (msgspec.DecodeError, RecursionError)
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _SYSLOG_PREFIX = re.compile(r"(?m)^(?:<\d+>[^{\n]*|[^{,\t\n]*: ?)(?=\{)")
-_ENVELOPE_KEYS = "message", "MESSAGE", "log", "_raw"  # Filebeat, journald, Docker and Splunk
+# Where Filebeat, journald, Docker, Logstash, Splunk and Elasticsearch put a record, as text.
+_TEXT_ENVELOPES = (
+    *("message", "MESSAGE", "log", "event/original", "_raw", "result/_raw"),
+    *("_source/message", "_source/event/original"),
+)
+_OBJECT_ENVELOPES = "_source", "conn"  # Elasticsearch, and Zeek's Kafka writer with `tag_json`
 _ZEEK_ID = re.compile(r"id[_/]((?:orig|resp)_[hp])")
 
 
@@ -24,7 +29,7 @@ class JsonLines:
 
     Args:
         prefixed: Whether lines begin with a syslog header.
-        envelope: The key whose text is the record, where a log shipper has wrapped each one.
+        envelope: The path to the record, where a log shipper has wrapped each one.
     """
 
     def __init__(self, names: list[str], *, prefixed: bool = False, envelope: str = "") -> None:
@@ -92,7 +97,7 @@ def find_keys(text: str) -> JsonLines | None:
     if not objects or len(objects) < len(lines) / 4:
         return None
     envelope = ""
-    for key in _ENVELOPE_KEYS:
+    for key in *_TEXT_ENVELOPES, *_OBJECT_ENVELOPES:
         inner = [found for record in objects if (found := _object(_content(record, key)))]
         if len(inner) > len(objects) / 2:
             envelope, objects = key, inner
@@ -109,12 +114,18 @@ def _object(text: str | msgspec.Raw) -> dict[str, msgspec.Raw] | None:
     return None
 
 
-def _content(record: dict[str, msgspec.Raw] | None, key: str) -> str:
-    """The text under a key, on one line, or "" if there is none."""
+def _content(record: dict[str, msgspec.Raw] | None, envelope: str) -> str:
+    """The record in an envelope, on one line, or "" if there is none."""
+    *outer, key = envelope.split("/")
+    for name in outer:
+        record = _object(record.get(name, "")) if record else None
+    if not record or key not in record:
+        return ""
+    if envelope in _OBJECT_ENVELOPES:
+        return bytes(record[key]).decode()
     with suppress(*_NOT_JSON):
-        if record and key in record:
-            text = msgspec.json.decode(record[key], type=str).replace("\n", " ")
-            return _SYSLOG_PREFIX.sub("", text)
+        text = msgspec.json.decode(record[key], type=str).replace("\n", " ")
+        return _SYSLOG_PREFIX.sub("", text)
     return ""
 
 

@@ -220,6 +220,20 @@ def test_a_wrapped_log_reads_like_the_plain_one(saved, text):
     assert read(saved(text)) == read(saved(ZEEK_HEADER + zeek_rows(range(3))))
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda text: {"preview": False, "result": {"_raw": text}},
+        lambda text: {"_index": "ids", "_source": json.loads(text)},
+        lambda text: {"_source": {"event": {"original": text}, "log": {"offset": 7}}},
+        lambda text: json.loads(text) | {"log": {"offset": 7}, "event": {"kind": "event"}},
+    ],
+    ids=["Splunk", "Elasticsearch", "Logstash", "beside a shipper's keys"],
+)
+def test_a_siems_export_reads_like_the_plain_log(saved, wrap):
+    assert read(saved(json.dumps(wrap(FLOW)) + "\n")) == read(saved(FLOW))
+
+
 def test_eve_is_read_behind_a_syslog_header(saved):
     assert read(saved(f"<174>Mar  1 10:00:00 ids suricata[7]: {FLOW}")) == read(saved(FLOW))
 
