@@ -34,6 +34,7 @@ FAULTS = {
 _Mask = NDArray[np.bool_]
 
 _MIN_HOSTS = 3
+_MIN_LENGTHS = 10
 _MIN_SPAN_S = 30
 _SILENCE_S = 300
 _SYN_BYTES = 80
@@ -55,6 +56,8 @@ class _Absence:
         self.proven = False
         self._last_ordinary = last_ordinary
         self._hosts: set[str] = set()
+        self._peers: set[str] = set()
+        self._lengths: set[int] = set()
         self._first, self._last = np.inf, -np.inf
 
     def since_ordinary(self, ordinary: _Mask, ends: Floats) -> _Mask:
@@ -65,6 +68,14 @@ class _Absence:
             self._restart(ends[ordinary].max())
         return later
 
+    def add_conversations(self, peers: NDArray[Any], packets: NDArray[Any]) -> None:
+        """Call it before `add`. One host's talks with several servers differ in length, as the
+        flows of a scan or flood do not."""
+        if len(self._peers) < _MIN_HOSTS:
+            self._peers.update(peers)
+        if len(self._lengths) < _MIN_LENGTHS:
+            self._lengths.update(packets.tolist())
+
     def add(self, hosts: NDArray[Any], ends: Floats, *, conclusive: bool = False) -> None:
         """Weigh flows that show the fault. `conclusive` ones cannot come from any traffic."""
         if self.proven or not len(ends):
@@ -72,7 +83,10 @@ class _Absence:
         if len(self._hosts) < _MIN_HOSTS:
             self._hosts.update(hosts)
         self._first, self._last = min(self._first, ends.min()), max(self._last, ends.max())
-        widespread = len(self._hosts) >= _MIN_HOSTS and self._last - self._first >= _MIN_SPAN_S
+        varied = len(self._peers) >= _MIN_HOSTS and len(self._lengths) >= _MIN_LENGTHS
+        widespread = (
+            varied or len(self._hosts) >= _MIN_HOSTS
+        ) and self._last - self._first >= _MIN_SPAN_S
         long_absent = self._last - self._last_ordinary >= _SILENCE_S
         self.proven = bool((conclusive or widespread) and long_absent)
 
@@ -130,6 +144,8 @@ class FeedHealth:
         # TCP sends data only after an answer, and a reply follows only a request.
         data = suspect & tcp & ~bare & (packets > 1)
         replies = suspect & (packets == 0) & (batch["dst_packets"] > 0)
+        self._two_way.add_conversations(batch["dst_ip"][data], packets[data])
+        self._two_way.add_conversations(batch["src_ip"][replies], batch["dst_packets"][replies])
         self._two_way.add(batch["src_ip"][data], ends[data])
         self._two_way.add(batch["dst_ip"][replies], ends[replies])
         if not self._two_way.proven:

@@ -83,6 +83,13 @@ def test_attacks_alone_are_not_a_fault():
         assert (summary.faults, scored) == ({}, 2000)
 
 
+@pytest.mark.parametrize("names", [["src_packets", "src_bytes"], ["dst_packets", "dst_bytes"]])
+def test_one_direction_is_found_in_a_feed_of_one_device(names):
+    faulty = without(names)
+    faulty["src_ip"] = np.full_like(faulty["src_ip"], "10.0.0.5")
+    assert list(checked(faulty)[0].faults) == ["one direction"]
+
+
 def test_a_scan_is_still_scored_when_replies_are_missing():
     faulty = without(["dst_packets", "dst_bytes"])
     scan = port_scan(500, faulty["ts"][-1])
