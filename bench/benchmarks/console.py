@@ -32,7 +32,11 @@ _PAGES = {
     "fleet_sorted": "/?sort=latency_us",
     "review": "/review",
     "review_last_page": "/review?page=1000000",
+    "review_search": "/review?find=gateway&page=1000",
+    "review_no_match": "/review?find=nothing",
     "case": "/review/case?case=1",
+    "case_last_page": "/review/case?case=1&page=1000000",
+    "case_search": "/review/case?case=1&find=gateway",
     "devices": "/devices",
     "devices_last_page": "/devices?page=1000000",
     "devices_search": "/devices?find=vendor-7.example+tcp/443&page=1000000",
@@ -44,6 +48,7 @@ _PAGES = {
     "policy": "/policy",
     "ledger": "/ledger",
     "ledger_decisions": "/ledger?show=decisions",
+    "ledger_person": "/ledger?by=nobody",
 }
 
 

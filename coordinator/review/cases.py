@@ -37,7 +37,6 @@ CaseState = Literal["waiting", "answered", "closed"]
 
 EXAMPLES = 3
 _PAGE = 64
-_FEW_MATCHES = 2000
 _LISTED_CHANGES = 5
 _COLUMNS = "id, class, summary, gateways, incidents, intrusions, flows, first, last, cost"
 _INCIDENT = json.Decoder(Incident)
@@ -126,13 +125,9 @@ class Cases(DatabaseReader):
         """Costliest first. With `find`, those with an incident that has this text in a name."""
         where, arguments = "answered = ?", list[object]([State[state.upper()]])
         if find := find.casefold():
-            query = "SELECT case_id FROM shared INDEXED BY shared_words WHERE instr(words, ?)"
-            found = self._rows(f"{query} LIMIT {_FEW_MATCHES}", find)
-            if len(found) < _FEW_MATCHES:
-                where = f"+{where} AND id IN ({','.join(str(id_) for (id_,) in found)})"
-            else:  # a common word soon fills a page
-                where += f" AND EXISTS ({query} AND case_id = cases.id)"
-                arguments.append(find)
+            found = "SELECT case_id FROM shared INDEXED BY shared_words WHERE instr(words, ?)"
+            where += f" AND +id IN ({found})"  # the + keeps SQLite on the index that is in order
+            arguments.append(find)
         order = "ORDER BY cost DESC, id DESC LIMIT ? OFFSET ?"
         return self._cases(f"{where} {order}", *arguments, max(count, 0), min(offset, 1 << 62))
 

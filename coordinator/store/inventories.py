@@ -80,6 +80,19 @@ class Inventories(DatabaseReader):
         page = f"SELECT rowid FROM devices WHERE {where} {_ORDER} LIMIT ? OFFSET ?"
         return self._devices(f"devices.rowid IN ({page}) {_ORDER}", *values, count, offset)
 
+    def page(self, only: DeviceFilter, size: int, number: int) -> tuple[int, list[FleetDevice]]:
+        """How many match, and those on that page or the nearest. A search reads the table once."""
+        where, values = only.sql()
+        query = f"SELECT rowid FROM devices WHERE {where} {_ORDER}"
+        with self._snapshot():
+            found = self._rows(query, *values) if only.find else None
+            count = self.count(only) if found is None else len(found)
+            start = size * max(min(number - 1, (count - 1) // size), 0)
+            if found is None:
+                return count, self.find(only, size, start)
+            chosen = ",".join(str(row) for (row,) in found[start : start + size])
+            return count, self._devices(f"devices.rowid IN ({chosen}) {_ORDER}")
+
     def get(self, gateway: str, key: str) -> FleetDevice:
         """Raises `InputError` if there is no such device."""
         with suppress(ValueError, IndexError):

@@ -203,9 +203,7 @@ def test_a_case_shows_what_became_of_it_at_each_site(cases):
     assert report("a", "") == "waiting"
 
 
-@pytest.mark.parametrize("few", [1, 2000])
-def test_search_finds_a_case_by_any_of_its_incidents(cases, monkeypatch, few):
-    monkeypatch.setattr("coordinator.review.cases._FEW_MATCHES", few)
+def test_search_finds_a_case_by_any_of_its_incidents(cases):
     cases.add([Filed("icu", incident()), Filed("lab", incident(host="Büro 100%", cost=1.0))])
     cases.add([Filed("icu", incident(2, port=22, peer="10.0.0.9"))])
     searches = {"BÜRO": [1], "%": [1], "_": [], "icu": [1, 2], "10.0.0.9": [2], "port 22": [2]}

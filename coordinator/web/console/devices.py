@@ -29,9 +29,8 @@ def show(service: Service, view: DevicesQuery) -> dict[str, Any] | web.Response:
     inventories = service.inventories
     if view.csv:
         return download("devices.csv", spreadsheet(_HEADER, map(_row, inventories.find(view))))
-    page = page_of(inventories.count(view), view.page)
-    devices = inventories.find(view, page.end - page.start, page.start) if page.rows else []
-    return {"page": page, "devices": devices, "sites": inventories.sites()}
+    count, devices = inventories.page(view, PAGE_ROWS, view.page)
+    return {"page": page_of(count, view.page), "devices": devices, "sites": inventories.sites()}
 
 
 def _row(it: FleetDevice) -> list[object]:

@@ -48,6 +48,14 @@ def test_the_page_the_export_and_the_api_find_the_same_devices(fresh, client):
     assert "151 to 200 of 200" in client.words("/devices?page=99")
 
 
+def test_a_search_has_the_pages_of_the_whole_list(fresh):
+    history.add_devices(fresh, ["icu"], 7)
+    for number, size in (0, 3), (2, 3), (9, 1):
+        count, devices = fresh.inventories.page(DeviceFilter("pump"), 3, number)
+        assert (count, len(devices)) == (7, size)
+        assert (count, devices) == fresh.inventories.page(DeviceFilter(), 3, number)
+
+
 def test_a_devices_page_has_its_own_incidents_and_its_changes(fresh, client):
     history.add_devices(fresh, ["icu"], 6)
     hosts = ("icu", "pump 0"), ("icu", "pump 1"), ("maternity", "pump 0")

@@ -6,14 +6,17 @@ from contextlib import ExitStack
 import numpy as np
 from msgspec.structs import replace
 
+from bench.data import history
 from bench.demo import synthetic_coordinator
 from coordinator.pki.enrolment import CertificateAuthority
+from coordinator.review.cases import Filed
 from coordinator.service import Service
 from coordinator.store.records import Observation
 from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.detect.costs import Costs
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.messages import HeartbeatStatus
+from edge_sdk.text import format_utc
 from tests.consoles import Client
 from tests.gateways import until
 
@@ -56,6 +59,15 @@ def test_gateways_with_problems_are_listed_first(fresh, client, tmp_path):
         assert re.search("b problem <b>disk .* 4 µs .* c pinned .* a healthy .* 9 µs", listed("/"))
         assert re.search("a healthy .* b problem", listed("/?sort=latency_us"))
         assert "a healthy" not in listed("/?find=PROBLEM&page=9") + listed("/?health=pinned")
+
+
+def test_a_case_lists_each_incident_with_who_where_and_when(fresh, client):
+    pumps = [history.incident(n, host=f"pump {n}", start=1.78e9 + n) for n in range(58)]
+    fresh.cases.add(Filed(f"ward-{n}", it) for n, it in enumerate(pumps))
+    text = client.words("/review/case?case=1") + client.words("/review/case?case=1&page=2")
+    for n, it in enumerate(pumps):
+        where = f"ward-{n} 93.184.216.34 tcp 443 1 flow {format_utc(it.first, '%H:%M:%S')} UTC"
+        assert f"pump {n} 192.168.7.23 Incident {it.id} {where}" in text
 
 
 def test_releases_are_approved_and_rolled_back_under_the_users_name(service, client):
