@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Literal
 
-from msgspec import Struct, ValidationError, convert, field, json, to_builtins
+from msgspec import ValidationError, convert, json, to_builtins
 
 from coordinator.review import decisions, filing, upgrade
 from coordinator.review.filing import Filed
 from coordinator.review.history import HistoryEntry, State
+from coordinator.review.records import Case, CaseCounts, CaseIncident, CaseState
 from coordinator.store.ledger import CaseEntry, Ledger
 from coordinator.store.schema import DatabaseReader
 from edge_sdk.errors import InputError
@@ -33,68 +33,11 @@ from edge_sdk.trust.refusal import RefusedError
 
 __all__ = ["Answer", "Case", "CaseCounts", "CaseIncident", "CaseState", "Cases", "Filed"]
 
-CaseState = Literal["waiting", "answered", "closed"]
-
 EXAMPLES = 3
 _PAGE = 64
 _LISTED_CHANGES = 5
 _COLUMNS = "id, class, summary, gateways, incidents, intrusions, flows, first, last, cost"
 _INCIDENT = json.Decoder(Incident)
-
-
-class Case(Struct, frozen=True):
-    """Its texts come from gateways and analysts, so a page must escape them.
-
-    Attributes:
-        intrusions: Its incidents that a gateway rated as intrusions. The rest are referrals.
-        first: With `last`, in seconds since 1970 by the gateways' clocks.
-        cost: What ignoring it is expected to cost: the sum over its incidents.
-        revision: It grows with every change that matters to an answer.
-        examples: The first few of `Cases.incidents`, each with its `gateway`, as `about`.
-        answer: A case that waits and has an answer was reopened.
-        over_budget: It holds only referrals, and the day's budget went to costlier cases.
-    """
-
-    id: int
-    class_: str = field(name="class")
-    summary: str
-    gateways: int
-    incidents: int
-    intrusions: int
-    flows: int
-    first: float
-    last: float
-    cost: float
-    revision: int
-    state: CaseState
-    examples: list[Event]
-    answer: Answer | None
-    over_budget: bool
-
-
-class CaseIncident(Struct, frozen=True):
-    """One of a case's incidents, and how far an answer to it has got.
-
-    Attributes:
-        site_answer: The verdict of the site's own analyst, which takes precedence.
-        delivery: Of the fleet's answer. Empty if none is in force or being withdrawn.
-    """
-
-    gateway: str
-    incident: Incident
-    waits: bool
-    site_answer: str
-    delivery: Literal["", "on its way", "being withdrawn", "taken", "refused"]
-
-
-class CaseCounts(Struct, frozen=True):
-    """Cases, and the `incidents` in them. Those `over_budget` are among the `waiting`."""
-
-    waiting: int
-    answered: int
-    over_budget: int
-    incidents: int
-    closed: int = 0
 
 
 class Cases(DatabaseReader):
@@ -277,7 +220,7 @@ class Cases(DatabaseReader):
                 refused.append(RefusedError("malformed", f"an invalid incident from {gateway}"))
         try:
             if report.acknowledged:
-                self.acknowledge(gateway, report.acknowledged)
+                self.acknowledge(gateway, report.acknowledged, report.refused)
             if valid:
                 self.add(valid)
             if report.outcomes:
@@ -326,8 +269,15 @@ class Cases(DatabaseReader):
             CaseAnswer(token, handle, it, bool(undone)) for token, handle, it, undone in rows
         )
 
-    def acknowledge(self, gateway: str, tokens: Sequence[bytes]) -> None:
+    def acknowledge(
+        self, gateway: str, tokens: Sequence[bytes], refused: Sequence[bytes] = ()
+    ) -> None:
         with self._ledger.transaction() as database:
+            database.executemany(
+                "UPDATE shared SET site = 'refused' WHERE site = '' AND gateway = ?1 AND id IN"
+                " (SELECT id FROM verdicts WHERE gateway = ?1 AND token = ?2 AND NOT undone)",
+                ((gateway, token) for token in refused),
+            )
             query = "DELETE FROM verdicts WHERE gateway = ? AND token = ?"
             database.executemany(query, ((gateway, token) for token in tokens))
 

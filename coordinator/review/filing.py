@@ -84,7 +84,7 @@ class _Place:
         covered: The extent that the fleet's answer to it covers, if one is in force.
         waits: Whether it needs an analyst.
         changed: The case's revision when the incident joined it, or last gained something.
-        site: The latest `SiteOutcome`.
+        site: The latest `SiteOutcome`, or "refused" if the gateway refused the fleet's answer.
     """
 
     case_id: int
@@ -229,13 +229,13 @@ def _similar_cases(
 
 
 def file_outcome(database: sqlite3.Connection, gateway: str, it: SiteOutcome, now: float) -> None:
-    """Note that a site's analyst answered an incident, or took that back, or what was refused."""
+    """Note that a site's analyst answered an incident, or took that back."""
     query = "SELECT serial, case_id, site, waits FROM shared WHERE gateway = ? AND id = ?"
     if not (row := database.execute(query, (gateway, it.id)).fetchone()):
         return
     serial, case, earlier, waits = row
     was_answered = earlier not in ("", "refused")
-    if it.outcome not in ("", "refused"):
+    if it.outcome:
         waits = False
     elif was_answered:  # the site's answer had replaced any from the fleet
         waits = True

@@ -60,6 +60,7 @@ class Sharer(AuditReader):
         self._review_queue, self._inventory = review_queue, inventory
         self._sent: _Sent | None = None
         self._applied: list[bytes] = []
+        self._refused: list[bytes] = []
         self._outcomes: list[SiteOutcome] = []
         self._answers_waiting = False
 
@@ -71,7 +72,7 @@ class Sharer(AuditReader):
         if sent := self._sent:
             if not sent.receipt.done():
                 return None
-            self._sent, self._applied, self._outcomes = None, [], []
+            self._sent, self._applied, self._refused, self._outcomes = None, [], [], []
             self._move_to(sent.end)
             self._note_aliases(sent.incidents)
             if self._inventory and sent.inventory:
@@ -107,7 +108,7 @@ class Sharer(AuditReader):
         self._answers_waiting = False
         shared = tuple(map(self._shared, incidents))
         outcomes = *self._outcomes, *self._site_answers(answered)
-        report = IncidentReport(shared, tuple(self._applied), update, outcomes)
+        report = IncidentReport(shared, tuple(self._applied), update, outcomes, (*self._refused,))
         self._sent = _Sent(self._participant.share(report), end, incidents, update)
         self._sent.receipt.add_done_callback(lambda _: self.wake())
 
@@ -176,5 +177,4 @@ class Sharer(AuditReader):
         except (DecodeError, UnicodeDecodeError, InputError) as error:
             message = printable(f"an answer from the fleet was refused: {error}")
             self._health.count_loss("answer refused", message)
-            if id_ and not received.undone:
-                self._outcomes.append(SiteOutcome(self._shared_id(id_), "refused"))
+            self._refused.append(received.token)

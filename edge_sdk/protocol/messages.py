@@ -321,22 +321,23 @@ class InventoryUpdate(WireStruct, frozen=True):
 
 
 class SiteOutcome(WireStruct, frozen=True):
-    """The verdict of a site's own analyst on a shared incident, or empty if there is none now.
-
-    `refused` says that the gateway could not apply the fleet's answer.
-    """
+    """The verdict of a site's own analyst on a shared incident, or empty if there is none now."""
 
     id: Annotated[str, Meta(max_length=12)]
-    outcome: Literal["", "attack", "benign", "allow", "refused"]
+    outcome: Literal["", "attack", "benign", "allow"]
 
 
 class IncidentReport(WireStruct, frozen=True):
-    """`acknowledged` holds the tokens of the answers stored since the previous report."""
+    """`acknowledged` holds the tokens of the answers dealt with since the previous report.
+
+    Those that the gateway could not apply are in `refused` too.
+    """
 
     incidents: Annotated[tuple[SharedIncident, ...], Meta(max_length=MAX_SHARED)] = ()
     acknowledged: Annotated[tuple[Token, ...], Meta(max_length=MAX_ANSWERS)] = ()
     inventory: InventoryUpdate | None = None
     outcomes: Annotated[tuple[SiteOutcome, ...], Meta(max_length=MAX_SHARED + MAX_ANSWERS)] = ()
+    refused: Annotated[tuple[Token, ...], Meta(max_length=MAX_ANSWERS)] = ()
 
 
 class CaseAnswer(WireStruct, frozen=True):

@@ -198,7 +198,8 @@ def test_a_case_shows_what_became_of_it_at_each_site(cases):
         ("", "on its way"),
         ("attack", ""),
     ]
-    report("b", "refused")
+    tokens = [it.token for it in cases.answers_for("b")]
+    cases.acknowledge("b", tokens, refused=tokens)
     assert cases.incidents(1)[0].delivery == "refused"
     assert report("a", "") == "waiting"
 

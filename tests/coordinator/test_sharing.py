@@ -11,10 +11,11 @@ import pytest
 from msgspec import msgpack
 from nacl.exceptions import CryptoError
 
+from bench.data.history import incident
 from bench.data.sensors import probes
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
-from coordinator.review.cases import Answer
+from coordinator.review.cases import Answer, Filed
 from coordinator.service import Service
 from coordinator.settings import BrokerSettings, CoordinatorSettings, Schedule
 from coordinator.training.federation import Federation, Plan
@@ -260,6 +261,15 @@ def test_the_fleet_learns_of_a_sites_own_answer_but_not_of_its_note(fleet):
             gateway.ask("undo", id=id_)
             until(lambda: service.cases.get(1).state == "waiting")
         assert named_in(*fleet.in_coordinators_reach(wires), id_, "ward-secret") == []
+
+
+def test_an_answer_to_an_incident_that_the_gateway_does_not_know_is_shown_as_refused(fleet):
+    """As when the gateway has been given new keys since it shared the incident."""
+    with fleet.coordinator() as service, fleet.gateway("a", "full"):
+        service.cases.add([Filed("a", incident(), handle=b"made with other keys")])
+        service.cases.answer(1, Answer("benign", "ana"))
+        until(lambda: not service.cases.answers_for("a"))
+        assert [it.delivery for it in service.cases.incidents(1)] == ["refused"]
 
 
 def test_an_attack_that_goes_on_is_answered_once_at_its_gateway(fleet):
