@@ -122,6 +122,10 @@ class Cases(DatabaseReader):
     def waiting(self) -> int:
         return self.count("waiting")
 
+    def waiting_intrusions(self) -> int:
+        query = "SELECT count(*) FROM cases WHERE intrusions > 0 AND answered = 0"
+        return int(self._rows(query)[0][0])
+
     def counts(self) -> CaseCounts:
         with self._snapshot():
             totals = "SELECT count(*), coalesce(sum(incidents), 0) FROM cases WHERE answered = ?"

@@ -24,7 +24,7 @@ KEPT_DAYS, KEPT_CHANGES = 30, 20
 KEPT_DEVICES, KEPT_BYTES = 25_000, 32_000_000  # per gateway
 _MOST_WORDS = 8
 _COLUMNS = "gateway, lower(hex(key)), entry, changes, time"
-_ORDER = "ORDER BY clean, label, gateway, key"  # that of the index which covers a search
+_ORDER = "ORDER BY findings DESC, label, gateway, key"  # that of the index which covers a search
 
 _Changes = list[tuple[float, str]]
 
@@ -56,7 +56,7 @@ class DeviceFilter(Struct):
         if len(words) > _MOST_WORDS:
             raise InputError(f"search for at most {_MOST_WORDS} words")
         tests = ["instr(words, ?)"] * len(words) + ["+gateway = ?"] * bool(self.gateway)
-        tests += ["clean = 0"] * self.findings
+        tests += ["findings > 0"] * self.findings
         return " AND ".join(tests) or "1", [*words, *filter(None, [self.gateway])]
 
 
@@ -75,7 +75,7 @@ class Inventories(DatabaseReader):
         return int(self._rows(f"SELECT count(*) FROM devices WHERE {where}", *values)[0][0])
 
     def find(self, only: DeviceFilter, count: int = -1, offset: int = 0) -> list[FleetDevice]:
-        """Those with findings first, and then by name."""
+        """Those with the most findings first, and then by name."""
         where, values = only.sql()
         page = f"SELECT rowid FROM devices WHERE {where} {_ORDER} LIMIT ? OFFSET ?"
         return self._devices(f"devices.rowid IN ({page}) {_ORDER}", *values, count, offset)
@@ -198,7 +198,7 @@ def _store(
                 changes = [*latest, *_CHANGES.decode(old[1])][:KEPT_CHANGES]
             texts = device.name, device.mac, device.type, device.vendor, device.location
             words = " ".join([gateway, *texts, device.owner, *device.addresses, *device.talks_to])
-            index = not device.findings, device.label.casefold(), words.casefold()
+            index = len(device.findings), device.label.casefold(), words.casefold()
             row = gateway, key, *index, entry, json.encode(changes)
             execute("INSERT INTO devices VALUES (?,?,?,?,?,?,?)", row)
             count, size = count + 1, size + len(entry)

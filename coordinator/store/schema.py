@@ -37,11 +37,11 @@ CREATE TABLE IF NOT EXISTS models (id INTEGER PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS baselines (id INTEGER PRIMARY KEY, value BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS observations (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 
--- Shared inventories. `clean` is 0 for a device with findings, and a search reads `words`.
+-- Shared inventories. `findings` counts a device's findings, and a search reads `words`.
 CREATE TABLE inventories (gateway TEXT PRIMARY KEY, version BLOB NOT NULL, time REAL NOT NULL);
-CREATE TABLE devices (gateway TEXT, key BLOB, clean INTEGER, label TEXT, words TEXT, entry BLOB,
-    changes BLOB, PRIMARY KEY (gateway, key));
-CREATE INDEX devices_in_order ON devices (clean, label, gateway, key, words);
+CREATE TABLE devices (gateway TEXT, key BLOB, findings INTEGER, label TEXT, words TEXT,
+    entry BLOB, changes BLOB, PRIMARY KEY (gateway, key));
+CREATE INDEX devices_in_order ON devices (findings DESC, label, gateway, key, words);
 
 -- The review queue. Triggers keep each case's totals, so no query adds up its incidents.
 CREATE TABLE IF NOT EXISTS cases (id INTEGER PRIMARY KEY AUTOINCREMENT, class TEXT, summary TEXT,
@@ -70,6 +70,7 @@ CREATE TABLE case_history (case_id INTEGER, revision INTEGER, time REAL, by TEXT
     note TEXT, other INTEGER, PRIMARY KEY (case_id, revision)) WITHOUT ROWID;
 DROP INDEX IF EXISTS shared_by_cost;
 CREATE INDEX shared_by_cost ON shared (case_id, waits, cost);
+CREATE INDEX intrusions ON cases (answered, intrusions) WHERE intrusions > 0;
 CREATE INDEX shared_words ON shared (case_id, words);
 CREATE INDEX IF NOT EXISTS shared_by_case ON shared (case_id, gateway);
 CREATE INDEX IF NOT EXISTS shared_by_time ON shared (time);

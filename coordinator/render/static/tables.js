@@ -6,7 +6,7 @@
         cell.querySelector(".unseen") ? "" : cell.textContent.trim(),
       );
       for (const cell of table.querySelectorAll("tbody td:not([colspan])")) {
-        if (names[cell.cellIndex]) cell.dataset.label = names[cell.cellIndex];
+        if (names[cell.cellIndex] && cell.innerHTML.trim()) cell.dataset.label = names[cell.cellIndex];
         cell.classList.toggle("long", cell.textContent.trim().length > 28);
       }
       table.classList.add("labelled");

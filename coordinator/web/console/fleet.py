@@ -94,6 +94,7 @@ def show(service: Service, view: FleetQuery) -> dict[str, Any]:
         "devices": sum(row.devices or 0 for row in active if row.online),
         "flows": sum(row.flows or 0 for row in active if row.online),
         "incidents": sum(row.incidents or 0 for row in active if row.online),
+        "intrusions": service.cases.waiting_intrusions(),
         "candidate": needs_approval and service.database.release("waiting"),
         "paused": controls.paused,
         "unconfirmed": sum(

@@ -117,8 +117,9 @@ def _describe(service: Service, position: int, entry: Entry, holders: _Holders) 
     """A description of the entry, and the digest that it records."""
     match entry:
         case Enrolment(certificate):
-            what = f"the key of {certificate.role} {certificate.name} was admitted"
-            return what, certificate.fingerprint.hex()
+            is_gateway = certificate.role == "gateway"
+            whose = f"gateway {certificate.name}" if is_gateway else f"the {certificate.role}"
+            return f"the key of {whose} was admitted", certificate.fingerprint.hex()
         case Revocation(revocations):
             names = _newly_revoked(service, position, revocations, holders)
             return f"the authority revoked {names}, in its list {revocations.number}", ""

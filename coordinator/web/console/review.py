@@ -14,6 +14,7 @@ from coordinator.web.console.rendering import PAGE_ROWS, page_of
 from coordinator.web.console.versions import Editable
 from edge_sdk.errors import InputError
 from edge_sdk.incidents.answers import QUIET_DAYS
+from edge_sdk.incidents.events import LISTED
 from edge_sdk.text import counted, in_prose
 
 _STATES: tuple[CaseState, ...] = ("waiting", "answered", "closed")
@@ -107,6 +108,7 @@ def show_case(service: Service, view: CaseQuery) -> dict[str, Any]:
         "revoked": revoked,
         "unreachable": _is_unreachable(service, case, revoked),
         "classes": list(dict.fromkeys([case.class_, *service.settings.classes[1:]])),
+        "listed": LISTED,
         "today": date.today(),
         "quiet_days": QUIET_DAYS,
     }

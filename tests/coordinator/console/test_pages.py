@@ -29,7 +29,7 @@ def test_every_page_of_a_new_fleet_has_an_empty_state(client):
         "/explanations": "No alert has been explained",
         "/drift": "Nothing has been observed",
         "/policy": "No release to estimate from",
-        "/ledger": "The key of coordinator coordinator was admitted",
+        "/ledger": "The key of the coordinator was admitted",
         "/review/case?case=7": "There is no case 7",
         "/?sort=colour": "Invalid enum value 'colour'",
         "/policy?rho=nan": "`rho`",
@@ -68,6 +68,10 @@ def test_a_case_lists_each_incident_with_who_where_and_when(fresh, client):
     for n, it in enumerate(pumps):
         where = f"ward-{n} 93.184.216.34 tcp 443 1 flow {format_utc(it.first, '%H:%M:%S')} UTC"
         assert f"pump {n} 192.168.7.23 Incident {it.id} {where}" in text
+
+    devices = [f"monitor {n}" for n in range(40)]
+    fresh.cases.add([Filed("icu", history.incident(99, port=22, devices=devices))])
+    assert f"All 40 devices {', '.join(devices)}" in client.words("/review/case?case=2")
 
 
 def test_releases_are_approved_and_rolled_back_under_the_users_name(service, client):
