@@ -196,6 +196,7 @@ class ReviewQueue:
     def _save(self, row: Row, notice: Notice, *new: Ruling) -> None:
         """The audit log cannot take an entry back, so it gets the notice only once the row is
         saved. Meanwhile the notice is kept with the row, and `resume` logs it after a crash."""
+        notice = replace(notice, incident=row[0])
         self._database.save({"answers": row, "state": (_UNLOGGED, json.encode(notice))})
         self.rulings = (*(each for each in self.rulings if each.id != row[0]), *new)
         self._log(notice)
