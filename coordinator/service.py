@@ -27,6 +27,7 @@ from coordinator.store.database import CoordinatorDatabase
 from coordinator.store.inventories import Inventories
 from coordinator.store.ledger import Ledger
 from coordinator.store.records import Roll
+from coordinator.store.run_time import RunTime
 from coordinator.store.schema import open_database
 from edge_sdk.errors import FedwardError
 from edge_sdk.mqtt.broker import Broker, broker_of
@@ -96,6 +97,7 @@ class Service:
             self.policy = policy = FleetPolicy(settings, self.database)
             self.cases = stack.enter_context(closing(Cases(ledger, path, lambda: policy.budget)))
             self.inventories = stack.enter_context(closing(Inventories(ledger, path)))
+            self.run_time = RunTime(ledger)
             self.rounds = Rounds(identity, self.broker, ledger, self.cases, self.inventories)
             self._forwarders = [
                 stack.enter_context(CaseForwarder(self.cases, s)) for s in settings.sinks
@@ -187,8 +189,9 @@ class Service:
         with self._attempt("presence"):
             self.monitor.save_if_due(now)
         with self._attempt("review queue"):
-            self.cases.expire()
-            self.inventories.expire()
+            if self.run_time.advance(elapsed):
+                self.cases.expire(self.run_time)
+                self.inventories.expire(self.run_time)
         with self._attempt("embedded broker"):
             if self.settings.broker.url or not self.rounds.problem:
                 self._connected_at = now

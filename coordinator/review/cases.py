@@ -15,6 +15,7 @@ from coordinator.review.filing import Filed
 from coordinator.review.history import HistoryEntry, State
 from coordinator.review.records import Case, CaseCounts, CaseIncident, CaseState
 from coordinator.store.ledger import CaseEntry, Ledger
+from coordinator.store.run_time import RunTime
 from coordinator.store.schema import DatabaseReader
 from edge_sdk.errors import InputError
 from edge_sdk.incidents.answers import Answer
@@ -239,15 +240,12 @@ class Cases(DatabaseReader):
     def add(self, incidents: Iterable[Filed], *, now: float | None = None) -> None:
         """File incidents, all or none. A later state of one replaces the earlier."""
         now, gateways, answered = now or time.time(), set(), set()
-        some_expire = self._has_expired(now)
         with self.lock, self._ledger.transaction() as database:
             for filed in incidents:
                 gateways.add(filed.gateway)
                 if filing.file_incident(database, filed, now):
                     answered.add(filed.gateway)
             filing.prune(database, gateways, now)
-        if some_expire:
-            self._ledger.erase_deleted_rows()
         for gateway in answered:
             self._to_notify.put(gateway)
 
@@ -256,14 +254,13 @@ class Cases(DatabaseReader):
             for outcome in outcomes:
                 filing.file_outcome(database, gateway, outcome, time.time())
 
-    def expire(self) -> None:
+    def expire(self, run_time: RunTime) -> None:
         """Delete what is too old to keep, even in a fleet that has stopped sharing."""
-        if self._has_expired(time.time()):
-            self.add([])
-
-    def _has_expired(self, now: float) -> bool:
-        oldest = now - filing.KEPT_DAYS * DAY_S
-        return bool(self._rows("SELECT 1 FROM shared WHERE time < ? LIMIT 1", oldest))
+        last_serial = run_time.ago(filing.KEPT_DAYS).serial
+        with self.lock, self._ledger.transaction() as database:
+            some_expired = filing.expire(database, last_serial, time.time())
+        if some_expired:
+            self._ledger.erase_deleted_rows()
 
     def answers_for(self, gateway: str, *, count: int = MAX_ANSWERS) -> tuple[CaseAnswer, ...]:
         """Answers, including undone ones, that the gateway has not yet acknowledged."""

@@ -248,11 +248,20 @@ def file_outcome(database: sqlite3.Connection, gateway: str, it: SiteOutcome, no
         record(database, case, now, f"closed it, because {gateway} answered {it.outcome} itself")
 
 
+def expire(database: sqlite3.Connection, last_serial: int, now: float) -> bool:
+    """Delete the incidents up to this serial, unless the clock shows them as recent."""
+    old = database.execute(
+        "SELECT serial, case_id, gateway, id FROM shared"
+        " WHERE serial <= ? AND time NOT BETWEEN ? AND ?",
+        (last_serial, now - KEPT_DAYS * DAY_S, now),
+    ).fetchall()
+    _drop(database, old, now, f"after {KEPT_DAYS} days")
+    return bool(old)
+
+
 def prune(database: sqlite3.Connection, gateways: Iterable[str], now: float) -> None:
     """A gateway that floods the queue loses its own oldest incidents, and nobody else's."""
     execute, rows = database.execute, "SELECT serial, case_id, gateway, id FROM shared"
-    old = execute(f"{rows} WHERE time < ?", (now - KEPT_DAYS * DAY_S,)).fetchall()
-    _drop(database, old, now, f"after {KEPT_DAYS} days")
     for gateway in gateways:
         query = f"{rows} WHERE gateway = ? ORDER BY serial DESC LIMIT -1 OFFSET ?"
         old = execute(query, (gateway, KEPT_PER_GATEWAY)).fetchall()

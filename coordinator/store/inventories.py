@@ -10,6 +10,7 @@ from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from coordinator.store.ledger import Ledger
+from coordinator.store.run_time import RunTime
 from coordinator.store.schema import DatabaseReader
 from edge_sdk.errors import InputError
 from edge_sdk.flows.limits import MAX_SECONDS
@@ -151,10 +152,11 @@ class Inventories(DatabaseReader):
             self._ledger.erase_deleted_rows()
         return update.version, refused
 
-    def expire(self) -> None:
+    def expire(self, run_time: RunTime) -> None:
         """Delete the inventories of gateways that have gone, such as revoked ones."""
         query = "SELECT gateway FROM inventories WHERE time < ?"
-        for (gateway,) in self._rows(query, time.time() - KEPT_DAYS * DAY_S):
+        oldest = min(run_time.ago(KEPT_DAYS).time, time.time() - KEPT_DAYS * DAY_S)
+        for (gateway,) in self._rows(query, oldest):
             self.apply(gateway, InventoryUpdate(b"", b""))
 
     def _devices(self, where: str, *values: object) -> list[FleetDevice]:

@@ -25,6 +25,7 @@ CREATE TABLE accounts (name TEXT PRIMARY KEY COLLATE NOCASE, role TEXT NOT NULL,
 CREATE TABLE IF NOT EXISTS fleet_rounds (epoch INTEGER PRIMARY KEY, last INTEGER NOT NULL);
 -- The content of the ledger's last `settings` entry.
 CREATE TABLE IF NOT EXISTS fleet_settings (content BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS run_hours (hour INTEGER PRIMARY KEY, time REAL, serial INTEGER);
 
 -- The records of `CoordinatorDatabase`, in MessagePack.
 CREATE TABLE IF NOT EXISTS singles (kind TEXT PRIMARY KEY, value BLOB NOT NULL);

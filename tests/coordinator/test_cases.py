@@ -13,6 +13,7 @@ from coordinator.review import filing
 from coordinator.review.cases import Answer, CaseCounts, Cases, Filed
 from coordinator.review.coverage import scope_shown
 from coordinator.store.ledger import Ledger
+from coordinator.store.run_time import RunTime
 from coordinator.store.schema import open_database
 from edge_sdk.errors import InputError
 from edge_sdk.protocol.messages import SiteOutcome
@@ -239,10 +240,25 @@ def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkey
     assert cases.counts() == CaseCounts(3, 0, 0, 8, closed=49)
 
 
+def expire_after(cases, *, run_days):
+    for seconds in 3600, run_days * DAY_S:
+        RunTime(cases._ledger).advance(seconds)
+    cases.expire(RunTime(cases._ledger))
+
+
+@pytest.mark.parametrize(
+    ("clock_days", "run_days", "left"), [(365, 1, 1), (365, 89, 1), (5, 90, 1), (-365, 90, 0)]
+)
+def test_a_wrong_clock_alone_expires_nothing(cases, clock_days, run_days, left):
+    cases.add([Filed("a", incident())], now=time.time() - clock_days * DAY_S)
+    expire_after(cases, run_days=run_days)
+    assert cases.counts().incidents == left
+
+
 def test_old_incidents_are_deleted_but_their_case_and_its_history_stay(cases):
     cases.add([Filed("a", incident())], now=time.time() - 91 * DAY_S)
     cases.answer(1, Answer("benign"))
-    cases.expire()
+    expire_after(cases, run_days=90)
     assert (cases.counts(), cases.answers_for("a")) == (CaseCounts(0, 1, 0, 0), ())
     assert story(cases, 1)[-1] == "the coordinator deleted its last incident, after 90 days"
 
@@ -254,7 +270,7 @@ def test_an_expired_incident_cannot_be_read_from_the_files(cases, tmp_path):
     old = incident(host="ventilator 7", reason="ventilator 7 " * 2000, kind="silent", flows=0)
     cases.add([Filed("a", old)], now=time.time() - 91 * DAY_S)
     assert is_readable()
-    cases.expire()
+    expire_after(cases, run_days=90)
     assert not is_readable()
 
 

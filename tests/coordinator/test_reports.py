@@ -7,6 +7,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from bench.data.history import incident
+from coordinator.review import filing
 from coordinator.review.cases import Cases
 from coordinator.store.schema import open_database
 from edge_sdk.gateway.pseudonyms import Pseudonyms
@@ -65,7 +66,8 @@ def test_a_replayed_report_is_refused(fleet):
     packets = record(fleet)
     share(fleet, incident())
     fleet.wait(70)
-    fleet.cases.add([], now=1e12)
+    with fleet.cases._ledger.transaction() as database:
+        assert filing.expire(database, 99, 1e12)
     fleet.deliver("coordinator", packets[0].wire)
     assert (kind_of(packets[0]), fleet.cases.queue()) == (Kind.REPORT, [])
     assert fleet.server.refused["stale"] == 1

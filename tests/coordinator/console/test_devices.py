@@ -107,7 +107,9 @@ def test_updates_out_of_turn_invalid_or_past_the_limit_store_nothing(fresh, monk
 
 def test_an_inventory_that_is_not_confirmed_expires(fresh):
     history.add_devices(fresh, ["icu"], 2)
-    for days, left in (29, 2), (31, 0):
-        with time_machine.travel(time.time() + days * 86_400):
-            fresh.inventories.expire()
+    fresh.run_time.advance(3600)
+    for clock_days, run_days, left in (365, 1, 2), (29, 30, 2), (31, 1, 0):
+        with time_machine.travel(time.time() + clock_days * 86_400):
+            fresh.run_time.advance(run_days * 86_400)
+            fresh.inventories.expire(fresh.run_time)
         assert fresh.inventories.count(DeviceFilter()) == left
