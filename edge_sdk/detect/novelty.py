@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from edge_sdk.errors import BundleError, InputError
 from edge_sdk.features.grid import CELLS, Cells
-from edge_sdk.features.repeats import FEW, without_repeats
 from edge_sdk.features.schema import Schema
+from edge_sdk.flows.repeats import FEW, without_repeats
 
 _Floats = NDArray[np.float32]
 

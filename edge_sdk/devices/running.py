@@ -92,20 +92,21 @@ class BySlot:
             restart: (windows, rows), true for the rows before which the sums return to zero.
         """
         carried = stored[self._distinct].T
-        if restart is not None:
-            carried = carried * ~restart[:, self._first]
         if not self._has_repeats:
-            values += carried
+            values += carried if restart is None else carried * ~restart
             stored[self._distinct] = values.T
             return values
-        values[..., self._first] += carried
+        groups = self._is_first.cumsum() - 1
         for window, amounts in enumerate(values.swapaxes(0, 1)):
             starts = self._is_first if restart is None else self._is_first | restart[window]
             (begins,) = starts.nonzero()
+            kept = carried[:, window].take(groups.take(begins), 1)
+            if restart is not None:
+                kept *= ~restart[window].take(begins)
             sums = amounts.cumsum(1)
-            before = sums.take(begins, 1) - amounts.take(begins, 1)
-            np.subtract(sums, before.repeat(np.diff(begins, append=len(starts)), 1), out=amounts)
-        stored[self._distinct] = values[..., self._last].T
+            before = sums.take(begins, 1) - amounts.take(begins, 1) - kept
+            np.subtract(sums, before.take(starts.cumsum() - 1, 1), out=amounts)
+        stored[self._distinct] = values.take(self._last, -1).T
         return values
 
     def keep_largest(self, values: Floats, stored: NDArray[Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from edge_sdk.features.repeats import FEW, without_repeats
+from edge_sdk.flows.repeats import FEW, without_repeats
 
 Column = Any
 """A number for each row: an array, or a single row's float."""

@@ -10,6 +10,7 @@ from edge_sdk.devices.measures import DIRECTIONS, MEASURES
 from edge_sdk.devices.services import SERVICE_KINDS
 from edge_sdk.features.grid import text_cell
 from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.repeats import map_texts
 
 VOCABULARIES: dict[str, tuple[str, ...]] = {
     "standing": ("known", "outside its envelope", "roaming", "new", "not judged", "known"),
@@ -43,7 +44,7 @@ class DeviceContext:
         """Fill `out`, a row for each name. `numbers` has a row for each of the layout's."""
         assessment = self.baseline.assess(batch)
         out[:2] = numbers[3:5] / np.maximum(numbers[1:3], 1)
-        out[2] = np.fromiter(map(len, batch["query"]), int, out.shape[1]) if "query" in batch else 0
+        out[2] = map_texts(len, batch["query"], np.intp) if "query" in batch else 0
         out[3:] = assessment.measured.values
         return assessment
 

@@ -11,7 +11,7 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.features.repeats import FEW, without_repeats
+from edge_sdk.flows.repeats import map_texts
 
 Cells = NDArray[np.uint16]
 
@@ -82,14 +82,7 @@ def port_cells(ports: NDArray[np.float64]) -> Cells:
 
 def text_cells(texts: NDArray[Any]) -> Cells:
     """Hash buckets, ignoring letter case."""
-    if len(texts) <= FEW:
-        return _hashed(texts)
-    kept, places = without_repeats(texts)
-    return _hashed(texts.take(kept)).take(places)
-
-
-def _hashed(texts: NDArray[Any]) -> Cells:
-    return np.fromiter(map(text_cell, texts.tolist()), np.uint16, len(texts))
+    return map_texts(text_cell, texts, np.uint16)
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._records import Records, Wanted
+from edge_sdk.flows._packed_cells import Block, PackedCells
+from edge_sdk.flows._records import Column, Records, Wanted
 from edge_sdk.flows._tables import TABLES
 from edge_sdk.flows._values import key
 from edge_sdk.flows.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
@@ -18,6 +19,7 @@ from edge_sdk.text import counted
 _SEPARATORS = ";\t|,"  # In a tie the commas are decimal commas.
 _IOT23_GAP = "   "  # IoT-23 appends its label columns with this in place of the separator.
 _MAX_LINES_PER_ROW = 20
+_FEW_LINES = 100  # are read faster one by one
 _DECIMAL_COMMA = re.compile(r'(?m)(^|;)[" ]*-?[\d.]+,\d+[" ]*(;|$)')
 _DECIMAL_POINT = re.compile(r'(?m)(^|;)[" ]*-?(0\.\d+|\d+\.(\d\d?|\d{4,}))[" ]*(;|$)')
 _TOTAL = re.compile(r"(?i:(?:grand |sub)?totals?|sum|average|mean):?")
@@ -39,9 +41,7 @@ class Delimited:
         # Comments, blank rows and a repeated header can all have a row's width.
         blank, repeated = rf"[ {re.escape(separator)}]*\n", re.escape(separator.join(header[:2]))
         total = rf"[ {re.escape(separator)}]*{_TOTAL.pattern}{re.escape(separator)}"
-        # Most rows start with a digit, and one test then rules out all of these.
-        no_digit = "" if header[0][:1].isdigit() else "(?![0-9])"
-        self._irregular = re.compile(rf"\n{no_digit}(?:[#\ufeff]|{blank}|{repeated}|{total})")
+        self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{repeated}|{total})")
         self._trailer_lines = 0
         self._decimal_comma = False
 
@@ -54,23 +54,24 @@ class Delimited:
         if not self._quotes:
             text, lines = _without_outer_comments(text, lines)
         count, width = len(lines), len(self.names)
-        cells = self._regular_cells(text, count)
-        if cells is not None:
+        columns: dict[str, Column]
+        if count > _FEW_LINES and (packed := self._regular_columns(text, count)):
             rows = offsets = np.arange(count, dtype=np.int64)
+            columns = {name: packed[self._places[name]] for name in wanted}
         else:
             count, cells, places = 0, [], []
             for offset, found in self._rows(text.split("\n")[:-1]):
                 if _is_totals_row(found, width):
                     tally.summary.pass_over("rows of totals", 1)
                 elif len(found) >= width and not "".join(found[width:]).strip():
-                    cells += [*found[:width], "\n"]
+                    cells += found[:width]
                     places.append((count, offset))
                 else:
                     cause = f"has {counted(len(found), 'field')} where the header has {width}"
                     tally.damaged(lines[offset], cause)
                 count += 1
             rows, offsets = np.array(places, np.int64).reshape(-1, 2).T
-        columns = {name: cells[self._places[name] :: width + 1] for name in wanted}
+            columns = {name: cells[self._places[name] :: width] for name in wanted}
         if self.separator == ";" and not self._decimal_comma:
             self._decimal_comma = bool(
                 _DECIMAL_COMMA.search(text) and not _DECIMAL_POINT.search(text)
@@ -85,18 +86,17 @@ class Delimited:
         )
         return records, count
 
-    def _regular_cells(self, text: str, count: int) -> list[str] | None:
-        """All cells from one split, with a line feed after each row's, if every line is a row."""
+    def _regular_columns(self, text: str, count: int) -> list[PackedCells] | None:
+        """None unless every line is a row."""
         if self._quotes and '"' in text:
             if not _quotes_are_redundant(text, self.separator):
                 return None
             text = text.replace('"', "")
-        if self._irregular.search(f"\n{text}"):
-            return None
-        separator, width = self.separator, len(self.names)
-        cells = text.replace("\n", f"{separator}\n{separator}").split(separator)
-        cells.pop()
-        return cells if cells[width :: width + 1] == ["\n"] * count else None
+        columns = Block(text).columns(self.separator, count, len(self.names))
+        # Most rows start with a digit, and one test then rules out every irregular kind.
+        if columns and columns[0].start_with_digits() and not self._header[0][:1].isdigit():
+            return columns
+        return None if self._irregular.search(f"\n{text}") else columns
 
     def _rows(self, lines: list[str]) -> Iterator[tuple[int, list[str]]]:
         """Each row's first line and cells, without comments, blank rows, headers or trailers."""

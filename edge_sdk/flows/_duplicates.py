@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import REMEMBERED_FLOWS
+from edge_sdk.flows.repeats import map_texts
 from edge_sdk.flows.summary import FeedSummary
 
 _NUMBERS = "src_port", "dst_port", "src_packets", "dst_packets", "src_bytes", "dst_bytes"
@@ -53,7 +54,7 @@ class Duplicates:
             columns.append(np.rint(batch["duration"] * 1e6).astype(np.int64))
         for name in _TEXTS:
             if name in batch:
-                columns.append(np.fromiter(map(hash, batch[name].tolist()), np.int64, len(hashes)))
+                columns.append(map_texts(hash, batch[name], np.int64))
             else:
                 columns.append(np.zeros_like(hashes))  # the hash of ""
         for column in columns:

@@ -28,7 +28,7 @@ def optional_columns(records: Records, columns: dict[str, str], flows: Batch) ->
     given = {
         field: columns[field]
         for field in OPTIONAL_FIELDS
-        if field in columns and any(records.columns[columns[field]])
+        if field in columns and not records.is_blank(columns[field])
     }
     found = {
         field: uids(records, column)
@@ -52,7 +52,7 @@ def optional_columns(records: Records, columns: dict[str, str], flows: Batch) ->
 
 def uids(records: Records, column: str) -> NDArray[Any]:
     """Every id is distinct, so the usual case must not parse each one."""
-    cells = records.columns[column]
+    cells = records.cells(column)
     texts = cells
     try:
         joined = "".join(texts)

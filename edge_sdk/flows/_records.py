@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.flows import _values
+from edge_sdk.flows._packed_cells import PackedCells
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.problems import Tally
 from edge_sdk.text import quoted
 
 Floats = NDArray[np.float64]
+Column = list[Any] | PackedCells
 
 Wanted = Mapping[str, bool]
 """The file's columns to parse, and whether each should hold numbers."""
@@ -56,7 +58,7 @@ class Records:
 
     def __init__(
         self,
-        columns: dict[str, list[Any]],
+        columns: dict[str, Column],
         *,
         rows: NDArray[np.int64],
         lines: NDArray[np.int64],
@@ -75,6 +77,20 @@ class Records:
         self._decimal_comma = decimal_comma
         self._is_json = is_json
 
+    def cells(self, column: str) -> list[Any]:
+        if isinstance(cells := self.columns[column], PackedCells):
+            cells = self.columns[column] = cells.texts()
+        return cells
+
+    def is_blank(self, column: str) -> bool:
+        cells = self.columns[column]
+        return cells.is_blank() if isinstance(cells, PackedCells) else not any(cells)
+
+    def without_repeats(self, column: str) -> tuple[list[Any], NDArray[np.intp] | slice]:
+        """Some cells, and each record's place among them."""
+        cells = self.columns[column]
+        return cells.without_repeats() if isinstance(cells, PackedCells) else (cells, slice(None))
+
     def skip(self, unwanted: NDArray[np.bool_], cause: str) -> None:
         """Leave out records that are valid, but are not flows."""
         self.summary.pass_over(cause, int(np.count_nonzero(unwanted & self.good)))
@@ -89,7 +105,7 @@ class Records:
     def reject(self, damaged: NDArray[np.bool_], column: str, cause: str) -> None:
         found = np.flatnonzero(damaged & self.good)
         if len(found):
-            cell = self.columns[column][found[0]]
+            cell = self.cells(column)[found[0]]
             what = "is missing" if cell is None else f"{quoted(cell)} {cause}"
             self._tally.damaged(int(self._lines[found[0]]), f"{quoted(column)}: {what}", len(found))
             self.good[found] = False
@@ -98,11 +114,11 @@ class Records:
         self, column: str, parse: Callable[[str], Any] = _values.text, dtype: type = object
     ) -> NDArray[Any]:
         """Apply `parse` once to each distinct cell."""
-        cells = self.columns[column]
+        cells, places = self.without_repeats(column)
         with suppress(ValueError):
             known = parse if isinstance(parse, Remembered) else Remembered(parse)
-            return np.fromiter(map(known.__getitem__, cells), dtype, len(cells))
-        values, errors = {}, {}
+            return np.fromiter(map(known.__getitem__, cells), dtype, len(cells))[places]
+        cells, values, errors = self.cells(column), {}, {}
         for cell in set(cells):
             try:
                 values[cell] = parse("" if cell is None else str(cell))
@@ -122,7 +138,9 @@ class Records:
         *,
         whole: bool = False,
     ) -> Floats:
-        cells = self.columns[column]
+        if (plain := self._plain_numbers(column, points=self._separator != ";")) is not None:
+            return plain
+        cells = self.cells(column)
         if self._is_json:
             with suppress(ValueError, TypeError, OverflowError):
                 return np.fromiter(cells, np.float64, len(cells))
@@ -143,7 +161,9 @@ class Records:
         exempt: NDArray[np.bool_] | None = None,
     ) -> Floats:
         """Counts or ports, in which a point or comma can only mark thousands or precede zeros."""
-        cells = self.columns[column]
+        if (plain := self._plain_numbers(column, points=False)) is not None:
+            return plain
+        cells = self.cells(column)
         joined = "" if self._is_json else "".join(cells)
         if ("." in joined or "," in joined) and _marks_are_thousands(cells):
             cells[:] = [re.sub("[.,]", "", c) if _GROUPED.fullmatch(c) else c for c in cells]
@@ -153,10 +173,15 @@ class Records:
         return values
 
     def times(self, column: str, *, day_first: bool = False) -> Floats:
-        cells = self.columns[column]
+        if (plain := self._plain_numbers(column, points=self._separator != ";")) is not None:
+            return plain
         with suppress(ValueError, TypeError):
-            return _iso_times(cells)
+            return _iso_times(self.cells(column))
         return self.numbers(column, partial(_values.time, day_first=day_first))
+
+    def _plain_numbers(self, column: str, *, points: bool) -> Floats | None:
+        cells = self.columns[column]
+        return cells.plain_numbers(points=points) if isinstance(cells, PackedCells) else None
 
     def batch(self, columns: Batch) -> Batch:
         """The converted columns and `row`, for the records that are left."""

@@ -190,7 +190,7 @@ class SensorColumns:
         elif self._layer == "payload":
             self._add_headers(records, flows)
         flows |= optional_columns(records, columns, flows)
-        if "path" in columns and any(records.columns[columns["path"]]):
+        if "path" in columns and not records.is_blank(columns["path"]):
             interim = records.convert(columns["path"], INTERIM_NAME.fullmatch, bool)
             if interim.any():
                 flows["interim"] = interim
@@ -275,7 +275,7 @@ class SensorColumns:
             reading = "a spreadsheet's date"
             if not self._sensor.dates:
                 reading = f"seconds: if it is {reading}, save it as 2024-01-31 23:59:59"
-            cell = records.columns[column][days.argmax()]
+            cell = records.cells(column)[days.argmax()]
             self._warn(f"{quoted(column)}: a time such as {quoted(cell)} is read as {reading}")
         if self._sensor.dates:
             ts[days] = list(map(_values.spreadsheet_time, ts[days].tolist()))
@@ -315,7 +315,7 @@ class SensorColumns:
         else:  # nfdump has written both 256 * type + code and "type.code".
             kind, code = np.divmod(flows["dst_port"], 256)
             for at in np.flatnonzero(icmp):
-                cell = records.columns[self._columns["dst_port"]][at]
+                cell = records.cells(self._columns["dst_port"])[at]
                 if dotted := re.fullmatch(r"\s*(1?\d?\d)\.(\d{1,3})\s*", cell):
                     kind[at], code[at] = map(int, dotted.groups())
         counterpart = _COUNTERPART[kind.astype(np.intp)]
@@ -352,7 +352,7 @@ class SensorColumns:
 
 def _other_times(records: Records, column: str, rows: NDArray[np.bool_]) -> Floats:
     """The times of some rows, from a column that a flow can do without. NaN where unreadable."""
-    times, cells = np.full(len(rows), np.nan), records.columns[column]
+    times, cells = np.full(len(rows), np.nan), records.cells(column)
     for at in np.flatnonzero(rows).tolist():
         with suppress(ValueError):
             times[at] = _values.time(cells[at])

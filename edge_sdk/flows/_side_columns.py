@@ -50,9 +50,9 @@ def _read_dns(ts: Floats, records: Records, payloads: PayloadReader) -> None:
     # The same log has multicast DNS and NetBIOS, whose answers are no one source's.
     wanted = (records.numbers("dst_port") == DNS_PORT) & (queries != "") & records.good
     payloads.names.asked(ids[wanted].tolist(), queries[wanted].tolist())
-    cells = records.columns["answers"]
+    cells, places = records.without_repeats("answers")
     addresses = {cell: _addresses(cell) for cell in set(cells)}
-    answers = np.fromiter(map(addresses.__getitem__, cells), object, len(cells))
+    answers = np.fromiter(map(addresses.__getitem__, cells), object, len(cells))[places]
     wanted &= answers.astype(bool)
     _call_for_each(payloads.names.looked_up, wanted, ts, sources, queries, answers)
 

@@ -144,7 +144,8 @@ class NameTable:
             return batch
         names, named_by, queries = (text_column("", rows) for _ in range(3))
         if self._queries and "uid" in batch:
-            queries[:] = list(map(self._queries.get, batch["uid"].tolist(), repeat("")))
+            asks = (batch["dst_port"] == DNS_PORT) | (batch["src_port"] == DNS_PORT)
+            queries[asks] = list(map(self._queries.get, batch["uid"][asks].tolist(), repeat("")))
         histories = self._name_by_dns(batch, names)
         named_by[names != ""] = "dns"
         for row, (name, sent_as) in self._sent_names(batch):

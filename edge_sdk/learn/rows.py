@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.features.grid import Cells
-from edge_sdk.features.repeats import HASH_MULTIPLIER
+from edge_sdk.flows.repeats import HASH_MULTIPLIER
 from edge_sdk.models.compact import Labels
 
 OTHER = "other"

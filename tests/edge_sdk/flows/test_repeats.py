@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edge_sdk.features import grid
-from edge_sdk.features.repeats import without_repeats
+from edge_sdk.flows.repeats import without_repeats
 
 
 @pytest.mark.parametrize("kinds", [1, 5, 3000])

@@ -3,6 +3,7 @@
 Traffic repeats itself: a thousand flows name a few dozen hosts, and a handful of protocols.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,14 @@ def without_repeats(*columns: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[n
     (kept,) = (equal_to == rows).nonzero()
     rows[kept] = np.arange(len(kept))
     return kept, rows.take(equal_to)
+
+
+def map_texts(function: Callable[[Any], int], texts: NDArray[Any], dtype: type) -> NDArray[Any]:
+    """`function` of each text, called about once for each distinct one."""
+    if len(texts) <= FEW:
+        return np.fromiter(map(function, texts.tolist()), dtype, len(texts))
+    kept, places = without_repeats(texts)
+    return np.fromiter(map(function, texts.take(kept).tolist()), dtype, len(kept)).take(places)
 
 
 def _addresses(texts: NDArray[Any]) -> NDArray[np.uintp]:

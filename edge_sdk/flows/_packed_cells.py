@@ -1,0 +1,104 @@
+"""Reads a column of delimited text where it lies, without making a string of every cell."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_sdk.flows.repeats import without_repeats
+
+_WORD = 8
+_LONGEST_COMPARED = 8 * _WORD  # bytes of a text; a column with a longer one is read cell by cell
+_LONGEST_NUMBER = 17
+_FIRST_BYTES = np.array([256**count - 1 for count in range(_WORD + 1)], np.uint64)
+_POWERS = np.array([10**power for power in range(_LONGEST_NUMBER + 1)], np.float64)
+
+
+class Block:
+    """Whole lines of text."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        # Padded, so that a fixed number of bytes can be read from the start of any cell.
+        self.data = text.encode(errors="surrogatepass") + bytes(_LONGEST_COMPARED)
+        self.bytes = np.frombuffer(self.data, np.uint8)
+        self.words = np.ndarray(len(self.data) - _WORD + 1, "<u8", self.data, strides=(1,))
+        self.is_ascii = text.isascii()
+
+    def columns(self, separator: str, rows: int, width: int) -> "list[PackedCells] | None":
+        """None unless each of its `rows` lines has `width` cells."""
+        (ends,) = ((self.bytes == ord(separator)) | (self.bytes == ord("\n"))).nonzero()
+        if len(ends) != rows * width or (self.bytes[ends[width - 1 :: width]] != ord("\n")).any():
+            return None
+        bounds = np.append(-1, ends)
+        return [PackedCells(self, bounds[n:-1:width], ends[n::width]) for n in range(width)]
+
+
+class PackedCells:
+    """One column of a block, given the place of the separator before and after each cell."""
+
+    def __init__(self, block: Block, before: NDArray[np.intp], ends: NDArray[np.intp]) -> None:
+        self._block, self._before, self._ends = block, before, ends
+
+    @cached_property
+    def _spans(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Each cell's start and length."""
+        return (starts := self._before + 1), self._ends - starts
+
+    def is_blank(self) -> bool:
+        return not self._spans[1].any()
+
+    def start_with_digits(self) -> bool:
+        return bool((self._block.bytes.take(self._spans[0]) - np.uint8(ord("0")) < 10).all())
+
+    def texts(self, rows: NDArray[np.intp] | slice = slice(None)) -> list[str]:
+        spans = zip(self._spans[0][rows].tolist(), self._ends[rows].tolist(), strict=True)
+        text, data = self._block.text, self._block.data
+        if self._block.is_ascii:
+            return [text[start:end] for start, end in spans]
+        return [data[start:end].decode(errors="surrogatepass") for start, end in spans]
+
+    def without_repeats(self) -> tuple[list[str], NDArray[np.intp]]:
+        """Some cells, and each row's place among them."""
+        starts, lengths = self._spans
+        if (longest := lengths.max()) > _LONGEST_COMPARED:
+            return self.texts(), np.arange(len(starts))
+        words = [
+            self._block.words[starts + at] & _FIRST_BYTES.take(lengths - at, mode="clip")
+            for at in range(0, longest, _WORD)
+        ]
+        kept, places = without_repeats(lengths, *words)
+        return self.texts(kept), places
+
+    def plain_numbers(self, *, points: bool) -> NDArray[np.float64] | None:
+        """None unless every cell is like `12`, `0.5` (with `points`), `-` or nothing.
+
+        The last two are NaN. The others equal `float(cell)`, since they are the quotient of two
+        integers that float64 holds exactly.
+        """
+        starts, lengths = self._spans
+        if (longest := max(lengths.max(), 2)) > _LONGEST_NUMBER:
+            return None
+        # Each of these has a row for each place in a cell.
+        characters = np.array([self._block.bytes[at:].take(starts) for at in range(longest)])
+        left = lengths.astype(np.int8) - np.arange(longest, dtype=np.int8)[:, None]
+        digits, outside = characters - np.uint8(ord("0")), left <= 0
+        is_digit = (digits < 10) & ~outside
+        is_allowed, decimals = is_digit | outside, None
+        if points and (is_point := (characters == ord(".")) & (left > 1)).any():
+            is_allowed |= is_point & (np.add.reduce(is_point, 0, np.uint8) == 1)
+            decimals = (is_point * (left - 1)).max(0)
+        # A leading zero may mark a date or a code.
+        is_plain = is_allowed.all(0) & is_digit[0] & ((digits[0] > 0) | ~is_digit[1])
+        unset = outside[0] | ((characters[0] == ord("-")) & outside[1])
+        if not (is_plain | unset).all():
+            return None
+
+        whole = np.zeros(len(starts))
+        for factor, digit in zip(is_digit * np.uint8(9) + 1, digits * is_digit, strict=True):
+            whole *= factor
+            whole += digit
+        if whole.max() >= 2**53:
+            return None
+        whole[unset] = np.nan
+        return whole if decimals is None else whole / _POWERS.take(decimals)
