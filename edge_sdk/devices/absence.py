@@ -33,6 +33,8 @@ class Absences:
         """Record each device's signs of life, and find the silences that they end."""
         devices = self._catalogue.devices
         times = devices.times.rows
+        if len(end) == 1 and _note_short_pause(times, measured.rows, clock.item(), end.item()):
+            return
         times["last_seen"][measured.rows["device"]] = end
         (rows,) = (measured.rows["source"] >= SHARED_COUNTERS).nonzero()
         if not len(rows):
@@ -113,6 +115,20 @@ class Absences:
         devices = self._catalogue.devices
         event = DeviceEvent("silent", float(ts), devices.by_slot[slot], seconds=float(seconds))
         devices.events.append(event)
+
+
+def _note_short_pause(
+    times: NDArray[np.void], row: NDArray[np.void], clock: float, end: float
+) -> bool:
+    """`note_calls` for one flow. Returns False, and notes nothing, if it may end a silence."""
+    device = times[row["device"].item()]
+    pause = clock - float(device["last_call"])
+    if row["source"].item() < SHARED_COUNTERS or not pause <= _SHORTEST_SILENCE_S:
+        return False
+    device["last_seen"], device["last_call"] = end, clock
+    if clock < device["learned_at"] and pause > device["longest_pause"].item():
+        device["longest_pause"] = pause
+    return True
 
 
 def _allowed_pauses(times: NDArray[np.void]) -> Floats:

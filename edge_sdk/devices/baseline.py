@@ -25,6 +25,7 @@ from edge_sdk.devices.fleet_knowledge import UNCOMMON
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice, Stated
 from edge_sdk.devices.measures import DAY, HOUR, MINUTE, FanCounters, Measurement
 from edge_sdk.devices.observer import Observer
+from edge_sdk.devices.one_flow import OneFlow
 from edge_sdk.devices.running import Floats, Slots
 from edge_sdk.errors import InputError
 from edge_sdk.flows.announcements import Announcement
@@ -115,17 +116,22 @@ class Baseline:
         except OSError:
             raise InputError("src_ip and dst_ip must hold IP addresses") from None
         table, times = catalogue.table.rows, catalogue.devices.times.rows
-        devices = table["device"][slots]
-        measured = Measurement(batch, end, slots, table, clock < times["learned_at"][devices])
         self._fans.make_room(len(times))
-        measured.judge(self._fans, times["confirmed"][devices])
-
-        standing, changed = measured.standing, np.zeros(len(slots), bool)
-        (new,) = (is_new(standing) & ~measured.rows["reported"]).nonzero()
-        if len(new):
-            changed[new[np.unique(slots[new], return_index=True)[1]]] = True
-            table["reported"][slots[new]] = True
-        passing = is_roaming(standing) & (measured["calls"] < _CALLS_OF_A_PATTERN)
+        changed = np.zeros(len(slots), bool)
+        one = OneFlow(batch, slots, table) if len(slots) == 1 else None
+        if one and one.count(self.clock, times, self._fans):
+            measured: Measurement = one
+            familiar = is_known(one.standing)
+        else:
+            devices = table["device"][slots]
+            measured = Measurement(batch, end, slots, table, clock < times["learned_at"][devices])
+            measured.judge(self._fans, times["confirmed"][devices])
+            (new,) = (is_new(measured.standing) & ~measured.rows["reported"]).nonzero()
+            if len(new):
+                changed[new[np.unique(slots[new], return_index=True)[1]]] = True
+                table["reported"][slots[new]] = True
+            passing = is_roaming(measured.standing) & (measured["calls"] < _CALLS_OF_A_PATTERN)
+            familiar = passing | is_known(measured.standing)
 
         if len(slots):
             self._absences.note_calls(measured, clock, end)
@@ -136,8 +142,7 @@ class Baseline:
         if self.clock - self._aged_at >= HOUR:
             self._age()
         events, catalogue.devices.events = catalogue.devices.events, []
-        familiar = passing | is_known(standing)
-        return Assessment(slots, standing, familiar, changed, measured, events)
+        return Assessment(slots, measured.standing, familiar, changed, measured, events)
 
     def learn_without_end(self) -> float:
         """Learn from every flow until `end_learning`. Returns the period that it had."""
@@ -299,6 +304,10 @@ class Baseline:
         """The clock at each flow. One flow with a wrong time does not move it."""
         if not len(end):
             return end
+        if len(end) == 1 and (time := min(self._last_end, end.item())) > self._latest - HOUR:
+            self.clock += min(max(time - self._latest, 0.0), _LONGEST_STEP_S)
+            self._latest, self._last_end = max(time, self._latest), end.item()
+            return np.array([self.clock])
         ends = np.empty(len(end) + 2)
         ends[0], ends[1], ends[2:] = self._latest, self._last_end, end
         agreed = np.fmin(ends[1:], ends[:-1])  # by two flows in a row

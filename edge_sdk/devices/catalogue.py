@@ -120,6 +120,10 @@ class Catalogue:
         """Each flow's row in `table`. Call `make_room` between batches."""
         self._forget_moved()
         names = _KEY_COLUMNS + _OPTIONAL_KEY_COLUMNS
+        if len(clock) == 1:
+            key = tuple([batch[n].item() if n in batch else "" for n in names])
+            if slot := self._slots.get(key):
+                return np.array([slot], np.intp)
         keys = zip(*(batch[n].tolist() if n in batch else repeat("") for n in names))  # noqa: B905
         slots = np.fromiter(map(self._slots.get, keys, repeat(-1)), np.intp, len(clock))
         (rows,) = (slots < 0).nonzero()

@@ -1,5 +1,6 @@
 """Counts each behaviour's flows, and measures every flow against what its device has done."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,18 +45,18 @@ _AT_RECENT, _AT_OVER, _AT_HISTORY, _AT_FAN_OUT = (
 _is_learned = one_of(Standing.KNOWN, Standing.FINDING)
 _is_looked_up = one_of(Naming.LOOKED_UP)
 
-_SPANS = np.array([[MINUTE], [HOUR], [DAY]])
+SPANS = np.array([[MINUTE], [HOUR], [DAY]])
 # Added to the learned peaks of flows, bytes sent and bytes received, so that what a quiet device
 # does at a restart is not many times its envelope.
-_FLOORS = np.array([[10, 3e5, 2e6], [30, 5e5, 5e6], [150, 1e6, 2e7]], np.float32)
-_TOLERANCE = 2.0
+FLOORS = np.array([[10, 3e5, 2e6], [30, 5e5, 5e6], [150, 1e6, 2e7]], np.float32)
+TOLERANCE = 2.0
 # A roaming service admits flows up to these multiples of its largest, sent and received.
 _ROAMING_FACTORS, _ROAMING_FLOORS = np.array([[8.0], [16.0]]), np.array([[5e4], [2e5]])
-_LONG_REQUEST = 1.25  # times the longest learned look-up
-_SHORTEST_LONG_REQUEST = 110  # bytes at the IP layer, which is a name of about 65 characters
-_FILE_BYTES = 20_000
-_CALL_GAP_S = 8.0  # flows closer together than this are one call
-_SIZE_CLASSES, _SIZE_STEP = 16, np.log(2.3)
+LONG_REQUEST = 1.25  # times the longest learned look-up
+SHORTEST_LONG_REQUEST = 110  # bytes at the IP layer, which is a name of about 65 characters
+FILE_BYTES = 20_000
+CALL_GAP_S = 8.0  # flows closer together than this are one call
+SIZE_CLASSES, SIZE_STEP = 16, np.log(2.3)
 _NAMES, _TIME = SERVICE_KINDS.index("names"), SERVICE_KINDS.index("time")
 
 BLANK_BEHAVIOUR = np.zeros(
@@ -81,7 +82,7 @@ BLANK_BEHAVIOUR = np.zeros(
         ("windows", "f4", (3, 4)),  # for each span: flows, sent, received, failed
         ("peaks", "f4", (3, 3)),
         ("largest", "f4", 3),  # sent, received, and bytes per packet sent
-        ("sizes", "u2", _SIZE_CLASSES),  # a bit for each pair of size classes that was seen
+        ("sizes", "u2", SIZE_CLASSES),  # a bit for each pair of size classes that was seen
         # Flows, gaps between calls, the sum of their logarithms and of its squares, the same two
         # for sizes, bytes sent, and failures. They stop once the behaviour has been learned.
         ("totals", "f8", 8),
@@ -142,6 +143,10 @@ class Measurement:
         self.expected = self._learning & (self.rows["fleet_levels"][:, 0, 0] > 0)
         self._beyond_fleet = self._leave_learning()
 
+    @cached_property
+    def by_behaviour(self) -> BySlot:
+        return BySlot(self._slots)
+
     def __getitem__(self, name: str) -> Floats:
         value: Floats = self.values[_AT[name]]
         return value
@@ -165,7 +170,7 @@ class Measurement:
                 self._count_pools(pooled)
         self._find_excess()
         # A server that was dead throughout learning, and now sends a file, was never learned.
-        if np.count_nonzero(large := self._amounts[2] > _FILE_BYTES):
+        if np.count_nonzero(large := self._amounts[2] > FILE_BYTES):
             was_dead = learned["largest"][:, 1] < ANSWER_BYTES
             is_pooled = is_known(standing) & (learned["pool"] > 0)
             standing[large & was_dead & is_pooled] = Standing.NEW
@@ -179,17 +184,17 @@ class Measurement:
         """Flows outside their type's envelope are judged by it, and are not learned."""
         (rows,) = self.expected.nonzero()
         if len(rows):
-            rows = rows[(self._over_fleet(rows) > _TOLERANCE).any(0)]
+            rows = rows[(self._over_fleet(rows) > TOLERANCE).any(0)]
             self._learning[rows] = self.expected[rows] = False
             self.standing[rows] = Standing.KNOWN
         return rows
 
     def _over_fleet(self, rows: Slots) -> Floats:
         multiples = np.exp2(self.rows["fleet_levels"][rows].astype(np.float32) - 1)
-        return _over(self._windows[..., rows], _FLOORS * (multiples - 1))
+        return _over(self._windows[..., rows], FLOORS * (multiples - 1))
 
     def _count_behaviours(self) -> None:
-        by = self.by_behaviour = BySlot(self._slots)
+        by = self.by_behaviour
         self._windows, gaps = self._in_windows(by, slice(None), self._amounts, self._table)
         flows, sent, failed = self._windows[0], self._windows[1, 1], self._windows[3, 1]
         self.values[_AT_RECENT] = flows[0], flows[1], sent, 100.0 * failed / flows[1], gaps
@@ -199,7 +204,7 @@ class Measurement:
     ) -> tuple[Floats, Floats]:
         """Each row's totals as (amounts, spans, rows), and the time since its slot's last."""
         end, stored = by.sort(self._end[rows]), table["windows"]
-        spans, before = _SPANS[: stored.shape[1]], by.previous(end, table["last_end"])
+        spans, before = SPANS[: stored.shape[1]], by.previous(end, table["last_end"])
         restarts = np.floor(end / spans) != np.floor(before / spans)
         totals = by.sort(amounts)[:, None].repeat(len(spans), 1)
         if len(amounts) == len(self._amounts):
@@ -215,7 +220,7 @@ class Measurement:
         start, amounts = self._batch["ts"][ordered], self._amounts.take(ordered, 1)
         sent, failed = amounts[1], amounts[3]
         gap = start - by.previous(start, table["last_start"])
-        is_call = gap > _CALL_GAP_S
+        is_call = gap > CALL_GAP_S
         pause, size = np.log(np.where(is_call, gap, 1.0)), np.log1p(sent + amounts[2])
         counted = (amounts[0], is_call, pause, pause * pause, size, size * size, sent, failed)
         totals = by.totals(np.array(counted)[:, None], table["totals"][:, None])[:, 0]
@@ -263,8 +268,8 @@ class Measurement:
     def _count_pools(self, rows: Slots) -> None:
         table, pools = self._table, self.rows["pool"][rows]
         windows, _ = self._in_windows(BySlot(pools), rows, self._amounts[:, rows], table)
-        sizes = np.log(self._amounts[1:3, rows].clip(40) / 40) / _SIZE_STEP
-        sent, received = sizes.clip(max=_SIZE_CLASSES - 1).astype(np.intp)
+        sizes = np.log(self._amounts[1:3, rows].clip(40) / 40) / SIZE_STEP
+        sent, received = sizes.clip(max=SIZE_CLASSES - 1).astype(np.intp)
         bits = (1 << received).astype(np.uint16)
 
         if (learning := self._learning[rows]).any():
@@ -275,7 +280,7 @@ class Measurement:
             return
         rows, pools, sent, bits = (each[~learning] for each in (rows, pools, sent, bits))
         self.values[_AT_OVER, rows] = _over(windows[..., ~learning], table["peaks"][pools])
-        nearby = (sent + np.array([[0], [-1], [1]])).clip(0, _SIZE_CLASSES - 1)
+        nearby = (sent + np.array([[0], [-1], [1]])).clip(0, SIZE_CLASSES - 1)
         seen = table["sizes"][pools, nearby]
         near = np.bitwise_or.reduce(seen) & (bits | bits << 1 | bits >> 1)
         self["size_mismatch"][rows] = 2 - (near > 0) - (seen[0] & bits > 0)
@@ -290,18 +295,18 @@ class Measurement:
         by.keep_largest(np.array(sizes), self._table["largest"])
 
     def _find_excess(self) -> None:
-        over, long = self.values[_AT_OVER] > _TOLERANCE, self["request_over_usual"] > _LONG_REQUEST
+        over, long = self.values[_AT_OVER] > TOLERANCE, self["request_over_usual"] > LONG_REQUEST
         if np.count_nonzero(over) or np.count_nonzero(long):
-            long &= (self._request > _SHORTEST_LONG_REQUEST) & (self.rows["kind"] == _NAMES)
+            long &= (self._request > SHORTEST_LONG_REQUEST) & (self.rows["kind"] == _NAMES)
             self.standing[(over.any(0) | long) & ~is_new(self.standing)] = Standing.OUTSIDE
 
 
 def envelope_levels(peaks: NDArray[np.float32]) -> NDArray[np.intp]:
     """Envelopes, coarsely: how many times each total doubles its floor."""
-    return np.asarray(np.rint(np.log2(1 + peaks / _FLOORS)), np.intp)
+    return np.asarray(np.rint(np.log2(1 + peaks / FLOORS)), np.intp)
 
 
 def _over(windows: Floats, peaks: NDArray[np.float32]) -> Floats:
     """Flows, bytes sent and bytes received, as multiples of the envelope in the worst window."""
-    multiples: Floats = np.maximum.reduce(windows[:3] / (peaks + _FLOORS).T, 1)
+    multiples: Floats = np.maximum.reduce(windows[:3] / (peaks + FLOORS).T, 1)
     return multiples
