@@ -19,8 +19,9 @@ from edge_sdk.features.schema import Schema
 
 _Integers = NDArray[np.signedinteger[Any]]
 
-# Units of the table in one step of the layer's output. With fewer, rounding errors would add up.
-_FEWEST_UNITS, _MOST_UNITS = 24, 256
+# Units of the table in one step of the layer's output. A layer whose sums are too large for the
+# fewest gets a table of 32 bits.
+_FEWEST_UNITS, _MOST_UNITS = 10, 256
 _MAX_WEIGHTS = 1 << 18  # of a layer that gets a table, which takes about 130 bytes for each
 _LOOKED_UP_AT_ONCE = 256  # rows. More are summed a column at a time, to stay in the cache.
 # Coalitions per matrix product. For more, OpenBLAS uses threads, which are slow on a busy host.
@@ -48,8 +49,10 @@ class TabledGraph:
         inputs, places = zip(*map(distinct_inputs, schema.encodings), strict=True)
         matrices = np.split(layer.matrix, np.cumsum([each.shape[1] for each in inputs])[:-1])
         # Made twice, since all of them at once would raise a gateway's peak memory.
-        shares = (each.astype(np.float32).dot(m) for each, m in zip(inputs, matrices, strict=True))
-        extremes = sum(np.array([each.min(0), each.max(0)]) for each in shares)
+        shares = (
+            m.T.dot(each.T.astype(np.float32)) for each, m in zip(inputs, matrices, strict=True)
+        )
+        extremes = sum(np.array([each.min(1), each.max(1)]) for each in shares)
         reach = float(abs(extremes + layer.bias).max()) + 1
         # The rounding of each share may add half a unit.
         units = min(int((np.iinfo(np.int16).max - len(inputs)) / reach), _MOST_UNITS)
@@ -58,8 +61,8 @@ class TabledGraph:
         starts = np.cumsum([0, *map(len, inputs)])
         self._table: _Integers = np.empty((starts[-1], len(layer.bias)), kind)
         for start, each, matrix in zip(starts, inputs, matrices, strict=False):
-            share = np.rint(each.astype(np.float32).dot(matrix * units))
-            self._table[start : start + len(each)] = share.astype(np.int32)
+            share = each.astype(np.float32).dot(matrix * units)
+            self._table[start : start + len(each)] = np.rint(share, share)
         self._places = np.array(places)
         self._places += starts[:-1, None]
         self._columns = np.array([encoding.column for encoding in schema.encodings], np.intp)

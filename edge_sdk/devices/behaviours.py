@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -159,7 +159,7 @@ class Repertoire:
                 if each.is_named:
                     names.add(each.peer)
                     for provider in peer_providers[each.peer]:
-                        named_providers[each.service, provider] = each.peer
+                        named_providers[_shared((each.service, provider))] = each.peer
                 else:
                     unnamed[each.service, provider_of(each.peer)] += 1
                 providers[each.service] |= peer_providers[each.peer] or {provider_of(each.peer)}
@@ -226,7 +226,13 @@ class Repertoire:
 
 def _compact(items: Collection[_Item]) -> Collection[_Item]:
     """Every device has a repertoire, and even an empty set takes over 200 bytes."""
-    return tuple(items) if len(items) <= _FEW else frozenset(items)
+    return _shared(tuple(items)) if len(items) <= _FEW else frozenset(items)
+
+
+@lru_cache(1024)
+def _shared(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """One copy for all the devices of a model."""
+    return items
 
 
 def _branching_domains(names: set[str]) -> set[str]:

@@ -22,10 +22,14 @@ class SlotTable:
 
     def take(self) -> int:
         if not self._free:
-            size = len(self.rows)
-            self.rows = np.concatenate([self.rows, self._blank.repeat(size // 4)])
-            self._free = list(reversed(range(size, len(self.rows))))
+            self.reserve(len(self.rows) // 4)
         return self._free.pop()
+
+    def reserve(self, more: int) -> None:
+        """Add free rows. Growing in one step leaves no holes in the process's memory."""
+        before, self.rows = self.rows, self._blank.repeat(len(self.rows) + more)
+        self.rows[: len(before)] = before
+        self._free[:0] = reversed(range(len(before), len(self.rows)))
 
     def free(self, slots: list[int]) -> None:
         # As bytes, since numpy copies records one field at a time.

@@ -20,6 +20,7 @@ FORMAT_VERSION = 2
 """Version 1 is `Habits`, which the first release stored in its place."""
 
 _MAX_BYTES = 256 << 20
+_UNPACKED_AT_ONCE = 2048  # records, to keep the peak of memory low
 _MAX_BRIEF = 512  # hosts that were seen only briefly, and may be spoofed
 # The names and types are the format. Windows are left out: they start again after a restart.
 _TIMES = np.dtype(
@@ -123,8 +124,11 @@ def decode_baseline(data: bytes) -> Baseline:
     try:
         what = "the stored baseline"
         outer = decode_versioned(msgpack.decode, data, _StoredBaseline, what, FORMAT_VERSION)
-        packed = zlib.decompressobj().decompress(outer.compressed, _MAX_BYTES)
-        return _restore(msgpack.decode(packed, type=_Contents))
+        # In one expression, so that the decompressed bytes are freed before the tables are made.
+        contents = msgpack.decode(
+            zlib.decompressobj().decompress(outer.compressed, _MAX_BYTES), type=_Contents
+        )
+        return _restore(contents)
     except (msgspec.DecodeError, zlib.error, ValueError, KeyError, RecursionError) as error:
         raise InputError(f"the stored baseline is damaged: {error}") from None
 
@@ -139,6 +143,8 @@ def _restore(contents: _Contents) -> Baseline:
     table.routers, table.lease_requests = dict.fromkeys(contents.routers), contents.unaddressed
     table.times.rows["learned_at"][catalogue.nobody.slot] = contents.site_learned_at
 
+    table.times.reserve(len(contents.devices))
+    catalogue.table.reserve(len(contents.behaviours) // _BEHAVIOUR.itemsize * 9 // 8)
     devices: list[KnownDevice] = []
     slots, pools = [], []
     shared: dict[Behaviour, Behaviour] = {}  # devices of one model do the same things
@@ -179,6 +185,8 @@ def _unpack(
     packed: bytes, stored: np.dtype[np.void], rows: NDArray[np.void], slots: list[int]
 ) -> None:
     columns = np.frombuffer(packed, np.uint8).reshape(stored.itemsize, len(slots))
-    records = np.frombuffer(columns.T.tobytes(), stored)
-    for name in stored.names or ():
-        rows[name][slots] = records[name]
+    for start in range(0, len(slots), _UNPACKED_AT_ONCE):
+        part = slice(start, start + _UNPACKED_AT_ONCE)
+        records, places = np.frombuffer(columns[:, part].T.tobytes(), stored), np.array(slots[part])
+        for name in stored.names or ():
+            rows[name][places] = records[name]

@@ -134,8 +134,9 @@ class FlowFile:
                     if paused or len(block) == self._block_bytes:
                         if isinstance(file, LimitedGzip):
                             file.check_expansion(block)
-                        yield bytes(block)
-                        block.clear()
+                        whole, piece = bytes(block), b""
+                        block.clear()  # before it is parsed, when memory is at its peak
+                        yield whole
             except GZIP_ERRORS as error:
                 self._gzip_ends_early = True
                 what = "cut off" if isinstance(error, EOFError) else "damaged"

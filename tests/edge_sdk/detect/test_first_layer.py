@@ -36,7 +36,7 @@ def whole_graph(scorer, cells):
     return scorer.runtime.run(scorer.encoder.encode(cells)).astype(int)
 
 
-@pytest.mark.parametrize("gain", [0.3, 1, 3, 30], ids="weights times {}".format)
+@pytest.mark.parametrize("gain", [0.3, 3, 8, 30], ids="weights times {}".format)
 def test_outputs_are_within_one_step_of_the_whole_graph(gain):
     scorer, cells = scorer_with(gain), random_cells(5000)
     assert split_first_layer(scorer.runtime)
