@@ -42,14 +42,8 @@ _WINDOW_ROWS = 10_000
 _MAX_GAP_S = 60
 
 
-def sent_by_server(proto: str, src_port: int, dst_port: int) -> bool:
-    """Whether the ports alone show that the first packet seen was a reply."""
-    servers = SERVER_PORTS.get(proto, ())
-    return src_port in servers and dst_port not in servers
-
-
 def from_server(flows: Batch) -> NDArray[np.bool_]:
-    """As `sent_by_server`, for a batch."""
+    """Whether the ports alone show that the first packet seen was a reply."""
     found = np.zeros(len(flows["proto"]), bool)
     for proto, is_server in _IS_SERVER.items():
         rows = np.flatnonzero(is_server[flows["src_port"]] & ~is_server[flows["dst_port"]])

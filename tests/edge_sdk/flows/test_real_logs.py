@@ -7,7 +7,7 @@ import pytest
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows import FeedSummary, Layout, LogFollower, read_labelled
-from edge_sdk.flows._direction import sent_by_server
+from edge_sdk.flows._direction import SERVER_PORTS
 from tests.edge_sdk.flows.samples import ZEEK_FIELDS, ZEEK_HEADER, pick, read, rows_of, zeek_rows
 
 START = 1_700_000_000
@@ -133,7 +133,9 @@ def test_a_scan_from_a_server_port_keeps_its_source(saved):
 def test_cic_ids2017_is_oriented(shared):
     rows, _ = read(shared / "data/cic-ids2017/head-85-columns.csv.gz")
     assert len(rows) == 299
-    assert not any(sent_by_server(*each) for each in pick(rows, "proto src_port dst_port"))
+    for proto, src_port, dst_port in pick(rows, "proto src_port dst_port"):
+        servers = SERVER_PORTS.get(proto, ())
+        assert dst_port in servers or src_port not in servers
 
 
 def test_times_are_repaired_from_the_records_other_columns(saved):
