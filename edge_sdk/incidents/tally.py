@@ -14,6 +14,7 @@ from edge_sdk.incidents.scope import AnswerScope
 
 _MAX_COUNTED = 1024
 _MAX_SCOPE_PEERS = 64
+_SHORTEST_PERIOD_S = 10  # faster calls are a burst, which need not go on
 _COLUMNS = (
     *("host", "src_ip", "subject", "address", "type", "other"),
     *("party", "name", "dst_ip", "dst_port", "class"),
@@ -78,6 +79,9 @@ class ValueCounts:
         if not peers and "dst_ip" not in self.is_partial:
             networks = set(map(network_of, self["dst_ip"]))
         flows, size = (-(-peak // max(len(hosts), 1)) for peak in self._peak)
+        if self.period >= _SHORTEST_PERIOD_S and flows < (calls := round(HOUR / self.period)):
+            # It is first reported after a few calls, and the rest of its hour is no growth.
+            flows, size = calls, size * calls // flows
         ports = self._all("dst_port")
         return AnswerScope(
             hosts=tuple(hosts),

@@ -65,7 +65,9 @@ def test_review_filters_and_answers_many_at_once(tmp_path):
         ]:
             assert listed(settings, *options) == hosts
 
-        scope = "flows from 10.0.0.2 to 203.0.113.2 on port 8883, below 30 flows and 48 kB per hour"
+        scope = (
+            "flows from 10.0.0.2 to 203.0.113.2 on port 8883, below 120 flows and 192 kB per hour"
+        )
         assert f"An answer would cover {scope}." in review(settings).stdout
         declined = review(settings, "benign", "--class", "beacon", input="n", status=1)
         assert scope in declined.stderr

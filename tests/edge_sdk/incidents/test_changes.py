@@ -249,6 +249,15 @@ def test_undoing_an_answer_restores_a_finding_even_after_a_restart():
     assert list(baseline.findings.values()) == ["a beacon"]
 
 
+@pytest.mark.parametrize(("gap", "is_covered"), [(30, True), (2, False)])
+def test_an_early_answer_covers_a_beacons_own_rate_and_not_ten_times_that(gap, is_covered):
+    baseline = learned()
+    triage = answered("allow", calls(5, START, 30, src_ip=PUMPS[0], dst_ip=CLOUD), baseline)
+    later = calls(3600 // gap, START + 300, gap, src_ip=PUMPS[0], dst_ip=CLOUD)
+    found = closed(later, triage, baseline=baseline)
+    assert any("tenfold" in each.reason for each in found) != is_covered
+
+
 def test_an_attack_answer_makes_a_changes_later_flows_intrusions():
     baseline = learned()
     triage = answered("attack", calls(1, START, dst_ip=CLOUD), baseline)
