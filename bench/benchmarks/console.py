@@ -73,6 +73,8 @@ def command(
         service.cases.add(history.incidents(names, incidents, cases=cases or incidents))
         history.add_devices(service, names, devices)
         _connect(stack, service, folder / "authority", names)
+        while any(service.cases.unforwarded(str(sink))[0] for sink in service.settings.sinks):
+            time.sleep(0.2)  # no fleet shares them all at once, so let the sink catch up
         counts, pages = service.cases.counts(), _time_pages(service, repeats)
         size = {"gateways": len(service.presence.members), "incidents": counts.incidents}
         size["devices"] = service.inventories.count(DeviceFilter())
@@ -110,14 +112,15 @@ def _time_pages(service: Service, repeats: int) -> dict[str, dict[str, float]]:
         with client.getresponse() as response:
             cookie = {"Cookie": response.headers["Set-Cookie"].partition(";")[0]}
         for name, path in _PAGES.items():
-            times, cpu = [], time.process_time()
+            times, cpu = [], []
             for _ in range(repeats):
-                start = time.perf_counter()
+                start, cpu_start = time.perf_counter(), time.process_time()
                 client.request("GET", path, headers=cookie)
                 (response := client.getresponse()).read()
                 times.append(1e3 * (time.perf_counter() - start))
+                cpu.append(1e3 * (time.process_time() - cpu_start))  # of every thread
                 if response.status != 200:
                     raise FleetError(f"{path} answered with status {response.status}")
-            cpu_ms = 1e3 * (time.process_time() - cpu) / repeats  # the gateways' threads included
+            cpu_ms = median(cpu)
             pages[name] = {"median_ms": median(times), "slowest_ms": max(times), "cpu_ms": cpu_ms}
     return pages
