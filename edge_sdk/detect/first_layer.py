@@ -6,14 +6,14 @@ graph's by one step. It does not depend on the batch that a row is in.
 """
 
 import struct
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.detect.runtime import Runtime
-from edge_sdk.features.encoder import distinct_inputs
+from edge_sdk.features.encoder import ONE, distinct_inputs
 from edge_sdk.features.grid import ABSENT, Cells
 from edge_sdk.features.schema import Schema
 
@@ -22,6 +22,7 @@ _Integers = NDArray[np.signedinteger[Any]]
 # Units of the table in one step of the layer's output. A layer whose sums are too large for the
 # fewest gets a table of 32 bits.
 _FEWEST_UNITS, _MOST_UNITS = 10, 256
+_MAX_STEPS = 1 << 22
 _MAX_WEIGHTS = 1 << 18  # of a layer that gets a table, which takes about 130 bytes for each
 _LOOKED_UP_AT_ONCE = 256  # rows. More are summed a column at a time, to stay in the cache.
 # Coalitions per matrix product. For more, OpenBLAS uses threads, which are slow on a busy host.
@@ -46,28 +47,13 @@ class TabledGraph:
     """A graph whose first layer is looked up by cell. Any thread may call it."""
 
     def __init__(self, schema: Schema, layer: Dense) -> None:
-        inputs, places = zip(*map(distinct_inputs, schema.encodings), strict=True)
-        matrices = np.split(layer.matrix, np.cumsum([each.shape[1] for each in inputs])[:-1])
-        # Made twice, since all of them at once would raise a gateway's peak memory.
-        shares = (
-            m.T.dot(each.T.astype(np.float32)) for each, m in zip(inputs, matrices, strict=True)
+        self._table, self._places, units = _tabulate(
+            schema, layer.matrix.tobytes(), layer.bias.tobytes()
         )
-        extremes = sum(np.array([each.min(1), each.max(1)]) for each in shares)
-        reach = float(abs(extremes + layer.bias).max()) + 1
-        # The rounding of each share may add half a unit.
-        units = min(int((np.iinfo(np.int16).max - len(inputs)) / reach), _MOST_UNITS)
-        kind, units = (np.int16, units) if units >= _FEWEST_UNITS else (np.int32, _MOST_UNITS)
-
-        starts = np.cumsum([0, *map(len, inputs)])
-        self._table: _Integers = np.empty((starts[-1], len(layer.bias)), kind)
-        for start, each, matrix in zip(starts, inputs, matrices, strict=False):
-            share = each.astype(np.float32).dot(matrix * units)
-            self._table[start : start + len(each)] = np.rint(share, share)
-        self._places = np.array(places)
-        self._places += starts[:-1, None]
         self._columns = np.array([encoding.column for encoding in schema.encodings], np.intp)
-        self._offsets = (ABSENT + 1) * np.arange(len(inputs), dtype=np.intp)[:, None]
+        self._offsets = (ABSENT + 1) * np.arange(len(self._columns), dtype=np.intp)[:, None]
         # With half a step, so that dividing rounds to the nearest.
+        kind = self._table.dtype
         self._bias = np.floor((layer.bias[None] + 0.5) * units + 0.5).astype(kind)
         self._units, self._least, self._most = (np.array(n, kind) for n in (units, -128, 127))
         self._rest = Runtime(layer.rest)
@@ -116,6 +102,36 @@ class TabledGraph:
         return rest.run(sums.clip(self._least, self._most, sums).astype(np.int8))
 
 
+@lru_cache(1)  # a personalised detector has the first layer of its release
+def _tabulate(
+    schema: Schema, matrix: bytes, bias: bytes
+) -> tuple[_Integers, NDArray[np.intp], int]:
+    """The table of shares, each encoding's place in it for each cell, and the units in a step."""
+    biases, places = (
+        np.frombuffer(bias, np.float32),
+        np.empty((len(schema.encodings), ABSENT + 1), np.intp),
+    )
+    weights = np.frombuffer(matrix, np.float32).reshape(-1, len(biases))
+    parts, rows, extremes = [], 0, np.array([biases, biases])
+    for encoding, own_places in zip(schema.encodings, places, strict=True):
+        inputs, own_places[:] = distinct_inputs(encoding)
+        own_places += rows
+        own, weights = np.split(weights, [inputs.shape[1]])
+        # The shares are made again below. Keeping them would raise a gateway's peak memory.
+        shares = own.T.dot(inputs.T.astype(np.float32))
+        extremes += shares.min(1), shares.max(1)
+        parts.append((slice(rows, rows := rows + len(inputs)), inputs, own))
+
+    # The rounding of each share may add half a unit.
+    room = np.iinfo(np.int16).max - len(parts)
+    units = int(min(room / (abs(extremes).max() + 1), _MOST_UNITS))
+    kind, units = (np.int16, units) if units >= _FEWEST_UNITS else (np.int32, _MOST_UNITS)
+    table: _Integers = np.empty((rows, len(biases)), kind)
+    for part, inputs, own in parts:
+        table[part] = np.rint(inputs.astype(np.float32).dot(own * units))
+    return table, places, units
+
+
 def split_first_layer(runtime: Runtime) -> Dense | None:
     """None unless the graph begins as fedward writes it: a plain dense layer over all inputs."""
     file = _Flatbuffer(runtime.graph)
@@ -145,7 +161,9 @@ def split_first_layer(runtime: Runtime) -> Dense | None:
     file.drop_first_item(operators)
     scale = scales[source] * scales[operands[1]] / scales[result]
     matrix = weights.T.astype(np.float32, order="C") * scale
-    return Dense(matrix, bias.astype(np.float32) * scale, bytes(file.data))
+    layer = Dense(matrix, bias.astype(np.float32) * scale, bytes(file.data))
+    # A larger layer could overflow even 32 bits.
+    return layer if (ONE * abs(matrix).sum(0) + abs(layer.bias)).max() < _MAX_STEPS else None
 
 
 class _Flatbuffer:

@@ -1,7 +1,7 @@
 """Runs a model on cells, for outputs, attributions and their faithfulness."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -52,9 +52,9 @@ class Scorer:
         index = {name: n for n, name in enumerate(self.features)}
         self.word_features = np.array([index[names[c]] for c in self.encoder.word_columns])
         # A recurrent detector's first layer is a small part of its work.
-        layer = model.schema.architecture.name == "compact" and split_first_layer(self.runtime)
-        self._tabled = TabledGraph(model.schema, layer) if layer else None
-        self._block = _TABLED_BLOCK if layer else _ENCODED_BLOCK
+        is_compact = model.schema.architecture.name == "compact"
+        self._layer = split_first_layer(self.runtime) if is_compact else None
+        self._block = _TABLED_BLOCK if self._layer else _ENCODED_BLOCK
         owners = [index[names[encoding.column]] for encoding in model.schema.encodings]
         self._owned = np.equal.outer(range(len(index)), owners).astype(np.float32)
 
@@ -91,6 +91,11 @@ class Scorer:
         Its mean is the insertion AUC, which measures how faithful the order is.
         """
         return self._curve(*self._value_function(row), order)
+
+    @cached_property
+    def _tabled(self) -> TabledGraph | None:
+        # Built on demand: it takes two megabytes, and some detectors are only checked or kept.
+        return self._layer and TabledGraph(self.model.schema, self._layer)
 
     def _value_function(self, row: Cells) -> tuple[NDArray[np.bool_], _ValueFunction]:
         """The features that differ from the baseline, and their value function."""

@@ -10,7 +10,7 @@ import numpy as np
 from edge_sdk.errors import InputError
 from edge_sdk.flows._packed_cells import Block, PackedCells
 from edge_sdk.flows._records import Column, Records, Wanted
-from edge_sdk.flows._tables import TABLES
+from edge_sdk.flows._tables import known_tables
 from edge_sdk.flows._values import key
 from edge_sdk.flows.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
 from edge_sdk.flows.problems import Tally
@@ -169,7 +169,7 @@ def find_header(text: str, source: str) -> tuple[Delimited, int] | None:
     for number, count in enumerate(named):
         if count >= max(2, max(named) - 1) and count > width // 2:
             return Delimited(_checked_header(rows[number], source), separator), number + 1
-    for table in TABLES.values():
+    for table in known_tables().values():
         if width in table.headerless:
             return Delimited(list(table.header[:width]), separator), first_data
     raise InputError(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -74,14 +75,15 @@ class KnownTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     context: tuple[str, ...] = ()
 
 
-TABLES = msgspec.toml.decode(
-    Path(__file__).with_name("tables.toml").read_bytes(), type=dict[str, KnownTable]
-)
+@cache
+def known_tables() -> dict[str, KnownTable]:
+    path = Path(__file__).with_name("tables.toml")
+    return msgspec.toml.decode(path.read_bytes(), type=dict[str, KnownTable])
 
 
 def known_table(names: Iterable[str]) -> tuple[str, KnownTable]:
     keys = set(map(key, names))
-    for name, table in TABLES.items():
+    for name, table in known_tables().items():
         if keys.issuperset(map(key, table.marks)):
             return name, table
     return "table", KnownTable()
@@ -103,7 +105,7 @@ def infer_layout(
     for column, cells in sample.items():
         kind = declared.get(key(column))
         if kind is None:
-            kind = _kind(column, cells, labels, known=name in TABLES)
+            kind = _kind(column, cells, labels, known=name in known_tables())
         kinds.setdefault(kind, []).append(column)
     if not kinds.keys() & {"number", "category", "port"}:
         raise InputError(f"{source}: has no column to learn from, besides labels and identifiers")

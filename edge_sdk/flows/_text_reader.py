@@ -24,7 +24,7 @@ from edge_sdk.flows._sensors import (
     why_not_flows,
 )
 from edge_sdk.flows._side_records import SideRecords
-from edge_sdk.flows._tables import TABLES, TableColumns, infer_layout, known_table
+from edge_sdk.flows._tables import TableColumns, infer_layout, known_table, known_tables
 from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 from edge_sdk.flows.limits import MAX_LINE_BYTES
@@ -189,7 +189,7 @@ class TextReader:
         if is_json and layout:
             raise InputError(f"{source}: is JSON, but the detector reads a table ({layout.name})")
 
-        table = TABLES.get(layout.name if layout else "") or known_table(names)[1]
+        table = known_tables().get(layout.name if layout else "") or known_table(names)[1]
         records = _sample(parser, blocks)
         # A known set's labels and a given layout leave nothing to infer.
         sample = {} if layout and table.labels else {name: records.convert(name) for name in names}

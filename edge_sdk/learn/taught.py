@@ -1,5 +1,7 @@
 """Gives weight to the few rows that people have labelled, so that a fleet learns from them."""
 
+from __future__ import annotations  # or they would load numpy.random into an idle gateway
+
 import numpy as np
 from numpy.typing import NDArray
 

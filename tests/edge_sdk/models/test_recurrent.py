@@ -110,6 +110,12 @@ def test_without_torch_the_extra_is_named(monkeypatch):
         untrained(TABLE, table(20), Architecture("bilstm"))
 
 
+def test_a_fleet_member_does_not_load_numpys_random_numbers_until_it_trains():
+    modules = "edge_sdk.gateway.lifecycle, edge_sdk.gateway.membership, edge_sdk.gateway.sharing"
+    code = f"import sys, {modules}; exit('numpy.random' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_torch_is_not_loaded_until_a_recurrent_detector_trains():
     code = "import sys, edge_sdk.learn.site, edge_sdk.models.export; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
