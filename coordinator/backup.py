@@ -85,6 +85,7 @@ def missing_files(settings: CoordinatorSettings) -> list[Path]:
     """The absent files that the settings name. A backup holds none of these."""
     broker = settings.broker
     named = [settings.release.trusted, broker.ca_file, broker.cert_file, broker.key_file]
+    named.append(settings.web.proxy.secret_file if settings.web.proxy else None)
     for sink in settings.sinks:
         named += [sink.ca_file, sink.cert_file, sink.key_file, sink.token_file]
     return [path for path in named if path and not path.exists()]

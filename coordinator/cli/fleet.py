@@ -130,15 +130,16 @@ def request_(
     if out and len(names) > 1:
         raise click.UsageError("--out is one gateway's folder: give one NAME")
     folders = {name: out or _KEYS / name for name in names}
-    undecided = {name for name, folder in folders.items() if not (folder / SHARING).exists()}
+    gateways = {name: folder for name, folder in folders.items() if name != "coordinator"}
+    undecided = {name for name, folder in gateways.items() if not (folder / SHARING).exists()}
     given = share, device_types
     answered = ask_sharing(device_types) if undecided and not share else given
     for name, folder in folders.items():
         path, request = write_request(name, folder)
         save_sharing(folder, *(answered if name in undecided else given))
         click.echo(f"Request of {name}: {path} (key {fingerprint(request.sign_key)})")
-    levels = " or ".join(sorted({load_sharing(folder) for folder in folders.values()}))
-    _hint(f"What is shared with the fleet: {levels}. To change that, repeat this with --share.")
+    if levels := " or ".join(sorted({load_sharing(folder) for folder in gateways.values()})):
+        _hint(f"What is shared with the fleet: {levels}. To change that, repeat this with --share.")
     _hint("Take only the .request file to the authority.")
 
 
@@ -188,8 +189,6 @@ def epoch(authority: Path, coordinator: Path, request: Path | None) -> None:
     ca = _load(authority)
     _open_epoch(ca, coordinator, request)
     _update_broker(ca)
-    if request:
-        _hint("The certificate belongs in the key folder in which the request was made.")
     _hint("Restart the coordinator. Gateways follow the new epoch by themselves.")
 
 
@@ -271,6 +270,7 @@ def _open_epoch(ca: "CertificateAuthority", coordinator: Path, request: Path | N
         raise InputError(f"{request}: a new epoch needs new keys: make a request in a new folder")
     for path, issued in ca.certify({request: request_file}, "coordinator", replace=True).items():
         click.echo(f"Certificate of the coordinator, epoch {issued.epoch}: {path}")
+    _hint("The certificate belongs in the key folder in which the request was made.")
 
 
 def _is_local(ca: "CertificateAuthority", coordinator: Path) -> bool:

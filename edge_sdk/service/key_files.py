@@ -219,8 +219,10 @@ def _certificate_of(keys: Keys, folder: Path) -> tuple[Path, CertificateFile]:
             return path, issued
     if paths:
         raise InputError(f"{paths[0]}: certifies another key than {folder / PRIVATE_KEY}")
+    is_coordinator = (folder / "coordinator.request").exists()
+    command = "epoch --request` or `create --request" if is_coordinator else "certify"
     raise InputError(
-        f"{folder}: no certificate here yet: run `fedward fleet certify` on the request, and"
+        f"{folder}: no certificate here yet: run `fedward fleet {command}` on the request, and"
         " copy the .certificate file to this folder"
     )
 

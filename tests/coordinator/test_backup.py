@@ -132,7 +132,7 @@ def test_restoring_replaces_nothing_unasked_or_from_a_damaged_file_and_names_wha
 
     with pytest.raises(InputError, match="cannot be backed up"):
         run("coordinator", "backup", TOML, "--out", "backup.zip")
-    Path(TOML).write_text('release.trusted = "trusted.csv"')
+    Path(TOML).write_text('release.trusted = "trusted.csv"\nweb.proxy.secret_file = "proxy.txt"')
     settings = load_settings(Path(TOML))
     with lock_folder(settings.state):
         open_database(settings.database).close()
@@ -151,7 +151,10 @@ def test_restoring_replaces_nothing_unasked_or_from_a_damaged_file_and_names_wha
         with pytest.raises(InputError, match="not an intact coordinator's backup"):
             restore("--replace", backup=backup)
     old = load_identity(settings.keys, "coordinator")
-    assert "trusted.csv" in restore("--replace")
+    steps = restore("--replace")
+    assert all(name in steps for name in ("trusted.csv", "proxy.txt"))
+    with pytest.raises(InputError, match="fleet epoch --request"):
+        load_identity(settings.keys, "coordinator")
     assert load_keys(settings.keys).secret != old.keys.secret
     assert list(settings.state.glob("coordinator.db.replaced-*"))
 
