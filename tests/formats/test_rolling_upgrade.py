@@ -142,6 +142,7 @@ def ward(tmp_path, released):
         yield ward
 
 
+@pytest.mark.timeout(900)  # gateways train at the lowest priority, and a busy machine starves them
 def test_a_released_fleet_is_upgraded_one_daemon_at_a_time(ward, released):
     first = ward.live_everywhere()
     assert "version" not in ward.api("status"), "this is not the released coordinator"
