@@ -24,20 +24,24 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import click
+import numpy as np
 
 from bench.ward import ward_flows, write_conn_log
 from coordinator.service import Service
 from coordinator.settings import load_settings
 from edge_sdk import Gateway
+from edge_sdk.devices.sketch import SKETCH
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.gateway import training_process
 from edge_sdk.gateway.jobs import JobResult
 from edge_sdk.gateway.link_budget import MONTH_S
 from edge_sdk.gateway.trainer import Trainer
-from edge_sdk.learn.site import Site
+from edge_sdk.learn.site import Site, Unobserved
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
+from edge_sdk.protocol.messages import LABELS, HeartbeatStatus
+from edge_sdk.protocol.tasks import Contribution
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity
 from tests.brokers import free_ports, mosquitto, wait_until
@@ -121,7 +125,15 @@ def _set_up(broker_port, meter_port, peers):
 
 def _peer(name, url, **options):
     identity = load_identity(keys := Path(name, "keys"), "gateway")
-    work = Site(FLOWS, *rows(ord(name))).work
+    cells, labels = rows(ord(name))
+    site, unobserved = Site(FLOWS, cells, labels), Unobserved()
+
+    def work(task):
+        if task.kind in (LABELS, SKETCH):
+            return Contribution(np.zeros(task.counts_size, int))
+        unobserved.add(cells[labels == "benign"])
+        return (unobserved if task.kind == "observe" else site).work(task)
+
     return Participant(
         identity, broker_of(url, keys, identity), work=work, on_release=len, **options
     )
@@ -169,7 +181,8 @@ def measure(scenario, days):
             if not peers:
                 return any(waiting)
             unanswered = any(it._member.heartbeat_timer._attempts for it in members)
-            working = service.rounds._round_lock.locked() or service.rounds._server._deliveries
+            rounds = service.rounds
+            working = rounds._round_lock.locked() or rounds._server._deliveries._pending
             return any(waiting) or unanswered or working
 
         flows = json_lines(ordinary()).splitlines()[:500]
@@ -178,6 +191,8 @@ def measure(scenario, days):
             if step % (_DAY_S // _STEP_S) == 0:
                 for flow in flows:
                     hub.submit(json.loads(flow) | {"ts": time.time()})
+                for peer in members[1:]:  # new traffic is what makes the fleet observe and train
+                    peer.report(HeartbeatStatus(flows=step + 1))
             if step % (hub.settings.limits.heartbeat_s // 4 // _STEP_S) == 0:
                 membership._report()  # its thread sleeps by the real clock
             while is_busy():
@@ -191,7 +206,7 @@ def measure(scenario, days):
             rounds = Counter({" ".join(key): n for key, n in service.round_log.totals.items()})
             result |= {"rounds": rounds, "live_release": service.rounds.last_release[1]}
             result["its_release"] = membership._models.release[1]
-            result |= {"activity": service.activity, "problems": service.problems}
+            result["activity"] = service.activity
         return result
 
 
