@@ -1,10 +1,12 @@
 """Measure what a coordinator learns of single gateways by comparing every sum that it is handed.
 
 It follows the protocol, whose masks change no sum and are left out. Gateways join, leave and drop
-out. Each gives the same synthetic answer every time, which is the easiest case to attack.
+out. Each gives the same synthetic answer every time, which is the easiest case to attack. A table
+has ports among its columns; a sensor's flows are encoded as a gateway encodes them.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from random import Random
 from typing import NamedTuple, Protocol
 
@@ -14,12 +16,23 @@ from numpy.typing import NDArray
 
 from bench.benchmarks._command import Results, benchmark
 from bench.harness.unmasked_fleet import UnmaskedFleet
+from bench.ward import ward_flows
+from edge_sdk.features.encoder import encoder_for
+from edge_sdk.features.extract import Extractor
+from edge_sdk.features.flow_schema import flow_schema
+from edge_sdk.features.grid import Cells
+from edge_sdk.flows import BENIGN, FLOWS, Batch
+from edge_sdk.flows.batches import select
+from edge_sdk.learn.rows import in_blocks
+from edge_sdk.learn.unlabelled import generic_rows
 from edge_sdk.protocol.messages import MIN_BATCH
 from edge_sdk.protocol.tasks import Contribution, GroupSum, Task
 
 _CHURN, _LOSS = 0.2, 0.1  # the chance of a join, and of a leave, in a run; of a dropout in a round
 _TRAINING_ROUNDS = 4
 _WEIGHT, _ATTACKS, _OUTLIER, _PORTS = range(4)  # places in a survey's counts
+_OWN_FLOWS, _FIRST_PORT = 20, 40_000
+_OUTLYING_FLOW = {"duration": 80_000, "src_bytes": 7 * 10**9, "src_packets": 5 * 10**6}
 
 
 @benchmark("curious", __doc__)
@@ -51,20 +64,53 @@ def compare(gateways: int, *, runs: int, seed: int) -> Results:
 
 
 class _Sites:
-    """Each site's weight, count of attacks and own rare port. The first has an outlying flow."""
+    """Each site's weight, count of attacks and own rare port. The first has an outlying flow.
+
+    Attributes:
+        sensors: For each kind of gateway, the detector's inputs that each site's rows turn on.
+    """
 
     def __init__(self, count: int, seed: int) -> None:
         self.names = [f"site-{number}" for number in range(count)]
         amounts = np.random.default_rng(seed).integers(1, 10**6, (count, _OUTLIER))
         self.counts = np.hstack([amounts, np.eye(count, 1, dtype=int), np.eye(count, dtype=int)])
         self.survey = Task("survey", b"", counts_size=_PORTS + count)
-        self.train = Task("train", b"", update_size=count, counts_size=_OUTLIER)
+        self.train = Task("train", b"", counts_size=_OUTLIER)
+        own = np.array([_inputs_on(_own_rows(number)) for number in range(count)])
+        self.sensors = {kind: own | common for kind, common in _common_inputs().items()}
 
     def answer(self, name: str, task: Task) -> Contribution:
-        """In training, only a site that uses a port moves that port's weight."""
-        counts = self.counts[self.names.index(name)]
-        update = counts[_PORTS:].astype(np.float32) if task.update_size else None
-        return Contribution(counts[: task.counts_size], update)
+        return Contribution(self.counts[self.names.index(name), : task.counts_size])
+
+
+def _own_rows(site: int) -> Cells:
+    """The same calls at every site, but to a port of its own. The first has the outlying flow."""
+    flows = select(_ward(), slice(_OWN_FLOWS))
+    flows["dst_port"] = np.full(_OWN_FLOWS, _FIRST_PORT + site)
+    for name, value in _OUTLYING_FLOW.items() if site == 0 else ():
+        flows[name] = np.append(flows[name][:-1], value)
+    return Extractor(FLOWS).extract(flows).cells
+
+
+@cache
+def _ward() -> Batch:
+    return ward_flows(4000)
+
+
+@cache
+def _common_inputs() -> dict[str, NDArray[np.bool_]]:
+    """Without labelled files, a gateway also trains on generated traffic and attacks.
+
+    These labelled files hold only benign flows, among which an outlier stands out most.
+    """
+    ward = _inputs_on(Extractor(FLOWS).extract(_ward()).cells[_ward()["label"] == BENIGN])
+    return {"unlabelled": ward | _inputs_on(generic_rows(0).cells), "labelled": ward}
+
+
+def _inputs_on(cells: Cells) -> NDArray[np.bool_]:
+    """An update can move only these inputs' weights."""
+    encode = encoder_for(flow_schema()).encode
+    return np.asarray(np.any([encode(block).any(0) for block in in_blocks(cells)], axis=0))
 
 
 class _Fleet(Protocol):
@@ -92,7 +138,7 @@ class _Batched:
         def five(batches: list[list[str]]) -> list[list[str]]:
             return self._chance.sample(batches, min(len(batches), 5))
 
-        choose = five if task.update_size else None
+        choose = five if task.kind == "train" else None
         return self._fleet.run(task, self._fleet.names, group_size=MIN_BATCH, choose=choose).groups
 
 
@@ -114,7 +160,7 @@ class _Unbatched:
 
     def sums(self, task: Task) -> list[GroupSum]:
         self._chance.shuffle(self._names)
-        invited = self._names[:10] if task.update_size else self._names
+        invited = self._names[:10] if task.kind == "train" else self._names
         present = [name for name in invited if self._chance.random() >= _LOSS]
         count = -(-len(present) // 20) if len(present) >= MIN_BATCH else 0
         return [self._sum(task, present[first::count]) for first in range(count)]
@@ -122,8 +168,7 @@ class _Unbatched:
     def _sum(self, task: Task, names: list[str]) -> GroupSum:
         answers = [self._sites.answer(name, task) for name in names]
         counts = np.sum([each.counts for each in answers], axis=0)
-        update = np.sum([[] if it.update is None else it.update for it in answers], axis=0)
-        return GroupSum(tuple(names), counts, update, 0)
+        return GroupSum(tuple(names), counts, np.empty(0, np.float32), 0)
 
 
 class _History(NamedTuple):
@@ -159,7 +204,7 @@ def _attack(history: _History, sites: _Sites) -> Results:
         _memberships(it, names) for it in (surveys, updates, everything)
     )
     surveyed = np.reshape([each.counts for each in surveys], (-1, sites.counts.shape[1]))
-    moved = np.reshape([each.update for each in updates], (-1, len(names)))
+    ports, outlier = sites.counts[:, _PORTS:] > 0, sites.counts[:, [_OUTLIER]] > 0
     amounts = np.reshape([each.counts[:_OUTLIER] for each in everything], (-1, _OUTLIER))
     return {
         "gateways_enrolled": history.enrolled,
@@ -167,10 +212,22 @@ def _attack(history: _History, sites: _Sites) -> Results:
         "sums": len(everything),
         "vectors_recovered": _solved(in_surveys, surveyed, sites.counts),
         "weights_and_counts_recovered": _solved(in_any, amounts, sites.counts[:, :_OUTLIER]),
-        "ports_traced_from_updates": _traced(in_updates, moved != 0),
-        "ports_traced_from_surveys": _traced(in_surveys, surveyed[:, _PORTS:] != 0),
-        "outlier_seen": bool(surveyed[:, _OUTLIER].any()),
-        "outlier_traced": bool(_traced(in_surveys, surveyed[:, [_OUTLIER]] != 0)),
+        "tables": {
+            "ports_traced_from_updates": len(_traced(in_updates, ports)),
+            "ports_traced_from_surveys": len(_traced(in_surveys, ports)),
+            "outlier_seen": bool(surveyed[:, _OUTLIER].any()),
+            "outlier_traced": bool(_traced(in_surveys, outlier)),
+        },
+    } | {f"{kind}_sensors": _attack_inputs(in_updates, on) for kind, on in sites.sensors.items()}
+
+
+def _attack_inputs(memberships: NDArray[np.bool_], on: NDArray[np.bool_]) -> Results:
+    """A sensor's values show only as weights that stand still in the sums without its site."""
+    traced = _traced(memberships, on)
+    return {
+        "ports_traced": len(traced - {0}),
+        "outlier_seen": bool((on[0] & ~on[1:].any(0)).any() and memberships[:, 0].any()),
+        "outlier_traced": 0 in traced,
     }
 
 
@@ -187,7 +244,17 @@ def _solved(
     return int((np.rint(estimate) == truth).all(1).sum())
 
 
-def _traced(memberships: NDArray[np.bool_], seen: NDArray[np.bool_]) -> int:
-    """Trace rare value i to the one gateway that is in exactly the sums that show it: gateway i."""
-    suspects = [np.flatnonzero((memberships == it[:, None]).all(0)).tolist() for it in seen.T]
-    return sum(found == [owner] for owner, found in enumerate(suspects) if seen[:, owner].any())
+def _traced(memberships: NDArray[np.bool_], has: NDArray[np.bool_]) -> set[int]:
+    """The gateways that are in exactly the sums that show some value, and that alone have it.
+
+    A survey shows a value as a count, and an update as weights that have moved.
+
+    Args:
+        has: For each gateway, the values that it has.
+    """
+    owners = set()
+    for holders in has.T[has.sum(0) == 1]:
+        seen, owner = memberships[:, holders].any(1), int(holders.argmax())
+        if seen.any() and np.flatnonzero((memberships == seen[:, None]).all(0)).tolist() == [owner]:
+            owners.add(owner)
+    return owners

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from edge_sdk.features import grid
 from edge_sdk.features.extract import Column, columns_of
+from edge_sdk.features.grid import Cells
 from edge_sdk.flows.layout import FLOWS
 from edge_sdk.learn.rows import Rows
 
@@ -16,7 +17,8 @@ _NUMBERS = [index for index, column in enumerate(_COLUMNS) if column.kind == "nu
 
 _SHARE = 0.25  # of a site's rows
 _ANSWER_REPEATS, _KNOWN_ATTACK_COPIES = 50, 500  # at most, of each row
-_SWAPPED_SHARE, _JITTER = 0.25, 0.3  # of a copy's features; of its numbers' logarithms
+_TELLING_FEATURES, _SWAPPED_IF_USUAL = 8, 0.6
+_SWAPPED_SHARE, _JITTER = 0.15, 0.3  # of a copy's features; of its numbers' logarithms
 
 
 def is_known_attack(rows: Rows) -> NDArray[np.bool_]:
@@ -40,16 +42,30 @@ def with_taught(rows: Rows, answered: NDArray[np.bool_], rng: np.random.Generato
 def _varied(copies: Rows, usual: Rows, rng: np.random.Generator) -> Rows:
     """Exact copies would teach the victim's own service and rates, which other sites lack.
 
-    So each copy takes some features from a benign row, and its numbers move a little.
+    So a copy's numbers move a little, and it takes some features from a benign row: most often
+    those in which the attack is like benign rows, and so seldom those that set it apart.
     """
     cells = copies.cells
+    if len(usual.labels):
+        others = usual.cells[rng.integers(len(usual.labels), size=len(cells))]
+        is_swapped = rng.random(cells.shape) < _swapped_shares(cells, others)
     values = grid.VALUES[cells[:, _NUMBERS]]
     moved = np.where(values == 1, values, values * rng.lognormal(0, _JITTER, values.shape))
     cells[:, _NUMBERS] = grid.number_cells(np.ascontiguousarray(moved))
     if len(usual.labels):
-        others = usual.cells[rng.integers(len(usual.labels), size=len(cells))]
-        cells = np.where(rng.random(cells.shape) < _SWAPPED_SHARE, others, cells)
+        cells = np.where(is_swapped, others, cells)
     return Rows(cells, copies.labels)
+
+
+def _swapped_shares(attacks: Cells, benign: Cells) -> NDArray[np.float64]:
+    """For each cell of the attacks, by the share of benign rows that are as far out."""
+    rarity = np.empty(attacks.shape)
+    for column, ordered in enumerate(np.sort(benign, axis=0).T):
+        below, up_to = (ordered.searchsorted(attacks[:, column], it) for it in ("left", "right"))
+        as_far_out = np.minimum(up_to, len(ordered) - below) if column in _NUMBERS else up_to - below
+        rarity[:, column] = as_far_out / len(ordered)
+    is_telling = rarity.argsort(1).argsort(1) < _TELLING_FEATURES
+    return np.where(is_telling, _SWAPPED_SHARE, _SWAPPED_IF_USUAL)
 
 
 def _is_known(rows: Rows) -> NDArray[np.bool_]:

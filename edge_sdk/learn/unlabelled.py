@@ -53,6 +53,7 @@ _GROWING_WITH_TIME = ("calls", "flows_total", "sent_total", "age")
 _GROWING_WITH_RATE = (
     *("flows_minute", "flows_hour", "sent_hour", "rate_over_envelope", "sent_over_envelope"),
     *("new_contacts_minute", "new_contacts_hour", "new_flows_minute", "unknown_sources_minute"),
+    "received_over_envelope",
 )
 _NAME_COLUMNS = ("dst_name", "named_by", "query")
 

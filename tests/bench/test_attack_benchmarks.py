@@ -57,11 +57,17 @@ def test_the_gate_refuses_a_poisoned_candidate(data):
 def test_a_curious_coordinator_succeeds_only_without_batches():
     off, on, revoking = compare(11, runs=100, seed=0).values()
     linear = ("vectors_recovered", "weights_and_counts_recovered")
-    attacks = (*linear, "ports_traced_from_updates", "ports_traced_from_surveys", "outlier_traced")
-    assert all(off[attack] for attack in attacks)
+    traces = ("ports_traced_from_updates", "ports_traced_from_surveys", "outlier_traced")
+    assert all(off[attack] for attack in linear)
+    assert all(off["tables"][attack] for attack in traces)
     assert min(on["sums"], revoking["sums"]) > 100
-    assert not any(on[attack] for attack in attacks)
-    assert not any(revoking[attack] for attack in linear)
+    assert not any(on["tables"][attack] for attack in traces)
+    assert not any(each[attack] for each in (on, revoking) for attack in linear)
+
+    assert off["labelled_sensors"]["outlier_traced"]  # its bins, which no other site's rows reach
+    for each in off, on, revoking:
+        assert not each["labelled_sensors"]["ports_traced"]
+        assert not any(each["unlabelled_sensors"].values())
 
 
 def test_a_run_ends_in_a_release_with_six_of_twenty_silent(data):
