@@ -6,7 +6,7 @@ attacks are overlaid.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.devices import sketch
+from edge_sdk.devices.addresses import network_of
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.fleet_knowledge import FleetKnowledge
 from edge_sdk.devices.measures import DAY, HOUR
@@ -81,22 +82,25 @@ class Capture(NamedTuple):
         return baseline
 
 
+_STUDIES: dict[str, Callable[["FleetStudy"], Results]] = {
+    "other_devices": lambda study: study.carried_over(),
+    "labelled_by_device": lambda study: study.taught(1),
+    "labelled_by_period": lambda study: study.taught(_PERIODS),
+    "labelled_elsewhere_only": lambda study: study.untaught(),
+    "new_device": lambda study: study.new_devices(with_sketch=True),
+    "new_device_without_sketch": lambda study: study.new_devices(with_sketch=False),
+    "infected": lambda study: study.infected(),
+}
+
+
 @benchmark("sites", __doc__)
 @click.argument("folders", nargs=2, type=Path, metavar="LEARN LATER")
 @click.option("--seed", type=click.IntRange(0), default=0)
-def command(folders: tuple[Path, Path], seed: int) -> Results:
+@click.option("--only", multiple=True, type=click.Choice(list(_STUDIES)), help="[default: all]")
+def command(folders: tuple[Path, Path], seed: int, only: tuple[str, ...]) -> Results:
     study = FleetStudy(*map(Capture.read, folders), seed=seed)
-    return {
-        "data": "one network's devices dealt to sites, with attacks overlaid",
-        "release_from_other_devices": study.carried_over(),
-        "attack_labelled_at_one_site": {
-            f"{periods * len(study.devices)}_gateways": study.taught(periods)
-            for periods in (1, _PERIODS)
-        },
-        "new_device": study.new_devices(with_sketch=True),
-        "new_device_without_sketch": study.new_devices(with_sketch=False),
-        "infected_before_learning": study.infected(),
-    }
+    results: Results = {"data": "one network's devices dealt to sites, with attacks overlaid"}
+    return results | {name: study.run(name) for name in only or _STUDIES}
 
 
 class FleetStudy:
@@ -113,6 +117,10 @@ class FleetStudy:
         }
         self._marks = [_marks(each.learned()) for each in earlier.periods(_PERIODS)]
         self._rows, self._release_without = cache(self._site_rows), cache(self._others_release)
+
+    def run(self, name: str) -> Results:
+        self._rng = np.random.default_rng(self._seed)  # so that no study depends on another
+        return _STUDIES[name](self)
 
     def carried_over(self) -> Results:
         """Each device in turn, with its site's baseline and a release that never saw it."""
@@ -144,27 +152,38 @@ class FleetStudy:
         labels = np.append(text_column(OTHER, len(answers)), labels)
         first = Site(FLOWS, cells, labels, generated=True, answered=len(answers))
         release = self._train([first, *(Site(FLOWS, *each, generated=True) for each in rows[1:])])
-
-        catches: dict[str, list[Catch]] = {"fleet": [], "site_alone": []}
-        false_incidents = Counter[str]()
-        for device in others:
-            own = learn([self._earlier.of(device).flows], seed=self._seed).model
-            later, victim = self._later, self._victims[device]
-            trials = [self._laid(later, shell_sessions(victim, self._rng)) for _ in range(_TRIALS)]
-            for way, model in ("fleet", release), ("site_alone", own):
-                make = partial(self._ensemble, model, self._baseline)
-                false = _incidents_on(device, make(), later.flows)
-                false_incidents[way] += len(false)
-                catches[way] += [catch_of(make(), flows, device, false) for flows in trials]
-        return {"labelled_flows": len(answers)} | {
-            way: shares_of(each) | {"false_incidents": false_incidents[way]}
-            for way, each in catches.items()
+        false = incidents_of(self._ensemble(release, self._baseline), self._later.flows)
+        catches = {each: self._shell_catches(each, release, false) for each in others}
+        return {
+            "gateways": len(rows),
+            "labelled_flows": len(answers),
+            "false_incidents": len(false),
+            **shares_of([catch for each in catches.values() for catch in each]),
+            "by_device": {device: shares_of(each) for device, each in catches.items()},
         }
+
+    def untaught(self) -> Results:
+        """The same sessions at the other sites, each with the detector that it learns alone."""
+        catches = []
+        for device in self.devices[1:]:
+            own = learn([self._earlier.of(device).flows], seed=self._seed).model
+            false = incidents_of(self._ensemble(own, self._baseline), self._later.of(device).flows)
+            catches += self._shell_catches(device, own, false)
+        return shares_of(catches)
+
+    def _shell_catches(self, device: str, model: Model, false: list[Incident]) -> list[Catch]:
+        rng = np.random.default_rng([self._seed, self.devices.index(device)])
+        catches = []
+        for _ in range(_TRIALS):
+            attack, start = shell_sessions(self._victims[device], rng), rng.uniform(0, 6 * HOUR)
+            flows = overlay(self._later.flows, attack, self._later.start + start)
+            catches.append(catch_of(self._ensemble(model, self._baseline), flows, device, false))
+        return catches
 
     def new_devices(self, *, with_sketch: bool) -> Results:
         """Each device joins a site that has learned the others, on each later day in turn."""
         bits = sketch.agreed(self._marks) if with_sketch else b""
-        rng, days, false_count = np.random.default_rng(self._seed), 0, 0
+        rng, days, false_count, later = self._rng, 0, 0, 0
         catches: dict[str, list[Catch]] = {}
         for device, victim in self._victims.items():
             site = encode_baseline(self._earlier.of(device, present=False).learned())
@@ -179,12 +198,16 @@ class FleetStudy:
                 for name, attack in attacks.items():
                     flows = overlay(day.flows, attack, arrival + rng.uniform(60, HOUR))
                     flows = select(flows, flows["ts"] < day.start + DAY)
-                    catches.setdefault(name, []).append(catch_of(make(), flows, device, raised))
+                    catch = catch_of(make(), flows, device, raised)
+                    if catch.flows is None and _is_found_later(make(), flows, day.flows):
+                        catch, later = Catch(True, len(attack["ts"])), later + 1
+                    catches.setdefault(name, []).append(catch)
         by_attack = {name: shares_of(each) for name, each in catches.items()}
         return {
             "first_days": days,
             "false_incidents_per_first_day": false_count / days,
             **shares_of([catch for each in catches.values() for catch in each]),
+            "attacks_reported_only_after_they_ended": later,
             "medium_or_above_by_attack": {
                 name: shares["attacks_medium_or_above"] for name, shares in by_attack.items()
             },
@@ -256,6 +279,15 @@ class FleetStudy:
 def _incidents_on(device: str, ensemble: Ensemble, flows: Batch) -> list[Incident]:
     every = incidents_of(ensemble, flows)
     return [it for it in every if device in (*it.addresses, *it.sources, *it.peers)]
+
+
+def _is_found_later(ensemble: Ensemble, attacked: Batch, day: Batch) -> bool:
+    """Whether a finding names the attack's peer by the end of the day."""
+    attack, rest = select(attacked, attacked["is_attack"]), day["ts"] > attacked["ts"].max()
+    names = {*attack["dst_name"], *map(network_of, set(attack["dst_ip"]))} - {""}
+    flows = concatenate([attacked, select(day, rest)], fill_missing=True)
+    findings = (it for it in incidents_of(ensemble, flows) if it.kind == "finding")
+    return any(name in each.reason for each in findings for name in names)
 
 
 def _marks(baseline: Baseline) -> NDArray[np.int64]:

@@ -67,8 +67,11 @@ class EnsembleScores:
     def explain(self, row: int) -> tuple[Explanation, bool]:
         """The explanation by the detector with the higher `p`, and whether it is faithful."""
         detector, verdicts = max(self._verdicts, key=lambda pair: pair[1].p[row])
-        explanation = detector.explain(verdicts, row)
-        return explanation, explanation.faithfulness >= detector.scorer.model.faithfulness_floor
+        explanation, model = detector.explain(verdicts, row), detector.scorer.model
+        # A floor that was fitted to generated attacks says nothing of those that people labelled.
+        attack = model.classes[likeliest_attack(verdicts.outputs[[row]]).item()]
+        is_labelled = bool(model.generated) and attack not in model.generated
+        return explanation, is_labelled or explanation.faithfulness >= model.faithfulness_floor
 
 
 class Ensemble:

@@ -137,6 +137,8 @@ class Baseline:
             self._absences.note_calls(measured, clock, end)
             self._absences.find_outages(measured, end)
             self._absences.find_silences(self.clock, self._latest)
+        if catalogue.fleet:
+            catalogue.fleet.report_overlooked(catalogue, self._latest)
         if self.unreported_findings:
             self._report_findings(batch, measured, slots)
         if self.clock - self._aged_at >= HOUR:

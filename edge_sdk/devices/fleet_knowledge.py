@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from edge_sdk.devices import sketch
 from edge_sdk.devices.addresses import Scope, provider_of
 from edge_sdk.devices.behaviours import Behaviour, Naming, Novelty, Standing
-from edge_sdk.devices.identity import KnownDevice
+from edge_sdk.devices.identity import DeviceEvent, KnownDevice
 from edge_sdk.devices.type_facts import (
     ANY_PEER,
     MOST_LEVELS,
@@ -58,6 +58,7 @@ class FleetKnowledge:
         # By their keys: the devices that have called a server of their type, and those reviewed.
         self._recognised: set[str] = set()
         self._reviewed: set[tuple[str, float]] = set()
+        self._overlooked: list[tuple[KnownDevice, int]] = []  # with a behaviour's slot
 
     def prevalence(
         self, catalogue: Catalogue, device: KnownDevice, behaviour: Behaviour
@@ -94,6 +95,17 @@ class FleetKnowledge:
                 row["novelty"] = Novelty.FIRST_INBOUND if each.inbound else Novelty.PEER
                 if profile.looked_up and not (each.inbound or each.is_named):
                     row["naming"] = Naming.UNNAMED
+                if each != behaviour:
+                    self._overlooked.append((device, profile.slots[each]))
+
+    def report_overlooked(self, catalogue: Catalogue, ts: float) -> None:
+        """Call it after each batch. What a device did before it showed its type may have ended."""
+        overlooked, self._overlooked, rows = self._overlooked, [], catalogue.table.rows
+        for device, slot in overlooked:
+            if rows["totals"][slot, 1] >= _RECURRING_CALLS and not rows["reported"][slot]:
+                rows["reported"][slot] = True
+                event = DeviceEvent("finding", ts, device, UNCOMMON, behaviour=slot)
+                catalogue.devices.events.append(event)
 
     def _envelope(self, device: KnownDevice, behaviour: Behaviour) -> NDArray[np.uint8] | int:
         """A behaviour's `fleet_levels`: those that several batches reached, or 0 if unknown."""

@@ -40,7 +40,7 @@ from edge_sdk.learn.queries import (
     read_query,
 )
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, in_blocks, label_indexes
-from edge_sdk.learn.taught import is_known_attack, with_taught
+from edge_sdk.learn.taught import is_known_attack, teaching_pace, with_taught
 from edge_sdk.models.compact import Compact, Floats
 from edge_sdk.models.networks import network_for
 from edge_sdk.privacy.accountant import Accountant
@@ -212,6 +212,8 @@ class Site:
         # With a budget, the site's shares of the classes are private too.
         if isinstance(network, Compact) and not self.budget:
             start = network.with_priors(start, *_class_shares(class_weights, masses))
+            if self._layout == FLOWS and is_known_attack(self._rows(query))[self._answered].any():
+                local = teaching_pace(local)
         trained = train_locally(
             network,
             start,

@@ -3,22 +3,28 @@
 from __future__ import annotations  # or they would load numpy.random into an idle gateway
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from edge_sdk.devices.measures import MEASURES
 from edge_sdk.features import grid
 from edge_sdk.features.extract import Column, columns_of
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows.layout import FLOWS
+from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.rows import Rows
 
 _COLUMNS = columns_of(FLOWS)
 _STANDING = _COLUMNS.index(Column("standing", "text"))
 _NUMBERS = [index for index, column in enumerate(_COLUMNS) if column.kind == "number"]
+_OWN = [index for index in _NUMBERS if _COLUMNS[index].name not in MEASURES]  # to the flow alone
 
 _SHARE = 0.25  # of a site's rows
 _ANSWER_REPEATS, _KNOWN_ATTACK_COPIES = 50, 500  # at most, of each row
-_TELLING_FEATURES, _SWAPPED_IF_USUAL = 8, 0.6
-_SWAPPED_SHARE, _JITTER = 0.15, 0.3  # of a copy's features; of its numbers' logarithms
+_JITTER = 0.3  # of a copy's numbers' logarithms
+_TELLING_FEATURES = 8
+_SWAPPED_IF_TELLING = 0.2
+_RATE_FACTOR, _LEAST_BATCH = 3, 256
 
 
 def is_known_attack(rows: Rows) -> NDArray[np.bool_]:
@@ -33,39 +39,47 @@ def with_taught(rows: Rows, answered: NDArray[np.bool_], rng: np.random.Generato
     parts = [rows]
     if len(answers):
         parts.append(rows.take(answers.repeat(min(room // len(answers), _ANSWER_REPEATS))))
-    if (count := min(room - len(attacks), _KNOWN_ATTACK_COPIES * len(attacks))) > 0:
-        usual = rows.take(_is_known(rows) & ~known)
-        parts.append(_varied(rows.take(rng.choice(attacks, count)), usual, rng))
+    count = min(room - len(attacks), _KNOWN_ATTACK_COPIES * len(attacks))
+    if count > 0 and len(usual := rows.cells[_is_known(rows) & ~known]):
+        cells, labels = rows.take(rng.choice(attacks, count))
+        parts.append(Rows(_varied(cells, usual, rng), labels))
     return Rows(*map(np.concatenate, zip(*parts, strict=True))) if parts[1:] else rows
 
 
-def _varied(copies: Rows, usual: Rows, rng: np.random.Generator) -> Rows:
+def teaching_pace(local: LocalTraining) -> LocalTraining:
+    """The settings of a site whose answers include known attacks.
+
+    At a late round's low rate, its steps would only raise every score, and the other sites would
+    undo that. Longer and less noisy ones find what sets the attacks apart.
+    """
+    rate = max(min(_RATE_FACTOR * local.rate, LocalTraining().rate), local.rate)
+    return replace(local, rate=rate, batch_size=max(local.batch_size, _LEAST_BATCH))
+
+
+def _likeness(attacks: Cells, usual: Cells) -> NDArray[np.float64]:
+    """For each cell, the share of usual rows that have that word, or a number as far out."""
+    counts = np.empty(attacks.shape)
+    for column, ordered in enumerate(np.sort(usual, axis=0).T):
+        below, up_to = (ordered.searchsorted(attacks[:, column], it) for it in ("left", "right"))
+        as_far_out = np.minimum(up_to, len(usual) - below)
+        counts[:, column] = as_far_out if column in _NUMBERS else up_to - below
+    return counts / len(usual)
+
+
+def _varied(cells: Cells, usual: Cells, rng: np.random.Generator) -> Cells:
     """Exact copies would teach the victim's own service and rates, which other sites lack.
 
-    So a copy's numbers move a little, and it takes some features from a benign row: most often
-    those in which the attack is like benign rows, and so seldom those that set it apart.
+    So a copy's numbers move a little, and it takes from none to all of its context from a usual
+    row, though seldom the features that set it apart.
     """
-    cells = copies.cells
-    if len(usual.labels):
-        others = usual.cells[rng.integers(len(usual.labels), size=len(cells))]
-        is_swapped = rng.random(cells.shape) < _swapped_shares(cells, others)
+    is_telling = _likeness(cells, usual).argsort(1).argsort(1) < _TELLING_FEATURES
     values = grid.VALUES[cells[:, _NUMBERS]]
     moved = np.where(values == 1, values, values * rng.lognormal(0, _JITTER, values.shape))
     cells[:, _NUMBERS] = grid.number_cells(np.ascontiguousarray(moved))
-    if len(usual.labels):
-        cells = np.where(is_swapped, others, cells)
-    return Rows(cells, copies.labels)
-
-
-def _swapped_shares(attacks: Cells, benign: Cells) -> NDArray[np.float64]:
-    """For each cell of the attacks, by the share of benign rows that are as far out."""
-    rarity = np.empty(attacks.shape)
-    for column, ordered in enumerate(np.sort(benign, axis=0).T):
-        below, up_to = (ordered.searchsorted(attacks[:, column], it) for it in ("left", "right"))
-        as_far_out = np.minimum(up_to, len(ordered) - below) if column in _NUMBERS else up_to - below
-        rarity[:, column] = as_far_out / len(ordered)
-    is_telling = rarity.argsort(1).argsort(1) < _TELLING_FEATURES
-    return np.where(is_telling, _SWAPPED_SHARE, _SWAPPED_IF_USUAL)
+    swapped = np.where(is_telling, _SWAPPED_IF_TELLING, 1) * rng.random((len(cells), 1))
+    swapped[:, _OWN] = 0
+    others = usual[rng.integers(len(usual), size=len(cells))]
+    return np.where(rng.random(cells.shape) < swapped, others, cells)
 
 
 def _is_known(rows: Rows) -> NDArray[np.bool_]:

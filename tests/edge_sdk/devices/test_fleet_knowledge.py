@@ -131,6 +131,14 @@ def test_what_a_new_device_did_before_it_showed_its_type_is_judged_afterwards():
     assert standings == [Standing.UNJUDGED, Standing.UNJUDGED, Standing.NEW]
 
 
+def test_a_beacon_that_ended_before_a_new_device_showed_its_type_is_still_reported():
+    baseline = joined(site(), site(), site())
+    baseline.assess(pump(9, START, 12, **BEACON))
+    (finding,) = closed(pump(9, START + 7 * HOUR, 2, **CLOUD), baseline=baseline)
+    assert (finding.kind, finding.severity) == ("finding", "medium")
+    assert "has used cdn.other.example on tcp/443" in finding.reason
+
+
 def test_a_common_change_is_lowered_but_a_convicted_one_is_not():
     def incident(peer, p):
         updated = site()

@@ -196,6 +196,12 @@ def test_the_faithfulness_floor_is_the_bundles():
     assert closed(port_scan(100, START), opinions=panel.score)[0].action == "refer"
 
 
+def test_a_floor_from_generated_attacks_holds_back_no_labelled_class():
+    model = replace(ward_model(), faithfulness_floor=1.0, generated=("beacon",))
+    ensemble = Ensemble({"model": Detector(model)})
+    assert closed(port_scan(100, START), opinions=ensemble.score)[0].action == "intrusion"
+
+
 def test_a_novel_flow_is_referred_and_never_an_alert():
     batch = probes(500, START, p=0.001, novel=True)
     (incident,) = closed(batch)
