@@ -198,8 +198,8 @@ class FleetStudy:
                 for name, attack in attacks.items():
                     flows = overlay(day.flows, attack, arrival + rng.uniform(60, HOUR))
                     flows = select(flows, flows["ts"] < day.start + DAY)
-                    catch = catch_of(make(), flows, device, raised)
-                    if catch.flows is None and _is_found_later(make(), flows, day.flows):
+                    catch = catch_of(ensemble := make(), flows, device, raised)
+                    if catch.flows is None and _is_found_later(ensemble, flows, day.flows):
                         catch, later = Catch(True, len(attack["ts"])), later + 1
                     catches.setdefault(name, []).append(catch)
         by_attack = {name: shares_of(each) for name, each in catches.items()}
@@ -282,11 +282,10 @@ def _incidents_on(device: str, ensemble: Ensemble, flows: Batch) -> list[Inciden
 
 
 def _is_found_later(ensemble: Ensemble, attacked: Batch, day: Batch) -> bool:
-    """Whether a finding names the attack's peer by the end of the day."""
+    """Whether a finding names the attack's peer by the end of the day. `ensemble` has seen it."""
     attack, rest = select(attacked, attacked["is_attack"]), day["ts"] > attacked["ts"].max()
     names = {*attack["dst_name"], *map(network_of, set(attack["dst_ip"]))} - {""}
-    flows = concatenate([attacked, select(day, rest)], fill_missing=True)
-    findings = (it for it in incidents_of(ensemble, flows) if it.kind == "finding")
+    findings = (it for it in incidents_of(ensemble, select(day, rest)) if it.kind == "finding")
     return any(name in each.reason for each in findings for name in names)
 
 
