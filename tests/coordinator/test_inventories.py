@@ -123,7 +123,7 @@ def test_a_link_that_is_nearly_used_up_carries_no_inventory(fleet, monkeypatch):
     with fleet.coordinator() as service, gateway_of(fleet, "full", ON) as gateway:
         until(service.inventories.sites)
         sharer: InventorySharer = gateway._membership.sharer._inventory
-        sharer._link_budget._allowance, sharer._link_budget._committed = 10**6, 550_000
+        sharer._link_budget._allowance, sharer._link_budget._committed = 10**6, 850_000
         gateway.feed(calls("10.77.0.1", time.time()))
         assert "link budget" in gateway.notice("inventory").message
         assert service.inventories.count(ALL) == 0
