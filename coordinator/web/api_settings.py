@@ -16,7 +16,11 @@ from edge_sdk.protocol.messages import SETTINGS_ID_DIGITS, SettingsEntry
 
 
 @get("/api/settings", NoArguments, "viewer")
-def _settings(service: Service, _: NoArguments) -> dict[str, Any] | None:
+def _settings(service: Service, _: NoArguments) -> object:
+    return _published(service)
+
+
+def _published(service: Service) -> dict[str, Any] | None:
     if not (published := service.rounds.settings):
         return None
     entry = json.decode(published.entry, type=SettingsEntry)
@@ -35,4 +39,4 @@ def _settings(service: Service, _: NoArguments) -> dict[str, Any] | None:
 def _publish(service: Service, request: SettingsRequest, by: str) -> dict[str, Any]:
     content, warnings = prepare(request)
     service.rounds.set_settings(content, by=by)
-    return {**(_settings(service, NoArguments()) or {}), "warnings": warnings}
+    return {**(_published(service) or {}), "warnings": warnings}
