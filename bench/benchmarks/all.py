@@ -1,4 +1,4 @@
-"""Run every timing benchmark on synthetic data (about ten minutes)."""
+"""Run every benchmark that needs no files, on synthetic data (about twenty minutes)."""
 
 import json
 import subprocess
@@ -9,16 +9,19 @@ import click
 from bench.benchmarks._command import Results, benchmark
 from edge_sdk.errors import FedwardError
 
-_TIMINGS = ("device", "pipeline", "footprint", "stack", "inference", "explain", "secagg", "fleet")
+_BENCHMARKS = (
+    *("device", "pipeline", "footprint", "stack", "inference", "explain", "unlabelled"),
+    *("secagg", "fleet", "console", "availability", "curious", "field", "noise --days 3"),
+)
 
 
 @benchmark("all", __doc__)
 def command() -> Results:
     results = {}
-    for name in _TIMINGS:
-        click.echo(f"timing {name}", err=True)
+    for name, *options in map(str.split, _BENCHMARKS):
+        click.echo(f"running {name}", err=True)
         # Each runs in its own process, so that its memory excludes the others' imports.
-        program = [sys.executable, "-m", "edge_sdk", "bench", name, "--json"]
+        program = [sys.executable, "-m", "edge_sdk", "bench", name, *options, "--json"]
         output = subprocess.run(program, stdout=subprocess.PIPE).stdout
         if not output:
             raise FedwardError(f"bench {name} gave no result")

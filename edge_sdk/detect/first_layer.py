@@ -107,10 +107,8 @@ def _tabulate(
     schema: Schema, matrix: bytes, bias: bytes
 ) -> tuple[_Integers, NDArray[np.intp], int]:
     """The table of shares, each encoding's place in it for each cell, and the units in a step."""
-    biases, places = (
-        np.frombuffer(bias, np.float32),
-        np.empty((len(schema.encodings), ABSENT + 1), np.intp),
-    )
+    biases = np.frombuffer(bias, np.float32)
+    places = np.empty((len(schema.encodings), ABSENT + 1), np.intp)
     weights = np.frombuffer(matrix, np.float32).reshape(-1, len(biases))
     parts, rows, extremes = [], 0, np.array([biases, biases])
     for encoding, own_places in zip(schema.encodings, places, strict=True):
