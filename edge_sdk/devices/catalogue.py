@@ -300,9 +300,11 @@ class Catalogue:
         rows = self.table.rows
         (slots,) = (rows["target"] == _shared(device.address)).nonzero()
         slots = slots[rows["standing"][slots] == Standing.KNOWN]
-        answered = slots[rows["largest"][slots, 1] >= ANSWER_BYTES].tolist()
-        is_older = rows["created"] < self.devices.times.rows["learned_at"][self.nobody.slot]
-        return any(is_older[n] and self.behaviours[n].peer == device.key for n in answered)
+        slots = slots[rows["largest"][slots, 1] >= ANSWER_BYTES]
+        older = slots[
+            rows["created"][slots] < self.devices.times.rows["learned_at"][self.nobody.slot]
+        ]
+        return any(self.behaviours[slot].peer == device.key for slot in older.tolist())
 
     def _is_late_reply(self, flow: _Flow, receiver: KnownDevice, src: KnownDevice | None) -> bool:
         """Packets of the receiver's own connection, after the sensor had closed its record."""

@@ -24,6 +24,7 @@ from edge_sdk.synthetic.scenarios import Scenario, Target
 
 _EPISODE_S = 12 * 86_400.0
 _FLOWS_AT_ONCE = 4000  # so that a small gateway has the memory for them
+_UNUSED = np.array([f"10.254.{128 + n // 250}.{n % 250 + 1}" for n in range(1000)], object)
 _FRAGMENT_SHARE = 0.03
 _SHAPE = ("duration", "src_port", "src_packets", "dst_packets", "src_bytes", "dst_bytes")
 
@@ -164,8 +165,7 @@ def _addresses(
     # Some sweeps stay within one network, and others hop from each to the next.
     hops = episodes.pick((0, 1, 1)) * turn
     outside = outside_addresses(first + hops, 1 + (turn - hops) % 254)
-    unused = np.array([f"10.254.{128 + n // 250}.{n % 250 + 1}" for n in range(1000)], object)
-    neighbours = unused[(first + turn) % len(unused)]
+    neighbours = _UNUSED[(first + turn) % len(_UNUSED)]
     present = site.locals[(first + turn) % len(site.locals)].astype(object)
     is_present = (turn < len(site.locals)) & (episodes.uniform((0, 1)) < 0.8)
     neighbours = np.where(is_present & (present != hosts), present, neighbours)
