@@ -18,20 +18,22 @@ class Block:
     """Whole lines of text."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        # Padded, so that a fixed number of bytes can be read from the start of any cell.
-        self.data = text.encode(errors="surrogatepass") + bytes(_LONGEST_COMPARED)
+        # The line feed puts a separator before every cell, and the padding lets a fixed number of
+        # bytes be read from the start of any.
+        self.text = f"\n{text}{' ' * _LONGEST_COMPARED}"
+        self.data = self.text.encode(errors="surrogatepass")
         self.bytes = np.frombuffer(self.data, np.uint8)
         self.words = np.ndarray(len(self.data) - _WORD + 1, "<u8", self.data, strides=(1,))
         self.is_ascii = text.isascii()
 
     def columns(self, separator: str, rows: int, width: int) -> "list[PackedCells] | None":
         """None unless each of its `rows` lines has `width` cells."""
-        (ends,) = ((self.bytes == ord(separator)) | (self.bytes == ord("\n"))).nonzero()
-        if len(ends) != rows * width or (self.bytes[ends[width - 1 :: width]] != ord("\n")).any():
+        is_bound = self.bytes == ord(separator)
+        is_bound |= self.bytes == ord("\n")
+        (bounds,) = is_bound.nonzero()
+        if len(bounds) != rows * width + 1 or (self.bytes[bounds[::width]] != ord("\n")).any():
             return None
-        bounds = np.append(-1, ends)
-        return [PackedCells(self, bounds[n:-1:width], ends[n::width]) for n in range(width)]
+        return [PackedCells(self, bounds[n:-1:width], bounds[n + 1 :: width]) for n in range(width)]
 
 
 class PackedCells:
