@@ -9,7 +9,7 @@ import click
 from bench.benchmarks._command import Results, benchmark
 from edge_sdk.errors import FedwardError
 
-_BENCHMARKS = (
+BENCHMARKS = (
     *("device", "pipeline", "footprint", "stack", "inference", "explain", "unlabelled"),
     *("secagg", "fleet", "console", "availability", "curious", "field", "noise --days 3"),
 )
@@ -18,7 +18,7 @@ _BENCHMARKS = (
 @benchmark("all", __doc__)
 def command() -> Results:
     results = {}
-    for name, *options in map(str.split, _BENCHMARKS):
+    for name, *options in map(str.split, BENCHMARKS):
         click.echo(f"running {name}", err=True)
         # Each runs in its own process, so that its memory excludes the others' imports.
         program = [sys.executable, "-m", "edge_sdk", "bench", name, *options, "--json"]
