@@ -11,7 +11,7 @@ from edge_sdk.errors import FedwardError
 
 BENCHMARKS = (
     *("device", "pipeline", "footprint", "stack", "inference", "explain", "unlabelled"),
-    *("secagg", "fleet", "console", "availability", "curious", "field", "noise --days 3"),
+    *("secagg", "fleet", "console", "curious", "field", "noise --days 3"),
 )
 
 

@@ -185,7 +185,8 @@ def _addresses(
         names, named_by = _names(scenario, own["dst_name"][rows], first + turn, episodes, newcomers)
     if tactic.spoofed:
         hosts = outside_addresses(first + 7919 * episodes.step, 1 + episodes.step % 254)
-        hosts = np.where(episodes.uniform((0, 1)) < 0.3, unused[episodes.step % len(unused)], hosts)
+        local = _UNUSED[episodes.step % len(_UNUSED)]
+        hosts = np.where(episodes.uniform((0, 1)) < 0.3, local, hosts)
     return {"src_ip": hosts, "dst_ip": peers, "dst_name": names, "named_by": named_by}
 
 
