@@ -58,6 +58,7 @@ _GROWING_WITH_RATE = (
 _NAME_COLUMNS = ("dst_name", "named_by", "query")
 
 _SCHEDULE = ((3000, 4e-3), (1300, 1e-3), (700, 2e-4))  # steps, and their rate
+_SCHEDULE_ROWS = 50_000  # more rows get more steps
 
 
 class TrainingRows(NamedTuple):
@@ -74,7 +75,7 @@ def training_rows(
     architecture: Architecture = Architecture(),
     home_networks: Sequence[str] = PRIVATE_NETWORKS,
 ) -> TrainingRows:
-    """About 50,000 rows that take the site's flows as benign, among generated attacks.
+    """About 70,000 rows that take the site's flows as benign, among generated attacks.
 
     The rows of one episode lie together, so that holding out the last rows leaks none.
 
@@ -253,9 +254,9 @@ class _Replay:
                 self._rng.random(len(rows)) < _PROLONGED_SHARE * kept[rows],
                 self._rng,
             )
-        standing, is_regular = played["standing"][rows], np.isin(played["kind"], ALWAYS_REGULAR)
+        standing = played["standing"][rows]
         if scenario.label != "flood":
-            is_learned = np.isin(standing, (Standing.KNOWN, Standing.OUTSIDE)) & ~is_regular[rows]
+            is_learned = np.isin(standing, (Standing.KNOWN, Standing.OUTSIDE))
             _add_usual_calls(cells, _half(is_learned, self._rng), self._rng)
         _widen_envelopes(cells, _half(np.isin(standing, _UNLEARNED), self._rng), self._rng)
         # The golden ratio spreads each scenario's episodes evenly among all the rows.
@@ -340,12 +341,13 @@ def _add_usual_calls(cells: Cells, rows: NDArray[np.intp], rng: np.random.Genera
     """Count a device's usual calls into rows of learned behaviours.
 
     Episodes are staged on empty days. Without this, a detector takes a large upload for harmless
-    when it goes to a server that the device calls often.
+    when it goes to a server that the device calls often, and one long look-up for a tunnel.
     """
     luck = rng.random((4, len(rows)))
     hourly = _MOST_USUAL_CALLS ** luck[0]
     for name, combine, usual in (
         ("flows_hour", np.add, np.rint(hourly)),
+        ("sent_hour", np.add, 70 * hourly),  # as look-ups or retries would
         ("flows_minute", np.add, np.rint(hourly / 60)),
         ("since_last_flow", np.fmin, 3600 / hourly * luck[1]),
         ("rate_over_envelope", np.fmax, luck[2]),
@@ -366,5 +368,7 @@ def fit(labelled: TrainingRows, *, seed: int) -> Model:
     rows = Rows(labelled.cells, label_indexes(labelled.labels, classes))
     schema = flow_schema()
     network = network_for(schema, len(classes))
-    weights = train_centrally(network, Encoder(schema), rows, len(classes), _SCHEDULE, seed=seed)
+    longer = np.clip(len(rows.labels) / _SCHEDULE_ROWS, 1, 1.5)
+    schedule = [(round(steps * longer), rate) for steps, rate in _SCHEDULE]
+    weights = train_centrally(network, Encoder(schema), rows, len(classes), schedule, seed=seed)
     return Model(schema, classes, export_graph(network, weights), generated=GENERATED)

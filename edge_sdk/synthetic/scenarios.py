@@ -76,10 +76,10 @@ _SLOW_CHUNKS = Tactic(_CHUNKS.exchange._replace(sent=(5e3, 4e5)), (60, 1200), _C
 _SLOW_STREAM = _UPLOAD._replace(
     exchange=_UPLOAD.exchange._replace(sent=(3e6, 1e8), speed=(3e2, 5e4))
 )
-_SLOW_TUNNEL = Tactic(_DNS_TUNNEL.exchange._replace(sent=(70, 260), turns=(1, 1)), (1, 150), (53,))
-_SHORT_TUNNEL = Tactic(_SLOW_TUNNEL.exchange._replace(sent=(45, 110)), (0.02, 4), (53,))
+_SLOW_TUNNEL = Tactic(_DNS_TUNNEL.exchange._replace(sent=(130, 260), turns=(1, 1)), (1, 150), (53,))
+_SHORT_TUNNEL = Tactic(_SLOW_TUNNEL.exchange._replace(sent=(45, 130)), (0.02, 20), (53,))
 # Whatever one socket sends is one flow.
-_SOCKET_TUNNEL = Tactic(_DNS_TUNNEL.exchange._replace(turns=(100, 2e4)), (60, 3600), (53,))
+_SOCKET_TUNNEL = Tactic(_DNS_TUNNEL.exchange._replace(turns=(200, 2e4)), (60, 3600), (53,))
 _SOCKET_FLOOD = Tactic(
     benign.LOOKUP._replace(turns=(5e3, 1e6), pause=(1e-5, 0.02), answered=(-1, 3)), (5, 300), (53,)
 )
@@ -94,6 +94,11 @@ _REMOTE_ACCESS += _with(attacks.BRUTE_FORCE[:2], ports=_REMOTE_PORTS, any_port=0
 _REMOTE_ACCESS += [Tactic(_REMOTE_SESSION._replace(turns=(1, 6)), (5, 3600), _REMOTE_PORTS)]
 _RETRIES = Tactic(benign.FAILED_CONNECTION, (0.4, 300), benign.CLOUD)
 _LOST_LOOKUPS = Tactic(benign.LOST_LOOKUP, (0.3, 60), (53,))
+_RECONNECTIONS = Tactic(benign.REPORT._replace(sent=(800, 3000), turns=(1, 4)), (3, 90))
+_ONE_SOCKET = [
+    Tactic(benign.LOOKUP._replace(turns=(10, 2000), pause=(1, 60)), (600, 9000), (53,)),
+    Tactic(benign.PING._replace(turns=(10, 2e4)), (600, 9000)),
+]
 _VISITS = _with([*benign.WEB, *benign.REPORTS], gap=(0.05, 4), targets=(1, 1, 2, 4), any_port=0.3)
 _ONE_OFFS = [
     Tactic(benign.FAILED_CONNECTION, (0.5, 4), benign.CLOUD, any_port=0.4, targets=(1, 2, 4)),
@@ -108,6 +113,7 @@ _POLLS = [
 _OWN_FLOODS = [*_FLOODS, _LOOKUP_FLOOD, *[_replayed((1e-4, 0.1))] * 3]
 _GUESSING = _with(attacks.BRUTE_FORCE[:2], ports=(21, 22, 23, 2323, 3389, 5900), any_port=0)
 _ODD_PORTS = {"ports": attacks.CONTROL, "any_port": 0.8}
+_CLOUD_RETRIES = {"ports": benign.CLOUD, "any_port": 0, "gap": (5, 100), "targets": (1,)}
 _CALLS = _with([*benign.WEB, *benign.REPORTS, _RETRIES], targets=(1,))
 _ODD_CALLS = _with(_CALLS[2:], any_port=1)
 _IRREGULAR, _SOMETIMES_REGULAR = (5, 8), (0.002, 8)
@@ -128,12 +134,15 @@ LEARNED = (
     _flood(_SPOOFED, _LOCAL, 12, (150, 400)).at_least(unknown_sources_minute=100),
     _flood(_STREAMS, _NEW, 10, (1, 8)).at_least(sent_total=2e7),
     _flood(_STREAMS, _OWN, 20, (1, 3)).at_least(sent_over_envelope=12),
-    _flood([_SOCKET_FLOOD], _OWN, 50, (1, 2)).at_least(sent_over_envelope=2.5),
+    _flood([_SOCKET_FLOOD], _OWN, 80, (1, 2)).at_least(sent_over_envelope=2.5),
     _flood([_PING_FLOOD], (*_OWN, *_NEW), 12, (1, 2)),
     _guessing(attacks.BRUTE_FORCE, _ANY, 8, (15, 80)).at_least(flows_hour=14),
     _access(_REMOTE_ACCESS, (*_LOCAL, *_ANY), 40, (1, 4)),
     # A device that wakes up makes a run of calls too, so a quick beacon must be exact or last.
     _beacon(_with(attacks.BEACONS, gap=(200, 30_000)), _OUTSIDE, 80, (4, 14)).at_least(calls=3),
+    _beacon(
+        _with(attacks.BEACONS[:2], gap=(9000, 45_000), any_port=0), _OUTSIDE, 60, (4, 10)
+    ).at_least(calls=3, naming=Naming.LOOKED_UP),
     _beacon(_with(attacks.BEACONS[:2], gap=(200, 5000)), ["sibling"], 100, (4, 24))
     .at_least(calls=3)
     .at_most(irregularity=0.25),
@@ -150,6 +159,9 @@ LEARNED = (
         _with(attacks.BEACONS, gap=(2, 3000)), _OUTSIDE, 60, (4, 30), jitter=_SOMETIMES_REGULAR
     ).at_least(calls=3, naming=Naming.UNNAMED),
     _beacon(
+        _with(_DEAD_SERVERS, **_CLOUD_RETRIES), _OUTSIDE, 150, (6, 14), jitter=(0.5, 8)
+    ).at_least(calls=3, naming=Naming.UNNAMED),
+    _beacon(
         _with(attacks.BEACONS, gap=(2, 600), **_ODD_PORTS),
         _OUTSIDE,
         30,
@@ -160,15 +172,15 @@ LEARNED = (
     .at_most(naming=Naming.NOT_NEEDED),
     _upload([_UPLOAD, _CHUNKS, _CHUNKS], _OUTSIDE, 60, (1, 40)).at_least(sent_total=1.5e6),
     _upload([_SLOW_STREAM], _OUTSIDE, 60, (1, 1)).at_least(sent_total=3e6),
-    _upload([_UPLOAD, _UPLOAD, _SLOW_STREAM], _OWN, 100, (1, 2)).at_least(sent_over_envelope=12),
+    _upload([_UPLOAD, _UPLOAD, _SLOW_STREAM], _OWN, 150, (1, 2)).at_least(sent_over_envelope=12),
     _upload([_CHUNKS], _OWN, 120, (40, 250)).at_least(sent_over_envelope=12),
-    _upload([_SLOW_CHUNKS], _OWN, 60, (60, 250))
-    .at_least(sent_over_envelope=3, request_over_usual=1.25)
+    _upload([_SLOW_CHUNKS], _OWN, 80, (60, 250))
+    .at_least(src_bytes=2e4, sent_over_envelope=3, request_over_usual=1.25)
     .at_most(sent_hour=1.2e6),
     _upload([_DNS_TUNNEL], (*_OWN, *_OWN, *_OUTSIDE), 30, (20, 150)).at_least(flows_hour=12),
     _upload([_SLOW_TUNNEL], _OWN, 40, (20, 100)).at_least(flows_hour=15),
-    _upload([_SHORT_TUNNEL], _OWN, 20, (200, 400)).at_least(
-        flows_hour=150, rate_over_envelope=3, request_over_usual=1.25
+    _upload([_SHORT_TUNNEL], _OWN, 30, (150, 400)).at_least(
+        flows_hour=100, rate_over_envelope=2.5, request_over_usual=1.25
     ),
     _upload([_SOCKET_TUNNEL], (*_OWN, *_OWN, *_OUTSIDE), 20, (1, 3)),
     _upload([_ICMP_TUNNEL], _OUTSIDE, 20, (2, 10)).at_least(sent_total=3e5),
@@ -197,6 +209,7 @@ LEARNED = (
     _harmless(
         [_replayed((15, 10_000))], ["moved"], 300, (3, 60), jitter=_SOMETIMES_REGULAR
     ).at_most(naming=_PLAIN),
+    _harmless([_replayed((100, 4000))], ["moved"], 200, (4, 40)).at_most(naming=_PLAIN),
     _harmless([_replayed((0.05, 60))], _OWN, 120, (20, 300), jitter=_SOMETIMES_REGULAR).at_most(
         flows_minute=70, sent_over_envelope=7
     ),
@@ -204,7 +217,11 @@ LEARNED = (
     _harmless([*benign.WEB, _UPLOAD, _CHUNKS], _OWN, 60, (1, 20)).at_most(
         flows_minute=70, sent_over_envelope=7
     ),
-    _harmless([Tactic(benign.LONG_LOOKUP, (1, 9000), (53,))], _OWN, 60, (1, 6)),
+    _harmless([Tactic(benign.LONG_LOOKUP, (1, 9000), (53,))], _OWN, 120, (1, 6)),
+    _harmless([_RECONNECTIONS], (*_OWN, *_OWN), 12, (500, 1200))
+    .at_least(sent_over_envelope=1.5)
+    .at_most(flows_minute=70),
+    _harmless(_ONE_SOCKET, (*_OWN, *_NEW), 12, (1, 3)),
 )
 """For devices whose baselines have been learned."""
 

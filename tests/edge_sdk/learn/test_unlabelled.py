@@ -196,3 +196,9 @@ def test_one_large_flow_to_a_known_server_is_flagged(model, peer, proto, port, p
     attack = select(calls(peer, port, packets=packets, sizes=sizes), slice(1))
     attack |= {"ts": later["ts"][-1:] + 1, "proto": text_column(proto, 1)}
     assert flagged(model, in_time_order([later, attack | {"duration": np.full(1, 60.0)}]))[-1]
+
+
+def test_a_day_of_reconnections_is_no_slow_upload(model):
+    storm = calls("10.20.0.12", 8883, every=1, packets=(12, 10), sizes=(2200, 5200))
+    storm = select(storm, slice(1500)) | {"ts": ORDINARY["ts"][-1] + 20 * np.arange(1500)}
+    assert not flagged(model, storm).any()
