@@ -55,10 +55,14 @@ class Change:
     is_suspicious: bool = False
     prevalence: Prevalence = Prevalence.UNKNOWN
 
-    def sentence(self, period: float = 0) -> str:
+    def sentence(self, period: float = 0, after: "Change | None" = None) -> str:
+        """It does not repeat the devices or the remark of a change that it comes `after`."""
         devices = in_prose([labelled(*each) for each in self.devices.items()], 3)
+        remark = "" if after and after.remark == self.remark else self.remark
+        if after and after.devices == self.devices:
+            devices = "It also" if len(self.devices) == 1 else "They also"
         every = f", every {time_in_words(period)}" if period else ""
-        return f"{devices} {self.what}{every}. {self.remark}".rstrip()
+        return f"{devices} {self.what}{every}. {remark}".rstrip()
 
 
 def device_key(name: str) -> Key:

@@ -97,6 +97,8 @@ class FlowGroup:
         if subject not in tally["subject"]:  # it only shares a change with the flagged device
             matches[:] = same_class & among(others, tally["other"]) & (self.class_ != "scan")
             return matches
+        if self.only_strays:  # a slow scan's first probes get another class
+            matches |= classes == "scan"
         if self.takes_class:
             matches |= same_class
             return matches

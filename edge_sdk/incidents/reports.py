@@ -36,7 +36,7 @@ _LEAST_P: dict[IncidentKind, float] = {"takeover": 0.5, "violation": 0.5, "findi
 _LEAST_CHANGE_P = 0.02
 _CHANGES_IN_REASON = 4
 _SUBNET_DEVICES = 3
-_SAID_BY_CHANGES = {"standing", "novelty", "direction", "service", "naming", "period"}
+_SAID_BY_CHANGES = {"standing", "novelty", "direction", "service", "naming", "period", "age"}
 _UNCOMMON = "This model is common in the fleet, and this behaviour is not."
 _COMMON = "This model does the same at other sites of the fleet, as after a vendor's update."
 
@@ -160,12 +160,13 @@ def _period(group: FlowGroup, change: Change) -> float:
 
 def _reason(group: FlowGroup, evidence: Evidence, sentences: list[str]) -> list[str]:
     changes, tally = list(group.changes.values()), group.main
-    listed, parts = sentences[:_CHANGES_IN_REASON], []
+    listed, parts, previous = changes[:_CHANGES_IN_REASON], [], None
     if group.suspected.flows or group.has_many_sources or not changes:
         # A beacon's change already says all that its traffic would.
         said = [n for n, each in enumerate(changes) if list(tally["other"]) == [each.other]]
         if len(said) == 1 and said[0] < len(listed) and not group.has_many_sources:
-            parts.append(listed.pop(said[0]))
+            parts.append(sentences[said[0]])
+            previous = listed.pop(said[0])
         else:
             parts.append(_traffic(group, evidence))
     parts += evidence.remarks
@@ -184,8 +185,13 @@ def _reason(group: FlowGroup, evidence: Evidence, sentences: list[str]) -> list[
         return [*parts, "They are reported together, since there were too many to list."]
     if group.has_many_sources:
         return parts
-    parts += listed
-    if (more := len(sentences) - _CHANGES_IN_REASON) > 0:
+    more = len(sentences) - _CHANGES_IN_REASON
+    if group.class_ == "scan":  # its first probes were each taken for a change
+        listed, more = [each for each in listed if each.kind != "change"], 0
+    for change in listed:
+        parts.append(change.sentence(_period(group, change), previous))
+        previous = change
+    if more > 0:
         parts.append(f"It lists {counted(more, 'more change')}.")
     if Prevalence.UNCOMMON in _prevalences(group):
         parts.append(_UNCOMMON)

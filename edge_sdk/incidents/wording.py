@@ -205,8 +205,12 @@ def is_telling(reason: Reason) -> bool:
     feature, value = reason.feature, reason.value
     if reason.contribution <= 0 or (value is None and feature != "gap"):
         return False
-    is_wide = wording(feature).unit is _spread and isinstance(value, float) and value >= _WIDE
-    return not is_wide and (feature, value) not in _UNREMARKABLE
+    unit = wording(feature).unit
+    if isinstance(value, float) and (
+        value >= _WIDE if unit is _spread else unit is _times and value <= 1
+    ):
+        return False
+    return (feature, value) not in _UNREMARKABLE
 
 
 def sentence(top: Sequence[Reason], novel: bool = False) -> str:
@@ -214,6 +218,8 @@ def sentence(top: Sequence[Reason], novel: bool = False) -> str:
     said: dict[str, str] = {}
     for each in filter(is_telling, top):
         said.setdefault(_ALIKE.get(each.feature, each.feature), in_words(each))
+    if any(feature.endswith("_over_envelope") for feature in said):
+        said.pop("standing", None)
     parts = list(said.values())[:_MAX_REASONS]
     if novel:
         parts.insert(0, "new for this device")

@@ -80,6 +80,24 @@ def test_an_odd_internet_port_or_a_devices_first_caller_is_worse(peer, port, sev
     assert (change.kind, change.severity) == ("change", severity)
 
 
+def test_a_reason_names_its_device_once():
+    batch = calls(2, START, dst_ip=texts(CLOUD, ELSEWHERE), dst_port=443)
+    (change,) = closed(batch, baseline=learned())
+    assert change.reason.startswith(
+        f"10.20.1.1 began to call {CLOUD} (no name) on tcp/443. This is a first contact with the"
+        f" Internet. It also began to call {ELSEWHERE} (no name) on tcp/443. In "
+    )
+
+
+def test_a_slow_scan_whose_first_probes_get_another_class_is_one_incident():
+    probe = {"src_packets": 1, "dst_packets": 0, "dst_bytes": 0, "dst_port": 22, "p": 0.99}
+    targets = texts(*(f"10.20.5.{n}" for n in range(1, 41)))
+    labels = texts(*["remote access"] * 10, *["scan"] * 30)
+    batch = calls(40, START, 90, dst_ip=targets, label=labels, **probe)
+    (scan,) = closed(batch, baseline=learned(), size=1)
+    assert (scan.class_, scan.flows, "began" in scan.reason) == ("scan", 40, False)
+
+
 @pytest.mark.parametrize(("name", "severity"), [("", "medium"), ("cdn.other.example", "low")])
 def test_a_bare_address_is_worse_at_a_device_that_looks_up_its_servers(name, severity):
     own = calls(3, START - 3 * DAY, 2 * HOUR, dst_ip=CLOUD, dst_port=443)
