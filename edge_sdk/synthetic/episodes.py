@@ -177,7 +177,8 @@ class Tactic(NamedTuple):
         any_port: The share of episodes that use some other port.
         port_scan: Whether the port changes with every flow.
         inside: The share of episodes aimed at one of the site's own peers.
-        targets: How many addresses the other episodes take in turn.
+        targets: How many addresses the other episodes take in turn. In a staged spoofed flood, how
+            many sources share a network.
         spoofed: Whether every flow claims a different source.
     """
 

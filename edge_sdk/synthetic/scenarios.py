@@ -131,7 +131,9 @@ LEARNED = (
     _flood(_OWN_FLOODS, _OWN, 10, (200, 900))
     .at_least(flows_minute=120, rate_over_envelope=5)
     .at_most(since_last_flow=0.25),
-    _flood(_SPOOFED, _LOCAL, 12, (150, 400)).at_least(unknown_sources_minute=100),
+    _flood(_with(_SPOOFED, targets=(1, 30, 254)), _LOCAL, 24, (150, 400)).at_least(
+        unknown_sources_minute=100
+    ),
     _flood(_STREAMS, _NEW, 10, (1, 8)).at_least(sent_total=2e7),
     _flood(_STREAMS, _OWN, 20, (1, 3)).at_least(sent_over_envelope=12),
     _flood([_SOCKET_FLOOD], _OWN, 80, (1, 2)).at_least(sent_over_envelope=2.5),

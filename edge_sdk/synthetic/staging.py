@@ -161,6 +161,8 @@ def _addresses(
     own, count = site.flows, episodes.flows
     hosts = text_column("", count) if newcomers else own["src_ip"][rows]
     turn = episodes.step % episodes.pick(tactic.targets)
+    source_network = episodes.step - turn
+    turn *= not tactic.spoofed
     first = episodes.uniform((0, 1 << 21)).astype(np.int64)
     # Some sweeps stay within one network, and others hop from each to the next.
     hops = episodes.pick((0, 1, 1)) * turn
@@ -184,7 +186,7 @@ def _addresses(
     elif target == "outside" and scenario.label not in ("scan", "flood"):
         names, named_by = _names(scenario, own["dst_name"][rows], first + turn, episodes, newcomers)
     if tactic.spoofed:
-        hosts = outside_addresses(first + 7919 * episodes.step, 1 + episodes.step % 254)
+        hosts = outside_addresses(first + 7919 * source_network, 1 + episodes.step % 254)
         local = _UNUSED[episodes.step % len(_UNUSED)]
         hosts = np.where(episodes.uniform((0, 1)) < 0.3, local, hosts)
     return {"src_ip": hosts, "dst_ip": peers, "dst_name": names, "named_by": named_by}
