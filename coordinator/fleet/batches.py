@@ -11,7 +11,7 @@ from itertools import chain
 from statistics import median_high
 from typing import Literal, get_args
 
-from coordinator.training.aggregation import DEFENDED_FLEET
+from coordinator.training.round_result import DEFENDED_FLEET
 from edge_sdk.protocol.messages import MAX_GROUP, MIN_BATCH
 from edge_sdk.protocol.partners import MAX_OFFSET, MAX_PARTNERS, Partners, may_join
 from edge_sdk.protocol.secagg_server import Arrangement

@@ -18,7 +18,6 @@ from edge_sdk.models.compact import Floats
 Aggregation = Literal["bounded mean", "mean", "trimmed mean", "median"]
 
 MAJORITY = 3  # the fewest groups that outvote one
-DEFENDED_FLEET = 15  # gateways, whose batches outvote one even after dropouts
 NOISE_FLOOR = 4  # standard deviations of privacy noise, under which a total gives a count as 0
 _TRIMMED_SHARE = 0.3  # at each end: 5 poisoners in 100 spoil at most a quarter of groups of 5
 # A good detector's errors are all under the floor, and it must not seem to make none.

@@ -13,7 +13,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from coordinator.training import aggregation
-from coordinator.training.round_result import Choose, RoundResult
+from coordinator.training.round_result import DEFENDED_FLEET, Choose, RoundResult
 from edge_sdk.detect import novelty
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.metrics import rates
@@ -423,7 +423,7 @@ class Federation:
         """Ask again if dropouts leave too few sums to outvote one, unless that spends privacy."""
         answer = self._ask(query, gateways, **task)
         is_noisy = all(counts["variance"] for counts in answer.counts)
-        is_defended = len(gateways) >= aggregation.DEFENDED_FLEET
+        is_defended = len(gateways) >= DEFENDED_FLEET
         for _ in range(_RETRIES if is_defended and not is_noisy else 0):
             if len(answer.groups) < aggregation.MAJORITY:
                 with suppress(FleetError):

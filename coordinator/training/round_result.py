@@ -7,6 +7,8 @@ from edge_sdk.protocol.messages import Stage
 from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.tasks import GroupSum
 
+DEFENDED_FLEET = 15  # gateways, whose batches outvote one even after dropouts
+
 Choose = Callable[[list[list[str]]], list[list[str]]]
 """Picks the batches to invite to a round, from those that the gateways on offer would form."""
 
