@@ -254,7 +254,7 @@ def _traced(memberships: NDArray[np.bool_], has: NDArray[np.bool_]) -> set[int]:
     """
     owners = set()
     for holders in has.T[has.sum(0) == 1]:
-        seen, owner = memberships[:, holders].any(1), int(holders.argmax())
-        if seen.any() and np.flatnonzero((memberships == seen[:, None]).all(0)).tolist() == [owner]:
+        seen, owner = memberships[:, holders], int(holders.argmax())
+        if seen.any() and np.flatnonzero((memberships == seen).all(0)).tolist() == [owner]:
             owners.add(owner)
     return owners
