@@ -238,7 +238,9 @@ class Federation:
             schema = flow_schema(self._plan.architecture)
         else:
             benign, attack = counts["cells"]
-            schema = agree_schema(layout, benign, attack, self._plan.architecture)
+            schema = agree_schema(
+                layout, benign, attack, self._plan.architecture, separate=not private
+            )
             if private:
                 schema = private_bins.with_wide_edges(schema)
             elif self._plan.radius:

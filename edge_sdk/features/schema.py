@@ -16,6 +16,9 @@ from edge_sdk.flows.layout import Layout
 
 BINS = 16
 MAX_CATEGORIES = 31
+# Edges that a table's numbers may gain between them, and the limits on each one's share.
+_EXTRA_EDGES, _FEWEST_EXTRA, _MOST_EXTRA = 384, 15, 47
+_LEAST_GAIN = 10.0  # in log-likelihood. Chance gives so much about once in 100,000 tries.
 
 # Sums carry no names, so a usual text can be shown only if it can be guessed.
 _WORDS = ("", "tcp", "udp", "icmp", *(word for words in VOCABULARIES.values() for word in words))
@@ -60,8 +63,14 @@ def agree_schema(
     benign: NDArray[np.int64],
     attack: NDArray[np.int64],
     architecture: Architecture = Architecture(),
+    *,
+    separate: bool = True,
 ) -> Schema:
-    """Choose encodings from the fleet's summed `histograms`. Constant columns are left out."""
+    """Choose encodings from the fleet's summed `histograms`. Constant columns are left out.
+
+    Args:
+        separate: Add edges where benign and attack rows part. It needs counts without noise.
+    """
     columns = columns_of(layout)
     # Benign and attack rows have equal weight, however rare either is.
     sides = np.array([side / side.sum(1, keepdims=True).clip(1) for side in (benign, attack)])
@@ -71,6 +80,8 @@ def agree_schema(
         for index, (name, kind) in enumerate(columns)
         if kind == "port"
     }
+    numbers = sum(kind == "number" for _, kind in columns)
+    extra = min(max(_EXTRA_EDGES // max(numbers, 1), _FEWEST_EXTRA), _MOST_EXTRA)
     encodings = []
     for index, ((name, kind), counts, shares) in enumerate(zip(columns, benign, mass, strict=True)):
         if np.count_nonzero(shares) < 2:
@@ -89,6 +100,8 @@ def agree_schema(
 
         if kind == "number":
             edges, flags = _bin_edges(shares), (MISSING,) if shares[MISSING] else ()
+            if separate:
+                edges = _with_steps(edges, np.array([counts, attack[index]]), extra)
         else:
             commonest = np.argsort(-shares, kind="stable")[:MAX_CATEGORIES]
             edges, flags = (), tuple(commonest[shares[commonest] > 0].tolist())
@@ -136,6 +149,39 @@ def _bin_edges(shares: NDArray[np.float64]) -> tuple[int, ...]:
     cumulative = np.sqrt(shares[occupied]).cumsum()
     levels = np.linspace(cumulative[0], cumulative[-1], BINS + 1)
     return tuple(np.unique(occupied[cumulative.searchsorted(levels)]).tolist())
+
+
+def _with_steps(edges: tuple[int, ...], counts: NDArray[np.int64], extra: int) -> tuple[int, ...]:
+    """Add up to `extra` edges, on both sides of each place where the share of attacks jumps.
+
+    A tool's flows often have one exact size, which a ramp over a whole bin cannot tell from the
+    next. As in a decision tree, the cut that raises the labels' likelihood most is made first.
+
+    Args:
+        counts: (2, CELLS): benign and attack rows.
+    """
+    occupied = np.flatnonzero(counts.any(0) & (np.arange(CELLS) != MISSING))
+    below = np.pad(counts[:, occupied].cumsum(1), ((0, 0), (1, 0)))
+    places = np.arange(len(occupied))
+    cuts = np.union1d(occupied.searchsorted(edges), [0, len(occupied)])
+    chosen = set(edges)
+    while edges and len(chosen) + 2 <= len(edges) + extra:
+        after = cuts.searchsorted(places, "right")
+        left, right = (
+            below[:, :-1] - below[:, cuts[after - 1]],
+            below[:, cuts[after]] - below[:, :-1],
+        )
+        gains = _log_likelihood(left) + _log_likelihood(right) - _log_likelihood(left + right)
+        if gains[best := gains.argmax()] < _LEAST_GAIN:
+            break
+        cuts = np.union1d(cuts, [best])
+        chosen.update(occupied[best - 1 : best + 1].tolist())
+    return tuple(sorted(chosen))
+
+
+def _log_likelihood(counts: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Of each bin's labels, given its own share of attacks."""
+    return np.asarray((counts * np.log(counts.clip(1) / counts.sum(0).clip(1))).sum(0))
 
 
 def mutual_information(shares: Shares) -> float:

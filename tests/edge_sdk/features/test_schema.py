@@ -37,3 +37,16 @@ def test_constant_columns_are_left_out():
     constant = {name: column[[0] * 2000] for name, column in batch.items()}
     with pytest.raises(InputError, match="no column varies"):
         schema_of(constant | {"label": batch["label"]})
+
+
+def test_one_exact_size_of_attack_is_parted_from_the_next_and_chance_adds_no_edge():
+    rng = np.random.default_rng(1)
+    attack = rng.random(2000) < 0.2
+    sizes = np.where(attack, 100, rng.integers(40, 1500, 2000))
+    batch = table() | {"size": sizes, "label": np.where(attack, "flood", "benign")}
+    schema, cells = schema_of(batch)
+    size, rate, noise = schema.encodings[:3]
+    occupied = np.unique(cells[:, 0]).tolist()
+    place = occupied.index(cells[attack, 0][0])
+    assert set(occupied[place : place + 2]) <= set(size.edges)
+    assert max(len(rate.edges), len(noise.edges)) <= BINS + 1
