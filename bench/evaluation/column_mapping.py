@@ -15,11 +15,19 @@ from edge_sdk.flows.layout import FLOWS, Batch, Layout
 
 _PROTOCOLS = {"1": "icmp", "6": "tcp", "17": "udp"}
 
+_PACKET_BYTES = {
+    f"{side}_packet_bytes": (f"{side}_bytes", f"{side}_packets") for side in ("src", "dst")
+}
+_NUMBERS, _CATEGORIES = (*FLOWS.numbers, *_PACKET_BYTES), ("proto", "service", "ended")
+
 
 class _Mapping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     numbers: dict[str, dict[str, float]] = {}
     proto: str = ""
     dst_port: str = ""
+    service: str = ""
+    state: str = ""
+    ended: dict[str, list[str]] = {}
 
 
 _MAPPINGS = msgspec.toml.decode(
@@ -36,7 +44,7 @@ def as_canonical(data: Dataset, columns: Collection[str]) -> Dataset:
     """The same rows and the same split, with these columns alone and no context."""
     numbers, categories, ports = (
         tuple(name for name in names if name in columns)
-        for names in (FLOWS.numbers, FLOWS.categories, ("dst_port",))
+        for names in (_NUMBERS, _CATEGORIES, ("dst_port",))
     )
     layout = Layout("canonical", numbers, categories, ports, ordered=data.layout.ordered)
     training, test = (
@@ -55,11 +63,19 @@ def _batch(layout: Layout, part: Split) -> Batch:
         for name, terms in mapping.numbers.items()
         if all(_key(term) in given for term in terms)
     }
-    if _key(mapping.dst_port) in given:
-        batch["dst_port"] = given[_key(mapping.dst_port)]
+    for name, (size, packets) in _PACKET_BYTES.items():
+        if size in batch and packets in batch:
+            batch[name] = batch[size] / np.maximum(batch[packets], 1)
+    for name, column in ("dst_port", mapping.dst_port), ("service", mapping.service):
+        if _key(column) in given:
+            batch[name] = given[_key(column)]
     if _key(mapping.proto) in given:
         names = given[_key(mapping.proto)].tolist()
         batch["proto"] = np.array([_PROTOCOLS.get(name, name) for name in names], object)
+        if _key(mapping.state) in given:
+            words = {state: word for word, states in mapping.ended.items() for state in states}
+            ended = [words.get(state, "open") for state in given[_key(mapping.state)].tolist()]
+            batch["ended"] = np.where(batch["proto"] == "tcp", np.array(ended, object), "")
     return batch
 
 

@@ -111,12 +111,12 @@ def test_an_unknown_table_has_no_canonical_columns(data):
 @pytest.mark.parametrize(
     ("file", "columns"),
     [
-        ("ton-iot/test.csv.gz", 7),
-        ("unsw-nb15/test.csv.gz", 6),
-        ("unsw-nb15-raw/headerless-3000.csv.gz", 7),
-        ("cic-ids2017/test.csv.gz", 6),
+        ("ton-iot/test.csv.gz", 10),
+        ("unsw-nb15/test.csv.gz", 10),
+        ("unsw-nb15-raw/headerless-3000.csv.gz", 10),
+        ("cic-ids2017/test.csv.gz", 8),
         ("wustl-ehms/test.csv.gz", 4),
-        ("nsl-kdd/KDDTest+.txt.gz", 4),
+        ("nsl-kdd/KDDTest+.txt.gz", 6),
     ],
 )
 def test_known_tables_give_their_canonical_columns(shared, file, columns):
@@ -128,5 +128,5 @@ def test_canonical_columns_are_in_canonical_units(shared):
     data = Dataset.read([file], file)
     features = as_canonical(data, canonical_columns(data)).test.features
     # The file's first row: 20,777 microseconds, and two packets each way with 88 and 120 bytes.
-    assert features.numbers[:, 0] == pytest.approx([0.020777, 2, 2, 168, 200, 53])
+    assert features.numbers[:, 0] == pytest.approx([0.020777, 2, 2, 168, 200, 84, 100, 53])
     assert features.texts[-1][0] == "udp"
