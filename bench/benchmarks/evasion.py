@@ -5,7 +5,6 @@ and the released int8 bundle classifies the attacked rows.
 """
 
 from itertools import product
-from typing import NamedTuple
 
 import click
 import numpy as np
@@ -16,32 +15,17 @@ from bench.benchmarks._options import on_labelled_files, rounds_option
 from bench.data.dataset import Dataset, Split
 from bench.report import scoring
 from bench.simulation import Outcome, federate
-from coordinator.training.federation import Plan
+from coordinator.training.federation import Plan, Training
 from edge_sdk.detect.detector import Detector
-from edge_sdk.features.grid import Cells, number_cells
+from edge_sdk.features.encoder import encoder_for
+from edge_sdk.features.grid import Cells
 from edge_sdk.features.schema import histograms
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.learn.adversarial import Perturber, Ranks
+from edge_sdk.learn.shaping import Shaper
 from edge_sdk.models.compact import Floats
 
-
-class SenderColumns(NamedTuple):
-    """The columns that a sender can raise. It cannot lower them, or change the receiver's."""
-
-    duration: str
-    payload: tuple[str, ...]
-    packets: tuple[str, ...] = ()
-    on_the_wire: tuple[str, ...] = ()
-
-
-# Other tables hold rates and spreads, which cannot be recomputed from a row.
-SENDER_COLUMNS = {
-    "flows": SenderColumns("duration", (), ("src_packets",), ("src_bytes",)),
-    "ton-iot": SenderColumns("duration", ("src_bytes",), ("src_pkts",), ("src_ip_bytes",)),
-    "kdd": SenderColumns("duration", ("src_bytes",)),
-}
 _DELAYS_S, _PADDING_BYTES, _PACKETS = (0, 1, 10, 60), (0, 64, 512, 4096), (0, 2, 8, 32)
-_HEADER_BYTES = 40
 
 
 @benchmark("evasion", __doc__)
@@ -80,8 +64,8 @@ def attack_release(data: Dataset, outcome: Outcome, *, radius: float, rows: int)
         "pgd": perturbed(radius, 10),
         "pgd_five_times_as_far": perturbed(5 * radius, 10),
     }
-    if columns := SENDER_COLUMNS.get(data.layout.name):
-        attacked["pad_delay_add_packets"] = shaped(data, test, outcome, detector, columns)
+    if (shaper := Shaper(data.layout)).applies:
+        attacked["pad_delay_add_packets"] = shaped(shaper, test, training)
     return {"clean_f1": scoring.f1(data.test.labels, detector.judge(data.test.features).p)} | {
         name: _figures(detector, test, changed) for name, changed in attacked.items()
     }
@@ -113,9 +97,7 @@ def pgd(
     return worst
 
 
-def shaped(
-    data: Dataset, test: Split, outcome: Outcome, detector: Detector, columns: SenderColumns
-) -> Cells:
+def shaped(shaper: Shaper, test: Split, training: Training) -> Cells:
     """Each attack row with the delay, padding and extra packets that make it look most benign.
 
     The features of a host's recent flows are unchanged.
@@ -123,18 +105,10 @@ def shaped(
     attack, best = test.labels != BENIGN, test.features.cells.copy()
     original, numbers = best[attack], test.features.numbers[:, attack]
     chosen, lowest = original.copy(), np.full(len(original), np.inf)
-    network, weights = outcome.training.network, outcome.training.weights
-    for delay, padding, packets in product(
-        _DELAYS_S, _PADDING_BYTES, _PACKETS if columns.packets else [0]
-    ):
-        raised = {columns.duration: delay} | dict.fromkeys(columns.payload, padding)
-        raised |= dict.fromkeys(columns.packets, packets)
-        raised |= dict.fromkeys(columns.on_the_wire, padding + _HEADER_BYTES * packets)
-        cells = original.copy()
-        for name, amount in raised.items():
-            column = data.layout.numbers.index(name)
-            cells[:, column] = number_cells(numbers[column] + amount)
-        odds = network.logits(weights, detector.scorer.encoder.encode(cells))[:, 0]
+    network, encoder = training.network, encoder_for(training.schema)
+    for amounts in product(_DELAYS_S, _PADDING_BYTES, _PACKETS):
+        cells = shaper.shaped(original, numbers, np.array(amounts))
+        odds = network.logits(training.weights, encoder.encode(cells))[:, 0]
         better = odds < lowest
         chosen[better], lowest[better] = cells[better], odds[better]
     best[attack] = chosen

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from edge_sdk.features.encoder import Encoder
 from edge_sdk.learn.adversarial import Perturber
 from edge_sdk.learn.rows import Rows
+from edge_sdk.learn.shaping import Shaper
 from edge_sdk.models.compact import Floats, Labels
 from edge_sdk.models.networks import Network
 from edge_sdk.trust.secure_random import gaussian, uniform
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
-_ADVERSARIAL_EVERY = 8  # rows
+_ADVERSARIAL_EVERY, _SHAPED_EVERY = 8, 16  # rows
 
 
 class LocalTraining(Struct, frozen=True, forbid_unknown_fields=True):
@@ -81,12 +82,13 @@ def train_locally(
     rng: np.random.Generator,
     private: PrivateSteps | None = None,
     perturber: Perturber | None = None,
+    shaper: Shaper | None = None,
     clipped: bool = False,
 ) -> Floats:
     """The weights after one round's steps on these rows.
 
-    With a `perturber`, and no privacy, some rows of each batch are adversarial. With `clipped`,
-    rows' gradients are clipped even without privacy.
+    With a `perturber` or a `shaper`, and no privacy, some rows of each batch are adversarial.
+    With `clipped`, rows' gradients are clipped even without privacy.
     """
     cells, labels = rows
     if not len(labels) and not private:
@@ -105,6 +107,12 @@ def train_locally(
             originals = rows.take(chosen.ravel())
             attacked = perturber.perturb(start, originals.cells, originals.labels > 0)
             chosen[:] = len(labels) + np.arange(chosen.size).reshape(chosen.shape)
+            cells, labels = np.vstack([cells, attacked]), np.append(labels, originals.labels)
+        chosen = batches[:, 1::_SHAPED_EVERY]
+        if shaper and shaper.applies and (is_attack := labels[chosen] > 0).any():
+            originals = rows.take(chosen[is_attack])
+            attacked = shaper.disguised(network, start, encoder, originals.cells, rng)
+            chosen[is_attack] = len(labels) + np.arange(len(attacked))
             cells, labels = np.vstack([cells, attacked]), np.append(labels, originals.labels)
     row_weights = class_weights / np.float32(size)
     clip = settings.clip / size

@@ -40,6 +40,7 @@ from edge_sdk.learn.queries import (
     read_query,
 )
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, in_blocks, label_indexes
+from edge_sdk.learn.shaping import Shaper
 from edge_sdk.learn.taught import is_known_attack, teaching_pace, with_taught
 from edge_sdk.models.compact import Compact, Floats
 from edge_sdk.models.networks import network_for
@@ -85,14 +86,16 @@ class Site:
         self._own_columns = len(columns_of(layout))
         # A budget identifies a row by its own cells, which no label or choice of window changes.
         hashes = fingerprints(cells[:, : self._own_columns] if budget else cells)
-        # A flood repeats one row thousands of times, and would outweigh all the others.
-        identities = hashes if budget else hashes + indexes.astype(np.uint64)
-        distinct = np.sort(np.unique(identities, return_index=True)[1])
-        rows = Rows(cells, indexes).take(distinct)
+        # Rows are held out first. The latest distinct rows would be only the rarest ones.
+        rows = Rows(cells, indexes)
         held = held_out(rows, 0 if budget else HELD_OUT_SHARE, ordered=layout.ordered, draw=1)
-        self._training, self._held_out = rows.take(~held), rows.take(held)
+        # A flood repeats one row thousands of times, and would outweigh all the others.
+        identities = hashes if budget else hashes + (2 * indexes + held).astype(np.uint64)
+        distinct = np.sort(np.unique(identities, return_index=True)[1])
+        training = distinct[~held[distinct]]
+        self._training, self._held_out = rows.take(training), rows.take(distinct[held[distinct]])
         self._fingerprints, self._seed = hashes[distinct], int(hashes.sum())
-        self._answered = (distinct < answered)[~held]
+        self._answered = training < answered
 
     def work(self, task: Task) -> Contribution | None:
         """Answer a task, or decline it with None: too few rows, or rows of another layout.
@@ -185,7 +188,7 @@ class Site:
         masses = np.bincount(rows.labels, minlength=len(class_weights)) * class_weights
 
         counts: dict[str, Any] = {"weight": FIXED_POINT, "loss": 0, "confusion": np.zeros(4)}
-        private = perturber = None
+        private = perturber = shaper = None
         if self.budget:
             # From the fleet's mean, because this gateway's own number of rows is private too.
             rate = min(local.batch_size / query.reference_rows, 1)
@@ -196,6 +199,7 @@ class Site:
         elif query.adversarial:
             ranks = ranks_from(self._layout, query.ranks) if query.ranks else self._own_ranks
             perturber = Perturber(network, encoder, ranks, query.adversarial)
+            shaper = Shaper(self._layout)
         if not (self.budget or self.site_budget):
             held = self._rows(query, held=True).sample(query.max_rows, rng)
             blocks = map(encoder.encode, in_blocks(held.cells))
@@ -224,6 +228,7 @@ class Site:
             rng=rng,
             private=private,
             perturber=perturber,
+            shaper=shaper,
             clipped=isinstance(network, Compact),
         )
         update = (trained - start) * (counts["weight"] / FIXED_POINT)

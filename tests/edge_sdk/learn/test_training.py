@@ -5,7 +5,7 @@ import pytest
 from bench.peers.torch_models import TorchCompact
 from edge_sdk.errors import ProtocolError
 from edge_sdk.features.extract import Extractor
-from edge_sdk.flows.layout import FLOWS
+from edge_sdk.flows.layout import FLOWS, Layout
 from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
 from edge_sdk.learn.queries import Survey
 from edge_sdk.learn.rows import Rows, held_out, label_indexes
@@ -77,3 +77,14 @@ def test_a_site_declines_with_few_rows_or_another_layout():
 def test_a_task_past_the_gateways_limits_is_refused():
     with pytest.raises(ProtocolError, match="max_rows"):
         ask(msgspec.structs.replace(SURVEY, max_rows=10**9))
+
+
+def test_a_site_holds_out_its_latest_rows_even_if_they_repeat_earlier_ones():
+    layout = Layout("table", ("duration",), ordered=True)
+    usual, rare = np.tile(np.arange(100, 120), 100), np.arange(500, 510)
+    cells = np.concatenate([usual[:1000], rare, usual[1000:]]).astype(np.uint16)[:, None]
+    query = msgspec.structs.replace(SURVEY, layout=layout)
+    site = Site(layout, cells, np.full(len(cells), "benign"))
+    answer = site.work(Task(query.kind, msgspec.msgpack.encode(query)))
+    trained_on = query.unpack(answer.counts)["cells"][0, 0]
+    assert trained_on[np.unique(cells)].tolist() == [1] * 30
