@@ -68,7 +68,7 @@ class Recurrent(layers.Layered):
 
     @cached_property
     def _fused(self) -> "Module":
-        torch.set_num_threads(_THREADS)
+        _configure_torch()
         return Module(self.stack, nn.LSTM).to(_DEVICE)
 
     @cached_property
@@ -76,7 +76,7 @@ class Recurrent(layers.Layered):
         """The module with Opacus's hooks and LSTM, since hooks cannot see into a fused LSTM."""
         import opacus  # type: ignore[import-untyped]
 
-        torch.set_num_threads(_THREADS)
+        _configure_torch()
         module = Module(self.stack, opacus.layers.DPLSTM).to(_DEVICE)
         opacus.GradSampleModule(module, loss_reduction="sum")
         return module
@@ -87,6 +87,12 @@ class Recurrent(layers.Layered):
             for parameter, array in zip(module.weights, self.arrays(weights), strict=True):
                 parameter.copy_(torch.tensor(array))
         return module
+
+
+def _configure_torch() -> None:
+    torch.set_num_threads(_THREADS)
+    # With TF32, a GPU's results would differ from a CPU's in the third digit.
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def _clipped_sum(
