@@ -110,7 +110,7 @@ class BySlot:
             sums = amounts.cumsum(1)
             before = sums.take(begins, 1) - amounts.take(begins, 1) - kept
             np.subtract(sums, before.take(starts.cumsum() - 1, 1), out=amounts)
-        stored[self._distinct] = values.take(self._last, -1).T
+        stored[self._distinct] = values[..., self._last].T
         return values
 
     def keep_largest(self, values: Floats, stored: NDArray[Any]) -> None:

@@ -58,7 +58,7 @@ class Records:
 
     def __init__(
         self,
-        columns: dict[str, Column],
+        columns: Mapping[str, Column],
         *,
         rows: NDArray[np.int64],
         lines: NDArray[np.int64],
@@ -67,7 +67,7 @@ class Records:
         decimal_comma: bool = False,
         is_json: bool = False,
     ) -> None:
-        self.columns = columns
+        self.columns = dict(columns)
         self.good = np.ones(len(rows), bool)
         self._rows = rows
         self._lines = lines
