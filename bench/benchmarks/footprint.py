@@ -143,8 +143,10 @@ def _latencies(path: Path) -> Iterator[float]:
         lines = control.makefile("rb")
         control.sendall(b'{"command": "subscribe"}\n')
         for trial in range(1 << 30):
+            flow = flood(trial)
+            flow["ts"] -= 1e9  # or a slow run would reach times in the future, which are corrected
             start = time.perf_counter()
-            control.sendall(msgspec.json.encode(flood(trial)) + b"\n")
+            control.sendall(msgspec.json.encode(flow) + b"\n")
             next(line for line in lines if b'"opened"' in line)
             yield 1000 * (time.perf_counter() - start)
             time.sleep(0.01)
