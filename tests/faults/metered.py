@@ -51,7 +51,8 @@ from tests.gateways import ordinary
 
 # The other gateways, which have no budget. Two cannot train without the metered one.
 SCENARIOS = {"three": "ab", "four": "abc", "down": "", "revoked": ""}
-_STEP_S, _DAY_S = 25, 86_400  # a step is shorter than any deadline or keep-alive
+_STEP_S, _DAY_S = 150, 86_400  # a step divides the gateway's keep-alive and heartbeat
+_RETRY_STEP_S = 25  # with no coordinator, waits begin short
 _HEADER_BYTES, _SEGMENT_BYTES = 52, 1400
 _SEGMENTS = struct.Struct("136xII")  # tcpi_segs_out and tcpi_segs_in, in Linux's tcp_info
 
@@ -186,14 +187,15 @@ def measure(scenario, days):
             return any(waiting) or unanswered or working
 
         flows = json_lines(ordinary()).splitlines()[:500]
-        for step in range(round(days * _DAY_S / _STEP_S)):
-            ahead["seconds"] += _STEP_S
-            if step % (_DAY_S // _STEP_S) == 0:
+        step_s = _STEP_S if peers else _RETRY_STEP_S
+        for step in range(round(days * _DAY_S / step_s)):
+            ahead["seconds"] += step_s
+            if step % (_DAY_S // step_s) == 0:
                 for flow in flows:
                     hub.submit(json.loads(flow) | {"ts": time.time()})
                 for peer in members[1:]:  # new traffic is what makes the fleet observe and train
                     peer.report(HeartbeatStatus(flows=step + 1))
-            if step % (hub.settings.limits.heartbeat_s // 4 // _STEP_S) == 0:
+            if step % (hub.settings.limits.heartbeat_s // 4 // step_s) == 0:
                 membership._report()  # its thread sleeps by the real clock
             while is_busy():
                 time.sleep(0.0005)
