@@ -105,8 +105,6 @@ def _main() -> None:
             training_process.answer(job, result := JobResult())
             return result
 
-        # At the lowest priority, training starves on a busy machine and the test times out.
-        os.setpriority = lambda *_: None
         if Path(TRAIN_IN_DAEMON).exists():
             Trainer._run_in_process = in_daemon  # type: ignore[method-assign, assignment]
         Trainer.answer = misbehaving_answer  # type: ignore[method-assign, assignment]

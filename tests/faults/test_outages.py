@@ -23,7 +23,8 @@ QUICK = "[schedule]\nretry_s = 0.5\n[training]\nrounds = 3\nlocal.steps = 100"
 @pytest.fixture
 def fleet(tmp_path, require):
     require(find("mosquitto"), "mosquitto is not installed")
-    with ProcessFleet(tmp_path, 3) as made:
+    # Starting a training process for each task would take most of these tests' time.
+    with ProcessFleet(tmp_path, 3, training_process=False) as made:
         yield made
 
 
