@@ -1,4 +1,4 @@
-"""Measures a batch of one ordinary flow in plain Python, in a fifth of numpy's time.
+"""Measures a batch of one ordinary flow in plain Python, without numpy's cost per call.
 
 It repeats the arithmetic of `Measurement`, and a test holds the two equal. It decides nothing: a
 flow that is new, or near any limit, is left to `Measurement` before anything has been counted.
