@@ -173,10 +173,14 @@ class Scheduler:
     def _advance(self, run: TrainingRun, ready: list[str], live: ReleaseRecord | None) -> None:
         rounds, training = self._rounds_of(run), run.training
         federation = self._federation_for(run.number, run.failures, rounds)
+        # Gateways keep no rows for the features of version 0.1, so its run begins again, and its
+        # release is replaced and not recalibrated.
+        if training and training.schema.layout != FLOWS:
+            log.info("run %d begins again, on this version's features", run.number)
+            training = None
         # A lossy link can use up its budget early. Half a run is worth putting to the gate.
         if training and 2 * training.rounds >= rounds and not self._affordable_rounds(ready):
             rounds = training.rounds
-        # Gateways keep no rows for the features of version 0.1, so such a release is replaced.
         if run.recalibrates and live and self._model(live).schema.layout == FLOWS:
             self.activity = f"recalibrating release {live.number}"
             self._evaluate(run, federation, ready, self._model(live), live)

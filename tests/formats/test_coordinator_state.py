@@ -105,7 +105,7 @@ def test_the_authority_goes_on_certifying_and_revoking(fleet):
     assert (len(rows), revoked) == (8, {"coordinator", "pharmacy", "lab"})
 
 
-def test_the_run_resumes_and_what_was_undelivered_arrives(fleet, ward, reported):
+def test_the_run_goes_on_and_what_was_undelivered_arrives(fleet, ward):
     def fleets_answers():
         cases = fleet.ask("theatre", "list", answered=True, most=1000)["cases"]
         return {case["answer"]["verdict"] for case in cases}
@@ -116,7 +116,7 @@ def test_the_run_resumes_and_what_was_undelivered_arrives(fleet, ward, reported)
 
     def next_round():
         ended = [it for it in fleet.api("rounds") if it["id"] > 38 and it["state"] != "running"]
-        return ended and ended[-1]["step"] and ended[-1]
+        return next((it for it in reversed(ended) if it["step"]), None)
 
     link_bytes = stored_value(ward, "icu", "link bytes")
     settings = ward / "icu.toml"  # back to the rows of the earlier rounds, and no other training
@@ -136,9 +136,8 @@ def test_the_run_resumes_and_what_was_undelivered_arrives(fleet, ward, reported)
 
     fleet.api("resume", {})
     record = fleet.until(next_round)
-    assert (record["id"], record["run"], record["step"], record["participants"]) == (39, 6, 3, 3)
-    # A round's loss is that of the weights that it begins with, which are the stored ones.
-    assert record["loss"] < 0.8 * reported["paused"]["rounds/38"]["loss"]
+    # The stored weights are for inputs that gateways no longer compute, so the run begins again.
+    assert (record["run"], record["step"], record["participants"]) == (6, 1, 3)
     fleet.stop("icu")
     assert stored_value(ward, "icu", "link bytes") > link_bytes
 
