@@ -107,9 +107,9 @@ class Member:
         self._channel = Channel(identity, store)
         self.state = self._channel.state
         self.installer = Installer(self._channel, release)
-        self.settings = settings_store and SettingsDownload(
-            self.state, settings_store, affords_settings
-        )
+        self.settings: SettingsDownload | None = None
+        if settings_store:
+            self.settings = SettingsDownload(self.state, settings_store, affords_settings)
         self.heartbeat_timer = HeartbeatTimer(float(heartbeat_s))
         self._outbox = Outbox(self._channel, self.heartbeat_timer)
         self.status = HeartbeatStatus()
