@@ -12,6 +12,7 @@ from edge_sdk.service.gateway_settings import MB, Limits
 MONTH_S = 30 * 86_400
 _ROUND_BYTES = 20_000  # keys, shares and signatures in a group of 20
 _HEARTBEAT_BYTES = 1400  # with its answer and their headers
+_TASK_BYTES = 100_000  # with less room, a task would be downloaded and then declined
 _OVERHEAD_SHARE = 0.4
 
 # The share of the month's bytes at which each kind of traffic stops, counting the heartbeats and
@@ -59,7 +60,9 @@ class LinkBudget:
         """The kinds of traffic that the coordinator should not send."""
         untrained = () if self._trains else _TRAINING
         return tuple(
-            kind for kind in _SHARES if kind in untrained or not self._fits(_SHARES[kind], 0)
+            kind
+            for kind, share in _SHARES.items()
+            if kind in untrained or not self._fits(share, 0 if kind == "release" else _TASK_BYTES)
         )
 
     @property
@@ -67,7 +70,7 @@ class LinkBudget:
         """What the month has left for training, so that the coordinator can fit a run to it."""
         if not (self._allowance and self._trains):
             return None
-        left = _SHARES["train"] * self._allowance - self._committed - _ROUND_BYTES
+        left = _SHARES["train"] * self._allowance - self._committed - _TASK_BYTES
         return int(min(max(left, 0), 2**53))
 
     def affords(self, task: Task) -> bool:

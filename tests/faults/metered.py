@@ -166,9 +166,12 @@ def measure(scenario, days):
             executor = stack.enter_context(ThreadPoolExecutor(1))
             shared = {"loop": stack.enter_context(EventLoop()), "executor": executor}
             url = service.settings.broker.url
+            service.policy.pause(True)  # or the first three to arrive would become partners
             members += [
                 stack.enter_context(_peer(name, url, heartbeat_s=1800, **shared)) for name in peers
             ]
+            wait_until(lambda: len(service.presence.ready()) == len(members))
+            service.policy.pause(False)
             links = [party._link for party in (*members, service.rounds)]
         else:
             coordinator.close()
