@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 _MAX_BYTES = 256 << 20
 _UNPACKED_AT_ONCE = 2048  # records, to keep the peak of memory low
 _MAX_BRIEF = 512  # hosts that were seen only briefly, and may be spoofed
-# The names and types are the format. Windows are left out: they start again after a restart.
+# The names and types are the format.
 _TIMES = np.dtype(
     [
         *((name, "<f8") for name in ("last_seen", "watched_from", "learned_at", "last_call")),
@@ -36,10 +36,12 @@ _BEHAVIOUR = np.dtype(
         *((name, "u1") for name in ("standing", "kind", "direction", "naming", "novelty")),
         *((name, "?") for name in ("reported", "convicted")),
         *((name, "<f8") for name in ("created", "first_seen", "last_start", "last_end")),
+        ("windows", "<f4", (3, 4)),
         ("peaks", "<f4", (3, 3)),
         ("largest", "<f4", (3,)),
         ("sizes", "<u2", (16,)),
         ("totals", "<f4", (8,)),
+        ("failing", "<f4", (2,)),
     ]
 )
 

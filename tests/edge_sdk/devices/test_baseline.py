@@ -57,6 +57,15 @@ def test_a_device_is_judged_only_after_its_own_learning_period():
     ]
 
 
+def test_a_restart_does_not_hide_a_slow_upload():
+    steady, restarted = learned(), learned()
+    for hour in range(10):
+        upload = calls(BROKER, 8883, at=hour * HOUR, src_bytes=900_000)
+        restarted = decode_baseline(encode_baseline(restarted))
+        assert (found := standings(restarted, upload)) == standings(steady, upload)
+    assert found == ["OUTSIDE"]
+
+
 def test_a_change_is_reported_once_and_stays_new_for_thirty_days():
     baseline = learned()
     first = later(baseline, calls("93.184.216.34", count=3))
