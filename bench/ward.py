@@ -24,7 +24,10 @@ _ATTACK_SHARE = 0.2
 _MIN_FLOWS = 1000
 
 WARD_BUNDLE = Path(__file__).with_name("ward.fwb")
-"""From `fedward simulate` on the synthetic ward. It is for timing, and protects no real network."""
+"""Learned from the synthetic ward. It is for timing, and protects no real network.
+
+`bench.benchmarks.pipeline.learn_model(WARD_BUNDLE)` writes it again.
+"""
 
 
 def _hosts(subnet: int, count: int) -> tuple[str, ...]:
