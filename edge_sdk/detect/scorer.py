@@ -15,6 +15,7 @@ from edge_sdk.errors import BundleError
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import columns_of
 from edge_sdk.features.grid import Cells
+from edge_sdk.flows.layout import FLOWS_1
 
 TOP = 5
 # Rows that stay in the processor's cache, as the graph's inputs and as the first layer's sums.
@@ -51,9 +52,10 @@ class Scorer:
         names = [column.name for column in columns_of(model.schema.layout)]
         index = {name: n for n, name in enumerate(self.features)}
         self.word_features = np.array([index[names[c]] for c in self.encoder.word_columns])
-        # A recurrent detector's first layer is a small part of its work.
-        is_compact = model.schema.architecture.name == "compact"
-        self._layer = split_first_layer(self.runtime) if is_compact else None
+        # A recurrent detector's first layer is a small part of its work, and a gateway's bundle
+        # from version 0.1 must score exactly as it did.
+        is_tabled = model.schema.architecture.name == "compact" and model.schema.layout != FLOWS_1
+        self._layer = split_first_layer(self.runtime) if is_tabled else None
         self._block = _TABLED_BLOCK if self._layer else _ENCODED_BLOCK
         owners = [index[names[encoding.column]] for encoding in model.schema.encodings]
         self._owned = np.equal.outer(range(len(index)), owners).astype(np.float32)
