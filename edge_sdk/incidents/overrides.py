@@ -48,7 +48,8 @@ class Overrides:
         for number in set(broken.tolist()) - {-1}:
             violation, rows = site.violations[number], broken == number
             flows["remark"][rows] = f"This breaks {violation.rule}."
-            flows["least_severity"][rows] = SEVERITIES.index(violation.severity)
+            least = SEVERITIES.index(violation.severity)
+            flows["least_severity"][rows] = flows["least_severity"][rows].clip(min=least)
             # Answers and allow rules go by class, so a fleet's rule must not change a suspect's.
             keeps_class = flows["action"] == ALERT if violation.is_own else flows["suspected"]
             renamed = rows & ~keeps_class

@@ -70,9 +70,10 @@ def _severity_by_kind(group: FlowGroup, evidence: Evidence) -> Severity:
         return "critical" if factor > 1 else "high" if factor == 1 else "medium"
     if kind == "takeover":
         return "high" if factor > 1 else "medium"
-    if kind == "violation":
-        return "high" if factor > 1 else "low"  # each rule has its own least severity
-    suspicious = evidence.unusual or any(each.is_suspicious for each in group.changes.values())
+    suspicious = any(each.is_suspicious for each in group.changes.values())
+    if kind == "violation":  # a rule can raise this, but a mild one must not hide a change
+        return "high" if factor > 1 else "medium" if suspicious else "low"
+    suspicious |= evidence.unusual
     if kind == "finding" and _prevalences(group) == {Prevalence.UNCOMMON}:
         return "medium"
     if kind == "change" and not suspicious and _prevalences(group) == {Prevalence.COMMON}:

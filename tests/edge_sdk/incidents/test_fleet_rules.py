@@ -12,12 +12,13 @@ from coordinator.releases.fleet_settings import prepare, read_request
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.errors import InputError
 from edge_sdk.gateway.fleet_settings import add_fleet_settings
+from edge_sdk.incidents.events import SEVERITIES
 from edge_sdk.incidents.fleet_rules import KEYS, unpack_rules
 from edge_sdk.incidents.triage import Triage
 from edge_sdk.service.health import Health
 from tests.edge_sdk.devices.feeds import PUMP, SERVER, START, flow, said, watch
 from tests.edge_sdk.incidents.rule_checks import rulings, site_of
-from tests.edge_sdk.incidents.scripted import calls, closed
+from tests.edge_sdk.incidents.scripted import calls, closed, merged
 
 A = "10.1.0.5"
 NO_INTERNET = '[[forbid]]\nreason = "own"\nfrom = "local"\nto = "internet"\nseverity = "low"\n'
@@ -82,6 +83,23 @@ def test_a_fleets_rule_hides_neither_a_sites_rule_nor_a_suspected_attack(joined)
     assert not incidents(site)
     for p in 0.5, 0.99:
         assert [it.class_ for it in incidents(site, p=p)] == ["beacon"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "class_"),
+    [({"dst_port": 6667}, "violation"), ({"dst_port": 443, "src_bytes": 10**7}, "exfiltration")],
+)
+def test_a_fleets_mild_rule_does_not_lower_a_severity(joined, columns, class_):
+    new = calls(1, START + 7200, dst_ip="93.184.216.34", **columns)
+    batch = merged(calls(24, START), new)
+
+    def worst(fleet):
+        site, _ = joined("", fleet)
+        found = closed(batch, Triage(site.rules, site=site), baseline=Baseline(period_s=3600))
+        return max(found, key=lambda each: SEVERITIES.index(each.severity))
+
+    ruled = worst(NO_INTERNET)
+    assert (worst("").severity, ruled.severity, ruled.class_) == ("medium", "medium", class_)
 
 
 def test_maintenance_does_not_excuse_contact_with_a_host_that_the_fleet_lists(joined):
