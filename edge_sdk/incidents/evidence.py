@@ -54,6 +54,7 @@ class Evidence:
     reported: Incident | None = None
     reported_at: float = 0.0
     reported_outline: object = None
+    reported_subjects: int = 0
 
     def add(self, group: FlowGroup, flows: Batch, rows: Rows, scores: EnsembleScores) -> None:
         """Weigh the rows that have just joined the group."""

@@ -12,7 +12,7 @@ from edge_sdk.features.grid import Cells
 from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.changes import ChangeMaker
 from edge_sdk.incidents.devices import Directory
-from edge_sdk.incidents.events import Incident, Notice
+from edge_sdk.incidents.events import LISTED_DEVICES, Incident, Notice
 from edge_sdk.incidents.evidence import Evidence
 from edge_sdk.incidents.flagged import Rows
 from edge_sdk.incidents.flow_group import FlowGroup
@@ -20,6 +20,7 @@ from edge_sdk.incidents.grouping import FlowGroups
 from edge_sdk.incidents.reports import State, make_incident, outline, severity_of
 
 _UPDATE_S, _SOONEST_UPDATE_S = 3600, 10
+_MORE_DEVICES_S = 300  # a vendor's update would otherwise be reported again for each device
 
 
 class TriageCounts(Struct):
@@ -55,7 +56,7 @@ class Reporter:
         self._day_began: float | None = None
         self._evidence: dict[FlowGroup, Evidence] = {}
         self._reports: list[IncidentWithRows] = []
-        self._waiting_updates: dict[FlowGroup, None] = {}
+        self._waiting_updates: dict[FlowGroup, float] = {}  # with the wait since the last report
 
     @property
     def open(self) -> int:
@@ -76,8 +77,8 @@ class Reporter:
         for group in self.groups.end_quiet(now):
             if group in self._evidence:  # a batch that failed may have left one without
                 self._report(group, "closed")
-        for group in list(self._waiting_updates):
-            if now - self._evidence[group].reported_at >= _SOONEST_UPDATE_S:
+        for group, wait_s in list(self._waiting_updates.items()):
+            if now - self._evidence[group].reported_at >= wait_s:
                 self._report(group, "updated")
 
     def shed(self) -> list[Notice]:
@@ -126,7 +127,9 @@ class Reporter:
         ):
             self._report(group, "updated")
         elif outline(group, evidence) != evidence.reported_outline:
-            self._waiting_updates[group] = None
+            self._waiting_updates[group] = _SOONEST_UPDATE_S
+        elif evidence.reported_subjects < min(len(group.subjects), LISTED_DEVICES):
+            self._waiting_updates.setdefault(group, _MORE_DEVICES_S)
 
     def _count_referral(self, group: FlowGroup, evidence: Evidence) -> None:
         if self._day_began is None:
@@ -148,6 +151,7 @@ class Reporter:
         self._waiting_updates.pop(group, None)
         evidence.reported = make_incident(group, evidence, state, self.miss_cost)
         evidence.reported_at, evidence.reported_outline = group.clock, outline(group, evidence)
+        evidence.reported_subjects = len(group.subjects)
         self._reports.append(IncidentWithRows(evidence.reported, evidence.cells))
 
 

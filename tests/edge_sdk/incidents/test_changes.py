@@ -132,6 +132,17 @@ def test_a_server_that_moves_to_several_addresses_is_one_incident():
     assert len(incident.changes) == 3
 
 
+def test_an_open_change_comes_to_list_all_of_its_devices_in_few_updates():
+    pumps = texts(*(f"10.20.1.{n}" for n in range(1, 25)))
+    usual = calls(24 * 24, START, 12.5, src_ip=np.tile(pumps, 24))
+    update = calls(24, START + 2 * HOUR, 10, src_ip=pumps, dst_ip=CLOUD, dst_port=443)
+    batch = merged(usual, update, calls(1, START + 2.2 * HOUR))
+    told = reports(batch, baseline=Baseline(period_s=HOUR), size=8)
+    while_open = [it for it in told if it.kind == "change" and it.state != "closed"]
+    assert len(while_open[-1].devices) == 24
+    assert len(while_open) <= 9
+
+
 @pytest.mark.parametrize("size", [1, 4096])
 def test_a_six_hourly_beacon_is_one_incident_that_is_raised(size):
     baseline, p = learned(), np.array([0, 0.3, 0.99, 0, *[0.99] * 16])
