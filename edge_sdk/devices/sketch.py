@@ -43,6 +43,12 @@ def agreed(sums: Sequence[NDArray[np.int64]]) -> bytes:
     return np.packbits(votes >= least).tobytes() if votes.max() >= least else b""
 
 
+def is_plausible(bits: bytes) -> bool:
+    """Whether `agreed` could have returned this. In a full sketch, everything would be common."""
+    filled = int.from_bytes(bits, "big").bit_count() / _CELLS
+    return bool(bits) and filled <= _MOST_FILLED
+
+
 def holds(bits: bytes, fact: str, secret: bytes) -> bool:
     """Whether a result of `agreed` has the fact."""
     if len(bits) != _CELLS // 8:

@@ -1,17 +1,20 @@
 """A gateway's part in what its fleet knows of each type of device, if the site has chosen it."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.fleet_knowledge import FleetKnowledge
-from edge_sdk.devices.sketch import marks_of
+from edge_sdk.devices.sketch import is_plausible, marks_of
 from edge_sdk.devices.type_facts import site_facts
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.protocol.tasks import Contribution
 from edge_sdk.service.gateway_settings import FleetSettings
 from edge_sdk.service.key_files import load_sharing_file
+
+log = logging.getLogger(__name__)
 
 _WAIT_S = 60  # for the detection thread
 
@@ -54,8 +57,10 @@ class DeviceTypes:
         if (current := (self._models.release_digest, secret)) != self._applied:
             model, self._applied = self._models.model("fleet"), current
             known = None
-            if model and model.device_types:
+            if model and is_plausible(model.device_types):
                 known = FleetKnowledge(model.device_types, secret, self._own_domains)
+            elif model and model.device_types:
+                log.warning("the release's sketch of device types is ignored: it is too full")
             self._models.ensemble.baseline.catalogue.fleet = known
 
     def _facts(self, baseline: Baseline) -> set[str]:

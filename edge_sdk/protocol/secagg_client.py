@@ -103,7 +103,7 @@ class SecAggClient:
             try:
                 box = self._boxes[index] = Box(self._share_key, PublicKey(peer.share_key))
             except CryptoError as error:
-                raise RefusedError("forbidden", "a member peer a weak share key") from error
+                raise RefusedError("forbidden", "a member sent a weak share key") from error
             boxed[index] = box.encrypt(pair, self._nonce(self._index, index)).ciphertext
         return [self._seal(Kind.SHARES, encode(Shares(boxed)))]
 

@@ -361,3 +361,13 @@ def test_device_types_are_shared_and_used_only_by_choice(fleet, setting, is_on):
         gateway.feed(pump(1, START + 12 * 3600, 1, **BEACON))
         reason = until(lambda: [it for it in gateway.incidents if it.changes])[0].reason
         assert (UNCOMMON in reason) == is_on
+
+
+def test_a_full_sketch_makes_nothing_common(fleet, caplog):
+    with fleet.gateway("a", "device_types = true", more="[learning]\nhours = 1\nown = false") as it:
+        it.feed(pump(1, START, **CLOUD))
+        assert not fleet.rounds.wait_for_gateways(["a"])
+        assert not fleet.release(1, replace(ward_model(), device_types=b"\xff" * 8192))
+        it.feed(pump(1, START + 12 * 3600, 1, **BEACON))
+        assert "other sites" not in until(lambda: [e for e in it.incidents if e.changes])[0].reason
+        assert "it is too full" in caplog.text
