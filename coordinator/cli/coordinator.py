@@ -37,7 +37,8 @@ def run(settings: Path) -> None:
         from coordinator.web.app import serving
 
     log = logging.getLogger("coordinator")
-    log.setLevel(logging.INFO)
+    for each in log, logging.getLogger("edge_sdk.mqtt"):  # which says why there is no broker
+        each.setLevel(logging.INFO)
 
     @contextmanager
     def daemon() -> Iterator[Service]:
@@ -73,10 +74,10 @@ def status(settings: Path, as_json: bool, wait: bool) -> None:
     if now["held"]:
         rows["releases"].append("after a rollback, the next release needs approval")
     if unconfirmed := len(now["unconfirmed"]):
-        rows["gateways"].append(
-            f"{unconfirmed:,} joined by invite: their incidents are not grouped across sites until"
-            " you run `fedward fleet confirm`"
-        )
+        rows["invited"] = [
+            f"{counted(unconfirmed, 'gateway')}, whose incidents and device types are not matched"
+            " across sites until you run `fedward fleet confirm` at the authority"
+        ]
     click.echo(json.dumps(now) if as_json else _labelled(rows))
     sys.exit(bool(now["problems"] or now["silent"]))
 
@@ -152,7 +153,10 @@ def fleet_settings(settings: Path, as_json: bool) -> None:
         click.echo(json.dumps(now) if as_json else "No settings are published.")
         return
     entry, rules, declined = now["entry"], now["settings"], now["declined"]
-    lists = [f"{it['reason']}, with {it['entries']:,} entries" for it in rules.pop("blocklist")]
+    lists = [
+        f"{it['reason']}, with {it['entries']:,} {'entry' if it['entries'] == 1 else 'entries'}"
+        for it in rules.pop("blocklist")
+    ]
     counts = [f"{len(each):,} under `{key}`" for key, each in rules.items() if each]
     keys = sorted({key for each in declined.values() for key in each})
     places = {key: [name for name in declined if key in declined[name]] for key in keys}

@@ -43,11 +43,11 @@ def command() -> None:
 @_request_option
 def create(name: str, authority: Path, coordinator: Path, request: Path | None) -> None:
     """Create the fleet NAME: its authority, and its coordinator's certificate."""
-    from coordinator.pki.enrolment import CertificateAuthority, fingerprint
+    from coordinator.pki.enrolment import CertificateAuthority
 
     ca = CertificateAuthority.create(name, authority)
     _open_epoch(ca, coordinator, request)
-    click.echo(f"Authority of {name}: {authority} (key {fingerprint(ca.authority.public_key)})")
+    click.echo(f"Authority of {name}: {authority} (key {_fingerprint(ca.authority.public_key)})")
     _hint(f"Back up {authority}, and keep it off the coordinator's host: it can add gateways.")
 
 
@@ -85,10 +85,10 @@ def invite(
 
 
 @command.command()
-@click.argument("export", type=_FILE)
+@click.argument("export", type=_FILE, required=False, metavar="EXPORT")
 @_authority_option
 @_coordinator_option
-def confirm(export: Path, authority: Path, coordinator: Path) -> None:
+def confirm(export: Path | None, authority: Path, coordinator: Path) -> None:
     """Confirm the gateways that have joined, from an EXPORT of the ledger.
 
     They get the key that groups incidents across sites. Invites that expired unused are revoked.
@@ -97,11 +97,14 @@ def confirm(export: Path, authority: Path, coordinator: Path) -> None:
     from edge_sdk.errors import InputError
     from edge_sdk.trust.identity import COORDINATOR, Certificate
 
+    if not export:
+        raise click.UsageError(
+            "Give an export of the ledger. On the coordinator, make one with `fedward ledger export"
+            " state/coordinator/coordinator.db --out ledger.jsonl`."
+        )
     ca = _load(authority)
-    audit, current = (
-        ledger_audit.verify(export, ca.authority.public_key, {}),
-        ca.active().get(COORDINATOR),
-    )
+    audit = ledger_audit.verify(export, ca.authority.public_key, {})
+    current = ca.active().get(COORDINATOR)
     if not isinstance(current, Certificate) or audit.signer != current:
         raise InputError(f"{export}: its coordinator's key is revoked: export the current ledger")
     confirmed, expired = ca.confirm(audit.gateways, audit.time)
@@ -124,7 +127,7 @@ def request_(
     names: tuple[str, ...], out: Path | None, share: "Sharing | None", device_types: bool | None
 ) -> None:
     """On a gateway: make its keys, and a request to be certified as NAME."""
-    from coordinator.pki.enrolment import fingerprint, write_request
+    from coordinator.pki.enrolment import write_request
     from edge_sdk.service.key_files import SHARING, load_sharing, save_sharing
 
     if out and len(names) > 1:
@@ -137,7 +140,7 @@ def request_(
     for name, folder in folders.items():
         path, request = write_request(name, folder)
         save_sharing(folder, *(answered if name in undecided else given))
-        click.echo(f"Request of {name}: {path} (key {fingerprint(request.sign_key)})")
+        click.echo(f"Request of {name}: {path} (key {_fingerprint(request.sign_key)})")
     if levels := " or ".join(sorted({load_sharing(folder) for folder in gateways.values()})):
         _hint(f"What is shared with the fleet: {levels}. To change that, repeat this with --share.")
     _hint("Take only the .request file to the authority.")
@@ -152,13 +155,13 @@ def request_(
 @_coordinator_option
 def certify(paths: tuple[Path, ...], replace: bool, authority: Path, coordinator: Path) -> None:
     """Certify gateways. Each PATH is a request, or a folder with requests anywhere under it."""
-    from coordinator.pki.enrolment import fingerprint, read_requests
+    from coordinator.pki.enrolment import read_requests
 
     ca = _load(authority)
     before = ca.authority.revocations
     requests = read_requests(paths, ca.authority)
     for path, issued in ca.certify(requests, "gateway", replace=replace).items():
-        click.echo(f"Certificate of {issued.name}: {path} (key {fingerprint(issued.sign_key)})")
+        click.echo(f"Certificate of {issued.name}: {path} (key {_fingerprint(issued.sign_key)})")
     _hint("Each .certificate file belongs in its gateway's key folder.")
     if ca.authority.revocations != before:
         _publish_revocations(ca, coordinator)
@@ -196,18 +199,16 @@ def epoch(authority: Path, coordinator: Path, request: Path | None) -> None:
 @_authority_option
 def list_(authority: Path) -> None:
     """List every certificate and invite that the authority has issued."""
-    from coordinator.pki.enrolment import fingerprint
-
     ca = _load(authority)
     rows = []
     for each in ca.authority.issued:
         state = "revoked" if ca.authority.is_revoked(each) else "certified"
         epoch = f", epoch {each.epoch}" if each.role == "coordinator" else ""
-        rows.append((each.name, fingerprint(each.sign_key), state + epoch))
+        rows.append((each.name, _fingerprint(each.sign_key), state + epoch))
     for invite in ca.authority.invites:
         key, state = "", f"invited until {invite.expiry}"
         if confirmation := ca.confirmations.get(invite.fingerprint):
-            key, state = fingerprint(confirmation.certificate.sign_key), "joined"
+            key, state = _fingerprint(confirmation.certificate.sign_key), "joined"
         rows.append((invite.name, key, "revoked" if ca.authority.is_revoked(invite) else state))
     width = max(len(name) for name, _, _ in rows)
     for name, key, state in [("name", "key", "state"), *rows]:
@@ -249,6 +250,12 @@ def _load(folder: Path) -> "CertificateAuthority":
     from coordinator.pki.enrolment import CertificateAuthority
 
     return CertificateAuthority.load(folder)
+
+
+def _fingerprint(key: bytes) -> str:
+    from edge_sdk.trust.identity import readable_fingerprint
+
+    return readable_fingerprint(key)
 
 
 def _open_epoch(ca: "CertificateAuthority", coordinator: Path, request: Path | None) -> None:

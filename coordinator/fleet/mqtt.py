@@ -15,7 +15,7 @@ from coordinator.store.registry import PublishedSettings, Registry
 from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
-from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
+from edge_sdk.mqtt.connection import Connection, Failure, down_topic, up_topic
 from edge_sdk.protocol.messages import Terms
 from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.secagg_group import Outgoing
@@ -24,6 +24,12 @@ from edge_sdk.service.event_loop import EventLoop, guarded
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.identity import Identity, JoinConfirmation, Revocations
 from edge_sdk.trust.refusal import Reason
+
+_ADVICE: dict[Failure, str] = {
+    "certificate": "copy the fleet's broker-ca.crt to the key folder or set `broker.ca_file`, and"
+    " restart; check the host's name",
+    "login": "give the broker the authority's latest logins, and reload it",
+}
 
 
 class Rounds:
@@ -191,7 +197,8 @@ class Rounds:
     @property
     def problem(self) -> str:
         """Why there is no connection to the broker; empty while there is one."""
-        return self._link.problem
+        problem, advice = self._link.problem, _ADVICE.get(self._link.failure)
+        return f"{problem}: {advice}" if problem and advice else problem
 
     @property
     def refused(self) -> dict[Reason, int]:

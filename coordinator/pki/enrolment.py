@@ -12,7 +12,7 @@ import logging
 import time
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
-from hashlib import pbkdf2_hmac, sha256
+from hashlib import pbkdf2_hmac
 from pathlib import Path
 from typing import Annotated
 
@@ -58,11 +58,6 @@ class AuthorityFile(KeyFile, frozen=True, tag="fedward authority"):
     logins: dict[Name, Login]
     invites: tuple[Invite, ...] = ()
     confirmations: tuple[JoinConfirmation, ...] = ()
-
-
-def fingerprint(key: bytes) -> str:
-    """96 bits of a key's hash: short enough to read aloud, and too long to forge."""
-    return sha256(key).digest()[:12].hex(" ", 2)
 
 
 def _login(keys: Keys) -> str:

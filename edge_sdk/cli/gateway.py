@@ -76,7 +76,8 @@ def join(
 ) -> None:
     """Make this device's keys and gateway.toml from an INVITE, and delete the invite."""
     from edge_sdk.gateway.joining import join_fleet, read_invite
-    from edge_sdk.service.key_files import load_sharing
+    from edge_sdk.service.key_files import load_keys, load_sharing
+    from edge_sdk.trust.identity import readable_fingerprint
 
     invite_file = read_invite(invite)
     inputs = [("log", str(log.absolute())) for log in logs]
@@ -87,7 +88,8 @@ def join(
     assert settings.fleet
     issued, level = invite_file.invite, settings.fleet.share or load_sharing(settings.fleet.keys)
     click.echo(f"Settings of {issued.name} in {issued.fleet}, which shares {level}: {path}")
-    notes = [f"Start it before {issued.expiry}: fedward gateway {path}"]
+    key = readable_fingerprint(bytes(load_keys(settings.fleet.keys).signing.verify_key))
+    notes = [f"Its key is {key}.", f"Start it before {issued.expiry}: fedward gateway {path}"]
     if not settings.input:
         notes.append("It has no [[input]] yet, so it scores only the flows that firmware submits.")
     if level != "counts" or device_types:

@@ -112,7 +112,7 @@ class Connection:
             return ""
         return (
             "the broker keeps closing new connections: another machine probably uses the same keys,"
-            " as happens with a cloned image"
+            " as happens with a cloned image or a copied invite"
         )
 
     def open(self) -> None:

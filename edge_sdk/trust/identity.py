@@ -52,6 +52,11 @@ def _fingerprint(key: bytes) -> bytes:
     return sha256(key).digest()[:16]
 
 
+def readable_fingerprint(key: bytes) -> str:
+    """Its first 96 bits: short enough to read aloud, and too long to forge."""
+    return _fingerprint(key)[:12].hex(" ", 2)
+
+
 def _is_weak(box_key: bytes) -> bool:
     """Whether an X25519 key has low order, so that nothing can be encrypted to it."""
     try:

@@ -200,6 +200,9 @@ def test_the_generated_mosquitto_refuses_the_revoked_and_tls_refuses_another_bro
     ]:
         with Participant(*credentials, work=print, on_release=print) as gateway:
             wait_until(lambda: problem in gateway.problem)  # noqa: B023
+    identity, broker = party("coordinator", secured["mqtts"])
+    with LocalRounds(identity, replace(broker, ca_file=None)) as rounds:
+        wait_until(lambda: "copy the fleet's broker-ca.crt" in rounds.problem)
 
 
 def test_each_change_of_keys_rewrites_the_brokers_logins_or_says_how_to(require):

@@ -34,7 +34,14 @@ from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.service.key_files import load_identity
 from edge_sdk.storage import FileStore
 from edge_sdk.trust.encoding import encode
-from edge_sdk.trust.identity import Authority, Identity, InviteSignature, Keys, Trust
+from edge_sdk.trust.identity import (
+    Authority,
+    Identity,
+    InviteSignature,
+    Keys,
+    Trust,
+    readable_fingerprint,
+)
 from edge_sdk.trust.refusal import RefusedError
 from edge_sdk.version import VERSION
 from tests import fleets
@@ -143,12 +150,16 @@ def test_a_joined_gateway_runs_and_is_confirmed_and_then_revoked_with_its_login(
     assert Path("icu.invite").stat().st_mode & 0o077 == 0
     assert b64encode(secret) not in Path("icu.invite").read_bytes()
     broker.process.send_signal(signal.SIGHUP)
-    assert "lacks the key that groups" in join("icu", "--share", "pseudonymous")[0]
+    printed, identity = join("icu", "--share", "pseudonymous")
+    key = readable_fingerprint(identity.certificate.sign_key)
+    assert "lacks the key that matches" in printed
+    assert key in printed
     with Gateway.from_config("icu/gateway.toml"):
         wait_until(lambda: ask(service.settings, "GET", "status")["unconfirmed"] == ["icu"])
         assert ask(service.settings, "GET", "gateways")[0]["version"] == VERSION
     run("ledger", "export", service.settings.database, "--out", "ledger.jsonl")
     assert "Confirmed: icu" in fleet("confirm", "ledger.jsonl")
+    assert f"{key}  joined" in fleet("list")
     assert b64encode(secret) not in Path("keys/coordinator/coordinator.certificate").read_bytes()
     with participant("icu", heartbeat_s=0.2) as icu:
         assert wait_until(lambda: icu.fleet_secret) == secret
