@@ -5,7 +5,7 @@ The screening model never saw the site's flows, so it cannot have learned their 
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,9 @@ from edge_sdk.flows.batches import chunks, number_keys, select, text_column
 from edge_sdk.flows.flow import Flow
 from edge_sdk.flows.layout import BENIGN, Batch
 from edge_sdk.learn.unlabelled import fit, generic_rows, one_stream
+
+GENERAL_DETECTOR = Path(__file__).with_name("screening.model")
+"""Trained on generated flows alone. It is shipped, so that every machine screens alike."""
 
 # Normal traffic that is wrongly set aside raises alerts for good, so one odd flow is not enough:
 # nearly all of a host's flows to a service, or to a peer, must look like an attack.
@@ -53,7 +56,7 @@ def screen(
     if not runs:
         return Screened([], [])
     flows = one_stream(runs)
-    models = [_general_detector(), *([fleet] if fleet else [])]
+    models = [Model.decode(GENERAL_DETECTOR.read_bytes()), *([fleet] if fleet else [])]
     classes = _confident_classes(flows, models, home_networks)
     hosts, peers, protos, ports = (
         flows[name].tolist() for name in ("src_ip", "dst_ip", "proto", "dst_port")
@@ -66,10 +69,9 @@ def screen(
     return Screened(list(map(select, runs, kept)), _suspects(select(flows, aside), classes[aside]))
 
 
-@cache
-def _general_detector() -> Model:
-    """Trained on generated flows alone, benign and not."""
-    return fit(generic_rows(0, only_newcomers=True), seed=0)
+def write_general_detector() -> None:
+    """Train it again, after a change to the detector's inputs or to the generated flows."""
+    GENERAL_DETECTOR.write_bytes(fit(generic_rows(0, only_newcomers=True), seed=0).encode())
 
 
 def _confident_classes(
