@@ -7,14 +7,15 @@ from msgspec.structs import replace
 from bench.data.sensors import port_scan, spoofed_flood
 from bench.ward import ward_flows, write_conn_log
 from edge_sdk import Costs, Detector, InputError
-from edge_sdk.detect.bundle import LOGITS
+from edge_sdk.detect.bundle import LOGITS, Model
 from edge_sdk.features.extract import Extractor
+from edge_sdk.features.flow_schema import flow_schema
 from edge_sdk.flows import FLOWS
 from edge_sdk.flows.batches import in_time_order, select, text_column
 from edge_sdk.learn.alone import learn, take_as_ordinary
-from edge_sdk.learn.screening import screen
+from edge_sdk.learn.screening import GENERAL_DETECTOR, screen
 from edge_sdk.learn.thresholds import pinned_calibration
-from edge_sdk.learn.unlabelled import GENERATED, TrainingRows, training_rows
+from edge_sdk.learn.unlabelled import CLASSES, GENERATED, TrainingRows, training_rows
 
 PUMP, INVENTORY = "10.20.1.12", "10.20.0.16"
 WARD = ward_flows(12_000)
@@ -202,3 +203,9 @@ def test_a_day_of_reconnections_is_no_slow_upload(model):
     storm = calls("10.20.0.12", 8883, every=1, packets=(12, 10), sizes=(2200, 5200))
     storm = select(storm, slice(1500)) | {"ts": ORDINARY["ts"][-1] + 20 * np.arange(1500)}
     assert not flagged(model, storm).any()
+
+
+def test_the_shipped_screening_detector_reads_todays_inputs():
+    """If this fails, run `write_general_detector`."""
+    shipped = Model.decode(GENERAL_DETECTOR.read_bytes())
+    assert (shipped.schema, shipped.classes) == (flow_schema(), CLASSES)
