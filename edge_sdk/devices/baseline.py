@@ -20,6 +20,7 @@ from edge_sdk.devices.behaviours import (
     is_roaming,
 )
 from edge_sdk.devices.catalogue import Catalogue
+from edge_sdk.devices.filing import FlowFiler
 from edge_sdk.devices.findings import Suspect
 from edge_sdk.devices.fleet_knowledge import UNCOMMON
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice, Stated
@@ -92,7 +93,8 @@ class Baseline:
         period_s: float = LEARNING_S,
     ) -> None:
         self.catalogue = Catalogue(HomeNetworks(home_networks), period_s)
-        self.observer = Observer(self.catalogue)
+        self._filer = FlowFiler(self.catalogue)
+        self.observer = Observer(self.catalogue, self._filer)
         self.clock = 0.0
         self.findings: dict[str, str] = {}
         self.unreported_findings: set[str] = set()
@@ -222,7 +224,7 @@ class Baseline:
     def add_finding(self, suspect: Suspect) -> None:
         """These flows were learned, but look like an attack. Their devices each get a finding."""
         catalogue, clock = self.catalogue, np.full(len(suspect.examples), self.clock)
-        slots = np.unique(catalogue.file(stack_flows(suspect.examples), clock))
+        slots = np.unique(self._filer.file(stack_flows(suspect.examples), clock))
         table = catalogue.table.rows
         slots = slots[table["standing"][slots] == Standing.KNOWN]
         table["standing"][slots] = Standing.FINDING

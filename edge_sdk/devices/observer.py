@@ -9,6 +9,7 @@ from edge_sdk.devices.addresses import Scope
 from edge_sdk.devices.attribution import SeenIn
 from edge_sdk.devices.catalogue import Catalogue
 from edge_sdk.devices.description import Description
+from edge_sdk.devices.filing import FlowFiler
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice
 from edge_sdk.devices.running import Floats, Slots
 from edge_sdk.flows.announcements import Announcement
@@ -29,9 +30,9 @@ class Observer:
         adds_networks: Whether on-link networks join the home networks.
     """
 
-    def __init__(self, catalogue: Catalogue) -> None:
+    def __init__(self, catalogue: Catalogue, filer: FlowFiler) -> None:
         self.adds_networks = True
-        self._catalogue = catalogue
+        self._catalogue, self._filer = catalogue, filer
         self._waiting: list[Announcement] = []
 
     @property
@@ -53,7 +54,7 @@ class Observer:
             self._catalogue.make_room()
 
     def file(self, batch: Batch, clock: Floats) -> Slots:
-        """As `Catalogue.file`, with each announcement applied before the flows that follow it."""
+        """As `FlowFiler.file`, with each announcement applied before the flows that follow it."""
         catalogue, done, parts = self._catalogue, 0, []
         catalogue.make_room()
         catalogue.attribution.note_batch(batch)
@@ -65,11 +66,11 @@ class Observer:
             for announcement, row in zip(self._take(len(rows)), rows.tolist(), strict=True):
                 # Most only repeat what is known, and filing in many parts is slow.
                 if row > done and not self._is_repeat(announcement):
-                    parts.append(catalogue.file(select(batch, slice(done, row)), clock[done:row]))
+                    parts.append(self._filer.file(select(batch, slice(done, row)), clock[done:row]))
                     done = row
                 self._apply(announcement, clock.item(row))
         rest = select(batch, slice(done, None)) if done else batch
-        slots = catalogue.file(rest, clock[done:])
+        slots = self._filer.file(rest, clock[done:])
         catalogue.attribution.note_batch(None)
         return np.concatenate([*parts, slots]) if parts else slots
 

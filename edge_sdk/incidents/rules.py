@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
-from edge_sdk.devices.catalogue import CLAIMS
+from edge_sdk.devices.filing import CLAIMS
 from edge_sdk.flows.layout import Batch
 from edge_sdk.incidents.devices import (
     Directory,

@@ -14,7 +14,7 @@ from edge_sdk.devices import services
 from edge_sdk.devices.addresses import PRIVATE_NETWORKS, HomeNetworks, Scope, network_of
 from edge_sdk.devices.baseline import Assessment, Baseline
 from edge_sdk.devices.behaviours import peer_name
-from edge_sdk.devices.catalogue import CLAIMS
+from edge_sdk.devices.filing import CLAIMS
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice
 from edge_sdk.errors import InputError
 from edge_sdk.flows.batches import text_column
