@@ -35,6 +35,10 @@ def write_invites(
         raise InputError("give the address at which gateways reach the broker, as --broker URL")
     broker = Broker.parse(url, ca_file=ca_file)
     broker.tls()
+    for each in broker.addresses:
+        is_own = each.host in map(str.lower, options.hosts)
+        if is_own and not each.is_tls and each.port in (options.port, options.websocket_port):
+            raise InputError(f"{each}: the fleet's broker uses TLS there: write {each.scheme}s://")
     has_login = not ca_file and own_ca.exists() and all(it.is_tls for it in broker.addresses)
     if has_login:
         ca_file, certified = own_ca, [host.lower() for host in options.hosts]

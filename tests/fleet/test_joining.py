@@ -266,6 +266,18 @@ def test_the_secret_goes_to_one_key_per_invite_and_only_from_the_authority():
         fleet("confirm", "ledger.jsonl")
 
 
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [("mqtt://127.0.0.1:8883", "write mqtts://"), ("mqtts://localhost", "not for localhost")],
+)
+def test_an_invite_that_could_never_reach_the_fleets_broker_is_refused(require, url, cause):
+    require(find("openssl"), "openssl is not installed")
+    fleet("mosquitto", "127.0.0.1")
+    with pytest.raises(InputError, match=cause):
+        fleet("invite", "icu", "--broker", url)
+    assert "icu" not in fleet("list")
+
+
 def test_joining_keeps_a_sites_settings_and_a_retry_keeps_its_keys():
     Path("icu").mkdir()
     Path("icu/gateway.toml").write_text('state = "here"  # a comment\n[limits]\nkeep_days = 5')
