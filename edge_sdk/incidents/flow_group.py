@@ -129,5 +129,9 @@ class FlowGroup:
             matches |= flows["standing"][rows] == Standing.FINDING
         return matches
 
+    @property
+    def is_shared_change(self) -> bool:
+        return self.kind == "change" and len(self.subjects) > 1
+
     def is_only_about(self, device: str) -> bool:
         return next(iter(self.changes.values())).devices.keys() == {device}

@@ -254,8 +254,11 @@ class FlowGroups:
     def _find(self, change: Change, clock: float) -> FlowGroup | None:
         for key in *change.follows, *change.keys:
             group, since = self._by_key.get(key, (None, 0))
-            expired = key == device_key(*change.devices) and clock - since > DAY
-            if not group or expired or group.has_many_sources:
+            if not group or group.has_many_sources:
+                continue
+            # One device's suspicious change must not hide in an update of many.
+            is_apart = clock - since > DAY or (change.is_suspicious and group.is_shared_change)
+            if is_apart and key == device_key(*change.devices):
                 continue
             # A scan's incident would hide a change, but does explain a new device.
             if group.class_ != "scan" or change.kind == "new device":
@@ -286,6 +289,11 @@ class FlowGroups:
 
     def _add_key(self, group: FlowGroup, key: Key, clock: float) -> None:
         holder, since = self._by_key.get(key, (None, 0))
-        if not holder or (holder is not group and (clock - since > DAY or holder.class_ == "scan")):
+        if holder is group:
+            return
+        # A device's further changes belong with its own incident, not with an update of many.
+        is_own = len(group.subjects) == 1 and key == device_key(*group.subjects)
+        gives_way = holder and (holder.class_ == "scan" or (is_own and holder.is_shared_change))
+        if not holder or gives_way or clock - since > DAY:
             self._by_key[key] = group, clock
             group.keys.append(key)

@@ -143,6 +143,14 @@ def test_an_open_change_comes_to_list_all_of_its_devices_in_few_updates():
     assert len(while_open) <= 9
 
 
+def test_one_devices_suspicious_change_stays_out_of_an_update_of_many():
+    update = calls(3, START, 10, src_ip=PUMPS, dst_ip=CLOUD, dst_port=443)
+    odd = calls(2, START + 600, src_ip=PUMPS[0], dst_ip="9.1.1.1", dst_port=6667, p=[0, 0.99])
+    later = calls(1, START + 1200, src_ip=PUMPS[0], dst_port=8080)
+    found = closed(merged(update, odd, later), baseline=learned(), size=1)
+    assert sorted((it.kind, it.flows) for it in found) == [("attack", 3), ("change", 3)]
+
+
 @pytest.mark.parametrize("size", [1, 4096])
 def test_a_six_hourly_beacon_is_one_incident_that_is_raised(size):
     baseline, p = learned(), np.array([0, 0.3, 0.99, 0, *[0.99] * 16])
