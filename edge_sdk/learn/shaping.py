@@ -91,4 +91,5 @@ class Shaper:
         tries = self.shaped(copies, VALUES.take(copies.T, mode="clip"), amounts.T)
         blocks = map(encoder.encode, np.split(tries, _TRIES))
         odds = np.array([network.logits(weights, block)[:, 0] for block in blocks])
-        return tries[odds.argmin(0) * len(attacks) + np.arange(len(attacks))]
+        best: Cells = tries[odds.argmin(0) * len(attacks) + np.arange(len(attacks))]
+        return best
