@@ -93,7 +93,7 @@ def _refit(model: Model, rows: Rows, rng: np.random.Generator) -> bytes:
     for batch in rng.integers(len(hidden), size=(_TRAINING.steps, _TRAINING.batch_size)):
         inputs[:, :-1] = hidden[batch] * np.float32(UNIT) - centre
         errors = logit_gradient(inputs @ layer, rows.labels[batch]) / len(batch)
-        optimiser.step((inputs.T @ errors).ravel())
+        optimiser.step((inputs.T @ errors).astype(np.float32, copy=False).ravel())
     return head.graph_with(layer[:-1], layer[-1] - centre @ layer[:-1])
 
 
