@@ -26,7 +26,7 @@ from bench.harness.simulated_fleet import SimulatedFleet
 from edge_sdk import Detector
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.models.networks import network_for
-from edge_sdk.learn.questions import Train
+from edge_sdk.learn.queries import Train
 from edge_sdk.learn.site import Site
 from edge_sdk.learn.unlabelled import CLASSES, training_rows
 from edge_sdk.protocol.tasks import Task
@@ -37,17 +37,17 @@ site = Site(schema.layout, cells, labels)
 sizes = np.array([(labels == name).sum() for name in CLASSES]).clip(len(labels) / 100)
 class_weights = (sizes / sizes.mean()) ** -0.5
 weights = network_for(schema, len(CLASSES)).initial(np.random.default_rng(0))
-question = Train(
+query = Train(
     layout=schema.layout, classes=CLASSES, max_rows=256, seed=0, schema=schema,
     local=LocalTraining(steps=10), class_weights=tuple(class_weights.tolist()),
     reference_rows=len(labels),
 )
 fleet = SimulatedFleet(dict.fromkeys("abc", site.work))
 for _ in range(4):
-    model, settings = weights.astype("<f2").tobytes(), msgpack.encode(question)
-    (group,) = fleet.run(Task("train", settings, model, len(weights), 0.05, question.size)).groups
+    model, settings = weights.astype("<f2").tobytes(), msgpack.encode(query)
+    (group,) = fleet.run(Task("train", settings, model, len(weights), 0.05, query.size)).groups
     weights += group.update / 3
-    print(question.unpack(group.counts)["loss"])
+    print(query.unpack(group.counts)["loss"])
 """
 
 
@@ -86,8 +86,8 @@ def test_actions_differ_only_within_an_output_step_of_a_threshold(fedward, other
 
 
 def test_it_explains_incidents(other, log):
-    lines = other("detect", log, "--model", WARD_BUNDLE).stdout.splitlines()
-    assert any("usually" in line for line in lines)
+    lines = other("detect", log, "--model", WARD_BUNDLE, "--format", "json").stdout.splitlines()
+    assert any(json.loads(line)["examples"][0]["top"] for line in lines)
 
 
 def test_it_trains_through_masked_rounds(other):

@@ -1,12 +1,11 @@
 """Measure learning without labels, on captures whose labels are withheld.
 
-Learns from the earlier 60% of each FILE's benign flows, then scores the whole file. Three
-files or more also form a fleet. With no FILE or table, times learning and scoring on the
-synthetic ward.
+Learns from the earlier 60% of each FILE's benign flows, then scores the whole file. With no
+FILE or table, times learning and scoring on the synthetic ward.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -18,10 +17,8 @@ from sklearn.ensemble import IsolationForest
 from sklearn.metrics import roc_auc_score
 
 from bench.benchmarks._command import Results, benchmark
-from bench.fleet import local_fleet
 from bench.harness.stopwatch import in_turn, time_interleaved
 from bench.ward import ward_flows, write_conn_log
-from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.ensemble import Ensemble
@@ -34,10 +31,8 @@ from edge_sdk.flows.batches import chunks, concatenate, select, text_column
 from edge_sdk.incidents.triage import DAY_S, SitePolicy, Triage
 from edge_sdk.learn.alone import learn
 from edge_sdk.learn.screening import screen
-from edge_sdk.learn.site import Site
-from edge_sdk.learn.unlabelled import CLASSES, MIN_FLOWS, training_rows
+from edge_sdk.learn.unlabelled import MIN_FLOWS
 
-_MIN_GATEWAYS = 3  # the fewest gateways whose sum hides each one's part
 _TIMED_FLOWS = 100_000
 
 LEARNING_SHARE = 0.6
@@ -61,14 +56,7 @@ def command(files: tuple[Path, ...], tables: tuple[tuple[Path, Path], ...], seed
         results["own"] = {name: own(each, seed=seed) for name, each in captures.items()}
         infected = {name: recovery(each, seed=seed) for name, each in captures.items()}
         results["already_infected"] = {name: each for name, each in infected.items() if each}
-    if len(captures) >= _MIN_GATEWAYS:
-        model = pooled(captures, seed=seed)
-        results["pooled"] = {
-            name: detection_figures(model, each) for name, each in captures.items()
-        }
-    for detector in {"own", "pooled"} & results.keys():
-        figures = results[detector]
-        figures["false_incidents_a_day"] = incidents_per_day(list(figures.values()))
+        results["own"]["false_incidents_a_day"] = incidents_per_day(list(results["own"].values()))
     if tables:
         results["novelty"] = {str(pair[0]): novelty(*pair, seed=seed) for pair in tables}
     return results or _speed(seed)
@@ -179,14 +167,6 @@ def own(capture: LabelledCapture, *, seed: int) -> Results:
     model, flows, set_aside = learn([capture.learning], seed=seed)
     excluded = sum(suspect.flows for suspect in set_aside)
     return {"learned_from": flows, "set_aside": excluded, **detection_figures(model, capture)}
-
-
-def pooled(captures: Mapping[str, LabelledCapture], *, seed: int) -> Model:
-    """The release of a fleet in which each gateway has one capture and no labels."""
-    rows = [training_rows(screen([each.learning]).runs, seed=seed) for each in captures.values()]
-    plan = Plan(seed=seed)
-    with local_fleet([Site(FLOWS, *each, generated=True).work for each in rows]) as fleet:
-        return Federation(fleet.rounds.run, plan).train_model(fleet.names, FLOWS, CLASSES).model
 
 
 def novelty(training: Path, test: Path, *, seed: int) -> Results:
