@@ -86,8 +86,8 @@ def test_actions_differ_only_within_an_output_step_of_a_threshold(fedward, other
 
 
 def test_it_explains_incidents(other, log):
-    lines = other("detect", log, "--model", WARD_BUNDLE, "--format", "json").stdout.splitlines()
-    assert any(json.loads(line)["examples"][0]["top"] for line in lines)
+    lines = other("detect", log, "--model", WARD_BUNDLE).stdout.splitlines()
+    assert any(json.loads(line)["fedward"]["examples"][0]["top"] for line in lines)
 
 
 def test_it_trains_through_masked_rounds(other):
