@@ -164,6 +164,7 @@ def _print_table(entries: "list[InventoryEntry]") -> None:
     rows = [["address", "mac", "name", "vendor", "type", "last seen (UTC)", "talks to"]]
     for each in entries:
         peers = list(dict.fromkeys(peer.rpartition(" ")[0] for peer in each.talks_to))
+        peers.sort(key=lambda peer: "/" in peer)  # a bare network says the least
         more = f" and {len(peers) - _PEERS_SHOWN:,} more" if len(peers) > _PEERS_SHOWN else ""
         talks_to = "anyone" if each.general_purpose else ", ".join(peers[:_PEERS_SHOWN]) + more
         cells = [*map(short, (each.mac, each.name, each.vendor, each.type))]
