@@ -35,7 +35,7 @@ _OPERATOR_INPUTS, _OPERATOR_OUTPUTS, _OPERATOR_OPTIONS_TYPE, _OPERATOR_OPTIONS =
 _FULLY_CONNECTED_OPTIONS, _OPTIONS_ACTIVATION = 8, 0
 
 
-class Dense(NamedTuple):
+class SplitGraph(NamedTuple):
     """inputs @ `matrix` + `bias`, rounded to bytes, is what the graph `rest` reads."""
 
     matrix: NDArray[np.float32]
@@ -46,7 +46,7 @@ class Dense(NamedTuple):
 class TabledGraph:
     """A graph whose first layer is looked up by cell. Any thread may call it."""
 
-    def __init__(self, schema: Schema, layer: Dense) -> None:
+    def __init__(self, schema: Schema, layer: SplitGraph) -> None:
         self._table, self._places, units = _tabulate(
             schema, layer.matrix.tobytes(), layer.bias.tobytes()
         )
@@ -130,7 +130,7 @@ def _tabulate(
     return table, places, units
 
 
-def split_first_layer(runtime: Runtime) -> Dense | None:
+def split_first_layer(runtime: Runtime) -> SplitGraph | None:
     """None unless the graph begins as fedward writes it: a plain dense layer over all inputs."""
     file = _Flatbuffer(runtime.graph)
     body = file.follow(file.items(file.field(file.follow(0), _MODEL_SUBGRAPHS))[0])
@@ -159,7 +159,7 @@ def split_first_layer(runtime: Runtime) -> Dense | None:
     file.drop_first_item(operators)
     scale = scales[source] * scales[operands[1]] / scales[result]
     matrix = weights.T.astype(np.float32, order="C") * scale
-    layer = Dense(matrix, bias.astype(np.float32) * scale, bytes(file.data))
+    layer = SplitGraph(matrix, bias.astype(np.float32) * scale, bytes(file.data))
     # A larger layer could overflow even 32 bits.
     return layer if (ONE * abs(matrix).sum(0) + abs(layer.bias)).max() < _MAX_STEPS else None
 
