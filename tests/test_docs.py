@@ -5,12 +5,14 @@ import shlex
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import click
 import pytest
 from msgspec import inspect, structs
 
 import coordinator.settings
 import edge_sdk
 import edge_sdk.service.gateway_settings
+from edge_sdk.cli import fedward as program
 from edge_sdk.protocol.messages import STAGES
 from edge_sdk.service.key_files import load_identity
 from tests.brokers import find
@@ -107,6 +109,27 @@ def test_the_reference_lists_exactly_the_settings_that_exist(heading, settings):
 def test_the_reference_lists_exactly_the_json_keys_that_exist(name):
     keys = {field.encode_name for field in structs.fields(getattr(edge_sdk, name))}
     assert documented_keys(f"### {name}") - {"type"} == keys
+
+
+def commands(command, path=()):
+    if not isinstance(command, click.Group):
+        return {path}
+    context = click.Context(command)
+    return {
+        each
+        for name in command.list_commands(context)
+        for each in commands(command.get_command(context, name), (*path, name))
+    }
+
+
+def test_the_reference_lists_exactly_the_commands_that_exist():
+    table = page("reference.md").split("\n## Commands\n")[1].split("\n## ")[0]
+    documented = set()
+    for cell in re.findall(r"^\| `(?!fedward)([^|]+)` \|", table, re.M):
+        first, *others = cell.split("`, `")
+        *group, name = first.split()
+        documented |= {(*group, each) for each in (name, *others)}
+    assert documented == commands(program)
 
 
 def test_the_commands_of_the_fleet_page_run(fedward, require, tmp_path):
