@@ -130,7 +130,7 @@ class Incident(Struct, frozen=True, kw_only=True, tag="incident"):
         if self.kind != "attack":
             is_whole = len(self.devices) < LISTED_DEVICES
             devices = in_prose(self.devices, 3) if is_whole else f"{self.host} and many more"
-            return _TITLES[self.kind].format(devices or self.host)
+            return _TITLES[self.kind].format(devices or self.host or "many sources")
         target = self.target or (self.peers[0] if len(self.peers) == 1 else "several hosts")
         return f"{self.what} from {self.host or 'many sources'} to {target}"
 

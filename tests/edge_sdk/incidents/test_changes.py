@@ -250,6 +250,7 @@ def test_spoofed_sources_are_no_changes_of_their_targets():
     noise["src_ip"] = texts(*(f"100.{n % 250}.{n // 250}.1" for n in range(600)))
     found = closed(noise, baseline=learned())
     assert [(each.host, each.flows) for each in found] == [("", 200)] * 3
+    assert {each.title for each in found} == {"change at many sources"}
 
 
 def answered(verdict, batch, baseline, widening=None, devices=()):
