@@ -16,7 +16,7 @@ from coordinator.store.schema import open_in_memory
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.participant import Participant
-from edge_sdk.protocol.tasks import Worker
+from edge_sdk.protocol.tasks import TaskHandler
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.trust.identity import COORDINATOR, Authority, Certificate, Identity
 
@@ -106,7 +106,7 @@ class LocalFleet:
 
 @contextmanager
 def local_fleet(
-    workers: Sequence[Worker],
+    workers: Sequence[TaskHandler],
     broker: Broker | None = None,
     *,
     min_cohort: int = 3,

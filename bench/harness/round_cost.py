@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.harness.simulated_fleet import SimulatedFleet
-from edge_sdk.protocol.tasks import Contribution, Task, Worker
+from edge_sdk.protocol.tasks import Contribution, Task, TaskHandler
 from edge_sdk.trust.identity import COORDINATOR
 
 # The updates' standard deviation. fedward clips at 4 times this, and Flower at its default of 8.0.
@@ -27,7 +27,7 @@ class RoundCost(NamedTuple):
 def fedward_round(updates: NDArray[np.float32]) -> RoundCost:
     """A new fleet's first round, so every certificate is checked afresh."""
 
-    def worker(update: NDArray[np.float32]) -> Worker:
+    def worker(update: NDArray[np.float32]) -> TaskHandler:
         return lambda _: Contribution(np.ones(1, np.int64), update)
 
     size = updates.shape[1]

@@ -21,7 +21,7 @@ from edge_sdk.protocol.member import Install, Member, Output, Work
 from edge_sdk.protocol.member_state import StateStore, VolatileStore
 from edge_sdk.protocol.messages import STAGES
 from edge_sdk.protocol.secagg_group import Outgoing
-from edge_sdk.protocol.tasks import Task, Worker
+from edge_sdk.protocol.tasks import Task, TaskHandler
 from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
 
 _TICK_S = 0.5
@@ -41,13 +41,13 @@ class SimulatedFleet:
         cpu_seconds: Each party's CPU time in the protocol, excluding its worker.
     """
 
-    def __init__(self, workers: Mapping[str, Worker], **settings: Any) -> None:
+    def __init__(self, workers: Mapping[str, TaskHandler], **settings: Any) -> None:
         """`settings` are passed to every `Member`."""
         self.authority = Authority.create("wired")
         self.carry: Callable[[Packet], Iterable[tuple[float, bytes]]] = lambda p: [(0, p.wire)]
         self.cpu_seconds: defaultdict[str, float] = defaultdict(float)
         self.now, self.tick_s = 0.0, _TICK_S
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, TaskHandler] = {}
         self.identities: dict[str, Identity] = {}
         self.stores: dict[str, StateStore] = {}
         self.members: dict[str, Member] = {}
@@ -70,7 +70,7 @@ class SimulatedFleet:
         self.server = FleetServer(identity, self.ledger, self.registry, self.cases)
         self.post(self.server.connected(self.now))
 
-    def add_gateway(self, name: str, worker: Worker, **settings: Any) -> None:
+    def add_gateway(self, name: str, worker: TaskHandler, **settings: Any) -> None:
         """Enrol a gateway with a new key and no state."""
         self.identities[name], self.workers[name] = self.authority.enrol(name), worker
         self.stores[name] = VolatileStore()

@@ -10,7 +10,7 @@ from edge_sdk.protocol.masking import Vector
 from edge_sdk.protocol.messages import MIN_BATCH
 from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.secagg_server import Arrangement
-from edge_sdk.protocol.tasks import Task, Worker
+from edge_sdk.protocol.tasks import Task, TaskHandler
 
 
 class UnmaskedFleet:
@@ -23,7 +23,7 @@ class UnmaskedFleet:
         workers: By gateway. With `revoked` and `min_cohorts`, it may be changed between rounds.
     """
 
-    def __init__(self, workers: Sequence[Worker], *, loss: float = 0.0, seed: int = 0) -> None:
+    def __init__(self, workers: Sequence[TaskHandler], *, loss: float = 0.0, seed: int = 0) -> None:
         digits = len(str(len(workers)))
         self.workers = {f"gateway-{n + 1:0{digits}}": each for n, each in enumerate(workers)}
         self._loss, self._rng = loss, np.random.default_rng(seed)

@@ -16,7 +16,7 @@ from edge_sdk.mqtt.connection import Connection, down_topic, up_topic
 from edge_sdk.protocol.member import AnswersWaiting, Install, Member, Output, Work
 from edge_sdk.protocol.member_state import StateStore, VolatileStore
 from edge_sdk.protocol.messages import HeartbeatStatus, IncidentReport, Receipt, Terms
-from edge_sdk.protocol.tasks import Contribution, Worker
+from edge_sdk.protocol.tasks import Contribution, TaskHandler
 from edge_sdk.service.event_loop import EventLoop
 from edge_sdk.text import one_line
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
@@ -60,7 +60,7 @@ class Participant:
         identity: Identity,
         broker: Broker,
         *,
-        work: Worker,
+        work: TaskHandler,
         on_release: Callable[[bytes], None],
         on_answers: Callable[[], None] = lambda: None,
         min_cohort: int = 3,

@@ -58,7 +58,7 @@ class Contribution:
     update: NDArray[np.float32] | None = None
 
 
-Worker = Callable[[Task], Contribution | None]
+TaskHandler = Callable[[Task], Contribution | None]
 """Computes a gateway's answer to a task, or declines it with None."""
 
 
