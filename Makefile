@@ -12,7 +12,7 @@ demo: $(VENV)/.bench
 	$(BIN)/fedward simulate --rounds 50 --out demo
 
 test: $(VENV)/.dev $(if $(shell $(OLDEST) -V 2>/dev/null),$(OLDEST_VENV)/.installed)
-	OTHER_PYTHON=$$(ls $(abspath $(OLDEST_VENV))/bin/python 2>/dev/null) $(BIN)/pytest -n 2
+	OTHER_PYTHON=$$(ls $(abspath $(OLDEST_VENV))/bin/python 2>/dev/null) $(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

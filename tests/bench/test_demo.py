@@ -32,7 +32,11 @@ def test_the_demo_shows_a_working_fleet_and_leaves_nothing_after_ctrl_c(tmp_path
             until(lambda: "Last seen infusion pump 7 finding" in client.words("/devices"))
             assert "3 cases to answer 2 with an intrusion" in client.words("/")
             assert "This fleet is synthetic" in client.words("/")
-            until(lambda: "Census" in client.words("/training"))
+            until(
+                lambda: re.search(
+                    "(Census|Train|Evaluate), for run 1|Observe", client.words("/training")
+                )
+            )
             os.killpg(demo.pid, signal.SIGINT)  # as a terminal does
             _, errors = demo.communicate(timeout=60)
         finally:

@@ -59,6 +59,10 @@ def in_force(gateway):
     return gateway.status().fleet_settings
 
 
+def protocol_state(gateway):
+    return json.decode((gateway._path.parent / "state/fleet.json").read_bytes())
+
+
 def test_settings_reach_gateways_and_outlast_restarts_and_a_restore(fleet, tmp_path, fedward):
     (tmp_path / "bad.txt").write_text(f"203.0.113.9\nnonsense\n{MANY}")
     (tmp_path / "fleet.toml").write_text(SETTINGS)
@@ -87,12 +91,15 @@ def test_settings_reach_gateways_and_outlast_restarts_and_a_restore(fleet, tmp_p
         a.feed(calls(1, START, dst_ip="203.0.113.9"))
         assert 'the fleet\'s blocklist "bad.txt"' in until(lambda: a.incidents)[0].reason
 
+        before = protocol_state(a)["coordinator"]
         shutil.rmtree(tmp_path / "state")
         restore(fleet.toml, tmp_path / "backup.zip", replace=True)
         fedward("fleet", "epoch", "--request", "keys/coordinator/coordinator.request", cwd=tmp_path)
         fleet.start()
-        until(lambda: "a" in fleet.get("settings")["declined"])
-        assert (fleet.get("status")["epoch"], in_force(a).id) == (2, id_)
+        # A new epoch has no settings until its ledger names them.
+        until(lambda: (stored := protocol_state(a))["settings"] and stored["coordinator"] != before)
+        until(lambda: in_force(a).id == id_ and "a" in fleet.get("settings")["declined"])
+        assert fleet.get("status")["epoch"] == 2
 
         assert publish(fleet)["settings"]["blocklist"] == []
         until(lambda: in_force(a).id != id_)
