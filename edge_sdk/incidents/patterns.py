@@ -20,6 +20,7 @@ _TIMES_ENVELOPE = 12
 _UPLOAD_BYTES = 5_000_000
 _PART_BYTES = 10_000  # smaller flows are the device's usual ones, beside the upload
 _DATA_PACKET_BYTES = 300
+_FLOOD_PACKETS, _FLOOD_RATE = 20_000, 2000  # a camera's one-way stream is slower
 _CALLS, _REGULAR_SPREAD = 6, 0.4
 # Without a name, regular calls may be a known server at a new address, unless they are this rare.
 _SHORTEST_PERIOD_S, _SHORTEST_UNNAMED_PERIOD_S, _LONGEST_PERIOD_S = 200, 2 * HOUR, 18 * HOUR
@@ -33,6 +34,23 @@ class Pattern(NamedTuple):
 
 def find_patterns(batch: Batch, assessment: Assessment) -> list[Pattern]:
     """The patterns that the batch has, each with its rows."""
+    return _against_baseline(batch, assessment) + _one_way_floods(batch, assessment)
+
+
+def _one_way_floods(batch: Batch, assessment: Assessment) -> list[Pattern]:
+    """These need no baseline, so they also guard a device that is still being learned."""
+    (rows,) = (batch["src_packets"] >= _FLOOD_PACKETS).nonzero()
+    if not len(rows):
+        return []
+    is_fast = batch["src_packets"][rows] >= _FLOOD_RATE * batch["duration"][rows]
+    to_internet = assessment.measured.rows["direction"][rows] == Scope.INTERNET
+    rows = rows[is_fast & to_internet & (batch["dst_packets"][rows] == 0)]
+    rows = rows[~assessment.familiar[rows]]
+    remark = f"It sent over {_FLOOD_RATE:,} packets a second to the Internet, and got no answer."
+    return [Pattern("flood", remark, rows)] if len(rows) else []
+
+
+def _against_baseline(batch: Batch, assessment: Assessment) -> list[Pattern]:
     (rows,) = is_unusual(assessment.standing).nonzero()
     if not len(rows):
         return []
