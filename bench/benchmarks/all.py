@@ -1,4 +1,4 @@
-"""Run every benchmark that needs no files, on synthetic data (about twenty minutes)."""
+"""Run every benchmark that needs no files, on synthetic data (about half an hour)."""
 
 import json
 import subprocess
