@@ -1,12 +1,12 @@
 """Holds the devices and their behaviours, and keeps the numbers of both bounded."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 from zlib import crc32
 
 import numpy as np
+from msgspec import Struct
 
 from edge_sdk.devices.addresses import HomeNetworks, Scope
 from edge_sdk.devices.attribution import AddressTracker, SeenIn
@@ -32,8 +32,7 @@ _SPARE_KEYS = 16_384
 _CONFIRMED_AFTER_S = 60
 
 
-@dataclass(slots=True)
-class Profile:
+class Profile(Struct):
     """One device's behaviours.
 
     Attributes:
@@ -43,11 +42,11 @@ class Profile:
         clients: For each service that it offers, the keys of its first few clients.
     """
 
-    slots: dict[Behaviour, int] = field(default_factory=dict)
-    networks: dict[str, str] = field(default_factory=dict)
-    clients: dict[tuple[str, int], list[str]] = field(default_factory=dict)
-    domains: list[int] = field(default_factory=list)  # checksums, while it is learned
-    looked_up: list[str] = field(default_factory=list)
+    slots: dict[Behaviour, int] = {}
+    networks: dict[str, str] = {}
+    clients: dict[tuple[str, int], list[str]] = {}
+    domains: list[int] = []  # checksums, while it is learned
+    looked_up: list[str] = []
     repertoire: Repertoire | None = None
 
 

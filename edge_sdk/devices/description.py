@@ -9,14 +9,13 @@ from edge_sdk.flows.announcements import Announcement
 
 _MAX_CHARS, _MAX_MODELS = 128, 4
 # UPnP's device types, which products of every kind announce.
-_GENERIC_MODEL = re.compile(r"(urn:)?schemas-(upnp|wifialliance)-org\b|(basic|wfadevice)$", re.I)
+_GENERIC_MODEL = r"(?i)(urn:)?schemas-(upnp|wifialliance)-org\b|(basic|wfadevice)$"
 # DHCP clients and operating systems, which say nothing of the product that runs them.
-_GENERIC_CLASS = re.compile(r"udhcp|dhcpcd|msft|android|linux|busybox|pxeclient|lwip", re.I)
+_GENERIC_CLASS = r"(?i)udhcp|dhcpcd|msft|android|linux|busybox|pxeclient|lwip"
 # A UUID, a MAC, a run of digits too long for a model's number, or a marked serial number.
-_SERIAL = re.compile(
-    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|([0-9a-f]{2}[-:]){5}[0-9a-f]{2}"
-    r"|\b[0-9a-f]{12,}\b|\d{7,}|\b(s/?n|serial)[\s:=#_-]*[a-z]*\d[a-z\d-]*",
-    re.I,
+_SERIAL = (
+    r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|([0-9a-f]{2}[-:]){5}[0-9a-f]{2}"
+    r"|\b[0-9a-f]{12,}\b|\d{7,}|\b(s/?n|serial)[\s:=#_-]*[a-z]*\d[a-z\d-]*"
 )
 # IEEE divides these prefixes among small makers, in blocks of 36 bits.
 _SHARED_PREFIXES = ("00:1b:c5", "00:50:c2", "40:d8:55", "70:b3:d5", "8c:1f:64")
@@ -42,7 +41,7 @@ class Description(Struct, frozen=True, omit_defaults=True, gc=False):
         """With what this announcement adds."""
         models, upnp_models = self.models, self.upnp_models
         model = _without_serials(said.model, mac)
-        if model and not _GENERIC_MODEL.match(model):
+        if model and not re.match(_GENERIC_MODEL, model):
             if said.source == "ssdp":
                 upnp_models = _with(upnp_models, model)
             else:
@@ -61,7 +60,7 @@ class Description(Struct, frozen=True, omit_defaults=True, gc=False):
     def types(self, mac: str) -> list[str]:
         """Every type that the device has had, the most specific first."""
         types, prefix = [*self.models, self.mud_url, *self.upnp_models], maker_prefix(mac)
-        if self.vendor_class and not _GENERIC_CLASS.match(self.vendor_class):
+        if self.vendor_class and not re.match(_GENERIC_CLASS, self.vendor_class):
             types.append(self.vendor_class)
         if self.dhcp_options:
             client = crc32(f"{self.dhcp_options} {self.vendor_class}".encode())
@@ -84,7 +83,7 @@ def _with(models: tuple[str, ...], model: str) -> tuple[str, ...]:
 def _without_serials(text: str, mac: str) -> str:
     if not text:
         return ""
-    text, digits = _SERIAL.sub("", text[:_MAX_CHARS]), mac.replace(":", "")
+    text, digits = re.sub(_SERIAL, "", text[:_MAX_CHARS]), mac.replace(":", "")
     if digits:  # many makers end a name with part of the MAC
         text = re.sub(rf"{digits[-6:]}|(?<=[-_ (\[]){digits[-4:]}\b", "", text, flags=re.I)
     return " ".join(re.sub(r"\(\)|\[]", "", text).split()).strip(" -_:,/")

@@ -1,10 +1,10 @@
 """The table of a site's devices. A device keeps its identity when its address changes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from edge_sdk.devices.description import Description
 from edge_sdk.devices.measures import MINUTE
@@ -39,8 +39,7 @@ class Stated(NamedTuple):
     general_purpose: bool | None = None
 
 
-@dataclass(slots=True, eq=False)
-class KnownDevice:
+class KnownDevice(Struct, eq=False):
     """A local host that has been seen.
 
     Attributes:
@@ -60,13 +59,13 @@ class KnownDevice:
     slot: int
     key: str
     first_seen: float
-    addresses: list[str] = field(default_factory=list)
+    addresses: list[str] = []
     mac: str = ""
     id: str = ""
     general_purpose: bool = False
     type: str = ""
     description: Description | None = None
-    stated: Stated = Stated()  # noqa: RUF009 (immutable)
+    stated: Stated = Stated()
     is_router: bool = False
     heard_at: float = 0.0
     announced: str = ""
@@ -106,8 +105,7 @@ class DeviceEvent(NamedTuple):
     address: str = ""
 
 
-@dataclass(slots=True)
-class LeaseRequest:
+class LeaseRequest(Struct):
     """When a MAC has asked for an address, and what it said before it had one."""
 
     first: float
@@ -115,8 +113,7 @@ class LeaseRequest:
     description: Description | None = None
 
 
-@dataclass(slots=True)
-class Claim:
+class Claim(Struct):
     """Another MAC's use of a device's address."""
 
     mac: str
@@ -124,7 +121,7 @@ class Claim:
     last: float
 
 
-class Handover(NamedTuple):
+class Handover(Struct):
     """When an address last passed from one device to another."""
 
     former: KnownDevice

@@ -72,10 +72,10 @@ def repair_times(blocks: Iterable[Frames], tally: Tally) -> Iterator[Frames]:
         tally.warn(f"gave {counted(repaired, 'packet')} with a wrong time that of the one before")
 
 
-def first_time(frames: Iterator[Frames]) -> int:
-    """A file's place among the others. One wrong time does not move it."""
+def first_time(frames: Iterator[Frames]) -> float:
+    """A file's place among the others, in seconds. One wrong time does not move it."""
     times = next((block.rows["ts"][:_NEIGHBOURS] for block in frames), np.zeros(1, np.int64))
-    return int(times[times >= np.median(times) - 24 * 3600 * SECOND].min())
+    return int(times[times >= np.median(times) - 24 * 3600 * SECOND].min()) / SECOND
 
 
 def _repair(times: Array, start: int) -> int:
@@ -93,20 +93,20 @@ def _repair(times: Array, start: int) -> int:
 
 
 def flows_of_files(
-    files: Iterable[tuple[int, Iterator[Frames]]], tally: Tally, payloads: PayloadReader | None
+    files: Iterable[tuple[float, Iterator[Frames]]], tally: Tally, payloads: PayloadReader | None
 ) -> Iterator[Batch]:
     """The flows of several files, each given with its `first_time`."""
     # A packet at the edge of a file has neighbours on both sides only after the merge.
     return flows_of(repair_times(_merged(files), tally), tally, payloads)
 
 
-def _merged(files: Iterable[tuple[int, Iterator[Frames]]]) -> Iterator[Frames]:
+def _merged(files: Iterable[tuple[float, Iterator[Frames]]]) -> Iterator[Frames]:
     """Only files that overlap in time are open at once."""
     waiting = deque(sorted(files, key=lambda file: file[0]))
     reading: dict[Iterator[Frames], Frames] = {}
     while reading or waiting:
         until = min((frames.rows["ts"][-1] for frames in reading.values()), default=np.inf)
-        if waiting and waiting[0][0] <= until and len(reading) < MAX_MERGED_FILES:
+        if waiting and waiting[0][0] <= until / SECOND and len(reading) < MAX_MERGED_FILES:
             file = waiting.popleft()[1]
             if first := next(file, None):
                 reading[file] = first

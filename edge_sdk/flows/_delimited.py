@@ -10,7 +10,6 @@ import numpy as np
 from edge_sdk.errors import InputError
 from edge_sdk.flows._packed_cells import Block, PackedCells
 from edge_sdk.flows._records import Column, Records, Wanted
-from edge_sdk.flows._tables import known_tables
 from edge_sdk.flows._values import key
 from edge_sdk.flows.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
 from edge_sdk.flows.problems import Tally
@@ -20,8 +19,8 @@ _SEPARATORS = ";\t|,"  # In a tie the commas are decimal commas.
 _IOT23_GAP = "   "  # IoT-23 appends its label columns with this in place of the separator.
 _MAX_LINES_PER_ROW = 20
 _FEW_LINES = 100  # are read faster one by one
-_DECIMAL_COMMA = re.compile(r'(?m)(^|;)[" ]*-?[\d.]+,\d+[" ]*(;|$)')
-_DECIMAL_POINT = re.compile(r'(?m)(^|;)[" ]*-?(0\.\d+|\d+\.(\d\d?|\d{4,}))[" ]*(;|$)')
+_DECIMAL_COMMA = r'(?m)(^|;)[" ]*-?[\d.]+,\d+[" ]*(;|$)'
+_DECIMAL_POINT = r'(?m)(^|;)[" ]*-?(0\.\d+|\d+\.(\d\d?|\d{4,}))[" ]*(;|$)'
 _TOTAL = re.compile(r"(?i:(?:grand |sub)?totals?|sum|average|mean):?")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 
@@ -41,7 +40,7 @@ class Delimited:
         # Comments, blank rows and a repeated header can all have a row's width.
         blank, repeated = rf"[ {re.escape(separator)}]*\n", re.escape(separator.join(header[:2]))
         total = rf"[ {re.escape(separator)}]*{_TOTAL.pattern}{re.escape(separator)}"
-        self._irregular = re.compile(rf"\n(?:[#\ufeff]|{blank}|{repeated}|{total})")
+        self._irregular = rf"\n(?:[#\ufeff]|{blank}|{repeated}|{total})"
         self._trailer_lines = 0
         self._decimal_comma = False
 
@@ -74,7 +73,7 @@ class Delimited:
             columns = {name: cells[self._places[name] :: width] for name in wanted}
         if self.separator == ";" and not self._decimal_comma:
             self._decimal_comma = bool(
-                _DECIMAL_COMMA.search(text) and not _DECIMAL_POINT.search(text)
+                re.search(_DECIMAL_COMMA, text) and not re.search(_DECIMAL_POINT, text)
             )
         records = Records(
             columns,
@@ -97,7 +96,7 @@ class Delimited:
         # Most rows start with a digit, and one test then rules out every irregular kind.
         if columns and columns[0].start_with_digits() and not self._header[0][:1].isdigit():
             return columns
-        return None if self._irregular.search(block.text) else columns
+        return None if re.search(self._irregular, block.text) else columns
 
     def _rows(self, lines: list[str]) -> Iterator[tuple[int, list[str]]]:
         """Each row's first line and cells, without comments, blank rows, headers or trailers."""
@@ -170,6 +169,8 @@ def find_header(text: str, source: str) -> tuple[Delimited, int] | None:
     for number, count in enumerate(named):
         if count >= max(2, max(named) - 1) and count > width // 2:
             return Delimited(_checked_header(rows[number], source), separator), number + 1
+    from edge_sdk.flows._tables import known_tables
+
     for table in known_tables().values():
         if width in table.headerless:
             return Delimited(list(table.header[:width]), separator), first_data

@@ -32,11 +32,6 @@ ICMP_COUNTERPARTS = {
     for one, other in (pair, pair[::-1])
 }
 
-_IS_SERVER = {
-    proto: np.isin(np.arange(65536, dtype=np.uint16), list(ports))
-    for proto, ports in SERVER_PORTS.items()
-}
-
 _WINDOW_ROWS = 10_000
 """How far apart in the file a record and its reply may be."""
 _MAX_GAP_S = 60
@@ -45,7 +40,9 @@ _MAX_GAP_S = 60
 def from_server(flows: Batch) -> NDArray[np.bool_]:
     """Whether the ports alone show that the first packet seen was a reply."""
     found = np.zeros(len(flows["proto"]), bool)
-    for proto, is_server in _IS_SERVER.items():
+    for proto, ports in SERVER_PORTS.items():
+        is_server = np.zeros(65536, bool)
+        is_server[list(ports)] = True
         rows = np.flatnonzero(is_server[flows["src_port"]] & ~is_server[flows["dst_port"]])
         found[rows] |= flows["proto"][rows] == proto
     return found

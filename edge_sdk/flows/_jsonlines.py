@@ -89,6 +89,8 @@ class JsonLines:
 
 def find_keys(text: str) -> JsonLines | None:
     """The parser for a file that starts with `text`, if it holds one JSON object per line."""
+    if "{" not in text:
+        return None
     lines = [line for line in text.split("\n", MAX_PREAMBLE_LINES)[:-1] if line.strip()]
     prefixed = any(map(_SYSLOG_PREFIX.match, lines))
     bare = [_SYSLOG_PREFIX.sub("", line) for line in lines] if prefixed else lines

@@ -3,10 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from edge_sdk.errors import InputError
@@ -39,13 +39,12 @@ def normalise_label(cell: str) -> str:
     return "".join(filter(str.isprintable, " ".join(words))).removesuffix(".")
 
 
-@dataclass
-class LabelChoice:
+class LabelChoice(Struct):
     """The user's label column and benign values, and which of those values have been seen."""
 
     column: str | None = None
     benign: Sequence[str] = ()
-    seen: set[str] = field(default_factory=set)
+    seen: set[str] = set()
 
 
 class Labeller:

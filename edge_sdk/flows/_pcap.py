@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge_sdk.errors import InputError
+from edge_sdk.flows._file_types import BYTE_ORDERS, PCAP_MAGICS, SECTION
 from edge_sdk.flows._frames import PADDING, SECOND, Array, Columns, Frames, gather, join, take
 from edge_sdk.flows._links import LINKS
 from edge_sdk.flows.limits import (
@@ -22,21 +23,10 @@ from edge_sdk.flows.limits import (
 from edge_sdk.flows.problems import Tally
 from edge_sdk.text import counted
 
-_PCAP_MAGICS = {
-    struct.pack(f"{order}I", magic): (order, ticks_per_microsecond)
-    for order in "<>"
-    for magic, ticks_per_microsecond in ((0xA1B2C3D4, 1), (0xA1B23C4D, 1000))
-}
-_SECTION = b"\x0a\x0d\x0d\x0a"
-_BYTE_ORDERS = {b"\x4d\x3c\x2b\x1a": "<", b"\x1a\x2b\x3c\x4d": ">"}
 _INTERFACE, _OBSOLETE_PACKET, _SIMPLE_PACKET, _PACKET = 1, 2, 3, 6
 _SHORTEST_BLOCKS = {_INTERFACE: 20, _OBSOLETE_PACKET: 32, _SIMPLE_PACKET: 16, _PACKET: 32}
 _RESOLUTION_OPTION, _OFFSET_OPTION = 9, 14
 _NONE: Array = np.zeros(0, np.int64)
-
-
-def is_capture(start: bytes) -> bool:
-    return start[:4] in _PCAP_MAGICS or (start[:4] == _SECTION and start[8:12] in _BYTE_ORDERS)
 
 
 def frames_in(blocks: Iterable[bytes], tally: Tally) -> Iterator[Frames]:
@@ -44,7 +34,7 @@ def frames_in(blocks: Iterable[bytes], tally: Tally) -> Iterator[Frames]:
     file: _Pcap | _Pcapng | None = None
     rest, packets = b"", 0
     for pieces in _gathered(blocks):
-        file = file or (_Pcapng() if pieces[0].startswith(_SECTION) else _Pcap(tally.source))
+        file = file or (_Pcapng() if pieces[0].startswith(SECTION) else _Pcap(tally.source))
         data = b"".join([rest, *pieces, PADDING])
         size = len(data) - len(PADDING)
         rows, consumed = file.frames(data, size)
@@ -136,7 +126,7 @@ class _Pcap:
         if self._format is None:
             if size < 24:
                 return {}, 0
-            order, ticks_per_microsecond = _PCAP_MAGICS[data[:4]]
+            order, ticks_per_microsecond = PCAP_MAGICS[data[:4]]
             link_type = struct.unpack_from(f"{order}I", data, 20)[0] & 0xFFFF
             if link_type not in LINKS:
                 raise InputError(f"{self._source}: {_unsupported(link_type)}")
@@ -191,14 +181,14 @@ class _Pcapng:
         at, sections = 0, []
         while at + 12 <= size and not self.damage:
             section = at
-            if data.startswith(_SECTION, at):
-                self._order = _BYTE_ORDERS.get(data[at + 8 : at + 12], self._order)
+            if data.startswith(SECTION, at):
+                self._order = BYTE_ORDERS.get(data[at + 8 : at + 12], self._order)
                 self._interfaces = []
             guesses = (_NONE, _NONE) if at else self._guesses(data, size)
             starts, at = _walk(at, *guesses, partial(self._end_of, data, size, section))
             if rows := self._packets(data, starts):
                 sections.append(rows)
-            if at == section or not data.startswith(_SECTION, at):
+            if at == section or not data.startswith(SECTION, at):
                 break
         return join(sections) if sections else {}, at
 
@@ -211,7 +201,7 @@ class _Pcapng:
         return 4 * found[likely], ends[likely]
 
     def _end_of(self, data: bytes, size: int, section: int, at: int) -> int:
-        if at + 12 > size or (at > section and data.startswith(_SECTION, at)):
+        if at + 12 > size or (at > section and data.startswith(SECTION, at)):
             return 0
         kind, length = struct.unpack_from(self._order + "II", data, at)
         if length > MAX_PACKET_BYTES:

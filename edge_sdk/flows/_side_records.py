@@ -157,7 +157,7 @@ class SideRecords:
         if self._section:
             self._read_section(*self._section, text, line)
             return text.count("\n"), ""
-        if not (self._json or self._in_table) and "{" in text:
+        if not (self._json or self._in_table):
             self._json = find_keys(text)
         if not self._json or self._in_table:
             return 0, text

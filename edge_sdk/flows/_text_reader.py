@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,13 +24,15 @@ from edge_sdk.flows._sensors import (
     why_not_flows,
 )
 from edge_sdk.flows._side_records import SideRecords
-from edge_sdk.flows._tables import TableColumns, infer_layout, known_table, known_tables
 from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 from edge_sdk.flows.limits import MAX_LINE_BYTES
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import Tally
 from edge_sdk.text import listed
+
+if TYPE_CHECKING:
+    from edge_sdk.flows._tables import TableColumns
 
 _SAMPLE_CELLS = 100_000
 _EVE_FLOW_EVENT = re.compile(r'"event_type" ?: ?"((?:net)?flow)"')
@@ -48,7 +50,7 @@ class _Format(NamedTuple):
     """The parser, the columns and the labels that go with one header."""
 
     parser: Delimited | JsonLines
-    columns: SensorColumns | TableColumns
+    columns: "SensorColumns | TableColumns"
     labeller: Labeller
     file_label: str = ""  # of every row, where the file's name gives it
     pairer: Pairer | None = None
@@ -188,6 +190,8 @@ class TextReader:
             return self._sensor_format(parser, sensor, fields)
         if is_json and layout:
             raise InputError(f"{source}: is JSON, but the detector reads a table ({layout.name})")
+
+        from edge_sdk.flows._tables import TableColumns, infer_layout, known_table, known_tables
 
         table = known_tables().get(layout.name if layout else "") or known_table(names)[1]
         records = _sample(parser, blocks)

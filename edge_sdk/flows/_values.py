@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import lru_cache
 
 import msgspec
 
@@ -29,20 +30,20 @@ _PROTOCOL_NAMES = {str(number): name for number, name in PROTOCOLS.items()} | {
 }
 
 _WHOLE = re.compile(r"(-?\d+)[.,]0+")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
-_DATE = re.compile(
-    r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})[ T]+(\d\d?):(\d\d)(?::(\d\d)([.,]\d+)?)?"
-    r" ?([AP]M)? ?(Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?",
-    re.IGNORECASE,
+# Few files need these, so they are compiled on first use.
+_GROUPED = r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?"
+_DATE = (
+    r"(?i)(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})[ T]+(\d\d?):(\d\d)(?::(\d\d)([.,]\d+)?)?"
+    r" ?([AP]M)? ?(Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?"
 )
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_NAMED_MONTH = re.compile(
-    rf"^(?:(?P<day>\d\d?)[ -])?(?P<month>{'|'.join(_MONTHS)})[a-z]*[ -]"
-    r"(?(day)|(?P<day2>\d\d?),? )(?P<year>\d{4}),?",
-    re.IGNORECASE | re.ASCII,
+_NAMED_MONTH = (
+    rf"(?ai)^(?:(?P<day>\d\d?)[ -])?(?P<month>{'|'.join(_MONTHS)})[a-z]*[ -]"
+    r"(?(day)|(?P<day2>\d\d?),? )(?P<year>\d{4}),?"
 )
 
 
+@lru_cache(4096)
 def key(name: str) -> str:
     """A column's name without its case and spacing, for matching."""
     return re.sub(r"[\s_.\-\ufeff]+", "", name.casefold())
@@ -92,7 +93,7 @@ def number(cell: str, separator: str = ",") -> float:
     cell = cell.strip().replace("\u2212", "-")  # the typographer's minus
     if cell.lower() in MISSING:
         return math.nan
-    if grouped := _GROUPED.fullmatch(cell):
+    if grouped := re.fullmatch(_GROUPED, cell):
         either = re.fullmatch(r"[-+]?\d+,\d+", cell)
         if either and separator not in ",;":
             raise ValueError("could hold a decimal comma or a thousands mark: save it without")
@@ -144,7 +145,7 @@ def time(cell: str, separator: str = ",", *, day_first: bool = False) -> float:
     # Zeek's own reference logs mask their times, and nfdump writes an unset one as zeros.
     if cell == "XXXXXXXXXX.XXXXXX" or cell.startswith("0000-00-00"):
         return 0.0
-    date = _DATE.fullmatch(cell) or _DATE.fullmatch(_NAMED_MONTH.sub(_numbered_month, cell))
+    date = re.fullmatch(_DATE, re.sub(_NAMED_MONTH, _numbered_month, cell))
     try:
         if not date:
             return number(cell, separator)

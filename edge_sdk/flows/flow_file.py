@@ -8,14 +8,12 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from select import select as wait_for_io
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._capture_files import flows_of, flows_of_files, read_frames
-from edge_sdk.flows._frames import Frames
+from edge_sdk.flows._file_types import UNSUPPORTED, is_capture
 from edge_sdk.flows._gzip import GZIP_ERRORS, LimitedGzip
 from edge_sdk.flows._labels import LabelChoice
-from edge_sdk.flows._pcap import is_capture
 from edge_sdk.flows._text_reader import TextReader, decode
 from edge_sdk.flows.clock import StreamClock
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
@@ -25,17 +23,14 @@ from edge_sdk.flows.problems import OnProblem, Problem, Tally
 from edge_sdk.flows.summary import FeedSummary
 from edge_sdk.text import counted
 
+if TYPE_CHECKING:
+    from edge_sdk.flows._frames import Frames
+
 Source = str | os.PathLike[str]
 Captures = tuple[Source, ...]
 """Capture files that are read as one stream."""
 
 _PIPE_WAIT_S = 0.2
-_UNSUPPORTED = {
-    (b"\x0c\xa5", b"\xa5\x0c"): "is a binary nfdump file: convert it with nfdump -r FILE -o csv",
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or a zip file: save or unpack it as CSV",
-    (b"\xfd7zXZ", b"BZh91AY", b"\x28\xb5\x2f\xfd"): "is compressed, but not by gzip: unpack it",
-    (b"PAR1",): "is a Parquet file: save it as CSV",
-}
 
 
 def source_name(source: Source | Captures) -> str:
@@ -93,10 +88,12 @@ class FlowFile:
     def __iter__(self) -> Generator[Batch, None, None]:
         blocks = self._blocks()
         first = next(blocks, b"")
-        for magics, advice in _UNSUPPORTED.items():
+        for magics, advice in UNSUPPORTED.items():
             if first.startswith(magics):
                 raise InputError(f"{self.tally.source}: {advice}")
         if is_capture(first):
+            from edge_sdk.flows._capture_files import flows_of  # a log does not pay for this
+
             yield from flows_of(
                 self.frames(chain([first], blocks)), self._packet_tally(), self._payloads
             )
@@ -144,7 +141,9 @@ class FlowFile:
             if block:
                 yield bytes(block)
 
-    def frames(self, blocks: Iterable[bytes] | None = None) -> Iterator[Frames]:
+    def frames(self, blocks: Iterable[bytes] | None = None) -> "Iterator[Frames]":
+        from edge_sdk.flows._capture_files import read_frames
+
         source = self.tally.source
         if self._training:
             raise InputError(f"{source}: is a capture, which has no labels")
@@ -154,8 +153,17 @@ class FlowFile:
             )
         return read_frames(blocks or self._blocks(), self.tally)
 
-    def flows_of_files(self, files: Iterable[tuple[int, Iterator[Frames]]]) -> Iterator[Batch]:
-        return flows_of_files(files, self._packet_tally(), self._payloads)
+    def first_packet_time(self) -> float:
+        from edge_sdk.flows._capture_files import first_time
+
+        return first_time(self.frames())
+
+    def flows_of_files(self, files: "Iterable[tuple[float, FlowFile]]") -> Iterator[Batch]:
+        """The flows of several captures, each given with its `first_packet_time`."""
+        from edge_sdk.flows._capture_files import flows_of_files
+
+        frames = [(began, file.frames()) for began, file in files]
+        return flows_of_files(frames, self._packet_tally(), self._payloads)
 
     def _packet_tally(self) -> Tally:
         source, summary = self.tally.source, self.tally.summary

@@ -11,9 +11,9 @@ import msgspec
 
 from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.flows._duplicates import Duplicates
+from edge_sdk.flows._file_types import is_capture
 from edge_sdk.flows._log_file import LogFile, Mark
 from edge_sdk.flows._open_connections import OpenConnections, interim_logs
-from edge_sdk.flows._pcap import is_capture
 from edge_sdk.flows._side_logs import latest_end, live_side_logs
 from edge_sdk.flows._text_reader import TextReader
 from edge_sdk.flows.announcements import OnAnnouncement

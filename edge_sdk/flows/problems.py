@@ -1,6 +1,5 @@
 """Reports input that a reader could use only in part."""
 
-import logging
 from collections.abc import Callable
 
 import msgspec
@@ -30,6 +29,8 @@ OnProblem = Callable[[Problem], object]
 
 
 def log_problem(problem: Problem) -> None:
+    import logging  # which takes 3 ms, and most input has no problem
+
     logging.getLogger("edge_sdk.flows").warning("%s", problem)
 
 

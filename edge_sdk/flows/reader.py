@@ -11,10 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._capture_files import first_time
 from edge_sdk.flows._duplicates import Duplicates
 from edge_sdk.flows._folders import SkippedFiles, files_in, first_end, merge
-from edge_sdk.flows._frames import SECOND, Frames
 from edge_sdk.flows._open_connections import INTERIM_NAME, OpenConnections
 from edge_sdk.flows._side_logs import SideFiles, latest_end
 from edge_sdk.flows.announcements import OnAnnouncement
@@ -76,7 +74,7 @@ def read_flows(
     batches: Iterable[Batch]
     if isinstance(source, tuple):
         peek = partial(file, layout=layout, on_problem=lambda _: None, block_bytes=_PEEK_BYTES)
-        starts = [(first_time(peek(path).frames()), file(path, layout).frames()) for path in source]
+        starts = [(peek(path).first_packet_time(), file(path, layout)) for path in source]
         batches = file(name, layout).flows_of_files(starts)
     elif source != "-" and Path(source).is_dir():
         side_logs = {path.resolve() for path in beside.paths}
@@ -137,7 +135,7 @@ def _read_folder(
 ) -> Iterator[Batch]:
     skipped = SkippedFiles(folder)
     files: list[tuple[float, Iterable[Batch]]] = []
-    captures: list[tuple[int, Iterator[Frames]]] = []
+    captures: list[tuple[float, FlowFile]] = []
     for path in files_in(folder, skipped.add):
         if path.resolve() in side_logs:
             continue
@@ -146,7 +144,7 @@ def _read_folder(
         )
         try:
             if start.is_capture():
-                captures.append((first_time(start.frames()), open_file(path).frames()))
+                captures.append((start.first_packet_time(), open_file(path)))
                 continue
             with closing(iter(start)) as batches:
                 first = next(batches, None)
@@ -158,7 +156,7 @@ def _read_folder(
         file = open_file(path)
         files.append((first_end(first) if first and in_order else -np.inf, file))
     if captures:
-        began = min(time for time, _ in captures) / SECOND
+        began = min(time for time, _ in captures)
         files.append((began, open_file(folder).flows_of_files(captures)))
     if not files:
         raise InputError("; ".join([f"{folder}: holds no flow logs", *skipped.messages()[:1]]))

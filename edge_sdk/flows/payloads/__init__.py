@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from edge_sdk.flows.announcements import Announcement, Announcer, OnAnnouncement
 from edge_sdk.flows.limits import MAX_ANNOUNCEMENTS_PER_MINUTE
 from edge_sdk.flows.names import DNS_PORT, NameTable
-from edge_sdk.flows.payloads import discovery, dns, medical, neighbours, web
+from edge_sdk.flows.payloads import dns, neighbours, web
 from edge_sdk.flows.problems import Tally
 from edge_sdk.flows.submitted import LookUp
 from edge_sdk.text import counted
@@ -159,6 +159,8 @@ class PayloadReader:
 def _announcements(
     ts: float, proto: int, src_ip: str, ports: tuple[int, int], src_mac: str, payload: bytes
 ) -> list[Announcement]:
+    from edge_sdk.flows.payloads import discovery, medical  # a log does not pay for these
+
     if proto == _ICMPV6:
         return neighbours.neighbour_discovery(ts, src_ip, src_mac, payload)
     if proto == _TCP:
