@@ -50,10 +50,8 @@ class LinkBudget:
             used = same_month * self._database.value("link bytes", 0) + link_bytes - self._reading
             self._database.put("state", "link month", month)
             self._database.put("state", "link bytes", used)
-            self._reading, self._committed = (
-                link_bytes,
-                used + self._overhead_bytes(MONTH_S - elapsed_s),
-            )
+            self._reading = link_bytes
+            self._committed = used + self._overhead_bytes(MONTH_S - elapsed_s)
 
     @property
     def declines(self) -> tuple[str, ...]:
@@ -74,8 +72,10 @@ class LinkBudget:
         return int(min(max(left, 0), 2**53))
 
     def affords(self, task: Task) -> bool:
+        """The task's own download is spent either way, so it is no reason to fail the round."""
         answer = task.update_size * task.ring_bits // 8 + 4 * task.counts_size
-        return self._fits(_SHARES.get(task.kind, 0), answer + _ROUND_BYTES)
+        download = len(task.settings) + len(task.model)
+        return self._fits(_SHARES.get(task.kind, 0), answer + _ROUND_BYTES - download)
 
     def affords_inventory(self, size: int) -> bool:
         return self._fits(_INVENTORY_SHARE, size + _HEARTBEAT_BYTES)

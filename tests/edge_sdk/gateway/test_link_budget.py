@@ -34,13 +34,17 @@ def test_training_stops_first_and_resumes_in_a_new_month(store):
     assert not restarted.declines
 
 
-def test_a_task_that_is_not_declined_can_be_answered_after_its_download(store):
-    budget, task = LinkBudget(LIMITS, store), Task("observe", b"", counts_size=4000)
+@pytest.mark.parametrize("download", [40_000, 400_000])
+def test_a_task_that_is_not_declined_can_be_answered_after_its_download(store, download):
+    budget = LinkBudget(LIMITS, store)
+    task = Task("observe", b"", bytes(download), counts_size=4000)
     used = 7_800_000
     while "observe" not in budget.declines:
-        budget.read(used + 40_000, MONTH_S - 1)
+        budget.read(used + download, MONTH_S - 1)
         assert budget.affords(task)
         budget.read(used := used + 10_000, MONTH_S - 1)
+    budget.read(8 * MB + download, MONTH_S - 1)
+    assert not budget.affords(task)
 
 
 def test_heartbeats_slow_down_to_fit_the_link(store):
