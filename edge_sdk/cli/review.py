@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edge_sdk.cli import settings_argument
-from edge_sdk.cli.gateway import ask_gateway
+from edge_sdk.text import counted, format_utc, printable
 
 if TYPE_CHECKING:
     from edge_sdk.gateway.review_queue import ReviewItem
@@ -39,17 +39,10 @@ def _parse_time(context: click.Context, option: click.Parameter, text: str | Non
 @click.command("review")
 @settings_argument
 @click.argument("words", nargs=-1, metavar=f"[ID]... [{'|'.join(_VERDICTS)}]")
-@click.option(
-    "--device",
-    default="",
-    show_default=False,
-    help="Only incidents with this name or address at an end.",
-)
+@click.option("--device", help="Only incidents with this name or address at an end.")
 @click.option(
     "--class",
     "class_",
-    default="",
-    show_default=False,
     help="Only incidents of this class or kind. With IDs and `attack`: the class to record.",
 )
 @click.option(
@@ -71,10 +64,8 @@ def _parse_time(context: click.Context, option: click.Parameter, text: str | Non
     multiple=True,
     help="Cover these peers for every device of the type or of the site, or on every port.",
 )
-@click.option("--note", default="", show_default=False, help="The reason, for the audit log.")
-@click.option(
-    "--by", default="", show_default=False, help="Your name, recorded beside your account's."
-)
+@click.option("--note", help="The reason, for the audit log.")
+@click.option("--by", help="Your name, recorded beside your account's.")
 @click.option("--yes", is_flag=True, help="Answer all that the filters match, without asking.")
 @click.option("--answered", is_flag=True, help="List the answered incidents.")
 @click.option(
@@ -84,11 +75,11 @@ def _parse_time(context: click.Context, option: click.Parameter, text: str | Non
 def command(
     settings: Path,
     words: tuple[str, ...],
-    class_: str,
+    class_: str | None,
     until: datetime | None,
     widen: tuple["Widening", ...],
-    note: str,
-    by: str,
+    note: str | None,
+    by: str | None,
     yes: bool,
     answered: bool,
     most: int | None,
@@ -103,6 +94,8 @@ def command(
     """
     from msgspec import json
 
+    from edge_sdk.service.gateway_settings import load_settings
+
     ids = list(words)
     verdict = ids.pop().lower() if ids and ids[-1].lower() in _VERDICTS else None
     only = {name: value for name, value in filters.items() if value}
@@ -116,16 +109,17 @@ def command(
         raise click.UsageError("Choose the incidents either by their IDs or by filters.")
 
     answered, most = answered or verdict == "undo", most or (_MAX_LISTED if verdict else 20)
+    socket = load_settings(settings).socket_path
     if ids:
-        shown = (case for id_ in ids for case in _ask(settings, "show", id=id_))
+        shown = (case for id_ in ids for case in _ask(socket, "show", id=id_))
         cases = list({case.incident.id: case for case in shown}.values())
     else:
-        cases = _ask(settings, "list", answered=answered, most=most, only=only)
+        cases = _ask(socket, "list", answered=answered, most=most, only=only)
     if verdict and cases:
         by = by or os.environ.get("SUDO_USER", "")
-        answer = {"verdict": verdict, "class": class_, "note": note, "by": by}
+        answer = {"verdict": verdict, "class": class_ or "", "note": note or "", "by": by}
         answer_until = answer | {"until": until and until.date()}
-        cases = _answer(settings, cases, answer_until, widen, must_confirm=not (ids or yes))
+        cases = _answer(socket, cases, answer_until, widen, must_confirm=not (ids or yes))
     for case in cases:
         in_full = bool(ids and not verdict)
         click.echo(json.encode(case) if as_json else _lines(_describe(case, in_full)) + "\n")
@@ -136,16 +130,17 @@ def command(
         click.echo(f"These are the first {most:,}, and there may be more.", err=True)
 
 
-def _ask(settings: Path, name: str, **arguments: object) -> list["ReviewItem"]:
+def _ask(socket: Path, name: str, **arguments: object) -> list["ReviewItem"]:
     from msgspec import convert
 
     from edge_sdk.gateway.review_queue import ReviewItem
+    from edge_sdk.service.control_client import ask
 
-    return convert(ask_gateway(settings, name, **arguments)["cases"], list[ReviewItem])
+    return convert(ask(socket, name, **arguments)["cases"], list[ReviewItem])
 
 
 def _answer(
-    settings: Path,
+    socket: Path,
     cases: list["ReviewItem"],
     answer: dict[str, Any],
     widenings: tuple["Widening", ...],
@@ -153,8 +148,6 @@ def _answer(
     must_confirm: bool,
 ) -> list["ReviewItem"]:
     """The gateway gets the scopes that were printed, even if an incident has grown since."""
-    from edge_sdk.text import counted
-
     scopes = {case.incident.id: case.scope for case in cases}
     for widening in widenings:
         scopes = {id_: scope.widened(widening) for id_, scope in scopes.items()}
@@ -164,22 +157,19 @@ def _answer(
         question = f"Apply `{verdict}` to {counted(len(cases), 'incident')}?"
         click.confirm(question, abort=True, err=True)
     if verdict == "undo":
-        return [_ask(settings, "undo", id=id_, by=answer["by"])[0] for id_ in scopes]
+        return [_ask(socket, "undo", id=id_, by=answer["by"])[0] for id_ in scopes]
     return [
-        _ask(settings, "answer", id=id_, answer=answer, scope=scope)[0]
+        _ask(socket, "answer", id=id_, answer=answer, scope=scope)[0]
         for id_, scope in scopes.items()
     ]
 
 
 def _lines(lines: Iterator[str]) -> str:
-    from edge_sdk.text import printable
-
     return "\n".join(printable(line).rstrip() for line in lines)
 
 
 def _describe(case: "ReviewItem", in_full: bool) -> Iterator[str]:
     from edge_sdk.incidents.wording import in_words
-    from edge_sdk.text import format_utc
 
     incident, answer = case.incident, case.answer
     state = "closed" if incident.state == "closed" else "open"
