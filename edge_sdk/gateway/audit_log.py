@@ -3,13 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
 
 from edge_sdk.errors import InputError, ProtocolError
 from edge_sdk.gateway.database import MAX_UNSAVED, GatewayDatabase
+from edge_sdk.gateway.schema import decoded
 from edge_sdk.gateway.state_folder import OWN_KEY
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.service.health import Health
@@ -21,7 +21,6 @@ from edge_sdk.trust.identity import Authority, Certificate, Identity, Keys
 from edge_sdk.trust.merkle import Frontier, open_checkpoint, sign_checkpoint, verifier_key
 
 PAGE = 64
-_EVENTS = json.Decoder(Event)
 
 
 class _SignedHead(Struct, frozen=True):
@@ -118,8 +117,8 @@ class AuditLog:
     def stored_incidents(self, start: int, end: int) -> Iterator[Event]:
         """For entries that were pruned: the incidents last reported in them that are still kept."""
         for _, filed, encoded, _ in self._database.incidents_logged(start, end):
-            with suppress(DecodeError, UnicodeDecodeError):
-                yield Event(filed, self._name, json.decode(encoded, type=Incident), is_first=True)
+            if incident := decoded(encoded, Incident):
+                yield Event(filed, self._name, incident, is_first=True)
 
     def since(self, start: int, most: int = PAGE) -> tuple[list[Event], int, int]:
         """The next few events, how many are missing, and the next index.
@@ -132,11 +131,10 @@ class AuditLog:
             if index != start + len(events):
                 size = index
                 break
-            try:
-                events.append(_EVENTS.decode(entry))
-            except (DecodeError, UnicodeDecodeError):
+            if not (event := decoded(entry, Event)):
                 size = index + 1
                 break
+            events.append(event)
         return (events, 0, start + len(events)) if events else ([], size - start, size)
 
     def checkpoint(self) -> list[Notice]:

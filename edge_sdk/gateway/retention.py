@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, NamedTuple
 
-from msgspec import DecodeError, json
-
 from edge_sdk.errors import StoreError
-from edge_sdk.gateway.schema import Table, typed
+from edge_sdk.gateway.schema import Table, decoded, typed
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
 from edge_sdk.service.gateway_settings import MB, Limits
@@ -46,6 +44,7 @@ class RankedIncident(NamedTuple):
     importance: float = -1
     flows: int = 0
     cost: float = 0
+    is_open: bool = False
 
 
 @dataclass
@@ -60,13 +59,12 @@ class Pruned:
 
 def least_important(stored: Iterable[tuple[str, bytes]]) -> list[RankedIncident]:
     """Stored incidents, least important first. Equal ones keep their order."""
-    ranked = []
-    for key, encoded in stored:
-        try:
-            incident = json.decode(encoded, type=Incident)
-            ranked.append(RankedIncident(key, incident.importance, incident.flows, incident.cost))
-        except (DecodeError, UnicodeDecodeError):
-            ranked.append(RankedIncident(key))
+    ranked = [
+        RankedIncident(key, it.importance, it.flows, it.cost, it.state != "closed")
+        if (it := decoded(encoded, Incident))
+        else RankedIncident(key)
+        for key, encoded in stored
+    ]
     return sorted(ranked, key=lambda each: each.importance)
 
 
@@ -81,7 +79,10 @@ class Retention:
 
     def check_room_for_answers(self, db: sqlite3.Connection, ran_s: float) -> None:
         """Answers in force are never deleted, so too many of them raise `StoreError`."""
-        sizes, lapsed = _sizes(db, "answers"), set(_lapsed_answers(db, ran_s))
+        sizes = _sizes(db, "answers")
+        if len(sizes) <= MAX_ANSWERS and sum(sizes.values()) <= self._room / 2:
+            return  # without decoding each one
+        lapsed = set(_lapsed_answers(db, ran_s))
         in_force = [size for key, size in sizes.items() if key not in lapsed]
         if len(in_force) > MAX_ANSWERS or sum(in_force) > self._room / 2:
             more = "" if len(in_force) > MAX_ANSWERS else ", or raise limits.store_mb"
@@ -121,14 +122,19 @@ class Retention:
             health.clear_alarm("damaged state", of="rows")
 
     def report_shed(self, shed: list[RankedIncident], kind: str, cause: str) -> None:
-        if shed:
-            flows = sum(each.flows for each in shed)
-            message = (
-                f"{cause}, so the least important unanswered incidents were deleted:"
-                f" {counted(len(shed), 'incident')} with {counted(flows, 'flow')}, none with a"
-                f" cost over {max(each.cost for each in shed):.3g}"
-            )
-            self._health.report_loss(kind, message, flows)
+        """An open incident is stored again as it closes, so its flows are not lost yet."""
+        if not shed:
+            return
+        flows = sum(each.flows for each in shed)
+        lost = sum(each.flows for each in shed if not each.is_open)
+        message = (
+            f"{cause}, so the least important unanswered incidents were deleted:"
+            f" {counted(len(shed), 'incident')} with {counted(flows, 'flow')}, none with a"
+            f" cost over {max(each.cost for each in shed):.3g}"
+        )
+        if still_open := sum(each.is_open for each in shed):
+            message += f"; {still_open:,} still open will be stored again on closing"
+        self._health.report_loss(kind, message, lost)
 
     def _expire(self, db: sqlite3.Connection, ran_s: float) -> None:
         ages = {"ran_s": ran_s, "keep_s": self._keep_s, "now": time.time()}
@@ -196,10 +202,8 @@ def _lapsed_answers(db: sqlite3.Connection, ran_s: float) -> list[str]:
     for key, given, given_at_s, encoded in db.execute(
         f"SELECT {columns} FROM answers ORDER BY rowid"
     ):
-        try:
-            until = json.decode(encoded, type=Answer).until or date.min
-        except (DecodeError, UnicodeDecodeError):
-            until = date.min
+        answer = decoded(encoded, Answer)
+        until = answer.until if answer and answer.until else date.min
         lasts_s = (until - date(1970, 1, 1)).days * _DAY_S - given
         if until < today and ran_s - (given_at_s or 0) > lasts_s:
             lapsed.append(key)
@@ -207,12 +211,9 @@ def _lapsed_answers(db: sqlite3.Connection, ran_s: float) -> list[str]:
 
 
 def _count_damaged(db: sqlite3.Connection) -> int:
-    damaged = sum(each.importance < 0 for each in least_important(_incidents(db)))
     columns = f"{typed('answers', 'answer')}, {typed('answers', 'incident')}"
-    for answer, incident in db.execute(f"SELECT {columns} FROM answers"):
-        try:
-            json.decode(answer, type=Answer)
-            json.decode(incident, type=Incident)
-        except (DecodeError, UnicodeDecodeError):
-            damaged += 1
-    return damaged
+    answers = db.execute(f"SELECT {columns} FROM answers")
+    return sum(not decoded(incident, Incident) for _, incident in _incidents(db)) + sum(
+        not (decoded(answer, Answer) and decoded(incident, Incident))
+        for answer, incident in answers
+    )

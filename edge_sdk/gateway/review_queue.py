@@ -5,16 +5,15 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.sample import pack_cells
-from edge_sdk.gateway.schema import Row
+from edge_sdk.gateway.schema import Row, decoded
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.incidents.events import SEVERITIES, Incident, Notice, Severity
@@ -95,9 +94,8 @@ class ReviewQueue:
         Returns:
             The incidents that it left open, now closed, and the last day's number of referrals.
         """
-        if unlogged := self._database.value(_UNLOGGED, b""):
-            with suppress(DecodeError, UnicodeDecodeError):
-                self._log(json.decode(unlogged, type=Notice))
+        if unlogged := decoded(self._database.value(_UNLOGGED, b""), Notice):
+            self._log(unlogged)
         closed, referrals = [], 0
         for (key, filed, _, cells), incident in self._incidents():
             referrals += incident.action == "refer" and 0 <= time.time() - filed < DAY_S
@@ -221,14 +219,13 @@ class ReviewQueue:
 
     def _incidents(self) -> Iterator[tuple[Row, Incident]]:
         for row in self._database.scan("incidents"):
-            with suppress(DecodeError, UnicodeDecodeError):
-                yield row, json.decode(row[2], type=Incident)
+            if incident := decoded(row[2], Incident):
+                yield row, incident
 
     def _answered(self) -> Iterator[tuple[ReviewItem, bytes]]:
-        for _, _, answer, incident, cells in self._database.scan("answers"):
-            with suppress(DecodeError, UnicodeDecodeError):
-                case = _item(json.decode(incident, type=Incident), json.decode(answer, type=Answer))
-                yield case, cells
+        for _, _, given, stored, cells in self._database.scan("answers"):
+            if (answer := decoded(given, Answer)) and (incident := decoded(stored, Incident)):
+                yield _item(incident, answer), cells
 
 
 def _item(incident: Incident, answer: Answer | None = None) -> ReviewItem:

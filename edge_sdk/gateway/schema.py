@@ -4,7 +4,9 @@ import sqlite3
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+from msgspec import DecodeError, json
 
 from edge_sdk.storage import open_sqlite
 
@@ -12,6 +14,7 @@ FORMAT_VERSION = 2
 
 Table = Literal["state", "record", "incidents", "answers", "sample"]
 Row = tuple[Any, ...]
+T = TypeVar("T")
 
 _COLUMNS: dict[Table, dict[str, str]] = {
     "state": {"key": "TEXT", "value": ""},
@@ -68,6 +71,14 @@ def lacks_columns(database: sqlite3.Connection) -> bool:
             if not found >= (columns | _STAMPS).keys():
                 return True
     return False
+
+
+def decoded(stored: bytes, shape: type[T]) -> T | None:
+    """A column's JSON, or None if it is damaged."""
+    try:
+        return json.decode(stored, type=shape)
+    except (DecodeError, UnicodeDecodeError):
+        return None
 
 
 def typed(table: Table, column: str) -> str:

@@ -200,6 +200,18 @@ def test_a_log_waits_for_the_disk(tmp_path, small_backlog):
         assert (len(stored(gateway)), gateway.status().lost) == (4, {})
 
 
+def flows_counted(gateway, kind):
+    return sum(each.count for each in gateway.notices if each.kind == kind)
+
+
+def flows_missing(gateway, folder):
+    kept = {
+        key for (key,) in query(folder, "SELECT key FROM incidents UNION SELECT key FROM answers")
+    }
+    closed = (each for each in gateway.incidents if each.state == "closed")
+    return sum(each.flows for each in closed if each.id not in kept)
+
+
 def test_events_that_cannot_wait_reach_the_sink_and_the_log_records_the_gap(
     tmp_path, small_backlog
 ):
@@ -214,8 +226,8 @@ def test_events_that_cannot_wait_reach_the_sink_and_the_log_records_the_gap(
         assert gateway.ask("verify")["first"] == 0
         kept = stored(gateway)
         assert kept[0]["host"] == "pump"
-        # An open incident that is shed comes back as it closes, and can be shed again.
-        assert gateway.status().lost["unsaved"] >= 30 * (30 - len(kept)) > 0
+    # An open incident that is shed comes back as it closes, and is counted only if shed then.
+    assert flows_counted(gateway, "unsaved") == flows_missing(gateway, tmp_path) > 0
     reported = [(each.id, each.state) for each in gateway.incidents]
     assert delivered(tmp_path / "state/eve.json") == reported
     assert any(b'"gap"' in entry for (entry,) in query(tmp_path, "SELECT entry FROM record"))
@@ -234,12 +246,12 @@ def test_a_full_store_keeps_what_matters_and_a_sink_that_was_down_gets_it(tmp_pa
             if number == 3:
                 pump, settled = until(lambda: stored(gateway)[2:] and stored(gateway)[:2])
                 gateway.ask("answer", id=settled["id"], answer={"verdict": "attack"})
-        assert gateway.notice("store full").count > 0
-        assert any("least important" in each for each in gateway.status().problems)
+        until(lambda: any("least important" in each for each in gateway.status().problems))
         assert stored(gateway)[0] == pump
         assert stored(gateway, answered=True) == [settled]
         assert gateway.ask("verify")["first"] > 0
     assert not query(tmp_path, f"SELECT 1 FROM incidents WHERE key = '{settled['id']}'")
+    assert flows_counted(gateway, "store full") == flows_missing(gateway, tmp_path) > 0
     assert sum(file.stat().st_size for file in (tmp_path / "state").iterdir()) <= 600_000
 
     (tmp_path / "late").mkdir()
