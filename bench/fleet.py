@@ -31,7 +31,7 @@ class LocalRounds(Rounds):
     ) -> None:
         self._database = open_in_memory()
         super().__init__(identity, broker, Ledger(self._database, identity))
-        self._registry.enrol(certificates)
+        self.registry.enrol(certificates)
 
     def __enter__(self) -> "LocalRounds":
         super().__enter__()

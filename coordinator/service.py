@@ -181,7 +181,7 @@ class Service:
         elapsed, self._ticked_at = now - self._ticked_at, now
         with self._attempt("keys"):
             self.rounds.revoke(load_revocations(self.settings.keys))
-            self.rounds.confirm(load_confirmations(self.settings.keys))
+            self.rounds.registry.confirm(load_confirmations(self.settings.keys))
         with self._attempt("releases"):
             self.presence.update(self.rounds.gateways(), now)
             self.monitor.count()

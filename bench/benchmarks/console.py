@@ -92,7 +92,7 @@ def _connect(stack: ExitStack, service: Service, folder: Path, names: list[str])
             service.broker,
             work=lambda _: None,
             on_release=lambda _: None,
-            release=service.rounds.last_release,
+            release=service.rounds.registry.last_release,
             loop=loop,
             executor=executor,
         )

@@ -219,7 +219,10 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
             used += CONNECTION_BYTES + DAY_S / keepalive_s(limits.heartbeat_s / 2) * MESSAGE_BYTES
             fleet.tick_s = 0.5
             for task in day:
-                if task.kind not in fleet.server.presence("metered", fleet.now).status.declines:
+                if (
+                    task.kind
+                    not in fleet.server.sessions.presence("metered", fleet.now).status.declines
+                ):
                     fleet.run(task)
             bundle = sign_release(fleet.identity, number, model.encode())
             fleet.post(fleet.server.publish(bundle, None, fleet.now))

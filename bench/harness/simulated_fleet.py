@@ -9,7 +9,8 @@ from random import Random
 from time import process_time
 from typing import Any, NamedTuple
 
-from coordinator.fleet.server import FleetServer, ReceivedReport
+from coordinator.fleet.running_round import RoundRequest
+from coordinator.fleet.server import FleetServer, Newcomer, ReceivedReport, ServerOutput
 from coordinator.review.cases import Cases
 from coordinator.store.ledger import Ledger
 from coordinator.store.registry import Registry
@@ -20,7 +21,6 @@ from edge_sdk.protocol.envelope import Envelope, Kind
 from edge_sdk.protocol.member import Install, Member, Output, Work
 from edge_sdk.protocol.member_state import StateStore, VolatileStore
 from edge_sdk.protocol.messages import STAGES
-from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.protocol.tasks import Task, TaskHandler
 from edge_sdk.trust.identity import COORDINATOR, Authority, Identity
 
@@ -67,7 +67,7 @@ class SimulatedFleet:
         self.identity, self.ledger = identity, Ledger(self.database, identity)
         self.registry = Registry(self.ledger, identity)
         self.cases = open_cases(self.ledger) if open_cases else None
-        self.server = FleetServer(identity, self.ledger, self.registry, self.cases)
+        self.server = FleetServer(self.registry, self.cases)
         self.post(self.server.connected(self.now))
 
     def add_gateway(self, name: str, worker: TaskHandler, **settings: Any) -> None:
@@ -111,17 +111,10 @@ class SimulatedFleet:
         deadline_s: float = 30.0,
         choose: Choose | None = None,
     ) -> RoundResult:
+        invited = list(self.members) if invited is None else invited
+        request = RoundRequest(task, invited, group_size, deadline_s, deadline_s, choose)
         with self._timed(COORDINATOR):
-            outgoing = self.server.start(
-                self.registry.next_round(),
-                task,
-                list(self.members) if invited is None else invited,
-                self.now,
-                group_size=group_size,
-                deadline_s=deadline_s,
-                stage_deadline_s=deadline_s,
-                choose=choose,
-            )
+            outgoing = self.server.start(self.registry.next_round(), request, self.now)
         self.post(outgoing)
         if not self.wait(6 * deadline_s, until=lambda: self.server.finished):
             raise FleetError("the round outlasted its deadlines")
@@ -157,16 +150,18 @@ class SimulatedFleet:
                 outputs = member.receive(wire, self.now)
             self._handle_outputs(recipient, outputs)
 
-    def post(self, outputs: Iterable[Outgoing | ReceivedReport]) -> None:
+    def post(self, outputs: Iterable[ServerOutput]) -> None:
         for output in outputs:
-            if isinstance(output, ReceivedReport):
+            if isinstance(output, Newcomer):
+                self.registry.enrol([output.certificate])
+                self.post(self.server.enrolled(output, self.now))
+            elif isinstance(output, ReceivedReport):
                 assert self.cases is not None
                 filed = self.cases.file_report(output.gateway, output.report)
                 self.post(self.server.report_filed(output, *filed))
-                continue
-            to, wire = output
-            for name in [to] if to else self.members:
-                self._send(Packet(COORDINATOR, name, wire))
+            else:
+                for name in [output.to] if output.to else self.members:
+                    self._send(Packet(COORDINATOR, name, output.wire))
 
     def _handle_outputs(self, name: str, outputs: Iterable[Output]) -> None:
         member = self.members[name]

@@ -1,39 +1,29 @@
 """Brings each gateway the release that is meant for it."""
 
-from typing import Protocol
+from collections.abc import Iterable
 
-from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession, LedgerProofs
+from coordinator.fleet.ports import RegistryPort
+from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession
 from edge_sdk.protocol.backoff import Backoff
-from edge_sdk.protocol.envelope import Kind
-from edge_sdk.protocol.messages import ReleaseOffer
+from edge_sdk.protocol.envelope import Envelope, Kind
+from edge_sdk.protocol.messages import Need, ReleaseOffer
 from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.trust.bundle_file import ReleaseId
-from edge_sdk.trust.identity import Identity, Trust
-
-
-class PublishedReleases(Protocol):
-    """The part of `Registry` that says what to deliver."""
-
-    trust: Trust
-
-    def meant_for(self, name: str) -> ReleaseId: ...
-    def release(self, release: ReleaseId) -> tuple[bytes, bytes, int]: ...
+from edge_sdk.trust.refusal import RefusedError
 
 
 class Deliveries:
     """Repeats each offer until a heartbeat shows that the gateway has taken or rejected it."""
 
-    def __init__(
-        self, identity: Identity, ledger: LedgerProofs, published: PublishedReleases
-    ) -> None:
-        self._identity, self._ledger, self._published = identity, ledger, published
+    def __init__(self, registry: RegistryPort) -> None:
+        self._registry = registry
         self._transfers: dict[ReleaseId, ChunkedTransfer] = {}
         self._pending: dict[str, tuple[GatewaySession, ReleaseId, Backoff]] = {}
 
     def update(self, session: GatewaySession, now: float) -> list[Outgoing]:
         """Start sending a gateway the release meant for it, or stop once it has that."""
-        name, heartbeat = session.certificate.name, session.heartbeat
-        release = self._published.meant_for(name)
+        name, heartbeat = session.name, session.heartbeat
+        release = self._registry.meant_for(name)
         if (
             not heartbeat
             or not session.is_online(now)
@@ -46,18 +36,21 @@ class Deliveries:
         if name in self._pending and self._pending[name][1] == release:
             return []
         if release not in self._transfers:
-            recorded = self._published.release(release)
-            self._transfers[release] = self.transfer_of(release, *recorded)
+            recorded = self._registry.release(release)
+            self._transfers[release] = release_transfer(self._registry, release, *recorded)
         remind = Backoff(now, first_s=2, longest_s=heartbeat.interval_s)
         self._pending[name] = session, release, remind
         return self._transfers[release].send(session)
 
+    def update_all(self, sessions: Iterable[GatewaySession], now: float) -> list[Outgoing]:
+        """The same after a release is published. Bundles that nobody awaits are let go."""
+        outgoing = [message for session in sessions for message in self.update(session, now)]
+        awaited = {release for _, release, _ in self._pending.values()}
+        self._transfers = {release: self._transfers[release] for release in awaited}
+        return outgoing
+
     def stop(self, name: str) -> None:
         self._pending.pop(name, None)
-
-    def forget_unused(self) -> None:
-        wanted = {release for _, release, _ in self._pending.values()}
-        self._transfers = {release: self._transfers[release] for release in wanted}
 
     def reminders(self, now: float) -> list[Outgoing]:
         outgoing = []
@@ -69,28 +62,33 @@ class Deliveries:
                     self.stop(name)  # its next heartbeat restarts the delivery
         return outgoing
 
-    def offered_to(self, name: str) -> ChunkedTransfer | None:
-        return self._transfers[self._pending[name][1]] if name in self._pending else None
+    def on_need(self, message: Envelope, session: GatewaySession) -> list[Outgoing]:
+        need, pending = session.read(message, Need), self._pending.get(session.name)
+        transfer = self._transfers[pending[1]] if pending else None
+        if not transfer or transfer.blob.sha256 != message.header.group:
+            raise RefusedError("stale", "a request for a blob that is no longer on offer")
+        return transfer.resend(session, need)
 
-    def transfer_of(
-        self, release: ReleaseId, bundle: bytes, entry: bytes, position: int
-    ) -> ChunkedTransfer:
-        """Its offers prove that the ledger has this entry at this position."""
 
-        def offer(session: GatewaySession, chunks_follow: bool) -> Outgoing:
-            head, trust = self._ledger.head, self._published.trust
-            body = ReleaseOffer(
-                release,
-                transfer.blob,
-                entry,
-                position,
-                self._ledger.inclusion_proof(position, head.size),
-                head.note,
-                trust.revocations.number,
-                session.catch_up(self._ledger, head.size, trust),
-                chunks_follow,
-            )
-            return session.seal_message(Kind.RELEASE, release[1], b"", body)
+def release_transfer(
+    registry: RegistryPort, release: ReleaseId, bundle: bytes, entry: bytes, position: int
+) -> ChunkedTransfer:
+    """Its offers prove that the ledger has this entry at this position."""
 
-        transfer = ChunkedTransfer(self._identity, release[1], bundle, offer)
-        return transfer
+    def offer(session: GatewaySession, chunks_follow: bool) -> Outgoing:
+        head = registry.ledger.head
+        body = ReleaseOffer(
+            release,
+            transfer.blob,
+            entry,
+            position,
+            registry.ledger.inclusion_proof(position, head.size),
+            head.note,
+            registry.trust.revocations.number,
+            session.catch_up(head.size),
+            chunks_follow,
+        )
+        return session.seal_message(Kind.RELEASE, release[1], b"", body)
+
+    transfer = ChunkedTransfer(registry.identity, release[1], bundle, offer)
+    return transfer

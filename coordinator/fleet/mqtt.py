@@ -1,35 +1,38 @@
 """Connects `FleetServer` to a broker and to storage, behind blocking calls."""
 
+import sqlite3
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
-from coordinator.fleet.server import FleetServer, ReceivedReport, ReviewPort
+from msgspec.structs import replace
+
+from coordinator.fleet.ports import ReviewPort
+from coordinator.fleet.running_round import RoundRequest
+from coordinator.fleet.server import FleetServer, Newcomer, ReceivedReport, ServerOutput
 from coordinator.fleet.sessions import Presence
 from coordinator.store.inventories import Inventories
 from coordinator.store.ledger import Ledger
-from coordinator.store.registry import PublishedSettings, Registry
+from coordinator.store.registry import Registry
 from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.connection import Connection, Failure, down_topic, up_topic
-from edge_sdk.protocol.messages import Terms
-from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.service.event_loop import EventLoop, guarded
-from edge_sdk.trust.bundle_file import ReleaseId
-from edge_sdk.trust.identity import Identity, JoinConfirmation, Revocations
-from edge_sdk.trust.refusal import Reason
+from edge_sdk.trust.identity import Identity, Revocations
+from edge_sdk.trust.refusal import Reason, RefusedError
 
 _ADVICE: dict[Failure, str] = {
     "certificate": "copy the fleet's broker-ca.crt to the key folder or set `broker.ca_file`, and"
     " restart; check the host's name",
     "login": "give the broker the authority's latest logins, and reload it",
 }
+_Reply = Callable[[], Iterable[ServerOutput]]  # to be made on the network thread
 
 
 class Rounds:
@@ -38,13 +41,16 @@ class Rounds:
     Any thread may call its methods, and they answer while a round runs. Entering does not wait
     for the broker, which may come and go. Leaving makes a blocked call raise `FleetError`.
 
-    Rounds and incident reports are committed off the network thread. A gateway that the
-    authority certified is enrolled when it first introduces itself.
+    Rounds, enrolments and incident reports are committed off the network thread. A gateway that
+    the authority certified is enrolled when it first introduces itself.
 
     Args:
         ledger: Rounds, releases, enrolments and revocations are recorded in it.
         cases: Takes the incidents that gateways share, and supplies the answers to them.
         inventories: Takes the devices that they share.
+
+    Attributes:
+        registry: Gateways get its terms, settings and confirmations after their next heartbeat.
     """
 
     def __init__(
@@ -57,17 +63,17 @@ class Rounds:
     ) -> None:
         self._inventories = inventories
         self._identity, self._broker, self.ledger, self._cases = identity, broker, ledger, cases
-        self._registry = Registry(ledger, identity)
-        self._server = FleetServer(identity, ledger, self._registry, cases)
+        self.registry = Registry(ledger, identity)
+        self._server = FleetServer(self.registry, cases)
         self._outcome: Future[RoundResult] | None = None
         self._closed, self._round_lock = threading.Event(), threading.Lock()
-        self._filing: set[str] = set()  # gateways with a report on its way to storage
+        self._storing: set[str] = set()  # gateways with a message on its way to storage
 
     def __enter__(self) -> "Rounds":
         fleet, server = self._identity.fleet, self._server
         with ExitStack() as stack:
-            self._filer = ThreadPoolExecutor(1, "fedward-reports")
-            stack.callback(self._filer.shutdown, cancel_futures=True)
+            self._writer = ThreadPoolExecutor(1, "fedward-store")
+            stack.callback(self._writer.shutdown, cancel_futures=True)
             stack.callback(self._abandon)
             self._loop = stack.enter_context(EventLoop())
             self._link = Connection(
@@ -114,19 +120,12 @@ class Rounds:
             FleetError: Another round is running, an argument is out of range, or this closed.
             sqlite3.Error: The round could not be recorded. Later rounds are not affected.
         """
+        stage_deadline_s = stage_deadline_s or min(deadline_s, 30.0)
+        request = RoundRequest(task, invited, group_size, deadline_s, stage_deadline_s, choose)
         outcome: Future[RoundResult] = Future()
 
         def start(number: int) -> None:
-            outgoing = self._server.start(
-                number,
-                task,
-                invited,
-                time.monotonic(),
-                group_size=group_size,
-                deadline_s=deadline_s,
-                stage_deadline_s=stage_deadline_s or min(deadline_s, 30.0),
-                choose=choose,
-            )
+            outgoing = self._server.start(number, request, time.monotonic())
             self._outcome = outcome
             self._dispatch(outgoing)
 
@@ -135,9 +134,9 @@ class Rounds:
         try:
             if self._closed.is_set():
                 raise FleetError("the connection to the fleet is closed")
-            self._loop.call(partial(start, self._registry.next_round()))
+            self._loop.call(partial(start, self.registry.next_round()))
             result = outcome.result()
-            self._registry.record_round(task, result)
+            self.registry.record_round(task, result)
             return result
         finally:
             self._round_lock.release()
@@ -151,36 +150,14 @@ class Rounds:
         with no release: sign the last one's payload again, and publish that.
 
         Raises:
-            BundleError: Another key signed it, or its number does not follow `last_release`.
+            BundleError: Another key signed it, or its number does not follow the last release's.
         """
         self._loop.call(lambda: self._dispatch(self._server.publish(bundle, to, time.monotonic())))
 
-    def set_terms(self, terms: Terms) -> None:
-        """Record how gateways are to decide. Each gateway gets them after its next heartbeat."""
-        self._loop.call(lambda: self._registry.set_terms(terms))
-
-    def set_settings(self, content: bytes, *, by: str = "") -> None:
-        """Record the fleet's settings. Each gateway fetches them after its next heartbeat."""
-        self._loop.call(lambda: self._registry.set_settings(content, by))
-
-    @property
-    def settings(self) -> PublishedSettings | None:
-        return self._registry.settings
-
-    @property
-    def last_release(self) -> ReleaseId:
-        """(epoch, number) of the highest release ever published; (0, 0) before the first."""
-        return self._registry.last_release
-
-    @property
-    def partners(self) -> Mapping[str, Partners]:
-        """The partners that each gateway was last given."""
-        return self._registry.partners
-
     def gateways(self) -> dict[str, Presence]:
         """Every gateway that was ever enrolled."""
-        now = time.monotonic()
-        return {name: self._server.presence(name, now) for name in list(self._registry.gateways)}
+        sessions, now = self._server.sessions, time.monotonic()
+        return {name: sessions.presence(name, now) for name in self.registry.gateways}
 
     def revoke(self, revocations: Revocations) -> None:
         """Adopt the authority's list if it is later than the one held, with immediate effect.
@@ -189,10 +166,6 @@ class Rounds:
             ProtocolError: The list is not from this fleet's authority.
         """
         self._loop.call(lambda: self._dispatch(self._server.revoke(revocations, time.monotonic())))
-
-    def confirm(self, confirmations: Iterable[JoinConfirmation]) -> None:
-        """Pass each on to its gateway, after that gateway's next heartbeat."""
-        self._loop.call(lambda: self._registry.confirm(confirmations))
 
     @property
     def problem(self) -> str:
@@ -205,30 +178,44 @@ class Rounds:
         """How many messages were dropped, by reason."""
         return dict(self._server.refused)
 
-    def _dispatch(self, outputs: Iterable[Outgoing | ReceivedReport]) -> None:
+    def _dispatch(self, outputs: Iterable[ServerOutput]) -> None:
         for output in outputs:
             if isinstance(output, Outgoing):
                 self._link.send(down_topic(self._identity.fleet, output.to), output.wire)
-            elif output.gateway in self._filing:
-                # This bounds the queue. A gateway repeats its report until it has a receipt.
+            elif output.gateway in self._storing:
+                # This bounds the queue. A gateway repeats its message until it has an answer.
                 self._server.refused["stale"] += 1
             else:
-                self._filing.add(output.gateway)
-                self._filer.submit(guarded, self._file, output)
+                self._storing.add(output.gateway)
+                self._writer.submit(guarded, self._store, output)
         if self._outcome and self._server.finished:
             outcome, self._outcome = self._outcome, None
             outcome.set_result(self._server.conclude(time.monotonic()))
 
-    def _file(self, received: ReceivedReport) -> None:
-        assert self._cases is not None
+    def _store(self, it: Newcomer | ReceivedReport) -> None:
         try:
-            filed = self._cases.file_report(received.gateway, received.report)
-            if self._inventories and filed[0] and (update := received.report.inventory):
-                receipt, refused = self._inventories.file(received.gateway, update, filed[0])
-                filed = receipt, filed[1] + refused
+            reply = self._enrol(it) if isinstance(it, Newcomer) else self._file(it)
         finally:
-            self._loop.soon(lambda: self._filing.discard(received.gateway))
-        self._loop.soon(lambda: self._dispatch(self._server.report_filed(received, *filed)))
+            self._loop.soon(lambda: self._storing.discard(it.gateway))
+        self._loop.soon(lambda: self._dispatch(reply()))
+
+    def _enrol(self, newcomer: Newcomer) -> _Reply:
+        with suppress(RefusedError):  # the server checks it again, and counts the refusal
+            self.registry.enrol([newcomer.certificate])
+        return lambda: self._server.enrolled(newcomer, time.monotonic())
+
+    def _file(self, received: ReceivedReport) -> _Reply:
+        assert self._cases is not None
+        gateway, report, _ = received
+        try:
+            receipt, refused = self._cases.file_report(gateway, report)
+            if self._inventories and report.inventory:
+                version, refused_devices = self._inventories.apply(gateway, report.inventory)
+                receipt, refused = replace(receipt, inventory=version), refused + refused_devices
+        except sqlite3.Error as error:  # with no receipt, the gateway sends it again
+            unsaved = RefusedError("unsaved", f"a report could not be stored: {error}")
+            return lambda: self._server.report_filed(received, None, [unsaved])
+        return lambda: self._server.report_filed(received, receipt, refused)
 
     def _abandon(self) -> None:
         self._closed.set()

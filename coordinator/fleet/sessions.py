@@ -1,75 +1,82 @@
 """The coordinator's session with each gateway, and chunked transfers over it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import inf
-from typing import Protocol
 
-from nacl.public import Box
 from nacl.utils import random
 
-from edge_sdk.protocol.envelope import EVERYONE, Header, Kind, box_between, seal, seal_chunks
+from coordinator.fleet.ports import RegistryPort
+from edge_sdk.protocol.envelope import (
+    EVERYONE,
+    Envelope,
+    Header,
+    Kind,
+    box_between,
+    decrypt,
+    seal,
+    seal_chunks,
+)
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
-from edge_sdk.protocol.messages import CatchUp, Heartbeat, HeartbeatStatus, SyncState, encrypt_blob
+from edge_sdk.protocol.messages import (
+    CatchUp,
+    Heartbeat,
+    HeartbeatStatus,
+    Need,
+    SyncState,
+    encrypt_blob,
+)
 from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
-from edge_sdk.trust.encoding import WireStruct, encode
-from edge_sdk.trust.identity import Certificate, Identity, Trust
-from edge_sdk.trust.merkle import Checkpoint
+from edge_sdk.trust.encoding import T, WireStruct, decode, encode
+from edge_sdk.trust.identity import Certificate, Identity
 
 _MISSED_HEARTBEATS = 3
 
 
-class LedgerProofs(Protocol):
-    """The part of `Ledger` that the server reads. All of it is held in memory."""
-
-    head: Checkpoint
-
-    def inclusion_proof(self, position: int, size: int) -> tuple[bytes, ...]: ...
-    def proof_between(self, one_size: int, other_size: int) -> tuple[bytes, ...]: ...
-
-
-@dataclass
 class GatewaySession:
     """What the coordinator knows of a gateway since it started.
 
     `sync_state` is a guess. A wrong one costs a round trip, as the gateway then states its own.
     """
 
-    me: Identity
-    certificate: Certificate
-    sync_state: SyncState = field(default_factory=SyncState)
-    ticket: bytes = field(default_factory=lambda: random(TICKET_BYTES))
-    heartbeat: Heartbeat | None = None
-    heard_at: float = -inf
-    upgrade: str = ""
-
-    @cached_property
-    def box(self) -> Box:
-        return box_between(self.me, self.certificate)
+    def __init__(self, registry: RegistryPort, certificate: Certificate) -> None:
+        self._registry, self.certificate, self.name = registry, certificate, certificate.name
+        self.box = box_between(registry.identity, certificate)
+        self.sync_state, self.ticket = SyncState(), random(TICKET_BYTES)
+        self.heartbeat: Heartbeat | None = None
+        self.heard_at, self.upgrade = -inf, ""
 
     def is_online(self, now: float) -> bool:
         if self.heartbeat is None:
             return False
         return now - self.heard_at <= _MISSED_HEARTBEATS * self.heartbeat.interval_s
 
+    def read(self, message: Envelope, shape: type[T]) -> T:
+        return decode(decrypt(self.box, message.body), shape)
+
+    def take_heartbeat(self, message: Envelope, now: float) -> Heartbeat:
+        """It spends the ticket."""
+        self.heartbeat, self.heard_at = self.read(message, Heartbeat), now
+        self.sync_state = self.heartbeat.sync_state
+        self.ticket, self.upgrade = random(TICKET_BYTES), ""
+        return self.heartbeat
+
     def seal_message(
         self, kind: Kind, number: int, group: bytes, body: WireStruct, *, introduce: bool = True
     ) -> Outgoing:
         """A message that only this gateway can read."""
-        me, name = self.me, self.certificate.name
+        me = self._registry.identity
         certificate = me.certificate if introduce else None
-        header = Header(kind, me.epoch, number, group, me.name, name, certificate=certificate)
-        return Outgoing(name, seal(me, header, bytes(self.box.encrypt(encode(body)))))
+        header = Header(kind, me.epoch, number, group, me.name, self.name, certificate=certificate)
+        return Outgoing(self.name, seal(me, header, bytes(self.box.encrypt(encode(body)))))
 
-    def catch_up(self, ledger: LedgerProofs, size: int, trust: Trust) -> CatchUp:
+    def catch_up(self, size: int) -> CatchUp:
         """What the gateway needs to accept the checkpoint of this size."""
-        since = self.sync_state.ledger_size
-        behind = self.sync_state.revocations < trust.revocations.number
-        return CatchUp(
-            since, ledger.proof_between(since, size), trust.revocations if behind else None
-        )
+        since, revocations = self.sync_state.ledger_size, self._registry.trust.revocations
+        proof = self._registry.ledger.proof_between(since, size)
+        behind = self.sync_state.revocations < revocations.number
+        return CatchUp(since, proof, revocations if behind else None)
 
 
 class ChunkedTransfer:
@@ -91,12 +98,14 @@ class ChunkedTransfer:
         header = Header(Kind.BLOB, me.epoch, number, self.blob.sha256, me.name, EVERYONE)
         self._chunks, self._offer = seal_chunks(me, header, ciphertext), offer
 
-    def send(self, session: GatewaySession, parts: Iterable[int] | None = None) -> list[Outgoing]:
-        """The offer, then these chunks, or with None all of them."""
-        wanted = None if parts is None else set(parts)
-        chunks = (chunk for n, chunk in enumerate(self._chunks) if wanted is None or n in wanted)
-        name = session.certificate.name
-        return [self._offer(session, True), *(Outgoing(name, chunk) for chunk in chunks)]
+    def send(self, session: GatewaySession) -> list[Outgoing]:
+        return [self._offer(session, True), *(Outgoing(session.name, it) for it in self._chunks)]
+
+    def resend(self, session: GatewaySession, need: Need) -> list[Outgoing]:
+        """The offer, with a proof from where the gateway stands, then the chunks that it lacks."""
+        session.sync_state, missing = need.sync_state, set(need.missing)
+        offer, *chunks = self.send(session)
+        return [offer, *(chunk for part, chunk in enumerate(chunks) if part in missing)]
 
     def remind(self, session: GatewaySession) -> Outgoing:
         return self._offer(session, False)

@@ -4,41 +4,33 @@ Version 0.1.0 shows no text from its coordinator, and takes another protocol for
 is offered a bundle in a later format, it stores nothing of it and shows "upgrade fedward".
 """
 
-from coordinator.fleet.deliveries import Deliveries
+from math import inf
+
+from coordinator.fleet.deliveries import release_transfer
+from coordinator.fleet.ports import RegistryPort
 from coordinator.fleet.sessions import GatewaySession
 from edge_sdk.protocol.envelope import in_version
 from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.trust.bundle_file import LATER_FORMAT
-from edge_sdk.trust.identity import Identity
 
 FIRST_PROTOCOL = 1
 _REPEAT_S = 3600  # a gateway forgets the notice when it restarts
 
 
 class UpgradeNotice:
-    """An empty bundle, offered as the release after `last_release`.
+    """An empty bundle, offered as the release after the last."""
 
-    Args:
-        recorded: Any entry of the ledger, and its position. A gateway checks that the entry is
-            there, and refuses the format before it reads what the entry says.
-    """
-
-    def __init__(
-        self,
-        identity: Identity,
-        deliveries: Deliveries,
-        last_release: int,
-        recorded: tuple[bytes, int],
-    ) -> None:
-        self._identity, self._offered_at = identity, dict[str, float]()
-        release = identity.epoch, last_release + 1
-        self._transfer = deliveries.transfer_of(release, LATER_FORMAT, *recorded)
+    def __init__(self, registry: RegistryPort) -> None:
+        self._identity, self._offered_at = registry.identity, dict[str, float]()
+        release = registry.identity.epoch, registry.last_release[1] + 1
+        # Any entry will do: a gateway checks that the ledger has it, and refuses the format before
+        # it reads what the entry says.
+        self._transfer = release_transfer(registry, release, LATER_FORMAT, *registry.last_enrolment)
 
     def offer(self, session: GatewaySession, now: float) -> list[Outgoing]:
-        name = session.certificate.name
-        if name in self._offered_at and now < self._offered_at[name] + _REPEAT_S:
+        if now < self._offered_at.get(session.name, -inf) + _REPEAT_S:
             return []
-        self._offered_at[name] = now
+        self._offered_at[session.name] = now
         return self.send(session)
 
     def send(self, session: GatewaySession) -> list[Outgoing]:

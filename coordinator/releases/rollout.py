@@ -106,7 +106,7 @@ class Rollout:
             finally:
                 self._publish()  # gateways still get the live release while the disk is full
             if terms := self._policy.terms:
-                self._rounds.set_terms(terms)
+                self._rounds.registry.set_terms(terms)
 
     def _advance(self, elapsed: float) -> None:
         live, controls = self._database.release("live"), self._policy.controls

@@ -212,30 +212,21 @@ class Cases(DatabaseReader):
 
     def file_report(
         self, gateway: str, report: IncidentReport
-    ) -> tuple[Receipt | None, list[RefusedError]]:
-        """Returns the receipt and what was refused. With no receipt, the gateway sends it again.
-
-        An invalid incident is left out, so that it cannot hold up the incidents behind it.
-        """
+    ) -> tuple[Receipt, list[RefusedError]]:
+        """An invalid incident is left out, so that it cannot hold up the incidents behind it."""
         valid, refused = [], []
         for shared in report.incidents:
             if incident := filing.validated_incident(shared.incident):
                 valid.append(Filed(gateway, incident, shared.handle, shared.destination))
             else:
                 refused.append(RefusedError("malformed", f"an invalid incident from {gateway}"))
-        try:
-            if report.acknowledged:
-                self.acknowledge(gateway, report.acknowledged, report.refused)
-            if valid:
-                self.add(valid)
-            if report.outcomes:
-                self.add_outcomes(gateway, report.outcomes)
-            return Receipt(self.answers_for(gateway)), refused
-        except sqlite3.Error as error:
-            return None, [
-                *refused,
-                RefusedError("unsaved", f"a report could not be stored: {error}"),
-            ]
+        if report.acknowledged:
+            self.acknowledge(gateway, report.acknowledged, report.refused)
+        if valid:
+            self.add(valid)
+        if report.outcomes:
+            self.add_outcomes(gateway, report.outcomes)
+        return Receipt(self.answers_for(gateway)), refused
 
     def add(self, incidents: Iterable[Filed], *, now: float | None = None) -> None:
         """File incidents, all or none. A later state of one replaces the earlier."""

@@ -80,11 +80,11 @@ class RoundLog:
 
     @property
     def partners(self) -> Mapping[str, Partners]:
-        return self._rounds.partners
+        return self._rounds.registry.partners
 
     def partnered(self, gateways: Sequence[str]) -> list[str]:
         """For a task that any gateway can answer, and that must not partner one with no rows."""
-        return [name for name in gateways if name in self._rounds.partners]
+        return [name for name in gateways if name in self._rounds.registry.partners]
 
     def poll_labels(self, invited: Sequence[str]) -> dict[str, int]:
         """For each batch, a sum that changes when any member's labels do."""

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
-from msgspec.structs import replace
 
 from coordinator.store.ledger import Ledger
 from coordinator.store.run_time import RunTime
@@ -17,7 +16,7 @@ from edge_sdk.flows.limits import MAX_SECONDS
 from edge_sdk.incidents.events import Incident
 from edge_sdk.incidents.inventory import SharedDevice
 from edge_sdk.incidents.triage import DAY_S
-from edge_sdk.protocol.messages import InventoryUpdate, Receipt
+from edge_sdk.protocol.messages import InventoryUpdate
 from edge_sdk.text import MAX_TEXT, in_prose
 from edge_sdk.trust.refusal import RefusedError
 
@@ -120,16 +119,6 @@ class Inventories(DatabaseReader):
             if len(found) >= most:
                 break
         return found
-
-    def file(
-        self, gateway: str, update: InventoryUpdate, receipt: Receipt
-    ) -> tuple[Receipt | None, list[RefusedError]]:
-        """Apply it, and add the version to its report's receipt. With none, it is sent again."""
-        try:
-            held, refused = self.apply(gateway, update)
-        except sqlite3.Error as error:
-            return None, [RefusedError("unsaved", f"an inventory could not be stored: {error}")]
-        return replace(receipt, inventory=held), refused
 
     def apply(self, gateway: str, update: InventoryUpdate) -> tuple[bytes, list[RefusedError]]:
         """Returns the version now held, and what was refused.

@@ -124,7 +124,7 @@ class Ledger:
     """Any thread may use it. All writes to the coordinator's database go through `transaction`.
 
     Give it a connection from `schema` that nothing else uses. Only one `Ledger` may write to a
-    database at a time.
+    database at a time. Proofs never wait for a commit, as no hash up to `head` ever changes.
 
     Attributes:
         head: The latest checkpoint. Its entries are committed before it appears here.
@@ -202,14 +202,12 @@ class Ledger:
             return b"".join(it for (it,) in self._database.execute("SELECT * FROM fleet_settings"))
 
     def inclusion_proof(self, position: int, size: int) -> tuple[bytes, ...]:
-        with self._lock:
-            return self._tree.inclusion_proof(position, size)
+        return self._tree.inclusion_proof(position, size)
 
     def proof_between(self, one_size: int, other_size: int) -> tuple[bytes, ...]:
         """A consistency proof for two sizes, in either order. Empty if one was never reached."""
         old, new = sorted((one_size, other_size))
-        with self._lock:
-            return self._tree.consistency_proof(old, new) if new <= len(self._tree) else ()
+        return self._tree.consistency_proof(old, new) if new <= self.head.size else ()
 
 
 def stored_entries(database: sqlite3.Connection) -> Iterator[tuple[bytes, str]]:

@@ -107,7 +107,7 @@ def _gateways(service: Service, _: NoArguments) -> list[dict[str, Any]]:
 
 
 def _partners_of(name: str, service: Service) -> list[str]:
-    partners = service.rounds.partners.get(name)
+    partners = service.rounds.registry.partners.get(name)
     return [each for each in partners.names if each != name] if partners else []
 
 

@@ -21,7 +21,7 @@ def _settings(service: Service, _: NoArguments) -> object:
 
 
 def _published(service: Service) -> dict[str, Any] | None:
-    if not (published := service.rounds.settings):
+    if not (published := service.rounds.registry.settings):
         return None
     entry = json.decode(published.entry, type=SettingsEntry)
     id_, gateways = entry.sha256[:SETTINGS_ID_DIGITS], service.rounds.gateways()
@@ -38,5 +38,5 @@ def _published(service: Service) -> dict[str, Any] | None:
 @post("/api/settings", SettingsRequest, "operator", max_bytes=MAX_REQUEST_BYTES)
 def _publish(service: Service, request: SettingsRequest, by: str) -> dict[str, Any]:
     content, warnings = prepare(request)
-    service.rounds.set_settings(content, by=by)
+    service.rounds.registry.set_settings(content, by=by)
     return {**(_published(service) or {}), "warnings": warnings}

@@ -111,7 +111,7 @@ def test_settings_reach_gateways_and_outlast_restarts_and_a_restore(fleet, tmp_p
 
 def test_a_metered_gateway_waits_and_a_hostile_file_stops_none(fleet):
     with gateway(fleet, "a") as a:
-        fleet.service.rounds.set_settings(b"not what a coordinator would publish")
+        fleet.service.rounds.registry.set_settings(b"not what a coordinator would publish")
         until(lambda: "cannot be used" in " ".join(a.status().problems))
     with gateway(fleet, "a") as a:
         assert "cannot be used" in a.status().problems[0]

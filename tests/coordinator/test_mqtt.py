@@ -217,6 +217,24 @@ def test_an_oversized_payload_changes_nothing_and_is_counted(server, size):
         assert_exact(fleet.rounds.run(task(3), fleet.names).groups[0])
 
 
+def test_heartbeats_are_answered_while_an_enrolment_waits_for_the_disk(embedded):
+    authority, options = Authority.create("slow"), {"work": print, "on_release": print}
+    with (
+        LocalRounds(authority.enrol("coordinator", "coordinator"), embedded) as rounds,
+        Participant(authority.enrol("old"), embedded, heartbeat_s=0.1, **options) as old,
+        ExitStack() as stack,
+    ):
+        assert rounds.wait_for_gateways(["old"]) == []
+        with rounds.ledger.transaction():  # a commit that takes as long as this block
+            stack.enter_context(Participant(authority.enrol("new"), embedded, **options))
+            wait_until(lambda: rounds._storing)
+            for flows in 1, 2:
+                old.report(HeartbeatStatus(flows=flows))
+                wait_until(lambda n=flows: rounds.gateways()["old"].status.flows == n)
+            assert list(rounds.gateways()) == ["old"]
+        assert rounds.wait_for_gateways(["new"]) == []
+
+
 def test_closing_ends_a_running_round(embedded):
     authority = Authority.create("closing")
     coordinator, absent = authority.enrol("coordinator", "coordinator"), authority.enrol("absent")

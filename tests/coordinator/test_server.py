@@ -6,8 +6,9 @@ from hashlib import sha256
 import pytest
 from msgspec.structs import replace
 
+from coordinator.fleet.running_round import RoundRequest
 from coordinator.store.ledger import PolicyEntry
-from coordinator.store.registry import PublishedRelease
+from coordinator.store.registry import Published
 from edge_sdk.errors import BundleError, InputError
 from edge_sdk.protocol.envelope import Kind, in_version
 from edge_sdk.protocol.member import Member
@@ -35,7 +36,7 @@ def publish(fleet, number, to=None):
 
 
 def presence(fleet, name):
-    return fleet.server.presence(name, fleet.now)
+    return fleet.server.sessions.presence(name, fleet.now)
 
 
 def backup(fleet):
@@ -45,16 +46,8 @@ def backup(fleet):
 
 
 def start(fleet, members):
-    outgoing = fleet.server.start(
-        fleet.registry.next_round(),
-        task(members),
-        names(members),
-        fleet.now,
-        group_size=20,
-        deadline_s=30,
-        stage_deadline_s=30,
-    )
-    fleet.post(outgoing)
+    request = RoundRequest(task(members), names(members), 20, deadline_s=30, stage_deadline_s=30)
+    fleet.post(fleet.server.start(fleet.registry.next_round(), request, fleet.now))
 
 
 def test_heartbeats_carry_the_status_privately_and_are_small():
@@ -141,9 +134,9 @@ def test_a_gateway_installs_only_a_release_that_the_ledger_holds(cheat, monkeypa
         stored = honest(release)
         entry = stored.entry
         if cheat == "unlogged":
-            digests = (sha256(each).hexdigest().encode() for each in (stored.bundle, other))
+            digests = (sha256(each).hexdigest().encode() for each in (stored.content, other))
             entry = entry.replace(*digests)
-        return PublishedRelease(other, entry, stored.position)
+        return Published(other, entry, stored.position)
 
     monkeypatch.setattr(fleet.registry, "release", dishonest)
     publish(fleet, 1)
@@ -302,8 +295,10 @@ def test_the_coordinator_says_which_gateway_needs_an_upgrade():
     introductions = [
         in_version(1, each, *Member(each, VolatileStore()).connected(0)) for each in (old, stranger)
     ]
-    replies = [fleet.server.receive(wire, 0) for wire in introductions]
-    assert [len(each) for each in replies] == [3, 0]
+    packets = record(fleet)
+    for wire in introductions:
+        fleet.deliver("coordinator", wire)
+    assert [packet.recipient for packet in packets] == ["old"] * 3
     assert list(fleet.registry.gateways) == ["old"]
     assert presence(fleet, "old").upgrade.startswith("the gateway needs an upgrade")
 

@@ -186,7 +186,7 @@ def measure(scenario, days):
                 return any(waiting)
             unanswered = any(it._member.heartbeat_timer._attempts for it in members)
             rounds = service.rounds
-            working = rounds._round_lock.locked() or rounds._server._deliveries._pending
+            working = rounds._round_lock.locked() or rounds._server.sessions.deliveries._pending
             return any(waiting) or unanswered or working
 
         flows = json_lines(ordinary()).splitlines()[:500]
@@ -209,7 +209,7 @@ def measure(scenario, days):
         }
         if peers:
             rounds = Counter({" ".join(key): n for key, n in service.round_log.totals.items()})
-            result |= {"rounds": rounds, "live_release": service.rounds.last_release[1]}
+            result |= {"rounds": rounds, "live_release": service.rounds.registry.last_release[1]}
             result["its_release"] = membership._models.release[1]
             result["activity"] = service.activity
         return result

@@ -88,7 +88,7 @@ def test_every_sample_of_format_1_still_reads(samples):
         registry.publish(sign_release(coordinator, 1, b"sample"), None)
         assert database.execute("PRAGMA user_version").fetchone() == (2,)
     assert ledger.head.note == audit.checkpoint
-    assert registry.release((1, 1)).bundle == bundle
+    assert registry.release((1, 1)).content == bundle
     assert open_release(bundle, authority).payload == b"sample"
     assert (set(registry.gateways), registry.trust.revocations.number) == (gateways, 1)
 

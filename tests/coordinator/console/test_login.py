@@ -26,7 +26,7 @@ ELSEWHERE = [
 
 
 def test_nothing_is_shown_or_changed_without_a_login_or_from_another_origin(service, client):
-    until(lambda: service.rounds.last_release[1] == 2)
+    until(lambda: service.rounds.registry.last_release[1] == 2)
     before, stranger = service.rounds.ledger.head, Client(client.url)
     for stranger.cookie in ("", client.cookie + "x"):
         for path in PATHS - {"/login", "/logout"}:

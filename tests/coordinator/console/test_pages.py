@@ -92,7 +92,7 @@ def test_releases_are_approved_and_rolled_back_under_the_users_name(service, cli
 
 
 def test_the_ledgers_pages_leave_no_entry_out(service, client):
-    until(lambda: service.rounds.last_release[1] == 2)
+    until(lambda: service.rounds.registry.last_release[1] == 2)
     first = client.send("GET", "/ledger").text
     second = client.send("GET", re.search('href="([^"]*)">Older', first)[1]).text
     numbers = re.findall(r'<th scope="row"[^>]*>(\d+)', first + second)

@@ -209,7 +209,7 @@ def test_the_fleets_terms_change_verdicts_unless_the_site_has_its_own(fleet, own
         fleet.release(1, replace(ward_model(), calibration=Calibration(0, -3.9), novelty=None))
         gateway.feed(port_scan(50, START))
         assert not gateway.status().flagged
-        fleet.rounds.set_terms(Terms(100, 0))
+        fleet.rounds.registry.set_terms(Terms(100, 0))
         gateway.notice("terms")
         gateway.feed(port_scan(50, START + 1))
         assert gateway.status().flows == 100
@@ -222,7 +222,7 @@ def test_new_terms_leave_an_incident_open(fleet):
         fleet.release(1)
         gateway.feed(port_scan(200, START))
         until(lambda: gateway.incidents)
-        fleet.rounds.set_terms(Terms(100, 0))
+        fleet.rounds.registry.set_terms(Terms(100, 0))
         gateway.notice("terms")
         gateway.feed(port_scan(200, START + 1))
     (closed,) = [each for each in gateway.incidents if each.state == "closed"]

@@ -79,7 +79,7 @@ class Script:
         )
         for name in to:
             messages = transfer.send(
-                GatewaySession(self.me, self.fleet.identities[name].certificate)
+                GatewaySession(self.fleet.registry, self.fleet.identities[name].certificate)
             )
             self.advertisements[name] = self._tell(name, *(wire for _, wire in messages))
 
