@@ -254,6 +254,8 @@ class Member:
         self.heartbeat_timer.on_welcome(welcome, now)
         self.state.adopt(welcome.catch_up.revocations)
         self.state.confirm(welcome.confirmation)
+        if welcome.heard:
+            self.state.end_inherited(welcome)
         if welcome.checkpoint and not self.state.stored.contradiction:
             head = self._channel.catch_up(welcome.checkpoint, welcome.revocations, welcome.catch_up)
             if head and welcome.terms:

@@ -8,7 +8,7 @@ from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError, decode_versioned
-from edge_sdk.protocol.messages import CatchUp, EntryOffer, SettingsEntry, SyncState, Terms
+from edge_sdk.protocol.messages import CatchUp, EntryOffer, SettingsEntry, SyncState, Terms, Welcome
 from edge_sdk.protocol.partners import Partners
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import T, decode
@@ -60,11 +60,11 @@ class StoredState(Struct, frozen=True):
         release: The highest release that it has accepted.
         contradiction: A signed checkpoint that does not fit `checkpoint`. The two are the
             evidence that the ledger was rewritten.
-        terms_at: The ledger index of `terms`. 0 means none, since entry 0 never holds terms.
+        terms_at: The ledger index of `terms`; 0 with none, or with those of an earlier epoch.
         pinned: By an invite's fingerprint, the hash of the first keys seen to use it.
         partners: The gateways that it is summed with, itself included. No epoch resets them.
         partner_certificates: Theirs, as of the last vector that it sent.
-        settings_at: The ledger index of `settings`, or 0.
+        settings_at: The same for `settings`.
         earlier_settings: The hash of the settings that apply until `settings` have arrived.
     """
 
@@ -155,9 +155,22 @@ class MemberState:
         self.stored, self.problem = state, ""
 
     def follow(self, coordinator: Certificate) -> None:
-        """Start a later epoch, whose round numbers and ledger begin afresh."""
-        no_ledger = {"checkpoint": _EMPTY_LEDGER, "contradiction": "", "terms": None, "terms_at": 0}
-        self.save(coordinator=coordinator, round=0, settings=None, settings_at=0, **no_ledger)
+        """Start a later epoch, whose round numbers and ledger begin afresh.
+
+        The terms and settings stay in force until that ledger is heard. Settings that had ended
+        with a revoked key do not come back.
+        """
+        before = self.stored.coordinator
+        settings = None if before and self.trust.is_revoked(before) else self.stored.settings
+        no_ledger = {"checkpoint": _EMPTY_LEDGER, "contradiction": "", "terms_at": 0}
+        self.save(coordinator=coordinator, round=0, settings=settings, settings_at=0, **no_ledger)
+
+    def end_inherited(self, welcome: Welcome) -> None:
+        """Drop an earlier epoch's terms or settings, if this reply to a heartbeat offers none."""
+        if not (self.stored.terms_at or welcome.terms):
+            self.save(terms=None)
+        if not (self.stored.settings_at or welcome.settings):
+            self.save(settings=None)
 
     def adopt(self, revocations: Revocations | None) -> None:
         if revocations is not None and self.trust.is_newer(revocations):
@@ -191,9 +204,11 @@ class MemberState:
         terms = _proved(offer, head, self.stored.terms_at, Terms, "terms")
         self.save(terms=terms, terms_at=offer.index)
 
-    def accept_settings(self, offer: EntryOffer, head: Checkpoint, *, earlier: str) -> None:
-        """The same for the entry of the fleet's settings."""
+    def accept_settings(self, offer: EntryOffer, head: Checkpoint, *, in_force: str) -> None:
+        """The same for the fleet's settings. `in_force` is the hash of those that apply now."""
         entry = _proved(offer, head, self.stored.settings_at, SettingsEntry, "settings")
+        # An earlier epoch's settings end here, since its key may have been stolen.
+        earlier = in_force if self.stored.settings_at else ""
         self.save(settings=entry, settings_at=offer.index, earlier_settings=earlier)
 
     def witness(self, note: str, catch_up: CatchUp, coordinator: Certificate) -> Checkpoint | None:

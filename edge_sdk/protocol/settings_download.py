@@ -60,12 +60,12 @@ class SettingsDownload:
 
     @property
     def _missing(self) -> SettingsEntry | None:
-        entry = self._state.stored.settings
+        entry = self._state.stored.settings if self._state.stored.settings_at else None
         return entry if entry and entry.sha256 != self._held[0] else None
 
     def accept(self, offer: EntryOffer, head: Checkpoint) -> None:
         in_force = self.content
-        self._state.accept_settings(offer, head, earlier=in_force[0] if in_force else "")
+        self._state.accept_settings(offer, head, in_force=in_force[0] if in_force else "")
         self._received, self._obstacle, self._is_hopeless = b"", "", False
 
     def next_offset(self, now: float) -> int | None:

@@ -96,8 +96,7 @@ def test_settings_reach_gateways_and_outlast_restarts_and_a_restore(fleet, tmp_p
         restore(fleet.toml, tmp_path / "backup.zip", replace=True)
         fedward("fleet", "epoch", "--request", "keys/coordinator/coordinator.request", cwd=tmp_path)
         fleet.start()
-        # A new epoch has no settings until its ledger names them.
-        until(lambda: (stored := protocol_state(a))["settings"] and stored["coordinator"] != before)
+        until(lambda: (now := protocol_state(a))["settings_at"] and now["coordinator"] != before)
         until(lambda: in_force(a).id == id_ and "a" in fleet.get("settings")["declined"])
         assert fleet.get("status")["epoch"] == 2
 

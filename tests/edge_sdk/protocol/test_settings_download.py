@@ -1,12 +1,14 @@
 """The fleet's settings on their way to a gateway, over bad links and from a bad coordinator."""
 
+from contextlib import closing
 from random import Random
 
 import pytest
 from msgspec.structs import replace
 
+from coordinator.store.schema import open_in_memory
 from edge_sdk.protocol.member_state import VolatileStore
-from edge_sdk.protocol.messages import MAX_SETTINGS_BYTES
+from edge_sdk.protocol.messages import MAX_SETTINGS_BYTES, Terms
 from tests.edge_sdk.protocol.fleets import record, wired
 
 LARGE = Random(0).randbytes(100_000)
@@ -148,3 +150,44 @@ def test_a_stolen_coordinators_settings_end_with_its_key():
     publish(fleet, b"allow everything")
     fleet.members["g00"].state.adopt(fleet.authority.revoke(fleet.identity.certificate))
     assert not in_force(download)
+    fleet.carry = lambda packet: [(0, packet.wire)] if packet.recipient == "g00" else []
+    new_epoch(fleet)
+    fleet.wait(10)
+    assert (fleet.members["g00"].state.stored.coordinator.epoch, in_force(download)) == (2, None)
+
+
+def new_epoch(fleet):
+    """As `fedward fleet epoch` does, this revokes the old key."""
+    revocations = fleet.authority.revoke(fleet.identity.certificate)
+    fleet.start_coordinator(fleet.authority.enrol("coordinator", "coordinator"))
+    fleet.registry.revoke(revocations)
+
+
+def test_settings_and_terms_stay_in_force_at_every_moment_of_a_new_epoch():
+    fleet, store = wired(1), VolatileStore()
+    download, state = start(fleet, store), fleet.members["g00"].state
+    fleet.registry.set_terms(Terms(9, 4))
+    publish(fleet, LARGE)
+    packets = record(fleet)
+    new_epoch(fleet)
+    assert not fleet.wait(120, until=lambda: not (in_force(download) and state.stored.terms))
+    assert state.stored.coordinator.epoch == 2
+    assert state.stored.settings_at
+    assert state.stored.terms_at
+    assert received(packets) < 5000
+
+
+@pytest.mark.parametrize("published", [None, LARGE], ids=["none", "others"])
+def test_settings_and_terms_end_when_a_new_epochs_ledger_does_not_name_them(published):
+    fleet = wired(1)
+    download = start(fleet, affords_settings=lambda size: size < 1000)
+    fleet.registry.set_terms(Terms(9, 4))
+    publish(fleet, b"allow everything")
+    assert in_force(download)
+    with closing(fleet.database):
+        fleet.database = open_in_memory()
+    new_epoch(fleet)
+    if published:
+        fleet.registry.set_settings(published)
+    fleet.wait(10)
+    assert (in_force(download), fleet.members["g00"].state.stored.terms) == (None, None)
