@@ -14,6 +14,7 @@ FEW = 256
 
 HASH_MULTIPLIER = 0x9E3779B97F4A7C15
 """2**64 over the golden ratio. Stored row fingerprints depend on it."""
+_MULTIPLIER = np.array([HASH_MULTIPLIER], np.uint64)  # an array, so that narrow keys are widened
 
 
 def without_repeats(*columns: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -24,10 +25,11 @@ def without_repeats(*columns: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[n
     """
     count = len(columns[0])
     keys = [column if column.dtype.kind in "fiu" else _addresses(column) for column in columns]
-    mixed = np.zeros(count, np.uint64)
-    for key in keys:
-        mixed += key.view(f"u{key.itemsize}")
-        mixed *= np.uint64(HASH_MULTIPLIER)
+    first, *others = (key.view(f"u{key.itemsize}") for key in keys)
+    mixed = first * _MULTIPLIER
+    for key in others:
+        mixed += key
+        mixed *= _MULTIPLIER
     bits = count.bit_length() + 1
     mixed >>= np.uint64(64 - bits)
     buckets = mixed.view(np.int64).astype(np.intp, copy=False)
@@ -37,7 +39,8 @@ def without_repeats(*columns: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[n
     table[buckets] = rows
     equal_to = table.take(buckets)
     for key in keys:
-        np.copyto(equal_to, rows, where=key.take(equal_to) != key)
+        if np.count_nonzero(differs := key.take(equal_to) != key):
+            np.copyto(equal_to, rows, where=differs)
     (kept,) = (equal_to == rows).nonzero()
     rows[kept] = np.arange(len(kept))
     return kept, rows.take(equal_to)
@@ -47,8 +50,17 @@ def map_texts(function: Callable[[Any], int], texts: NDArray[Any], dtype: type) 
     """`function` of each text, called about once for each distinct one."""
     if len(texts) <= FEW:
         return np.fromiter(map(function, texts.tolist()), dtype, len(texts))
-    kept, places = without_repeats(texts)
-    return np.fromiter(map(function, texts.take(kept).tolist()), dtype, len(kept)).take(places)
+    addresses = _addresses(texts)
+    (others,) = (addresses != addresses[0]).nonzero()
+    if len(others) > len(texts) // 4:
+        kept, places = without_repeats(addresses)
+        return np.fromiter(map(function, texts.take(kept).tolist()), dtype, len(kept)).take(places)
+    # Many columns are empty in most rows.
+    results: NDArray[Any] = np.empty(len(texts), dtype)
+    results.fill(function(texts.item(0)))
+    if len(others):
+        results[others] = map_texts(function, texts.take(others), dtype)
+    return results
 
 
 def _addresses(texts: NDArray[Any]) -> NDArray[np.uintp]:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edge_sdk.features import grid
-from edge_sdk.flows.repeats import without_repeats
+from edge_sdk.flows.repeats import map_texts, without_repeats
 
 
 @pytest.mark.parametrize("kinds", [1, 5, 3000])
@@ -24,3 +24,10 @@ def test_repeats_are_left_out():
 def test_a_long_column_of_text_gets_the_cells_of_its_single_texts(dtype):
     texts = ["tcp", " TCP", "", "udp"] * 200 + [f"name {n % 50}" for n in range(200)]
     assert grid.text_cells(np.array(texts, dtype)).tolist() == list(map(grid.text_cell, texts))
+
+
+@pytest.mark.parametrize("filled", [0, 1, 300])
+def test_a_mostly_empty_column_is_mapped_like_any_other(filled):
+    texts = np.full(2000, "", object)
+    texts[1 : 5 * filled + 1 : 5] = ["x" * (1 + n % 9) for n in range(filled)]
+    assert map_texts(len, texts, np.intp).tolist() == list(map(len, texts))
