@@ -25,6 +25,7 @@ _FEWEST_UNITS, _MOST_UNITS = 10, 256
 _MAX_STEPS = 1 << 22
 _MAX_WEIGHTS = 1 << 18  # of a layer that gets a table, which takes about 130 bytes for each
 _LOOKED_UP_AT_ONCE = 256  # rows. More are summed a column at a time, to stay in the cache.
+_SPARSE = 4  # if at most one row in so many leaves the baseline, only those are looked up
 # Coalitions per matrix product. For more, OpenBLAS uses threads, which are slow on a busy host.
 _COALITION_BLOCK = 64
 
@@ -51,6 +52,7 @@ class TabledGraph:
             schema, layer.matrix.tobytes(), layer.bias.tobytes()
         )
         self._columns = np.array([encoding.column for encoding in schema.encodings], np.intp)
+        self._baselines = np.array([[each.baseline] for each in schema.encodings], np.uint16)
         self._offsets = (ABSENT + 1) * np.arange(len(self._columns), dtype=np.intp)[:, None]
         # With half a step, so that dividing rounds to the nearest.
         kind = self._table.dtype
@@ -65,9 +67,18 @@ class TabledGraph:
             return self._finish(sums, self._rest)
         sums = self._bias.repeat(len(cells), 0)
         share = np.empty_like(sums)
-        for places, column in zip(self._places, cells.T[self._columns], strict=True):
-            # In its default mode, `take` would write to a copy of `share` first.
-            sums += self._table.take(places.take(column), 0, share, "clip")
+        columns, whole_row = cells.T[self._columns], f"V{sums.strides[0]}"
+        for places, column, moved in zip(
+            self._places, columns, columns != self._baselines, strict=True
+        ):
+            if (count := np.count_nonzero(moved)) > len(cells) // _SPARSE:
+                # In its default mode, `take` would write to a copy of `share` first.
+                sums += self._table.take(places.take(column), 0, share, "clip")
+            elif count:
+                (rows,) = moved.nonzero()
+                added = self._table.take(places.take(column.take(rows)), 0)
+                added += sums.take(rows, 0)
+                sums.view(whole_row).put(rows, added.view(whole_row))
         return self._finish(sums, self._rest)
 
     def shares(self, row: Cells) -> NDArray[np.float32]:
@@ -94,8 +105,9 @@ class TabledGraph:
 
     def _look_up(self, cells: Cells) -> _Integers:
         """(encodings, rows, channels)."""
-        places = self._places.take(cells.T.take(self._columns, 0) + self._offsets)
-        return self._table.take(places, 0)
+        places = cells.T.take(self._columns, 0).astype(np.intp)
+        places += self._offsets
+        return self._table.take(self._places.take(places), 0)
 
     def _finish(self, sums: _Integers, rest: Runtime) -> NDArray[np.int8]:
         sums //= self._units
@@ -113,11 +125,12 @@ def _tabulate(
     parts, rows, extremes = [], 0, np.array([biases, biases])
     for encoding, own_places in zip(schema.encodings, places, strict=True):
         inputs, own_places[:] = distinct_inputs(encoding)
+        # A share is linear between two edges, so its extremes lie at an edge or a flag.
+        corners = own_places[[*encoding.edges, *encoding.flags]] if encoding.edges else slice(None)
         own_places += rows
         own, weights = np.split(weights, [inputs.shape[1]])
-        # The shares are made again below. Keeping them would raise a gateway's peak memory.
-        shares = own.T.dot(inputs.T.astype(np.float32))
-        extremes += shares.min(1), shares.max(1)
+        shares = inputs[corners].dot(own)
+        extremes += shares.min(0), shares.max(0)
         parts.append((slice(rows, rows := rows + len(inputs)), inputs, own))
 
     # The rounding of each share may add half a unit.

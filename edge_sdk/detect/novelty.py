@@ -19,7 +19,9 @@ _Floats = NDArray[np.float32]
 
 _TOP = 63  # of each of a row's integers
 _MAX_PAIRS = 256  # which bounds the sums' size for a table of many columns
-_BLOCK = 1024  # rows whose ranks stay in the processor's cache
+# Rows whose ranks stay in the processor's cache. Transposing a power of two would thrash it.
+_BLOCK = 700
+_SHARING_BLOCK = 4096  # rows among which equal flags are looked for
 
 ROW_BOUND = _TOP**2
 """The most that one row adds to any one of the `moments`."""
@@ -100,10 +102,8 @@ class Distance:
     def __call__(self, cells: Cells) -> NDArray[np.float32]:
         if len(cells) <= FEW:
             return self._squared(self._coordinates(cells), self._whitening)
-        if len(cells) > _BLOCK:
-            starts = range(0, len(cells), _BLOCK)
-            return np.concatenate([self(cells[start : start + _BLOCK]) for start in starts])
-        return self._shared(cells)
+        starts = range(0, len(cells), _SHARING_BLOCK)
+        return np.concatenate([self._shared(cells[n : n + _SHARING_BLOCK]) for n in starts])
 
     def _squared(self, rows: _Floats, whitening: _Floats) -> _Floats:
         white = rows.dot(whitening)
@@ -113,13 +113,16 @@ class Distance:
     def _shared(self, cells: Cells) -> _Floats:
         """As (r + f)² = r(r + 2f) + f², with the flags' part made once for rows that share them."""
         kept, places = without_repeats(self._coordinates.signatures(cells))
-        ranks = self._coordinates.ranks(cells)
-        flags = self._coordinates.flags(cells.take(kept, 0))
-        terms = ranks.dot(self._among_ranks)
-        terms += flags.dot(self._across).take(places, 0)
-        terms *= ranks
-        distances = self._squared(flags, self._whitening[ranks.shape[1] :]).take(places)
-        distances += terms.dot(self._ones[: ranks.shape[1]])
+        flags = self._coordinates.flags(cells[kept])
+        across = flags.dot(self._across)
+        distances = self._squared(flags, self._whitening[across.shape[1] :]).take(places)
+        for start in range(0, len(cells), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            ranks = self._coordinates.ranks(cells[block])
+            terms = ranks.dot(self._among_ranks)
+            terms += across.take(places[block], 0)
+            terms *= ranks
+            distances[block] += terms.dot(self._ones[: ranks.shape[1]])
         return distances
 
 
@@ -129,13 +132,13 @@ class _LookUp:
     def __init__(self, columns: list[int], tables: _Floats) -> None:
         self.width = 2 * len(columns)
         self._columns = np.array(columns, np.intp)
-        self._offsets = np.arange(len(columns), dtype=np.intp)[None] * CELLS
+        self._offsets = np.arange(len(columns), dtype=np.intp)[:, None] * CELLS
         self._words = tables.reshape(-1).view(np.uint64)
 
     def __call__(self, cells: Cells) -> _Floats:
-        places = cells.take(self._columns, 1).astype(np.intp)
+        places = cells.T[self._columns].astype(np.intp)
         places += self._offsets
-        return self._words.take(places).view(np.float32)
+        return self._words.take(places).T.copy().view(np.float32)
 
 
 class _Coordinates(_LookUp):

@@ -81,3 +81,12 @@ def drop_the_bias(body):
 def test_a_graph_that_begins_in_another_way_is_run_whole(change):
     scorer, cells = scorer_with(1, change), random_cells(50)
     np.testing.assert_array_equal(scorer.outputs(cells), whole_graph(scorer, cells))
+
+
+def test_columns_that_few_rows_fill_give_the_outputs_of_single_rows():
+    scorer, cells = scorer_with(1), random_cells(900)
+    for n, encoding in enumerate(SCHEMA.encodings):
+        left_empty = np.arange(900) % (n + 2) > 0 if n % 5 else slice(None)
+        cells[left_empty, encoding.column] = encoding.baseline
+    singly = [scorer.outputs(row[None]) for row in cells]
+    np.testing.assert_array_equal(scorer.outputs(cells), np.concatenate(singly))
