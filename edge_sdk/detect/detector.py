@@ -12,11 +12,11 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
-from edge_sdk.detect.costs import ACTIONS, PASS, REFER, Costs
+from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.novelty import Distance
 from edge_sdk.detect.scorer import TOP, Scorer
+from edge_sdk.detect.verdict_rule import VerdictRule
 from edge_sdk.devices.baseline import Baseline
-from edge_sdk.devices.behaviours import Standing, is_novel, one_of
 from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.errors import BundleError, InputError
 from edge_sdk.features.context import FlowContext
@@ -28,9 +28,6 @@ from edge_sdk.flows.layout import Batch
 from edge_sdk.trust.bundle_file import open_release
 
 MAX_BUNDLE_BYTES = 32 << 20
-
-_LEAST = np.iinfo(np.int8).min  # of the graph's outputs
-_is_finding = one_of(Standing.FINDING)
 
 
 @dataclass(slots=True)
@@ -87,16 +84,7 @@ class Detector:
         self._costs = costs or Costs()
         self.scorer = Scorer(model)
         self._lock = threading.Lock()
-        # Classes and actions are looked up by the graph's first output.
-        every_output = np.arange(256).astype(np.int8)[:, None].repeat(2, 1)
-        benign, *attacks = model.classes
-        self._classes = np.array([benign] * len(attacks) + attacks, object)
-        self._class_starts = len(attacks) * (self.scorer.classify(every_output) > 0)
-        self._is_generated = np.isin(attacks, model.generated)
-        usual = self._costs.decide(self.scorer.probabilities)
-        self._actions, self._actions_if_novel = np.array(ACTIONS, object)[
-            [usual, np.where(usual == PASS, REFER, usual)]
-        ]
+        self._rule = VerdictRule(model, self.scorer.probabilities, self._costs)
         self._distance = model.novelty and Distance(model.schema, model.novelty)
         self._novel_above = np.array(
             model.novelty.threshold if model.novelty else np.inf, np.float32
@@ -197,25 +185,12 @@ class Detector:
     def judge(self, features: Features) -> Verdicts:
         """Score rows whose features were extracted elsewhere, as when detectors share a stream."""
         outputs = self.scorer.outputs(features.cells)
-        odds = outputs[:, 0].astype(np.intp)
-        attacks = outputs[:, 1:].argmax(1)
         if assessment := features.assessment:
-            is_finding, novel = _is_finding(assessment.standing), is_novel(assessment.standing)
-            muted = assessment.familiar | is_finding
-            if np.count_nonzero(expected := assessment.measured.expected):
-                # What is common in the fleet needs no referral, but may still be an intrusion.
-                muted |= expected & (self._actions.take(odds) != "intrusion")
-            odds[muted & self._is_generated.take(attacks)] = _LEAST
-        elif self._distance:
-            novel = self._distance(features.cells) > self._novel_above
+            entries = self._rule.for_flows(outputs, assessment)
         else:
-            novel = np.zeros(len(odds), bool)
-        classes = self._classes.take(self._class_starts.take(odds) + attacks)
-        actions = self._actions.take(odds)
-        if len(rows := novel.nonzero()[0]):
-            actions[rows] = self._actions_if_novel.take(odds[rows])
-        p = self.scorer.probabilities.take(odds)
-        return Verdicts(p, classes, actions, novel, outputs, features)
+            far = self._distance(features.cells) > self._novel_above if self._distance else False
+            entries = self._rule.for_rows(outputs, far)
+        return Verdicts(*entries, outputs, features)
 
     def explain(self, verdicts: Verdicts, row: int) -> Explanation:
         """The five features that moved one row's `p` most, from a usual benign row's."""

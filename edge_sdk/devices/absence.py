@@ -1,5 +1,7 @@
 """What has stopped: always-on devices that have gone silent, and servers that do not answer."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,7 @@ from edge_sdk.devices.behaviours import Standing
 from edge_sdk.devices.catalogue import Catalogue
 from edge_sdk.devices.identity import DeviceEvent
 from edge_sdk.devices.measures import DAY, HOUR, MINUTE, SHARED_COUNTERS, Measurement
+from edge_sdk.devices.one_flow import OneFlow
 from edge_sdk.devices.running import BySlot, Floats
 
 _ALWAYS_ON_S = HOUR  # the longest pause of a device that counts as always on
@@ -16,6 +19,7 @@ _LEAST_WATCHED_PAUSES = 8  # or its longest pause says little
 
 _RELIABLE_FAILURES, _RELIABLE_FLOWS = 0.2, 10
 _FAILING_FLOWS, _FAILING_S = 3, 3 * MINUTE
+_LONGEST_GAP_S = 15 * MINUTE  # between two failures, that counts towards an outage
 # With a single client, the fault may be the client's, and Internet servers come and go.
 _FAILING_ALONE_S = {Scope.LOCAL: 10 * MINUTE, Scope.INTERNET: 6 * HOUR}
 
@@ -29,12 +33,15 @@ class Absences:
         self._failing: dict[tuple[str, str, int], tuple[float, set[int], bool]] = {}
         self._checked_at = 0.0
 
-    def note_calls(self, measured: Measurement, clock: Floats, end: Floats) -> None:
+    def note(self, measured: Measurement, clock: Floats, end: Floats) -> None:
+        """Take a batch of one flow or more, with the baseline's clock at each, and each's end."""
+        if not (isinstance(measured, OneFlow) and _note_one(measured, clock.item(), end.item())):
+            self._note_calls(measured, clock, end)
+            self._find_outages(measured, end)
+
+    def _note_calls(self, measured: Measurement, clock: Floats, end: Floats) -> None:
         """Record each device's signs of life, and find the silences that they end."""
-        devices = self._catalogue.devices
-        times = devices.times.rows
-        if len(end) == 1 and _note_short_pause(times, measured.rows, clock.item(), end.item()):
-            return
+        times = self._catalogue.devices.times.rows
         times["last_seen"][measured.rows["device"]] = end
         (rows,) = (measured.rows["source"] >= SHARED_COUNTERS).nonzero()
         if not len(rows):
@@ -63,12 +70,12 @@ class Absences:
             times["is_silent"][slot] = True
             self._report_silence(slot, ts, pauses[slot])
 
-    def find_outages(self, measured: Measurement, end: Floats) -> None:
+    def _find_outages(self, measured: Measurement, end: Floats) -> None:
         if not (np.count_nonzero(measured.failed) or np.count_nonzero(measured.rows["failing"])):
             return
         table, by = self._catalogue.table.rows, measured.by_behaviour
         failed, end = by.sort(measured.failed), by.sort(end)
-        gaps = np.minimum(by.sort(measured["since_last_flow"]), 15 * MINUTE)
+        gaps = np.minimum(by.sort(measured["since_last_flow"]), _LONGEST_GAP_S)
         steps = np.array([[failed], [failed * gaps]])
         flows, seconds = by.totals(steps, table["failing"][:, None], ~failed[None])[:, 0]
 
@@ -78,10 +85,7 @@ class Absences:
         totals = table["totals"][by.slots[rows]]
         standing = by.sort(measured.standing)[rows]
         learned = (standing == Standing.KNOWN) | (standing == Standing.OUTSIDE)
-        reliable = (totals[:, 0] >= _RELIABLE_FLOWS) & (
-            totals[:, -1] <= _RELIABLE_FAILURES * totals[:, 0]
-        )
-        rows = rows[learned & reliable]
+        rows = rows[learned & _is_reliable(totals[:, 0], totals[:, -1])]
         # One look for each behaviour and minute, however fast it retries.
         minutes = np.floor(end[rows] / MINUTE)
         changed = (np.diff(by.slots[rows], prepend=-1) != 0) | (np.diff(minutes, prepend=-1) != 0)
@@ -117,18 +121,28 @@ class Absences:
         devices.events.append(event)
 
 
-def _note_short_pause(
-    times: NDArray[np.void], row: NDArray[np.void], clock: float, end: float
-) -> bool:
-    """`note_calls` for one flow. Returns False, and notes nothing, if it may end a silence."""
-    device = times[row["device"].item()]
-    pause = clock - float(device["last_call"])
-    if row["source"].item() < SHARED_COUNTERS or not pause <= _SHORTEST_SILENCE_S:
+def _note_one(flow: OneFlow, clock: float, end: float) -> bool:
+    """Returns False, and notes nothing, if the flow may end a silence or show an outage."""
+    row, device = flow.behaviour, flow.device
+    pause = clock - device.last_call
+    if row.source < SHARED_COUNTERS or not pause <= _SHORTEST_SILENCE_S:
         return False
-    device["last_seen"], device["last_call"] = end, clock
-    if clock < device["learned_at"] and pause > device["longest_pause"].item():
-        device["longest_pause"] = pause
+    if not flow.has_failed:
+        row.failing[:] = 0.0, 0.0
+    elif _is_reliable(row.totals[0], row.totals[-1]):
+        return False
+    else:
+        row.failing[0] += 1
+        row.failing[1] += min(flow.gap, _LONGEST_GAP_S)
+    device.last_seen, device.last_call = end, clock
+    if clock < device.learned_at and pause > device.longest_pause[0]:
+        device.longest_pause[0] = pause
     return True
+
+
+def _is_reliable(flows: Any, failures: Any) -> Any:
+    """Whether a server answered while it was learned, from numbers or from arrays."""
+    return (flows >= _RELIABLE_FLOWS) & (failures <= _RELIABLE_FAILURES * flows)
 
 
 def _allowed_pauses(times: NDArray[np.void]) -> Floats:

@@ -26,7 +26,7 @@ from edge_sdk.devices.fleet_knowledge import UNCOMMON
 from edge_sdk.devices.identity import DeviceEvent, KnownDevice, Stated
 from edge_sdk.devices.measures import DAY, HOUR, MINUTE, FanCounters, Measurement
 from edge_sdk.devices.observer import Observer
-from edge_sdk.devices.one_flow import OneFlow
+from edge_sdk.devices.one_flow import FLAGS, OneFlow
 from edge_sdk.devices.running import Floats, Slots
 from edge_sdk.errors import InputError
 from edge_sdk.flows.announcements import Announcement
@@ -109,7 +109,8 @@ class Baseline:
 
     def assess(self, batch: Batch) -> Assessment:
         """Judge the flows, and learn from those of devices in their learning period."""
-        catalogue, end = self.catalogue, np.fmax(batch["ts"] + np.fmax(batch["duration"], 0), 0)
+        catalogue = self.catalogue
+        end = _ends(batch["ts"], batch["duration"])
         if catalogue.fleet and catalogue.fleet.is_fresh:
             self._compare_with_fleet()
         clock = self._advance(end)
@@ -119,12 +120,12 @@ class Baseline:
             raise InputError("src_ip and dst_ip must hold IP addresses") from None
         table, times = catalogue.table.rows, catalogue.devices.times.rows
         self._fans.make_room(len(times))
-        changed = np.zeros(len(slots), bool)
-        one = OneFlow(batch, slots, table) if len(slots) == 1 else None
-        if one and one.count(self.clock, times, self._fans):
+        one = OneFlow(batch, slots, catalogue) if len(slots) == 1 else None
+        if one and one.count(self.clock, self._fans):
             measured: Measurement = one
-            familiar = is_known(one.standing)
+            familiar, changed = FLAGS[one.is_known], FLAGS[False]
         else:
+            changed = np.zeros(len(slots), bool)
             devices = table["device"][slots]
             measured = Measurement(batch, end, slots, table, clock < times["learned_at"][devices])
             measured.judge(self._fans, times["confirmed"][devices])
@@ -136,8 +137,7 @@ class Baseline:
             familiar = passing | is_known(measured.standing)
 
         if len(slots):
-            self._absences.note_calls(measured, clock, end)
-            self._absences.find_outages(measured, end)
+            self._absences.note(measured, clock, end)
             self._absences.find_silences(self.clock, self._latest)
         if catalogue.fleet:
             catalogue.fleet.report_overlooked(catalogue, self._latest)
@@ -349,3 +349,11 @@ class Baseline:
         for device in fleet.review(self.catalogue, self.clock) if fleet else ():
             self.findings.setdefault(device.key, UNCOMMON)
             self.unreported_findings.add(device.key)
+
+
+def _ends(starts: Floats, durations: Floats) -> Floats:
+    """A time or a duration that is missing or negative counts as 0."""
+    if len(starts) == 1 and (start := starts.item()) >= 0 and (lasts := durations.item()) >= 0:
+        return np.array((start + lasts,), np.float64)
+    ends: Floats = np.fmax(starts + np.fmax(durations, 0), 0)
+    return ends

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.devices.behaviours import Naming, Standing, is_known, is_new, is_roaming, one_of
-from edge_sdk.devices.running import BySlot, Floats, Slots
+from edge_sdk.devices.running import BySlot, Floats, Slots, records_of
 from edge_sdk.devices.services import SERVICE_KINDS
 from edge_sdk.flows.layout import Batch
 
@@ -98,10 +98,12 @@ class FanCounters:
     def __init__(self) -> None:
         self.sources = np.zeros(SHARED_COUNTERS, [("last_end", "f8"), ("windows", "f4", (2, 3))])
         self.targets = np.zeros(SHARED_COUNTERS, [("last_end", "f8"), ("windows", "f4", (1, 1))])
+        self.source_records = records_of(self.sources)
 
     def make_room(self, devices: int) -> None:
         if (lacking := SHARED_COUNTERS + devices - len(self.sources)) > 0:
             self.sources = np.append(self.sources, np.zeros(lacking, self.sources.dtype))
+            self.source_records = records_of(self.sources)
 
 
 class Measurement:

@@ -4,7 +4,9 @@ It repeats the arithmetic of `Measurement`, and a test holds the two equal. It d
 flow that is new, or near any limit, is left to `Measurement` before anything has been counted.
 """
 
-from math import exp, floor, log, log1p, nan, sqrt
+from functools import cached_property
+from math import exp, log, log1p, nan, sqrt
+from operator import add, itemgetter, truediv
 from typing import Any
 
 import numpy as np
@@ -12,144 +14,162 @@ from numpy.typing import NDArray
 
 from edge_sdk.devices import measures
 from edge_sdk.devices.behaviours import Naming, Standing
-from edge_sdk.devices.measures import DAY, MEASURES, FanCounters, Measurement
-from edge_sdk.devices.running import Slots
+from edge_sdk.devices.catalogue import Catalogue
+from edge_sdk.devices.measures import DAY, HOUR, MINUTE, FanCounters, Measurement
+from edge_sdk.devices.running import Floats, Record, Slots
 from edge_sdk.devices.services import SERVICE_KINDS
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_COUNT
 
-_Windows = list[list[float]]  # for each span, its totals
-_COLUMNS = ("ts", "duration", "src_packets", "dst_packets", "src_bytes", "dst_bytes")
-_SPANS, _FLOORS = measures.SPANS.ravel().tolist(), measures.FLOORS
+_Numbers = tuple[float, ...]
+_columns = itemgetter("ts", "duration", "src_packets", "dst_packets", "src_bytes", "dst_bytes")
+_with_peaks = itemgetter(0, 1, 2, 4, 5, 6, 8, 9, 10)  # of a behaviour's windows: not the failures
+_FLOORS = measures.FLOORS.ravel().tolist()
 _KNOWN, _NEW, _UNJUDGED = map(int, (Standing.KNOWN, Standing.NEW, Standing.UNJUDGED))
 _LOOKED_UP, _TIME = int(Naming.LOOKED_UP), SERVICE_KINDS.index("time")
-_PLAIN_FIELDS = ("standing", "device", "pool", "source")
+_NO_ENVELOPE, _NO_HISTORY = (nan,) * 3, (nan,) * 11
+
+
+def _constant(value: object, kind: type) -> NDArray[Any]:
+    array: NDArray[Any] = np.array([value], kind)
+    array.flags.writeable = False
+    return array
+
+
+# Indexed by a bool. They are shared, since making an array takes as long as a dozen lines here.
+FLAGS = _constant(False, bool), _constant(True, bool)
+_STANDINGS = _constant(_UNJUDGED, np.uint8), _constant(_KNOWN, np.uint8)
 
 
 class OneFlow(Measurement):
     """A `Measurement` that holds results only once `count` has returned True.
 
     Attributes:
+        behaviour, device: The flow's records in the catalogue's tables.
+        numbers: Its duration, its packets each way and its bytes each way.
+        measures: Its `values`, as plain numbers.
+        gap: Seconds since the behaviour's flow before.
         is_known: It is learned and inside its envelope. Otherwise it is not judged.
     """
 
-    def __init__(self, batch: Batch, slots: Slots, table: NDArray[Any]) -> None:
-        self._batch, self._slots, self._table = batch, slots, table
-        self.rows, self._row = table.take(slots), table[slots.item()]
+    expected = FLAGS[False]
 
-    def count(self, clock: float, times: NDArray[Any], fans: FanCounters) -> bool:
-        """Whether the flow was ordinary, and has been counted. `times` are the devices'."""
-        given = [self._batch[name].item() for name in _COLUMNS]
+    def __init__(self, batch: Batch, slots: Slots, catalogue: Catalogue) -> None:
+        self._batch, self._slots, self._records = batch, slots, catalogue.table.records
+        self.behaviour = self._records[slots.item()]
+        self._before = bytes(self.behaviour)
+        self.device = catalogue.devices.times.records[self.behaviour.device]
+
+    def count(self, clock: float, fans: FanCounters) -> bool:
+        """Whether the flow was ordinary, and has been counted."""
+        given = list(map(np.ndarray.item, _columns(self._batch)))
         if not (min(given) >= 0 and sum(given) < MAX_COUNT):
             return False
-        start, self._duration, sent, answers, *self._bytes = given
-        self._ends_at, self._per_packet = start + self._duration, self._bytes[0] / max(sent, 1)
-        self._fails = not answers or (answers <= sent and self._bytes[1] <= 40 * answers)
-
-        row = self._row
-        standing, device, pool, source = map(int, map(row.__getitem__, _PLAIN_FIELDS))
-        if clock < times["learned_at"].item(device):
-            is_unjudged = standing != _NEW and not row["fleet_levels"].item(0)
-            self.is_known = False
+        start, *self.numbers = given
+        duration, packets, answers, sent, received = self.numbers
+        row, device = self.behaviour, self.device
+        if clock < device.learned_at:
+            is_known, is_unjudged = False, row.standing != _NEW and not row.fleet_levels[0]
         else:
-            is_unjudged, self.is_known = standing == _UNJUDGED and not pool, standing == _KNOWN
-        may_be_spoofed = source < measures.SHARED_COUNTERS or not times["confirmed"].item(device)
-        if not (self.is_known or (is_unjudged and not may_be_spoofed)):
+            is_known = row.standing == _KNOWN
+            is_unjudged = row.standing == _UNJUDGED and not row.pool
+        may_be_spoofed = row.source < measures.SHARED_COUNTERS or not device.confirmed
+        if not (is_known or (is_unjudged and not may_be_spoofed)):
             return False
 
-        windows, before = self._windows_of(row)
-        values = self._against_envelope(windows) if self.is_known else {}
-        if values is None:
-            return False
-        row["windows"], row["last_end"] = windows, self._ends_at
-        if not self.is_known:
-            values = self._count_unjudged(start, pool, fans.sources[source])
-        hour = windows[1]
-        values["flows_minute"], values["flows_hour"] = windows[0][0], hour[0]
-        values["sent_hour"], values["failed_share"] = hour[1], 100.0 * hour[3] / hour[0]
-        values["since_last_flow"] = min(abs(self._ends_at - before), DAY)
-        self.values = np.array([values.get(name, nan) for name in MEASURES])[:, None]
-        self.standing = np.array([_KNOWN if self.is_known else _UNJUDGED], np.uint8)
-        self.failed, self.expected = np.array([self._fails]), np.zeros(1, bool)
+        self._ends_at = end = start + duration
+        self._sizes = sent, received, sent / (packets or 1)
+        self.has_failed = failed = not answers or (answers <= packets and received <= 40 * answers)
+        amounts: list[float] = []
+        for span in MINUTE, HOUR, DAY:
+            share = span / duration if duration > span else 1.0
+            amounts += 1.0, sent * share, received * share, failed
+        windows = self._added(amounts, row, 4)
+        over: _Numbers = _NO_ENVELOPE
+        history: _Numbers = _NO_HISTORY
+        request = nan
+        if is_known:
+            over, request = _over(windows, row), self._sizes[2] / max(row.largest[2], 40.0)
+            was_dead = received > measures.FILE_BYTES and row.largest[1] < measures.ANSWER_BYTES
+            if max(over) > measures.TOLERANCE or request > measures.LONG_REQUEST or was_dead:
+                return False
+
+        self.gap = min(abs(end - row.last_end), DAY)
+        row.windows[:], row.last_end = windows, end
+        if not is_known:
+            history = self._count_unjudged(start, fans.source_records[row.source])
+            self._raise_limits(row, windows)
+            if row.pool:
+                self._count_pool(self._records[row.pool], amounts)
+        flows, sent_hour, _, failures = windows[4:8]
+        recent = windows[0], flows, sent_hour, 100.0 * failures / flows, self.gap
+        self.measures = *recent, *over, *history, request, nan, nan
+        self.is_known, self.standing, self.failed = is_known, _STANDINGS[is_known], FLAGS[failed]
         return True
 
-    def _windows_of(self, row: Any, amounts: list[float] | None = None) -> tuple[_Windows, float]:
-        """The row's totals with this flow, and the end of its flow before."""
-        windows, before, (sent, received) = [], float(row["last_end"]), self._bytes
-        for span, stored in zip(_SPANS, row["windows"].tolist(), strict=False):
-            share = span / max(self._duration, span)
-            totals = amounts or [1.0, sent * share, received * share, float(self._fails)]
-            if floor(self._ends_at / span) == floor(before / span):
-                totals = list(map(float.__add__, totals, stored))
-            windows.append(totals)
-        return windows, before
+    @cached_property
+    def rows(self) -> NDArray[Any]:  # type: ignore[override]
+        return np.frombuffer(self._before, measures.BLANK_BEHAVIOUR.dtype)
 
-    def _against_envelope(self, windows: _Windows) -> dict[str, float] | None:
-        limits = (self._row["peaks"] + _FLOORS).tolist()
-        rate, sent, received = (
-            max(windows[0][n] / minute, windows[1][n] / hour, windows[2][n] / day)
-            for n, (minute, hour, day) in enumerate(zip(*limits, strict=True))
-        )
-        _, answer, usual = self._row["largest"].tolist()
-        request = self._per_packet / max(usual, 40.0)
-        if (
-            max(rate, sent, received) > measures.TOLERANCE
-            or request > measures.LONG_REQUEST
-            or (answer < measures.ANSWER_BYTES and self._bytes[1] > measures.FILE_BYTES)
-        ):
-            return None
-        return {
-            "rate_over_envelope": rate,
-            "sent_over_envelope": sent,
-            "received_over_envelope": received,
-            "request_over_usual": request,
-        }
+    @cached_property
+    def values(self) -> Floats:  # type: ignore[override]
+        return np.array(self.measures)[:, None]
 
-    def _count_unjudged(self, start: float, pool: int, source: Any) -> dict[str, float]:
-        row, failed = self._row, float(self._fails)
-        gap, size = start - float(row["last_start"]), log1p(sum(self._bytes))
-        is_call = float(gap > measures.CALL_GAP_S)
+    def _added(self, amounts: list[float], row: Record, each: int) -> list[float]:
+        """The row's windows, of `each` totals, with the amounts. A window that has ended is new."""
+        end, before, ended = self._ends_at, row.last_end, 0
+        for span in MINUTE, HOUR, DAY:
+            if end // span == before // span:
+                break  # and so it is in the longer spans too
+            ended += each
+        return [*amounts[:ended], *map(add, amounts[ended:], row.windows[ended:])]
+
+    def _count_unjudged(self, start: float, source: Record) -> _Numbers:
+        """The measures of the behaviour's history, and then of its source's fan-out."""
+        row, failed, (sent, received, _) = self.behaviour, self.has_failed, self._sizes
+        gap, size = start - row.last_start, log1p(sent + received)
+        is_call = gap > measures.CALL_GAP_S
         pause = log(gap) if is_call else 0.0
-        counted = 1.0, is_call, pause, pause * pause, size, size * size, self._bytes[0], failed
-        row["totals"] = totals = list(map(float.__add__, row["totals"].tolist(), counted))
-        flows, gaps, pauses, pause_squares, sizes, size_squares, sent, _ = totals
-        self._widen_row(row)
-        if pool:
-            self._count_pool(self._table[pool])
+        counted = 1.0, is_call, pause, pause * pause, size, size * size, sent, failed
+        row.totals[:] = totals = list(map(add, row.totals[:], counted))
+        flows, gaps, pauses, pause_squares, sizes, size_squares, sent_total, _ = totals
 
         address = float(hash(self._batch["dst_ip"].item()))
-        sweeps = self._fails and address != row["last_address"]
-        is_first = flows == 1 or (sweeps and row["naming"] != _LOOKED_UP and row["kind"] != _TIME)
-        row["last_start"], row["last_address"] = start, address
-        (minute, hour), _ = self._windows_of(source, [float(is_first), 1.0, failed])
-        source["windows"], source["last_end"] = (minute, hour), self._ends_at
-        return {
-            "calls": gaps + 1.0,
-            "period": exp(pauses / gaps) if gaps else nan,
-            "irregularity": _spread(gaps, pauses, pause_squares),
-            "size_variation": _spread(flows, sizes, size_squares),
-            "sent_total": sent,
-            "flows_total": flows,
-            "age": abs(start - float(row["first_seen"])),
-            "new_contacts_minute": minute[0],
-            "new_contacts_hour": hour[0],
-            "new_flows_minute": minute[1],
-            "new_failed_share": 100.0 * hour[2] / hour[1],
-        }
+        sweeps = failed and address != row.last_address
+        is_first = flows == 1 or (sweeps and row.naming != _LOOKED_UP and row.kind != _TIME)
+        row.last_start, row.last_address = start, address
+        source.windows[:] = fan_out = self._added([is_first, 1.0, failed] * 2, source, 3)
+        source.last_end = self._ends_at
+        contacts_minute, flows_minute, _, contacts_hour, flows_hour, failures = fan_out
+        return (
+            gaps + 1.0,
+            exp(pauses / gaps) if gaps else nan,
+            _spread(gaps, pauses, pause_squares),
+            _spread(flows, sizes, size_squares),
+            *(sent_total, flows, abs(start - row.first_seen)),
+            *(contacts_minute, contacts_hour, flows_minute, 100.0 * failures / flows_hour),
+        )
 
-    def _count_pool(self, pool: Any) -> None:
-        pool["windows"], pool["last_end"] = self._windows_of(pool)[0], self._ends_at
-        self._widen_row(pool)
+    def _count_pool(self, pool: Record, amounts: list[float]) -> None:
+        pool.windows[:] = windows = self._added(amounts, pool, 4)
+        pool.last_end = self._ends_at
+        self._raise_limits(pool, windows)
         sent, received = (
             int(min(log(max(size, 40) / 40) / measures.SIZE_STEP, measures.SIZE_CLASSES - 1))
-            for size in self._bytes
+            for size in self._sizes[:2]
         )
-        pool["sizes"][sent] |= 1 << received
+        pool.sizes[sent] |= 1 << received
 
-    def _widen_row(self, row: Any) -> None:
-        peaks, largest = row["peaks"], row["largest"]
-        np.fmax(peaks, row["windows"][:, :3], peaks)
-        largest[:] = list(map(max, largest.tolist(), (*self._bytes, self._per_packet)))
+    def _raise_limits(self, row: Record, windows: list[float]) -> None:
+        for stored, values in (row.peaks, _with_peaks(windows)), (row.largest, self._sizes):
+            for index, largest in enumerate(stored[:]):
+                if values[index] > largest:
+                    stored[index] = values[index]
+
+
+def _over(windows: list[float], row: Record) -> _Numbers:
+    multiples = list(map(truediv, _with_peaks(windows), map(add, row.peaks[:], _FLOORS)))
+    return max(multiples[0::3]), max(multiples[1::3]), max(multiples[2::3])
 
 
 def _spread(count: float, total: float, squares: float) -> float:

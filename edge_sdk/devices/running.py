@@ -1,5 +1,8 @@
 """Running totals for many keys at once, the same however a stream is cut into batches."""
 
+from collections.abc import Sequence
+from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -7,6 +10,8 @@ from numpy.typing import NDArray
 
 Slots = NDArray[np.intp]
 Floats = NDArray[np.float64]
+Record = Any
+"""A structured array's row, with its fields as attributes. Those with several axes are flat."""
 
 
 class SlotTable:
@@ -14,8 +19,9 @@ class SlotTable:
 
     def __init__(self, blank: NDArray[Any]) -> None:
         self._blank, self._blank_bytes = blank, blank.view(f"V{blank.itemsize}")
-        self.rows = blank.repeat(64)
-        self._free = list(reversed(range(len(self.rows))))
+        self.rows = blank[:0]
+        self._free: list[int] = []
+        self.reserve(64)
 
     def __len__(self) -> int:
         return len(self.rows) - len(self._free)
@@ -30,11 +36,27 @@ class SlotTable:
         before, self.rows = self.rows, self._blank.repeat(len(self.rows) + more)
         self.rows[: len(before)] = before
         self._free[:0] = reversed(range(len(before), len(self.rows)))
+        self.records = records_of(self.rows)
 
     def free(self, slots: list[int]) -> None:
         # As bytes, since numpy copies records one field at a time.
         self.rows.view(self._blank_bytes.dtype).put(slots, self._blank_bytes)
         self._free += slots
+
+
+def records_of(rows: NDArray[Any]) -> Sequence[Record]:
+    """The same memory, in which one value is read or written ten times as fast as by numpy."""
+    records: Sequence[Record] = (_record_type(rows.dtype) * len(rows)).from_buffer(rows)
+    return records
+
+
+@cache
+def _record_type(dtype: np.dtype[np.void]) -> Any:
+    flat = [
+        (name, dtype[name].base, dtype[name].shape and (prod(dtype[name].shape),))
+        for name in dtype.names or ()
+    ]
+    return np.ctypeslib.as_ctypes_type(np.dtype(flat))  # type: ignore[arg-type]
 
 
 class BySlot:

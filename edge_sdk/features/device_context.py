@@ -1,5 +1,6 @@
 """The detector's inputs that are relative to a flow's device, from the device's baseline."""
 
+from operator import add, attrgetter
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,9 @@ from numpy.typing import NDArray
 
 from edge_sdk.devices.baseline import Assessment, Baseline
 from edge_sdk.devices.measures import DIRECTIONS, MEASURES
+from edge_sdk.devices.one_flow import OneFlow
 from edge_sdk.devices.services import SERVICE_KINDS
-from edge_sdk.features.grid import text_cell
+from edge_sdk.features.grid import Cells, number_cells, text_cell
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.repeats import map_texts
 
@@ -25,12 +27,16 @@ VOCABULARIES: dict[str, tuple[str, ...]] = {
 """Each text feature's words, in the order of the baseline's codes. Bundles depend on them."""
 
 _WORDS = np.array([word for words in VOCABULARIES.values() for word in words], object)
+_WORDS.flags.writeable = False
 _CELLS = np.array(list(map(text_cell, _WORDS)), np.uint16)
-_FIRST_WORDS = np.cumsum([0, *map(len, VOCABULARIES.values())])[:-1, None].astype(np.intp)
+_FIRST_WORDS = np.cumsum([0, *map(len, VOCABULARIES.values())])[:-1].tolist()
+_EACH_WORD, _EACH_CELL = list(_WORDS[:, None]), _CELLS.tolist()
+_CODES = ("kind", "direction", "naming", "novelty")  # a behaviour's fields, after the standing
+_codes_of = attrgetter(*_CODES)
 
 
 class DeviceContext:
-    """Measures one stream against `baseline`, which may be replaced between batches."""
+    """Holds the `baseline` that one stream is measured against. Replace it between batches."""
 
     columns = ("ts", "src_ip", "dst_ip", "src_port", "dst_port")
     names = ("src_packet_bytes", "dst_packet_bytes", "query_length", *MEASURES)
@@ -38,21 +44,33 @@ class DeviceContext:
     def __init__(self, baseline: Baseline) -> None:
         self.baseline = baseline
 
-    def derive(
-        self, batch: Batch, numbers: NDArray[np.float64], out: NDArray[np.float64]
-    ) -> Assessment:
-        """Fill `out`, a row for each name. `numbers` has a row for each of the layout's."""
-        assessment = self.baseline.assess(batch)
-        out[:2] = numbers[3:5] / np.maximum(numbers[1:3], 1)
-        out[2] = map_texts(len, batch["query"], np.intp) if "query" in batch else 0
-        out[3:] = assessment.measured.values
-        return assessment
+
+def derive_numbers(batch: Batch, assessment: Assessment, numbers: NDArray[np.float64]) -> None:
+    """`numbers` has a row for each of the layout's, and is filled for each of the context's."""
+    numbers[5:7] = numbers[3:5] / np.maximum(numbers[1:3], 1)
+    numbers[7] = map_texts(len, batch["query"], np.intp) if "query" in batch else 0
+    numbers[8:] = assessment.measured.values
 
 
-def texts_of(assessment: Assessment, cells: NDArray[np.uint16]) -> NDArray[Any]:
+def texts_of(assessment: Assessment, cells: Cells) -> NDArray[Any]:
     """The text features, a row for each. Their cells go into `cells`."""
-    rows = assessment.measured.rows
-    codes = assessment.standing, rows["kind"], rows["direction"], rows["naming"], rows["novelty"]
-    words = np.array(codes) + _FIRST_WORDS
+    codes = assessment.standing, *(assessment.measured.rows[name] for name in _CODES)
+    words = np.array(codes) + np.array(_FIRST_WORDS, np.intp)[:, None]
     cells[:] = _CELLS.take(words)
-    return _WORDS.take(words)
+    texts: NDArray[Any] = _WORDS.take(words)
+    return texts
+
+
+def features_of_one(
+    batch: Batch, flow: OneFlow
+) -> tuple[Cells, NDArray[np.float64], list[NDArray[Any]]]:
+    """The cells, numbers and texts of a single flow, in a fifth of the calls to numpy."""
+    _, packets, answers, sent, received = flow.numbers
+    query = batch["query"].item() if "query" in batch else ""
+    derived = sent / max(packets, 1), received / max(answers, 1), len(query)
+    numbers = np.array((*flow.numbers, *derived, *flow.measures), np.float64)
+    words = list(map(add, (flow.standing.item(), *_codes_of(flow.behaviour)), _FIRST_WORDS))
+    cells = np.empty(len(numbers) + 1 + len(words), np.uint16)
+    number_cells(numbers, cells[: len(numbers)])
+    cells[len(numbers) :] = text_cell(batch["proto"].item()), *map(_EACH_CELL.__getitem__, words)
+    return cells[None], numbers[:, None], [batch["proto"], *map(_EACH_WORD.__getitem__, words)]

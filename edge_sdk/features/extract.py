@@ -6,10 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.devices.baseline import Assessment, Baseline
+from edge_sdk.devices.one_flow import OneFlow
 from edge_sdk.errors import InputError
 from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.context import FlowContext, TableContext, Windows
-from edge_sdk.features.device_context import VOCABULARIES, DeviceContext, texts_of
+from edge_sdk.features.device_context import (
+    VOCABULARIES,
+    DeviceContext,
+    derive_numbers,
+    features_of_one,
+    texts_of,
+)
 from edge_sdk.features.grid import MISSING, Cells, number_cells, port_cells, text_cells
 from edge_sdk.flows.layout import FLOWS, FLOWS_1, Batch, Layout
 
@@ -97,6 +104,21 @@ class Extractor:
             self._needed.update(self._windows.columns)
 
     def extract(self, batch: Batch) -> Features:
+        self._check(batch)
+        assessment = None
+        if isinstance(self.context, DeviceContext):
+            assessment = self.context.baseline.assess(batch)
+        if assessment and isinstance(assessment.measured, OneFlow):
+            cells, numbers, texts = features_of_one(batch, assessment.measured)
+        else:
+            numbers = self._numbers(batch, assessment)
+            cells, texts = self._cells(batch, numbers, assessment)
+        if self._windows:
+            cells = self._windows.extend(batch, np.ascontiguousarray(cells))
+        return Features(cells, numbers, texts, assessment)
+
+    def _check(self, batch: Batch) -> None:
+        """Before any context has changed."""
         try:
             lengths = set(map(len, map(batch.__getitem__, self._needed)))
         except KeyError:
@@ -106,30 +128,38 @@ class Extractor:
             ) from None
         if len(lengths) > 1:
             raise InputError(f"the batch's columns differ in length: {sorted(lengths)}")
+        for name in self._given:
+            if not isinstance(column := batch[name], np.ndarray) or column.dtype.kind not in "fi":
+                try:
+                    np.asarray(column, np.float64)
+                except (TypeError, ValueError) as error:
+                    raise InputError(f"column {name} must hold numbers: {error}") from None
 
-        given, count = len(self._given), self._number_count
-        numbers = np.empty((count, lengths.pop()))
+    def _numbers(self, batch: Batch, assessment: Assessment | None) -> NDArray[np.float64]:
+        given = len(self._given)
+        numbers = np.empty((self._number_count, len(batch[next(iter(self._needed))])))
         for index, name in enumerate(self._given):
-            try:
-                numbers[index] = batch[name]
-            except (TypeError, ValueError) as error:
-                raise InputError(f"column {name} must hold numbers: {error}") from None
-        assessment = None
-        if self.context:
-            assessment = self.context.derive(batch, numbers[:given], numbers[given:])
-
-        cells = np.empty((numbers.shape[1], len(self._columns)), np.uint16)
-        columns = cells.T
-        names: list[NDArray[Any]] = []
-        columns[:count] = number_cells(numbers)
-        for index in range(len(self._layout.numbers), given):
-            columns[count + len(names)] = port_cells(ports := numbers[index])
-            names.append(ports)
-        for name in self._layout.categories:
-            columns[count + len(names)] = text_cells(texts := batch[name])
-            names.append(texts)
+            numbers[index] = batch[name]
         if assessment:
-            names.extend(texts_of(assessment, columns[count + len(names) :]))
-        if self._windows:
-            cells = np.ascontiguousarray(self._windows.extend(batch, cells))
-        return Features(cells, numbers, names, assessment)
+            derive_numbers(batch, assessment, numbers)
+        elif isinstance(self.context, FlowContext | TableContext):
+            self.context.derive(batch, numbers[:given], numbers[given:])
+        return numbers
+
+    def _cells(
+        self, batch: Batch, numbers: NDArray[np.float64], assessment: Assessment | None
+    ) -> tuple[Cells, list[NDArray[Any]]]:
+        # Each column's cells lie together, as the first layer reads them.
+        columns = np.empty((len(self._columns), numbers.shape[1]), np.uint16)
+        number_cells(numbers, columns[: len(numbers)])
+        of_texts = columns[len(numbers) :]
+        texts: list[NDArray[Any]] = []
+        for ports in numbers[len(self._layout.numbers) : len(self._given)]:
+            of_texts[len(texts)] = port_cells(ports)
+            texts.append(ports)
+        for name in self._layout.categories:
+            of_texts[len(texts)] = text_cells(batch[name])
+            texts.append(batch[name])
+        if assessment:
+            texts.extend(texts_of(assessment, of_texts[len(texts) :]))
+        return columns.T, texts

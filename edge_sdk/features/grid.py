@@ -66,12 +66,16 @@ _FIRST_PORT, _LAST_PORT = np.array(0.0), np.array(65535.0)
 PORT_CELLS = np.where(_PORTS < 1024, _PORTS, 1024 + _PORTS % 1021).astype(np.uint16)
 
 
-def number_cells(numbers: NDArray[np.float64]) -> Cells:
+def number_cells(numbers: NDArray[np.float64], out: Cells | None = None) -> Cells:
     """Cells that keep the order of the numbers."""
     if numbers.size > _CACHED and numbers.ndim > 1:
-        return np.array([number_cells(column) for column in numbers])
+        out = np.empty(numbers.shape, np.uint16) if out is None else out
+        for column, cells in zip(numbers, out, strict=True):
+            number_cells(column, cells)
+        return out
     leading_bits: NDArray[np.int64] = numbers.view(np.int64) >> _DROPPED_BITS
-    return _NUMBER_CELLS.take(leading_bits.astype(np.intp, copy=False))
+    # In its default mode, `take` would write to a copy of `out` first.
+    return _NUMBER_CELLS.take(leading_bits.astype(np.intp, copy=False), 0, out, "wrap")
 
 
 def port_cells(ports: NDArray[np.float64]) -> Cells:

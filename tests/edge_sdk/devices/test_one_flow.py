@@ -3,7 +3,6 @@ from collections import Counter
 import numpy as np
 
 from bench.ward import ward_flows
-from edge_sdk.devices import absence
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.behaviours import Standing
 from edge_sdk.devices.one_flow import OneFlow
@@ -24,7 +23,6 @@ def test_plain_python_measures_and_stores_what_numpy_does(monkeypatch):
     flows["dst_packets"][::53] = 0
     plain, plain_tables = assess_singly(flows)
     monkeypatch.setattr(OneFlow, "count", lambda *_: False)
-    monkeypatch.setattr(absence, "_note_short_pause", lambda *_: False)
     usual, usual_tables = assess_singly(flows)
 
     taken = Counter(each.standing.item() for each in plain if isinstance(each.measured, OneFlow))
