@@ -37,7 +37,7 @@ def learned_baseline(end: float) -> bytes:
     """What a gateway would know of the quiet ward, had it watched it until `end`."""
     ward = quiet_ward(0, 0, _LEARNED_FLOWS)
     ward["ts"] += end - ward["ts"][-1]
-    LoadedSite(SiteRules(device=DEVICES), str).configure(baseline := Baseline(), {})
+    LoadedSite(SiteRules(device=DEVICES)).configure(baseline := Baseline(), {})
     learn_baseline(baseline, [ward], [])
     return encode_baseline(baseline)
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import click
 
 from edge_sdk.cli import needs_extra
-from edge_sdk.cli._site import SiteSetup, load_site, site_options
+from edge_sdk.cli._options import site_options
 from edge_sdk.errors import InputError
 from edge_sdk.text import counted, format_seconds, format_utc, in_prose
 
 if TYPE_CHECKING:
     from coordinator.web.console.site_report import SiteState
+    from edge_sdk.cli._site import SiteSetup
 
 _MOST_LISTED = 1000  # the control socket's limit
 
@@ -34,6 +35,7 @@ def command(
 
     Give sensor logs or captures with a --model, or a running gateway's TOML settings file.
     """
+    from edge_sdk.cli._site import load_site
     from edge_sdk.storage import write_atomically
 
     with needs_extra("coordinator"):
@@ -54,7 +56,7 @@ def command(
 
 
 def _read_files(
-    files: tuple[str, ...], model: Path, loaded: SiteSetup, is_named: bool
+    files: tuple[str, ...], model: Path, loaded: "SiteSetup", is_named: bool
 ) -> "SiteState":
     from coordinator.web.console.site_report import SiteState
     from edge_sdk.detect.detector import Detector
@@ -93,7 +95,7 @@ def _read_files(
     )
 
 
-def _ask_gateway(loaded: SiteSetup) -> "SiteState":
+def _ask_gateway(loaded: "SiteSetup") -> "SiteState":
     from msgspec import convert
 
     from coordinator.web.console.site_report import SiteState

@@ -60,16 +60,8 @@ def _gather(profile: Profile, source: Path, out: Path, python: str) -> None:
     newest = int(profile.glibc.partition(".")[2])
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, newest + 1))]
     platforms = [f"--platform={tag}_{profile.machine}" for tag in reversed(tags)]
-    _pip(
-        "download",
-        "--only-binary=:all:",
-        "--python-version",
-        python,
-        *platforms,
-        "--dest",
-        out,
-        *wanted,
-    )
+    options = "--only-binary=:all:", f"--python-version={python}", f"--dest={out}"
+    _pip("download", *options, *platforms, *wanted)
 
     wheels = sorted(map(_read, out.glob("*.whl")), key=lambda wheel: wheel.name)
     pins = (f"{w.name}=={w.metadata['Version']} --hash=sha256:{w.sha256}\n" for w in wheels)
@@ -129,8 +121,8 @@ def _read(path: Path) -> _Wheel:
 
 
 def _pip(*arguments: str | Path) -> None:
-    result = subprocess.run(
-        [sys.executable, "-m", "pip", *arguments], capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", "pip", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
-        raise FedwardError(f"pip {arguments[0]} failed: {result.stderr.strip().splitlines()[-1]}")
+        last_line = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
+        raise FedwardError(f"pip {arguments[0]} failed: {last_line}")

@@ -2,14 +2,11 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from edge_sdk.cli._site import load_site, site_options
-
-if TYPE_CHECKING:
-    from edge_sdk.devices.baseline import Baseline
+from edge_sdk.cli._options import site_options
+from edge_sdk.errors import InputError
 
 
 @click.command("detect")
@@ -50,9 +47,10 @@ def command(
     A FILE may be gzipped, a folder of rotated logs, or - for standard input. A summary by
     device, worst first, goes to standard error.
     """
+    from edge_sdk.cli._site import load_site
     from edge_sdk.detect.detector import Detector
     from edge_sdk.detect.ensemble import check_reads_flows
-    from edge_sdk.devices.stored import encode_baseline
+    from edge_sdk.devices.stored import decode_baseline, encode_baseline
     from edge_sdk.flows import Feed
     from edge_sdk.incidents.in_files import incidents_in
     from edge_sdk.incidents.summary import DeviceSummary
@@ -64,28 +62,23 @@ def command(
     key = load_authority_key(authority) if authority else None
     detector = check_reads_flows(Detector.load(model, authority=key))
     render = FORMATS.get(form, text)
-    baseline = _stored_baseline(baseline_file) or loaded.baseline_for(detector)
+    if baseline_file and not baseline_file.parent.is_dir():
+        raise InputError(f"{baseline_file}: its folder does not exist")
+    if baseline_file and baseline_file.exists():
+        try:
+            baseline = decode_baseline(baseline_file.read_bytes())
+        except InputError as error:
+            raise InputError(f"{baseline_file}: {error}") from None
+    else:
+        baseline = loaded.baseline_for(detector)
     feed = Feed(on_announcement=baseline.observe, payloads=loaded.settings.payloads)
     triage, summary = loaded.triage(), DeviceSummary()
     for incident in incidents_in(files, detector, triage, baseline, feed=feed):
         summary.add(incident)
-        sys.stdout.buffer.write(
-            render(Event(incident.first, loaded.settings.name, incident, is_first=True)) + b"\n"
-        )
+        event = Event(incident.first, loaded.settings.name, incident, is_first=True)
+        sys.stdout.buffer.write(render(event) + b"\n")
         sys.stdout.buffer.flush()
 
     click.echo("\n".join(summary.lines(triage.counts, triage.notices)), err=True)
     if baseline_file:
         write_atomically(baseline_file, encode_baseline(baseline))
-
-
-def _stored_baseline(path: Path | None) -> "Baseline | None":
-    from edge_sdk.devices.stored import decode_baseline
-    from edge_sdk.errors import InputError
-
-    if path and not path.parent.is_dir():
-        raise InputError(f"{path}: its folder does not exist")
-    try:
-        return decode_baseline(path.read_bytes()) if path and path.exists() else None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None

@@ -9,23 +9,22 @@ import click
 
 from edge_sdk.cli import RunByDefault, settings_argument
 from edge_sdk.cli._sharing import ask_sharing, device_types_option, share_option
+from edge_sdk.text import counted, printable
 
 if TYPE_CHECKING:
     from edge_sdk.service.key_files import Sharing
 
 
-def ask_gateway(settings: Path, name: str, **arguments: object) -> dict[str, Any]:
+def _ask(settings: Path, name: str) -> dict[str, Any]:
     """Send a command to the gateway that runs with these settings."""
     from edge_sdk.service.control_client import ask
     from edge_sdk.service.gateway_settings import load_settings
 
-    return ask(load_settings(settings).socket_path, name, **arguments)
+    return ask(load_settings(settings).socket_path, name)
 
 
 def _count_line(key: str, name: str, count: int) -> str:
     """One entry of a table in the status, with what its number means."""
-    from edge_sdk.text import counted
-
     if key == "detectors":
         # `fleet` is also the key of a `model` file on a gateway that is in no fleet.
         kind = {"fleet": "release", "personalised": "personalised release", "own": "own detector"}
@@ -107,9 +106,8 @@ def status(settings: Path, as_json: bool) -> None:
     """Print a running gateway's status. The exit status is 1 if it has a problem."""
     from edge_sdk.flows import FeedSummary
     from edge_sdk.incidents.fleet_rules import SettingsOutcome
-    from edge_sdk.text import printable
 
-    reply = ask_gateway(settings, "status")
+    reply = _ask(settings, "status")
     del reply["type"]
     if as_json:
         click.echo(json.dumps(reply))
@@ -136,7 +134,7 @@ def status(settings: Path, as_json: bool) -> None:
 @settings_argument
 def verify(settings: Path) -> None:
     """Check a running gateway's audit log against its signed checkpoint."""
-    audit = ask_gateway(settings, "verify")
+    audit = _ask(settings, "verify")
     click.echo(f"Entries {audit['first']:,} to {audit['size'] - 1:,} are as they were signed.")
     click.echo(f"\n{audit['checkpoint']}\nKey: {audit['key']}")
 
@@ -149,7 +147,6 @@ def reset(settings: Path, yes: bool) -> None:
     from edge_sdk.gateway.state_folder import erase, gateway_files
     from edge_sdk.service.gateway_settings import load_settings
     from edge_sdk.storage import lock_folder
-    from edge_sdk.text import counted
 
     site = load_settings(settings)
     with lock_folder(site.state):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from edge_sdk.cli._site import load_site, read_runs, site_options
+from edge_sdk.cli._options import site_options
 from edge_sdk.errors import InputError
 
 
@@ -29,6 +29,7 @@ def command(
     at least a day of traffic if you can. What already looks like an attack is set aside and listed.
     """
     from edge_sdk import Detector
+    from edge_sdk.cli._site import load_site
     from edge_sdk.devices.baseline import Baseline
     from edge_sdk.flows import FLOWS
     from edge_sdk.learn.alone import learn
@@ -48,7 +49,7 @@ def command(
 
     loaded = load_site(settings, home_networks, no_payloads)
     baseline = loaded.configure(Baseline())
-    runs, said = read_runs(files, payloads=loaded.settings.payloads)
+    runs, said = loaded.read_runs(files)
     try:
         model, flows, set_aside = learn(
             runs, fleet=fleet, trusted=trusted, baseline=baseline, announcements=said

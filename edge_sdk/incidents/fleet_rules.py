@@ -175,19 +175,6 @@ def _walk(
         yield from _walk(member, zones, (*within, word))
 
 
-class Choice(NamedTuple):
-    """What a site takes of a fleet's rules.
-
-    Attributes:
-        taken: Its rules name none of the fleet's zones: their members stand in their place. A
-            fleet's zone therefore cannot change what a word means in the site's own rules.
-        declined: For each key, how many entries were declined for each cause.
-    """
-
-    taken: FleetRules
-    declined: dict[str, Counter[str]]
-
-
 class SettingsOutcome(Struct, frozen=True):
     """What a gateway reports of its choice. `id` begins the hash of the settings.
 
@@ -210,8 +197,13 @@ class SettingsOutcome(Struct, frozen=True):
 
 def choose_rules(
     fleet: FleetRules, own: SiteRules, selectors: Selectors, accepted: Collection[str]
-) -> Choice:
-    """`selectors` knows the site's own zones and devices."""
+) -> tuple[FleetRules, dict[str, Counter[str]]]:
+    """What a site takes of a fleet's rules and, for each key, the number declined for each cause.
+
+    The rules that are taken name none of the fleet's zones: their members stand in their place. A
+    fleet's zone therefore cannot change what a word means in the site's own rules. `selectors`
+    knows the site's own zones and devices.
+    """
     rules, declined = fleet.rules, dict[str, Counter[str]]()
 
     def decline(key: str, cause: str, count: int = 1) -> None:
@@ -243,7 +235,7 @@ def choose_rules(
 
     forbid, maintenance = usable("forbid", rules.forbid), usable("maintenance", rules.maintenance)
     rules = replace(rules, forbid=tuple(forbid), maintenance=tuple(maintenance))
-    return Choice(FleetRules(rules, fleet.blocklists), declined)
+    return FleetRules(rules, fleet.blocklists), declined
 
 
 def _members(hosts: str | tuple[str, ...], zones: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:

@@ -96,9 +96,7 @@ def _addresses(device: KnownDevice) -> list[str]:
 
 
 def _spell(behaviour: Behaviour, networks: dict[str, str]) -> list[str]:
-    if as_network(behaviour.peer):
-        return [behaviour.peer]
-    if _HOST_NAME.fullmatch(behaviour.peer):
+    if as_network(behaviour.peer) or _HOST_NAME.fullmatch(behaviour.peer):
         return [behaviour.peer]
     # MUD has no wildcard for a pool's numbered names.
     return [network for network, peer in networks.items() if peer == behaviour.peer]
@@ -147,14 +145,11 @@ def _matches(permit: _Permit, *, from_device: bool) -> dict[str, Any]:
     elif permit.peer:
         ip[f"ietf-acldns:{'dst' if from_device else 'src'}-dnsname"] = permit.peer
     if proto in ("tcp", "udp"):
-        ports = (
-            {"operator": "eq", "port": low}
-            if low == high
-            else {"lower-port": low, "upper-port": high}
-        )
-        matches[proto] = {
-            "source-port" if from_device == permit.inbound else "destination-port": ports
-        }
+        ports: dict[str, object] = {"operator": "eq", "port": low}
+        if low != high:
+            ports = {"lower-port": low, "upper-port": high}
+        end = "source" if from_device == permit.inbound else "destination"
+        matches[proto] = {f"{end}-port": ports}
     if proto == "tcp":
         initiated = "to-device" if permit.inbound else "from-device"
         matches[proto]["ietf-mud:direction-initiated"] = initiated

@@ -1,9 +1,8 @@
 """A site's rules with their files read, and the check of each flow against them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import copy
 from itertools import repeat
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ from edge_sdk.incidents.mud import MudProfile, Opening
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.selectors import End, Selector, Selectors
 from edge_sdk.incidents.site_rules import Forbid, Maintenance, RuleSeverity, SiteRules, words
+from edge_sdk.storage import read_text
 from edge_sdk.text import printable
 
 if TYPE_CHECKING:
@@ -89,12 +89,10 @@ class _Profiled(NamedTuple):
 class LoadedSite:
     """It never changes, so any thread may make one and hand it to the detection thread.
 
-    Args:
-        read_text: Reads each file that the rules name.
-
     Attributes:
         directory: The devices of the settings and of the asset list.
-        violations: One for each blocklist, each forbidden kind of flow, and each profile.
+        violations: One for each blocklist, each forbidden kind of flow, and each profile. Its
+            index is their key in `blocklists`, `forbidden` and `profiled`.
         selectors: Reads words by the site's own zones and devices.
         fleet_allow: The allow-list of the fleet, where the site accepts it.
         problems: What was left out of the files, in a sentence each.
@@ -103,7 +101,7 @@ class LoadedSite:
         InputError: A file cannot be used, or a rule names an unknown zone or device.
     """
 
-    def __init__(self, rules: SiteRules, read_text: Callable[[Path], str] = Path.read_text) -> None:
+    def __init__(self, rules: SiteRules) -> None:
         self.rules, self.problems = rules, list[str]()
         assets: list[Device] = []
         if rules.assets:
@@ -111,21 +109,14 @@ class LoadedSite:
         self.directory = Directory(rules.device, assets)
         self.fleet_allow: tuple[Rule, ...] = ()
         self._set_home(words(rules.home_networks))
-        lists = [Blocklist.parse(read_text(e.file), str(e.file)) for e in rules.blocklist]
-        self.blocklists = dict(enumerate(lists))  # like `forbidden`, by the violation's index
-        self.problems += [problem for each in lists for problem in each.problems]
+        self.violations: list[Violation] = []
+        self.blocklists: dict[int, Blocklist] = {}
+        for each in rules.blocklist:
+            blocklist = Blocklist.parse(read_text(each.file), str(each.file))
+            name = f'the blocklist "{each.reason or each.file.name}"'
+            self.blocklists[self._add(name, each.severity, is_listed=True)] = blocklist
+            self.problems += blocklist.problems
         profiles = [MudProfile(read_text(each.file), str(each.file)) for each in rules.mud]
-        self.violations = [
-            *(
-                Violation(f'the blocklist "{each.reason or each.file.name}"', each.severity, True)
-                for each in rules.blocklist
-            ),
-            *(Violation(f'the rule "{each.reason}"', each.severity) for each in rules.forbid),
-            *(
-                Violation(f'the MUD profile "{each.file.name}"', each.severity)
-                for each in rules.mud
-            ),
-        ]
         try:
             self._compile(profiles)
         except InputError as error:
@@ -134,16 +125,15 @@ class LoadedSite:
     def with_fleet(self, fleet: "FleetRules") -> "LoadedSite":
         """This site, with the rules that it has chosen to take from its fleet."""
         site, rules = copy(self), fleet.rules
-        site.violations = violations = [*self.violations]
+        site.violations = [*self.violations]
         site.blocklists, site.forbidden = dict(self.blocklists), dict(self.forbidden)
         for listed in fleet.blocklists:
-            packed, name = listed.packed, f'the fleet\'s blocklist "{printable(listed.reason)}"'
-            site.blocklists[len(violations)] = Blocklist(*astuple(packed))
-            violations.append(Violation(name, listed.severity, is_listed=True, is_own=False))
+            name = f'the fleet\'s blocklist "{printable(listed.reason)}"'
+            number = site._add(name, listed.severity, is_listed=True, is_own=False)
+            site.blocklists[number] = Blocklist(*astuple(listed.packed))
         for rule in rules.forbid:
-            site.forbidden[len(violations)] = self._forbid(rule)
             name = f'the fleet\'s rule "{printable(rule.reason)}"'
-            violations.append(Violation(name, rule.severity, is_own=False))
+            site.forbidden[site._add(name, rule.severity, is_own=False)] = self._forbid(rule)
         site.windows = self.windows + [
             _Window(each, self.selectors.excusing(words(each.hosts)), is_own=False)
             for each in rules.maintenance
@@ -155,6 +145,11 @@ class LoadedSite:
             site.directory = copy(self.directory)
             site.directory.fleet = Directory([each.as_device() for each in rules.device])
         return site
+
+    def _add(self, name: str, severity: RuleSeverity, **flags: bool) -> int:
+        """Returns the new violation's index."""
+        self.violations.append(Violation(name, severity, **flags))
+        return len(self.violations) - 1
 
     def _set_home(self, networks: tuple[str, ...]) -> None:
         stated = [network.strip() for network in networks]
@@ -171,16 +166,17 @@ class LoadedSite:
         self.selectors = selectors = Selectors(zones, self.directory.labels)
         restricting, excusing = selectors.restricting, selectors.excusing
         restricting(zones)  # so that a mistake in an unused zone is found too
-        self.forbidden = dict(enumerate(map(self._forbid, rules.forbid), len(rules.blocklist)))
-        self.profiled = [
-            _Profiled(
-                profile,
-                restricting(words(each.hosts)),
-                excusing(words(each.hosts)),
-                excusing(words(each.controllers)),
+        self.forbidden = {
+            self._add(f'the rule "{each.reason}"', each.severity): self._forbid(each)
+            for each in rules.forbid
+        }
+        self.profiled: dict[int, _Profiled] = {}
+        for each, profile in zip(rules.mud, profiles, strict=True):
+            number = self._add(f'the MUD profile "{each.file.name}"', each.severity)
+            hosts, controllers = words(each.hosts), excusing(words(each.controllers))
+            self.profiled[number] = _Profiled(
+                profile, restricting(hosts), excusing(hosts), controllers
             )
-            for each, profile in zip(rules.mud, profiles, strict=True)
-        ]
         self.windows = [_Window(each, excusing(words(each.hosts))) for each in rules.maintenance]
 
     def configure(self, baseline: Baseline, leases: Mapping[str, str]) -> None:
@@ -199,7 +195,7 @@ class RuleCheck:
 
     def __init__(self, site: LoadedSite, baseline: Baseline) -> None:
         self.site, self.baseline = site, baseline
-        edges = {edge for each in site.profiled for edge in each.profile.source_port_edges}
+        edges = {edge for it in site.profiled.values() for edge in it.profile.source_port_edges}
         self._source_ports = np.array(sorted({0, *edges}))
         self._known: dict[tuple[Any, ...], int] = {}
         # Each result: the index of the violation, then the indexes of the windows that apply.
@@ -326,13 +322,12 @@ class RuleCheck:
     def _against_profiles(
         self, src: End, dst: End, proto: str, src_port: int, dst_port: int
     ) -> list[int]:
-        rules, profiled, broken = self.site.rules, self.site.profiled, []
-        for number, each in enumerate(profiled, len(rules.blocklist) + len(rules.forbid)):
+        profiled, broken = self.site.profiled.values(), []
+        for number, each in self.site.profiled.items():
             for own, peer in (src, dst), (dst, src):
                 said = own.device and own.device.description
-                if not (
-                    own.device and (each.binds(own) or (said and said.mud_url == each.profile.url))
-                ):
+                claims_it = said and said.mud_url == each.profile.url
+                if not (own.device and (claims_it or each.binds(own))):
                     continue
                 opening = Opening(
                     *(peer, proto, src_port, dst_port),

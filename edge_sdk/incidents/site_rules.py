@@ -89,7 +89,7 @@ class Maintenance(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class SiteRules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """All that `Site` is made from. Another one can replace it while a gateway runs.
+    """All that `LoadedSite` is made from. Another one can replace it while a gateway runs.
 
     Attributes:
         home_networks: By default, the private ranges and the links that the traffic shows.
