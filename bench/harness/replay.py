@@ -39,7 +39,7 @@ class Replay(FlowSource):
         most = self.gateway.settings.limits.batch_flows
         self._ended.clear()
         self._batches = (part for batch in batches for part in chunks(batch, most))
-        self.gateway._detection_thread.wake()
+        self.gateway._detection.thread.wake()
         flows = self.flows
         while not self._ended.wait(_STALL_S):
             if flows == self.flows:

@@ -62,8 +62,8 @@ class AuditLog:
     def __init__(
         self, database: GatewayDatabase, signer: Identity, name: str, health: Health
     ) -> None:
-        self._database, self._signer, self._name = database, signer, name
-        self._health, self._frontier = health, Frontier()
+        self.database, self._signer, self._name = database, signer, name
+        self.health, self._frontier = health, Frontier()
         self._left_out, self._gap_began = 0, 0.0
         try:
             if head := self._head():
@@ -90,33 +90,33 @@ class AuditLog:
         The log itself never has a hole: `record_gap` adds an entry that counts such events.
         """
         event, frontier = Event(time.time(), self._name, about), self._frontier
-        with self._database.atomic:
-            if self._database.unsaved_events >= MAX_UNSAVED:
+        with self.database.atomic:
+            if self.database.unsaved_events >= MAX_UNSAVED:
                 self._gap_began = self._gap_began if self._left_out else event.time
                 self._left_out += 1
                 return event
             entry = json.encode(event)
-            self._database.put("record", frontier.size, event.time, entry, b"".join(frontier.peaks))
+            self.database.put("record", frontier.size, event.time, entry, b"".join(frontier.peaks))
             frontier.append(entry)
             note = sign_checkpoint(self._signer, frontier.size, frontier.root).note
             head = _SignedHead(frontier.size, frontier.peaks, note, self._signer.certificate)
-            self._database.put("state", "record", json.encode(head))
+            self.database.put("state", "record", json.encode(head))
         return None
 
     def record_gap(self) -> None:
         """Once the log has room again, say how many events were left out of it."""
-        with self._database.atomic:
-            if self._left_out and self._database.unsaved_events < MAX_UNSAVED:
+        with self.database.atomic:
+            if self._left_out and self.database.unsaved_events < MAX_UNSAVED:
                 count, self._left_out = self._left_out, 0
                 message = (
                     f"the audit log lacks {counted(count, 'event')} from"
                     f" {format_utc(self._gap_began)}Z until now, which could not be saved"
                 )
-                self._health.report_loss("gap", message, count)
+                self.health.report_loss("gap", message, count)
 
     def stored_incidents(self, start: int, end: int) -> Iterator[Event]:
         """For entries that were pruned: the incidents last reported in them that are still kept."""
-        for _, filed, encoded, _ in self._database.incidents_logged(start, end):
+        for _, filed, encoded, _ in self.database.incidents_logged(start, end):
             if incident := decoded(encoded, Incident):
                 yield Event(filed, self._name, incident, is_first=True)
 
@@ -127,7 +127,7 @@ class AuditLog:
         """
         size = self.size
         events: list[Event] = []
-        for index, _, entry, _ in self._database.rows("record", start=start, most=most):
+        for index, _, entry, _ in self.database.rows("record", start=start, most=most):
             if index != start + len(events):
                 size = index
                 break
@@ -146,7 +146,7 @@ class AuditLog:
         if (
             self.size == self._checkpointed
             or not (head := self._head())
-            or not self._database.commit()
+            or not self.database.commit()
         ):
             return []
         self._checkpointed = head.size + 1  # the notice itself does not count as growth
@@ -162,10 +162,10 @@ class AuditLog:
         except ProtocolError as error:
             raise InputError(f"the audit log fails its check: {error}") from None
         first, log = head.size, None
-        for index, _, entry, before in self._database.scan("record"):
+        for index, _, entry, before in self.database.scan("record"):
             if index >= head.size:
                 break
-            if log and index != log.size and not self._database.get("record", log.size - 1):
+            if log and index != log.size and not self.database.get("record", log.size - 1):
                 log = None  # the start of the log was pruned during this check
             peaks = _hashes(before)
             if log is None:
@@ -180,7 +180,7 @@ class AuditLog:
         return AuditResult(first, head.size, head.note, verifier_key(head.keeper))
 
     def _head(self) -> _SignedHead | None:
-        stored = self._database.value("record", b"")
+        stored = self.database.value("record", b"")
         return json.decode(stored, type=_SignedHead) if stored else None
 
 
@@ -191,18 +191,10 @@ def _hashes(joined: bytes) -> list[bytes]:
 class AuditReader(Worker):
     """A thread that follows the audit log. Its position is stored under `key`, across restarts."""
 
-    def __init__(
-        self,
-        thread: str,
-        name: str,
-        key: str,
-        log: AuditLog,
-        database: GatewayDatabase,
-        health: Health,
-    ) -> None:
-        super().__init__(thread, self._catch_up, health)
-        self.name, self._key, self._audit_log, self._database = name, key, log, database
-        self._move_to(min(int(database.value(key, log.size)), log.size))
+    def __init__(self, thread: str, name: str, key: str, log: AuditLog) -> None:
+        super().__init__(thread, self._catch_up, log.health)
+        self.name, self._key, self._audit_log, self._database = name, key, log, log.database
+        self._move_to(min(int(log.database.value(key, log.size)), log.size))
 
     @property
     def behind(self) -> int:

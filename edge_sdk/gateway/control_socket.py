@@ -274,9 +274,8 @@ def _error(message: str) -> dict[str, str]:
 def _send(client: socket.socket, message: object) -> None:
     try:
         client.sendall(json.encode(message) + b"\n", socket.MSG_NOSIGNAL)
-    except (
-        OSError
-    ):  # the client has disconnected or stopped reading, perhaps in the middle of a line
+    except OSError:
+        # The client has disconnected or stopped reading, perhaps in the middle of a line.
         with suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)
 

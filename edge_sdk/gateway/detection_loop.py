@@ -2,19 +2,22 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing
+from typing import Any, TypeVar
 
 from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.devices.baseline import Baseline
+from edge_sdk.devices.stored import encode_baseline
+from edge_sdk.errors import FedwardError
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import Batch
 from edge_sdk.flows.batches import chunks, select
-from edge_sdk.gateway.baseline_store import BaselineStore
+from edge_sdk.flows.submitted import Record
 from edge_sdk.gateway.database import GatewayDatabase
-from edge_sdk.gateway.inputs import FlowSource, SubmittedSource
-from edge_sdk.gateway.name_store import NameStore
+from edge_sdk.gateway.inputs import FlowSource, InterfaceSource, LogSource, SubmittedSource
+from edge_sdk.gateway.learned_state import LearnedState
 from edge_sdk.gateway.sample import Sample
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.incidents.inventory import DeviceChange, change_device
@@ -23,7 +26,10 @@ from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.incidents.triage import SitePolicy, Triage, TriageContext
 from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
+from edge_sdk.service.workers import SocketWorker
 from edge_sdk.text import counted
+
+T = TypeVar("T")
 
 _POLL_S = 0.2
 _TICK_S = 1.0
@@ -31,19 +37,20 @@ _ANNOUNCEMENTS_WAIT_S = 30  # for the flows of their time, in a quiet feed
 _STORE_LAG_S = 3
 _MAX_FAILURES = 64
 _RANK_S = 30
+_REQUEST_WAIT_S = 20
 _KNOWN_ROOM, _COSTLY_ROOM = 0.25, 0.5
 
 
 class DetectionLoop:
-    """Call `step` from one thread.
+    """Runs on its `thread`. Other threads may call `offer`, `with_baseline` and what uses that.
 
     Args:
+        stack: Closes the inputs.
         context: Returns the snapshot for the next batch. It is called on the same thread.
-        observe: Called with every batch's cells.
 
     Attributes:
+        observe: If it is set, it is called with every batch's cells.
         stepped_at: When it last made progress, on the monotonic clock.
-        baseline_requests: Any thread may append a function of the baseline, and await its result.
         inference_us: The recent time to score a flow, features included.
         devices: How many were seen in the last day.
     """
@@ -51,26 +58,32 @@ class DetectionLoop:
     def __init__(
         self,
         settings: GatewaySettings,
-        sensors: Sequence[FlowSource],
         ensemble: Ensemble,
         database: GatewayDatabase,
         health: Health,
+        stack: ExitStack,
         *,
-        name_store: NameStore,
         site: LoadedSite,
         referrals_today: int,
         context: Callable[[], TriageContext],
         publish: Callable[[list[IncidentWithRows]], None],
-        observe: Callable[[Cells], None] | None,
     ) -> None:
-        limits = settings.limits
-        self.submitted = SubmittedSource(
-            health,
-            name_store.options,
-            queue_flows=limits.queue_flows,
-            batch_flows=limits.batch_flows,
-        )
-        self.sources = [*sensors, self.submitted]
+        self._settings, self._ensemble, self._database = settings, ensemble, database
+        self._health, self._context, self._publish = health, context, publish
+        self.learned = LearnedState(settings, ensemble, database, health)
+        limits, naming = settings.limits, self.learned.naming
+        self.sources: list[FlowSource] = []
+        for each in settings.input:
+            source = (
+                LogSource(each, database, health, naming)
+                if each.log
+                else InterfaceSource(each, limits, health, naming)
+            )
+            self.sources.append(stack.enter_context(closing(source)))
+        self._submitted = stack.enter_context(closing(SubmittedSource(limits, health, naming)))
+        self.sources.append(self._submitted)
+        rings = [each.fileno() for each in self.sources if isinstance(each, InterfaceSource)]
+        self.thread = SocketWorker("detect", self.step, health, rings)
         self.triage = Triage(
             settings,
             site=site,
@@ -81,20 +94,40 @@ class DetectionLoop:
         )
         period_s = 3600 * settings.learning.hours
         self.sample = Sample(database, flows=limits.sample_flows, period_s=period_s)
+        self.observe: Callable[[Cells], None] | None = None
         self.stepped_at = self._ticked_at = self._scored_at = time.monotonic()
         self.inference_us, self._store_kept_up_at = 0.0, self.stepped_at
-        self._settings, self._ensemble, self._database = settings, ensemble, database
-        self._health, self._context, self._publish, self._observe = (
-            health,
-            context,
-            publish,
-            observe,
-        )
-        self._name_store = name_store
-        self.baseline_requests: deque[tuple[Callable[[Baseline], Any], Future[Any]]] = deque()
-        self.baseline_store = BaselineStore(settings, ensemble, database, health)
+        self._requests: deque[tuple[Callable[[Baseline], Any], Future[Any]]] = deque()
         self._rank_devices(settings)
         self.devices = ensemble.baseline.count_active()
+
+    def offer(self, record: Record) -> bool:
+        """False if the queue is full."""
+        taken = self._submitted.offer(record)
+        self.thread.wake()
+        return taken
+
+    def with_baseline(self, use: Callable[[Baseline], T]) -> T:
+        """Call `use` on the detection thread, between batches, and wait for the result."""
+        result: Future[T] = Future()
+        self._requests.append((use, result))
+        self.thread.wake()
+        if not wait([result], _REQUEST_WAIT_S).done and result.cancel():
+            raise FedwardError("detection is busy or stopping: try again")
+        return result.result()
+
+    def encoded_baseline(self) -> bytes:
+        return self.with_baseline(encode_baseline)
+
+    def change_device(self, word: str, change: DeviceChange) -> str:
+        """Forget a device or learn it afresh, and save that."""
+
+        def apply(baseline: Baseline) -> str:
+            done = change_device(baseline, self.triage.site.directory, word, change)
+            self.learned.save_baseline(self.triage.counts.flows, always=True)
+            return done
+
+        return self.with_baseline(apply)
 
     def step(self) -> float:
         """Take one batch from each source. Returns how long the next step may wait."""
@@ -120,26 +153,19 @@ class DetectionLoop:
             source.save_position(self._database)
         self._publish(self.triage.take_announcements(self._ensemble) + self.triage.close_all())
         self.sample.tick(final=True)
-        self.baseline_store.tick(self.triage.counts.flows, final=True)
-        self._name_store.tick(self._ensemble.baseline, final=True)
+        self.learned.tick(self.triage.counts.flows, final=True)
 
     def follow_context(self) -> None:
         """Apply the latest settings and answers. What an undo changes in the baseline is saved."""
         self.triage.use(self._context())
         if retracted := self.triage.prepare(self._ensemble.baseline):
-            self.baseline_store.save_now(self.triage.counts.flows)
+            self.learned.save_baseline(self.triage.counts.flows, always=True)
             message = f"a withdrawn answer takes {counted(retracted, 'behaviour')} off the baseline"
             self._health.notify("devices", message)
 
-    def change_device(self, word: str, change: DeviceChange) -> str:
-        """Forget a device or learn it afresh, and save that."""
-        done = change_device(self._ensemble.baseline, self.triage.site.directory, word, change)
-        self.baseline_store.save_now(self.triage.counts.flows)
-        return done
-
     def _serve_requests(self) -> None:
-        while self.baseline_requests:
-            use, result = self.baseline_requests.popleft()
+        while self._requests:
+            use, result = self._requests.popleft()
             if result.set_running_or_notify_cancel():
                 try:
                     self._ensemble.baseline.observer.catch_up(self._ensemble.baseline.clock)
@@ -178,8 +204,8 @@ class DetectionLoop:
         reports = self.triage.take(part, scores)
         try:
             self.sample.add(part | {"action": self.triage.actions}, scores.cells)
-            if self._observe:
-                self._observe(scores.first_cells)
+            if self.observe:
+                self.observe(scores.first_cells)
         except Exception as error:
             self._health.count_loss("fault", f"flows could not be sampled: {error!r}")
         return reports
@@ -204,10 +230,9 @@ class DetectionLoop:
         for source in self.sources:
             if self._must_wait(source):
                 continue
-            if source is not self.submitted or source.flows or len(self.sources) == 1:
+            if source is not self._submitted or source.flows or len(self.sources) == 1:
                 source.check(60 * self._settings.silence_minutes)
-        self.baseline_store.tick(self.triage.counts.flows)
-        self._name_store.tick(self._ensemble.baseline)
+        self.learned.tick(self.triage.counts.flows)
 
     def _rank_devices(self, policy: SitePolicy) -> None:
         """In an overload, unknown sources' flows are shed first, and costly devices' last."""
@@ -217,7 +242,7 @@ class DetectionLoop:
             is_costly = device.criticality in ("high", "critical")
             keys = map(spelling, filter(None, (device.address, device.mac, device.id)))
             room |= dict.fromkeys(keys, _COSTLY_ROOM if is_costly else _KNOWN_ROOM)
-        self.submitted.extra_room, self._ranked_at = room, time.monotonic()
+        self._submitted.extra_room, self._ranked_at = room, time.monotonic()
 
     def _must_wait(self, source: FlowSource) -> bool:
         return source.can_wait and self._database.is_behind

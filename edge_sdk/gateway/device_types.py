@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.fleet_knowledge import FleetKnowledge
@@ -15,8 +14,6 @@ from edge_sdk.service.gateway_settings import FleetSettings
 from edge_sdk.service.key_files import load_sharing_file
 
 log = logging.getLogger(__name__)
-
-_WAIT_S = 60  # for the detection thread
 
 
 class DeviceTypes:
@@ -46,9 +43,7 @@ class DeviceTypes:
         """A site that takes no part marks nothing, since declining would leave out its partners."""
         if not (self._is_on and (secret := self._secret())):
             return Contribution(marks_of((), b""))
-        facts: Future[set[str]] = Future()
-        self._detection.baseline_requests.append((self._facts, facts))
-        return Contribution(marks_of(facts.result(_WAIT_S), secret))
+        return Contribution(marks_of(self._detection.with_baseline(self._facts), secret))
 
     def apply_release(self) -> None:
         """Give the baseline the running release's sketch, if that or the secret has changed."""

@@ -58,10 +58,8 @@ def run_checks(path: Path | None) -> list[CheckResult]:
     try:
         settings = load_settings(path)
     except (FedwardError, OSError) as error:
-        return [
-            *results,
-            CheckResult("settings", str(error), "correct the file: see docs/reference.md"),
-        ]
+        advice = "correct the file: see docs/reference.md"
+        return [*results, CheckResult("settings", str(error), advice)]
     results.append(CheckResult("settings", f"profile {settings.profile}"))
     keys = _try("keys", partial(_keys, settings), _ENROL)
     results += [keys, *(_input(each, settings.payloads) for each in settings.input)]
@@ -157,7 +155,7 @@ def _sample_interface(interface: str, problems: list[Problem], payloads: bool) -
 def _other_files(settings: GatewaySettings) -> str:
     if settings.leases:
         read_text(settings.leases)
-    if problems := LoadedSite(settings, read_text).problems:
+    if problems := LoadedSite(settings).problems:
         raise InputError("; ".join(problems))
     if settings.learning.labelled:
         next(settings.learning.labelled.iterdir(), None)

@@ -8,12 +8,10 @@ from typing import Any
 
 from edge_sdk.errors import describe_error
 from edge_sdk.gateway.audit_log import PAGE, AuditLog, AuditReader
-from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.retention import FILE_SINKS_SHARE
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.protocol.backoff import retry_wait_s
 from edge_sdk.service.gateway_settings import MB, GatewaySettings
-from edge_sdk.service.health import Health
 from edge_sdk.service.queues import SheddingQueue, importance
 from edge_sdk.service.workers import Forwarder, Worker
 from edge_sdk.sinks.formats import Event
@@ -42,18 +40,17 @@ class EventFanOut:
         self,
         settings: GatewaySettings,
         audit_log: AuditLog,
-        database: GatewayDatabase,
-        health: Health,
         callbacks: Mapping[Any, Callable[..., object] | None],
     ) -> None:
-        self._audit_log, self._database, self._health = audit_log, database, health
+        health = self._health = audit_log.health
+        self._audit_log, self._database = audit_log, audit_log.database
         self._callbacks = given = {kind: each for kind, each in callbacks.items() if each}
         self._caller: Forwarder[Incident | Notice] = Forwarder(
             "callback", lambda event: given[type(event)](event), health
         )
         self._saver, self._checkpoint_at = Worker("store", self._save, health), time.monotonic()
         self._save_failed_at = -float("inf")
-        self._sinks = {key: self._feeder(*key) for key in _sink_sizes(settings)}
+        self._sinks = {key: SinkFeeder(*key, audit_log) for key in _sink_sizes(settings)}
         self.readers: list[AuditReader] = [*self._sinks.values()]
         self.subscribers: set[Forwarder[object]] = set()
 
@@ -101,13 +98,9 @@ class EventFanOut:
         for worker in (*self.readers, self._saver):
             worker.wake()
 
-    def _feeder(self, sink: Sink, most_bytes: int) -> "SinkFeeder":
-        outlet = Outlet(sink, most_bytes=most_bytes)
-        return SinkFeeder(str(sink), outlet, self._audit_log, self._database, self._health)
-
     def _add_sinks(self, keys: Iterable[tuple[Sink, int]]) -> None:
         for key in keys:
-            feeder = self._sinks[key] = self._feeder(*key)
+            feeder = self._sinks[key] = SinkFeeder(*key, self._audit_log)
             self.readers = [*self.readers, feeder]
             feeder.__enter__()
 
@@ -153,17 +146,10 @@ def _sink_sizes(settings: GatewaySettings) -> list[tuple[Sink, int]]:
 class SinkFeeder(AuditReader):
     """Writes each event to one sink, at least once."""
 
-    def __init__(
-        self,
-        name: str,
-        outlet: Outlet,
-        audit_log: AuditLog,
-        database: GatewayDatabase,
-        health: Health,
-    ) -> None:
-        super().__init__("sink", name, f"sink {name}", audit_log, database, health)
-        self._outlet, self._failures, self._retry_at = outlet, 0, 0.0
-        self._give_up_at = float("inf")
+    def __init__(self, sink: Sink, most_bytes: int, audit_log: AuditLog) -> None:
+        super().__init__("sink", str(sink), f"sink {sink}", audit_log)
+        self._outlet = Outlet(sink, most_bytes=most_bytes)
+        self._failures, self._retry_at, self._give_up_at = 0, 0.0, float("inf")
         # Events that the log left out, each with the index of the entry that it precedes.
         self._unlogged: SheddingQueue[tuple[int, Event]] = SheddingQueue(_MAX_UNLOGGED)
         self._taken: list[tuple[int, Event]] = []

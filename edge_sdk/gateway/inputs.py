@@ -61,9 +61,8 @@ class FlowSource:
             if fault in faults:
                 self._health.clear_alarm("faulty input", of=subject)
             else:
-                self._health.raise_alarm(
-                    "faulty input", f"{self.name}: {FAULTS[fault]}", of=subject
-                )
+                message = f"{self.name}: {FAULTS[fault]}"
+                self._health.raise_alarm("faulty input", message, of=subject)
         if (withheld := len(batch["ts"]) - len(sound["ts"])) and not summary.faults:
             message = f"{self.name}: left out flows with bytes but no packets"
             self._health.count_loss("input", message, withheld)
@@ -118,19 +117,17 @@ class SubmittedSource(FlowSource):
             the queue. A flow that was taken is never shed later.
     """
 
-    def __init__(
-        self, health: Health, naming: NameOptions, *, queue_flows: int, batch_flows: int
-    ) -> None:
+    def __init__(self, limits: Limits, health: Health, naming: NameOptions) -> None:
         super().__init__("the firmware", health)
         self._queue: deque[Record] = deque()
         self.extra_room: dict[str, float] = {}
         self._reader = PayloadReader(naming["names"], naming["on_announcement"])
         self._tally = Tally(self.name, self._report)
-        self._queue_flows, self._batch_flows = queue_flows, batch_flows
+        self._limits = limits
         self._times = StreamClock(self.summary, live=True)
 
     def offer(self, record: Record) -> bool:
-        fullness = len(self._queue) / self._queue_flows
+        fullness = len(self._queue) / self._limits.queue_flows
         if fullness >= 1 and fullness >= 1 + self._extra_room_for(record):
             self._health.count_loss("overload", "flows came faster than they could be scored", 1)
             return False
@@ -145,9 +142,8 @@ class SubmittedSource(FlowSource):
         return max((self.extra_room.get(key, 0) for key in keys if key), default=0)
 
     def _next(self, final: bool) -> Batch | None:
-        count = min(len(self._queue), self._batch_flows)
         flows = []
-        for _ in range(count):
+        for _ in range(min(len(self._queue), self._limits.batch_flows)):
             if isinstance(record := self._queue.popleft(), Flow):
                 flows.append(record)
             else:
@@ -253,11 +249,3 @@ class InterfaceSource(FlowSource):
         batch = self._capture.flush() if final else self._capture.poll()
         self.busy = not final and self._capture.busy
         return batch
-
-
-def open_source(
-    settings: Input, limits: Limits, database: GatewayDatabase, health: Health, naming: NameOptions
-) -> FlowSource:
-    if settings.log:
-        return LogSource(settings, database, health, naming)
-    return InterfaceSource(settings, limits, health, naming)

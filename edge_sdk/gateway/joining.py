@@ -40,8 +40,8 @@ def join_fleet(
     content: InviteFile,
     folder: Path,
     share: Sharing | None,
-    inputs: Sequence[tuple[str, str]] = (),
-    device_types: bool | None = None,
+    inputs: Sequence[tuple[str, str]],
+    device_types: bool | None,
 ) -> tuple[Path, GatewaySettings]:
     """Write the keys and gateway.toml, and erase the invite last, so a failure can be retried.
 
@@ -81,10 +81,8 @@ def _write_keys(content: InviteFile, folder: Path) -> None:
     """Keys made for this invite are kept, and those of an earlier one for the name are replaced."""
     invite, keys = content.invite, Keys()
     path = folder / f"{invite.name}.certificate"
-    if others := {*folder.glob("[!.]*.certificate"), *folder.glob("[!.]*.request")} - {
-        path,
-        path.with_suffix(".request"),
-    }:
+    found = {*folder.glob("[!.]*.certificate"), *folder.glob("[!.]*.request")}
+    if others := found - {path, path.with_suffix(".request")}:
         raise InputError(f"{folder}: holds the keys of {min(others).stem}: choose another folder")
     if path.exists():
         held = key_files.read(path, CertificateFile)

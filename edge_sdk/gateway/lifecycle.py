@@ -3,49 +3,38 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from threading import RLock
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from edge_sdk.devices.baseline import Baseline
-from edge_sdk.devices.stored import decode_baseline, encode_baseline
-from edge_sdk.errors import FedwardError
-from edge_sdk.flows.announcements import Announcement
-from edge_sdk.flows.submitted import Record, RecordLike, parse_record
+from edge_sdk.errors import FedwardError, InputError
+from edge_sdk.flows.submitted import RecordLike, parse_record
 from edge_sdk.gateway import control_socket
 from edge_sdk.gateway.audit_log import AuditLog, own_identity
 from edge_sdk.gateway.control_socket import ControlSocket, GatewayStatus
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.event_delivery import EventFanOut
-from edge_sdk.gateway.inputs import InterfaceSource, UnknownKeys, open_source
+from edge_sdk.gateway.inputs import UnknownKeys
 from edge_sdk.gateway.local_network import LocalNetwork
 from edge_sdk.gateway.model_store import ModelStore
-from edge_sdk.gateway.name_store import NameStore
-from edge_sdk.gateway.reloading import reload_settings
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.events import Incident, Notice
-from edge_sdk.incidents.inventory import InventoryEntry, inventory
 from edge_sdk.incidents.reporter import IncidentWithRows
 from edge_sdk.incidents.rulings import withdrawn
 from edge_sdk.incidents.triage import TriageContext
 from edge_sdk.service.gateway_settings import GatewaySettings, load_settings
 from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_identity
-from edge_sdk.service.workers import SocketWorker
 from edge_sdk.storage import lock_folder
+from edge_sdk.text import counted
 
 if TYPE_CHECKING:
     from edge_sdk.gateway.membership import Membership
-
-_BASELINE_WAIT_S = 20
-
-_Result = TypeVar("_Result")
 
 
 class Gateway:
@@ -121,7 +110,7 @@ class Gateway:
             self._require_running()
             record = parse_record(flow)
             self._unknown_keys.check(flow, record)
-            return self._offer(record)
+            return self._detection.offer(record)
 
     def reload(self) -> list[str]:
         """Read the settings file again, and apply its devices, rules, costs and sinks.
@@ -136,10 +125,23 @@ class Gateway:
             self._require_running()
             if not self._path:
                 raise FedwardError("the gateway has no file to reload: make it with `from_config`")
-            self.settings, waiting = reload_settings(
-                self._path, self.settings, self._network.follow, self._health
-            )
-            self._events.use_sinks(self.settings)
+            # Until the running settings equal the file's, that is a problem in `status`.
+            health = self._health
+            try:
+                settings, waiting = self.settings.reloaded(load_settings(self._path))
+                self._network.follow(settings)
+            except InputError as error:
+                health.raise_alarm("settings", f"the old settings stay in force: {error}")
+                raise
+            health.clear_alarm("settings")
+            devices, sinks = len(settings.device), len(settings.sinks)
+            contents = f"{counted(devices, 'device')} and {counted(sinks, 'sink')}"
+            health.notify("reloaded", f"{self._path} was reloaded, with {contents}")
+            if waiting:
+                message = f"a restart is needed to change {', '.join(waiting)}"
+                health.raise_alarm("settings", message)
+            self.settings = settings
+            self._events.use_sinks(settings)
             return waiting
 
     def status(self) -> GatewayStatus:
@@ -161,81 +163,45 @@ class Gateway:
         stack.callback(database.close)
         own = own_identity(settings.state, health)
         member = load_identity(fleet.keys, "gateway") if fleet else None
-        self._audit_log = AuditLog(database, member or own, settings.name, health)
-        self._models = ModelStore(settings, settings.load_authority(), own, health)
-        self._events = EventFanOut(settings, self._audit_log, database, health, self._callbacks)
-        self._review_queue = ReviewQueue(database, self._events.publish)
-        self._network = LocalNetwork(settings, health)
-        name_store = NameStore(settings, database, health, self._observe)
-        sensors = [
-            stack.enter_context(
-                closing(open_source(each, settings.limits, database, health, name_store.options))
-            )
-            for each in settings.input
-        ]
+        audit_log = self._audit_log = AuditLog(database, member or own, settings.name, health)
+        models = self._models = ModelStore(settings, settings.load_authority(), own, health)
+        self._events = EventFanOut(settings, audit_log, self._callbacks)
+        review_queue = self._review_queue = ReviewQueue(database, self._events.publish)
+        network = self._network = LocalNetwork(settings, health)
         # Before the fleet is joined, so that these are shared at the last run's sharing level.
-        left_open, referrals_today = self._review_queue.resume()
+        left_open, referrals_today = review_queue.resume()
         self._events.publish(*left_open)
-        unobserved = None
-        if fleet:
-            from edge_sdk.learn.site import Unobserved  # megabytes that only a fleet member needs
-
-            unobserved = Unobserved(min_rows=fleet.min_rows, epsilon=fleet.epsilon)
-        self._detection = DetectionLoop(
+        detection = self._detection = DetectionLoop(
             settings,
-            sensors,
-            self._models.ensemble,
+            models.ensemble,
             database,
             health,
-            name_store=name_store,
-            site=self._network.site,
+            stack,
+            site=network.site,
             referrals_today=referrals_today,
             context=self._triage_context,
             publish=self._publish_incidents,
-            observe=unobserved.add if unobserved else None,
         )
-        stack.callback(self._detection.submitted.close)
-        rings = [sensor.fileno() for sensor in sensors if isinstance(sensor, InterfaceSource)]
-        self._detection_thread = SocketWorker("detect", self._detection.step, health, rings)
-        self._trainer = Trainer(
-            settings,
-            lambda: self._effective_settings,
-            database,
-            self._detection.sample,
-            self._detection.baseline_store,
-            self._review_queue,
-            self._models,
-            health,
+        trainer = self._trainer = Trainer(
+            lambda: self._effective_settings, database, detection, review_queue, models, health
         )
         self._membership: Membership | None = None
         self._followed: tuple[object, object] = settings, None
-        if member and unobserved:
-            from edge_sdk.gateway import membership
+        if member:
+            from edge_sdk.gateway import membership  # megabytes that only a fleet member needs
 
             self._membership = membership.Membership(
-                settings,
-                member,
-                database,
-                self._models,
-                self._detection,
-                self._trainer,
-                self._audit_log,
-                self._review_queue,
-                unobserved,
-                self._inventory,
-                self._network,
-                health,
+                settings, member, models, detection, trainer, audit_log, review_queue, network
             )
             if self._membership.sharer:
                 self._events.readers.append(self._membership.sharer)
-        self._network.brokers = self._membership.servers if self._membership else []
 
     def _start(self, stack: ExitStack) -> None:
         """Threads stop in reverse order, so final events still reach the sinks."""
         health, events = self._health, self._events
         events.start(stack)
-        path = self.settings.socket_path
-        ControlSocket(path, self._offer, self._serve, events.subscribers, health).start(stack)
+        path, offer = self.settings.socket_path, self._detection.offer
+        ControlSocket(path, offer, self._serve, events.subscribers, health).start(stack)
         health.notify("started", "the gateway has started")
         early, self._early_notices = self._early_notices or [], None
         events.publish(*early)
@@ -244,7 +210,7 @@ class Gateway:
         if self._membership:
             self._membership.follow_settings()
         stack.callback(self._detection.finish)
-        stack.enter_context(self._detection_thread)
+        stack.enter_context(self._detection.thread)
         stack.enter_context(self._network.refresher)
         stack.enter_context(self._trainer.learner)
         if self._membership:
@@ -282,15 +248,6 @@ class Gateway:
             budget = f"{new.referrals_a_day:,} referrals per day come first in review"
             self._health.notify("terms", f"by {whose} terms, {costs}, and {budget}")
 
-    def _observe(self, announcement: Announcement) -> None:
-        """Called on the detection thread, which is the one that polls the inputs."""
-        self._models.ensemble.baseline.observe(announcement)
-
-    def _offer(self, record: Record) -> bool:
-        taken = self._detection.submitted.offer(record)
-        self._detection_thread.wake()
-        return taken
-
     def _publish_incidents(self, reports: list[IncidentWithRows]) -> None:
         with self._database.atomic:
             for report in reports:
@@ -304,21 +261,6 @@ class Gateway:
         else:
             early.append(notice)
 
-    def _with_baseline(self, use: Callable[[Baseline], _Result]) -> _Result:
-        """Call it on the detection thread, between batches, and wait for the result."""
-        result: Future[_Result] = Future()
-        self._detection.baseline_requests.append((use, result))
-        self._detection_thread.wake()
-        if not wait([result], _BASELINE_WAIT_S).done and result.cancel():
-            raise FedwardError("detection is busy or stopping: try again")
-        return result.result()
-
-    def _inventory(self) -> list[InventoryEntry]:
-        """It is made from a copy of the baseline, so that detection waits only for the copying."""
-        baseline, site = decode_baseline(self._with_baseline(encode_baseline)), self._network.site
-        site.configure(baseline, self._network.leases)
-        return inventory(baseline, site.directory)
-
     def _serve(self, request: control_socket.Request, user: str) -> object:
         def signed(name: str) -> str:
             return f"{name[:200]} (as {user})" if name and name != user else user
@@ -330,9 +272,9 @@ class Gateway:
             case control_socket.AskAudit():
                 return self._audit_log.verify()
             case control_socket.AskBaseline():
-                return {"type": "baseline", "baseline": self._with_baseline(encode_baseline)}
+                return {"type": "baseline", "baseline": self._detection.encoded_baseline()}
             case control_socket.ChangeDevice(change, device):
-                done = self._with_baseline(lambda _: self._detection.change_device(device, change))
+                done = self._detection.change_device(device, change)
                 self._health.notify("devices", f"{user}: {done}")
                 return {"type": "device", "message": done}
             case control_socket.AskCases(answered, most, only):
@@ -350,7 +292,7 @@ class Gateway:
         if withdrawn(rulings, self._review_queue.rulings):
             # Else a kill after the reply would leave the behaviour known, and never reported.
             with suppress(FedwardError):
-                self._with_baseline(lambda _: self._detection.follow_context())
+                self._detection.with_baseline(lambda _: self._detection.follow_context())
             self._database.commit()
         return {"type": "cases", "cases": cases}
 

@@ -9,16 +9,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
-from edge_sdk.gateway.fleet_settings import ALARM, add_fleet_settings
 from edge_sdk.incidents.devices import read_leases
-from edge_sdk.incidents.fleet_rules import SettingsOutcome
+from edge_sdk.incidents.fleet_rules import KEYS, SettingsOutcome, choose_rules, unpack_rules
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.incidents.site_rules import SiteRules
+from edge_sdk.protocol.messages import SETTINGS_ID_DIGITS
 from edge_sdk.service.gateway_settings import GatewaySettings
 from edge_sdk.service.health import Health
 from edge_sdk.service.workers import Worker
 from edge_sdk.storage import read_text
+from edge_sdk.text import one_line
+
+ALARM = "fleet settings"
 
 _REFRESH_S = 30
 _MAX_RULES = 64
@@ -73,7 +76,7 @@ class LocalNetwork:
             self._health.notify(ALARM, f"the fleet's settings are now {summary}")
 
     def _load(self, rules: SiteRules) -> None:
-        versions, self._own_site = _versions(rules), LoadedSite(rules, read_text)
+        versions, self._own_site = _versions(rules), LoadedSite(rules)
         self._add_fleet_settings()
         self._rules, self._versions = rules, versions
         if self.site.problems:
@@ -106,6 +109,29 @@ class LocalNetwork:
             self._health.clear_alarm("leases")
         except InputError as error:
             self._health.raise_alarm("leases", f"devices are not known by their leases: {error}")
+
+
+def add_fleet_settings(
+    own: LoadedSite, published: tuple[str, bytes] | None, accepted: tuple[str, ...], health: Health
+) -> tuple[LoadedSite, SettingsOutcome]:
+    """The site with what it takes of them. Whatever they hold, its own rules stay in force."""
+    if not published:
+        health.clear_alarm(ALARM)
+        return own, SettingsOutcome()
+    id_, content = published[0][:SETTINGS_ID_DIGITS], published[1]
+    try:
+        taken, declined = choose_rules(unpack_rules(content), own.rules, own.selectors, accepted)
+        site = own.with_fleet(taken)
+    except Exception as error:  # a stolen coordinator must not stop a gateway, or its next start
+        cause = one_line(str(error) if isinstance(error, InputError) else repr(error))
+        health.raise_alarm(ALARM, f"the fleet's settings {id_} cannot be used: {cause}")
+        return own, SettingsOutcome(id_, {}, dict.fromkeys(KEYS, "all (they cannot be used)"))
+    health.clear_alarm(ALARM)
+    causes = {
+        key: ", ".join(f"{count:,} ({cause})" for cause, count in counts.most_common(3))
+        for key, counts in declined.items()
+    }
+    return site, SettingsOutcome(id_, taken.counts, causes)
 
 
 def _versions(rules: SiteRules) -> list[tuple[Path, int, int, int]]:

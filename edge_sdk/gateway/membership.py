@@ -2,35 +2,32 @@
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from edge_sdk.devices.sketch import SKETCH
+from edge_sdk.devices.stored import decode_baseline
 from edge_sdk.errors import BundleError, FedwardError, InputError, PinnedError
 from edge_sdk.gateway.audit_log import AuditLog
-from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.device_types import DeviceTypes
-from edge_sdk.gateway.fleet_settings import ALARM
 from edge_sdk.gateway.inventory_sharing import TERMS_KEY, WITHDRAWAL, InventorySharer
 from edge_sdk.gateway.link_budget import LinkBudget
-from edge_sdk.gateway.local_network import LocalNetwork
+from edge_sdk.gateway.local_network import ALARM, LocalNetwork
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
 from edge_sdk.gateway.sample import unpack_runs
 from edge_sdk.gateway.state_folder import FLEET_SETTINGS, FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
-from edge_sdk.incidents.inventory import InventoryEntry
+from edge_sdk.incidents.inventory import InventoryEntry, inventory
 from edge_sdk.learn.site import Unobserved
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.messages import LABELS, HeartbeatStatus, IncidentReport, Terms
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service.gateway_settings import GatewaySettings
-from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_fleet_secret, load_revocations, load_sharing
 from edge_sdk.service.workers import Worker
 from edge_sdk.storage import FileStore
@@ -55,25 +52,23 @@ class Membership:
         self,
         settings: GatewaySettings,
         identity: Identity,
-        database: GatewayDatabase,
         models: ModelStore,
         detection: DetectionLoop,
         trainer: Trainer,
         audit_log: AuditLog,
         review_queue: ReviewQueue,
-        unobserved: Unobserved,
-        inventory: Callable[[], list[InventoryEntry]],
         network: LocalNetwork,
-        health: Health,
     ) -> None:
         assert settings.fleet
-        fleet = self._fleet = settings.fleet
+        fleet, database, health = settings.fleet, audit_log.database, audit_log.health
+        self._fleet, self._network = fleet, network
         self._limits, self._database, self._models = settings.limits, database, models
         self._detection, self._trainer, self._health = detection, trainer, health
         self._link_budget = LinkBudget(settings.limits, database)
         broker = broker_of(fleet.broker, fleet.keys, identity, **fleet.tls_files)
-        self.servers = [(address.host, address.port) for address in broker.addresses]
-        self._unobserved, self._network = unobserved, network
+        network.brokers = [(address.host, address.port) for address in broker.addresses]
+        self._unobserved = Unobserved(min_rows=fleet.min_rows, epsilon=fleet.epsilon)
+        detection.observe = self._unobserved.add
         self._online_at = time.monotonic()
         self._status_lock = threading.Lock()  # so that an older status never replaces a newer one
         self._participant: Participant | None = None
@@ -116,12 +111,15 @@ class Membership:
             from edge_sdk.gateway import pseudonyms, sharing
 
             tokens = pseudonyms.Pseudonyms(identity.keys.secret, self._fleet_secret)
-            parts = (self._participant, audit_log, review_queue, database, health)
             devices = None
             if fleet.share_inventory or database.value(TERMS_KEY):
-                entries, budget = inventory if fleet.share_inventory else None, self._link_budget
-                devices = InventorySharer(level, terms, entries, tokens, budget, database, health)
-            self.sharer = sharing.Sharer(level, tokens, *parts, devices)
+                entries = self._inventory if fleet.share_inventory else None
+                devices = InventorySharer(
+                    level, terms, entries, tokens, self._link_budget, database, health
+                )
+            self.sharer = sharing.Sharer(
+                level, tokens, self._participant, audit_log, review_queue, devices
+            )
 
     def start(self, stack: ExitStack) -> None:
         if self._participant:
@@ -155,6 +153,12 @@ class Membership:
     @property
     def refused(self) -> dict[str, int]:
         return dict(self._participant.refused.items()) if self._participant else {}
+
+    def _inventory(self) -> list[InventoryEntry]:
+        """It is made from a copy of the baseline, so that detection waits only for the copying."""
+        baseline, site = decode_baseline(self._detection.encoded_baseline()), self._network.site
+        site.configure(baseline, self._network.leases)
+        return inventory(baseline, site.directory)
 
     def _fleet_secret(self) -> bytes:
         confirmed = self._participant.fleet_secret if self._participant else b""

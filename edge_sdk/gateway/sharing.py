@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError, StoreError
 from edge_sdk.gateway.audit_log import AuditLog, AuditReader
-from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.inventory_sharing import InventorySharer
 from edge_sdk.gateway.pseudonyms import Pseudonyms
 from edge_sdk.gateway.review_queue import ReviewQueue
@@ -26,7 +25,6 @@ from edge_sdk.protocol.messages import (
     SharedIncident,
     SiteOutcome,
 )
-from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import Sharing
 from edge_sdk.text import printable
 
@@ -51,11 +49,9 @@ class Sharer(AuditReader):
         participant: Participant,
         audit_log: AuditLog,
         review_queue: ReviewQueue,
-        database: GatewayDatabase,
-        health: Health,
         inventory: InventorySharer | None,
     ) -> None:
-        super().__init__("share", "the fleet", "shared", audit_log, database, health)
+        super().__init__("share", "the fleet", "shared", audit_log)
         self._level, self._pseudonyms, self._participant = level, pseudonyms, participant
         self._review_queue, self._inventory = review_queue, inventory
         self._sent: _Sent | None = None

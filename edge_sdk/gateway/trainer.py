@@ -18,12 +18,12 @@ from msgspec.structs import replace
 from edge_sdk.detect import runtime
 from edge_sdk.errors import FedwardError, FleetError, ProtocolError
 from edge_sdk.flows import FLOWS
-from edge_sdk.gateway.baseline_store import BaselineStore
 from edge_sdk.gateway.database import GatewayDatabase
+from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.jobs import Job, JobResult, LearnJob, PersonaliseJob, SiteData, TaskJob
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
-from edge_sdk.gateway.sample import RUNS, Sample
+from edge_sdk.gateway.sample import RUNS
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.protocol.tasks import Contribution, Task
 from edge_sdk.service.gateway_settings import GatewaySettings
@@ -47,17 +47,15 @@ class Trainer:
 
     def __init__(
         self,
-        settings: GatewaySettings,
         in_force: Callable[[], GatewaySettings],
         database: GatewayDatabase,
-        sample: Sample,
-        baseline: BaselineStore,
+        detection: DetectionLoop,
         review_queue: ReviewQueue,
         models: ModelStore,
         health: Health,
     ) -> None:
-        self._settings, self._in_force = settings, in_force
-        self._database, self._sample, self._baseline = database, sample, baseline
+        self._settings, self._in_force, self._database = in_force(), in_force, database
+        self._sample, self._suspects = detection.sample, detection.learned.suspects
         self._review_queue, self._models, self._health = review_queue, models, health
         self.learner = Worker("learn", self.learn_if_due, health)
         self._job_lock = threading.Lock()
@@ -202,7 +200,7 @@ class Trainer:
         kind = str(job.__struct_config__.tag)
         for message in result.file_problems[:_MAX_NOTICES]:
             self._notify_once("labelled files", message)
-        self._baseline.suspects.extend(result.set_aside)
+        self._suspects.extend(result.set_aside)
         for suspect in result.set_aside[:_MAX_NOTICES]:
             self._notify_once("set aside", f"not learned, as it looks like an attack: {suspect}")
         if result.error:

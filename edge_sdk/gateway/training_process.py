@@ -57,8 +57,7 @@ def learn_own(job: LearnJob, result: JobResult) -> None:
         select(flows, flows["action"] == PASS if job.has_own else flows["action"] != ALERT)
         for flows, _ in unpack_runs(job.data.runs)
     ]
-    width = len(columns_of(FLOWS))
-    answered_rows = _joined(_from_answers(job.data, width), width)
+    answered_rows = _from_answers(job.data, len(columns_of(FLOWS)))
     data, baseline = job.data, Baseline(home_networks=job.data.home_networks)
     model, result.flows, result.set_aside = learn(
         runs, labelled=answered_rows, fleet=data.fleet, trusted=data.trusted, baseline=baseline
@@ -80,7 +79,7 @@ def personalise_release(job: PersonaliseJob, result: JobResult) -> None:
         for flows, cells in unpack_runs(job.data.runs)
         if cells.shape[1] >= width and (passed := flows["action"] == PASS).any()
     ]
-    rows = _joined(_from_answers(job.data, width) + parts, width)
+    rows = _joined([_from_answers(job.data, width), *parts], width)
     result.flows = len(rows.labels)
     if result.flows and (own := personalise(release, *rows, costs=job.costs)):
         result.model = own.model.encode()
@@ -99,20 +98,18 @@ def answer(job: TaskJob, result: JobResult) -> None:
     generated = not parts
     width = len(columns_of(FLOWS)) * architecture.steps(FLOWS)
     # The latest rows are held out, so the analysts' few go first.
-    answers = _joined(_from_answers(job.data, width), width)
+    answers = _from_answers(job.data, width)
     rows = _joined([answers, *(parts or _from_sample(job, architecture, result))], width)
     with (
         _budget(job, RowBudget, job.epsilon, PRIVACY_MARK, "privacy_pools") as budget,
-        _budget(
-            job, SiteBudget, job.site_epsilon, SITE_PRIVACY_MARK, "site_privacy"
-        ) as site_budget,
+        _budget(job, SiteBudget, job.site_epsilon, SITE_PRIVACY_MARK, "site_privacy") as whole,
     ):
         site = Site(
             FLOWS,
             *rows,
             min_rows=job.min_rows,
             budget=budget,
-            site_budget=site_budget,
+            site_budget=whole,
             generated=generated,
             answered=len(answers.labels),
         )
@@ -123,37 +120,33 @@ def answer(job: TaskJob, result: JobResult) -> None:
             result.update = contribution.update.astype("<f4").tobytes()
 
 
-def _from_answers(data: SiteData, width: int) -> list[TrainingRows]:
+def _from_answers(data: SiteData, width: int) -> TrainingRows:
     answered_rows = []
     for label, packed in data.answered_rows:
         with suppress(ValueError):
             if (cells := unpack_cells(packed)).shape[1] >= width:
                 answered_rows.append(TrainingRows(cells[:, :width], text_column(label, len(cells))))
-    return answered_rows
+    return _joined(answered_rows, width)
 
 
 def _from_files(
-    data: SiteData,
-    architecture: Architecture,
-    result: JobResult,
-    *,
-    private: bool = False,
+    data: SiteData, architecture: Architecture, result: JobResult, *, private: bool = False
 ) -> list[TrainingRows]:
     """With `private`, a flow is one row, since privacy is accounted per row."""
+
+    def note(problem: object) -> None:
+        result.file_problems.append(str(problem))
+
     parts = []
     for path in sorted(Path(data.labelled).rglob("[!.]*")) if data.labelled else ():
         try:
             if path.is_file():
-                _, batch = read_labelled(
-                    [path],
-                    layout=FLOWS,
-                    on_problem=lambda it: result.file_problems.append(str(it)),
-                )
+                _, batch = read_labelled([path], layout=FLOWS, on_problem=note)
                 parts.append(labelled_rows(batch, Extractor(FLOWS, architecture)))
                 if not private:
                     parts.append(against_own_baseline(batch, architecture, data.home_networks))
         except (FedwardError, OSError) as error:
-            result.file_problems.append(f"not learned from: {error}")
+            note(f"not learned from: {error}")
     return parts
 
 
@@ -167,9 +160,8 @@ def _from_sample(job: TaskJob, architecture: Architecture, result: JobResult) ->
     ]
     if job.epsilon is None:
         flow_count = sum(int(kept.sum()) for _, _, kept in sampled)
-        if (
-            flow_count < max(job.min_rows, MIN_FLOWS) or not runtime.CAN_BUILD
-        ):  # screening builds a model
+        # Screening builds a model.
+        if flow_count < max(job.min_rows, MIN_FLOWS) or not runtime.CAN_BUILD:
             return []
         runs = [select(flows, kept) for flows, _, kept in sampled]
         fleet, trusted, home = job.data.fleet, job.data.trusted, job.data.home_networks

@@ -77,7 +77,7 @@ class DrivenGateway:
         follower = gateway._detection.sources[0]._follower
         for _ in range(2):  # the step that is under way may have missed the new lines
             began = gateway._detection.stepped_at
-            gateway._detection_thread.wake()
+            gateway._detection.thread.wake()
             until(lambda: gateway._detection.stepped_at > began)  # noqa: B023
         until(
             lambda: (

@@ -11,7 +11,7 @@ from msgspec import msgpack
 from coordinator.releases.fleet_settings import prepare, read_request
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.errors import InputError
-from edge_sdk.gateway.fleet_settings import add_fleet_settings
+from edge_sdk.gateway.local_network import add_fleet_settings
 from edge_sdk.incidents.events import SEVERITIES
 from edge_sdk.incidents.fleet_rules import KEYS, unpack_rules
 from edge_sdk.incidents.triage import Triage
