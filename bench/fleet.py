@@ -106,12 +106,7 @@ class LocalFleet:
 
 @contextmanager
 def local_fleet(
-    workers: Sequence[TaskHandler],
-    broker: Broker | None = None,
-    *,
-    min_cohort: int = 3,
-    threads: int = 1,
-    timeout_s: float = 5.0,
+    workers: Sequence[TaskHandler], broker: Broker | None = None, *, timeout_s: float = 5.0
 ) -> Iterator[LocalFleet]:
     """Enrol a gateway for each worker under a fresh authority, and wait until all are online.
 
@@ -119,7 +114,6 @@ def local_fleet(
 
     Args:
         broker: None starts the embedded broker on loopback.
-        threads: How many workers run at once. Small numpy steps are quickest one at a time.
         timeout_s: How long the broker has to accept a first connection.
 
     Raises:
@@ -132,11 +126,10 @@ def local_fleet(
     releases: dict[str, bytes] = {}
     with ExitStack() as stack:
         broker = broker or stack.enter_context(embedded_broker())
-        rounds = stack.enter_context(
-            LocalRounds(identity, broker, [g.certificate for g in gateways])
-        )
+        certificates = [gateway.certificate for gateway in gateways]
+        rounds = stack.enter_context(LocalRounds(identity, broker, certificates))
         rounds.wait_for_broker(timeout_s=timeout_s)
-        executor = ThreadPoolExecutor(threads, "fedward-work")
+        executor = ThreadPoolExecutor(1, "fedward-work")  # small numpy steps are quickest in turn
         stack.callback(executor.shutdown, cancel_futures=True)
         loop = stack.enter_context(EventLoop())
         participants = {
@@ -146,7 +139,6 @@ def local_fleet(
                     broker,
                     work=worker,
                     on_release=partial(releases.__setitem__, gateway.name),
-                    min_cohort=min_cohort,
                     loop=loop,
                     executor=executor,
                 )

@@ -5,11 +5,10 @@ attacks over one device at a time. With neither, uses the synthetic ward, which 
 this runs.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 import numpy as np
@@ -19,34 +18,19 @@ from sklearn.ensemble import IsolationForest
 
 from bench.benchmarks._command import Results, benchmark
 from bench.data.overlays import Victim, generated_attacks, overlay, readdressed
+from bench.harness import captures
+from bench.harness.captures import Capture, Catch, catch_of, days_in, shares_of, without
 from bench.ward import ward_flows
-from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector, baseline_in
 from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.measures import DAY, HOUR
-from edge_sdk.flows import BENIGN, Batch, Feed
-from edge_sdk.flows.batches import chunks, concatenate, select
-from edge_sdk.incidents.events import Incident
-from edge_sdk.incidents.triage import SitePolicy, Triage
+from edge_sdk.flows import BENIGN, Batch
+from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.learn.alone import learn
 
 _MOST_DEVICES = 10  # to lay attacks over
-_DEVICE_SHARE = 0.002  # of the flows, below which a source is a passer-by
-_CHECKED_AFTER = (1, 2, 3, 4, 6, 10, 20, 40, 80, 120, 160, 250, 500)  # an attack's flows
-_ALERTING = ("medium", "high", "critical")
 _FOREST_QUIET_S = 600  # its flagged flows are one incident until such a pause
-
-MakeEnsemble = Callable[[], Ensemble]
-
-
-class Catch(NamedTuple):
-    """What an attack raised. `flows` and `seconds` are until it was medium or above, at most."""
-
-    noticed: bool = False
-    flows: int | None = None
-    seconds: float | None = None
-    is_intrusion: bool = False
 
 
 @benchmark("field", __doc__)
@@ -70,26 +54,25 @@ def command(
     seed: int,
 ) -> Results:
     earlier, later = _clean_flows(folders, days)
-    hidden = ("dst_name", "named_by", "query", "src_mac", "dst_mac") if no_names else ()
-    earlier, later = (_without(each, hidden) for each in (earlier, later))
+    hidden = captures.NAMES_AND_MACS if no_names else ()
+    earlier, later = (without(each, hidden) for each in (earlier, later))
     model = learn([earlier], seed=seed).model
     baseline = baseline_in(model)
     assert baseline
-    sent = Counter(later["src_ip"].tolist())
-    known = {each.address for each in baseline.devices()}
-    devices = sorted(each for each in known if sent[each] >= _DEVICE_SHARE * sent.total())
+    devices = captures.victims_in(baseline, earlier, later)
     device_days = len(devices) * days_in(later)
 
-    ways: dict[str, MakeEnsemble] = {
+    alone = replace(model, baseline=b"")
+    ways: dict[str, Callable[[], Ensemble]] = {
         "fedward": lambda: Ensemble({"model": Detector(model)}),
-        "detector_alone": lambda: Ensemble(_detector_of(model), Baseline(period_s=np.inf)),
+        "detector_alone": lambda: Ensemble({"model": Detector(alone)}, Baseline(period_s=np.inf)),
         "baseline_alone": lambda: Ensemble({}, baseline_in(model)),
     }
-    false = {name: incidents_of(make(), later) for name, make in ways.items()}
-    forest = _Forest(earlier, later, devices, len(false["fedward"]), seed)
+    false = {name: captures.incidents_of(make(), later) for name, make in ways.items()}
+    forest = _Forest(earlier, later, list(devices), len(false["fedward"]), seed)
     catches: dict[str, dict[str, list[Catch]]] = {way: {} for way in (*ways, "isolation_forest")}
-    for name, device, flows in _overlays(earlier, later, devices, attack_files, seed):
-        flows = _without(flows, hidden)
+    for name, device, flows in _overlays(later, devices, attack_files, seed):
+        flows = without(flows, hidden)
         for way, make in ways.items():
             catches[way].setdefault(name, []).append(catch_of(make(), flows, device, false[way]))
         catches["isolation_forest"].setdefault(name, []).append(forest.catch(flows, device))
@@ -108,7 +91,7 @@ def command(
     results["fedward"] |= {
         "false_intrusions_per_device_day": intrusions / device_days,
         "by_device": {
-            device: sum(_names(each, device) for each in false["fedward"]) / days_in(later)
+            device: sum(captures.is_about(it, device) for it in false["fedward"]) / days_in(later)
             for device in devices
         },
         "by_attack": {
@@ -120,7 +103,7 @@ def command(
 
 def _clean_flows(folders: tuple[Path, Path] | None, days: float | None) -> tuple[Batch, Batch]:
     if folders:
-        earlier, later = map(_read, folders)
+        earlier, later = (Capture.read(each).flows for each in folders)
     else:
         ward = ward_flows(20_000)
         ward = select(ward, ward.pop("label") == BENIGN)
@@ -132,85 +115,21 @@ def _clean_flows(folders: tuple[Path, Path] | None, days: float | None) -> tuple
     return earlier, later
 
 
-def _read(path: Path) -> Batch:
-    return concatenate(list(Feed().read(path)), fill_missing=True)
-
-
-def _without(flows: Batch, columns: Sequence[str]) -> Batch:
-    return {name: column for name, column in flows.items() if name not in columns}
-
-
-def days_in(flows: Batch) -> float:
-    """The hours in which there are flows, so that a missing day does not count."""
-    return len(np.unique(flows["ts"] // HOUR)) / 24
-
-
-def _detector_of(model: Model) -> dict[str, Detector]:
-    return {"model": Detector(replace(model, baseline=b""))}
-
-
 def _overlays(
-    earlier: Batch, later: Batch, devices: list[str], files: Sequence[Path], seed: int
+    later: Batch, victims: dict[str, Victim], files: Sequence[Path], seed: int
 ) -> Iterator[tuple[str, str, Batch]]:
     real = {}
     for file in files:
-        flows = _read(file)
+        flows = Capture.read(file).flows
         labels = flows.get("label", np.full(len(flows["ts"]), "all", object))
         for label in sorted(set(labels) - {BENIGN, ""}):
             real[f"{file.name}: {label}"] = select(flows, labels == label)
     rng = np.random.default_rng(seed)
-    for index, device in enumerate(devices[:_MOST_DEVICES]):
-        victim = Victim.of(device, earlier, neighbour=devices[index - 1])
+    for device, victim in islice(victims.items(), _MOST_DEVICES):
         moved = {name: readdressed(attack, victim) for name, attack in real.items()}
         for name, attack in (generated_attacks(victim, rng) | moved).items():
             start = later["ts"].min() + rng.uniform(0, min(HOUR, np.ptp(later["ts"])))
             yield name, device, overlay(later, attack, start)
-
-
-def incidents_of(ensemble: Ensemble, flows: Batch) -> list[Incident]:
-    triage = Triage(SitePolicy())
-    reports = [it for part in chunks(flows) for it in triage.take(part, ensemble.score(part))]
-    return list({each.id: each for each, _ in reports + triage.close_all()}.values())
-
-
-def catch_of(ensemble: Ensemble, flows: Batch, device: str, false: list[Incident]) -> Catch:
-    """An incident that the clean flows raise too counts only if the attack makes it worse."""
-    (attack,) = flows["is_attack"].nonzero()
-    counts = [n for n in _CHECKED_AFTER if n < len(attack)] + [len(attack)]
-    ends = [0, *(attack[n - 1] + 1 for n in counts)]
-    anyway = {(each.id, each.severity) for each in false}
-    peers = {*flows["dst_ip"][attack], *flows["src_ip"][attack]} - {device}
-    triage, catch = Triage(SitePolicy()), Catch()
-    for count, (start, end) in zip(counts, pairwise(ends), strict=True):
-        parts = chunks(select(flows, slice(start, end)))
-        for incident, _ in (it for part in parts for it in triage.take(part, ensemble.score(part))):
-            is_its_own = peers & {*incident.peers, *incident.sources} and _names(incident, device)
-            if not is_its_own or (incident.id, incident.severity) in anyway:
-                continue
-            catch = catch._replace(noticed=True)
-            if incident.severity in _ALERTING and catch.flows is None:
-                seconds = flows["ts"][end - 1] - flows["ts"][attack[0]]
-                catch = catch._replace(flows=count, seconds=float(seconds))
-            if incident.action == "intrusion":
-                return catch._replace(is_intrusion=True)
-    return catch
-
-
-def _names(incident: Incident, device: str) -> bool:
-    return device in (incident.host, *incident.addresses, *incident.sources)
-
-
-def shares_of(catches: Sequence[Catch], *, timed: bool = False) -> Results:
-    raised = [each for each in catches if each.flows is not None]
-    shares: Results = {
-        "attacks_noticed": sum(each.noticed for each in catches) / len(catches),
-        "attacks_medium_or_above": len(raised) / len(catches),
-        "attacks_as_intrusions": sum(each.is_intrusion for each in catches) / len(catches),
-    }
-    if timed and raised:
-        shares["most_flows"] = max(each.flows or 0 for each in raised)
-        shares["most_seconds"] = max(each.seconds or 0 for each in raised)
-    return shares
 
 
 class _Forest:

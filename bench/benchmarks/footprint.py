@@ -49,6 +49,7 @@ from edge_sdk.service.health import Health
 from edge_sdk.trust.bundle_file import sign_release
 
 _PARTS = ("training", "flash", "link")
+_SCORING_TASKS = ("evaluate", "evaluate", "observe")
 
 
 @benchmark("footprint", __doc__)
@@ -174,20 +175,20 @@ def _bytes_written() -> int:
     return int(Path("/proc/self/io").read_text().partition("write_bytes:")[2].split()[0])
 
 
-def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[str, float]:
+def metered_month(folder: Path, limits: Limits) -> dict[str, float]:
     """Link usage of the real state machines over a month on a simulated clock.
 
-    The fleet trains, releases and observes every day. The link loses a share `loss` of messages,
+    The fleet trains, releases and observes every day. The link loses a tenth of the messages,
     and its connection once a day.
     """
     model = Detector.load(WARD_BUNDLE).scorer.model
     size, rng = network_for(model.schema, len(model.classes)).size, random.Random(0)
     census = Census(layout=FLOWS, classes=CLASSES, max_rows=1, seed=0)
-    scoring = {"model": model.encode(), "counts_size": 1500}
+    scoring = [Task(kind, b"", model.encode(), counts_size=1500) for kind in _SCORING_TASKS]
     day = [
         Task("census", b"", counts_size=census.size),
         *[Task("train", bytes(2000), os.urandom(2 * size), size, 1, 7)] * Plan().rounds,
-        *(Task(kind, b"", **scoring) for kind in ("evaluate", "evaluate", "observe")),  # type: ignore[arg-type]
+        *scoring,
         Task(sketch.SKETCH, b"", counts_size=sketch.WORDS),
         *[Task(LABELS, b"", counts_size=1)] * 4,
     ]
@@ -207,7 +208,7 @@ def metered_month(folder: Path, limits: Limits, *, loss: float = 0.1) -> dict[st
         nonlocal used
         metered = "metered" in packet[:2]
         used += metered * charge(packet.wire)
-        return [] if metered and rng.random() < loss else [(0.1, packet.wire)]
+        return [] if metered and rng.random() < 0.1 else [(0.1, packet.wire)]
 
     fleet = SimulatedFleet(
         {"metered": work, "b": _zeros, "c": _zeros}, heartbeat_s=limits.heartbeat_s

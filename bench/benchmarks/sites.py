@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 import click
 import numpy as np
@@ -17,8 +16,9 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from bench.benchmarks._command import Results, benchmark
-from bench.benchmarks.field import Catch, catch_of, days_in, incidents_of, shares_of
-from bench.data.overlays import Victim, generated_attacks, overlay, quiet_beacon, shell_sessions
+from bench.data.overlays import generated_attacks, overlay, quiet_beacon, shell_sessions
+from bench.harness import captures
+from bench.harness.captures import Capture, Catch, catch_of, days_in, incidents_of, shares_of
 from bench.harness.unmasked_fleet import UnmaskedFleet
 from coordinator.training.federation import Federation, Plan
 from edge_sdk.detect.bundle import Model
@@ -33,54 +33,17 @@ from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.devices.type_facts import site_facts
 from edge_sdk.features.extract import Extractor
 from edge_sdk.features.grid import Cells
-from edge_sdk.flows import FLOWS, Batch, Feed
-from edge_sdk.flows.announcements import Announcement
+from edge_sdk.flows import FLOWS, Batch
 from edge_sdk.flows.batches import concatenate, select, text_column
 from edge_sdk.incidents.events import Incident
-from edge_sdk.learn.alone import learn, learn_baseline
+from edge_sdk.learn.alone import learn
 from edge_sdk.learn.rows import OTHER
 from edge_sdk.learn.site import Site
 from edge_sdk.learn.unlabelled import CLASSES, TrainingRows, training_rows
 
 _SECRET = b"the gateways' common secret"
-_DEVICE_SHARE = 0.002  # of the flows, below which a source is a passer-by
 _PERIODS = 3
 _ANSWERS, _TRIALS = 3, 10  # episodes that analysts label, and those tried at each other site
-_NOT_SAMPLED = ("dst_name", "named_by", "query", "src_mac", "dst_mac")  # by a gateway
-
-
-class Capture(NamedTuple):
-    flows: Batch
-    announcements: list[Announcement]
-
-    @classmethod
-    def read(cls, path: Path) -> "Capture":
-        said: list[Announcement] = []
-        batches = list(Feed(on_announcement=said.append).read(path))
-        return cls(concatenate(batches, fill_missing=True), said)
-
-    @property
-    def start(self) -> float:
-        return float(self.flows["ts"].min())
-
-    def between(self, start: float, end: float) -> "Capture":
-        flows = select(self.flows, (start <= self.flows["ts"]) & (self.flows["ts"] < end))
-        return Capture(flows, [each for each in self.announcements if start <= each.ts < end])
-
-    def periods(self, count: int) -> list["Capture"]:
-        edges = np.quantile(self.flows["ts"], np.linspace(0, 1, count + 1))
-        return [self.between(*edges[n : n + 2]) for n in range(count)]
-
-    def of(self, device: str, *, present: bool = True) -> "Capture":
-        """One device's traffic, or else all the others'."""
-        is_own = (self.flows["src_ip"] == device) | (self.flows["dst_ip"] == device)
-        said = [each for each in self.announcements if (each.address == device) == present]
-        return Capture(select(self.flows, is_own == present), said)
-
-    def learned(self) -> Baseline:
-        learn_baseline(baseline := Baseline(), [self.flows], self.announcements)
-        return baseline
-
 
 _STUDIES: dict[str, Callable[["FleetStudy"], Results]] = {
     "other_devices": lambda study: study.carried_over(),
@@ -108,13 +71,8 @@ class FleetStudy:
         self._earlier, self._later, self._seed = earlier, later, seed
         self._rng, baseline = np.random.default_rng(seed), earlier.learned()
         self._baseline = encode_baseline(baseline)
-        sent = Counter(later.flows["src_ip"].tolist())
-        known = (each.address for each in baseline.devices())
-        self.devices = sorted(each for each in known if sent[each] >= _DEVICE_SHARE * sent.total())
-        self._victims = {
-            device: Victim.of(device, earlier.flows, neighbour=self.devices[index - 1])
-            for index, device in enumerate(self.devices)
-        }
+        self._victims = captures.victims_in(baseline, earlier.flows, later.flows)
+        self.devices = list(self._victims)
         self._marks = [_marks(each.learned()) for each in earlier.periods(_PERIODS)]
         self._rows, self._release_without = cache(self._site_rows), cache(self._others_release)
 
@@ -263,7 +221,7 @@ class FleetStudy:
 
     def _site_rows(self, device: str, periods: int, period: int) -> TrainingRows:
         flows = self._earlier.of(device).periods(periods)[period].flows
-        sampled = {name: column for name, column in flows.items() if name not in _NOT_SAMPLED}
+        sampled = captures.without(flows, captures.NAMES_AND_MACS)  # as in a gateway's sample
         return training_rows([sampled], seed=self._seed)
 
     def _others_release(self, device: str) -> Model:

@@ -55,12 +55,8 @@ def add_training(service: Service, *, rounds: int, releases: int, observations: 
         for n in range(rounds):
             run, step = divmod(n, _ROUNDS_PER_RUN)
             record = RoundRecord(id=n + 1, time=now, kind="train", epoch=epoch, invited=10)
-            record.state, record.run, record.step, record.participants = (
-                "finished",
-                run + 1,
-                step,
-                10,
-            )
+            record.state, record.participants = "finished", 10
+            record.run, record.step = run + 1, step
             record.loss, record.f1 = 1 / (step + 1), step / (step + 1)
             changes.round(record)
         for number in range(1, releases + 1):
