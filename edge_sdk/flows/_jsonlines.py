@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from operator import attrgetter
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -42,17 +42,14 @@ class JsonLines:
         self._prefixed, self._envelope = prefixed, envelope
         self._wanted: Wanted = {}
         self._decoder: msgspec.json.Decoder[Any] | None = None
-        self._getters: dict[str, attrgetter[Any]] = {}
 
     def parse(
         self, text: str, wanted: Wanted, tally: Tally, *, lines: range, row: int
     ) -> tuple[Records, int]:
         """Parse the whole lines numbered `lines`; also count their rows, numbered from `row`."""
         if self._decoder is None or wanted != self._wanted:
-            spelled = {name: self._spellings.get(name, name) for name in wanted}
-            struct, paths = _struct({spelled[name]: wanted[name] for name in wanted})
+            struct = _struct({self._spellings.get(name, name): wanted[name] for name in wanted})
             self._decoder, self._wanted = msgspec.json.Decoder(struct), wanted
-            self._getters = {name: attrgetter(paths[spelled[name]]) for name in wanted}
         text = self.unwrap(text)
         count, decoded = len(lines), []
         with suppress(*_NOT_JSON):
@@ -71,7 +68,8 @@ class JsonLines:
                     tally.damaged(lines[offset], str(error))
                 count += 1
             rows, offsets = np.array(places, np.int64).reshape(-1, 2).T
-        columns = {name: list(map(getter, decoded)) for name, getter in self._getters.items()}
+        found = _columns(decoded)
+        columns = {name: found.get(self._spellings.get(name, name), []) for name in wanted}
         records = Records(
             columns, rows=row + rows, lines=lines.start + offsets, tally=tally, is_json=True
         )
@@ -131,29 +129,29 @@ def _content(record: dict[str, msgspec.Raw] | None, envelope: str) -> str:
     return ""
 
 
-def _struct(wanted: Wanted) -> tuple[Any, dict[str, str]]:
-    """A struct with the wanted keys, all optional, and the attribute path to each."""
-    fields: list[tuple[str, Any, Any]] = []
-    paths = {}
+def _struct(wanted: Wanted) -> Any:
+    """A struct with the wanted keys, all optional."""
+    fields = []
     for place, outer in enumerate(dict.fromkeys(name.partition("/")[0] for name in wanted)):
-        field = f"f{place}"
-        kind: Any
-        if outer in wanted:
-            kind, default = (
-                (float | str | None if wanted[outer] else int | float | str | None),
-                None,
-            )
-            paths[outer] = field
-        else:
-            prefix = f"{outer}/"
-            kind, inner = _struct(
-                {
-                    name.removeprefix(prefix): wanted[name]
-                    for name in wanted
-                    if name.startswith(prefix)
-                }
-            )
+        kind: Any = float | str | None if wanted.get(outer) else int | float | str | None
+        default, prefix = None, f"{outer}/"
+        if outer not in wanted:
+            inner = (name for name in wanted if name.startswith(prefix))
+            kind = _struct({name.removeprefix(prefix): wanted[name] for name in inner})
             default = kind()
-            paths |= {prefix + name: f"{field}.{path}" for name, path in inner.items()}
-        fields.append((field, kind, msgspec.field(default=default, name=outer)))
-    return msgspec.defstruct("Record", fields, frozen=True, gc=False), paths
+        fields.append((f"f{place}", kind, msgspec.field(default=default, name=outer)))
+    return msgspec.defstruct("Record", fields, frozen=True, gc=False)
+
+
+def _columns(records: list[Any]) -> dict[str, list[Any]]:
+    """The values of each key of these structs, and of the structs inside them."""
+    keys = records[0].__struct_encode_fields__ if records else ()
+    values = list(chain.from_iterable(map(msgspec.structs.astuple, records)))
+    columns = {}
+    for place, key in enumerate(keys):
+        column = values[place :: len(keys)]
+        if isinstance(column[0], msgspec.Struct):
+            columns |= {f"{key}/{name}": inner for name, inner in _columns(column).items()}
+        else:
+            columns[key] = column
+    return columns

@@ -20,11 +20,9 @@ class Block:
     def __init__(self, text: str) -> None:
         # The line feed puts a separator before every cell, and the padding lets a fixed number of
         # bytes be read from the start of any.
-        self.text = f"\n{text}{' ' * _LONGEST_COMPARED}"
-        self.data = self.text.encode(errors="surrogatepass")
-        self.bytes = np.frombuffer(self.data, np.uint8)
-        self.words = np.ndarray(len(self.data) - _WORD + 1, "<u8", self.data, strides=(1,))
-        self.is_ascii = text.isascii()
+        data = f"\n{text}{' ' * _LONGEST_COMPARED}".encode(errors="surrogatepass")
+        self.bytes = np.frombuffer(data, np.uint8)
+        self.words = np.ndarray(len(data) - _WORD + 1, "<u8", data, strides=(1,))
 
     def columns(self, separator: str, rows: int, width: int) -> "list[PackedCells] | None":
         """None unless each of its `rows` lines has `width` cells."""
@@ -54,11 +52,13 @@ class PackedCells:
         return bool((self._block.bytes.take(self._spans[0]) - np.uint8(ord("0")) < 10).all())
 
     def texts(self, rows: NDArray[np.intp] | slice = slice(None)) -> list[str]:
-        spans = zip(self._spans[0][rows].tolist(), self._ends[rows].tolist(), strict=True)
-        text, data = self._block.text, self._block.data
-        if self._block.is_ascii:
-            return [text[start:end] for start, end in spans]
-        return [data[start:end].decode(errors="surrogatepass") for start, end in spans]
+        starts, sizes = self._spans[0][rows], self._spans[1][rows] + 1
+        ends = sizes.cumsum()
+        places = (starts + sizes - ends).repeat(sizes)
+        places += np.arange(len(places))
+        lines = self._block.bytes.take(places)
+        lines[ends - 1] = ord("\n")
+        return lines.tobytes().decode(errors="surrogatepass").split("\n")[:-1]
 
     def without_repeats(self) -> tuple[list[str], NDArray[np.intp]]:
         """Some cells, and each row's place among them."""

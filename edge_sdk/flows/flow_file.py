@@ -122,24 +122,24 @@ class FlowFile:
             if file.peek(2).startswith(b"\x1f\x8b"):
                 packed = LimitedGzip(cast(io.BufferedReader, raw), self.tally.source)
                 file, live = stack.enter_context(packed), False
-            block = bytearray()
+            pieces, size = list[bytes](), 0
             try:
-                while piece := file.read1(self._block_bytes - len(block)):
-                    block += piece
+                while piece := file.read1(self._block_bytes - size):
+                    pieces.append(piece)
+                    size += len(piece)
                     # A pipe from a live sensor may not fill a block for hours.
                     paused = live and not wait_for_io([file], [], [], _PIPE_WAIT_S)[0]
-                    if paused or len(block) == self._block_bytes:
+                    if paused or size == self._block_bytes:
+                        block, pieces, size = b"".join(pieces), [], 0
                         if isinstance(file, LimitedGzip):
                             file.check_expansion(block)
-                        whole, piece = bytes(block), b""
-                        block.clear()  # before it is parsed, when memory is at its peak
-                        yield whole
+                        yield block
             except GZIP_ERRORS as error:
                 self._gzip_ends_early = True
                 what = "cut off" if isinstance(error, EOFError) else "damaged"
                 self.tally.warn(f"the gzip file is {what}; read what comes before that")
-            if block:
-                yield bytes(block)
+            if pieces:
+                yield b"".join(pieces)
 
     def frames(self, blocks: Iterable[bytes] | None = None) -> "Iterator[Frames]":
         from edge_sdk.flows._capture_files import read_frames
@@ -211,7 +211,7 @@ def _whole_lines(blocks: Iterable[bytes], source: str) -> Iterator[bytes]:
                 f"{source}: has a line longer than the limit, {MAX_LINE_BYTES:,} bytes"
             )
         if end:
-            yield rest + block[:end]
+            yield rest + memoryview(block)[:end]
             rest = b""
         rest += block[end:]
     if rest:
