@@ -47,6 +47,11 @@ class HomeNetworks:
         packed = pack(address)
         return any(low <= packed <= high for low, high in self._ranges)
 
+    def ipv4_ranges(self) -> list[list[int]]:
+        """The first and last address of each, as numbers."""
+        ranges = (each for each in self._ranges if each[0][0] == 4)
+        return [[int.from_bytes(end[1:], "big") for end in each] for each in ranges]
+
     def scope(self, address: str) -> Scope:
         if (scope := self._scopes.get(address)) is None:
             if len(self._scopes) >= _REMEMBERED:
@@ -77,6 +82,11 @@ def network_of(address: str) -> str:
     if ":" in address:
         return socket.inet_ntop(socket.AF_INET6, pack(address)[1:7] + bytes(10)) + "/48"
     return address.rpartition(".")[0] + ".0/24"
+
+
+def networks_of(addresses: list[str]) -> list[str]:
+    """`network_of` each, for addresses that seldom repeat."""
+    return list(map(network_of.__wrapped__, addresses))
 
 
 def provider_of(network: str) -> str:

@@ -19,6 +19,7 @@ from edge_sdk.devices.fleet_knowledge import FleetKnowledge, Prevalence
 from edge_sdk.devices.identity import DeviceEvent, DeviceTable, KnownDevice
 from edge_sdk.devices.measures import ANSWER_BYTES, BLANK_BEHAVIOUR, SHARED_COUNTERS
 from edge_sdk.devices.running import SlotTable
+from edge_sdk.flows.layout import Batch
 
 MAX_DEVICES = 20_000
 """Confirmed ones. Past it, a new device is guarded by the detector alone."""
@@ -29,7 +30,7 @@ _MAX_BEHAVIOURS = 250_000
 _UNLEARNED_EACH = (256, 16)
 _LEARNED_EACH = 512
 _SPARE_KEYS = 16_384
-_CONFIRMED_AFTER_S = 60
+CONFIRMED_AFTER_S = 60
 
 
 class Profile(Struct):
@@ -74,6 +75,7 @@ class Catalogue:
         self.fleet: FleetKnowledge | None = None
         self.forgotten = self.forgotten_hosts = 0
         self.filed: dict[tuple[Any, ...], int] = {}
+        self._filed_for: defaultdict[int, list[tuple[Any, ...]]] = defaultdict(list)  # by device
         self._grown: set[KnownDevice] = set()
 
     def is_learning(self, device: KnownDevice, clock: float) -> bool:
@@ -107,13 +109,36 @@ class Catalogue:
         self._grown.add(device)
         return slot
 
+    def add_copies(
+        self, device: KnownDevice, behaviours: list[Behaviour], model: int, values: Batch
+    ) -> None:
+        """Add many, whose rows are like that of `model` but for these columns."""
+        slots = self.table.take_many(len(behaviours))
+        self.profiles[device].slots.update(zip(behaviours, slots, strict=True))
+        self.behaviours.update(zip(slots, behaviours, strict=True))
+        rows, places = self.table.rows, np.array(slots, np.intp)
+        as_bytes = rows.view(f"V{rows.itemsize}")
+        as_bytes[places] = as_bytes[model]
+        for name, column in values.items():
+            rows[name][places] = column
+
+    def note_filed(self, key: tuple[Any, ...], slot: int, device: KnownDevice) -> None:
+        self.filed[key] = slot
+        self._filed_for[device.slot].append(key)
+
+    def forget_filed(self) -> None:
+        self.filed.clear()
+        self._filed_for.clear()
+
     def drop(self, device: KnownDevice, behaviours: list[Behaviour]) -> None:
         profile = self.profiles[device]
         slots = [profile.slots.pop(behaviour) for behaviour in behaviours]
         for slot in slots:
             del self.behaviours[slot]
         self.table.free(slots)
-        self.filed.clear()
+        # Only its own, or one device's scan would have every device's flows worked out again.
+        for key in self._filed_for.pop(device.slot, ()):
+            self.filed.pop(key, None)
 
     def clear(self, device: KnownDevice) -> None:
         self.drop(device, list(self.profiles[device].slots))
@@ -154,7 +179,7 @@ class Catalogue:
         times = self.devices.times.rows
         if times["confirmed"][device.slot]:
             return True
-        if not conversed and ts - device.first_seen < _CONFIRMED_AFTER_S:
+        if not conversed and ts - device.first_seen < CONFIRMED_AFTER_S:
             return False
         if len(self.devices.by_slot) > MAX_DEVICES and times["confirmed"].sum() >= MAX_DEVICES:
             return False
@@ -177,7 +202,7 @@ class Catalogue:
     def make_room(self) -> None:
         """Between batches, since a slot must not change its meaning within one."""
         if len(self.filed) > _SPARE_KEYS + 2 * len(self.table):
-            self.filed.clear()
+            self.forget_filed()
         if not self._grown:
             return
         quota = _UNLEARNED_EACH[len(self.table) > _MAX_BEHAVIOURS]
@@ -194,21 +219,22 @@ class Catalogue:
 
     def _trim(self, device: KnownDevice, quota: int) -> None:
         """Drop the behaviours with the fewest calls: a scan's targets, and not a beacon."""
-        profile = self.profiles[device]
-        behaviours = [each for each in profile.slots if each.peer]
-        rows = self.table.rows.take([profile.slots[each] for each in behaviours])
-        order = np.lexsort((rows["last_end"], rows["totals"][:, 1]))
-        learned = np.isin(rows["standing"], (Standing.KNOWN, Standing.FINDING))
+        held, rows = self.profiles[device].slots, self.table.rows
+        slots = np.fromiter(held.values(), np.intp, len(held))
+        learned = np.isin(rows["standing"][slots], (Standing.KNOWN, Standing.FINDING))
         # A poller's local peers are many, and each of them matters.
-        remote = rows["direction"] != Scope.LOCAL
+        remote = rows["direction"][slots] != Scope.LOCAL
         for chosen, most in (
-            (~learned, quota),
-            (learned & remote, _LEARNED_EACH),
-            (learned & ~remote, 2 * MAX_DEVICES),
+            (slots[~learned], quota),
+            (slots[learned & remote], _LEARNED_EACH),
+            (slots[learned & ~remote], 2 * MAX_DEVICES),
         ):
-            if len(candidates := order[chosen[order]]) > most:
-                self.drop(device, [behaviours[n] for n in candidates[: -most // 2]])
-                self.forgotten += len(candidates) - most // 2
+            if len(chosen) > most:
+                order = np.lexsort((rows["last_end"][chosen], rows["totals"][chosen, 1]))
+                every = map(self.behaviours.__getitem__, chosen[order].tolist())
+                if len(candidates := [each for each in every if each.peer]) > most:
+                    self.drop(device, candidates[: -most // 2])
+                    self.forgotten += len(candidates) - most // 2
 
 
 def shared_counter(address: str) -> int:

@@ -1,10 +1,13 @@
 """Files each flow under a behaviour of a device, and judges a behaviour when it first shows."""
 
+from collections.abc import Iterable
+from functools import partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from edge_sdk.devices import services
@@ -22,7 +25,9 @@ from edge_sdk.devices.behaviours import (
 from edge_sdk.devices.catalogue import Catalogue, shared_counter
 from edge_sdk.devices.identity import KnownDevice
 from edge_sdk.devices.measures import DIRECTIONS, SHARED_COUNTERS
+from edge_sdk.devices.probes import Run, find_runs
 from edge_sdk.devices.running import Slots
+from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.names import domain_of
 
@@ -33,11 +38,8 @@ _GENERAL_PURPOSE_DOMAINS = 32
 CLAIMS = ("tls", "http")
 """The values of `named_by` for a name that is only the sender's word."""
 
-_KEY_COLUMNS = ("src_ip", "dst_ip", "proto", "dst_port")
-_OPTIONAL_KEY_COLUMNS = ("src_mac", "device", "dst_name", "named_by", "query")
 
-
-class _Flow(NamedTuple):
+class _Flow(Struct, gc=False):
     src_ip: str
     dst_ip: str
     proto: str
@@ -57,6 +59,9 @@ class _Flow(NamedTuple):
     src_bytes: int
 
 
+_KEY = _Flow.__struct_fields__[: _Flow.__struct_fields__.index("src_port")]
+
+
 class FlowFiler:
     """Works out the first flow with given addresses, name and port, and looks up the rest."""
 
@@ -69,27 +74,47 @@ class FlowFiler:
     def file(self, batch: Batch, clock: NDArray[np.float64]) -> Slots:
         """Each flow's row in the catalogue's table. Call its `make_room` between batches."""
         self._forget_moved()
-        names = _KEY_COLUMNS + _OPTIONAL_KEY_COLUMNS
         if len(clock) == 1:
-            key = tuple([batch[n].item() if n in batch else "" for n in names])
+            key = tuple([batch[n].item() if n in batch else "" for n in _KEY])
             if slot := self._filed.get(key):
                 return np.array([slot], np.intp)
-        keys = zip(*(batch[n].tolist() if n in batch else repeat("") for n in names))  # noqa: B905
-        slots = np.fromiter(map(self._filed.get, keys, repeat(-1)), np.intp, len(clock))
-        (rows,) = (slots < 0).nonzero()
+        found = map(self._filed.get, zip(*_columns(batch, _KEY)), repeat(0))  # noqa: B905
+        slots = np.fromiter(found, np.intp, len(clock))
+        (rows,) = (slots == 0).nonzero()
         if len(rows):
-            flows = {name: column[rows] for name, column in batch.items()}
+            flows = {n: batch[n][rows] for n in _Flow.__struct_fields__ if n in batch}
             flows["clock"] = clock[rows]
             flows["conversed"] = (flows["src_packets"] > 2) & (flows["dst_packets"] > 1)
-            columns = [flows[n].tolist() if n in flows else repeat("") for n in _Flow._fields]
-            size = len(names)
-            slots[rows] = [
-                self._filed.get(values[:size]) or self._file_anew(_Flow._make(values), size)
-                for values in zip(*columns)  # noqa: B905
-            ]
+            slots[rows] = self._file_all(flows)
         return slots
 
-    def _file_anew(self, flow: _Flow, key_size: int) -> int:
+    def _file_all(self, flows: Batch) -> Slots:
+        """In their order, except that a run of probes is filed when its first flow is reached."""
+        slots, done = np.zeros(len(flows["ts"]), np.intp), 0
+
+        def file_until(end: int) -> None:
+            rows = done + np.flatnonzero(slots[done:end] == 0)
+            slots[rows] = self._file_each(select(flows, rows))
+
+        for rows in find_runs(flows, self._catalogue):
+            file_until(rows[0] + 1)
+            done, probes = rows[0] + 1, select(flows, rows)
+            run = Run(probes, slots.item(rows[0]), self._catalogue)
+            slots[rows[1:]] = run.file(partial(self._file_row, probes))[1:]
+        file_until(len(slots))
+        return slots
+
+    def _file_row(self, flows: Batch, row: int) -> int:
+        return self._file_each(select(flows, slice(row, row + 1)))[0]
+
+    def _file_each(self, flows: Batch) -> list[int]:
+        columns = _columns(flows, _Flow.__struct_fields__)
+        return [
+            self._filed.get(key) or self._file_anew(flow, key)
+            for key, flow in zip(zip(*columns[: len(_KEY)]), map(_Flow, *columns))  # noqa: B905
+        ]
+
+    def _file_anew(self, flow: _Flow, key: tuple[Any, ...]) -> int:
         self._names_came |= bool(flow.dst_name or flow.query)
         src, dst = self._scopes(flow)
         sender, receiver = self._ends(flow, src, dst)
@@ -114,11 +139,12 @@ class FlowFiler:
             behaviour = Behaviour(True, flow.proto, flow.dst_port, network_of(flow.src_ip), src)
             slot = self._slot(receiver, behaviour, flow)
         else:
-            behaviour = Behaviour(False, *flow[2:4], f"{flow.src_ip} {flow.dst_ip}", dst)
+            ends = f"{flow.src_ip} {flow.dst_ip}"
+            behaviour = Behaviour(False, flow.proto, flow.dst_port, ends, dst)
             slot = self._slot(self._catalogue.nobody, behaviour, flow)
         is_late = self._devices.is_late
         if not (is_late(flow.src_ip, flow.ts) or is_late(flow.dst_ip, flow.ts)):
-            self._filed[flow[:key_size]] = slot
+            self._catalogue.note_filed(key, slot, sender or receiver or self._catalogue.nobody)
         return slot
 
     def _scopes(self, flow: _Flow) -> tuple[Scope, Scope]:
@@ -138,7 +164,7 @@ class FlowFiler:
     def _forget_moved(self) -> None:
         if self._moves != self._devices.moves:
             self._moves = self._devices.moves
-            self._filed.clear()
+            self._catalogue.forget_filed()
 
     def _ends(
         self, flow: _Flow, src: Scope, dst: Scope
@@ -234,7 +260,7 @@ class FlowFiler:
                 claimed = Behaviour(False, flow.proto, flow.dst_port, name, Scope.INTERNET)
                 if fleet.disputes(device, claimed, network):
                     return network, Naming.FORGED
-        else:
+        elif flow.named_by in CLAIMS or not self._has_learned(device, flow, name):
             repertoire, service = (
                 self._catalogue.repertoire(device),
                 (False, flow.proto, flow.dst_port),
@@ -261,6 +287,12 @@ class FlowFiler:
         if len(networks) > _NETWORKS_EACH:
             del networks[next(iter(networks))]
         return name, Naming.LOOKED_UP
+
+    def _has_learned(self, device: KnownDevice, flow: _Flow, name: str) -> bool:
+        """The usual case, which spares a device that changes nothing its repertoire."""
+        called = Behaviour(False, flow.proto, flow.dst_port, name, Scope.INTERNET)
+        slot = name and self._profiles[device].slots.get(called)
+        return bool(slot and self._table.rows["standing"].item(slot) == Standing.KNOWN)
 
     def _slot(
         self,
@@ -340,7 +372,7 @@ class FlowFiler:
         **values: Any,
     ) -> int:
         from_outside = behaviour.inbound or device is self._catalogue.nobody
-        kind = "upkeep" if behaviour.peer == UPKEEP else services.kind_of(*flow[2:4])
+        kind = "upkeep" if behaviour.peer == UPKEEP else services.kind_of(flow.proto, flow.dst_port)
         if behaviour.scope is Scope.INTERNET and standing is not Standing.UNJUDGED:
             pool = behaviour.pool
             values["pool"] = self._profiles[device].slots.get(pool) or self._catalogue.add(
@@ -358,3 +390,7 @@ class FlowFiler:
             first_seen=flow.ts,
             **values,
         )
+
+
+def _columns(flows: Batch, names: Iterable[str]) -> list[Iterable[Any]]:
+    return [flows[name].tolist() if name in flows else repeat("") for name in names]

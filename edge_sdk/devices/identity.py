@@ -256,6 +256,9 @@ class DeviceTable:
             return handover.former
         return self.by_address.get(address)
 
+    def was_used(self, address: str) -> bool:
+        return address in self.by_address or address in self.handovers
+
     def is_late(self, address: str, ts: float) -> bool:
         was_handed_on = address in self.handovers
         return was_handed_on and self.holder(address, ts) is not self.by_address.get(address)

@@ -31,6 +31,11 @@ class SlotTable:
             self.reserve(len(self.rows) // 4)
         return self._free.pop()
 
+    def take_many(self, count: int) -> list[int]:
+        if count > len(self._free):
+            self.reserve(max(count, len(self.rows) // 4))
+        return [self._free.pop() for _ in range(count)]
+
     def reserve(self, more: int) -> None:
         """Add free rows. Growing in one step leaves no holes in the process's memory."""
         before, self.rows = self.rows, self._blank.repeat(len(self.rows) + more)

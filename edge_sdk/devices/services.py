@@ -2,6 +2,9 @@
 
 from typing import Literal, get_args
 
+import numpy as np
+from numpy.typing import NDArray
+
 from edge_sdk.devices.addresses import Scope
 
 ServiceKind = Literal[
@@ -65,6 +68,11 @@ def kind_of(proto: str, port: int) -> ServiceKind:
 def is_unassigned(proto: str, port: int) -> bool:
     """Whether a client's operating system, or a media session, may have picked the port."""
     return port >= 1024 and (proto, port) not in _KINDS and port not in _DISCOVERY
+
+
+def have_meaning(ports: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Which ports may not be `is_unassigned`, whatever the protocol."""
+    return (ports < 1024) | np.isin(ports, [*_DISCOVERY, *(port for _, port in _KINDS)])
 
 
 def is_media(proto: str, src_port: int, dst_port: int) -> bool:

@@ -147,7 +147,7 @@ def _columns(records: list[Any]) -> dict[str, list[Any]]:
     """The values of each key of these structs, and of the structs inside them."""
     keys = records[0].__struct_encode_fields__ if records else ()
     values = list(chain.from_iterable(map(msgspec.structs.astuple, records)))
-    columns = {}
+    columns: dict[str, list[Any]] = {}
     for place, key in enumerate(keys):
         column = values[place :: len(keys)]
         if isinstance(column[0], msgspec.Struct):

@@ -58,7 +58,7 @@ class PackedCells:
         places += np.arange(len(places))
         lines = self._block.bytes.take(places)
         lines[ends - 1] = ord("\n")
-        return lines.tobytes().decode(errors="surrogatepass").split("\n")[:-1]
+        return str(lines.data, "utf-8", "surrogatepass").split("\n")[:-1]
 
     def without_repeats(self) -> tuple[list[str], NDArray[np.intp]]:
         """Some cells, and each row's place among them."""

@@ -1,12 +1,10 @@
 """What the operator says of each device: its name, type and criticality."""
 
 import re
-import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_network
-from itertools import repeat
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -14,9 +12,11 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
-from edge_sdk.devices.addresses import HomeNetworks
+from edge_sdk.devices.addresses import HomeNetworks, pack
 from edge_sdk.devices.identity import DeviceTable, KnownDevice, Stated
+from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.repeats import map_texts
 
 Texts = NDArray[Any]
 Network = IPv4Network | IPv6Network
@@ -28,7 +28,7 @@ MISS_FACTORS = {"low": 0.4, "normal": 1.0, "high": 3.0, "critical": 10.0}
 _MAC = re.compile(r"[0-9a-f]{2}([-:][0-9a-f]{2}){5}|[0-9a-f]{4}(\.[0-9a-f]{4}){2}", re.IGNORECASE)
 _IPV4 = re.compile(r"\d{1,3}(\.\d{1,3}){3}")
 _NOTHING_STATED = Stated()
-_SOURCE_COLUMNS = ("src_ip", "src_mac", "device")
+_pack = lru_cache(maxsize=8192)(pack)
 _DOMAIN = re.compile(r"([a-z0-9_*-]+\.)+[a-z][a-z0-9-]+\.?", re.IGNORECASE)
 
 
@@ -89,21 +89,14 @@ def matches_domain(name: str, pattern: str) -> bool:
     return fnmatchcase(name.lower().rstrip("."), pattern.lower().rstrip("."))
 
 
-@lru_cache(maxsize=8192)
-def _packed(address: str) -> bytes:
-    if ":" in address:
-        return b"6" + socket.inet_pton(socket.AF_INET6, address)
-    return b"4" + socket.inet_aton(address)
-
-
 def within(addresses: Texts, network: Network) -> NDArray[np.bool_]:
-    packed = np.array(list(map(_packed, addresses.tolist())), "S17")
-    low, high = (np.array(_packed(str(network[end])), "S17") for end in (0, -1))
+    packed = np.array(list(map(_pack, addresses.tolist())), "S17")
+    low, high = (np.array(_pack(str(network[end])), "S17") for end in (0, -1))
     return (packed >= low) & (packed <= high)
 
 
 def among(texts: Texts, known: set[str] | Mapping[str, object]) -> NDArray[np.bool_]:
-    return np.fromiter(map(known.__contains__, texts.tolist()), bool, len(texts))
+    return map_texts(known.__contains__, texts, bool) if known else np.zeros(len(texts), bool)
 
 
 def read_leases(text: str) -> dict[str, str]:
@@ -195,20 +188,30 @@ class Directory:
 
     def sources(self, flows: Batch, table: DeviceTable) -> Texts:
         """The `host` of each flow's source."""
-
-        def host(key: tuple[str, str, str], ts: float) -> str:
-            address, mac, id_ = key
-            return self.host(address, table.sender(address, mac, id_, ts), id_)
-
-        columns = (flows[n].tolist() if n in flows else repeat("") for n in _SOURCE_COLUMNS)
-        return _once_each(list(zip(*columns)), flows, host)  # noqa: B905
+        blank = text_column("", len(flows["ts"]))
+        ends = flows["src_ip"], flows.get("src_mac", blank), flows.get("device", blank)
+        return self._hosts(*ends, flows["ts"], table)
 
     def targets(self, flows: Batch, table: DeviceTable) -> Texts:
-        return _once_each(
-            flows["dst_ip"].tolist(),
-            flows,
-            lambda address, ts: self.host(address, table.holder(address, ts)),
-        )
+        blank = text_column("", len(flows["ts"]))
+        return self._hosts(flows["dst_ip"], blank, blank, flows["ts"], table)
+
+    def _hosts(
+        self, addresses: Texts, macs: Texts, ids: Texts, ts: NDArray[np.float64], table: DeviceTable
+    ) -> Texts:
+        """Each host's name at the time of its latest flow. Most of an attack's have none."""
+        hosts, distinct = addresses.copy(), set(addresses.tolist())
+        tables = table.by_address, table.handovers, self.names, self._assets_at
+        known = {address for each in tables for address in each.keys() & distinct}
+        rows = among(addresses, known) | among(macs, table.by_hardware) | (ids != "")
+        keys = list(zip(*(each[rows].tolist() for each in (addresses, macs, ids)), strict=True))
+        latest = dict(zip(keys, ts[rows].tolist(), strict=True))
+        names = {
+            (address, mac, id_): self.host(address, table.sender(address, mac, id_, at), id_)
+            for (address, mac, id_), at in latest.items()
+        }
+        hosts[rows] = np.fromiter(map(names.__getitem__, keys), object, len(keys))
+        return hosts
 
     def miss_factors(self, hosts: Texts, addresses: Texts) -> NDArray[np.float64]:
         """For each host that the settings describe, its factor; NaN for the others."""
@@ -223,11 +226,3 @@ class Directory:
         tables, keys = (self._entries, self._assets), (id_, mac, address)
         own = [table[key] for table in tables for key in keys if key in table]
         return own + [each for ranges, each in self._ranges if address and address in ranges]
-
-
-def _once_each(keys: list[Any], flows: Batch, name: Callable[[Any, float], str]) -> Texts:
-    """Each key's name at the time of its latest flow."""
-    names = {
-        key: name(key, ts) for key, ts in dict(zip(keys, flows["ts"].tolist(), strict=True)).items()
-    }
-    return np.fromiter(map(names.__getitem__, keys), object, len(keys))

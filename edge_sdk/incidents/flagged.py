@@ -1,6 +1,8 @@
 """Says who each flow of interest is between, and how it stands against its device's baseline."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,11 @@ from numpy.typing import NDArray
 from edge_sdk.devices.addresses import Scope
 from edge_sdk.devices.baseline import Assessment, Baseline
 from edge_sdk.devices.behaviours import Novelty, Standing
+from edge_sdk.devices.identity import KnownDevice
 from edge_sdk.devices.measures import DAY
 from edge_sdk.devices.services import SERVICE_KINDS
-from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.repeats import map_texts
 from edge_sdk.incidents.devices import Directory, Texts, among
 
 Rows = NDArray[np.intp]
@@ -37,31 +40,35 @@ def name_ends(flows: Batch, baseline: Baseline, directory: Directory) -> Batch:
     """
     catalogue, slots = baseline.catalogue, flows["slot"]
     table, (unique, each) = catalogue.devices, np.unique(slots, return_inverse=True)
-    behaviours = [catalogue.behaviours[slot] for slot in unique.tolist()]
+    behaviours = list(map(catalogue.behaviours.__getitem__, unique.tolist()))
+    is_inbound, _, _, peers, scopes = zip(*behaviours, strict=True)
     owner_slots = catalogue.table.rows["device"][unique]
     confirmed = table.times.rows["confirmed"][owner_slots]
-    owners = [table.by_slot[slot] for slot in owner_slots[confirmed].tolist()]
-    others = [None if b.inbound else table.by_key.get(b.peer) for b in behaviours]
-    devices = {*owners, *filter(None, others)}
-    names = {device: directory.name_of(device) for device in devices}
+    owner_slots[~confirmed] = catalogue.nobody.slot
+    owner_slots, each_owner = np.unique(owner_slots, return_inverse=True)
+    owners = [table.by_slot[slot] for slot in owner_slots.tolist()]
+    receivers = {key: directory.name_of(table.by_key[key]) for key in table.by_key.keys() & peers}
 
-    def column(values: Sequence[Any], where: NDArray[np.bool_] | slice = slice(None)) -> Texts:
-        texts = text_column("", len(unique))
-        texts[where] = values
-        return texts.take(each)
+    def column(values: Iterable[Any]) -> Texts:
+        return np.fromiter(values, object, len(unique)).take(each)
 
-    owner = column([names[device] for device in owners], confirmed)
-    receiver = column([names[device] if device else "" for device in others])
-    inbound = np.array([b.inbound for b in behaviours]).take(each)
-    remote = np.array([b.scope is Scope.INTERNET for b in behaviours]).take(each) & (owner != "")
-    learned_as = column([b.peer for b in behaviours])
-    is_named = remote & ~inbound & np.array([b.is_named for b in behaviours]).take(each)
+    def of_owner(value: Callable[[KnownDevice], str]) -> Texts:
+        values = ["" if device is catalogue.nobody else value(device) for device in owners]
+        return np.array(values, object).take(each_owner.take(each))
+
+    owner, learned_as = of_owner(directory.name_of), column(peers)
+    receiver = column(map(receivers.get, peers, repeat("")))
+    inbound = np.frombuffer(bytes(is_inbound), bool).take(each)
+    remote = (np.frombuffer(bytes(scopes), np.uint8) == Scope.INTERNET) & confirmed
+    is_named = remote.copy()
+    is_named[remote] = [each.is_named for each in compress(behaviours, remote.tolist())]
+    remote, is_named = remote.take(each), is_named.take(each) & ~inbound
 
     is_own = ~inbound & (owner != "")
     alias = directory.sources(flows, table)
     host = np.where(is_own, owner, alias)
     # Until a MAC is found to be a router's, the hosts behind it are filed as one device.
-    by_address = is_own & (owner == column([device.address for device in owners], confirmed))
+    by_address = is_own & (owner == of_owner(attrgetter("address")))
     host[by_address] = flows["src_ip"][by_address]
     receiver = np.where(inbound, owner, receiver)
     peer = np.where(receiver != "", receiver, directory.targets(flows, table))
@@ -78,7 +85,7 @@ def name_ends(flows: Batch, baseline: Baseline, directory: Directory) -> Batch:
         "name": name,
         "subject": np.where(received, owner, host),
         "address": np.where(received, flows["dst_ip"], flows["src_ip"]),
-        "type": np.where(is_own, column([device.type for device in owners], confirmed), ""),
+        "type": np.where(is_own, of_owner(attrgetter("type")), ""),
         "other": np.where(remote & (is_own | received), learned_as, party),
         "conversed": conversed,
         "unknown_source": ~(is_own | received | among(host, directory.factors)),
@@ -130,7 +137,7 @@ def split_by(column: Texts, rows: Rows) -> Iterator[Rows]:
     """The rows for each value of a text column, in the order of their first rows."""
     if not len(rows):
         return iter(())
-    hashes = np.fromiter(map(hash, column[rows].tolist()), np.int64, len(rows))
+    hashes = map_texts(hash, column[rows], np.int64)
     order = hashes.argsort(kind="stable")
     parts = np.split(rows[order], np.diff(hashes[order]).nonzero()[0] + 1)
     return iter(sorted(parts, key=lambda part: part.item(0)))

@@ -12,6 +12,7 @@ import numpy as np
 from edge_sdk.devices.behaviours import Standing
 from edge_sdk.devices.measures import DAY
 from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.repeats import map_texts
 from edge_sdk.incidents.changes import Change, ChangeMaker, Key, device_key, server_key
 from edge_sdk.incidents.devices import among
 from edge_sdk.incidents.events import LISTED, IncidentKind
@@ -168,7 +169,7 @@ class FlowGroups:
     def _sort_unknown(self, flows: Batch, rows: Rows, changes: ChangeMaker) -> None:
         """Sources can be spoofed, so those with few flows are grouped by their target."""
         hosts = flows["host"][rows]
-        hashes = np.fromiter(map(hash, hosts.tolist()), np.int64, len(rows))
+        hashes = map_texts(hash, hosts, np.int64)
         _, each, counts = np.unique(hashes, return_inverse=True, return_counts=True)
         is_busy = counts > _SPOOFED_FLOWS
         own = among(hosts, self._by_subject) | (is_busy[each] & (is_busy.sum() <= LISTED))
