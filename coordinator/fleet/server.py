@@ -24,9 +24,10 @@ from edge_sdk.protocol.envelope import (
 )
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import STAGES, IncidentReport, Need, Receipt
+from edge_sdk.protocol.refusals import Refusals
 from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.trust.identity import Certificate, Revocations
-from edge_sdk.trust.refusal import Refusals, RefusedError, require
+from edge_sdk.trust.refusal import RefusedError, require
 
 _ANSWERS = {Kind.DECLINE, *(answer for _, answer in STAGES.values())}
 

@@ -47,23 +47,22 @@ _DROPPED_BITS = np.array(46, np.int64)
 
 
 def _cells_by_leading_bits() -> Cells:
-    halves = []
+    cells, lengths = [], []
     for starts, step in (_POSITIVE, 1), (_NEGATIVE, -1):
         edges = starts.view(np.int64) >> _DROPPED_BITS
         # NaN begins just past infinity.
-        lengths = np.diff([0, *edges, (0x7FF << 6) + 1, 1 << 17]).astype(np.intp)
-        cells = [*(_ZERO + step * np.arange(len(edges) + 1)), MISSING]
-        halves.append(np.array(cells, np.uint16).repeat(lengths))
-    return np.concatenate(halves)
+        lengths.append(np.diff(edges, prepend=0, append=[(0x7FF << 6) + 1, 1 << 17]))
+        cells.append(np.append(_ZERO + step * np.arange(len(edges) + 1), MISSING))
+    return np.concatenate(cells).astype(np.uint16).repeat(np.concatenate(lengths).astype(np.intp))
 
 
 _NUMBER_CELLS = _cells_by_leading_bits()
 _CACHED = 1 << 15  # numbers at a time that stay in the processor's cache
 
-_PORTS = np.arange(1 << 16, dtype=np.uint16)
 _FIRST_PORT, _LAST_PORT = np.array(0.0), np.array(65535.0)
 # Well-known ports get a cell each. The rest wrap around a prime, which keeps neighbours apart.
-PORT_CELLS = np.where(_PORTS < 1024, _PORTS, 1024 + _PORTS % 1021).astype(np.uint16)
+PORT_CELLS = np.tile(np.arange(1024, 1024 + 1021, dtype=np.uint16), 65)[: 1 << 16]
+PORT_CELLS[:1024] = np.arange(1024)
 
 
 def number_cells(numbers: NDArray[np.float64], out: Cells | None = None) -> Cells:

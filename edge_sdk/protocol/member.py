@@ -27,6 +27,7 @@ from edge_sdk.protocol.messages import (
     RoundDescription,
     Welcome,
 )
+from edge_sdk.protocol.refusals import Refusals
 from edge_sdk.protocol.secagg_client import REQUESTS, SecAggClient
 from edge_sdk.protocol.settings_download import SettingsDownload
 from edge_sdk.protocol.tasks import Contribution, Task
@@ -34,7 +35,7 @@ from edge_sdk.text import one_line
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import decode
 from edge_sdk.trust.identity import Identity
-from edge_sdk.trust.refusal import Refusals, RefusedError, require
+from edge_sdk.trust.refusal import RefusedError, require
 from edge_sdk.version import VERSION
 
 __all__ = ["AnswersWaiting", "Install", "Member", "Output", "Work"]

@@ -1,14 +1,8 @@
-"""The reasons for refusing a message, and the counter of refusals."""
+"""The reasons for refusing a message."""
 
-import logging
-from collections import Counter
 from typing import Literal
 
 from edge_sdk.errors import ProtocolError
-from edge_sdk.text import one_line
-
-log = logging.getLogger(__name__)
-
 
 Reason = Literal[
     "oversized",  # larger than any honest party sends
@@ -31,20 +25,6 @@ class RefusedError(ProtocolError):
     def __init__(self, reason: Reason, detail: str) -> None:
         super().__init__(detail)
         self.reason: Reason = reason
-
-
-class Refusals(Counter[Reason]):
-    """Counts by reason. Only the first of each is a warning, so a flood cannot fill a log."""
-
-    def __init__(self, party: str) -> None:
-        super().__init__()
-        self._party = party
-
-    def add(self, error: RefusedError) -> None:
-        routine = self[error.reason] or error.reason == "stale"
-        self[error.reason] += 1
-        level = logging.DEBUG if routine else logging.WARNING
-        log.log(level, "%s refused a message: %s", self._party, one_line(str(error)))
 
 
 def require(condition: object, detail: str, reason: Reason = "forbidden") -> None:
