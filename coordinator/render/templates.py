@@ -16,6 +16,7 @@ def environment(package: str, filters: Mapping[str, Callable[..., object]]) -> j
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(package),
         autoescape=True,
+        auto_reload=False,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

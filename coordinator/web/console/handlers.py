@@ -14,7 +14,7 @@ from msgspec import Struct
 from coordinator.service import Service
 from coordinator.settings import Role
 from coordinator.store.accounts import MAX_NAME_LENGTH
-from coordinator.web.console.rendering import ASSETS, asset, page, redirect
+from coordinator.web.console.rendering import ASSETS, asset, page, prepare, redirect
 from coordinator.web.console.routes import ACTIONS, PAGES, Action, PageRoute
 from coordinator.web.console.sessions import FlashMessage, Session, Sessions, is_same_origin
 from coordinator.web.identify import holder_of, proxy_user
@@ -32,6 +32,7 @@ class Console:
     def __init__(self, service: Service, *, synthetic: bool) -> None:
         self._service, self._synthetic = service, synthetic
         self._sessions = Sessions(service.identity.fleet, service.settings.web.port)
+        prepare()
 
     def routes(self) -> list[web.RouteDef]:
         return [

@@ -40,6 +40,15 @@ def render(template: str, /, **values: object) -> str:
     return _PAGES.get_template(template).render(values)
 
 
+def prepare() -> None:
+    """Compile the templates and hash the assets, which would slow each page's first request."""
+    for template in _PAGES.list_templates():
+        _PAGES.get_template(template)
+    for name in ASSETS:
+        _asset_url(name)
+    _map_styles()
+
+
 def page(template: str, status: int = 200, /, **values: object) -> web.Response:
     text = render(template, **values, map_styles=_map_styles)
     return web.Response(text=text, status=status, content_type="text/html", headers=_HEADERS)

@@ -12,6 +12,8 @@ from coordinator.pki.enrolment import CertificateAuthority
 from coordinator.review.cases import Filed
 from coordinator.service import Service
 from coordinator.store.records import Observation
+from coordinator.web.app import make_app
+from coordinator.web.console import rendering
 from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.detect.costs import Costs
 from edge_sdk.mqtt.participant import Participant
@@ -152,3 +154,13 @@ def test_an_applied_policy_lasts_until_the_settings_file_changes(tmp_path):
         assert (again.policy.controls.costs, again.policy.budget) == (Costs(miss=8), 0)
     with Service(replace(service.settings, costs=Costs(miss=3))) as edited:
         assert edited.policy.controls.costs == Costs(miss=3)
+
+
+def test_no_request_waits_for_a_template_to_compile(service, monkeypatch):
+    rendering._PAGES.cache.clear()
+    make_app(service)
+    monkeypatch.setattr(rendering._PAGES, "compile", None)
+    client = Client(service.settings.web.url)
+    client.log_in(service.token)
+    for path in "/", "/review/case?case=1", "/training", "/ledger":
+        assert client.send("GET", path).status == 200
