@@ -15,7 +15,7 @@ from coordinator.releases.policy import FleetPolicy
 from coordinator.releases.release_gate import check_release
 from coordinator.releases.rollout import Rollout
 from coordinator.scheduling import triggers
-from coordinator.scheduling.link_budgets import FEWEST_ROUNDS, affordable_rounds
+from coordinator.scheduling.link_budgets import FEWEST_ROUNDS, LinkBudgets
 from coordinator.scheduling.round_log import RoundLog
 from coordinator.settings import CoordinatorSettings
 from coordinator.store.database import Changes, CoordinatorDatabase
@@ -68,6 +68,7 @@ class Scheduler:
         self._settings, self._schedule = settings, settings.schedule
         self._database, self._presence, self._round_log = database, presence, round_log
         self._rollout, self._policy, self._trusted = rollout, policy, _trusted_rows(settings)
+        self._budgets = LinkBudgets(settings, presence, round_log)
         self._federation: tuple[Plan, Federation] | None = None
         self._polled_at, self._deferred = 0.0, ""
         self.activity, self.resting = "starting", False
@@ -146,17 +147,13 @@ class Scheduler:
         return run
 
     def _within_budgets(self, run: TrainingRun, ready: list[str]) -> TrainingRun | None:
-        if (rounds := self._affordable_rounds(ready)) == self._settings.training.rounds:
+        if (rounds := self._budgets.affordable_rounds(ready)) == self._settings.training.rounds:
             return run
         if rounds >= FEWEST_ROUNDS:
             reason = f"{run.reason}; link budgets allow {rounds} rounds"
             return replace(run, reason=reason, rounds=rounds)
         self._deferred = f"a run is due, and waits for the gateways' link budgets: {run.reason}"
         return None
-
-    def _affordable_rounds(self, ready: list[str]) -> int:
-        statuses = {name: self._presence.members[name].presence.status for name in ready}
-        return affordable_rounds(self._settings, statuses, self._round_log.partners)
 
     def _rounds_of(self, run: TrainingRun) -> int:
         return run.rounds or self._settings.training.rounds
@@ -179,7 +176,7 @@ class Scheduler:
             log.info("run %d begins again, on this version's features", run.number)
             training = None
         # A lossy link can use up its budget early. Half a run is worth putting to the gate.
-        if training and 2 * training.rounds >= rounds and not self._affordable_rounds(ready):
+        if training and 2 * training.rounds >= rounds and self._budgets.are_spent(ready):
             rounds = training.rounds
         if run.recalibrates and live and self._model(live).schema.layout == FLOWS:
             self.activity = f"recalibrating release {live.number}"

@@ -181,6 +181,24 @@ def test_a_run_is_shortened_or_waits_for_a_link_budget_that_it_cannot_do_without
     assert not fleet.get("status")["problems"]
 
 
+def test_a_run_whose_link_budget_ends_in_its_second_half_goes_to_the_gate(fleet):
+    fleet.start(rounds=4, steps=5).join().all_run(1)
+    gateway = fleet.gateways["a"]
+    answer, trained = gateway.answer, []
+
+    def spend(task):
+        trained.append(task.kind)
+        if trained.count("train") == 2:
+            gateway.participant.report(HeartbeatStatus(training_bytes=0))
+            fleet.until(lambda: fleet.get("gateways")[0]["status"]["training_bytes"] == 0)
+        return answer(task)
+
+    gateway.answer = spend
+    fleet.post("train")
+    fleet.until(lambda: fleet.get("releases")[0]["number"] == 2)
+    assert trained.count("train") == 2
+
+
 def test_a_release_that_passes_its_trial_goes_to_the_whole_fleet(fleet):
     fleet.start(more=CANARIES.format(hours=2 / 3600)).join("abcdef").all_run(1)
     fleet.offer()
