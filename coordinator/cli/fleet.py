@@ -107,7 +107,7 @@ def confirm(export: Path | None, authority: Path, coordinator: Path) -> None:
     current = ca.active().get(COORDINATOR)
     if not isinstance(current, Certificate) or audit.signer != current:
         raise InputError(f"{export}: its coordinator's key is revoked: export the current ledger")
-    confirmed, expired = ca.confirm(audit.gateways, audit.time)
+    confirmed, expired = ca.confirm(audit.gateways.values(), audit.time)
     click.echo(f"Confirmed: {', '.join(confirmed) or 'none'}")
     click.echo(f"Expired unused, and revoked: {', '.join(expired) or 'none'}")
     if _is_local(ca, coordinator):

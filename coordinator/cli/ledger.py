@@ -53,9 +53,8 @@ def verify(export: Path, authority: Path, checkpoints: tuple[Path, ...]) -> None
     for path in checkpoints:
         audit.check_pinned_keys(path)
     kinds = ", ".join(f"{kind} {count:,}" for kind, count in audit.entries.items())
-    click.echo(
-        f"The ledger of {audit.fleet} verifies: {audit.entries.total():,} entries ({kinds})."
-    )
+    fleet, size = audit.signer.fleet, audit.entries.total()
+    click.echo(f"The ledger of {fleet} verifies: {size:,} entries ({kinds}).")
     if held:
         click.echo(f"It is consistent with the checkpoints given: {len(held):,}.")
     else:

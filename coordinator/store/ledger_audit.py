@@ -8,19 +8,12 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from msgspec import DecodeError, Raw, Struct, convert, json
 
-from coordinator.store.ledger import (
-    Enrolment,
-    Entry,
-    Revocation,
-    RoundEntry,
-    stored_entries,
-)
+from coordinator.store.ledger import Enrolment, Entry, Revocation, RoundEntry, stored_entries
 from coordinator.store.schema import FORMAT_VERSION
 from edge_sdk.errors import InputError, ProtocolError, check_format
 from edge_sdk.protocol.member_state import StoredState, read_state
@@ -78,82 +71,77 @@ def read_checkpoints(path: Path) -> list[str]:
     return [note for note in (state.checkpoint.note, state.contradiction) if note]
 
 
-@dataclass(frozen=True)
 class LedgerAudit:
-    """A ledger that verified: how many entries it has of each kind, and its last checkpoint.
+    """Checks a ledger's entries in order, and holds what they have shown.
 
-    `signer` and `time`, in seconds since 1970, are those of its last entry.
+    Attributes:
+        entries: How many there are of each kind.
+        gateways: The enrolled certificates, by fingerprint.
+        time: With `checkpoint`, that of the last entry, in seconds since 1970.
     """
 
-    fleet: str
-    entries: Counter[str]
-    checkpoint: str
-    signer: Certificate
-    time: float
-    gateways: list[Certificate]
+    def __init__(self, authority: bytes) -> None:
+        self._authority = authority
+        self._trust: Trust | None = None
+        self._signers: list[Certificate] = []
+        self._latest: dict[type, tuple[int, int]] = {}
+        self._tree, self.entries, self.checkpoint, self.time = MerkleTree(), Counter[str](), "", 0.0
+        self.gateways: dict[bytes, Certificate] = {}
+
+    @property
+    def signer(self) -> Certificate:
+        return self._signers[-1]
 
     def check_pinned_keys(self, path: Path) -> None:
         """Raise `InputError` if a gateway's state has another key for an invite than the ledger."""
         pinned = state.pinned if (state := _read_gateway_state(path)) else {}
-        for gateway in self.gateways:
-            if pinned.get(gateway.fingerprint, gateway.keys_hash) != gateway.keys_hash:
+        for fingerprint, gateway in self.gateways.items():
+            if pinned.get(fingerprint, gateway.keys_hash) != gateway.keys_hash:
                 raise InputError(
                     f"{path}: this gateway was shown a key for {gateway.name} that is not in the"
                     " ledger: revoke that name, and check the coordinator"
                 )
 
-
-class _Auditor:
-    def __init__(self, authority: bytes) -> None:
-        self._authority = authority
-        self.trust: Trust | None = None
-        self.signers: list[Certificate] = []
-        self.tree, self.counts, self.checkpoint = MerkleTree(), Counter[str](), ""
-        self.gateways: dict[bytes, Certificate] = {}  # by fingerprint
-        self.time = 0.0
-        self._latest: dict[type, tuple[int, int]] = {}
-
     def check_entry(self, line: _LedgerLine) -> None:
         entry: Entry = json.decode(line.entry, type=Entry)
         if isinstance(entry, Enrolment):
             self._enrol(entry.certificate)
-        require(self.signers and self.trust, "no coordinator is enrolled before it")
-        assert self.trust is not None
-        signer = self.signers[-1]
-        self.trust.check_not_revoked(signer)
-        self.tree.append(bytes(line.entry))
-        signed = open_checkpoint(line.checkpoint, signer)
-        require(signed.size == len(self.tree), f"it was signed as entry {signed.size}")
-        require(signed.root == self.tree.frontier.root, "it is not the entry that was signed")
+        require(self._signers and self._trust, "no coordinator is enrolled before it")
+        assert self._trust is not None
+        self._trust.check_not_revoked(self.signer)
+        self._tree.append(bytes(line.entry))
+        signed = open_checkpoint(line.checkpoint, self.signer)
+        require(signed.size == len(self._tree), f"it was signed as entry {signed.size}")
+        require(signed.root == self._tree.frontier.root, "it is not the entry that was signed")
         if isinstance(entry, Revocation):
-            require(self.trust.is_newer(entry.revocations), "its revocation list is an old one")
-            self.trust.adopt(entry.revocations)
+            require(self._trust.is_newer(entry.revocations), "its revocation list is an old one")
+            self._trust.adopt(entry.revocations)
         if isinstance(entry, RoundEntry | ReleaseEntry):
             number = entry.epoch, entry.number
             require(number > self._latest.get(type(entry), (0, 0)), "its number was used before")
             self._latest[type(entry)] = number
-        self.counts[str(entry.__struct_config__.tag)] += 1
+        self.entries[str(entry.__struct_config__.tag)] += 1
         self.checkpoint, self.time = line.checkpoint, convert(entry.time, datetime).timestamp()
 
     def _enrol(self, certificate: Certificate) -> None:
-        self.trust = self.trust or Trust(self._authority, certificate.fleet)
-        self.trust.check(certificate, certificate.role)
+        self._trust = self._trust or Trust(self._authority, certificate.fleet)
+        self._trust.check(certificate, certificate.role)
         if certificate.role == "coordinator":
-            later = not self.signers or certificate.epoch > self.signers[-1].epoch
+            later = not self._signers or certificate.epoch > self.signer.epoch
             require(later, "it goes back to an earlier epoch")
-            self.signers.append(certificate)
+            self._signers.append(certificate)
         else:
             first = self.gateways.setdefault(certificate.fingerprint, certificate)
             require(first == certificate, f"a second key has used the invite of {first.name}")
 
     def compare(self, note: str) -> None:
-        signer = next((k for k in self.signers if note.startswith(origin(k) + "\n")), None)
+        signer = next((k for k in self._signers if note.startswith(origin(k) + "\n")), None)
         if signer is None:
             raise ProtocolError("it is not a checkpoint of any coordinator in this ledger")
-        seen, size = open_checkpoint(note, signer), len(self.tree)
+        seen, size = open_checkpoint(note, signer), len(self._tree)
         require(seen.size <= size, f"it vouches for {seen.size} entries and the export has {size}")
         require(
-            seen.root == self.tree.root(seen.size),
+            seen.root == self._tree.root(seen.size),
             f"the coordinator signed two histories, which differ by entry {seen.size}",
         )
 
@@ -166,7 +154,7 @@ def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) 
     Raises:
         InputError: It names the first entry that is bad, counting from 1, or the checkpoint.
     """
-    auditor = _Auditor(authority)
+    audit = LedgerAudit(authority)
     with path.open("rb") as file:
         lines = filter(bytes.strip, iter(lambda: file.readline(_MAX_LINE_BYTES), b""))
         try:
@@ -177,18 +165,15 @@ def verify(path: Path, authority: bytes, checkpoints: Mapping[Path, list[str]]) 
         check_format(f"{path}: the export", header.version, _EXPORT_VERSION)
         for number, line in enumerate(lines, 1):
             try:
-                auditor.check_entry(json.decode(line, type=_LedgerLine))
+                audit.check_entry(json.decode(line, type=_LedgerLine))
             except (DecodeError, UnicodeDecodeError, RecursionError, ProtocolError) as error:
                 raise InputError(f"{path}: entry {number} is bad: {error}") from error
-    if not auditor.signers or len(auditor.tree) < header.entries:
-        raise InputError(f"{path}: entry {len(auditor.tree) + 1} is missing: the file is cut short")
+    if (size := audit.entries.total()) < max(header.entries, 1):
+        raise InputError(f"{path}: entry {size + 1} is missing: the file is cut short")
     for source, notes in checkpoints.items():
         try:
             for note in notes:
-                auditor.compare(note)
+                audit.compare(note)
         except ProtocolError as error:
             raise InputError(f"{source}: does not fit {path}: {error}") from error
-    signer, gateways = auditor.signers[-1], list(auditor.gateways.values())
-    return LedgerAudit(
-        signer.fleet, auditor.counts, auditor.checkpoint, signer, auditor.time, gateways
-    )
+    return audit
