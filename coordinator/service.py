@@ -32,7 +32,9 @@ from coordinator.store.schema import open_database
 from edge_sdk.errors import FedwardError
 from edge_sdk.mqtt.broker import Broker, broker_of
 from edge_sdk.protocol.backoff import retry_wait_s
+from edge_sdk.service.health import Health
 from edge_sdk.service.key_files import load_confirmations, load_identity, load_revocations
+from edge_sdk.service.workers import Worker
 from edge_sdk.storage import lock_folder, write_atomically
 from edge_sdk.text import printable
 
@@ -239,23 +241,16 @@ class Service:
         else:
             self._problems.pop(part, None)
 
-    @contextmanager
-    def _repeating(self, name: _Part, step: Callable[[], bool]) -> Iterator[None]:
+    def _repeating(self, name: _Part, step: Callable[[], bool]) -> Worker:
         """A thread that calls `step`, and pauses whenever that had nothing to do."""
 
-        def repeat() -> None:
-            busy = False
-            while not self._stopping.wait(0 if busy else self._tick_s):
-                busy = False
-                with self._attempt(name):
-                    busy = step()
+        def attempt() -> float:
+            with self._attempt(name):
+                if not self._stopping.is_set() and step():
+                    return 0
+            return self._tick_s
 
-        thread = threading.Thread(target=repeat, name=f"fedward-{name}", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            thread.join()
+        return Worker(name, attempt, Health())
 
 
 def _token(path: Path) -> str:
