@@ -76,17 +76,15 @@ class Channel:
             message = Envelope.parse(wire)
         except OtherVersionError:
             with suppress(RefusedError):
-                self._note_version(Envelope.parse(wire, any_version=True))
+                other = Envelope.parse(wire, any_version=True)
+                self._verify(other)
+                self.other_version = other.version
             raise
         signer = self._verify(message)
         if signer != self.state.stored.coordinator:
             self.state.follow(signer)
         self.other_version = None
         return message
-
-    def _note_version(self, message: Envelope) -> None:
-        self._verify(message)
-        self.other_version = message.version
 
     def _verify(self, message: Envelope) -> Certificate:
         header, known = message.header, self.state.stored.coordinator

@@ -162,9 +162,7 @@ class Member:
             replace(self.status, problem=problem, ledger_conflict=bool(stored.contradiction)),
             self.installer.release,
             self.installer.rejected,
-            stored.revocations
-            if stored.revocations.number > self.heartbeat_timer.revocations
-            else None,
+            stored.revocations if self._has_later_revocations() else None,
             stored.terms_at,
             unconfirmed=bool(self._identity.certificate.invite and not self.state.confirmation),
             version=VERSION,
@@ -221,9 +219,12 @@ class Member:
         known = self.state.stored.coordinator
         return known is not None and not self.state.trust.is_revoked(known)
 
+    def _has_later_revocations(self) -> bool:
+        return self.state.stored.revocations.number > self.heartbeat_timer.revocations
+
     def _urgent_status(self) -> object:
         """The state whose changes are reported without waiting for the next heartbeat."""
-        ahead = self.state.stored.revocations.number > self.heartbeat_timer.revocations
+        ahead = self._has_later_revocations()
         releases = self.installer.release, self.installer.rejected
         return releases, self.problem, self.status.declines, self.status.settings, ahead
 
@@ -246,11 +247,8 @@ class Member:
         return self._on_request(message, now)
 
     def _on_welcome(self, message: Envelope, now: float) -> list[Output]:
-        require(
-            self.heartbeat_timer.awaits(message.header.group),
-            "a welcome that matches no heartbeat",
-            "stale",
-        )
+        is_awaited = self.heartbeat_timer.awaits(message.header.group)
+        require(is_awaited, "a welcome that matches no heartbeat", "stale")
         welcome = self._channel.read(message, Welcome)
         self.heartbeat_timer.on_welcome(welcome, now)
         self.state.adopt(welcome.catch_up.revocations)

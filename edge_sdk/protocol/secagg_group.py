@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -90,14 +91,13 @@ class SecAggGroup:
             for name in each.names
         }
         self._hash = sha256(encode(self._roster)).digest()
+        self._backoff = partial(Backoff.within, deadline_s=stage_deadline_s, recipients=recipients)
         self._threshold = threshold(len(self._members))
         self._vector = Vector(task, len(self._members))
-        self._recipients = recipients
         self._stage: Stage = "share"
         self._waiting: dict[int, bytes] = {}  # the unanswered request, by member
         self._answered: set[int] = set()
-        self._began = 0.0
-        self._resend = Backoff.within(0.0, stage_deadline_s, recipients=recipients)
+        self._began, self._resend = 0.0, self._backoff(0.0)
         self._shares: dict[int, dict[int, bytes]] = {}
         self._uploads: dict[int, Chunks] = {}
         self._unsummed: dict[int, bytes] = {}  # vectors that wait for a partner's
@@ -120,7 +120,7 @@ class SecAggGroup:
         require(header.group == self._hash, "an answer for another group")
         is_complete = _TAKE[self._stage](self, index, answer)
         # While answers are still arriving, the rest are more likely slow than lost.
-        self._resend = Backoff.within(now, self._deadline_s, recipients=self._recipients)
+        self._resend = self._backoff(now)
         if not is_complete:
             return []
         del self._waiting[index]
@@ -153,13 +153,9 @@ class SecAggGroup:
 
     def _take_shares(self, index: int, answer: Envelope) -> bool:
         boxes = decode(answer.body, Shares).boxes
-        require(
-            boxes.keys() == set(self._indexes.values()) - {index}, "shares for the wrong members"
-        )
-        require(
-            all(len(box) == _BOXED_PAIR_BYTES for box in boxes.values()),
-            "shares of the wrong length",
-        )
+        others, lengths = set(self._indexes.values()) - {index}, set(map(len, boxes.values()))
+        require(boxes.keys() == others, "shares for the wrong members")
+        require(lengths <= {_BOXED_PAIR_BYTES}, "shares of the wrong length")
         self._shares[index] = boxes
         return True
 
@@ -250,7 +246,7 @@ class SecAggGroup:
 
     def _ask(self, stage: Stage, requests: dict[int, bytes], now: float) -> list[Outgoing]:
         self._stage, self._waiting, self._answered, self._began = stage, requests, set(), now
-        self._resend = Backoff.within(now, self._deadline_s, recipients=self._recipients)
+        self._resend = self._backoff(now)
         return self.requests()
 
     def _shares_for(self, index: int) -> bytes:

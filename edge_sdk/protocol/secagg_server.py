@@ -5,17 +5,8 @@ from typing import NamedTuple
 
 from nacl.public import Box
 
-from edge_sdk.protocol.envelope import (
-    Envelope,
-    Kind,
-    decrypt,
-)
-from edge_sdk.protocol.messages import (
-    AdvertiseKeys,
-    Decline,
-    RoundDescription,
-    Stage,
-)
+from edge_sdk.protocol.envelope import Envelope, Kind, decrypt
+from edge_sdk.protocol.messages import AdvertiseKeys, Decline, RoundDescription, Stage
 from edge_sdk.protocol.partners import Partners
 from edge_sdk.protocol.secagg_group import Candidate, Outgoing, SecAggGroup
 from edge_sdk.protocol.tasks import GroupSum, Task
