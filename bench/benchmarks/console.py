@@ -75,11 +75,14 @@ def command(
         _connect(stack, service, folder / "authority", names)
         while any(service.cases.unforwarded(str(sink))[0] for sink in service.settings.sinks):
             time.sleep(0.2)  # no fleet shares them all at once, so let the sink catch up
-        counts, pages = service.cases.counts(), _time_pages(service, repeats)
-        size = {"gateways": len(service.presence.members), "incidents": counts.incidents}
+        waiting, pages = service.cases.count("waiting"), _time_pages(service, repeats)
+        size = {
+            "gateways": len(service.presence.members),
+            "incidents": service.cases.count_incidents(),
+        }
         size["devices"] = service.inventories.count(DeviceFilter())
     slowest = max(page["slowest_ms"] for page in pages.values())
-    return size | {"cases": counts.waiting, "slowest_ms": slowest, "pages": pages}
+    return size | {"cases": waiting, "slowest_ms": slowest, "pages": pages}
 
 
 def _connect(stack: ExitStack, service: Service, folder: Path, names: list[str]) -> None:

@@ -9,7 +9,6 @@ A decision is stored first and published afterwards, so a crash between the two 
 
 import logging
 import time
-from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -26,8 +25,6 @@ from edge_sdk.trust.bundle_file import sign_release
 from edge_sdk.trust.identity import Identity
 
 log = logging.getLogger(__name__)
-
-_MODEL_OF = attrgetter("model_of")
 
 
 class Rollout:
@@ -75,7 +72,9 @@ class Rollout:
             once_live = self._database.releases("retired")
             if number is None:
                 earlier = (it for it in once_live if it.model_of < live.model_of)
-                target = live if on_trial else max(earlier, key=_MODEL_OF, default=None)
+                target = (
+                    live if on_trial else max(earlier, key=lambda it: it.model_of, default=None)
+                )
                 if not target:
                     raise InputError(f"release {live.number} has no earlier model to go back to")
             elif not (target := {it.number: it for it in [live, *once_live]}.get(number)):
@@ -121,7 +120,7 @@ class Rollout:
     def _ship(self, record: ReleaseRecord, *entries: PolicyEntry) -> None:
         if live := self._database.release("live"):
             members, rules = self._presence.members, self._settings.release
-            record.trial = canary.begin(members, (live.epoch, live.number), rules)
+            record.trial = canary.begin(members, live.id, rules)
         record.epoch = self._identity.epoch
         with self._database.change(*entries) as changes:
             if record.trial:
@@ -133,11 +132,10 @@ class Rollout:
     def _watch(
         self, record: ReleaseRecord, live: ReleaseRecord, elapsed: float, *, paused: bool
     ) -> None:
-        trial, release = record.trial, (record.epoch, record.number)
-        members, rules = self._presence.members, self._settings.release
+        trial, members, rules = record.trial, self._presence.members, self._settings.release
         assert trial is not None
-        canary.watch(trial, release, members, elapsed)
-        objection = canary.objection(trial, release, members, rules)
+        canary.watch(trial, record.id, members, elapsed)
+        objection = canary.objection(trial, record.id, members, rules)
         with self._database.change() as changes:
             if not objection and not paused and canary.has_passed(trial, rules):
                 self._make_live(changes, record)

@@ -13,10 +13,10 @@ from msgspec import ValidationError, convert, json, to_builtins
 from coordinator.review import decisions, filing, upgrade
 from coordinator.review.filing import Filed
 from coordinator.review.history import HistoryEntry, State
-from coordinator.review.records import Case, CaseCounts, CaseIncident, CaseState
+from coordinator.review.records import Case, CaseIncident, CaseState
 from coordinator.store.ledger import CaseEntry, Ledger
 from coordinator.store.run_time import RunTime
-from coordinator.store.schema import DatabaseReader
+from coordinator.store.schema import Store
 from edge_sdk.errors import InputError
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.events import Incident
@@ -32,7 +32,7 @@ from edge_sdk.sinks.formats import Event
 from edge_sdk.text import counted, format_utc
 from edge_sdk.trust.refusal import RefusedError
 
-__all__ = ["Answer", "Case", "CaseCounts", "CaseIncident", "CaseState", "Cases", "Filed"]
+__all__ = ["Answer", "Case", "CaseIncident", "CaseState", "Cases", "Filed"]
 
 EXAMPLES = 3
 _PAGE = 64
@@ -41,14 +41,13 @@ _COLUMNS = "id, class, summary, gateways, incidents, intrusions, flows, first, l
 _INCIDENT = json.Decoder(Incident)
 
 
-class Cases(DatabaseReader):
-    """Any thread may use it. A request that cannot be carried out raises `InputError`.
+class Cases(Store):
+    """A request that cannot be carried out raises `InputError`.
 
     A change may name the `revision` that its author saw. It is refused if the case's history has
     grown since then.
 
     Args:
-        path: The file that the ledger is in.
         budget: Returns how many cases of referrals may be put to analysts per day.
 
     Attributes:
@@ -56,8 +55,8 @@ class Cases(DatabaseReader):
     """
 
     def __init__(self, ledger: Ledger, path: Path, budget: Callable[[], int]) -> None:
-        super().__init__(path)
-        self._ledger, self._budget, self.lock = ledger, budget, threading.RLock()
+        super().__init__(ledger, path)
+        self._budget, self.lock = budget, threading.RLock()
         self._to_notify: SimpleQueue[str] = SimpleQueue()
         if self._rows("SELECT extent IS NULL FROM shared ORDER BY serial LIMIT 1") == [(True,)]:
             with ledger.transaction() as database:
@@ -116,27 +115,13 @@ class Cases(DatabaseReader):
         )
 
     def count(self, state: CaseState) -> int:
-        """Much cheaper than `counts`."""
-        query = "SELECT count(*) FROM cases WHERE answered = ?"
-        return int(self._rows(query, State[state.upper()])[0][0])
+        return self._number("SELECT count(*) FROM cases WHERE answered = ?", State[state.upper()])
 
-    def waiting(self) -> int:
-        return self.count("waiting")
+    def count_incidents(self) -> int:
+        return self._number("SELECT count(*) FROM shared")
 
     def waiting_intrusions(self) -> int:
-        query = "SELECT count(*) FROM cases WHERE intrusions > 0 AND answered = 0"
-        return int(self._rows(query)[0][0])
-
-    def counts(self) -> CaseCounts:
-        with self._snapshot():
-            totals = "SELECT count(*), coalesce(sum(incidents), 0) FROM cases WHERE answered = ?"
-            cases, incidents = zip(*(self._rows(totals, it)[0] for it in State), strict=True)
-            days = self._rows(
-                "SELECT day, sum(NOT answered) FROM cases WHERE intrusions = 0 GROUP BY day"
-            )
-            over = sum(count - sum(self._in_budget(day).values()) for day, count in days)
-        waiting, answered, closed = cases
-        return CaseCounts(waiting, answered, over, sum(incidents), closed)
+        return self._number("SELECT count(*) FROM cases WHERE intrusions > 0 AND answered = 0")
 
     def answered_incidents(self, since: float) -> dict[str, int]:
         """By verdict, the incidents of the answered cases that began at that time or later."""
@@ -310,13 +295,10 @@ class Cases(DatabaseReader):
                 cases.append(Case(*row))
         return cases
 
-    def _in_budget(self, day: int) -> dict[int, bool]:
-        """The day's costliest cases of referrals, and whether each still waits."""
-        query = (
-            "SELECT id, NOT answered FROM cases WHERE intrusions = 0 AND day = ?"
-            " ORDER BY cost DESC, id DESC LIMIT ?"
-        )
-        return dict(self._rows(query, day, self._budget()))
+    def _in_budget(self, day: int) -> list[int]:
+        """The day's costliest cases of referrals."""
+        query = "SELECT id FROM cases WHERE intrusions = 0 AND day = ? ORDER BY cost DESC, id DESC"
+        return [id_ for (id_,) in self._rows(f"{query} LIMIT ?", day, self._budget())]
 
 
 def _case_incident(

@@ -54,13 +54,3 @@ class CaseIncident(Struct, frozen=True):
     waits: bool
     site_answer: str
     delivery: Literal["", "on its way", "being withdrawn", "taken", "refused"]
-
-
-class CaseCounts(Struct, frozen=True):
-    """Cases, and the `incidents` in them. Those `over_budget` are among the `waiting`."""
-
-    waiting: int
-    answered: int
-    over_budget: int
-    incidents: int
-    closed: int = 0

@@ -290,11 +290,10 @@ class Scheduler:
 
     def _observe(self, state: ScheduleState, ready: list[str], live: ReleaseRecord) -> bool:
         members, now = self._presence.members, time.time()
-        release = live.epoch, live.number
         flows = self._presence.flows(
             name
             for name in ready
-            if (it := members[name].presence).release == release
+            if (it := members[name].presence).release == live.id
             and "observe" not in it.status.declines
         )
         if not (invited := triggers.observers(state, flows, self._schedule, now)):

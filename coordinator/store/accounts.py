@@ -3,14 +3,13 @@
 import secrets
 import time
 from hashlib import sha256
-from pathlib import Path
 from typing import NamedTuple, get_args
 
 from msgspec import Struct
 
 from coordinator.settings import Role
-from coordinator.store.ledger import AccountEntry, Ledger
-from coordinator.store.schema import DatabaseReader
+from coordinator.store.ledger import AccountEntry
+from coordinator.store.schema import Store
 from edge_sdk.errors import InputError
 from edge_sdk.text import quoted
 
@@ -51,12 +50,8 @@ def checked_name(text: str) -> str:
     return name
 
 
-class Accounts(DatabaseReader):
-    """Any thread may use it. Names are compared without regard to the case of ASCII letters."""
-
-    def __init__(self, ledger: Ledger, path: Path) -> None:
-        super().__init__(path)
-        self._ledger = ledger
+class Accounts(Store):
+    """Names are compared without regard to the case of ASCII letters."""
 
     def add(self, name: str, role: Role, *, by: str) -> str:
         """Returns a new token, which replaces any that the account had."""

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
 from io import BytesIO
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct, json, msgpack
 
-from coordinator.store.ledger import Entry, Ledger, kind_filter
+from coordinator.store.ledger import Entry, kind_filter
 from coordinator.store.records import (
     Controls,
     Observation,
@@ -23,7 +22,7 @@ from coordinator.store.records import (
     TrackRecord,
     TrainingRun,
 )
-from coordinator.store.schema import ENTRY_DAY, DatabaseReader
+from coordinator.store.schema import ENTRY_DAY, Store
 
 Row = RoundRecord | ReleaseRecord | Observation
 R = TypeVar("R", RoundRecord, ReleaseRecord, Observation)
@@ -98,12 +97,8 @@ class Changes:
         self._execute(f"DELETE FROM {table} WHERE id <= ?", (key - kept,))
 
 
-class CoordinatorDatabase(DatabaseReader):
-    """Any thread may use it. Nothing is cached, so reads are right after a failed write."""
-
-    def __init__(self, ledger: Ledger, path: Path) -> None:
-        super().__init__(path)
-        self._ledger = ledger
+class CoordinatorDatabase(Store):
+    """Nothing is cached, so reads are right after a failed write."""
 
     @contextmanager
     def change(self, *entries: Entry) -> Iterator[Changes]:
@@ -129,7 +124,7 @@ class CoordinatorDatabase(DatabaseReader):
         return self._one(f"SELECT record FROM {_TABLES[kind]} WHERE id = ?", key, kind)
 
     def next_id(self, kind: type[Row]) -> int:
-        return int(self._rows(f"SELECT coalesce(max(id), 0) + 1 FROM {_TABLES[kind]}")[0][0])
+        return self._number(f"SELECT coalesce(max(id), 0) + 1 FROM {_TABLES[kind]}")
 
     def releases(self, state: str) -> list[ReleaseRecord]:
         """The releases in this state, newest first."""

@@ -4,13 +4,11 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from msgspec import DecodeError, Struct, json
 
-from coordinator.store.ledger import Ledger
 from coordinator.store.run_time import RunTime
-from coordinator.store.schema import DatabaseReader
+from coordinator.store.schema import Store
 from edge_sdk.errors import InputError
 from edge_sdk.flows.limits import MAX_SECONDS
 from edge_sdk.incidents.events import Incident
@@ -60,19 +58,13 @@ class DeviceFilter(Struct):
         return " AND ".join(tests) or "1", [*words, *filter(None, [self.gateway])]
 
 
-class Inventories(DatabaseReader):
-    """Any thread may use it."""
-
-    def __init__(self, ledger: Ledger, path: Path) -> None:
-        super().__init__(path)
-        self._ledger = ledger
-
+class Inventories(Store):
     def sites(self) -> int:
-        return int(self._rows("SELECT count(*) FROM inventories")[0][0])
+        return self._number("SELECT count(*) FROM inventories")
 
     def count(self, only: DeviceFilter) -> int:
         where, values = only.sql()
-        return int(self._rows(f"SELECT count(*) FROM devices WHERE {where}", *values)[0][0])
+        return self._number(f"SELECT count(*) FROM devices WHERE {where}", *values)
 
     def find(self, only: DeviceFilter, count: int = -1, offset: int = 0) -> list[FleetDevice]:
         """Those with the most findings first, and then by name."""

@@ -137,6 +137,10 @@ class ReleaseRecord(Struct, kw_only=True):
     trial: Trial | None = None
     holds_next: bool = False
 
+    @property
+    def id(self) -> ReleaseId:
+        return self.epoch, self.number
+
 
 class TrackRecord(Struct, frozen=True):
     """What all gateways' heartbeats have counted since a release went live."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from coordinator.store.ledger import Ledger
 from edge_sdk.errors import InputError
 from edge_sdk.storage import open_sqlite
 
@@ -135,10 +136,14 @@ def open_in_memory() -> sqlite3.Connection:
     return database
 
 
-class DatabaseReader:
-    """A read-only connection for any thread. Its queries never wait for a commit."""
+class Store:
+    """Part of the database, for any thread. It writes through the ledger, in the file at `path`.
 
-    def __init__(self, path: Path) -> None:
+    It reads through a connection of its own, so its queries never wait for a commit.
+    """
+
+    def __init__(self, ledger: Ledger, path: Path) -> None:
+        self._ledger = ledger
         self._reader, self._lock = open_sqlite(path, journal=None), threading.RLock()
 
     def close(self) -> None:
@@ -155,3 +160,6 @@ class DatabaseReader:
     def _rows(self, query: str, *arguments: object) -> list[Any]:
         with self._lock:
             return self._reader.execute(query, arguments).fetchall()
+
+    def _number(self, query: str, *arguments: object) -> int:
+        return int(self._rows(query, *arguments)[0][0])

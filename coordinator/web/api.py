@@ -60,7 +60,7 @@ def status(service: Service) -> dict[str, Any]:
     controls = service.policy.controls
     # Read in the order of a release's states, so that one that advances meanwhile is not missed.
     in_use = {name: database.release(name) for name in ("waiting", "canary", "live")}
-    live = (record.epoch, record.number) if (record := in_use["live"]) else NO_RELEASE
+    live = record.id if (record := in_use["live"]) else NO_RELEASE
     run, problems = database.get(TrainingRun), service.problems
     online = {name: each.presence for name, each in members.items() if each.presence.online}
     if forked := sum(presence.status.ledger_conflict for presence in online.values()):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from bench.data.history import START, incident
 from coordinator.review import filing
-from coordinator.review.cases import Answer, CaseCounts, Cases, Filed
+from coordinator.review.cases import Answer, Cases, Filed
 from coordinator.review.coverage import scope_shown
 from coordinator.store.ledger import Ledger
 from coordinator.store.run_time import RunTime
@@ -67,7 +67,8 @@ def test_an_update_at_2000_gateways_is_one_case_and_an_attack_during_it_is_anoth
     assert len(cases.take_gateways_to_notify()) == 2000
     assert len(cases.answers_for("gateway7")) == 1
     assert cases.queue() == [attack, mimic]
-    assert cases.counts() == CaseCounts(waiting=2, answered=1, over_budget=0, incidents=2002)
+    assert counts(cases) == (2, 1, 0, 2002)
+    assert not any(each.over_budget for each in cases.queue())
 
 
 def test_repeats_and_earlier_states_change_nothing(cases):
@@ -77,6 +78,10 @@ def test_repeats_and_earlier_states_change_nothing(cases):
     (case,) = cases.queue()
     assert (case.gateways, case.incidents, case.intrusions, case.flows) == (1, 1, 1, 30)
     assert case.cost == 9
+
+
+def counts(cases):
+    return *map(cases.count, ("waiting", "answered", "closed")), cases.count_incidents()
 
 
 def story(cases, id_):
@@ -227,7 +232,7 @@ def test_the_days_budget_goes_to_the_costliest_referrals(cases):
     cases.add([Filed("a", incident(1, port=1, cost=1.0, action="intrusion"))])
     assert [each.over_budget for each in cases.queue()] == [False] * 3 + [True, True, False]
     cases.answer(cases.queue()[0].id, Answer("benign"))
-    assert cases.counts().over_budget == 2
+    assert sum(each.over_budget for each in cases.queue()) == 2
 
 
 def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkeypatch):
@@ -235,9 +240,10 @@ def test_tables_keep_to_their_caps_and_a_flood_evicts_only_its_own(cases, monkey
     monkeypatch.setattr(filing, "KEPT_INCIDENTS", 8)
     cases.add([Filed("quiet", incident(cost=99.0))])
     cases.add(Filed("loud", incident(n, port=n)) for n in range(50))
-    assert (cases.counts().waiting, cases.queue()[0].cost) == (6, 99)
+    assert (cases.count("waiting"), cases.queue()[0].cost) == (6, 99)
     cases.add(Filed(f"gateway{n}", incident(port=80)) for n in range(6))
-    assert cases.counts() == CaseCounts(3, 0, 0, 8, closed=49)
+    assert counts(cases) == (3, 0, 49, 8)
+    assert not any(each.over_budget for each in cases.queue())
 
 
 def expire_after(cases, *, run_days):
@@ -252,14 +258,14 @@ def expire_after(cases, *, run_days):
 def test_a_wrong_clock_alone_expires_nothing(cases, clock_days, run_days, left):
     cases.add([Filed("a", incident())], now=time.time() - clock_days * DAY_S)
     expire_after(cases, run_days=run_days)
-    assert cases.counts().incidents == left
+    assert cases.count_incidents() == left
 
 
 def test_old_incidents_are_deleted_but_their_case_and_its_history_stay(cases):
     cases.add([Filed("a", incident())], now=time.time() - 91 * DAY_S)
     cases.answer(1, Answer("benign"))
     expire_after(cases, run_days=90)
-    assert (cases.counts(), cases.answers_for("a")) == (CaseCounts(0, 1, 0, 0), ())
+    assert (counts(cases), cases.answers_for("a")) == ((0, 1, 0, 0), ())
     assert story(cases, 1)[-1] == "the coordinator deleted its last incident, after 90 days"
 
 

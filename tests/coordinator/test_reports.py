@@ -44,7 +44,7 @@ def test_a_report_is_repeated_until_its_receipt_and_filed_once(fleet, lost):
     fleet.carry = carry
     share(fleet, incident())
     fleet.wait(400)
-    assert (seen.count(Kind.REPORT), fleet.cases.counts().incidents) == (4, 1)
+    assert (seen.count(Kind.REPORT), fleet.cases.count_incidents()) == (4, 1)
 
 
 @pytest.mark.parametrize("kind", [Kind.REPORT, Kind.RECEIPT])

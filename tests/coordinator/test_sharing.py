@@ -187,7 +187,7 @@ def test_one_answer_quiets_every_gateway_teaches_it_and_can_be_undone(fleet):
         a, b, c = (stack.enter_context(fleet.gateway(*each)) for each in levels.items())
         for gateway in a, b, c:
             gateway.feed(attack())
-        until(lambda: service.cases.counts().incidents == 3)
+        until(lambda: service.cases.count_incidents() == 3)
         (case,) = service.cases.queue()
         assert (case.gateways, case.flows > 0) == (3, True)
         alias = next(each.about.id for each in case.examples if each.gateway == "a")
@@ -278,7 +278,7 @@ def test_an_attack_that_goes_on_is_answered_once_at_its_gateway(fleet):
         service.cases.answer(until(service.cases.queue)[0].id, Answer("attack", "ana"))
         gateway.notice("answer")
         gateway.feed(attack(START + 9000))
-        until(lambda: service.cases.counts().incidents == 2 and not service.cases.answers_for("a"))
+        until(lambda: service.cases.count_incidents() == 2 and not service.cases.answers_for("a"))
         assert (service.cases.queue(), len(gateway._review_queue.answered_rows())) == ([], 1)
 
 

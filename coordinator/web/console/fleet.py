@@ -64,12 +64,9 @@ class _GatewayRow(NamedTuple):
 
 
 def show(service: Service, view: FleetQuery) -> dict[str, Any]:
-    summary, members, controls = (
-        live_release(service),
-        service.presence.members,
-        service.policy.controls,
-    )
-    live = (summary.record.epoch, summary.record.number) if summary else NO_RELEASE
+    members, controls = service.presence.members, service.policy.controls
+    summary = live_release(service)
+    live = summary.record.id if summary else NO_RELEASE
     now, wanted = time.time(), view.find.strip().lower()
     rows = [_row(name, gateway, live, now) for name, gateway in sorted(members.items())]
     active = [row for row in rows if row.health != "revoked"]
@@ -146,7 +143,6 @@ def _health(gateway: GatewayPresence, live: ReleaseId) -> tuple[str, str]:
         return "pinned", "Its site has chosen one release, and takes no other"
     if not gateway.awaits(live):
         return "healthy", ""
-    return (
-        "updating",
-        "Its link budget has no room for a release" if "release" in status.declines else "",
-    )
+    if "release" in status.declines:
+        return "updating", "Its link budget has no room for a release"
+    return "updating", ""

@@ -123,7 +123,7 @@ class Console:
             "fleet": service.identity.fleet,
             "problems": service.problems,
             "synthetic": self._synthetic,
-            "waiting": service.cases.waiting(),
+            "waiting": service.cases.count("waiting"),
         }
 
     def _forbidden(self, request: web.Request, session: Session, role: Role) -> web.Response:

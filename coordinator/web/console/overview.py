@@ -33,7 +33,7 @@ def live_release(service: Service) -> LiveRelease | None:
     answered = service.cases.answered_incidents(track.since)
     return LiveRelease(
         live,
-        holders=sum(it.last_heard.release == (live.epoch, live.number) for it in members),
+        holders=sum(it.last_heard.release == live.id for it in members),
         enrolled=len(members),
         held_out=held_out_result(live.evaluation, service.policy.gateway_costs),
         since=track.since,

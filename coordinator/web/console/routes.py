@@ -71,7 +71,6 @@ PAGES = {
     ),
     "/devices": PageRoute("viewer", "devices.html", devices.DevicesQuery, devices.show),
     "/devices/device": PageRoute("viewer", "device.html", devices.DeviceQuery, devices.show_device),
-    # Cases and the ledger
     "/review": PageRoute("viewer", "review.html", review.ReviewQuery, review.show),
     "/review/case": PageRoute(
         "viewer", "case.html", review.CaseQuery, review.show_case, review.CASE
@@ -82,7 +81,6 @@ ACTIONS = {
     "/review/answer": Action("analyst", review.CASE, review.AnswerForm, review.answer, _CASE),
     "/review/undo": Action("analyst", review.CASE, review.CaseForm, review.undo, _CASE),
     "/review/split": Action("analyst", review.CASE, review.SplitForm, review.split, _CASE),
-    # Training and policy
     "/training/start": _decision(Struct, training.start, "/training"),
     "/training/pause": _decision(training.SwitchForm, training.pause, "/training"),
     "/training/approval": _decision(training.SwitchForm, training.require_approval, "/training"),

@@ -60,10 +60,8 @@ class Sessions:
         """One token's logins push out only its own."""
         now = time.time()
         self._open = {key: it for key, it in self._open.items() if now < it.ends_at}
-        if (
-            len(own := [key for key, it in self._open.items() if it.token == token])
-            >= _MAX_SESSIONS
-        ):
+        own = [key for key, it in self._open.items() if it.token == token]
+        if len(own) >= _MAX_SESSIONS:
             del self._open[own[0]]
         key = secrets.token_urlsafe(32)
         self._open[key] = Session(user, token, now + LIFETIME_S)
