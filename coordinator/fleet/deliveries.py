@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from coordinator.fleet.ports import RegistryPort
 from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession
 from edge_sdk.protocol.backoff import Backoff
-from edge_sdk.protocol.envelope import Envelope, Kind
+from edge_sdk.protocol.envelope import Envelope, Kind, Outgoing
 from edge_sdk.protocol.messages import Need, ReleaseOffer
-from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.refusal import RefusedError
 
@@ -63,7 +62,7 @@ class Deliveries:
         return outgoing
 
     def on_need(self, message: Envelope, session: GatewaySession) -> list[Outgoing]:
-        need, pending = session.read(message, Need), self._pending.get(session.name)
+        need, pending = message.read(session.box, Need), self._pending.get(session.name)
         transfer = self._transfers[pending[1]] if pending else None
         if not transfer or transfer.blob.sha256 != message.header.group:
             raise RefusedError("stale", "a request for a blob that is no longer on offer")

@@ -21,7 +21,7 @@ from coordinator.training.round_result import Choose, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.mqtt.broker import Broker
 from edge_sdk.mqtt.connection import Connection, Failure, down_topic, up_topic
-from edge_sdk.protocol.secagg_group import Outgoing
+from edge_sdk.protocol.envelope import Outgoing
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.service.event_loop import EventLoop, guarded
 from edge_sdk.trust.identity import Identity, Revocations

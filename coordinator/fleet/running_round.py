@@ -10,7 +10,7 @@ from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession
 from coordinator.training.round_result import Choose, GatewayCost, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.backoff import Backoff
-from edge_sdk.protocol.envelope import Envelope, Kind
+from edge_sdk.protocol.envelope import Envelope, Kind, Outgoing
 from edge_sdk.protocol.messages import (
     LABELS,
     MAX_COHORT,
@@ -20,7 +20,6 @@ from edge_sdk.protocol.messages import (
     RoundDescription,
     SyncState,
 )
-from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.protocol.secagg_server import SecAggServer
 from edge_sdk.protocol.tasks import Task
 from edge_sdk.trust.encoding import encode
@@ -107,7 +106,7 @@ class RunningRound:
         return name in self.aggregation.awaited and blob == self._transfer.blob.sha256
 
     def on_need(self, message: Envelope, session: GatewaySession) -> list[Outgoing]:
-        outgoing = self._transfer.resend(session, session.read(message, Need))
+        outgoing = self._transfer.resend(session, message.read(session.box, Need))
         self._up[session.name] += len(message.wire)
         return self._sent(outgoing)
 

@@ -19,13 +19,13 @@ from edge_sdk.protocol.envelope import (
     Header,
     Kind,
     OtherVersionError,
+    Outgoing,
     seal,
     upgrade_advice,
 )
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import STAGES, IncidentReport, Need, Receipt
 from edge_sdk.protocol.refusals import Refusals
-from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.trust.identity import Certificate, Revocations
 from edge_sdk.trust.refusal import RefusedError, require
 
@@ -171,7 +171,7 @@ class FleetServer:
         ticket, challenge = message.header.group[:TICKET_BYTES], message.header.group[TICKET_BYTES:]
         require(ticket == session.ticket, "a report on a spent ticket", "stale")
         require(self._answers, "a report, with no review queue to put it in", "unsaved")
-        return ReceivedReport(session.name, session.read(message, IncidentReport), challenge)
+        return ReceivedReport(session.name, message.read(session.box, IncidentReport), challenge)
 
     def _on_other_version(
         self, message: Envelope, session: GatewaySession, now: float
@@ -180,7 +180,7 @@ class FleetServer:
         require(not session.is_online(now), "a replay from before an upgrade", "stale")
         is_first = message.version == FIRST_PROTOCOL
         if is_first and message.header.kind is Kind.NEED:
-            session.sync_state = session.read(message, Need).sync_state
+            session.sync_state = message.read(session.box, Need).sync_state
             return self._upgrade_notice.send(session)
         require(not message.body, "not an introduction")
         session.upgrade = upgrade_advice(gateway=message.version, coordinator=VERSION)

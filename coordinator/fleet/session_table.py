@@ -3,9 +3,8 @@
 from coordinator.fleet.deliveries import Deliveries
 from coordinator.fleet.ports import RegistryPort
 from coordinator.fleet.sessions import GatewaySession, Presence
-from edge_sdk.protocol.envelope import Envelope, Kind
+from edge_sdk.protocol.envelope import Envelope, Kind, Outgoing
 from edge_sdk.protocol.messages import Heartbeat, SyncState, Welcome
-from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.trust.identity import COORDINATOR, Certificate
 from edge_sdk.trust.refusal import RefusedError, require
 

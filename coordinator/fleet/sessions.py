@@ -12,8 +12,8 @@ from edge_sdk.protocol.envelope import (
     Envelope,
     Header,
     Kind,
+    Outgoing,
     box_between,
-    decrypt,
     seal,
     seal_chunks,
 )
@@ -26,9 +26,8 @@ from edge_sdk.protocol.messages import (
     SyncState,
     encrypt_blob,
 )
-from edge_sdk.protocol.secagg_group import Outgoing
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
-from edge_sdk.trust.encoding import T, WireStruct, decode, encode
+from edge_sdk.trust.encoding import WireStruct, encode
 from edge_sdk.trust.identity import Certificate, Identity
 
 _MISSED_HEARTBEATS = 3
@@ -52,12 +51,9 @@ class GatewaySession:
             return False
         return now - self.heard_at <= _MISSED_HEARTBEATS * self.heartbeat.interval_s
 
-    def read(self, message: Envelope, shape: type[T]) -> T:
-        return decode(decrypt(self.box, message.body), shape)
-
     def take_heartbeat(self, message: Envelope, now: float) -> Heartbeat:
         """It spends the ticket."""
-        self.heartbeat, self.heard_at = self.read(message, Heartbeat), now
+        self.heartbeat, self.heard_at = message.read(self.box, Heartbeat), now
         self.sync_state = self.heartbeat.sync_state
         self.ticket, self.upgrade = random(TICKET_BYTES), ""
         return self.heartbeat

@@ -9,8 +9,7 @@ from math import inf
 from coordinator.fleet.deliveries import release_transfer
 from coordinator.fleet.ports import RegistryPort
 from coordinator.fleet.sessions import GatewaySession
-from edge_sdk.protocol.envelope import in_version
-from edge_sdk.protocol.secagg_group import Outgoing
+from edge_sdk.protocol.envelope import Outgoing, in_version
 from edge_sdk.trust.bundle_file import LATER_FORMAT
 
 FIRST_PROTOCOL = 1

@@ -22,7 +22,7 @@ from edge_sdk.protocol.envelope import (
 from edge_sdk.protocol.heartbeat import TICKET_BYTES, HeartbeatTimer
 from edge_sdk.protocol.member_state import MemberState, StateStore
 from edge_sdk.protocol.messages import BlobRef, CatchUp, IncidentReport, Need, Receipt
-from edge_sdk.trust.encoding import T, WireStruct, decode, encode
+from edge_sdk.trust.encoding import WireStruct, encode
 from edge_sdk.trust.identity import COORDINATOR, Certificate, Identity
 from edge_sdk.trust.merkle import Checkpoint
 from edge_sdk.trust.refusal import RefusedError, require
@@ -100,9 +100,6 @@ class Channel:
             require(not known or signer.epoch > known.epoch, "an earlier epoch", "stale")
         return signer
 
-    def read(self, message: Envelope, shape: type[T]) -> T:
-        return decode(decrypt(self.box, message.body), shape)
-
     def write(self, kind: Kind, body: WireStruct, *, number: int = 0, group: bytes = b"") -> bytes:
         header = Header(
             kind, self.coordinator.epoch, number, group, self.identity.name, COORDINATOR
@@ -160,6 +157,6 @@ class Outbox:
     def on_receipt(self, message: Envelope) -> Receipt:
         awaited = self._report and message.header.group == self._challenge
         require(awaited, "a receipt for no report", "stale")
-        receipt = self._channel.read(message, Receipt)
+        receipt = message.read(self._channel.box, Receipt)
         self._report = None
         return receipt

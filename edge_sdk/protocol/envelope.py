@@ -9,7 +9,7 @@ this layout and the header, so that two parties can tell each other which of the
 from dataclasses import dataclass
 from enum import IntEnum
 from struct import Struct
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from nacl.exceptions import CryptoError
 from nacl.public import Box, PublicKey
 from nacl.secret import SecretBox
 
-from edge_sdk.trust.encoding import Name, Number, WireStruct, decode, encode
+from edge_sdk.trust.encoding import Name, Number, T, WireStruct, decode, encode
 from edge_sdk.trust.identity import Certificate, Identity, is_signed
 from edge_sdk.trust.refusal import RefusedError, require
 
@@ -122,6 +122,17 @@ class Envelope:
             signer.sign_key, signature, "message", signer.fleet, signed
         )
         require(genuine, f"a message that {signer.name} did not sign", "signature")
+
+    def read(self, box: Box, shape: type[T]) -> T:
+        """Decrypt and validate its body, or raise `RefusedError`."""
+        return decode(decrypt(box, self.body), shape)
+
+
+class Outgoing(NamedTuple):
+    """A message from the coordinator to one gateway, or to `EVERYONE`."""
+
+    to: str
+    wire: bytes
 
 
 def seal(sender: Identity, header: Header, body: bytes = b"") -> bytes:

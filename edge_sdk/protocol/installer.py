@@ -42,7 +42,7 @@ class Installer:
         self._busy = False
 
     def on_offer(self, message: Envelope) -> list[bytes]:
-        offer = self._channel.read(message, ReleaseOffer)
+        offer = message.read(self._channel.box, ReleaseOffer)
         release, number = offer.release, offer.release[1]
         floor = max(
             self._channel.state.stored.release, self._offer.release if self._offer else NO_RELEASE

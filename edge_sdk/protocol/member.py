@@ -249,7 +249,7 @@ class Member:
     def _on_welcome(self, message: Envelope, now: float) -> list[Output]:
         is_awaited = self.heartbeat_timer.awaits(message.header.group)
         require(is_awaited, "a welcome that matches no heartbeat", "stale")
-        welcome = self._channel.read(message, Welcome)
+        welcome = message.read(self._channel.box, Welcome)
         self.heartbeat_timer.on_welcome(welcome, now)
         self.state.adopt(welcome.catch_up.revocations)
         self.state.confirm(welcome.confirmation)
@@ -268,7 +268,7 @@ class Member:
 
     def _on_invitation(self, message: Envelope, now: float) -> list[Output]:
         header, current = message.header, self._round
-        invitation = self._channel.read(message, Invitation)
+        invitation = message.read(self._channel.box, Invitation)
         announcement = invitation.announcement
         is_new = header.number > self.state.stored.round
         if is_new:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
-from typing import NamedTuple
 
 from nacl.public import Box, PrivateKey
 
@@ -16,6 +15,7 @@ from edge_sdk.protocol.envelope import (
     Chunks,
     Envelope,
     Header,
+    Outgoing,
     decrypt,
     seal,
 )
@@ -39,13 +39,6 @@ from edge_sdk.trust.identity import Certificate, Identity
 from edge_sdk.trust.refusal import RefusedError, require
 
 _BOXED_PAIR_BYTES = 2 * shamir.SHARE_BYTES + BOX_OVERHEAD - Box.NONCE_SIZE
-
-
-class Outgoing(NamedTuple):
-    """A message from the coordinator to one gateway, or to `EVERYONE`."""
-
-    to: str
-    wire: bytes
 
 
 @dataclass
@@ -176,7 +169,7 @@ class SecAggGroup:
         return True
 
     def _take_reveal(self, index: int, answer: Envelope) -> bool:
-        shares = decode(decrypt(self._members[index].box, answer.body), Reveal).shares
+        shares = answer.read(self._members[index].box, Reveal).shares
         require(shares.keys() == self._shares.keys(), "shares of the wrong members")
         self._reveals[index] = shares
         return True

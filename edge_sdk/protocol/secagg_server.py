@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from nacl.public import Box
 
-from edge_sdk.protocol.envelope import Envelope, Kind, decrypt
+from edge_sdk.protocol.envelope import Envelope, Kind, Outgoing
 from edge_sdk.protocol.messages import AdvertiseKeys, Decline, RoundDescription, Stage
 from edge_sdk.protocol.partners import Partners
-from edge_sdk.protocol.secagg_group import Candidate, Outgoing, SecAggGroup
+from edge_sdk.protocol.secagg_group import Candidate, SecAggGroup
 from edge_sdk.protocol.tasks import GroupSum, Task
 from edge_sdk.text import one_line
 from edge_sdk.trust.encoding import decode, digest
@@ -87,7 +87,7 @@ class SecAggServer:
         header, name = message.header, sender.name
         require(header.number == self._announcement.round, "an answer to another round", "stale")
         if header.kind is Kind.DECLINE:
-            reason = decode(decrypt(box, message.body), Decline).reason
+            reason = message.read(box, Decline).reason
             return self.drop(name, f"declined: {one_line(reason)}", now)
         if header.kind is not Kind.ADVERTISE_KEYS:
             if name not in self._group_of:
