@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from coordinator.fleet.ports import RegistryPort
-from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession
+from coordinator.fleet.sessions import GatewaySession
+from coordinator.fleet.transfers import ChunkedTransfer, release_transfer
 from edge_sdk.protocol.backoff import Backoff
-from edge_sdk.protocol.envelope import Envelope, Kind, Outgoing
-from edge_sdk.protocol.messages import Need, ReleaseOffer
+from edge_sdk.protocol.envelope import Envelope, Outgoing
+from edge_sdk.protocol.messages import Need
 from edge_sdk.trust.bundle_file import ReleaseId
 from edge_sdk.trust.refusal import RefusedError
 
@@ -67,27 +68,3 @@ class Deliveries:
         if not transfer or transfer.blob.sha256 != message.header.group:
             raise RefusedError("stale", "a request for a blob that is no longer on offer")
         return transfer.resend(session, need)
-
-
-def release_transfer(
-    registry: RegistryPort, release: ReleaseId, bundle: bytes, entry: bytes, position: int
-) -> ChunkedTransfer:
-    """Its offers prove that the ledger has this entry at this position."""
-
-    def offer(session: GatewaySession, chunks_follow: bool) -> Outgoing:
-        head = registry.ledger.head
-        body = ReleaseOffer(
-            release,
-            transfer.blob,
-            entry,
-            position,
-            registry.ledger.inclusion_proof(position, head.size),
-            head.note,
-            registry.trust.revocations.number,
-            session.catch_up(head.size),
-            chunks_follow,
-        )
-        return session.seal_message(Kind.RELEASE, release[1], b"", body)
-
-    transfer = ChunkedTransfer(registry.identity, release[1], bundle, offer)
-    return transfer

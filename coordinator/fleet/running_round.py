@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from coordinator.fleet.planning import RoundPlanner
 from coordinator.fleet.session_table import SessionTable
-from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession
+from coordinator.fleet.sessions import GatewaySession
+from coordinator.fleet.transfers import ChunkedTransfer
 from coordinator.training.round_result import Choose, GatewayCost, RoundResult
 from edge_sdk.errors import FleetError
 from edge_sdk.protocol.backoff import Backoff

@@ -1,6 +1,5 @@
-"""The coordinator's session with each gateway, and chunked transfers over it."""
+"""The coordinator's session with each gateway, and a snapshot of it for other threads."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 
@@ -8,27 +7,23 @@ from nacl.utils import random
 
 from coordinator.fleet.ports import RegistryPort
 from edge_sdk.protocol.envelope import (
-    EVERYONE,
     Envelope,
     Header,
     Kind,
     Outgoing,
     box_between,
     seal,
-    seal_chunks,
 )
 from edge_sdk.protocol.heartbeat import TICKET_BYTES
 from edge_sdk.protocol.messages import (
     CatchUp,
     Heartbeat,
     HeartbeatStatus,
-    Need,
     SyncState,
-    encrypt_blob,
 )
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId
 from edge_sdk.trust.encoding import WireStruct, encode
-from edge_sdk.trust.identity import Certificate, Identity
+from edge_sdk.trust.identity import Certificate
 
 _MISSED_HEARTBEATS = 3
 
@@ -73,38 +68,6 @@ class GatewaySession:
         proof = self._registry.ledger.proof_between(since, size)
         behind = self.sync_state.revocations < revocations.number
         return CatchUp(since, proof, revocations if behind else None)
-
-
-class ChunkedTransfer:
-    """A task or a bundle, encrypted and signed once for all its recipients.
-
-    Only the small offer is ever repeated unasked. A gateway then names the chunks that it lacks,
-    so one that is away or busy training costs no bandwidth.
-    """
-
-    def __init__(
-        self,
-        me: Identity,
-        number: int,
-        content: bytes,
-        offer: Callable[[GatewaySession, bool], Outgoing],
-    ) -> None:
-        """`offer` makes one gateway's offer. Its flag says whether chunks will follow."""
-        self.blob, ciphertext = encrypt_blob(content)
-        header = Header(Kind.BLOB, me.epoch, number, self.blob.sha256, me.name, EVERYONE)
-        self._chunks, self._offer = seal_chunks(me, header, ciphertext), offer
-
-    def send(self, session: GatewaySession) -> list[Outgoing]:
-        return [self._offer(session, True), *(Outgoing(session.name, it) for it in self._chunks)]
-
-    def resend(self, session: GatewaySession, need: Need) -> list[Outgoing]:
-        """The offer, with a proof from where the gateway stands, then the chunks that it lacks."""
-        session.sync_state, missing = need.sync_state, set(need.missing)
-        offer, *chunks = self.send(session)
-        return [offer, *(chunk for part, chunk in enumerate(chunks) if part in missing)]
-
-    def remind(self, session: GatewaySession) -> Outgoing:
-        return self._offer(session, False)
 
 
 @dataclass(frozen=True)

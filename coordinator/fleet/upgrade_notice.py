@@ -6,9 +6,9 @@ is offered a bundle in a later format, it stores nothing of it and shows "upgrad
 
 from math import inf
 
-from coordinator.fleet.deliveries import release_transfer
 from coordinator.fleet.ports import RegistryPort
 from coordinator.fleet.sessions import GatewaySession
+from coordinator.fleet.transfers import release_transfer
 from edge_sdk.protocol.envelope import Outgoing, in_version
 from edge_sdk.trust.bundle_file import LATER_FORMAT
 

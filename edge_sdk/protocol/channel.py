@@ -1,13 +1,11 @@
-"""A gateway's authenticated channel to its coordinator, with its downloads and its reports."""
+"""A gateway's authenticated channel to its coordinator, and the downloads over it."""
 
 from contextlib import suppress
 from hashlib import sha256
 
 from nacl.public import Box
 from nacl.secret import SecretBox
-from nacl.utils import random
 
-from edge_sdk.protocol.backoff import Backoff
 from edge_sdk.protocol.envelope import (
     EVERYONE,
     Chunks,
@@ -19,9 +17,8 @@ from edge_sdk.protocol.envelope import (
     decrypt,
     seal,
 )
-from edge_sdk.protocol.heartbeat import TICKET_BYTES, HeartbeatTimer
 from edge_sdk.protocol.member_state import MemberState, StateStore
-from edge_sdk.protocol.messages import BlobRef, CatchUp, IncidentReport, Need, Receipt
+from edge_sdk.protocol.messages import BlobRef, CatchUp, Need
 from edge_sdk.trust.encoding import WireStruct, encode
 from edge_sdk.trust.identity import COORDINATOR, Certificate, Identity
 from edge_sdk.trust.merkle import Checkpoint
@@ -126,37 +123,3 @@ class Channel:
             return []
         need = Need(self.state.sync_state, missing)
         return [self.write(Kind.NEED, need, number=number, group=download.blob.sha256)]
-
-
-class Outbox:
-    """Holds one incident report, and resends it until the coordinator's receipt arrives.
-
-    Neither can be replayed: the report carries the coordinator's current ticket, and a random
-    challenge that the receipt must repeat.
-    """
-
-    def __init__(self, channel: Channel, timer: HeartbeatTimer) -> None:
-        self._channel, self._timer = channel, timer
-        self._report: IncidentReport | None = None
-        self._challenge = self._last_ticket = b""
-        self._resend = Backoff(0, first_s=0, longest_s=0)
-
-    def put(self, report: IncidentReport) -> None:
-        self._report, self._challenge, self._last_ticket = report, random(TICKET_BYTES), b""
-
-    def tick(self, now: float) -> list[bytes]:
-        ticket = self._timer.ticket
-        if self._report is None or not self._timer.holds_ticket:
-            return []
-        if ticket != self._last_ticket:
-            self._last_ticket, self._resend = ticket, Backoff(now, first_s=5, longest_s=600)
-        elif not self._resend.due(now):
-            return []
-        return [self._channel.write(Kind.REPORT, self._report, group=ticket + self._challenge)]
-
-    def on_receipt(self, message: Envelope) -> Receipt:
-        awaited = self._report and message.header.group == self._challenge
-        require(awaited, "a receipt for no report", "stale")
-        receipt = message.read(self._channel.box, Receipt)
-        self._report = None
-        return receipt

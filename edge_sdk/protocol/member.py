@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.protocol import envelope
-from edge_sdk.protocol.channel import Channel, Download, Outbox
+from edge_sdk.protocol.channel import Channel, Download
 from edge_sdk.protocol.envelope import Envelope, Header, Kind, upgrade_advice
 from edge_sdk.protocol.heartbeat import HeartbeatTimer
 from edge_sdk.protocol.installer import Install, Installer
@@ -27,6 +27,7 @@ from edge_sdk.protocol.messages import (
     RoundDescription,
     Welcome,
 )
+from edge_sdk.protocol.outbox import Outbox
 from edge_sdk.protocol.refusals import Refusals
 from edge_sdk.protocol.secagg_client import REQUESTS, SecAggClient
 from edge_sdk.protocol.settings_download import SettingsDownload

@@ -5,7 +5,8 @@ from hashlib import sha256
 import pytest
 from msgspec.structs import replace
 
-from coordinator.fleet.sessions import ChunkedTransfer, GatewaySession
+from coordinator.fleet.sessions import GatewaySession
+from coordinator.fleet.transfers import ChunkedTransfer
 from edge_sdk.protocol import shamir
 from edge_sdk.protocol.envelope import Envelope, Header, Kind, box_between, seal
 from edge_sdk.protocol.masking import seed_hash
