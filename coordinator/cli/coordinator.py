@@ -204,7 +204,7 @@ def restore(settings: Path, source: Path, replace: bool) -> None:
     steps += [f"Supply {path}, which the settings name." for path in backup.missing_files(site)]
     steps.append(f"Start the coordinator: fedward coordinator {settings}")
     steps.append("Revoke again any console account that was revoked after the backup.")
-    when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(manifest.time))
+    when = format_utc(manifest.time, "%Y-%m-%d %H:%M UTC")
     click.echo(f"Restored the state of {when}, and made new keys. To finish:")
     for number, step in enumerate(steps, 1):
         click.echo(f"{number}. {step}")

@@ -218,7 +218,7 @@ class CertificateAuthority:
     def open_epoch(self, folder: Path) -> Certificate:
         """Make and certify new keys for the coordinator in `folder`, in place of any old ones."""
         if (folder / key_files.PRIVATE_KEY).exists():
-            old = bytes(key_files.load_keys(folder).signing.verify_key)
+            old = key_files.load_keys(folder).sign_key
             coordinators = (each for each in self.authority.issued if each.role == "coordinator")
             if not any(each.sign_key == old for each in coordinators):
                 raise InputError(f"{folder}: holds keys that are not this fleet's coordinator's")

@@ -87,7 +87,7 @@ def join(
     assert settings.fleet
     issued, level = invite_file.invite, settings.fleet.share or load_sharing(settings.fleet.keys)
     click.echo(f"Settings of {issued.name} in {issued.fleet}, which shares {level}: {path}")
-    key = readable_fingerprint(bytes(load_keys(settings.fleet.keys).signing.verify_key))
+    key = readable_fingerprint(load_keys(settings.fleet.keys).sign_key)
     notes = [f"Its key is {key}.", f"Start it before {issued.expiry}: fedward gateway {path}"]
     if not settings.input:
         notes.append("It has no [[input]] yet, so it scores only the flows that firmware submits.")

@@ -23,7 +23,7 @@ _KEYS, _OTHER_CA = "keys", "ca.crt"
 def read_invite(path: Path) -> InviteFile:
     """Raises `InputError` for an invite that is damaged or has expired."""
     content = key_files.read(path, InviteFile)
-    invite, key = content.invite, bytes(Keys(content.secret).signing.verify_key)
+    invite, key = content.invite, Keys(content.secret).sign_key
     if key != invite.sign_key or not invite.is_from(content.authority):
         raise InputError(f"{path}: is damaged: its signature does not match")
     if time.time() > invite.expires:

@@ -215,7 +215,7 @@ def _certificate_of(keys: Keys, folder: Path) -> tuple[Path, CertificateFile]:
     paths = sorted(folder.glob("[!.]*.certificate"))
     for path in paths:
         issued = read(path, CertificateFile)
-        if issued.certificate.sign_key == bytes(keys.signing.verify_key):
+        if issued.certificate.sign_key == keys.sign_key:
             return path, issued
     if paths:
         raise InputError(f"{paths[0]}: certifies another key than {folder / PRIVATE_KEY}")

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from functools import lru_cache
 from hashlib import blake2b, sha256
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta
 from msgspec.structs import astuple, replace
@@ -16,6 +15,7 @@ from nacl.signing import SigningKey, VerifyKey
 from nacl.utils import random
 
 from edge_sdk.errors import InputError
+from edge_sdk.text import format_utc
 from edge_sdk.trust.encoding import NAME_PATTERN, Key, Name, Number, Signature, WireStruct, encode
 from edge_sdk.trust.refusal import require
 
@@ -27,6 +27,7 @@ Purpose = Literal[
 COORDINATOR = "coordinator"
 MAX_REVOKED = 5_000  # the list must fit in one message
 _UNSIGNED = bytes(64)
+_Record = TypeVar("_Record", bound=WireStruct)
 
 
 def _statement(purpose: Purpose, fleet: str, data: bytes) -> bytes:
@@ -82,15 +83,19 @@ class Keys:
         self.secret = secret or random(64)
         self.signing = SigningKey(self.secret[:32])
         self.boxing = PrivateKey(self.secret[32:])
+        self.sign_key, self.box_key = bytes(self.signing.verify_key), bytes(self.boxing.public_key)
 
     def sign(self, purpose: Purpose, fleet: str, data: bytes) -> bytes:
         return self.signing.sign(_statement(purpose, fleet, data)).signature
 
+    def signed(self, purpose: Purpose, fleet: str, draft: _Record) -> _Record:
+        """The record, with its `signature` filled in."""
+        return replace(draft, signature=self.sign(purpose, fleet, _content(draft)))
+
     def request(self, name: str) -> "CertificateRequest":
         """Make a request to be certified as `name`. It holds nothing secret."""
-        public = bytes(self.signing.verify_key), bytes(self.boxing.public_key)
-        draft = CertificateRequest(check_name(name), *public, _UNSIGNED)
-        return replace(draft, signature=self.sign("request", "", _content(draft)))
+        draft = CertificateRequest(check_name(name), self.sign_key, self.box_key, _UNSIGNED)
+        return self.signed("request", "", draft)
 
 
 class CertificateRequest(WireStruct, frozen=True):
@@ -121,14 +126,14 @@ class Invite(WireStruct, frozen=True):
 
     @property
     def expiry(self) -> str:
-        return f"{datetime.fromtimestamp(self.expires, timezone.utc):%Y-%m-%d %H:%M} UTC"
+        return format_utc(self.expires, "%Y-%m-%d %H:%M UTC")
 
     def is_from(self, authority: bytes) -> bool:
         return is_signed(authority, self.signature, "invite", self.fleet, _content(self))
 
     def certify(self, invite_keys: Keys, keys: Keys) -> "Certificate":
         """The certificate of a gateway that joins with this invite and has made `keys`."""
-        public = bytes(keys.signing.verify_key), bytes(keys.boxing.public_key)
+        public = keys.sign_key, keys.box_key
         draft = Certificate(self.fleet, self.name, "gateway", self.epoch, *public, _UNSIGNED)
         signature = invite_keys.sign("join", self.fleet, _content(draft))
         return replace(draft, signature=InviteSignature(self, signature))
@@ -291,7 +296,7 @@ class Authority:
 
     @property
     def public_key(self) -> bytes:
-        return bytes(self.keys.signing.verify_key)
+        return self.keys.sign_key
 
     def enrol(self, name: str, role: Role = "gateway") -> Identity:
         """Make keys and certify them in one step, for a party that lives in this process."""
@@ -320,16 +325,14 @@ class Authority:
                     raise InputError(f"the keys of {name} already belong to {old.name}")
                 return old
         draft = Certificate(self.fleet, name, role, epoch, *public, _UNSIGNED)
-        signature = self.keys.sign("certificate", self.fleet, _content(draft))
-        self.issued.append(replace(draft, signature=signature))
+        self.issued.append(self.keys.signed("certificate", self.fleet, draft))
         return self.issued[-1]
 
     def invite(self, name: str, expires: int) -> tuple[Invite, Keys]:
         """Sign an invite. Its keys are returned for the gateway, and are not kept."""
         keys, epoch = Keys(), self._next_epoch(check_name(name), "gateway")
-        draft = Invite(self.fleet, name, epoch, bytes(keys.signing.verify_key), expires, _UNSIGNED)
-        signature = self.keys.sign("invite", self.fleet, _content(draft))
-        self.invites.append(replace(draft, signature=signature))
+        draft = Invite(self.fleet, name, epoch, keys.sign_key, expires, _UNSIGNED)
+        self.invites.append(self.keys.signed("invite", self.fleet, draft))
         return self.invites[-1], keys
 
     def seal_fleet_secret(self, gateway: Certificate) -> bytes:
@@ -340,7 +343,7 @@ class Authority:
     def confirm(self, gateway: Certificate) -> JoinConfirmation:
         """The caller has checked the certificate, and confirms no other for its invite."""
         draft = JoinConfirmation(gateway, self.seal_fleet_secret(gateway), _UNSIGNED)
-        return replace(draft, signature=self.keys.sign("confirmation", self.fleet, _content(draft)))
+        return self.keys.signed("confirmation", self.fleet, draft)
 
     def _next_epoch(self, name: str, role: Role) -> int:
         if role == "coordinator":
@@ -356,8 +359,7 @@ class Authority:
         if len(revoked) > MAX_REVOKED:
             raise InputError(f"a fleet can revoke {MAX_REVOKED:,} keys: start a new fleet")
         draft = Revocations(self.revocations.number + 1, tuple(sorted(revoked)))
-        signature = self.keys.sign("revocations", self.fleet, _content(draft))
-        self.revocations = replace(draft, signature=signature)
+        self.revocations = self.keys.signed("revocations", self.fleet, draft)
         return self.revocations
 
     def is_revoked(self, certificate: Certificate | Invite) -> bool:

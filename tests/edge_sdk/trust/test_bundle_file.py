@@ -41,7 +41,7 @@ def test_a_newer_format_is_named():
 def test_the_authority_refuses_forged_weak_and_reused_keys():
     authority, keys, weak = Authority.create("ward"), Keys(), Keys()
     authority.certify(keys.request("icu"))
-    weak.boxing.public_key = bytes(32)
+    weak.box_key = bytes(32)
     for request, why in [
         (replace(Keys().request("icu"), name="theatre"), "not signed by its own key"),
         (keys.request("theatre"), "already belong to icu"),
