@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import inf
 
@@ -37,10 +37,6 @@ class GatewayPresence:
     bytes_down: int = 0
     last_round: Participation | None = None
     last_heard: LastHeard = field(default_factory=LastHeard)
-
-    @property
-    def is_behind(self) -> bool:
-        return self.awaits(self.presence.meant)
 
     def awaits(self, live: ReleaseId) -> bool:
         """Whether a release is on its way to it. `live` may be newer than the last update."""
@@ -126,8 +122,4 @@ def _count_incidents(member: GatewayPresence, before: Presence, elapsed: float) 
     restarted = now.status.incidents < before.status.incidents
     incidents = now.status.incidents - (0 if restarted else before.status.incidents)
     member.recent = Exposure(incidents, elapsed)
-    member.past = total_exposure([member.past, member.recent])
-
-
-def total_exposure(exposures: Sequence[Exposure]) -> Exposure:
-    return Exposure(sum(it.incidents for it in exposures), sum(it.seconds for it in exposures))
+    member.past += member.recent

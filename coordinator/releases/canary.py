@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import ceil, sqrt
 from random import sample
 
-from coordinator.fleet.presence import GatewayPresence, total_exposure
+from coordinator.fleet.presence import GatewayPresence
 from coordinator.settings import ReleaseSettings
 from coordinator.store.records import Exposure, Trial
 from edge_sdk.trust.bundle_file import ReleaseId
@@ -28,25 +28,22 @@ def begin(
     if len(online) < rules.canary_from or not eligible:
         return None
     canaries = sorted(sample(eligible, ceil(rules.canary_share * len(eligible))))
-    return Trial(
-        canaries, total_exposure([members[name].past for name in canaries]), Exposure(), Exposure()
-    )
+    before = sum((members[name].past for name in canaries), Exposure())
+    return Trial(canaries, before, Exposure(), Exposure())
 
 
 def watch(
     trial: Trial, release: ReleaseId, members: Mapping[str, GatewayPresence], elapsed: float
 ) -> None:
     """Add the incidents and time of the presence table's last update."""
-    during = [it.recent for it in members.values() if it.presence.release == release]
-    others = [it.recent for it in members.values() if it.presence.release != release]
-    trial.during, trial.others = (
-        total_exposure([trial.during, *during]),
-        total_exposure([trial.others, *others]),
-    )
     if (trial.watched_s + elapsed) // _BURST_S > trial.watched_s // _BURST_S:
         trial.bursts = {}
     for name, it in members.items():
-        if it.presence.release == release and it.recent.incidents:
+        if it.presence.release != release:
+            trial.others += it.recent
+            continue
+        trial.during += it.recent
+        if it.recent.incidents:
             before = trial.bursts.get(name, 0)
             trial.bursts[name] = before + it.recent.incidents
             trial.burst_squares += trial.bursts[name] ** 2 - before**2
@@ -68,9 +65,8 @@ def objection(
     rejections = [it.presence for it in members.values() if it.presence.rejected == release]
     if 2 * len(rejections) >= len(trial.canaries):
         return f"{len(rejections)} of its canaries rejected it: {rejections[0].status.problem}"
-    if trial.watched_s > _TIMEOUT_FACTOR * 3600 * rules.canary_hours and not has_passed(
-        trial, rules
-    ):
+    is_overdue = trial.watched_s > _TIMEOUT_FACTOR * 3600 * rules.canary_hours
+    if is_overdue and not has_passed(trial, rules):
         return "too few of its canaries ran it"
     return ""
 

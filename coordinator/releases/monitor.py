@@ -3,7 +3,6 @@
 import time
 
 from coordinator.fleet.presence import PresenceTable
-from coordinator.releases.quality import extend_record
 from coordinator.store.database import CoordinatorDatabase
 from coordinator.store.records import TrackRecord
 
@@ -28,7 +27,11 @@ class FleetMonitor:
         if live and live.number != self.record.release:
             self.record = TrackRecord(live.number, since=time.time())
         elif live:
-            self.record = extend_record(self.record, self._presence.members.values())
+            incidents, device_seconds = self.record.incidents, self.record.device_seconds
+            for it in self._presence.members.values():
+                incidents += it.recent.incidents
+                device_seconds += it.recent.seconds * it.presence.status.devices
+            self.record = TrackRecord(live.number, self.record.since, incidents, device_seconds)
 
     def save_if_due(self, now: float) -> None:
         silent = {name for name, it in self._presence.members.items() if it.silent}

@@ -1,13 +1,10 @@
-"""How good a release is: on the fleet's held-out flows, and in service."""
+"""How good a release is on the fleet's held-out flows."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
-from coordinator.fleet.presence import GatewayPresence
-from coordinator.store.records import HeldOutEvaluation, TrackRecord
+from coordinator.store.records import HeldOutEvaluation
 from edge_sdk.detect.bundle import LOGITS
 from edge_sdk.detect.costs import ALERT, PASS, REFER, Costs
 
@@ -41,12 +38,3 @@ def held_out_result(evaluation: HeldOutEvaluation, costs: Costs) -> HeldOutResul
         referrals=int(outputs[:, actions == REFER].sum()),
         cost=costs.mean(p, benign, attack),
     )
-
-
-def extend_record(record: TrackRecord, members: Iterable[GatewayPresence]) -> TrackRecord:
-    """Add the incidents and time of the presence table's last update."""
-    incidents, device_seconds = record.incidents, record.device_seconds
-    for it in members:
-        incidents += it.recent.incidents
-        device_seconds += it.recent.seconds * it.presence.status.devices
-    return replace(record, incidents=incidents, device_seconds=device_seconds)

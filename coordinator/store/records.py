@@ -82,6 +82,9 @@ class Exposure(Struct):
     incidents: int = 0
     seconds: float = 0
 
+    def __add__(self, other: "Exposure") -> "Exposure":
+        return Exposure(self.incidents + other.incidents, self.seconds + other.seconds)
+
     @property
     def rate(self) -> float:
         return self.incidents / self.seconds if self.seconds else 0
