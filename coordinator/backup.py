@@ -13,8 +13,8 @@ from msgspec import DecodeError, Struct, json
 
 from coordinator.pki.enrolment import write_request
 from coordinator.settings import CoordinatorSettings, load_settings
-from coordinator.store.schema import FORMAT_VERSION
-from edge_sdk.errors import InputError, check_format, decode_versioned
+from coordinator.store.schema import ledger_size
+from edge_sdk.errors import InputError, decode_versioned
 from edge_sdk.service import key_files
 from edge_sdk.storage import copy_database, lock_folder, open_sqlite, replacing, write_atomically
 from edge_sdk.trust.identity import COORDINATOR
@@ -133,8 +133,6 @@ def _read(archive: ZipFile, name: str) -> bytes:
 def _check_database(path: Path) -> int:
     """Returns the number of entries in its ledger."""
     with closing(open_sqlite(path, journal=None)) as database:
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        check_format("the database", max(version, FORMAT_VERSION), FORMAT_VERSION)
         if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise sqlite3.DatabaseError("the database is damaged")
-        return int(database.execute("SELECT count(*) FROM ledger").fetchone()[0])
+        return ledger_size(database, "the database")

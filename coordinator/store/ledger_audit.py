@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import DecodeError, Raw, Struct, convert, json
 
 from coordinator.store.ledger import Enrolment, Entry, Revocation, RoundEntry, stored_entries
-from coordinator.store.schema import FORMAT_VERSION
+from coordinator.store.schema import ledger_size
 from edge_sdk.errors import InputError, ProtocolError, check_format
 from edge_sdk.protocol.member_state import StoredState, read_state
 from edge_sdk.protocol.messages import ReleaseEntry
@@ -43,9 +43,7 @@ def export(path: Path) -> Iterator[bytes]:
     try:
         with closing(open_sqlite(path, journal=None)) as database:
             database.execute("BEGIN")
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            check_format(f"{path}: the ledger", max(version, FORMAT_VERSION), FORMAT_VERSION)
-            (count,) = database.execute("SELECT count(*) FROM ledger").fetchone()
+            count = ledger_size(database, f"{path}: the ledger")
             yield json.encode(_LedgerHeader(_FORMAT, _EXPORT_VERSION, count)) + b"\n"
             for entry, checkpoint in stored_entries(database):
                 yield json.encode(_LedgerLine(Raw(entry), checkpoint)) + b"\n"

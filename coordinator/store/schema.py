@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.store.ledger import Ledger
-from edge_sdk.errors import InputError
+from edge_sdk.errors import InputError, check_format
 from edge_sdk.storage import open_sqlite
 
 FORMAT_VERSION = 2
@@ -128,6 +128,13 @@ def open_database(path: Path) -> sqlite3.Connection:
             f"{path}: {error}: restore a backup with `fedward coordinator restore`, or move it away"
             " and run `fedward fleet epoch`"
         ) from None
+
+
+def ledger_size(database: sqlite3.Connection, what: str) -> int:
+    """Of a file in this or an older format. For a newer one, `InputError` names it as `what`."""
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    check_format(what, max(version, FORMAT_VERSION), FORMAT_VERSION)
+    return int(database.execute("SELECT count(*) FROM ledger").fetchone()[0])
 
 
 def open_in_memory() -> sqlite3.Connection:
