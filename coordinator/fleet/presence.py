@@ -38,10 +38,14 @@ class GatewayPresence:
     last_round: Participation | None = None
     last_heard: LastHeard = field(default_factory=LastHeard)
 
-    def awaits(self, live: ReleaseId) -> bool:
-        """Whether a release is on its way to it. `live` may be newer than the last update."""
+    def lacks(self, live: ReleaseId) -> bool:
+        """Whether it is online without its release. `live` may be newer than the last update."""
         it = self.presence
         return it.online and it.release < max(it.meant, live) != it.rejected
+
+    def awaits(self, live: ReleaseId) -> bool:
+        """Whether that release is on its way, which it is not over a link with no budget left."""
+        return self.lacks(live) and "release" not in self.presence.status.declines
 
 
 class PresenceTable:

@@ -199,6 +199,15 @@ def test_a_run_whose_link_budget_ends_in_its_second_half_goes_to_the_gate(fleet)
     assert trained.count("train") == 2
 
 
+def test_status_does_not_wait_for_a_gateway_with_no_budget_for_the_release(fleet, fedward):
+    fleet.start().join().all_run(1)
+    fleet.gateways["a"].participant.report(HeartbeatStatus(declines=("release",)))
+    fleet.until(lambda: fleet.get("gateways")[0]["status"]["declines"])
+    fleet.offer()
+    fleet.until(lambda: [it["release"][1] for it in fleet.get("gateways")] == [1, 2, 2])
+    assert "2 (live)" in fedward("coordinator", "status", fleet.toml, "--wait", timeout=60).stdout
+
+
 def test_a_release_that_passes_its_trial_goes_to_the_whole_fleet(fleet):
     fleet.start(more=CANARIES.format(hours=2 / 3600)).join("abcdef").all_run(1)
     fleet.offer()

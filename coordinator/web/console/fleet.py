@@ -141,8 +141,8 @@ def _health(gateway: GatewayPresence, live: ReleaseId) -> tuple[str, str]:
         return "problem", status.problem
     if "trial" in status.declines:
         return "pinned", "Its site has chosen one release, and takes no other"
-    if not gateway.awaits(live):
+    if not gateway.lacks(live):
         return "healthy", ""
-    if "release" in status.declines:
+    if not gateway.awaits(live):
         return "updating", "Its link budget has no room for a release"
     return "updating", ""
