@@ -63,9 +63,11 @@ class Broker:
                 if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
                     raise ValueError
             except (KeyError, ValueError):
+                # A comma in a password would leave the start of it in `url`.
+                shown = urls.rpartition("@")[2] if "@" in urls else url
                 raise InputError(
-                    f"{url.rpartition('@')[2]!r} is not a broker's address: write"
-                    " mqtt://HOST:PORT, or mqtts://, ws:// or wss://"
+                    f"{shown!r} is not a broker's address: write"
+                    " mqtt://HOST:PORT, or mqtts://, ws:// or wss://, and percent-encode a password"
                 ) from None
             addresses.append(Address(parts.scheme, parts.hostname, port, parts.path or "/mqtt"))
             for key, value in (("username", parts.username), ("password", parts.password)):

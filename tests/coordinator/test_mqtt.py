@@ -314,7 +314,8 @@ def test_addresses(url, expected):
 
 
 @pytest.mark.parametrize(
-    "url", ["", "ward:1883", "http://ward:80", "mqtt://", "mqtt://u:secret@h:x"]
+    "url",
+    ["", "ward:1883", "http://ward:80", "mqtt://", "mqtt://u:secret@h:x", "mqtt://u:secret,2@h"],
 )
 def test_a_bad_address_is_refused_without_its_password(url):
     with pytest.raises(InputError, match="not a broker's address") as refusal:
