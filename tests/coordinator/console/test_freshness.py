@@ -26,7 +26,7 @@ def gateway(service, tmp_path):
 def hanging(service):
     """Pages are drawn only once the block has ended."""
     ended = threading.Event()
-    service.cases.waiting = lambda: ended.wait() and 6
+    service.cases.count = lambda _: ended.wait() and 6
     try:
         yield
     finally:
