@@ -17,6 +17,7 @@ Entries = tuple[NDArray[np.float64], NDArray[Any], NDArray[Any], NDArray[np.bool
 _EXPECTED = len(Standing)
 _FAMILIAR, _NEW, _PLAIN = int(Standing.KNOWN), int(Standing.NEW), int(Standing.UNJUDGED)
 _BYTES = 256
+_REMEMBERED = 512  # verdicts on single flows
 
 
 class VerdictRule:
@@ -38,7 +39,8 @@ class VerdictRule:
         benign, *attacks = model.classes
         self._classes = np.array([benign, *attacks], object)
         self._is_attack = self._p >= 0.5
-        self._starts = [_BYTES * (attack in model.generated) for attack in attacks]
+        self._starts = _BYTES * np.array([each in model.generated for each in attacks], np.intp)
+        self._of_one: dict[tuple[int, int, int], Entries] = {}
 
     def for_flows(self, outputs: NDArray[np.int8], assessment: Assessment) -> Entries:
         standing, familiar = assessment.standing, assessment.familiar
@@ -46,14 +48,16 @@ class VerdictRule:
         if len(outputs) != 1:
             cases = np.where(familiar, _FAMILIAR, np.where(expected, _EXPECTED, standing))
             return self._look_up(outputs, cases)
-        # The same in plain Python, which for one flow takes half as long.
+        # Remembering a single flow's entries takes a fraction of the time of looking them up.
         case = _FAMILIAR if familiar.item() else _EXPECTED if expected.item() else standing.item()
         odds, *scores = outputs.tolist()[0]
-        attack = scores.index(max(scores))
-        place = 2 * _BYTES * case + self._starts[attack] + odds % _BYTES
-        name, rows = (attack + 1) * self._is_attack.item(place), slice(place, place + 1)
-        classes = self._classes[name : name + 1].copy()
-        return self._p[rows].copy(), classes, self._actions[rows].copy(), self._novel[rows].copy()
+        key = case, odds, scores.index(max(scores))
+        if key not in self._of_one:
+            if len(self._of_one) == _REMEMBERED:
+                self._of_one.clear()
+            self._of_one[key] = self._look_up(outputs, np.array([case]))
+        p, classes, actions, novel = self._of_one[key]
+        return p.copy(), classes.copy(), actions.copy(), novel.copy()
 
     def for_rows(self, outputs: NDArray[np.int8], novel: NDArray[np.bool_] | bool) -> Entries:
         """For a table's rows, which belong to no device."""
@@ -61,7 +65,7 @@ class VerdictRule:
 
     def _look_up(self, outputs: NDArray[np.int8], cases: NDArray[Any]) -> Entries:
         attacks = outputs[:, 1:].argmax(1)
-        places = np.take(self._starts, attacks).astype(np.intp, copy=False)
+        places = self._starts.take(attacks)
         places += 2 * _BYTES * cases.astype(np.intp)
         places += outputs[:, 0].view(np.uint8)
         classes = self._classes.take((attacks + 1) * self._is_attack.take(places))

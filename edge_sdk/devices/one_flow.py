@@ -63,10 +63,9 @@ class OneFlow(Measurement):
     def count(self, clock: float, fans: FanCounters) -> bool:
         """Whether the flow was ordinary, and has been counted."""
         given = list(map(np.ndarray.item, _columns(self._batch)))
+        start, duration, packets, answers, sent, received = given
         if not (min(given) >= 0 and sum(given) < MAX_COUNT):
             return False
-        start, *self.numbers = given
-        duration, packets, answers, sent, received = self.numbers
         row, device = self.behaviour, self.device
         if clock < device.learned_at:
             is_known, is_unjudged = False, row.standing != _NEW and not row.fleet_levels[0]
@@ -80,10 +79,11 @@ class OneFlow(Measurement):
         self._ends_at = end = start + duration
         self._sizes = sent, received, sent / (packets or 1)
         self.has_failed = failed = not answers or (answers <= packets and received <= 40 * answers)
-        amounts: list[float] = []
-        for span in MINUTE, HOUR, DAY:
-            share = span / duration if duration > span else 1.0
-            amounts += 1.0, sent * share, received * share, failed
+        amounts = [1.0, sent, received, failed] * 3
+        if duration > MINUTE:
+            for first, span in (1, MINUTE), (5, HOUR), (9, DAY):
+                share = span / max(duration, span)
+                amounts[first : first + 2] = sent * share, received * share
         windows = self._added(amounts, row, 4)
         over: _Numbers = _NO_ENVELOPE
         history: _Numbers = _NO_HISTORY
@@ -103,6 +103,7 @@ class OneFlow(Measurement):
                 self._count_pool(self._records[row.pool], amounts)
         flows, sent_hour, _, failures = windows[4:8]
         recent = windows[0], flows, sent_hour, 100.0 * failures / flows, self.gap
+        self.numbers = given[1:]
         self.measures = *recent, *over, *history, request, nan, nan
         self.is_known, self.standing, self.failed = is_known, _STANDINGS[is_known], FLAGS[failed]
         return True
@@ -117,12 +118,11 @@ class OneFlow(Measurement):
 
     def _added(self, amounts: list[float], row: Record, each: int) -> list[float]:
         """The row's windows, of `each` totals, with the amounts. A window that has ended is new."""
-        end, before, ended = self._ends_at, row.last_end, 0
-        for span in MINUTE, HOUR, DAY:
-            if end // span == before // span:
-                break  # and so it is in the longer spans too
-            ended += each
-        return [*amounts[:ended], *map(add, amounts[ended:], row.windows[ended:])]
+        end, before, stored = self._ends_at, row.last_end, row.windows[:]
+        if end // MINUTE != before // MINUTE:
+            ended = each * (1 + (end // HOUR != before // HOUR) + (end // DAY != before // DAY))
+            stored[:ended] = [0.0] * ended
+        return list(map(add, amounts, stored))
 
     def _count_unjudged(self, start: float, source: Record) -> _Numbers:
         """The measures of the behaviour's history, and then of its source's fan-out."""

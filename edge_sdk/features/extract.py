@@ -1,5 +1,6 @@
 """Extracts a batch's features: the layout's columns and their context, as grid cells."""
 
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -102,6 +103,8 @@ class Extractor:
         if architecture.steps(layout) > 1:
             self._windows = Windows(layout, architecture, len(self._columns))
             self._needed.update(self._windows.columns)
+        # One name is repeated, since for a single name `itemgetter` returns no tuple.
+        self._needed_in = itemgetter(*self._needed, min(self._needed))
 
     def extract(self, batch: Batch) -> Features:
         self._check(batch)
@@ -120,7 +123,7 @@ class Extractor:
     def _check(self, batch: Batch) -> None:
         """Before any context has changed."""
         try:
-            lengths = set(map(len, map(batch.__getitem__, self._needed)))
+            lengths = set(map(len, self._needed_in(batch)))
         except KeyError:
             missing = ", ".join(sorted(self._needed - batch.keys())[:5])
             raise InputError(
