@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from edge_sdk.detect.costs import Costs
-    from edge_sdk.detect.detector import Detector, Explanation, Reason, Verdicts
+    from edge_sdk.detect.detector import Detector, Verdicts
+    from edge_sdk.detect.reasons import Explanation, Reason
     from edge_sdk.errors import BundleError, FedwardError, InputError
     from edge_sdk.flows import read_flows
     from edge_sdk.gateway.lifecycle import Gateway

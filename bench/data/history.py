@@ -24,7 +24,7 @@ from coordinator.store.records import (
 )
 from coordinator.training.drift import Drift
 from edge_sdk.detect.bundle import LOGITS, Model
-from edge_sdk.detect.detector import Reason
+from edge_sdk.detect.reasons import Reason
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.events import Example, Incident
 from edge_sdk.incidents.inventory import SharedDevice

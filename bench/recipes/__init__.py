@@ -29,6 +29,6 @@ def load(name: str, *, gateways: int | None = None, rounds: int | None = None) -
         raise InputError(
             f"no recipe is called {name!r}: choose from {', '.join(NAMES)}, or give a .toml file"
         )
-    recipe = load_toml(path, Recipe, lambda _: None)
+    recipe = load_toml(path, Recipe)
     plan = replace(recipe.plan, rounds=rounds or recipe.plan.rounds)
     return replace(recipe, plan=plan, gateways=gateways or recipe.gateways)

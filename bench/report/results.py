@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from edge_sdk.detect.detector import Reason
+from edge_sdk.detect.reasons import Reason
 
 
 class ReliabilityBin(Struct, frozen=True):

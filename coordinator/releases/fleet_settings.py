@@ -51,7 +51,7 @@ class PreparedSettings(NamedTuple):
 
 def read_request(path: Path) -> SettingsRequest:
     """From a TOML file with the keys of a gateway's. Raises `InputError` if it is wrong."""
-    given = load_toml(path, _SettingsFile, lambda _: None)
+    given = load_toml(path, _SettingsFile)
     lists = tuple(
         BlocklistText(each.reason or each.file.name, read_text(each.file), each.severity)
         for each in given.blocklist

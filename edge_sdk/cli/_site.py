@@ -37,7 +37,7 @@ class SiteSetup(NamedTuple):
 
     def baseline_for(self, detector: Detector) -> Baseline:
         """The one in its bundle, or else an empty one."""
-        period_s = 3600 * self.settings.learning.hours
+        period_s = self.settings.learning.period_s
         return baseline_in(detector.scorer.model) or Baseline(period_s=period_s)
 
     def gateway_baseline(self) -> Baseline:

@@ -9,7 +9,7 @@ import click
 
 from edge_sdk.cli import RunByDefault, settings_argument
 from edge_sdk.cli._sharing import ask_sharing, device_types_option, share_option
-from edge_sdk.text import counted, printable
+from edge_sdk.text import counted
 
 if TYPE_CHECKING:
     from edge_sdk.service.key_files import Sharing
@@ -17,21 +17,9 @@ if TYPE_CHECKING:
 
 def _ask(settings: Path, name: str) -> dict[str, Any]:
     """Send a command to the gateway that runs with these settings."""
-    from edge_sdk.service.control_client import ask
-    from edge_sdk.service.gateway_settings import load_settings
+    from edge_sdk.service.control_client import ask, find_socket
 
-    return ask(load_settings(settings).socket_path, name)
-
-
-def _count_line(key: str, name: str, count: int) -> str:
-    """One entry of a table in the status, with what its number means."""
-    if key == "detectors":
-        # `fleet` is also the key of a `model` file on a gateway that is in no fleet.
-        kind = {"fleet": "release", "personalised": "personalised release", "own": "own detector"}
-        return f"{kind[name]} {count}"
-    if key == "sinks":
-        return f"{name}: {counted(count, 'event')} waiting"
-    return f"{name}: {counted(count, 'flow') if key == 'inputs' else f'{count:,}'}"
+    return ask(find_socket(settings), name)
 
 
 @click.group("gateway", cls=RunByDefault, subcommand_metavar="[COMMAND] TOML")
@@ -104,29 +92,14 @@ def join(
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def status(settings: Path, as_json: bool) -> None:
     """Print a running gateway's status. The exit status is 1 if it has a problem."""
-    from edge_sdk.flows import FeedSummary
-    from edge_sdk.incidents.fleet_rules import SettingsOutcome
-
     reply = _ask(settings, "status")
     del reply["type"]
     if as_json:
         click.echo(json.dumps(reply))
     else:
-        feeds = {name: FeedSummary(**feed) for name, feed in reply.get("feeds", {}).items()}
-        reply["feeds"] = [
-            f"{name}: {line}"
-            for name, feed in feeds.items()
-            for line in feed.lines()
-            if feed.flows or feed.passed_over
-        ]
-        reply["fleet_settings"] = SettingsOutcome(**reply.get("fleet_settings", {})).lines()
-        for key, value in reply.items():
-            if isinstance(value, dict):
-                value = [_count_line(key, name, count) for name, count in value.items()]
-            label = key.replace("_", " ")
-            for line in (value or ["none"]) if isinstance(value, list) else [value]:
-                click.echo(f"{label:<23}{printable(str(line))}")
-                label = ""
+        from edge_sdk.gateway.status import status_lines  # it loads numpy
+
+        click.echo("\n".join(status_lines(reply)))
     sys.exit(bool(reply["problems"]))
 
 

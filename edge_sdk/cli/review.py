@@ -14,7 +14,7 @@ from edge_sdk.cli import settings_argument
 from edge_sdk.text import counted, format_utc, printable
 
 if TYPE_CHECKING:
-    from edge_sdk.gateway.review_queue import ReviewItem
+    from edge_sdk.incidents.answers import ReviewItem
     from edge_sdk.incidents.scope import Widening
 
 _VERDICTS = ("attack", "benign", "allow", "undo")
@@ -94,7 +94,7 @@ def command(
     """
     from msgspec import json
 
-    from edge_sdk.service.gateway_settings import load_settings
+    from edge_sdk.service.control_client import find_socket
 
     ids = list(words)
     verdict = ids.pop().lower() if ids and ids[-1].lower() in _VERDICTS else None
@@ -109,7 +109,7 @@ def command(
         raise click.UsageError("Choose the incidents either by their IDs or by filters.")
 
     answered, most = answered or verdict == "undo", most or (_MAX_LISTED if verdict else 20)
-    socket = load_settings(settings).socket_path
+    socket = find_socket(settings)
     if ids:
         shown = (case for id_ in ids for case in _ask(socket, "show", id=id_))
         cases = list({case.incident.id: case for case in shown}.values())
@@ -133,7 +133,7 @@ def command(
 def _ask(socket: Path, name: str, **arguments: object) -> list["ReviewItem"]:
     from msgspec import convert
 
-    from edge_sdk.gateway.review_queue import ReviewItem
+    from edge_sdk.incidents.answers import ReviewItem
     from edge_sdk.service.control_client import ask
 
     return convert(ask(socket, name, **arguments)["cases"], list[ReviewItem])

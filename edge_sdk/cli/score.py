@@ -2,12 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 import msgspec
 
 from edge_sdk.cli._options import no_payloads
+from edge_sdk.detect.reasons import Reason
 
 
 class _VerdictLine(msgspec.Struct, omit_defaults=True, gc=False):
@@ -15,7 +15,7 @@ class _VerdictLine(msgspec.Struct, omit_defaults=True, gc=False):
     p: float
     class_: str = msgspec.field(name="class")
     action: str
-    top: list[Any] | None = None  # of `Reason`, whose import would load numpy for --help
+    top: list[Reason] | None = None
     faithfulness: float | None = None
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.novelty import Distance
+from edge_sdk.detect.reasons import Explanation, Reason
 from edge_sdk.detect.scorer import TOP, Scorer
 from edge_sdk.detect.verdict_rule import VerdictRule
 from edge_sdk.devices.baseline import Baseline
@@ -56,20 +56,6 @@ class Verdicts:
     def flagged(self) -> NDArray[np.intp]:
         """The rows whose action is not `benign`."""
         return np.flatnonzero(self.actions != "benign")
-
-
-class Reason(Struct, frozen=True):
-    """One feature's contribution to a verdict. `value` and `usual` are in the flow's own units."""
-
-    feature: str
-    value: float | str | None
-    usual: float | str | None  # None where it is missing, or a text that sums cannot name
-    contribution: float  # to the log-odds of an attack
-
-
-class Explanation(Struct, frozen=True):
-    top: list[Reason]
-    faithfulness: float  # the insertion AUC, from 0 to 1
 
 
 class Detector:

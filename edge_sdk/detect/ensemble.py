@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_sdk.detect.detector import Detector, Explanation, Verdicts, baseline_in
+from edge_sdk.detect.detector import Detector, Verdicts, baseline_in
+from edge_sdk.detect.reasons import Explanation
 from edge_sdk.detect.scorer import likeliest_attack
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.behaviours import is_novel

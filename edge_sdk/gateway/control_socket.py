@@ -13,12 +13,10 @@ from typing import Annotated, Any
 from msgspec import DecodeError, Meta, Struct, ValidationError, convert, json
 
 from edge_sdk.errors import FedwardError, InputError
-from edge_sdk.flows import FeedSummary
 from edge_sdk.flows.submitted import Record, parse_record
 from edge_sdk.gateway.inputs import UnknownKeys
 from edge_sdk.gateway.review_queue import ReviewFilter
 from edge_sdk.incidents.answers import Answer
-from edge_sdk.incidents.fleet_rules import SettingsOutcome
 from edge_sdk.incidents.inventory import DeviceChange
 from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.service.health import Health
@@ -76,44 +74,6 @@ class ChangeDevice(_ControlRequest, frozen=True, tag="device"):
 
 
 Request = AskStatus | AskAudit | AskBaseline | ChangeDevice | AskCases | AskCase | GiveAnswer | Undo
-
-
-class GatewayStatus(Struct, frozen=True, kw_only=True, tag="status"):
-    """A gateway's state. Counts are since it started.
-
-    Attributes:
-        problems: What an operator should fix. Empty when all is well.
-        detectors: The release number of the fleet's detector (`fleet`, or `personalised` if the
-            site's copy replaces it) and of its `own`, where it has them.
-        inputs: Flows per input.
-        feeds: What each input has held.
-        suppressed: Flagged flows that a rule allowed, by its reason.
-        lost: Flows, packets or events, by the kind of notice that reported them.
-        sinks: Events that each sink has yet to receive.
-        fleet: `online`, `offline`, or `none` outside a fleet.
-        refused: Messages from the broker that changed nothing, by reason.
-        fleet_settings: What it applied and declined of the fleet's settings.
-    """
-
-    name: str
-    problems: list[str]
-    uptime_s: int
-    detectors: dict[str, int]
-    inputs: dict[str, int]
-    feeds: dict[str, FeedSummary]
-    flows: int
-    flagged: int
-    incidents: int
-    open_incidents: int
-    referrals_over_budget: int
-    suppressed: dict[str, int]
-    lost: dict[str, int]
-    sinks: dict[str, int]
-    inference_us: float
-    watched_hours: float
-    fleet: str
-    refused: dict[str, int]
-    fleet_settings: SettingsOutcome
 
 
 class ControlSocket:

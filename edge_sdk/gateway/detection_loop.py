@@ -92,7 +92,7 @@ class DetectionLoop:
             referrals_today=referrals_today,
             live=True,
         )
-        period_s = 3600 * settings.learning.hours
+        period_s = settings.learning.period_s
         self.sample = Sample(database, flows=limits.sample_flows, period_s=period_s)
         self.observe: Callable[[Cells], None] | None = None
         self.stepped_at = self._ticked_at = self._scored_at = time.monotonic()

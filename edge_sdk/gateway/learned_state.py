@@ -7,7 +7,7 @@ from collections import deque
 from edge_sdk.detect.ensemble import Ensemble
 from edge_sdk.devices.baseline import Baseline
 from edge_sdk.devices.findings import Suspect
-from edge_sdk.devices.measures import DAY, HOUR
+from edge_sdk.devices.measures import DAY
 from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.errors import InputError
 from edge_sdk.features.habits import Habits
@@ -44,7 +44,7 @@ class LearnedState:
         daily_bytes = settings.limits.flash_mb_a_day * MB
         self._baseline_saves = _Schedule(database, _BASELINE_SHARE * daily_bytes)
         self._name_saves = _Schedule(database, _NAMES_SHARE * daily_bytes)
-        self._load_baseline(HOUR * settings.learning.hours)
+        self._load_baseline(settings.learning.period_s)
         if not settings.payloads and database.value("names"):
             database.put("state", "names")
         self._names = self._load_names()

@@ -14,7 +14,7 @@ from edge_sdk.errors import FedwardError, InputError
 from edge_sdk.flows.submitted import RecordLike, parse_record
 from edge_sdk.gateway import control_socket
 from edge_sdk.gateway.audit_log import AuditLog, own_identity
-from edge_sdk.gateway.control_socket import ControlSocket, GatewayStatus
+from edge_sdk.gateway.control_socket import ControlSocket
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.event_delivery import EventFanOut
@@ -22,6 +22,7 @@ from edge_sdk.gateway.inputs import UnknownKeys
 from edge_sdk.gateway.local_network import LocalNetwork
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
+from edge_sdk.gateway.status import GatewayStatus
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.events import Incident, Notice
 from edge_sdk.incidents.reporter import IncidentWithRows

@@ -9,8 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
+from edge_sdk.gateway.status import SettingsOutcome
 from edge_sdk.incidents.devices import read_leases
-from edge_sdk.incidents.fleet_rules import KEYS, SettingsOutcome, choose_rules, unpack_rules
+from edge_sdk.incidents.fleet_rules import KEYS, choose_rules, unpack_rules
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.incidents.site_rules import SiteRules

@@ -7,7 +7,7 @@ from ipaddress import IPv6Address, ip_address, ip_network
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
-from edge_sdk.detect.detector import Reason
+from edge_sdk.detect.reasons import Reason
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.devices import as_network
 from edge_sdk.incidents.events import LISTED, Example, Incident

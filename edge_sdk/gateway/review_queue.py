@@ -14,7 +14,7 @@ from edge_sdk.flows.layout import BENIGN
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.sample import pack_cells
 from edge_sdk.gateway.schema import Row, decoded
-from edge_sdk.incidents.answers import Answer
+from edge_sdk.incidents.answers import Answer, ReviewItem
 from edge_sdk.incidents.devices import spelling
 from edge_sdk.incidents.events import SEVERITIES, Incident, Notice, Severity
 from edge_sdk.incidents.reporter import IncidentWithRows
@@ -24,15 +24,6 @@ from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.text import quoted
 
 _UNLOGGED = "unlogged answer"
-
-
-class ReviewItem(Struct, frozen=True):
-    """`scope` is what its answer covers, or would. `over_budget` is set in lists only."""
-
-    incident: Incident
-    answer: Answer | None
-    scope: AnswerScope
-    over_budget: bool = False
 
 
 class ReviewFilter(Struct, frozen=True, forbid_unknown_fields=True, rename={"class_": "class"}):

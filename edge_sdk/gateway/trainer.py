@@ -80,7 +80,7 @@ class Trainer:
         settings, watched_s = self._settings, self._sample.watched_s
         if not (settings.learning.own and settings.limits.trains and runtime.CAN_BUILD):
             return None
-        period_s = 3600 * settings.learning.hours
+        period_s = settings.learning.period_s
         pause_s = min(period_s / RUNS, 600)
         self._personalise_if_due()
         if watched_s < period_s or self._stopped:

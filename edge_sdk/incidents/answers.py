@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
-from edge_sdk.incidents.events import IncidentKind
+from edge_sdk.incidents.events import Incident, IncidentKind
+from edge_sdk.incidents.scope import AnswerScope
 
 QUIET_DAYS = 30
 """Days for which an attack or benign answer covers repeats. By then it has been trained on."""
@@ -61,3 +62,12 @@ class Answer(Struct, frozen=True, forbid_unknown_fields=True):
             class_=named or suspected if self.verdict == "attack" else "",
             until=self.until or date.today() + timedelta(QUIET_DAYS),
         )
+
+
+class ReviewItem(Struct, frozen=True):
+    """`scope` is what its answer covers, or would. `over_budget` is set in lists only."""
+
+    incident: Incident
+    answer: Answer | None
+    scope: AnswerScope
+    over_budget: bool = False

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from msgspec import UNSET, Struct, UnsetType, field
 
-from edge_sdk.detect.detector import Reason
+from edge_sdk.detect.reasons import Reason
 from edge_sdk.flows.flow import Flow
 from edge_sdk.incidents.scope import AnswerScope
 from edge_sdk.text import counted, in_prose, printable

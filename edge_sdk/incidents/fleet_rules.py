@@ -175,26 +175,6 @@ def _walk(
         yield from _walk(member, zones, (*within, word))
 
 
-class SettingsOutcome(Struct, frozen=True):
-    """What a gateway reports of its choice. `id` begins the hash of the settings.
-
-    Attributes:
-        applied: For each key, the number of entries in force.
-        declined: For each key, the numbers that are not, with the causes.
-    """
-
-    id: str = ""
-    applied: dict[str, int] = {}
-    declined: dict[str, str] = {}
-
-    def lines(self) -> list[str]:
-        return [
-            *filter(None, [self.id]),
-            *(f"{key}: applied {count:,}" for key, count in self.applied.items()),
-            *(f"{key}: declined {causes}" for key, causes in self.declined.items()),
-        ]
-
-
 def choose_rules(
     fleet: FleetRules, own: SiteRules, selectors: Selectors, accepted: Collection[str]
 ) -> tuple[FleetRules, dict[str, Counter[str]]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from edge_sdk.detect.detector import Reason
+from edge_sdk.detect.reasons import Reason
 from edge_sdk.text import counted, format_bytes, format_number, format_seconds, in_prose
 
 _MAX_REASONS = 3

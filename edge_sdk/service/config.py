@@ -27,7 +27,9 @@ _REPEATABLE = (
 _CASELESS = ("profile", "format", "framing", "criticality", "severity", "class", "share")
 
 
-def load_toml(path: Path, shape: type[S], complete: Callable[[dict[str, Any]], None]) -> S:
+def load_toml(
+    path: Path, shape: type[S], complete: Callable[[dict[str, Any]], None] = lambda _: None
+) -> S:
     """Paths in the file are relative to its folder. `complete` adds defaults to its table.
 
     Raises:

@@ -6,9 +6,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Struct, field, json
 
 from edge_sdk.errors import InputError
+from edge_sdk.service.config import default_state, load_toml
+
+SOCKET = "gateway.sock"
+"""Its name in the state folder, unless the settings give it another place."""
+
+
+class _SocketSettings(Struct):
+    state: Path = field(default_factory=default_state)
+    socket: Path | None = None
+
+
+def find_socket(settings: Path) -> Path:
+    """It reads no other key, since a gateway runs on when a mistake is made in its settings."""
+    given = load_toml(settings, _SocketSettings)
+    return given.socket or given.state / SOCKET
 
 
 def ask(path: Path, command: str, **arguments: object) -> dict[str, Any]:

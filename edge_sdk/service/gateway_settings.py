@@ -3,7 +3,7 @@
 import os
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -11,13 +11,11 @@ from msgspec.structs import replace
 import firmware_profiles
 from edge_sdk.incidents.site_rules import Quieting
 from edge_sdk.incidents.triage import SitePolicy
-from edge_sdk.protocol.messages import Cohort
+from edge_sdk.protocol.messages import Cohort, Terms
 from edge_sdk.service.config import default_state, load_toml
+from edge_sdk.service.control_client import SOCKET
 from edge_sdk.service.key_files import Sharing, load_authority_key
 from edge_sdk.sinks.settings import Sink
-
-if TYPE_CHECKING:
-    from edge_sdk.protocol.messages import Terms
 
 MB = 1_000_000
 
@@ -72,6 +70,10 @@ class Learning(Struct, frozen=True, forbid_unknown_fields=True):
     own: bool = True
     hours: _Amount = 24
     labelled: Path | None = None
+
+    @property
+    def period_s(self) -> float:
+        return 3600 * self.hours
 
 
 class FleetSettings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -134,7 +136,7 @@ class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fiel
 
     @property
     def socket_path(self) -> Path:
-        return self.socket or self.state / "gateway.sock"
+        return self.socket or self.state / SOCKET
 
     @property
     def sinks(self) -> tuple[Sink, ...]:
@@ -145,7 +147,7 @@ class GatewaySettings(SitePolicy, frozen=True, kw_only=True, forbid_unknown_fiel
         path = self.fleet.keys if self.fleet else self.model_authority
         return load_authority_key(path) if path else None
 
-    def under(self, terms: "Terms | None") -> "GatewaySettings":
+    def under(self, terms: Terms | None) -> "GatewaySettings":
         """With the fleet's terms wherever the site has none of its own."""
         if not terms:
             return self

@@ -56,6 +56,17 @@ def test_a_bad_file_changes_nothing_and_some_keys_wait_for_a_restart(tmp_path):
         assert gateway.status().problems == []
 
 
+def test_status_and_review_reach_a_gateway_whose_file_has_gained_a_mistake(tmp_path, fedward):
+    with Watched(settings := configure(tmp_path)) as gateway:
+        gateway.feed(port_scan(50, START))
+        configure(tmp_path, PUMP.replace('critical"', 'vital"'))
+        with pytest.raises(InputError, match="vital"):
+            gateway.reload()
+        status = fedward("gateway", "status", settings, status=1)
+        assert "old settings stay in force" in status.stdout
+        assert until(lambda: gateway.incidents)[0].id in fedward("review", settings).stdout
+
+
 def test_removing_a_sink_that_is_down_clears_its_problem_and_counts_what_it_missed(tmp_path):
     with Watched(configure(tmp_path, sink("absent/eve.json"))) as gateway:
         gateway.notice("sink down")

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from bench.data.sensors import port_scan
 from edge_sdk import Notice
-from edge_sdk.detect.detector import Reason
+from edge_sdk.detect.reasons import Reason
 from edge_sdk.flows import Flow
 from edge_sdk.flows.flow import json_lines
 from edge_sdk.sinks.formats import FORMATS, Event, cef, community_id, eve, ocsf, text
