@@ -15,9 +15,10 @@ from edge_sdk.incidents.devices import Directory
 from edge_sdk.incidents.events import SEVERITIES
 from edge_sdk.incidents.patterns import Pattern
 from edge_sdk.incidents.reports import VIOLATION
+from edge_sdk.incidents.rule_check import RuleResults
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.rulings import Rulings
-from edge_sdk.incidents.site import LoadedSite, RuleResults
+from edge_sdk.incidents.site import LoadedSite
 
 RETRIES = "retries to a known server that does not answer"
 

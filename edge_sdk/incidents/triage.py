@@ -24,9 +24,10 @@ from edge_sdk.incidents.flow_group import QUIET_S
 from edge_sdk.incidents.overrides import Overrides
 from edge_sdk.incidents.patterns import Pattern, find_patterns
 from edge_sdk.incidents.reporter import IncidentWithRows, Reporter, TriageCounts
+from edge_sdk.incidents.rule_check import RuleCheck, RuleResults
 from edge_sdk.incidents.rules import Rule
 from edge_sdk.incidents.rulings import Ruling
-from edge_sdk.incidents.site import LoadedSite, RuleCheck, RuleResults
+from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.incidents.site_rules import SiteRules
 
 DAY_S = 86_400

@@ -1,7 +1,8 @@
 """Runs scripted flows against a site's rules."""
 
 from edge_sdk.devices.baseline import Baseline
-from edge_sdk.incidents.site import LoadedSite, RuleCheck
+from edge_sdk.incidents.rule_check import RuleCheck
+from edge_sdk.incidents.site import LoadedSite
 from edge_sdk.service.gateway_settings import load_settings
 from tests.edge_sdk.devices.feeds import batches
 
