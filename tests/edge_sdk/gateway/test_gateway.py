@@ -112,7 +112,9 @@ def test_the_gateways_own_traffic_raises_nothing_but_another_hosts_does(tmp_path
 
 def test_the_sample_holds_consecutive_flows_with_their_cells_and_a_flood_cannot_fill_it(tmp_path):
     with Watched(configure(tmp_path, "[limits]\nsample_flows = 2400")) as gateway:
-        gateway.feed(ordinary())
+        # Queued between two batches, since the count of unknown sources depends on where they end.
+        lines = json_lines(ordinary()).splitlines()
+        assert gateway._detection.with_baseline(lambda _: all(map(gateway.submit, lines)))
     (run,) = unpack_runs(row[0] for row in query(tmp_path, "SELECT run FROM sample"))
     assert run.flows["ts"].tolist() == ordinary()["ts"][:100].tolist()
     assert (run.cells == Extractor(FLOWS).extract(run.flows).cells).all()
