@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from edge_sdk.devices.measures import DAY, HOUR
 from edge_sdk.errors import StoreError
 from edge_sdk.gateway.retention import Retention, least_important
 from edge_sdk.gateway.schema import Row, Table, connect, lacks_columns, replace_row, select_rows
@@ -22,7 +23,7 @@ _MAX_UNSAVED_RUNS = 24
 _BUSY_MS = 5000
 _PAGE_BYTES = 4096
 _SCAN_ROWS = 128
-_SAVE_RUN_TIME_S = 6 * 3600
+_SAVE_RUN_TIME_S = 6 * HOUR
 
 
 def rewrite_bytes(size: int) -> int:
@@ -79,7 +80,7 @@ class GatewayDatabase:
 
     def has_flash_for(self, size: int) -> bool:
         """Whether an optional write fits the day's budget, a third of which is reserved."""
-        if time.monotonic() - self._day_began > 86_400:
+        if time.monotonic() - self._day_began > DAY:
             self._written, self._day_began = 0, time.monotonic()
         return self._written + size <= self._limits.flash_mb_a_day * MB * 2 / 3
 

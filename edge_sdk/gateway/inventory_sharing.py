@@ -9,12 +9,12 @@ from msgspec import DecodeError, json, msgpack
 from msgspec.structs import asdict, replace
 from nacl.utils import random
 
+from edge_sdk.devices.measures import DAY
 from edge_sdk.errors import FedwardError
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.link_budget import LinkBudget
 from edge_sdk.gateway.pseudonyms import Pseudonyms
 from edge_sdk.incidents.inventory import InventoryEntry, SharedDevice
-from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.protocol.envelope import CHUNK_BYTES
 from edge_sdk.protocol.messages import MAX_DEVICE_BYTES, MAX_DEVICES, InventoryUpdate
 from edge_sdk.service.health import Health
@@ -55,7 +55,7 @@ class InventorySharer:
         self._pseudonyms, self._link_budget = pseudonyms, link_budget
         self._database, self._health = database, health
         self._changes: deque[tuple[bytes, bytes]] = deque()
-        self._due_at, self._confirmed_at = 0.0, -float(DAY_S)
+        self._due_at, self._confirmed_at = 0.0, -DAY
         self._must_withdraw = not entries or database.value(TERMS_KEY, terms) != terms
         self._saved = database.value(_SENT_KEY, b"")
         try:
@@ -75,7 +75,7 @@ class InventorySharer:
             if not self._entries or self.wait_s or not self._find_changes(self._entries):
                 return None
             # An empty update each day tells the coordinator that its copy still holds.
-            if not self._changes and time.monotonic() - self._confirmed_at < DAY_S:
+            if not self._changes and time.monotonic() - self._confirmed_at < DAY:
                 return None
         page: list[tuple[bytes, bytes]] = []
         size = 0
@@ -100,7 +100,7 @@ class InventorySharer:
             self._version, self._digests, self._must_withdraw = b"", {}, False
             self._changes.clear()
             if update is WITHDRAWAL or update.base:
-                self._due_at, self._confirmed_at = 0.0, -float(DAY_S)
+                self._due_at, self._confirmed_at = 0.0, -DAY
         else:
             self._version, self._confirmed_at = held, time.monotonic()
             for key, entry in update.devices:
@@ -149,7 +149,7 @@ class InventorySharer:
         del device.addresses[_LISTED_ADDRESSES:], device.talks_to[_LISTED_PEERS:]
         device.labels = [each for each in (device.name, device.mac) if each]
         # Otherwise every active device would change between any two updates.
-        if time.time() - device.last_seen < DAY_S:
+        if time.time() - device.last_seen < DAY:
             device.last_seen = 0
         if self._level != "full":
             device = self._pseudonyms.pseudonymise_device(device)

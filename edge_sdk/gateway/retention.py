@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, NamedTuple
 
+from edge_sdk.devices.measures import DAY
 from edge_sdk.errors import StoreError
 from edge_sdk.gateway.schema import Table, decoded, typed
 from edge_sdk.incidents.answers import Answer
@@ -21,7 +22,6 @@ DATABASE_SHARE, FILE_SINKS_SHARE = 0.7, 0.2
 
 MAX_ANSWERS = 2000
 
-_DAY_S = 86_400
 _EXPIRY_S = 3600
 # How the tables share a full database. A table may use the room that the others leave.
 _SHARES: dict[Table, float] = {"record": 0.35, "incidents": 0.3, "sample": 0.2, "answers": 0.15}
@@ -74,16 +74,17 @@ class Retention:
     def __init__(self, limits: Limits, health: Health) -> None:
         self._limits, self._health = limits, health
         self._room = limits.store_mb * MB * DATABASE_SHARE
-        self._keep_s = _DAY_S * limits.keep_days
+        self._keep_s = DAY * limits.keep_days
         self._expire_at_s = 0.0
 
     def check_room_for_answers(self, db: sqlite3.Connection, ran_s: float) -> None:
         """Answers in force are never deleted, so too many of them raise `StoreError`."""
-        sizes = _sizes(db, "answers")
-        if len(sizes) <= MAX_ANSWERS and sum(sizes.values()) <= self._room / 2:
+        totals = f"SELECT count(*), total({_PAYLOADS['answers']}) FROM answers"
+        count, size = db.execute(totals).fetchone()
+        if count <= MAX_ANSWERS and size <= self._room / 2:
             return  # without decoding each one
         lapsed = set(_lapsed_answers(db, ran_s))
-        in_force = [size for key, size in sizes.items() if key not in lapsed]
+        in_force = [size for key, size in _sizes(db, "answers").items() if key not in lapsed]
         if len(in_force) > MAX_ANSWERS or sum(in_force) > self._room / 2:
             more = "" if len(in_force) > MAX_ANSWERS else ", or raise limits.store_mb"
             raise StoreError(
@@ -112,9 +113,8 @@ class Retention:
         if pruned.fits:
             health.clear_alarm("store full")
         else:
-            health.raise_alarm(
-                "store full", f"{cause}, with nothing left to delete: raise store_mb"
-            )
+            message = f"{cause}, with nothing left to delete: raise store_mb"
+            health.raise_alarm("store full", message)
         if damaged := pruned.damaged_rows:
             message = f"damaged incidents or answers are skipped: {counted(damaged, 'row')}"
             health.raise_alarm("damaged state", message, of="rows")
@@ -204,7 +204,7 @@ def _lapsed_answers(db: sqlite3.Connection, ran_s: float) -> list[str]:
     ):
         answer = decoded(encoded, Answer)
         until = answer.until if answer and answer.until else date.min
-        lasts_s = (until - date(1970, 1, 1)).days * _DAY_S - given
+        lasts_s = (until - date(1970, 1, 1)).days * DAY - given
         if until < today and ran_s - (given_at_s or 0) > lasts_s:
             lapsed.append(key)
     return lapsed

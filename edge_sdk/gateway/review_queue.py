@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from edge_sdk.devices.measures import DAY
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN
 from edge_sdk.gateway.database import GatewayDatabase
@@ -20,7 +21,6 @@ from edge_sdk.incidents.events import SEVERITIES, Incident, Notice, Severity
 from edge_sdk.incidents.reporter import IncidentWithRows
 from edge_sdk.incidents.rulings import Ruling, scope_of
 from edge_sdk.incidents.scope import AnswerScope
-from edge_sdk.incidents.triage import DAY_S
 from edge_sdk.text import quoted
 
 _UNLOGGED = "unlogged answer"
@@ -89,7 +89,7 @@ class ReviewQueue:
             self._log(unlogged)
         closed, referrals = [], 0
         for (key, filed, _, cells), incident in self._incidents():
-            referrals += incident.action == "refer" and 0 <= time.time() - filed < DAY_S
+            referrals += incident.action == "refer" and 0 <= time.time() - filed < DAY
             if incident.state != "closed":
                 closed.append(replace(incident, state="closed"))
                 self._database.put("incidents", key, filed, json.encode(closed[-1]), cells)
@@ -107,7 +107,7 @@ class ReviewQueue:
             return heapq.nlargest(most, cases, key=lambda case: _rank(case.incident))
         settled = {ruling.id for ruling in self.rulings}
         waiting = [
-            (_rank(it), it.id, it.action == "refer", it.first // DAY_S, only.matches(it))
+            (_rank(it), it.id, it.action == "refer", it.first // DAY, only.matches(it))
             for _, it in self._incidents()
             if it.id not in settled
         ]

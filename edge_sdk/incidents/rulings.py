@@ -52,14 +52,11 @@ def scope_of(incident: Incident) -> AnswerScope:
 
 def withdrawn(before: Sequence[Ruling], after: Sequence[Ruling]) -> list[AnswerScope]:
     """The scopes that were answered benign, and no longer are."""
-    benign = {each.id: each.scope for each in after if each.answer.verdict == "benign"}
-    return [
-        each.scope
-        for each in before
-        if each.answer.verdict == "benign"
-        and each.scope.covers_flows
-        and benign.get(each.id) != each.scope
-    ]
+    old, new = (
+        {each.id: each.scope for each in rulings if each.answer.verdict == "benign"}
+        for rulings in (before, after)
+    )
+    return [scope for id_, scope in old.items() if new.get(id_) != scope and scope.covers_flows]
 
 
 class Rulings:
