@@ -13,8 +13,6 @@ from typing import Annotated, Any
 from msgspec import DecodeError, Meta, Struct, ValidationError, convert, json
 
 from edge_sdk.errors import FedwardError, InputError
-from edge_sdk.flows.submitted import Record, parse_record
-from edge_sdk.gateway.inputs import UnknownKeys
 from edge_sdk.gateway.review_queue import ReviewFilter
 from edge_sdk.incidents.answers import Answer
 from edge_sdk.incidents.inventory import DeviceChange
@@ -80,6 +78,7 @@ class ControlSocket:
     """Whoever may write to the socket, its owner and group, may use every command.
 
     Args:
+        submit: Takes a line, or raises `InputError` if it is no flow or other record.
         serve: Answers a request from the named user, or raises a `FedwardError`.
         subscribers: A client that asks for events is in this set until it disconnects.
     """
@@ -87,13 +86,12 @@ class ControlSocket:
     def __init__(
         self,
         path: Path,
-        submit: Callable[[Record], bool],
+        submit: Callable[[bytes], bool],
         serve: Callable[[Request, str], object],
         subscribers: set[Forwarder[object]],
         health: Health,
     ) -> None:
         self._path, self._submit, self._serve, self._health = path, submit, serve, health
-        self._unknown_keys = UnknownKeys(health)
         self._subscribers = subscribers
         self._clients: dict[socket.socket, threading.Thread] = {}
         self._places = threading.Semaphore(MAX_CLIENTS)
@@ -190,8 +188,7 @@ class ControlSocket:
     def _read_line(self, line: bytes, events: Forwarder[object]) -> dict[str, Any] | None:
         """Submit a flow, or return a request. A damaged request raises `InputError`."""
         try:
-            self._submit(record := parse_record(line))
-            self._unknown_keys.check(line, record)
+            self._submit(line)
         except InputError as error:
             if request := _request_in(line):
                 return request

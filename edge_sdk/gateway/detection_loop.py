@@ -14,7 +14,7 @@ from edge_sdk.errors import FedwardError
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import Batch
 from edge_sdk.flows.batches import chunks, select
-from edge_sdk.flows.submitted import Record
+from edge_sdk.flows.submitted import RecordLike
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.inputs import FlowSource, InterfaceSource, LogSource, SubmittedSource
 from edge_sdk.gateway.learned_state import LearnedState
@@ -101,8 +101,8 @@ class DetectionLoop:
         self._rank_devices(settings)
         self.devices = ensemble.baseline.count_active()
 
-    def offer(self, record: Record) -> bool:
-        """False if the queue is full."""
+    def offer(self, record: RecordLike) -> bool:
+        """As `SubmittedSource.offer`."""
         taken = self._submitted.offer(record)
         self.thread.wake()
         return taken

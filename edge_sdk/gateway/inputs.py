@@ -11,7 +11,7 @@ from edge_sdk.flows.feed import FAULTS, FeedHealth
 from edge_sdk.flows.flow import unknown_keys
 from edge_sdk.flows.payloads import NameOptions, PayloadReader
 from edge_sdk.flows.problems import Tally
-from edge_sdk.flows.submitted import Record
+from edge_sdk.flows.submitted import Record, RecordLike, parse_record
 from edge_sdk.flows.summary import FeedSummary
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.service.gateway_settings import Input, Limits
@@ -93,22 +93,6 @@ class FlowSource:
         self._health.count_loss("input", str(problem), problem.lost)
 
 
-class UnknownKeys:
-    """Names, once each, the keys of submitted flows that are not used. Any thread may call it."""
-
-    def __init__(self, health: Health) -> None:
-        self._health = health
-        self._named: set[str] = set()
-
-    def check(self, given: object, parsed: Record) -> None:
-        if not isinstance(parsed, Flow) or len(self._named) >= _MAX_UNKNOWN_KEYS:
-            return
-        if new := sorted(unknown_keys(given) - self._named)[:_MAX_UNKNOWN_KEYS]:
-            self._named.update(new)
-            message = f"submitted flows have keys that are not used: {listed(new)}"
-            self._health.notify("input", message, "low")
-
-
 class SubmittedSource(FlowSource):
     """Records from `Gateway.submit` and the socket. Any thread may `offer`.
 
@@ -123,10 +107,14 @@ class SubmittedSource(FlowSource):
         self.extra_room: dict[str, float] = {}
         self._reader = PayloadReader(naming["names"], naming["on_announcement"])
         self._tally = Tally(self.name, self._report)
-        self._limits = limits
+        self._limits, self._named_keys = limits, set[str]()
         self._times = StreamClock(self.summary, live=True)
 
-    def offer(self, record: Record) -> bool:
+    def offer(self, given: RecordLike) -> bool:
+        """False if the queue is full. Raises `InputError` unless it is a valid record."""
+        record = parse_record(given)
+        if isinstance(record, Flow) and len(self._named_keys) < _MAX_UNKNOWN_KEYS:
+            self._name_unused_keys(given)
         fullness = len(self._queue) / self._limits.queue_flows
         if fullness >= 1 and fullness >= 1 + self._extra_room_for(record):
             self._health.count_loss("overload", "flows came faster than they could be scored", 1)
@@ -136,6 +124,12 @@ class SubmittedSource(FlowSource):
 
     def close(self) -> None:
         del self._tally  # it refers back to this source
+
+    def _name_unused_keys(self, flow: RecordLike) -> None:
+        if new := sorted(unknown_keys(flow) - self._named_keys)[:_MAX_UNKNOWN_KEYS]:
+            self._named_keys.update(new)
+            message = f"submitted flows have keys that are not used: {listed(new)}"
+            self._health.notify("input", message, "low")
 
     def _extra_room_for(self, record: Record) -> float:
         keys = (record.src_ip, record.src_mac, record.device) if isinstance(record, Flow) else ()

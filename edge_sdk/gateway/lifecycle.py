@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from edge_sdk.errors import FedwardError, InputError
-from edge_sdk.flows.submitted import RecordLike, parse_record
+from edge_sdk.flows.submitted import RecordLike
 from edge_sdk.gateway import control_socket
 from edge_sdk.gateway.audit_log import AuditLog, own_identity
 from edge_sdk.gateway.control_socket import ControlSocket
 from edge_sdk.gateway.database import GatewayDatabase
 from edge_sdk.gateway.detection_loop import DetectionLoop
 from edge_sdk.gateway.event_delivery import EventFanOut
-from edge_sdk.gateway.inputs import UnknownKeys
 from edge_sdk.gateway.local_network import LocalNetwork
 from edge_sdk.gateway.model_store import ModelStore
 from edge_sdk.gateway.review_queue import ReviewQueue
@@ -109,9 +108,7 @@ class Gateway:
         """
         with self._submitting:  # so that a flow that is taken is also scored before the stop
             self._require_running()
-            record = parse_record(flow)
-            self._unknown_keys.check(flow, record)
-            return self._detection.offer(record)
+            return self._detection.offer(flow)
 
     def reload(self) -> list[str]:
         """Read the settings file again, and apply its devices, rules, costs and sinks.
@@ -158,7 +155,6 @@ class Gateway:
         settings, fleet = self.settings, self.settings.fleet
         self._early_notices: list[Notice] | None = []
         health = self._health = Health(self._publish_notice)
-        self._unknown_keys = UnknownKeys(health)
         self._started_at, self._effective_settings = time.monotonic(), settings
         database = self._database = GatewayDatabase(settings.state, settings.limits, health)
         stack.callback(database.close)
@@ -201,6 +197,9 @@ class Gateway:
         """Threads stop in reverse order, so final events still reach the sinks."""
         health, events = self._health, self._events
         events.start(stack)
+        # The socket outlasts detection, so that subscribers see the incidents close. Any flows
+        # that it reads meanwhile are scored once it has stopped.
+        stack.callback(self._detection.finish)
         path, offer = self.settings.socket_path, self._detection.offer
         ControlSocket(path, offer, self._serve, events.subscribers, health).start(stack)
         health.notify("started", "the gateway has started")

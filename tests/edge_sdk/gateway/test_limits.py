@@ -42,6 +42,19 @@ def test_idle_clients_do_not_hide_a_running_gateway(tmp_path, monkeypatch):
             gateway.ask("status")
 
 
+def test_flows_that_the_socket_reads_while_the_gateway_stops_are_scored(tmp_path, monkeypatch):
+    def send_and_stop(server):
+        client.sendall(json_lines(port_scan(50, START)))
+        stop(server)
+
+    stop = control_socket.ControlSocket._stop
+    monkeypatch.setattr(control_socket.ControlSocket, "_stop", send_and_stop)
+    with ExitStack() as stack, Watched(configure(tmp_path)) as gateway:
+        client = connect(gateway, stack)
+        gateway.ask("status")  # by then, the earlier connection has been accepted
+    assert sum(each.flows for each in gateway.incidents if each.state == "closed") == 50
+
+
 @pytest.mark.parametrize("rest", [b"[" * 30_000 + b"]" * 30_000 + b"}", b"'"], ids=["deep", "torn"])
 def test_a_request_that_cannot_be_read_gets_a_reply(tmp_path, rest):
     with Watched(configure(tmp_path)) as gateway, ExitStack() as stack:
