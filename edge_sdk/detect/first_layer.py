@@ -25,7 +25,6 @@ _FEWEST_UNITS, _MOST_UNITS = 10, 256
 _MAX_STEPS = 1 << 22
 _MAX_WEIGHTS = 1 << 18  # of a layer that gets a table, which takes about 130 bytes for each
 _LOOKED_UP_AT_ONCE = 256  # rows. More are summed a column at a time, to stay in the cache.
-_SPARSE = 4  # if at most one row in so many leaves the baseline, only those are looked up
 # Coalitions per matrix product. For more, OpenBLAS uses threads, which are slow on a busy host.
 _COALITION_BLOCK = 64
 
@@ -66,19 +65,11 @@ class TabledGraph:
             sums += self._bias
             return self._finish(sums, self._rest)
         sums = self._bias.repeat(len(cells), 0)
-        share = np.empty_like(sums)
-        columns, whole_row = cells.T[self._columns], f"V{sums.strides[0]}"
-        for places, column, moved in zip(
-            self._places, columns, columns != self._baselines, strict=True
-        ):
-            if (count := np.count_nonzero(moved)) > len(cells) // _SPARSE:
-                # In its default mode, `take` would write to a copy of `share` first.
-                sums += self._table.take(places.take(column), 0, share, "clip")
-            elif count:
-                (rows,) = moved.nonzero()
-                added = self._table.take(places.take(column.take(rows)), 0)
-                added += sums.take(rows, 0)
-                sums.view(whole_row).put(rows, added.view(whole_row))
+        share, columns = np.empty_like(sums), cells.T[self._columns]
+        # A column adds nothing at its baseline, where many stay in every row.
+        for n in np.flatnonzero((columns != self._baselines).any(1)).tolist():
+            # In its default mode, `take` would write to a copy of `share` first.
+            sums += self._table.take(self._places[n].take(columns[n]), 0, share, "clip")
         return self._finish(sums, self._rest)
 
     def shares(self, row: Cells) -> NDArray[np.float32]:
