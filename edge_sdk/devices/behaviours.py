@@ -6,12 +6,12 @@ This runs once for each new combination of addresses, name and port, and never f
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from edge_sdk.devices import services
@@ -107,8 +107,7 @@ def peer_name(name: str) -> str:
     return _NUMBERED_LABEL.sub("*", name.lower().rstrip("."))
 
 
-@dataclass(slots=True)
-class Repertoire:
+class Repertoire(Struct):
     """A summary of what a device has learned, from which a new behaviour is judged.
 
     Attributes:

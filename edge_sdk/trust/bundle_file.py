@@ -6,8 +6,8 @@ Numbers are big-endian. The header holds the signer's certificate, which gives t
 epoch, and the release number. The signature covers every byte before it.
 """
 
-from dataclasses import dataclass
 from struct import Struct
+from typing import NamedTuple
 
 from edge_sdk.errors import BundleError, check_format
 from edge_sdk.trust.encoding import Number, WireStruct, decode, encode
@@ -31,8 +31,7 @@ class _BundleHeader(WireStruct, frozen=True):
     number: Number
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(NamedTuple):
     """The verified contents of a container."""
 
     signer: Certificate

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b, sha256
 from typing import Annotated, Literal, TypeVar
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 from msgspec.structs import astuple, replace
 from nacl.exceptions import CryptoError
 from nacl.public import Box, PrivateKey, PublicKey, SealedBox
@@ -214,8 +213,7 @@ class Revocations(WireStruct, frozen=True):
         return is_signed(authority, self.signature, "revocations", fleet, _content(self))
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Struct, frozen=True):
     """All that a party needs to take part: its keys, their certificate, the authority's key."""
 
     keys: Keys
