@@ -30,6 +30,7 @@ from edge_sdk.devices.running import Slots
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.names import domain_of
+from edge_sdk.flows.repeats import without_repeats
 
 _NETWORKS_EACH, _SERVICES_EACH = 256, 512  # for each device
 _SERVER_CLIENTS = 3  # with so many, one more client is no change for a server
@@ -78,8 +79,10 @@ class FlowFiler:
             key = tuple([batch[n].item() if n in batch else "" for n in _KEY])
             if slot := self._filed.get(key):
                 return np.array([slot], np.intp)
-        found = map(self._filed.get, zip(*_columns(batch, _KEY)), repeat(0))  # noqa: B905
-        slots = np.fromiter(found, np.intp, len(clock))
+        keys = {name: batch[name] for name in _KEY if name in batch}
+        kept, places = without_repeats(*keys.values())
+        found = map(self._filed.get, zip(*_columns(select(keys, kept), _KEY)), repeat(0))  # noqa: B905
+        slots = np.fromiter(found, np.intp, len(kept))[places]
         (rows,) = (slots == 0).nonzero()
         if len(rows):
             flows = {n: batch[n][rows] for n in _Flow.__struct_fields__ if n in batch}

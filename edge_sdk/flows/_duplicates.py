@@ -14,6 +14,7 @@ from edge_sdk.flows.summary import FeedSummary
 _NUMBERS = "src_port", "dst_port", "src_packets", "dst_packets", "src_bytes", "dst_bytes"
 _TEXTS = "proto", "src_ip", "dst_ip", "device", "query"
 _MULTIPLIER = np.int64(0x2545F4914F6CDD1D)
+_HASH_BITS = 52
 
 
 class Duplicates:
@@ -48,7 +49,8 @@ class Duplicates:
     def _hashes(self, batch: Batch) -> NDArray[np.int64]:
         # Through microseconds, so that two spellings of one time fall in one slot.
         microseconds = np.rint((batch["ts"] - self._offset_s) * 1e6).astype(np.int64)
-        hashes: NDArray[np.int64] = microseconds // round(self._slot_s * 1e6)
+        slots: NDArray[np.int64] = microseconds // (slot_us := round(self._slot_s * 1e6))
+        hashes, seconds = slots.copy(), slots * slot_us >> 20
         columns = [batch[name] for name in _NUMBERS]
         if self._slot_s < 1:  # Some tools give times in whole minutes, but exact durations.
             columns.append(np.rint(batch["duration"] * 1e6).astype(np.int64))
@@ -61,7 +63,9 @@ class Duplicates:
             hashes *= _MULTIPLIER
             hashes ^= hashes >> 29
             hashes += column
-        return hashes
+        # With about the second in their top bits, a batch's hashes sort together, and so are
+        # searched for and merged several times faster.
+        return seconds << _HASH_BITS | (hashes * _MULTIPLIER >> 64 - _HASH_BITS) % (1 << _HASH_BITS)
 
 
 def _among(values: NDArray[Any], ordered: NDArray[Any]) -> NDArray[np.bool_]:

@@ -31,7 +31,6 @@ _UNSET = {"-": math.nan, "": math.nan, None: math.nan}
 _THOUSANDS = re.compile(r" *-?[1-9]\d{0,2}(\.\d{3})+ *")
 _GROUPED = re.compile(r" *[1-9]\d{0,2}([.,])\d{3}(\1\d{3})* *")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(Z|[-+]\d\d:?\d\d)", re.ASCII)
-_DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 
 
 class Remembered(dict[Any, Any]):
@@ -48,6 +47,10 @@ class Remembered(dict[Any, Any]):
             self.clear()
         value = self[cell] = self._parse("" if cell is None else str(cell))
         return value
+
+
+known_address = Remembered(_values.address)
+"""All logs share it, so that one address is one object, which tables find without comparing."""
 
 
 class Records:
@@ -209,16 +212,13 @@ def _iso_times(cells: list[Any]) -> Floats:
     first = _ISO_TIME.match(joined)
     if not first:
         raise ValueError
-    shape = f"{first[0]}\n".translate(_DIGITS_TO_ZERO)
-    *local, rest = joined.split(f"{first[1]}\n")
-    if (
-        rest
-        or len(local) != len(filled)
-        or joined.translate(_DIGITS_TO_ZERO) != shape * len(filled)
-    ):
+    table = np.frombuffer(joined.encode(), np.uint8).reshape(len(filled), first.end() + 1)
+    # Each must equal the first, except in the digits before the zone.
+    zone = first.start(1)
+    may_differ = (table[0] - np.uint8(ord("0")) < 10) & (np.arange(table.shape[1]) < zone)
+    if (table - np.where(may_differ, np.uint8(ord("0")), table[0]) > may_differ * np.uint8(9)).any():
         raise ValueError
+    local = table[:, :zone].copy().view(f"S{zone}").ravel().astype("datetime64[us]")
     seconds: Floats = np.full(len(cells), np.nan)
-    seconds[np.fromiter(map(bool, cells), bool, len(cells))] = (
-        np.array(local, "datetime64[us]").astype(np.int64) / 1e6
-    )
+    seconds[np.fromiter(map(bool, cells), bool, len(cells))] = local.astype(np.int64) / 1e6
     return seconds + _values.time(f"1970-01-01 00:00{first[1]}")

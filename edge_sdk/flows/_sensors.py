@@ -14,7 +14,7 @@ from edge_sdk.flows import _values
 from edge_sdk.flows._direction import ICMP_COUNTERPARTS, orient
 from edge_sdk.flows._open_connections import INTERIM_NAME
 from edge_sdk.flows._optional_columns import OPTIONAL_FIELDS, optional_columns
-from edge_sdk.flows._records import Floats, Records, Remembered
+from edge_sdk.flows._records import Floats, Records, known_address
 from edge_sdk.flows._side_records import EVE_EVENTS
 from edge_sdk.flows._values import key
 from edge_sdk.flows.layout import FLOWS, Batch
@@ -144,7 +144,6 @@ class SensorColumns:
         self._layer = sensor.layer
         self._duration_ticks = sensor.ticks.get("duration", 1)
         self._units_known = "packet_rate" not in columns
-        self._address = Remembered(_values.address)
         self._rows_seen = 0
         self._warned_of_days = False
         self._warn = warn
@@ -172,7 +171,7 @@ class SensorColumns:
         flows = {**self._times(records), "proto": proto}
         dotted = proto == "icmp" if sensor.icmp == "dst_port" else None
         for side in "src", "dst":
-            flows[f"{side}_ip"] = records.convert(columns[f"{side}_ip"], self._address)
+            flows[f"{side}_ip"] = records.convert(columns[f"{side}_ip"], known_address)
             flows[f"{side}_port"] = self._amount(
                 records, f"{side}_port", 65535, _values.port, exempt=dotted
             )

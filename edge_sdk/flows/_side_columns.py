@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_sdk.flows import _values
 from edge_sdk.flows._optional_columns import uids
-from edge_sdk.flows._records import Floats, Records
+from edge_sdk.flows._records import Floats, Records, known_address
 from edge_sdk.flows.announcements import Announcement, device_text
 from edge_sdk.flows.limits import MAX_SECONDS
 from edge_sdk.flows.names import DNS_PORT, SentAs, server_name, spell_name
@@ -45,7 +45,7 @@ def read_columns(kind: str, records: Records, payloads: PayloadReader) -> Floats
 
 
 def _read_dns(ts: Floats, records: Records, payloads: PayloadReader) -> None:
-    sources = records.convert("src_ip", _values.address)
+    sources = records.convert("src_ip", known_address)
     queries, ids = records.convert("query", spell_name), uids(records, "uid")
     # The same log has multicast DNS and NetBIOS, whose answers are no one source's.
     wanted = (records.numbers("dst_port") == DNS_PORT) & (queries != "") & records.good
@@ -60,7 +60,7 @@ def _read_dns(ts: Floats, records: Records, payloads: PayloadReader) -> None:
 def _read_sent(
     ts: Floats, records: Records, payloads: PayloadReader, column: str, sent_as: SentAs
 ) -> None:
-    src_ip, dst_ip = (records.convert(name, _values.address) for name in ("src_ip", "dst_ip"))
+    src_ip, dst_ip = (records.convert(name, known_address) for name in ("src_ip", "dst_ip"))
     src_port, dst_port = (
         np.clip(np.nan_to_num(records.numbers(name)), 0, 65535).astype(np.int64)
         for name in ("src_port", "dst_port")
@@ -100,7 +100,7 @@ def _addresses(answers: str | tuple[str, ...] | None) -> tuple[str, ...]:
 @lru_cache(4096)
 def _own_address(cell: str) -> str:
     with suppress(ValueError):
-        if (address := _values.address(cell)) != "0.0.0.0":
+        if (address := known_address(cell)) != "0.0.0.0":
             return address
     return ""
 

@@ -40,7 +40,8 @@ _ZEEK_KEYS = {"id.orig_h", "uids", "_path"}
 _NESTED_ID = re.compile(r'"id" ?: ?\{([^{}]*)\}')
 _UNUSUAL_ID = re.compile(r'"(?:id_)?((?:orig|resp)_[hp]")')
 _PASSED_OVER = "records of Zeek's other logs"
-_EVE_EVENT = re.compile(rf'"event_type" ?: ?"({"|".join(EVE_EVENTS)})"')
+# A search stops at each match of a pattern's first character, and JSON is full of quotes.
+_EVE_EVENT = re.compile(rf'_type"(?<="event_type") ?: ?"({"|".join(EVE_EVENTS)})"')
 _OWN_RECORD = re.compile(r'"type": ?"(?:announcement|lookup)"')
 
 _Cell = str | float | None

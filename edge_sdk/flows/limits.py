@@ -1,10 +1,11 @@
 """Limits on input. The manual says what happens past each one."""
 
-BLOCK_BYTES = 1 << 19
-"""Bytes per read, which bounds the size of a batch."""
+BLOCK_BYTES = 1 << 20
+"""Bytes per read, which bounds the size of a batch. It must not exceed `MAX_LINE_BYTES`."""
 
-FOLLOWED_BYTES = 1 << 16
-"""The same for a live log. Parsing needs about fifteen times as much memory."""
+LABELLED_BYTES, FOLLOWED_BYTES = 1 << 19, 1 << 16
+"""The same for what a gateway reads: labelled files, and live logs. Parsing needs about fifteen
+times as much memory."""
 
 CAPTURE_BLOCK_BYTES = 1 << 21
 """Bytes of a capture file that are parsed together."""

@@ -18,6 +18,7 @@ from edge_sdk.flows._values import MISSING
 from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_DOMAIN_CHARS, MAX_NAMED_ADDRESSES, MAX_NAMED_CONNECTIONS
+from edge_sdk.flows.repeats import without_repeats
 
 SentAs = Literal["query", "tls", "http"]
 
@@ -38,6 +39,7 @@ _PORT_SUFFIX = re.compile(r":[0-9]*\Z")
 _SECOND_LEVELS = {"ac", "co", "com", "edu", "go", "gov", "ne", "net", "nhs", "or", "org"}
 
 _NO_HISTORY: History = (-math.inf, "")
+_BY_DNS = np.array(["", "dns"], object)
 
 
 def spell_name(text: str) -> str:
@@ -142,12 +144,12 @@ class NameTable:
         rows = len(batch["ts"])
         if not rows or not (self._looked_up.sources or self._sent.sources or self._queries):
             return batch
-        names, named_by, queries = (text_column("", rows) for _ in range(3))
+        queries = text_column("", rows)
         if self._queries and "uid" in batch:
             asks = (batch["dst_port"] == DNS_PORT) | (batch["src_port"] == DNS_PORT)
             queries[asks] = list(map(self._queries.get, batch["uid"][asks].tolist(), repeat("")))
-        histories = self._name_by_dns(batch, names)
-        named_by[names != ""] = "dns"
+        names, histories = self._name_by_dns(batch)
+        named_by = _BY_DNS.take(names.astype(bool))
         for row, (name, sent_as) in self._sent_names(batch):
             if sent_as == "query":
                 queries[row] = name
@@ -207,17 +209,20 @@ class NameTable:
         table.changes = 0
         return table
 
-    def _name_by_dns(self, batch: Batch, names: NDArray[Any]) -> list[History]:
-        """Fill in the name that held when each flow began."""
+    def _name_by_dns(self, batch: Batch) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The name that held when each flow began, and the history of its address."""
         began = batch["ts"] + _SLACK_S
-        histories = _find(self._looked_up, batch["src_ip"], batch["dst_ip"].tolist())
-        names[:] = np.fromiter(map(itemgetter(1), histories), object, len(histories))
-        since = np.fromiter(map(itemgetter(0), histories), np.float64, len(histories))
+        kept, places = without_repeats(batch["src_ip"], batch["dst_ip"])
+        found = _find(self._looked_up, batch["src_ip"][kept], batch["dst_ip"][kept].tolist())
+        histories = np.fromiter(found, object, len(found))[places]
+        names = np.fromiter(map(itemgetter(1), found), object, len(found))[places]
+        since = np.fromiter(map(itemgetter(0), found), np.float64, len(found))[places]
         for row in np.flatnonzero(since > began).tolist():
             names[row] = _latest(histories[row], began[row])
-        named, now = names != "", float(np.median(began))
-        self._looked_up.touch(batch["src_ip"][named].tolist(), batch["dst_ip"][named].tolist(), now)
-        return histories
+        used = kept[np.bincount(places[names.astype(bool)]).nonzero()]
+        ends = batch["src_ip"][used].tolist(), batch["dst_ip"][used].tolist()
+        self._looked_up.touch(*ends, float(np.median(began)))
+        return names, histories
 
     def _sent_names(self, batch: Batch) -> Iterable[tuple[int, tuple[str, SentAs]]]:
         """The first name that each flow sent, or else the one that its connection sent earlier."""
