@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from edge_sdk.errors import InputError
-from edge_sdk.flows._packed_cells import Block, PackedCells
+from edge_sdk.flows._packed_cells import PackedCells, split_block
 from edge_sdk.flows._records import Column, Records, Wanted
 from edge_sdk.flows._values import key
 from edge_sdk.flows.limits import MAX_COLUMNS, MAX_PREAMBLE_LINES
@@ -91,7 +91,7 @@ class Delimited:
             if not _quotes_are_redundant(text, self.separator):
                 return None
             text = text.replace('"', "")
-        columns = Block(text).columns(self.separator, count, len(self.names))
+        columns = split_block(text, self.separator, count, len(self.names))
         # Most rows start with a digit, and one test then rules out every irregular kind.
         if columns and columns[0].start_with_digits() and not self._header[0][:1].isdigit():
             return columns

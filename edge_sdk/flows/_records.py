@@ -16,6 +16,7 @@ from edge_sdk.flows import _values
 from edge_sdk.flows._packed_cells import PackedCells
 from edge_sdk.flows.batches import select
 from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.limits import MAX_DOMAIN_CHARS
 from edge_sdk.flows.problems import Tally
 from edge_sdk.text import quoted
 
@@ -45,7 +46,9 @@ class Remembered(dict[Any, Any]):
     def __missing__(self, cell: object) -> Any:
         if len(self) >= _MAX_REMEMBERED:
             self.clear()
-        value = self[cell] = self._parse("" if cell is None else str(cell))
+        value = self._parse(text := "" if cell is None else str(cell))
+        if len(text) <= MAX_DOMAIN_CHARS:
+            self[cell] = value
         return value
 
 
@@ -216,7 +219,9 @@ def _iso_times(cells: list[Any]) -> Floats:
     # Each must equal the first, except in the digits before the zone.
     zone = first.start(1)
     may_differ = (table[0] - np.uint8(ord("0")) < 10) & (np.arange(table.shape[1]) < zone)
-    if (table - np.where(may_differ, np.uint8(ord("0")), table[0]) > may_differ * np.uint8(9)).any():
+    if (
+        table - np.where(may_differ, np.uint8(ord("0")), table[0]) > may_differ * np.uint8(9)
+    ).any():
         raise ValueError
     local = table[:, :zone].copy().view(f"S{zone}").ravel().astype("datetime64[us]")
     seconds: Floats = np.full(len(cells), np.nan)

@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_sdk.flows import _values
 from edge_sdk.flows._optional_columns import uids
-from edge_sdk.flows._records import Floats, Records, known_address
+from edge_sdk.flows._records import Floats, Records, Remembered, known_address
 from edge_sdk.flows.announcements import Announcement, device_text
 from edge_sdk.flows.limits import MAX_SECONDS
 from edge_sdk.flows.names import DNS_PORT, SentAs, server_name, spell_name
@@ -27,6 +27,7 @@ COLUMNS = {
 """What is read of each of Zeek's logs. A URL is not among them."""
 
 _MAX_ANSWERS = 64
+_known_name = Remembered(spell_name)
 
 
 def read_columns(kind: str, records: Records, payloads: PayloadReader) -> Floats:
@@ -46,7 +47,7 @@ def read_columns(kind: str, records: Records, payloads: PayloadReader) -> Floats
 
 def _read_dns(ts: Floats, records: Records, payloads: PayloadReader) -> None:
     sources = records.convert("src_ip", known_address)
-    queries, ids = records.convert("query", spell_name), uids(records, "uid")
+    queries, ids = records.convert("query", _known_name), uids(records, "uid")
     # The same log has multicast DNS and NetBIOS, whose answers are no one source's.
     wanted = (records.numbers("dst_port") == DNS_PORT) & (queries != "") & records.good
     payloads.names.asked(ids[wanted].tolist(), queries[wanted].tolist())

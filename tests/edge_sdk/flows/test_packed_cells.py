@@ -4,12 +4,12 @@ import re
 import numpy as np
 import pytest
 
-from edge_sdk.flows._packed_cells import Block
+from edge_sdk.flows._packed_cells import split_block
 
 
 def packed(cells):
     text = "".join(f"é\t{cell}\n" if n % 2 else f"7\t{cell}\n" for n, cell in enumerate(cells))
-    return Block(text).columns("\t", len(cells), 2)[1]
+    return split_block(text, "\t", len(cells), 2)[1]
 
 
 def test_a_number_is_plain_only_if_it_has_one_meaning_and_then_equals_float():
@@ -40,4 +40,4 @@ def test_texts_keep_every_character(longest):
 
 
 def test_lines_of_other_widths_are_not_columns_even_if_they_even_out():
-    assert Block("a\tb\tc\nd\n").columns("\t", 2, 2) is None
+    assert split_block("a\tb\tc\nd\n", "\t", 2, 2) is None
