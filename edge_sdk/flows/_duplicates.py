@@ -65,7 +65,9 @@ class Duplicates:
             hashes += column
         # With about the second in their top bits, a batch's hashes sort together, and so are
         # searched for and merged several times faster.
-        return seconds << _HASH_BITS | (hashes * _MULTIPLIER >> 64 - _HASH_BITS) % (1 << _HASH_BITS)
+        hashes = (hashes * _MULTIPLIER >> 64 - _HASH_BITS) & (1 << _HASH_BITS) - 1
+        hashes |= seconds << _HASH_BITS
+        return hashes
 
 
 def _among(values: NDArray[Any], ordered: NDArray[Any]) -> NDArray[np.bool_]:

@@ -101,7 +101,7 @@ def _addresses(answers: str | tuple[str, ...] | None) -> tuple[str, ...]:
 @lru_cache(4096)
 def _own_address(cell: str) -> str:
     with suppress(ValueError):
-        if (address := known_address(cell)) != "0.0.0.0":
+        if (address := str(known_address(cell))) != "0.0.0.0":
             return address
     return ""
 

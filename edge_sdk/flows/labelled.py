@@ -12,7 +12,7 @@ from edge_sdk.flows._open_connections import INTERIM_NAME
 from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.flow_file import FlowFile, Source, report_summary
 from edge_sdk.flows.layout import BENIGN, Batch, Layout
-from edge_sdk.flows.limits import LABELLED_BYTES
+from edge_sdk.flows.limits import SMALL_BLOCK_BYTES
 from edge_sdk.flows.problems import OnProblem, Problem, log_problem
 from edge_sdk.text import counted, listed
 
@@ -40,7 +40,9 @@ def read_labelled(
     sources: list[str] = []
     for index, source in enumerate(paths):
         for path in _labelled_files(source, on_problem):
-            file = FlowFile(path, layout, on_problem, training=choice, block_bytes=LABELLED_BYTES)
+            file = FlowFile(
+                path, layout, on_problem, training=choice, block_bytes=SMALL_BLOCK_BYTES
+            )
             try:
                 batch = _labelled_rows(file, on_problem)
             except InputError as error:

@@ -3,9 +3,12 @@
 BLOCK_BYTES = 1 << 20
 """Bytes per read, which bounds the size of a batch. It must not exceed `MAX_LINE_BYTES`."""
 
-LABELLED_BYTES, FOLLOWED_BYTES = 1 << 19, 1 << 16
-"""The same for what a gateway reads: labelled files, and live logs. Parsing needs about fifteen
-times as much memory."""
+SMALL_BLOCK_BYTES = 1 << 19
+"""For labelled files, which a gateway trains on in little memory, and for side logs, whose names
+must wait in a bounded table."""
+
+FOLLOWED_BYTES = 1 << 16
+"""For a live log. Parsing needs about fifteen times as much memory."""
 
 CAPTURE_BLOCK_BYTES = 1 << 21
 """Bytes of a capture file that are parsed together."""

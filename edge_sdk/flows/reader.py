@@ -16,6 +16,7 @@ from edge_sdk.flows._folders import SkippedFiles, files_in, first_end, merge
 from edge_sdk.flows._open_connections import INTERIM_NAME, OpenConnections
 from edge_sdk.flows._side_logs import SideFiles, latest_end
 from edge_sdk.flows.announcements import OnAnnouncement
+from edge_sdk.flows.batches import chunks
 from edge_sdk.flows.flow_file import (
     Captures,
     FlowFile,
@@ -25,6 +26,7 @@ from edge_sdk.flows.flow_file import (
     source_name,
 )
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
+from edge_sdk.flows.limits import SMALL_BLOCK_BYTES
 from edge_sdk.flows.names import NameTable
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Problem, Tally, log_problem
@@ -85,11 +87,14 @@ def read_flows(
         batches = file(source, layout)
     any_read = False
     for batch in _each_flow_once(batches, summary, live=source == "-"):
-        if len(batch["row"]):
-            any_read = True
-            if reader and is_flows(batch):
-                beside.read_until(latest_end(batch))
-                batch = reader.names.name_flows(batch)
+        if not len(batch["row"]):
+            continue
+        any_read = True
+        if reader and is_flows(batch):
+            for part in chunks(batch):
+                beside.read_until(latest_end(part))
+                yield reader.names.name_flows(part)
+        else:
             yield batch
     if reader:
         beside.read_until(math.inf)
@@ -98,7 +103,7 @@ def read_flows(
 
 
 def _texts(path: Path, on_problem: OnProblem) -> Iterator[str]:
-    return FlowFile(path, None, on_problem).texts()
+    return FlowFile(path, None, on_problem, block_bytes=SMALL_BLOCK_BYTES).texts()
 
 
 def as_streams(sources: Iterable[Source]) -> Iterator[Source | Captures]:
