@@ -181,18 +181,17 @@ def test_a_rotated_log_takes_the_names_of_its_own_hour_and_a_table_carries_them_
     assert pick(read(second, names=table)[0], "dst_name") == [("a.example",)]
 
 
-def test_side_logs_longer_than_the_table_are_read_in_step_with_the_flows(saved, monkeypatch):
-    monkeypatch.setattr(names, "MAX_NAMED_ADDRESSES", 4096)
-    servers = [f"2001:db8::{n + 1:x}" for n in range(8000)]
-    pad = {"note": "x" * 700}
+def test_side_logs_longer_than_the_table_are_read_in_step_with_the_flows(saved):
+    count = names.MAX_NAMED_ADDRESSES * 2 // 3
+    servers = [[f"2001:db8::{n + 1:x}", f"2001:db8::1:{n:x}"] for n in range(count)]
     answers = [
-        LOGS["dns"][0] | {"ts": T + n, "query": f"{n}.example", "answers": [server]} | pad
-        for n, server in enumerate(servers)
+        LOGS["dns"][0] | {"ts": T + n, "query": f"{n}.example", "answers": both}
+        for n, both in enumerate(servers)
     ]
     saved(tsv("dns", answers), "dns.log")
-    flows = [conn(f"C{n}", n + 0.5, n, server) | pad for n, server in enumerate(servers)]
+    flows = [conn(f"C{n}", n + 0.5, n, both[0]) for n, both in enumerate(servers)]
     rows, _ = read(saved(tsv("conn", flows), "conn.log"))
-    assert pick(rows, "dst_name") == [(f"{n}.example",) for n in range(8000)]
+    assert pick(rows, "dst_name") == [(f"{n}.example",) for n in range(count)]
 
 
 def test_a_damaged_side_record_costs_only_itself(saved):
