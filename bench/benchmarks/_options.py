@@ -50,19 +50,25 @@ def epsilon_key(epsilon: float) -> str:
     return f"epsilon_{epsilon:g}" if epsilon else "no_privacy"
 
 
+def train_detector(
+    files: tuple[Path, ...] = (), test: Path | None = None, model: str = "compact"
+) -> TimedDetector:
+    """On the labelled files, or else on the synthetic ward."""
+    recipe = recipes.load(model)
+    with TemporaryDirectory() as folder:
+        paths = files or [write_ward(Path(folder))]
+        data = Dataset.read(paths, test, architecture=recipe.plan.architecture)
+    return TimedDetector.federated(data, recipe.plan, Setup(recipe.gateways, recipe.alpha))
+
+
 def on_trained_detector(measure: Callable[..., T]) -> Callable[..., T]:
-    """Pass `measure` a detector trained on the labelled files, or else on the synthetic ward."""
+    """Pass `measure` a detector that is trained as the command line says."""
 
     @click.argument("files", nargs=-1, type=Path, metavar="[FILE]...")
     @click.option("--test", type=Path, metavar="FILE", help="Time on this file's rows.")
     @click.option("--model", type=click.Choice(NAMES), default="compact", help="The detector.")
     @wraps(measure)
     def command(files: tuple[Path, ...], test: Path | None, model: str, **options: Any) -> T:
-        recipe = recipes.load(model)
-        with TemporaryDirectory() as folder:
-            paths = files or [write_ward(Path(folder))]
-            data = Dataset.read(paths, test, architecture=recipe.plan.architecture)
-        setup = Setup(recipe.gateways, recipe.alpha)
-        return measure(TimedDetector.federated(data, recipe.plan, setup), **options)
+        return measure(train_detector(files, test, model), **options)
 
     return command

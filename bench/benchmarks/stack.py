@@ -23,6 +23,10 @@ _BATCH = 4096
 @benchmark("stack", __doc__)
 @on_trained_detector
 def command(trained: TimedDetector) -> Results:
+    return compare(trained)
+
+
+def compare(trained: TimedDetector) -> Results:
     results = {"in_batches": _in_batches(trained)}
     if all(map(has_peer, ("pandas", "torch", "shap"))):
         results["flow_to_explained_verdict"] = _explained(trained)
