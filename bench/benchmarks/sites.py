@@ -31,6 +31,7 @@ from edge_sdk.devices.fleet_knowledge import FleetKnowledge
 from edge_sdk.devices.measures import DAY, HOUR
 from edge_sdk.devices.stored import decode_baseline, encode_baseline
 from edge_sdk.devices.type_facts import site_facts
+from edge_sdk.errors import InputError
 from edge_sdk.features.extract import Extractor
 from edge_sdk.features.grid import Cells
 from edge_sdk.flows import FLOWS, Batch
@@ -73,6 +74,8 @@ class FleetStudy:
         self._baseline = encode_baseline(baseline)
         self._victims = captures.victims_in(baseline, earlier.flows, later.flows)
         self.devices = list(self._victims)
+        if len(self.devices) < 2:
+            raise InputError("a fleet needs several devices that are in both LEARN and LATER")
         self._marks = [_marks(each.learned()) for each in earlier.periods(_PERIODS)]
         self._rows, self._release_without = cache(self._site_rows), cache(self._others_release)
 
@@ -85,10 +88,9 @@ class FleetStudy:
         by_device, every, false_total = {}, [], Counter[str]()
         for device, victim in self._victims.items():
             make = partial(self._ensemble, self._release_without(device), self._baseline)
-            later = self._later
-            false = _incidents_on(device, make(), later.flows)
+            false = _incidents_on(device, make(), self._later.flows)
             attacks = generated_attacks(victim, self._rng).values()
-            catches = [catch_of(make(), self._laid(later, a), device, false) for a in attacks]
+            catches = [catch_of(make(), self._laid(self._later, a), device, false) for a in attacks]
             by_device[device] = {"false_incidents": len(false), **shares_of(catches)}
             every += catches
             false_total.update(each.action for each in false)
@@ -160,14 +162,15 @@ class FleetStudy:
                     if catch.flows is None and _is_found_later(ensemble, flows, day.flows):
                         catch, later = Catch(True, len(attack["ts"])), later + 1
                     catches.setdefault(name, []).append(catch)
-        by_attack = {name: shares_of(each) for name, each in catches.items()}
+        if not days:
+            raise InputError("LATER must hold a whole day, to be a new device's first")
         return {
             "first_days": days,
             "false_incidents_per_first_day": false_count / days,
             **shares_of([catch for each in catches.values() for catch in each]),
             "attacks_reported_only_after_they_ended": later,
             "medium_or_above_by_attack": {
-                name: shares["attacks_medium_or_above"] for name, shares in by_attack.items()
+                name: shares_of(each)["attacks_medium_or_above"] for name, each in catches.items()
             },
         }
 
