@@ -98,7 +98,9 @@ def command(
 
     ids = list(words)
     verdict = ids.pop().lower() if ids and ids[-1].lower() in _VERDICTS else None
-    only = {name: value for name, value in filters.items() if value}
+    if "" in (class_, filters["device"]):  # a script's unset variable must not match them all
+        raise click.UsageError("--device and --class cannot be empty.")
+    only = {name: value for name, value in filters.items() if value is not None}
     if class_ and not ids:
         only["class"], class_ = class_, ""
     if (class_ or until or note or widen) and verdict in (None, "undo"):

@@ -78,6 +78,8 @@ def test_review_filters_and_answers_many_at_once(tmp_path):
         assert len(listed(settings)) == 3
 
         assert "either by" in review(settings, "benign", status=2).stderr
+        unset = "benign", "--severity", "low", "--device", "", "--yes"
+        assert "cannot be empty" in review(settings, *unset, status=2).stderr
         answer = settings, incidents[0].id, "benign", "--widen"
         assert "type is not known" in str(review(*answer, "type", status=1).exception)
         assert "The answer covers flows from every device to" in review(*answer, "site").stdout
