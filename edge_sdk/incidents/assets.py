@@ -74,18 +74,14 @@ def _add_row(devices: dict[str, Device], cells: dict[str, str], given: str) -> s
         return "whose MAC cannot be read, as when a spreadsheet has made a number of it"
     if not macs and not as_network(address):
         return "with no MAC or IP address"
-    details = {field: cells.get(field, "") for field in ("type", "location", "owner")}
     name = cells.get("tag") or cells.get("name") or next(iter(macs), address)
     if any(devices[key].name != name for key in macs or [address] if key in devices):
         return "whose MAC or address an earlier row gave to another device"
+    address = address if as_network(address) else ""
+    type_, location, owner = (cells.get(field, "") for field in ("type", "location", "owner"))
     for mac in macs or [""]:
         devices[mac or address] = Device(
-            name,
-            mac=mac,
-            address=address if as_network(address) else "",
-            type=details["type"],
-            location=details["location"],
-            owner=details["owner"],
+            name, mac=mac, address=address, type=type_, location=location, owner=owner
         )
     return ""
 

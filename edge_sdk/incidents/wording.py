@@ -37,109 +37,92 @@ def _likeness(mismatch: float) -> str:
     return "the same as" if mismatch < 0.5 else "close to" if mismatch < 1.5 else "unlike"
 
 
-# A feature's name, its heading, its phrase, and its unit.
-_FEATURES: tuple[tuple[str, str, str, _Unit], ...] = (
-    (r"duration", "Duration", "lasted {}", format_seconds),
-    (r"src_packets", "Packets sent", "packets sent: {}", format_number),
-    (r"dst_packets", "Packets received", "packets received: {}", format_number),
-    (r"src_bytes", "Bytes sent", "sent {}", format_bytes),
-    (r"dst_bytes", "Bytes received", "received {}", format_bytes),
-    (r"src_packet_bytes", "Size of packets sent", "sent {} per packet", format_bytes),
-    (r"dst_packet_bytes", "Size of packets received", "received {} per packet", format_bytes),
-    (r"dst_port", "Service port", "to port {}", _port),
-    (r"proto", "Protocol", "over {}", format_number),
-    (r"query_length", "Length of name looked up", "looked up a name of {} characters", _port),
-    (r"flows_(minute|hour)", r"Flows in the \1", r"flows to this peer that \1: {}", format_number),
-    (r"flows_total", "Flows in all", "flows to this peer by then: {}", format_number),
-    (r"age", "Time since first call", "had been calling this peer for {}", format_seconds),
-    (r"sent_hour", "Sent in the hour", "sent {} to this peer that hour", format_bytes),
-    (r"failed_share", "Unanswered", "no answer to {} of its calls to this peer", _percent),
-    (r"rate_over_envelope", "Rate over envelope", "called at {} its learned limit", _times),
-    (
-        r"(sent|received)_over_envelope",
-        r"Bytes \1 over envelope",
-        r"\1 {} its learned limit",
-        _times,
+class Wording(NamedTuple):
+    """How a feature is shown: as a heading in a table or chart, and in a sentence."""
+
+    heading: str
+    phrase: str
+    unit: _Unit = format_number
+
+
+# By the pattern of a feature's name.
+_FEATURES = {
+    r"duration": Wording("Duration", "lasted {}", format_seconds),
+    r"src_packets": Wording("Packets sent", "packets sent: {}"),
+    r"dst_packets": Wording("Packets received", "packets received: {}"),
+    r"src_bytes": Wording("Bytes sent", "sent {}", format_bytes),
+    r"dst_bytes": Wording("Bytes received", "received {}", format_bytes),
+    r"src_packet_bytes": Wording("Size of packets sent", "sent {} per packet", format_bytes),
+    r"dst_packet_bytes": Wording(
+        "Size of packets received", "received {} per packet", format_bytes
     ),
-    (
-        r"request_over_usual",
-        "Request over usual",
-        "packets {} the size of its usual largest",
-        _times,
+    r"dst_port": Wording("Service port", "to port {}", _port),
+    r"proto": Wording("Protocol", "over {}"),
+    r"query_length": Wording(
+        "Length of name looked up", "looked up a name of {} characters", _port
     ),
-    (r"calls", "Calls", "calls to this peer by then: {}", format_number),
-    (r"period", "Time between calls", "about {} between calls", format_seconds),
-    (r"irregularity", "Irregularity", "the time between calls varies {}", _spread),
-    (r"size_variation", "Variation in size", "the size of calls varies {}", _spread),
-    (r"sent_total", "Sent in all", "sent {} to this peer by then", format_bytes),
-    (r"size_mismatch", "Sizes", "sizes {} those of its usual calls on this service", _likeness),
-    (
-        r"new_contacts_(minute|hour)",
-        r"New contacts in the \1",
-        r"new peers or ports that \1: {}",
-        format_number,
+    r"flows_(minute|hour)": Wording(r"Flows in the \1", r"flows to this peer that \1: {}"),
+    r"flows_total": Wording("Flows in all", "flows to this peer by then: {}"),
+    r"age": Wording("Time since first call", "had been calling this peer for {}", format_seconds),
+    r"sent_hour": Wording("Sent in the hour", "sent {} to this peer that hour", format_bytes),
+    r"failed_share": Wording("Unanswered", "no answer to {} of its calls to this peer", _percent),
+    r"rate_over_envelope": Wording("Rate over envelope", "called at {} its learned limit", _times),
+    r"(sent|received)_over_envelope": Wording(
+        r"Bytes \1 over envelope", r"\1 {} its learned limit", _times
     ),
-    (
-        r"new_flows_minute",
-        "Unlearned flows in the minute",
-        "flows outside its baseline that minute: {}",
-        format_number,
+    r"request_over_usual": Wording(
+        "Request over usual", "packets {} the size of its usual largest", _times
     ),
-    (
-        r"new_failed_share",
-        "Unlearned flows unanswered",
-        "no answer to {} of its flows outside its baseline",
-        _percent,
+    r"calls": Wording("Calls", "calls to this peer by then: {}"),
+    r"period": Wording("Time between calls", "about {} between calls", format_seconds),
+    r"irregularity": Wording("Irregularity", "the time between calls varies {}", _spread),
+    r"size_variation": Wording("Variation in size", "the size of calls varies {}", _spread),
+    r"sent_total": Wording("Sent in all", "sent {} to this peer by then", format_bytes),
+    r"size_mismatch": Wording(
+        "Sizes", "sizes {} those of its usual calls on this service", _likeness
     ),
-    (
-        r"unknown_sources_minute",
-        "Flows from unknown sources",
-        "flows to this target from unknown sources that minute: {}",
-        format_number,
+    r"new_contacts_(minute|hour)": Wording(
+        r"New contacts in the \1", r"new peers or ports that \1: {}"
     ),
-    (
-        r"since_last_flow",
-        "Time since last call",
-        "{} since its last flow to this peer",
-        format_seconds,
+    r"new_flows_minute": Wording(
+        "Unlearned flows in the minute", "flows outside its baseline that minute: {}"
     ),
-    (r"standing", "Standing", "for this device, the flow is {}", format_number),
-    (r"service", "Kind of service", "kind of service: {}", format_number),
-    (r"direction", "Direction", "direction: {}", format_number),
-    (r"naming", "Peer's name", "the peer's name: {}", format_number),
-    (r"novelty", "What is new", "new for this device: {}", format_number),
-    (r"gap", "Time since host's last flow", "{} since the host's previous flow", format_seconds),
-    (
-        r"repeats",
-        "Repeated calls",
-        "same peer and port on {} of the 16 flows before",
-        format_number,
+    r"new_failed_share": Wording(
+        "Unlearned flows unanswered", "no answer to {} of its flows outside its baseline", _percent
     ),
-    (
-        r"host_flows",
-        "Flows known from host",
-        "recent flows known from this host: {}",
-        format_number,
+    r"unknown_sources_minute": Wording(
+        "Flows from unknown sources", "flows to this target from unknown sources that minute: {}"
     ),
-    (
-        r"(peer|service)_familiarity",
-        r"Familiarity of \1",
-        r"has used this \1 for {} of its time here",
-        _percent,
+    r"since_last_flow": Wording(
+        "Time since last call", "{} since its last flow to this peer", format_seconds
     ),
-    (r"new_peers_(\d+)", "New peers", r"new peer on {} of the last \1 flows", format_number),
-    (r"new_ports_(\d+)", "New ports", r"new port on {} of the last \1 flows", format_number),
-    (r"unanswered_(\d+)", "Unanswered", r"no answer to {} of the last \1 flows", format_number),
-    (r"mean_gap_(\d+)", "Mean gap", r"one flow every {} over the last \1", format_seconds),
-    (r"mean_src_bytes_(\d+)", "Mean sent", r"sent {} per flow over the last \1", format_bytes),
-    (
-        r"mean_dst_bytes_(\d+)",
-        "Mean received",
-        r"received {} per flow over the last \1",
-        format_bytes,
+    r"standing": Wording("Standing", "for this device, the flow is {}"),
+    r"service": Wording("Kind of service", "kind of service: {}"),
+    r"direction": Wording("Direction", "direction: {}"),
+    r"naming": Wording("Peer's name", "the peer's name: {}"),
+    r"novelty": Wording("What is new", "new for this device: {}"),
+    r"gap": Wording(
+        "Time since host's last flow", "{} since the host's previous flow", format_seconds
     ),
-    (r"mean_duration_(\d+)", "Mean duration", r"the last \1 flows lasted {} each", format_seconds),
-)
+    r"repeats": Wording("Repeated calls", "same peer and port on {} of the 16 flows before"),
+    r"host_flows": Wording("Flows known from host", "recent flows known from this host: {}"),
+    r"(peer|service)_familiarity": Wording(
+        r"Familiarity of \1", r"has used this \1 for {} of its time here", _percent
+    ),
+    r"new_peers_(\d+)": Wording("New peers", r"new peer on {} of the last \1 flows"),
+    r"new_ports_(\d+)": Wording("New ports", r"new port on {} of the last \1 flows"),
+    r"unanswered_(\d+)": Wording("Unanswered", r"no answer to {} of the last \1 flows"),
+    r"mean_gap_(\d+)": Wording("Mean gap", r"one flow every {} over the last \1", format_seconds),
+    r"mean_src_bytes_(\d+)": Wording(
+        "Mean sent", r"sent {} per flow over the last \1", format_bytes
+    ),
+    r"mean_dst_bytes_(\d+)": Wording(
+        "Mean received", r"received {} per flow over the last \1", format_bytes
+    ),
+    r"mean_duration_(\d+)": Wording(
+        "Mean duration", r"the last \1 flows lasted {} each", format_seconds
+    ),
+}
 _WORDS = {"src": "sent", "dst": "received"}
 _SPECIAL_VALUES: dict[tuple[str, object], str] = {
     ("gap", None): "the host's first flow",
@@ -165,38 +148,29 @@ _COUNTABLE = ("beacon", "flood", "scan")
 _SPANS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 
 
-class Wording(NamedTuple):
-    """How a feature is shown: as a heading in a table or chart, and in a sentence."""
-
-    heading: str
-    phrase: str
-    unit: _Unit
-
-
 @lru_cache(maxsize=512)
 def wording(feature: str) -> Wording:
     words = feature.replace("{", "").replace("}", "").split("_")
     window = words.pop() if len(words) > 1 and words[-1].isdigit() else ""
-    for pattern, heading, phrase, unit in _FEATURES:
+    for pattern, (heading, phrase, unit) in _FEATURES.items():
         if match := re.fullmatch(pattern, feature):
             span = window and f", last {window} flows"
             return Wording(match.expand(heading) + span, match.expand(phrase), unit)
     span = window and f" over the last {window} flows"
     timed = words[-1] in ("gap", "duration", "seconds", "age")
     unit = format_bytes if words[-1] == "bytes" else format_seconds if timed else format_number
-    return Wording(
-        feature, " ".join(_WORDS.get(word, word) for word in words) + span + ": {}", unit
-    )
+    phrase = " ".join(_WORDS.get(word, word) for word in words)
+    return Wording(feature, phrase + span + ": {}", unit)
 
 
 def in_words(reason: Reason) -> str:
     """Without `reason.usual`, which is the training set's and may be untrue of this device."""
-    _, phrase, unit = wording(reason.feature)
+    heading, phrase, unit = wording(reason.feature)
     value = reason.value
     if special := _SPECIAL_VALUES.get((reason.feature, value)):
         return special
     if value is None:
-        return f"{wording(reason.feature).heading.lower()}: not measured"
+        return f"{heading.lower()}: not measured"
     return phrase.format(value if isinstance(value, str) else unit(value))
 
 
