@@ -21,7 +21,7 @@ from bench.ward import WARD_BUNDLE, ward_flows, write_conn_log
 from coordinator import settings as central
 from coordinator.pki.enrolment import CertificateAuthority, read_requests, write_request
 from coordinator.service import Service
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from coordinator.web.app import serving
 from edge_sdk import Gateway
 from edge_sdk.detect.bundle import Model

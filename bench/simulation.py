@@ -22,7 +22,9 @@ from coordinator.releases.release_gate import check_release
 from coordinator.store.ledger import RoundEntry
 from coordinator.store.records import GateResult
 from coordinator.training.aggregation import total
-from coordinator.training.federation import Federation, Plan, Progress, Training
+from coordinator.training.federation import Federation, Progress
+from coordinator.training.optimiser import Training
+from coordinator.training.plan import Plan
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.detector import Detector

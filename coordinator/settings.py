@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import InputError
 from edge_sdk.flows.layout import BENIGN

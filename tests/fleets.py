@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 
 from bench.harness.unmasked_fleet import UnmaskedFleet
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.extract import Extractor
 from edge_sdk.learn.rows import Rows, label_indexes

@@ -18,7 +18,8 @@ from bench.harness.simulated_fleet import SimulatedFleet
 from bench.report import scoring
 from bench.simulation import Setup
 from coordinator.releases.release_gate import check_release
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from edge_sdk.detect.costs import Costs
 from edge_sdk.errors import FleetError
 from edge_sdk.learn.site import Site

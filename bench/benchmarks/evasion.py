@@ -15,7 +15,8 @@ from bench.benchmarks._options import on_labelled_files, rounds_option
 from bench.data.dataset import Dataset, Split
 from bench.report import scoring
 from bench.simulation import Outcome, federate
-from coordinator.training.federation import Plan, Training
+from coordinator.training.optimiser import Training
+from coordinator.training.plan import Plan
 from edge_sdk.detect.detector import Detector
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.grid import Cells

@@ -28,7 +28,8 @@ from bench.harness.replay import replaying
 from bench.harness.simulated_fleet import Packet, SimulatedFleet
 from bench.ward import WARD_BUNDLE, ward_flows, ward_hours, write_conn_log
 from coordinator.pki.enrolment import certificate_file, write_request
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from edge_sdk import Detector
 from edge_sdk.cli.firmware import chosen_profile
 from edge_sdk.devices import sketch

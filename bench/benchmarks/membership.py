@@ -12,7 +12,7 @@ from bench.benchmarks._options import epsilon_key, epsilon_option, on_labelled_f
 from bench.data.dataset import Dataset, Split
 from bench.report.scoring import roc
 from bench.simulation import Setup, federate, train_unmasked
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk.detect.bundle import LOGIT_STEP, Model
 from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.scorer import Scorer

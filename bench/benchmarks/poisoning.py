@@ -20,7 +20,8 @@ from bench.report.scoring import probabilities
 from bench.simulation import Setup
 from coordinator.releases.release_gate import check_release
 from coordinator.training.aggregation import Aggregation
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from coordinator.training.round_result import RoundResult
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import Costs

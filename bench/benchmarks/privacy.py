@@ -9,7 +9,7 @@ from bench.data.dataset import Dataset
 from bench.report import scoring
 from bench.report.scoring import probabilities
 from bench.simulation import Setup, federate, train_unmasked
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk.detect.detector import Detector
 from edge_sdk.flows.layout import BENIGN
 

@@ -20,7 +20,8 @@ from bench.data.overlays import generated_attacks, overlay, quiet_beacon, shell_
 from bench.harness import captures
 from bench.harness.captures import Capture, Catch, catch_of, days_in, incidents_of, shares_of
 from bench.harness.unmasked_fleet import UnmaskedFleet
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.detector import Detector
 from edge_sdk.detect.ensemble import Ensemble

@@ -15,7 +15,8 @@ from bench.evaluation.experiments import Experiment, ExperimentResult, Predictio
 from bench.fleet import local_fleet
 from bench.peers.comparison import TimedDetector, compare
 from bench.simulation import Setup, run_fleet, simulate
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from coordinator.training.round_result import RoundResult
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import REFER, Costs

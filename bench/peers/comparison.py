@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bench.data.dataset import Dataset
 from bench.harness.stopwatch import has_peer, in_turn, speed_figures, time_interleaved
 from bench.simulation import Setup, federate
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk import Detector
 from edge_sdk.detect.bundle import LOGIT_STEP
 from edge_sdk.detect.explain import COALITIONS

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk.errors import InputError
 from edge_sdk.service.config import load_toml
 

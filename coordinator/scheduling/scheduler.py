@@ -30,7 +30,9 @@ from coordinator.store.records import (
 )
 from coordinator.training import drift
 from coordinator.training.aggregation import total
-from coordinator.training.federation import Federation, Plan, Training
+from coordinator.training.federation import Federation
+from coordinator.training.optimiser import Training
+from coordinator.training.plan import Plan
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import ACTIONS
 from edge_sdk.errors import FedwardError

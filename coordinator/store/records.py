@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from coordinator.training.drift import Drift
-from coordinator.training.federation import Training
+from coordinator.training.optimiser import Training
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.detect.costs import Costs
 from edge_sdk.trust.bundle_file import NO_RELEASE, ReleaseId

@@ -2,30 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from itertools import compress
-from math import inf
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec import Meta
 from msgspec.structs import replace
 
 from coordinator.training import aggregation
+from coordinator.training.optimiser import RoundSums, Training
+from coordinator.training.plan import Plan
 from coordinator.training.round_result import DEFENDED_FLEET, Choose, RoundResult
 from edge_sdk.detect import novelty
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.metrics import rates
 from edge_sdk.devices import sketch
 from edge_sdk.errors import FleetError, InputError
-from edge_sdk.features.architecture import Architecture
 from edge_sdk.features.flow_schema import flow_schema
-from edge_sdk.features.schema import Schema, agree_schema
+from edge_sdk.features.schema import agree_schema
 from edge_sdk.flows.layout import FLOWS, Layout
 from edge_sdk.learn import private_bins
 from edge_sdk.learn.adversarial import Ranks, Sketch
-from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.queries import (
     FAITHFULNESS_BINS,
     FIXED_POINT,
@@ -41,98 +39,20 @@ from edge_sdk.learn.queries import (
 )
 from edge_sdk.learn.thresholds import calibration_from, fit_calibration
 from edge_sdk.learn.unlabelled import GENERATED
-from edge_sdk.models.compact import Compact, Floats
 from edge_sdk.models.export import export_graph
-from edge_sdk.models.networks import Network, network_for
-from edge_sdk.privacy.accountant import MAX_EPSILON, MIN_EPSILON, Accountant
+from edge_sdk.models.networks import network_for
+from edge_sdk.privacy.accountant import Accountant
 from edge_sdk.protocol.messages import MAX_COHORT, MIN_BATCH
-from edge_sdk.protocol.tasks import GroupSum, Task
+from edge_sdk.protocol.tasks import Task
 
-_CLIPPED_SHARE = 0.01
 _OBSERVED_GROUP = 20
 _RETRIES = 2
-_LEAST_WEIGHT = 0.1  # of a group's mean member
-# An L1 penalty takes from each weight a share of what a round's steps can add. As a prior, it
-# is worth a fixed number of rows. The cap lets a small fleet still learn.
-_PENALTY_ROWS, _MOST_PENALTY = 4000, 0.3
-_SAFE_MOMENTUM = 0.7  # more accumulates privacy noise, or the variance of a few gateways
 _SITE_LENGTH = 3.0  # of an update in the first round, under site-level privacy
 _FLOOR_QUANTILE = 0.05  # of held-out alerts' faithfulness
 
 # Of a row's privacy allowance, over one run. There are two evaluations, and observation has the
 # remaining tenth.
 _SURVEY_SHARE, _TRAINING_SHARE, _EVALUATION_SHARE = 0.15, 0.65, 0.05
-
-
-class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """How a fleet trains.
-
-    Attributes:
-        final_rate: The last round's learning rate, as a share of the first's.
-        momentum: Of the coordinator's step, in Nesterov's form. It is held down towards 0.7 in
-            rounds of fewer than ten gateways, and to that under privacy noise.
-        combine: How the groups' updates become one. See `aggregation.combine`.
-        adversarial: Train on rows attacked within this much of each number's quantile rank. By
-            default 0.01 for `compact`, and 0 for the published detectors.
-        site_epsilon: Add noise that hides each site's updates over one run. Every gateway is then
-            invited to every round, and few rounds work best.
-    """
-
-    architecture: Architecture = Architecture()
-    rounds: Annotated[int, Meta(ge=1)] = 80
-    per_round: Annotated[int, Meta(ge=3)] = 20
-    local: LocalTraining = LocalTraining()
-    final_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
-    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.9
-    combine: aggregation.Aggregation = "bounded mean"
-    seed: Annotated[int, Meta(ge=0)] = 0
-    adversarial: Annotated[float, Meta(ge=0, le=0.5)] | None = None
-    site_epsilon: Annotated[float, Meta(ge=MIN_EPSILON, le=MAX_EPSILON)] | None = None
-
-    @property
-    def radius(self) -> float:
-        usual = 0.01 if self.architecture.name == "compact" else 0.0
-        return usual if self.adversarial is None else self.adversarial
-
-
-@dataclass
-class Training:
-    """A run in progress: all that the next round needs."""
-
-    schema: Schema
-    classes: tuple[str, ...]
-    class_weights: tuple[float, ...]
-    reference_rows: float
-    weights: Floats
-    velocity: Floats
-    scale: float  # gateways clip their updates to this
-    rounds: int = 0
-    private: bool = False  # whether the first counts carried privacy noise
-    ranks: tuple[Sketch, ...] = ()
-    momentum: float = _SAFE_MOMENTUM  # of the next round
-    usual_norm: float = 0.0  # of a group's mean update, over the learning rate; 0 if unknown
-    generated: tuple[str, ...] = ()  # as in `Model`
-
-    @property
-    def model(self) -> bytes:
-        """The weights as the next round's gateways receive them: one step of momentum ahead."""
-        return (self.weights + self.momentum * self.velocity).astype("<f2").tobytes()
-
-    @property
-    def network(self) -> Network:
-        return network_for(self.schema, len(self.classes))
-
-
-class RoundSums(NamedTuple):
-    """The groups of a round whose sums are possible, each with its counts."""
-
-    result: RoundResult
-    groups: list[GroupSum]
-    counts: list[Counts]
-
-    @property
-    def gateways(self) -> int:
-        return sum(len(group.members) for group in self.groups)
 
 
 class Progress(NamedTuple):
@@ -152,18 +72,6 @@ class TrainedModel(NamedTuple):
     training: Training
     model: Model
     groups: list[Counts]
-
-
-def _for_privacy(local: LocalTraining) -> LocalTraining:
-    """Noise shortens Adam's steps and grows with their number, so this takes few long ones."""
-    return replace(
-        local,
-        steps=min(local.steps, 5),
-        batch_size=min(2 * local.batch_size, 4096),
-        rate=min(4 * local.rate, 1),
-        mu=0,
-        clip=max(local.clip / 2, 1e-3),
-    )
 
 
 def _only_generated(classes: tuple[str, ...], census: Sequence[Counts]) -> tuple[str, ...]:
@@ -245,7 +153,7 @@ class Federation:
                 schema = private_bins.with_wide_edges(schema)
             elif self._plan.radius:
                 ranks = Ranks(layout, benign + attack).sketch()
-        local = _for_privacy(self._plan.local) if private else self._plan.local
+        local = self._plan.local_training(0, private=private)
         # Square roots, because inverse frequencies let a few rows dominate every update. The
         # floor keeps them within a gateway's `MAX_CLASS_RATIO`.
         class_weights = np.maximum(sizes, sizes.sum() / 1000) ** -0.5
@@ -267,18 +175,7 @@ class Federation:
 
     def train(self, gateways: Sequence[str], training: Training) -> Progress:
         """Advance `training` by one round among a sample of the gateways."""
-        plan = self._plan
-        # Batches take turns, shuffled anew each cycle, so all rows weigh and spend the same.
-        per_round = len(gateways) if plan.site_epsilon else plan.per_round
-        turns = max(len(gateways) // per_round, 1)
-        cycle, turn = divmod(training.rounds, turns)
-
-        def choose(batches: list[list[str]]) -> list[list[str]]:
-            order = np.random.default_rng([plan.seed, cycle]).permutation(len(batches))
-            return [batches[index] for index in order[turn % len(batches) :: turns]]
-
-        local = _for_privacy(plan.local) if training.private else plan.local
-        done = min(training.rounds / max(plan.rounds - 1, 1), 1)
+        plan, done, turns = self._plan, training.rounds, self._plan.turns(len(gateways))
         query = Train(
             layout=training.schema.layout,
             classes=training.classes,
@@ -286,7 +183,7 @@ class Federation:
             seed=self._seed(),
             privacy_share=_TRAINING_SHARE / -(-plan.rounds // turns),
             schema=training.schema,
-            local=replace(local, rate=local.rate * (1 - (1 - plan.final_rate) * done)),
+            local=plan.local_training(done, private=training.private),
             class_weights=training.class_weights,
             reference_rows=training.reference_rows,
             adversarial=0.0 if training.private else plan.radius,
@@ -295,44 +192,19 @@ class Federation:
         size, scale, noise = MIN_BATCH, training.scale, 0.0
         if plan.site_epsilon:
             # Each group's sum carries the full noise, so the fewer groups the better.
-            size, scale = MAX_COHORT, _SITE_LENGTH * query.local.rate / local.rate
+            size, scale = MAX_COHORT, _SITE_LENGTH * plan.rate_share(done)
             noise = Accountant(plan.site_epsilon).multiplier(1, steps=plan.rounds)
         answer = self._ask(
             query,
             gateways,
             size,
-            choose,
+            partial(plan.invited, done, turns),
             model=training.model,
             update_size=len(training.weights),
             scale=scale,
             noise=noise,
         )
-
-        # A group that claimed to weigh nothing would otherwise have its sum magnified.
-        weights = [
-            max(int(counts["weight"]) / FIXED_POINT, _LEAST_WEIGHT * len(group.members))
-            for group, counts in zip(answer.groups, answer.counts, strict=True)
-        ]
-        updates, rate = [group.update for group in answer.groups], query.local.rate
-        usual_norm = training.usual_norm * rate or inf
-        update = aggregation.combine(
-            updates, weights, "mean" if noise else plan.combine, usual_norm
-        )
-        if len(updates) >= aggregation.MAJORITY:
-            training.usual_norm = aggregation.median_norm(updates, weights) / rate
-        training.velocity = training.momentum * training.velocity + update
-        most_momentum = 0 if training.private or noise else 1 - turns / len(gateways)
-        training.momentum = min(plan.momentum, max(most_momentum, _SAFE_MOMENTUM))
-        training.weights = training.weights + training.velocity
-        if isinstance(network := training.network, Compact) and not noise:
-            share = min(_PENALTY_ROWS / (training.reference_rows * len(gateways)), _MOST_PENALTY)
-            step = share * query.local.rate * local.steps
-            training.weights = network.soft_thresholded(training.weights, step)
-        clipped = np.median([group.clipped / len(group.members) for group in answer.groups])
-        excess = max(float(clipped), 0) / len(update) / _CLIPPED_SHARE
-        training.scale = float(np.clip(training.scale * np.clip(excess**0.15, 0.7, 1.5), 1e-9, 1))
-        training.rounds += 1
-
+        training.advance(answer, plan, len(gateways))
         counts = aggregation.total(answer.counts)
         if not (rows := counts["confusion"].sum()):
             return Progress(answer, None, None)

@@ -9,7 +9,7 @@ from bench.benchmarks.membership import attack_control, attack_power
 from bench.benchmarks.poisoning import PoisonedFleet, after_a_release, from_the_start
 from bench.data.dataset import Dataset
 from bench.harness.poisoners import ATTACKS
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from tests.samples import table, write_table
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from bench import recipes
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk import InputError
 from edge_sdk.features.architecture import NAMES
 

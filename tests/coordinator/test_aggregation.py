@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from coordinator.training import aggregation
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk.learn.queries import Survey, read_query
 from edge_sdk.protocol.tasks import Contribution
 from tests.fleets import accuracy, federate, site

@@ -18,7 +18,8 @@ from coordinator.pki.enrolment import CertificateAuthority, read_requests, write
 from coordinator.review.cases import Answer, Filed
 from coordinator.service import Service
 from coordinator.settings import BrokerSettings, CoordinatorSettings, Schedule
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from edge_sdk.mqtt.connection import Connection
 from edge_sdk.protocol.envelope import Envelope, Kind, box_between
 from edge_sdk.service import key_files

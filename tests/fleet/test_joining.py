@@ -21,7 +21,8 @@ from coordinator.store import ledger_audit
 from coordinator.store.ledger import Enrolment, Ledger
 from coordinator.store.registry import Registry
 from coordinator.store.schema import open_database, open_in_memory
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from coordinator.web.app import serving
 from coordinator.web.client import ask
 from edge_sdk import Gateway

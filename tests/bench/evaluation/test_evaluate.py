@@ -16,7 +16,7 @@ from bench.evaluation.experiments import Experiment, LabelledFiles, seeded
 from bench.evaluation.studies import USUAL, evaluate, explanations
 from bench.recipes import Recipe
 from coordinator.releases import release_gate
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk.errors import InputError
 from tests.samples import table, write_table
 

@@ -14,7 +14,8 @@ from bench.fleet import LocalRounds
 from bench.ward import ward_flows, write_conn_log
 from coordinator.fleet.embedded_broker import embedded_broker
 from coordinator.pki.enrolment import certificate_file, write_request
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from edge_sdk import FedwardError
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.devices import sketch

@@ -6,7 +6,7 @@ from bench.data.dataset import Dataset
 from bench.data.sensors import WRITERS, port_scan
 from bench.simulation import Setup, federate
 from bench.ward import WARD_BUNDLE, write_conn_log
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk import Detector, read_flows
 from edge_sdk.flows import FLOWS, read_labelled
 from edge_sdk.incidents.in_files import incidents_in

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bench.benchmarks.evasion import pgd
-from coordinator.training.federation import Plan
+from coordinator.training.plan import Plan
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.grid import MISSING
 from edge_sdk.features.schema import histograms

@@ -6,7 +6,8 @@ import numpy as np
 from msgspec import msgpack
 
 from bench.harness.unmasked_fleet import UnmaskedFleet
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features import grid
 from edge_sdk.features.architecture import Architecture

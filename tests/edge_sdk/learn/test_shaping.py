@@ -4,7 +4,8 @@ import pytest
 from bench.benchmarks.evasion import shaped
 from bench.data.dataset import Split
 from bench.harness.unmasked_fleet import UnmaskedFleet
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import BENIGN, FLOWS, Layout, to_batch

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from bench.fleet import local_fleet
-from coordinator.training.federation import Federation, Plan
+from coordinator.training.federation import Federation
+from coordinator.training.plan import Plan
 from edge_sdk.errors import FleetError, ProtocolError
 from edge_sdk.privacy.accountant import DELTA, Accountant
 from edge_sdk.privacy.budget import SiteBudget
