@@ -39,7 +39,8 @@ class SlotTable:
     def reserve(self, more: int) -> None:
         """Add free rows. Growing in one step leaves no holes in the process's memory."""
         before, self.rows = self.rows, self._blank.repeat(len(self.rows) + more)
-        self.rows[: len(before)] = before
+        as_bytes = self._blank_bytes.dtype
+        self.rows.view(as_bytes)[: len(before)] = before.view(as_bytes)
         self._free[:0] = reversed(range(len(before), len(self.rows)))
         self.records = records_of(self.rows)
 

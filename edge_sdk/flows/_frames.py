@@ -73,17 +73,8 @@ def hashed(*columns: Array) -> Array:
 
 def grouped(hashes: Array) -> tuple[Array, Array]:
     """A stable order that puts equal hashes together, and where each group starts in it."""
-    # Sorting values that end in their own index is several times faster than a stable argsort.
-    index_bits = np.uint64(len(hashes).bit_length())
-    packed = hashes >> index_bits << index_bits | np.arange(len(hashes), dtype=np.uint64)
-    packed.sort()
-    shortened = packed >> index_bits
-    order = (packed - (shortened << index_bits)).astype(np.intp)
-    first = changes(hashes[order])
-    if np.count_nonzero(first) != np.count_nonzero(changes(shortened)):
-        order = hashes.argsort(kind="stable")
-        first = changes(hashes[order])
-    return order, first
+    order = hashes.argsort(kind="stable")
+    return order, changes(hashes[order])
 
 
 def changes(values: Array) -> Array:

@@ -19,11 +19,9 @@ from edge_sdk.flows._frames import (
 )
 from edge_sdk.flows._packets import UDP, address_texts, mac_texts, macs_at
 from edge_sdk.flows.announcements import REPEAT_S
-from edge_sdk.flows.names import DNS_PORT
-from edge_sdk.flows.payloads import PAYLOAD_BYTES, PayloadReader, dns, worth_reading
+from edge_sdk.flows.payloads import PAYLOAD_BYTES, PayloadReader, worth_reading
 
 _REPEAT = (REPEAT_S + 1) * SECOND
-_DNS_RESPONSE = 0x8000
 _ARP_BYTES = 18
 """Up to the end of the sender's address."""
 
@@ -36,28 +34,14 @@ def read_payloads(reader: PayloadReader, frames: Frames, packets: Columns, arp: 
     rows = np.flatnonzero((packets["payload"] < packets["end"]) & (packets["fragment"] <= 1))
     proto, src_port, dst_port = (packets[name][rows] for name in ("proto", "src_port", "dst_port"))
     start = numbers(data, packets["payload"][rows], ">u4")
-    # A query tells the name table nothing: its own flow carries the name.
-    is_query = (proto == UDP) & (dst_port == DNS_PORT) & (start & _DNS_RESPONSE == 0)
-    if is_query.any():
-        _read_queries(reader, data, packets, rows[is_query])
-
-    rows = rows[worth_reading(proto, src_port, dst_port, start) & ~is_query]
+    rows = rows[worth_reading(proto, src_port, dst_port, start)]
     claims = _claims(frames, arp) if reader.announce and len(arp["at"]) else deque()
     if len(rows):
         names = _read(reader, take(packets, rows), _payloads(data, packets, rows), claims)
-        _set_queries(packets, rows, names)
+        packets["query"][rows] = np.array(names, object)
+        packets["query_hash"][rows] = list(map(hash, names))  # The hash of "" is 0.
     for _, ts, claim in claims:
         reader.read_arp(ts, claim)
-
-
-def _read_queries(reader: PayloadReader, data: bytes, packets: Columns, rows: Array) -> None:
-    messages, queries = _payloads(data, packets, rows), take(packets, rows)
-    names = dns.queried_names(messages)
-    _set_queries(packets, rows, names)
-    ends = address_texts(queries, "src"), queries["src_port"], address_texts(queries, "dst")
-    clients, ports, resolvers = (column.tolist() for column in ends)
-    ids = [message[:2] for message in messages]
-    reader.queries.add(zip(clients, ports, resolvers, ids, names, strict=True))
 
 
 def _payloads(data: bytes, packets: Columns, rows: Array) -> list[bytes]:
@@ -66,15 +50,10 @@ def _payloads(data: bytes, packets: Columns, rows: Array) -> list[bytes]:
     return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
-def _set_queries(packets: Columns, rows: Array, names: list[str]) -> None:
-    packets["query"][rows] = np.array(names, object)
-    packets["query_hash"][rows] = list(map(hash, names))  # The hash of "" is 0.
-
-
 def _read(
     reader: PayloadReader, packets: Columns, payloads: list[bytes], claims: _Claims
 ) -> list[str]:
-    """Read the packets, and the ARP claims among them. Returns the name in each DNS reply."""
+    """Read the packets, and the ARP claims among them. Returns each DNS datagram's name."""
     columns = (
         packets["frame"],
         packets["ts"] / SECOND,

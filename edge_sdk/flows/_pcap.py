@@ -1,7 +1,6 @@
 """Finds the frames in the pcap and pcapng file formats."""
 
 import struct
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -26,7 +25,10 @@ from edge_sdk.text import counted
 _INTERFACE, _OBSOLETE_PACKET, _SIMPLE_PACKET, _PACKET = 1, 2, 3, 6
 _SHORTEST_BLOCKS = {_INTERFACE: 20, _OBSOLETE_PACKET: 32, _SIMPLE_PACKET: 16, _PACKET: 32}
 _RESOLUTION_OPTION, _OFFSET_OPTION = 9, 14
-_NONE: Array = np.zeros(0, np.int64)
+_SECTION = int.from_bytes(SECTION, "big")  # the same in either byte order
+_BLOCK_START: dict[str, Callable[[bytes, int], tuple[int, ...]]] = {
+    order: struct.Struct(f"{order}II").unpack_from for order in "<>"
+}
 
 
 def frames_in(blocks: Iterable[bytes], tally: Tally) -> Iterator[Frames]:
@@ -68,31 +70,17 @@ def _gathered(blocks: Iterable[bytes]) -> Iterator[list[bytes]]:
             pieces = []
 
 
-def _walk(at: int, guesses: Array, ends: Array, end_of: Callable[[int], int]) -> tuple[Array, int]:
+def _walk(at: int, end_of: Callable[[int], int]) -> tuple[Array, int]:
     """Where the records from `at` on start, and where the last one ends.
 
-    Each record's place follows from the length of the one before. To avoid a Python step for each,
-    the caller guesses the places from the bytes, and a run of guesses that follow on from each
-    other is taken whole. A wrong or missing guess costs only time.
-
     Args:
-        ends: Where each guessed record would end.
         end_of: Where the record at a place ends, or 0 to stop.
     """
-    run_ends = [*np.flatnonzero(ends[:-1] != guesses[1:]).tolist(), len(guesses) - 1]
-    places, runs, others = guesses.data, [_NONE], []
-    while True:
-        first = bisect_left(places, at)
-        if first < len(places) and places[first] == at:
-            last = run_ends[bisect_left(run_ends, first)]
-            runs.append(guesses[first : last + 1])
-            at = int(ends[last])
-        elif end := end_of(at):
-            others.append(at)
-            at = end
-        else:
-            starts = np.concatenate([*runs, np.array(others, np.int64)])
-            return np.sort(starts) if others else starts, at
+    starts = []
+    while end := end_of(at):
+        starts.append(at)
+        at = end
+    return np.array(starts, np.int64), at
 
 
 def _words(data: bytes, at: Array, order: str, count: int) -> Array:
@@ -132,25 +120,18 @@ class _Pcap:
                 raise InputError(f"{self._source}: {_unsupported(link_type)}")
             self._format, at = (order, ticks_per_microsecond, link_type), 24
         order, ticks_per_microsecond, link_type = self._format
-        length_at = struct.Struct(f"{order}8xI").unpack_from
+        length_at: Callable[[bytes, int], tuple[int, ...]] = struct.Struct(
+            f"{order}8xI"
+        ).unpack_from
 
         def end_of(start: int) -> int:
             (length,) = length_at(data, start)
             if length > MAX_PACKET_BYTES and start + 16 <= size:
                 self.damage = _too_long(length)
                 return 0
-            return end if (end := start + 16 + int(length)) <= size else 0
+            return end if (end := start + 16 + length) <= size else 0
 
-        # Records start with their time in seconds, whose top byte changes twice a year.
-        top_bytes = np.frombuffer(data, np.uint8)[3 if order == "<" else 0 :]
-        alike = top_bytes[:size] == top_bytes[at]
-        guesses = np.flatnonzero(alike).astype(np.int64, copy=False) if top_bytes[at] else _NONE
-        guesses = guesses if len(guesses) <= size // 16 else _NONE
-        lengths = gather(data, guesses + 8, f"{order}u4")
-        ends = guesses + 16 + lengths
-        likely = (lengths > 0) & (lengths < 1 << 16) & (ends <= size)
-        starts, at = _walk(at, guesses[likely], ends[likely], end_of)
-
+        starts, at = _walk(at, end_of)
         seconds, ticks, lengths, wire_bytes = _words(data, starts, order, 4)
         return {
             "ts": seconds * SECOND + (ticks + ticks_per_microsecond // 2) // ticks_per_microsecond,
@@ -184,26 +165,17 @@ class _Pcapng:
             if data.startswith(SECTION, at):
                 self._order = BYTE_ORDERS.get(data[at + 8 : at + 12], self._order)
                 self._interfaces = []
-            guesses = (_NONE, _NONE) if at else self._guesses(data, size)
-            starts, at = _walk(at, *guesses, partial(self._end_of, data, size, section))
+            starts, at = _walk(at, partial(self._end_of, data, size, section))
             if rows := self._packets(data, starts):
                 sections.append(rows)
             if at == section or not data.startswith(SECTION, at):
                 break
         return join(sections) if sections else {}, at
 
-    def _guesses(self, data: bytes, size: int) -> tuple[Array, Array]:
-        words = np.frombuffer(data, f"{self._order}u4", size // 4 + 1)
-        found = np.flatnonzero(words[:-1] == _PACKET).astype(np.int64)
-        lengths = words[found + 1]
-        ends = 4 * found + lengths
-        likely = (lengths >= 32) & (lengths < 1 << 17) & (lengths % 4 == 0) & (ends <= size)
-        return 4 * found[likely], ends[likely]
-
     def _end_of(self, data: bytes, size: int, section: int, at: int) -> int:
-        if at + 12 > size or (at > section and data.startswith(SECTION, at)):
+        kind, length = _BLOCK_START[self._order](data, at)
+        if at + 12 > size or (kind == _SECTION and at > section):
             return 0
-        kind, length = struct.unpack_from(self._order + "II", data, at)
         if length > MAX_PACKET_BYTES:
             self.damage = _too_long(length)
         elif length < _SHORTEST_BLOCKS.get(kind, 12) or length % 4:
@@ -212,7 +184,7 @@ class _Pcapng:
             return 0
         elif kind == _INTERFACE:
             self._add_interface(data[at + 8 : at + length - 4])
-        return 0 if self.damage else at + int(length)
+        return 0 if self.damage else at + length
 
     def _packets(self, data: bytes, starts: Array) -> Columns:
         kind, block_bytes, number, high, low, length, wire_bytes = _words(

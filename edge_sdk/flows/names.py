@@ -100,10 +100,7 @@ class NameTable:
         table = self._looked_up
         entries = table.entries(source, ts)
         for address in addresses:
-            history = entries.get(address, _NO_HISTORY)
-            if history[1] == name and history[0] <= ts:  # the usual case, without a call
-                entries[address] = entries.pop(address)
-            elif table.add(entries, address, ts, name) and entries.domains is not None:
+            if table.add(entries, address, ts, name) and entries.domains is not None:
                 self.changes += 1
         if entries.domains is not None and (domain := hash(domain_of(name))) not in entries.domains:
             few = len(entries.domains) < FEW_DOMAINS

@@ -16,7 +16,7 @@ from edge_sdk.devices.addresses import HomeNetworks, pack
 from edge_sdk.devices.identity import DeviceTable, KnownDevice, Stated
 from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import Batch
-from edge_sdk.flows.repeats import map_texts
+from edge_sdk.flows.repeats import map_texts, without_repeats
 
 Texts = NDArray[Any]
 Network = IPv4Network | IPv6Network
@@ -200,18 +200,19 @@ class Directory:
         self, addresses: Texts, macs: Texts, ids: Texts, ts: NDArray[np.float64], table: DeviceTable
     ) -> Texts:
         """Each host's name at the time of its latest flow. Most of an attack's have none."""
-        hosts, distinct = addresses.copy(), set(addresses.tolist())
-        tables = table.by_address, table.handovers, self.names, self._assets_at
-        known = {address for each in tables for address in each.keys() & distinct}
-        rows = among(addresses, known) | among(macs, table.by_hardware) | (ids != "")
-        keys = list(zip(*(each[rows].tolist() for each in (addresses, macs, ids)), strict=True))
+        kept, places = without_repeats(addresses, macs, ids)
+        hosts, macs, ids, ts = addresses[kept], macs[kept], ids[kept], ts[kept]
+        rows = among(macs, table.by_hardware) | ids.astype(bool)
+        for known in table.by_address, table.handovers, self.names, self._assets_at:
+            rows |= among(hosts, known)
+        keys = list(zip(*(each[rows].tolist() for each in (hosts, macs, ids)), strict=True))
         latest = dict(zip(keys, ts[rows].tolist(), strict=True))
         names = {
             (address, mac, id_): self.host(address, table.sender(address, mac, id_, at), id_)
             for (address, mac, id_), at in latest.items()
         }
         hosts[rows] = np.fromiter(map(names.__getitem__, keys), object, len(keys))
-        return hosts
+        return hosts[places]
 
     def miss_factors(self, hosts: Texts, addresses: Texts) -> NDArray[np.float64]:
         """For each host that the settings describe, its factor; NaN for the others."""

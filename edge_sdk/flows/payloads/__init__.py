@@ -64,7 +64,6 @@ class PayloadReader:
     Attributes:
         names: Its `name_flows` names the flows of the packets that have been read.
         announce: None if nobody listens, and then only names are read.
-        queries: A caller that does not give a DNS query to `read` must add it here.
     """
 
     def __init__(
@@ -72,7 +71,7 @@ class PayloadReader:
     ) -> None:
         self.names = names or NameTable()
         self.announce = Announcer(on_announcement) if on_announcement else None
-        self.queries, self._ignored = dns.OpenQueries(), Counter[str]()
+        self._queries, self._ignored = dns.OpenQueries(), Counter[str]()
 
     def read(
         self,
@@ -93,8 +92,7 @@ class PayloadReader:
         said: list[Announcement] = []
         try:
             if proto != _ICMPV6 and (dst_port == DNS_PORT or src_port == DNS_PORT):
-                message = payload[2:] if proto == _TCP else payload
-                return self._read_dns(ts, src_ip, src_port, dst_ip, dst_port, message)
+                return self._read_dns(ts, proto, src_ip, src_port, dst_ip, dst_port, payload)
             if proto == _TCP and payload[0] == _TLS_HANDSHAKE:
                 if name := web.tls_name(payload):
                     self.names.sent(ts, src_ip, src_port, dst_ip, dst_port, name, "tls")
@@ -111,14 +109,23 @@ class PayloadReader:
         return ""
 
     def _read_dns(
-        self, ts: float, src_ip: str, src_port: int, dst_ip: str, dst_port: int, message: bytes
+        self,
+        ts: float,
+        proto: int,
+        src_ip: str,
+        src_port: int,
+        dst_ip: str,
+        dst_port: int,
+        payload: bytes,
     ) -> str:
+        message = payload[2:] if proto == _TCP else payload
         name, addresses = dns.look_up(message)
         if name and addresses is None and dst_port == DNS_PORT:
-            self.queries.add([(src_ip, src_port, dst_ip, message[:2], name)])
-            self.names.sent(ts, src_ip, src_port, dst_ip, dst_port, name, "query")
+            self._queries.add((src_ip, src_port, dst_ip, message[:2], name))
+            if proto == _TCP:  # a datagram's own flow carries the name
+                self.names.sent(ts, src_ip, src_port, dst_ip, dst_port, name, "query")
         elif name and addresses is not None and src_port == DNS_PORT:
-            kind = self.queries.close((dst_ip, dst_port, src_ip, message[:2], name))
+            kind = self._queries.close((dst_ip, dst_port, src_ip, message[:2], name))
             if addresses and kind == "awaited":
                 self.names.looked_up(ts, dst_ip, name, addresses)
             elif addresses:

@@ -3,8 +3,7 @@
 import socket
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Literal
 
@@ -33,10 +32,10 @@ class OpenQueries:
     def __init__(self) -> None:
         self._recent, self._older = Counter[int](), Counter[int]()
 
-    def add(self, queries: Iterable[Exchange]) -> None:
+    def add(self, query: Exchange) -> None:
         if len(self._recent) >= MAX_OPEN_QUERIES:
             self._recent, self._older = Counter(), self._recent
-        self._recent.update(map(hash, queries))
+        self._recent[hash(query)] += 1
 
     def close(self, answer: Exchange) -> Literal["awaited", "repeated", "unasked"]:
         key = hash(answer)
@@ -65,16 +64,6 @@ def look_up(message: bytes) -> tuple[str, list[str] | None]:
             if found := address(kind, data):
                 addresses.append(found)
     return name, addresses
-
-
-def queried_names(queries: list[bytes]) -> list[str]:
-    """The name that each query asks for, or "" if it is malformed. Repeats are parsed once."""
-    without_ids = [query[2:] for query in queries]
-    names = dict.fromkeys(without_ids, "")
-    for query in names:
-        with suppress(IndexError, ValueError, struct.error):
-            names[query] = look_up(bytes(2) + query)[0]
-    return list(map(names.__getitem__, without_ids))
 
 
 def response_records(message: bytes) -> Iterator[tuple[int, int, bytes]]:

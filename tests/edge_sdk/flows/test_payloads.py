@@ -151,7 +151,8 @@ def test_an_answer_that_no_query_awaits_names_nothing_and_is_counted(forged):
 
 
 def test_dns_wins_over_what_the_device_sends_and_a_look_up_has_its_query():
-    _, flow, look_up = read(QUERY, answer(RESPONSE), HELLO)
+    query = outgoing(TCP, 53, b"\0\x1b" + made.dns_query("A.example"))
+    _, flow, look_up = read(query, answer(RESPONSE), HELLO)
     assert (flow.dst_name, flow.named_by, flow.query) == ("updates.vendor.example", "dns", "")
     assert look_up.query == "a.example"
 
