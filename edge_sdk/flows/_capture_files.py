@@ -1,17 +1,17 @@
 """Reads one or more capture files as one stream of flows, in time order."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from edge_sdk.flows._frames import PADDING, SECOND, Array, Columns, Frames, join, take
+from edge_sdk.flows._frames import PADDING, SECOND, Array, Frames
+from edge_sdk.flows._merge import Clock, merge
 from edge_sdk.flows._packet_stream import PacketStream
 from edge_sdk.flows._pcap import frames_in
+from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.layout import Batch
-from edge_sdk.flows.limits import MAX_MERGED_FILES
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import Tally
 from edge_sdk.text import counted
@@ -101,42 +101,19 @@ def flows_of_files(
 
 
 def _merged(files: Iterable[tuple[float, Iterator[Frames]]]) -> Iterator[Frames]:
-    """Only files that overlap in time are open at once."""
-    waiting = deque(sorted(files, key=lambda file: file[0]))
-    reading: dict[Iterator[Frames], Frames] = {}
-    while reading or waiting:
-        until = min((frames.rows["ts"][-1] for frames in reading.values()), default=np.inf)
-        if waiting and waiting[0][0] <= until / SECOND and len(reading) < MAX_MERGED_FILES:
-            file = waiting.popleft()[1]
-            if first := next(file, None):
-                reading[file] = first
-            continue
-        parts = []
-        for file, frames in list(reading.items()):
-            clock = _merge_times(frames)
-            if count := int(clock.searchsorted(until, "right")):
-                parts.append(_part(frames, slice(count)))
-            if count < len(clock):
-                reading[file] = _part(frames, slice(count, None))
-            elif following := next(file, None):
-                reading[file] = following
-            else:
-                del reading[file]
-        merged = _joined(parts)
-        if len(parts) > 1:
-            clocks = np.concatenate([_merge_times(part) for part in parts])
-            merged = Frames(merged.data, take(merged.rows, clocks.argsort(kind="stable")))
+    for parts, order in merge((first, map(_with_clock, file)) for first, file in files):
+        merged = _part(_joined([_part(*part) for part in parts]), order)
         for start in range(0, len(merged.rows["ts"]), _MERGED_FRAMES):
             yield _part(merged, slice(start, start + _MERGED_FRAMES))
 
 
-def _merge_times(frames: Frames) -> Array:
-    """Times that keep a file's own order. One that is too late holds back no other packet."""
-    return np.minimum.accumulate(frames.rows["ts"][::-1])[::-1]
+def _with_clock(frames: Frames) -> tuple[Frames, Clock]:
+    """A time that is too late holds back no other packet."""
+    return frames, np.minimum.accumulate(frames.rows["ts"][::-1])[::-1] / SECOND
 
 
-def _part(frames: Frames, rows: slice) -> Frames:
-    return Frames(frames.data, {name: column[rows] for name, column in frames.rows.items()})
+def _part(frames: Frames, rows: slice | Array) -> Frames:
+    return Frames(frames.data, select(frames.rows, rows))
 
 
 def _joined(parts: list[Frames]) -> Frames:
@@ -144,10 +121,10 @@ def _joined(parts: list[Frames]) -> Frames:
     if len(parts) == 1:
         return parts[0]
     pieces, size = [], 0
-    moved: list[Columns] = []
+    moved: list[Batch] = []
     for data, rows in parts:
         start, end = int(rows["at"].min()), int(rows["end"].max())
         pieces.append(memoryview(data)[start:end])
         moved.append(rows | {name: rows[name] + (size - start) for name in ("at", "end")})
         size += end - start
-    return Frames(b"".join([*pieces, PADDING]), join(moved))
+    return Frames(b"".join([*pieces, PADDING]), concatenate(moved))

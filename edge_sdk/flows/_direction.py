@@ -1,5 +1,7 @@
 """Decides which end opened a flow, as Zeek does, and pairs NetFlow's one-way records."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,41 +12,48 @@ from edge_sdk.flows.summary import FeedSummary
 
 # The ports of the protocols that Zeek analyses by default, which it treats as server ports.
 SERVER_PORTS = {
-    "tcp": frozenset({
+    "tcp": (
         21, 22, 25, 53, 80, 81, 88, 135, 139, 389, 443, 445, 502, 563, 585, 587, 614, 631, 636,
         989, 990, 992, 993, 995, 1080, 1434, 1883, 2811, 3128, 3268, 3306, 3389, 5222, 5223,
         5269, 5432, 6379, 6666, 6667, 6668, 6669, 8000, 8080, 8888, 20000,
         # DICOM, HL7 and MQTT over TLS, which Zeek does not list.
         104, 2575, 2762, 8883, 11112,
-    }),
-    "udp": frozenset({
+    ),
+    "udp": (
         53, 67, 88, 123, 137, 161, 162, 389, 443, 514, 1812, 2123, 2152, 3389, 3544, 4011, 4789,
         5060, 5072, 5353, 5355, 6081, 20000,
-    }),
+    ),
 }  # fmt: skip
 
 # An ICMP flow's ports are its type, then the type that answers it or, if none does, its code.
 ICMP_REQUESTS = {8: 0, 10: 9, 13: 14, 15: 16, 17: 18}
 ICMP6_REQUESTS = {128: 129, 130: 131, 133: 134, 135: 136, 139: 140, 144: 145}
-ICMP_COUNTERPARTS = {
-    one: other
-    for pair in (ICMP_REQUESTS | ICMP6_REQUESTS).items()
-    for one, other in (pair, pair[::-1])
-}
+_ICMP_REPLIES = ICMP_REQUESTS | ICMP6_REQUESTS
+_ICMP_PAIRS = _ICMP_REPLIES | {reply: request for request, reply in _ICMP_REPLIES.items()}
+_COUNTERPARTS = np.array([_ICMP_PAIRS.get(kind, -1) for kind in range(256)])
 
 _WINDOW_ROWS = 10_000
 """How far apart in the file a record and its reply may be."""
 _MAX_GAP_S = 60
 
 
+def icmp_dst_ports(kinds: NDArray[Any], codes: NDArray[Any]) -> NDArray[Any]:
+    counterparts = _COUNTERPARTS[kinds.astype(np.intp)]
+    return np.where(counterparts < 0, codes, counterparts)
+
+
+def is_server_port(proto: str, ports: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.isin(ports, SERVER_PORTS[proto], kind="table")
+
+
 def from_server(flows: Batch) -> NDArray[np.bool_]:
     """Whether the ports alone show that the first packet seen was a reply."""
     found = np.zeros(len(flows["proto"]), bool)
-    for proto, ports in SERVER_PORTS.items():
-        is_server = np.zeros(65536, bool)
-        is_server[list(ports)] = True
-        rows = np.flatnonzero(is_server[flows["src_port"]] & ~is_server[flows["dst_port"]])
-        found[rows] |= flows["proto"][rows] == proto
+    for proto in SERVER_PORTS:
+        by_port = is_server_port(proto, flows["src_port"]) & ~is_server_port(
+            proto, flows["dst_port"]
+        )
+        found[by_port] |= flows["proto"][by_port] == proto
     return found
 
 

@@ -8,20 +8,11 @@ The result does not depend on where blocks begin and end.
 import numpy as np
 
 from edge_sdk.flows import _tcp_states as tcp
-from edge_sdk.flows._direction import SERVER_PORTS
-from edge_sdk.flows._frames import (
-    SECOND,
-    Array,
-    Columns,
-    followed,
-    grouped,
-    hashed,
-    join,
-    lookup_table,
-    previous,
-    take,
-)
+from edge_sdk.flows._direction import is_server_port
+from edge_sdk.flows._frames import SECOND, Array, followed, grouped, hashed, previous
 from edge_sdk.flows._packets import IPV4_HIGH, TCP, UDP
+from edge_sdk.flows.batches import concatenate, select
+from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_OPEN_FLOWS
 
 _RECORD = 60 * SECOND
@@ -33,9 +24,6 @@ _NEVER = 2**62
 
 _END_COLUMNS = "high", "low", "port", "mac"
 _COUNTS = "src_packets", "dst_packets", "src_bytes", "dst_bytes"
-_TCP_SERVERS, _UDP_SERVERS = (
-    lookup_table(dict.fromkeys(SERVER_PORTS[proto], 1), dtype=bool) for proto in ("tcp", "udp")
-)
 
 
 class FlowTable:
@@ -50,22 +38,22 @@ class FlowTable:
 
     def __init__(self) -> None:
         self.evicted = 0
-        self._open: Columns = {}
+        self._open: Batch = {}
         self._next_due = _NEVER
         self._time = self._clock = self._offset = self._numbered = 0
 
-    def add(self, packets: Columns) -> Columns:
+    def add(self, packets: Batch) -> Batch:
         """Take at least one packet, and return the flows that are due, in that order."""
         rows = _as_rows(packets, self._tick(packets["ts"]), self._numbered)
         self._numbered += len(packets["ts"])
-        return self._settle(join([self._open, rows]) if self._open else rows, self._clock)
+        return self._settle(concatenate([self._open, rows]) if self._open else rows, self._clock)
 
-    def advance(self, now: int) -> Columns:
+    def advance(self, now: int) -> Batch:
         """The flows that are due at this time, if no packet comes before it."""
         self._tick(np.array([now]))
         return self._settle(self._open, self._clock) if self._next_due <= self._clock else {}
 
-    def end_all(self) -> Columns:
+    def end_all(self) -> Batch:
         return self._settle(self._open, _NEVER) if self._open else {}
 
     def _tick(self, times: Array) -> Array:
@@ -77,7 +65,7 @@ class FlowTable:
         self._time, self._offset, self._clock = int(times[-1]), int(offsets[-1]), int(clock[-1])
         return clock
 
-    def _settle(self, rows: Columns, now: int) -> Columns:
+    def _settle(self, rows: Batch, now: int) -> Batch:
         flows = _records(rows)
         state, next_began = flows["state"], flows.pop("next_began")
         timeout = flows["last"] + _idle(flows)
@@ -94,17 +82,17 @@ class FlowTable:
         reported = counted & ((due <= now) | ~stays)
 
         self._next_due = int(np.where(counted & ~reported, due, timeout)[stays].min(initial=_NEVER))
-        self._open = take(flows, np.flatnonzero(stays)) if stays.any() else {}
+        self._open = select(flows, stays) if stays.any() else {}
         if self._open:
             emptied = reported[stays]
             for name in _COUNTS:
                 self._open[name][emptied] = 0
             self._open["began"][emptied] -= _RECORD  # The next packet begins a new record.
         ready = np.flatnonzero(reported)
-        return take(flows, ready[np.lexsort((flows["number"][ready], due[ready]))])
+        return select(flows, ready[np.lexsort((flows["number"][ready], due[ready]))])
 
 
-def _as_rows(packets: Columns, clock: Array, first_number: int) -> Columns:
+def _as_rows(packets: Batch, clock: Array, first_number: int) -> Batch:
     src, dst = (
         hashed(packets[f"{end}_high"], packets[f"{end}_low"], packets[f"{end}_port"])
         for end in ("src", "dst")
@@ -126,7 +114,7 @@ def _as_rows(packets: Columns, clock: Array, first_number: int) -> Columns:
     }
 
 
-def _idle(rows: Columns) -> Array:
+def _idle(rows: Batch) -> Array:
     """How long each flow may be idle."""
     proto, phase = rows["proto"], rows["state"] & tcp.PHASE
     is_dns = (proto == UDP) & ((rows["src_port"] == 53) | (rows["dst_port"] == 53))
@@ -135,7 +123,7 @@ def _idle(rows: Columns) -> Array:
     return np.where(proto == TCP, idle, np.where(is_dns, _DNS_IDLE, _IDLE))
 
 
-def _records(rows: Columns) -> Columns:
+def _records(rows: Batch) -> Batch:
     """Sum rows into records. `next_began` is when the next one between the same ends began."""
     order, new_key = grouped(rows["key"])
     began, last, side, flags = (rows[name][order] for name in ("began", "last", "side", "flags"))
@@ -176,13 +164,14 @@ def _records(rows: Columns) -> Columns:
     }
 
 
-def _sent_by_server(rows: Columns, at: Array) -> Array:
+def _sent_by_server(rows: Batch, at: Array) -> Array:
     """Whether the ports alone show that a connection's first packet was a reply."""
     proto, src_port, dst_port = (rows[name][at] for name in ("proto", "src_port", "dst_port"))
     is_broadcast = (rows["dst_low"][at] == 0xFFFFFFFF) & (rows["dst_high"][at] == IPV4_HIGH)
-    by_udp = (proto == UDP) & _UDP_SERVERS[src_port] & ~_UDP_SERVERS[dst_port] & ~is_broadcast
-    by_tcp = (proto == TCP) & (rows["flags"][at] & tcp.SYN == 0) & _TCP_SERVERS[src_port]
-    by_tcp &= ~_TCP_SERVERS[dst_port] | (src_port < dst_port)
+    by_udp = (proto == UDP) & ~is_broadcast
+    by_udp &= is_server_port("udp", src_port) & ~is_server_port("udp", dst_port)
+    by_tcp = (proto == TCP) & (rows["flags"][at] & tcp.SYN == 0) & is_server_port("tcp", src_port)
+    by_tcp &= ~is_server_port("tcp", dst_port) | (src_port < dst_port)
     is_packet = rows["state"][at] == 0
     sent: Array = (by_udp | by_tcp) & is_packet
     return sent
@@ -202,7 +191,7 @@ def _record_starts(began: Array, gap: Array, is_new: Array, phase: Array) -> Arr
     return followed(following)
 
 
-def _ends(rows: Columns, at: Array, reverse: Array) -> Columns:
+def _ends(rows: Batch, at: Array, reverse: Array) -> Batch:
     """The columns that a connection takes from its first row."""
     flows = {name: rows[name][at] for name in ("key", "proto", "flags", "query")}
     swapped = np.flatnonzero(reverse)

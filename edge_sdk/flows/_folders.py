@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from edge_sdk.flows._merge import Clock, merge
 from edge_sdk.flows.batches import concatenate, select
 from edge_sdk.flows.layout import Batch
-from edge_sdk.flows.limits import MAX_MERGED_FILES
 from edge_sdk.text import counted, listed
 
 _CAUSES_SHOWN = 5
@@ -77,44 +77,18 @@ def first_end(batch: Batch) -> float:
     return float(batch["ts"][0] + batch["duration"][0])
 
 
-class _Cursor:
-    """A file's unread flows. `clock` is the latest end so far, which keeps them in file order."""
-
-    def __init__(self, batches: Iterable[Batch]) -> None:
-        self._batches = iter(batches)
-        self._batch: Batch = {}
-        self._latest = -np.inf
-        self.clock = np.zeros(0)
-
-    def fill(self) -> bool:
-        """Whether there are flows left."""
-        while not len(self.clock):
-            if (batch := next(self._batches, None)) is None:
-                return False
-            ends = np.maximum(batch["ts"] + batch["duration"], self._latest)
-            self._batch, self.clock = batch, np.maximum.accumulate(ends)
-        self._latest = self.clock[-1]
-        return True
-
-    def take(self, until: float) -> tuple[Batch, np.typing.NDArray[np.float64]]:
-        count = int(self.clock.searchsorted(until, "right"))
-        taken = select(self._batch, slice(count)), self.clock[:count]
-        self._batch, self.clock = select(self._batch, slice(count, None)), self.clock[count:]
-        return taken
+def merge_logs(files: Iterable[tuple[float, Iterable[Batch]]]) -> Iterator[Batch]:
+    """Interleave files, each given with its `first_end`."""
+    for parts, order in merge((first, _with_clocks(batches)) for first, batches in files):
+        first, *others = (select(*part) for part in parts)
+        yield select(concatenate([first, *others], fill_missing=True), order) if others else first
 
 
-def merge(files: Iterable[tuple[float, Iterable[Batch]]]) -> Iterator[Batch]:
-    """Interleave files, each given with its `first_end`. Only overlapping ones are open at once."""
-    waiting = deque(sorted(files, key=lambda file: file[0]))
-    reading: list[_Cursor] = []
-    while (reading := [cursor for cursor in reading if cursor.fill()]) or waiting:
-        until = min((cursor.clock[-1] for cursor in reading), default=np.inf)
-        if waiting and waiting[0][0] < until and len(reading) < MAX_MERGED_FILES:
-            reading.append(_Cursor(waiting.popleft()[1]))
-            continue
-        batches, clocks = zip(*(cursor.take(until) for cursor in reading), strict=True)
-        if len(batches) == 1:
-            yield batches[0]
-        else:
-            order = np.concatenate(clocks).argsort(kind="stable")
-            yield select(concatenate(batches, fill_missing=True), order)
+def _with_clocks(batches: Iterable[Batch]) -> Iterator[tuple[Batch, Clock]]:
+    """A flow's place is the latest end so far."""
+    latest = -np.inf
+    for batch in batches:
+        if len(batch["ts"]):
+            clock = np.maximum.accumulate(np.maximum(batch["ts"] + batch["duration"], latest))
+            latest = clock[-1]
+            yield batch, clock

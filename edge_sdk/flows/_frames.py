@@ -1,14 +1,14 @@
 """A block of captured frames, and the array operations that its readers share."""
 
 import secrets
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_sdk.flows.layout import Batch
+
 Array = NDArray[Any]
-Columns = dict[str, Array]
 
 SECOND = 1_000_000
 """Packet times are whole microseconds since 1970."""
@@ -30,7 +30,7 @@ class Frames(NamedTuple):
     """
 
     data: bytes
-    rows: Columns
+    rows: Batch
 
 
 def gather(data: bytes, at: Array, dtype: "str | np.dtype[Any]") -> Array:
@@ -45,19 +45,6 @@ def gather(data: bytes, at: Array, dtype: "str | np.dtype[Any]") -> Array:
 
 def numbers(data: bytes, at: Array, dtype: str = ">u2") -> Array:
     return gather(data, at, dtype).astype(np.int64)
-
-
-def take(columns: Columns, rows: Array) -> Columns:
-    """The rows at these indices, or where this mask is set."""
-    if rows.dtype == bool:
-        if rows.all():
-            return dict(columns)
-        rows = np.flatnonzero(rows)
-    return {name: column[rows] for name, column in columns.items()}
-
-
-def join(parts: Sequence[Columns]) -> Columns:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def hashed(*columns: Array) -> Array:

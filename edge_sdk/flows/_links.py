@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from edge_sdk.flows._frames import Array, Columns, gather, lookup_table, numbers
+from edge_sdk.flows._frames import Array, gather, lookup_table, numbers
+from edge_sdk.flows.layout import Batch
 
 IPV4, IPV6, ARP = 0x0800, 0x86DD, 0x0806
 INNER_ETHERNET = 0x6558
@@ -34,11 +35,11 @@ _ETHERNET_BYTES = 14
 _VERSIONS = lookup_table({4: IPV4, 6: IPV6}, 16, np.int64)
 
 
-def _ethernet(data: bytes, at: Array) -> Columns:
+def _ethernet(data: bytes, at: Array) -> Batch:
     return {"kind": numbers(data, at + 12), "at": at + 14, "src_mac": at + 6, "dst_mac": at}
 
 
-def _without_macs(kind: Array, at: Array) -> Columns:
+def _without_macs(kind: Array, at: Array) -> Batch:
     return {
         "kind": kind,
         "at": at,
@@ -47,18 +48,18 @@ def _without_macs(kind: Array, at: Array) -> Columns:
     }
 
 
-def _raw_ip(data: bytes, at: Array) -> Columns:
+def _raw_ip(data: bytes, at: Array) -> Batch:
     return _without_macs(np.full_like(at, BY_VERSION), at)
 
 
-def _cooked(data: bytes, at: Array, kind_at: int, mac_at: int, size: int) -> Columns:
+def _cooked(data: bytes, at: Array, kind_at: int, mac_at: int, size: int) -> Batch:
     """Linux's header has the sender's address, after that address's length."""
     has_mac = gather(data, at + (mac_at - 1), "u1") == 6
     links = _without_macs(numbers(data, at + kind_at), at + size)
     return links | {"src_mac": np.where(has_mac, at + mac_at, -1)}
 
 
-def _radiotap(data: bytes, at: Array) -> Columns:
+def _radiotap(data: bytes, at: Array) -> Batch:
     at = at + numbers(data, at + 2, "<u2")
     frame_type, flags = gather(data, at, "u1"), gather(data, at + 1, "u1")
     at += np.where(flags & 3 == 3, 30, 24)
@@ -76,7 +77,7 @@ def _is_snap(data: bytes, at: Array) -> Array:
 
 
 ETHERNET, RAW_IP, RADIOTAP = 1, 101, 127
-LINKS: dict[int, Callable[[bytes, Array], Columns]] = {
+LINKS: dict[int, Callable[[bytes, Array], Batch]] = {
     ETHERNET: _ethernet,
     RADIOTAP: _radiotap,
     **dict.fromkeys((RAW_IP, 12, 14, 228, 229), _raw_ip),
@@ -87,7 +88,7 @@ LINKS: dict[int, Callable[[bytes, Array], Columns]] = {
 """By pcap's link type."""
 
 
-def past_link_headers(data: bytes, link: Array, at: Array) -> Columns:
+def past_link_headers(data: bytes, link: Array, at: Array) -> Batch:
     """The EtherType (`kind`) of what follows, where it is (`at`), and where each MAC is, or -1."""
     if link.min() == link.max():
         return LINKS[int(link[0])](data, at.copy())
@@ -99,7 +100,7 @@ def past_link_headers(data: bytes, link: Array, at: Array) -> Columns:
     return links
 
 
-def strip_tags(data: bytes, frames: Columns) -> None:
+def strip_tags(data: bytes, frames: Batch) -> None:
     """Move `kind`, `at` and the MACs' places on to the innermost layer that is not IP."""
     kinds = frames["kind"]
     rows = np.flatnonzero((kinds != IPV4) & (kinds != ARP) & (kinds != IPV6))

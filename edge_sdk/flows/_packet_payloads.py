@@ -7,7 +7,6 @@ import numpy as np
 from edge_sdk.flows._frames import (
     SECOND,
     Array,
-    Columns,
     Frames,
     changes,
     followed,
@@ -15,10 +14,11 @@ from edge_sdk.flows._frames import (
     hashed,
     numbers,
     previous,
-    take,
 )
 from edge_sdk.flows._packets import UDP, address_texts, mac_texts, macs_at
 from edge_sdk.flows.announcements import REPEAT_S
+from edge_sdk.flows.batches import select
+from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.payloads import PAYLOAD_BYTES, PayloadReader, worth_reading
 
 _REPEAT = (REPEAT_S + 1) * SECOND
@@ -28,7 +28,7 @@ _ARP_BYTES = 18
 _Claims = deque[tuple[int, float, bytes]]
 
 
-def read_payloads(reader: PayloadReader, frames: Frames, packets: Columns, arp: Columns) -> None:
+def read_payloads(reader: PayloadReader, frames: Frames, packets: Batch, arp: Batch) -> None:
     """Sets `query` and `query_hash` on DNS packets, so that each name asked for is a flow."""
     data = frames.data
     rows = np.flatnonzero((packets["payload"] < packets["end"]) & (packets["fragment"] <= 1))
@@ -37,21 +37,21 @@ def read_payloads(reader: PayloadReader, frames: Frames, packets: Columns, arp: 
     rows = rows[worth_reading(proto, src_port, dst_port, start)]
     claims = _claims(frames, arp) if reader.announce and len(arp["at"]) else deque()
     if len(rows):
-        names = _read(reader, take(packets, rows), _payloads(data, packets, rows), claims)
+        names = _read(reader, select(packets, rows), _payloads(data, packets, rows), claims)
         packets["query"][rows] = np.array(names, object)
         packets["query_hash"][rows] = list(map(hash, names))  # The hash of "" is 0.
     for _, ts, claim in claims:
         reader.read_arp(ts, claim)
 
 
-def _payloads(data: bytes, packets: Columns, rows: Array) -> list[bytes]:
+def _payloads(data: bytes, packets: Batch, rows: Array) -> list[bytes]:
     starts = packets["payload"][rows]
     ends = np.minimum(packets["end"][rows], starts + PAYLOAD_BYTES)
     return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
 def _read(
-    reader: PayloadReader, packets: Columns, payloads: list[bytes], claims: _Claims
+    reader: PayloadReader, packets: Batch, payloads: list[bytes], claims: _Claims
 ) -> list[str]:
     """Read the packets, and the ARP claims among them. Returns each DNS datagram's name."""
     columns = (
@@ -75,9 +75,9 @@ def _read(
     return names
 
 
-def _claims(frames: Frames, arp: Columns) -> _Claims:
+def _claims(frames: Frames, arp: Batch) -> _Claims:
     """The frame, time and start of each ARP packet that would not be dropped as a repeat."""
-    arp = take(arp, arp["at"] + _ARP_BYTES <= arp["end"])
+    arp = select(arp, arp["at"] + _ARP_BYTES <= arp["end"])
     at, ts = arp["at"], frames.rows["ts"][arp["frame"]]
     order, is_news = grouped(hashed(numbers(frames.data, at + 14, ">u4")))
     is_news |= changes(macs_at(frames.data, at + 8)[order])

@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 from edge_sdk.flows._flow_table import FlowTable
-from edge_sdk.flows._frames import SECOND, Array, Columns, Frames, gather, take
+from edge_sdk.flows._frames import SECOND, Array, Frames, gather
 from edge_sdk.flows._links import ENCRYPTED_WIFI
 from edge_sdk.flows._packet_copies import PacketCopies
 from edge_sdk.flows._packet_payloads import read_payloads
@@ -20,7 +20,7 @@ from edge_sdk.flows._packets import (
 )
 from edge_sdk.flows._tcp_states import ENDINGS
 from edge_sdk.flows._values import PROTOCOLS
-from edge_sdk.flows.batches import chunks, text_column
+from edge_sdk.flows.batches import chunks, select, text_column
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import MAX_OPEN_FLOWS
 from edge_sdk.flows.payloads import PayloadReader
@@ -60,7 +60,7 @@ class PacketStream:
         is_multicast = (dst_mac >= 0) & (gather(frames.data, dst_mac, "u1") & 1 == 1)
         is_copy = self._copies.find(packets.pop("fingerprint"), packets["ts"], is_multicast)
         self._tally.summary.duplicates += int(np.count_nonzero(is_copy))
-        packets = take(packets, ~is_copy)
+        packets = select(packets, ~is_copy)
         for name in "src_mac", "dst_mac":
             packets[name] = macs_at(frames.data, packets[name])
         packets["query"] = text_column("", len(packets["ts"]))
@@ -103,7 +103,7 @@ class PacketStream:
         summary.packets += frames
         summary.not_ip += frames - len(parsed.packets["frame"]) - damaged - len(unknown)
 
-    def _name_tunnels(self, packets: Columns) -> None:
+    def _name_tunnels(self, packets: Batch) -> None:
         """A tunnel's own packets are no flow, so a device could otherwise hide in one."""
         ends = zip(address_texts(packets, "src"), address_texts(packets, "dst"), strict=True)
         for src, dst in dict.fromkeys(ends):
@@ -111,14 +111,14 @@ class PacketStream:
                 self._tunnels.add((src, dst))
                 self._tally.warn(f"has a tunnel from {src} to {dst}; read the packets inside it")
 
-    def _queue(self, flows: Columns) -> None:
+    def _queue(self, flows: Batch) -> None:
         if count := len(flows.get("ts", ())):
             rows = np.arange(self._rows, self._rows + count, dtype=np.int64)
             self._rows += count
             self.ready += chunks(_batch(flows) | {"row": rows})
 
 
-def _batch(flows: Columns) -> Batch:
+def _batch(flows: Batch) -> Batch:
     batch = {
         "ts": flows["ts"] / SECOND,
         "duration": (flows["until"] - flows["ts"]) / SECOND,

@@ -7,21 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from edge_sdk.flows._direction import ICMP_COUNTERPARTS
-from edge_sdk.flows._frames import (
-    Array,
-    Columns,
-    Frames,
-    gather,
-    grouped,
-    hashed,
-    join,
-    lookup_table,
-    numbers,
-    take,
-)
+from edge_sdk.flows._direction import icmp_dst_ports
+from edge_sdk.flows._frames import Array, Frames, gather, hashed, lookup_table, numbers
 from edge_sdk.flows._links import ARP, IPV4, IPV6, LONGEST_LLC, past_link_headers, strip_tags
 from edge_sdk.flows._tunnels import in_tunnels
+from edge_sdk.flows.batches import concatenate, select
+from edge_sdk.flows.layout import Batch
+from edge_sdk.flows.repeats import without_repeats
 
 TCP, UDP = 6, 17
 IPV4_HIGH = -1
@@ -47,18 +39,15 @@ _HEAD_MASKS = np.tril(np.full((_HEAD_BYTES + 1, _HEAD_BYTES), 255, np.uint8), -1
 _NEEDED_BYTES = lookup_table(
     dict.fromkeys(_ICMP, 2) | dict.fromkeys(_WITH_PORTS, 4) | {TCP: 14}, 256
 )
-_IS_EXTENSION = lookup_table(
-    dict.fromkeys((*_IPV6_OPTIONS, _IPV6_FRAGMENT, _IPV6_AUTHENTICATION), 1), 256, bool
-)
-_COUNTERPARTS = np.array([ICMP_COUNTERPARTS.get(kind, -1) for kind in range(256)])
+_IS_EXTENSION = np.isin(range(256), (*_IPV6_OPTIONS, _IPV6_FRAGMENT, _IPV6_AUTHENTICATION))
 
 # Protocols that never carry IP, so passing them over loses no flow.
-_NEVER_IP = lookup_table(dict.fromkeys((
+_NEVER_IP = (
     *range(LONGEST_LLC + 1),
     0x0842, 0x22F0, 0x6002, 0x8035, 0x8808, 0x8809, 0x8863, 0x887B, 0x888E, 0x8892, 0x8899,
     0x88A4, 0x88AB, 0x88B8, 0x88BA, 0x88CC, 0x88E1, 0x88E3, 0x88F7, 0x88FB, 0x8902, 0x890D,
     0x8912, 0x893A, 0x9000,
-), 1), dtype=bool)  # fmt: skip
+)  # fmt: skip
 
 
 class Parsed(NamedTuple):
@@ -74,11 +63,11 @@ class Parsed(NamedTuple):
         tunnels: The outer packets that were replaced by what they hold.
     """
 
-    packets: Columns
-    arp: Columns
+    packets: Batch
+    arp: Batch
     damaged: Array
-    unknown: Columns
-    tunnels: Columns
+    unknown: Batch
+    tunnels: Batch
 
 
 class Fragments:
@@ -88,7 +77,7 @@ class Fragments:
         self._names = names
         self._first: dict[int, Sequence[Any]] = {}
 
-    def share(self, packets: Columns) -> None:
+    def share(self, packets: Batch) -> None:
         rows = np.flatnonzero(packets["fragment"])
         columns = [packets[name] for name in self._names]
         datagrams, fragments = (packets[name][rows].tolist() for name in ("datagram", "fragment"))
@@ -116,7 +105,7 @@ class PacketParser:
         }
         return self._parse(frames.data, links, _MAX_TUNNELS)
 
-    def _parse(self, data: bytes, links: Columns, tunnels_left: int) -> Parsed:
+    def _parse(self, data: bytes, links: Batch, tunnels_left: int) -> Parsed:
         outer = _parse_layer(data, links)
         packets = outer.packets
         rows, kind, at = in_tunnels(data, packets)
@@ -134,36 +123,36 @@ class PacketParser:
         del packets["unwrapped"]
         if not unwrapped.any():
             return outer
-        tunnels, packets = take(packets, unwrapped), take(packets, ~unwrapped)
+        tunnels, packets = select(packets, unwrapped), select(packets, ~unwrapped)
         if inner is None:
             return outer._replace(packets=packets, tunnels=tunnels)
         packets, arp = _in_order(packets, inner.packets), _in_order(outer.arp, inner.arp)
         return outer._replace(packets=packets, arp=arp, tunnels=tunnels)
 
 
-def _in_order(*parts: Columns) -> Columns:
-    joined = join(parts)
-    return take(joined, joined["frame"].argsort(kind="stable"))
+def _in_order(*parts: Batch) -> Batch:
+    joined = concatenate(parts)
+    return select(joined, joined["frame"].argsort(kind="stable"))
 
 
-def _parse_layer(data: bytes, links: Columns) -> Parsed:
+def _parse_layer(data: bytes, links: Batch) -> Parsed:
     strip_tags(data, links)
     kind = links["kind"]
     is_ipv4, is_ipv6, is_arp = kind == IPV4, kind == IPV6, kind == ARP
-    packets = _ipv4(data, take(links, is_ipv4))
+    packets = _ipv4(data, select(links, is_ipv4))
     if is_ipv6.any():
-        packets = _in_order(packets, _ipv6(data, take(links, is_ipv6)))
+        packets = _in_order(packets, _ipv6(data, select(links, is_ipv6)))
     whole = packets.pop("whole") & _add_transport(data, packets)
 
-    arp = take({name: links[name] for name in ("frame", "at", "end")}, is_arp)
-    others = take(links, ~(is_ipv4 | is_ipv6 | is_arp))
+    arp = select({name: links[name] for name in ("frame", "at", "end")}, is_arp)
+    others = select(links, ~(is_ipv4 | is_ipv6 | is_arp))
     cut = others["at"] > others["end"]
     damaged = np.concatenate([packets["frame"][~whole], others["frame"][cut]])
-    unknown = take(others, ~cut & ~_NEVER_IP[others["kind"]])
-    return Parsed(take(packets, whole), arp, damaged, unknown, {})
+    unknown = select(others, ~cut & ~np.isin(others["kind"], _NEVER_IP))
+    return Parsed(select(packets, whole), arp, damaged, unknown, {})
 
 
-def _ipv4(data: bytes, links: Columns) -> Columns:
+def _ipv4(data: bytes, links: Batch) -> Batch:
     start = links["at"]
     header = gather(data, start, _IPV4_HEADER)
     first, size, fragment = (
@@ -187,7 +176,7 @@ def _ipv4(data: bytes, links: Columns) -> Columns:
     }
 
 
-def _ipv6(data: bytes, links: Columns) -> Columns:
+def _ipv6(data: bytes, links: Batch) -> Batch:
     start = links["at"]
     header = gather(data, start, _IPV6_HEADER)
     names = "size", "proto", "src_high", "src_low", "dst_high", "dst_low"
@@ -217,7 +206,7 @@ def _ipv6(data: bytes, links: Columns) -> Columns:
     }  # fmt: skip
 
 
-def _add_transport(data: bytes, packets: Columns) -> Array:
+def _add_transport(data: bytes, packets: Batch) -> Array:
     """Add the columns that come from transport headers. Returns which headers are whole."""
     at, proto = packets.pop("at"), packets["proto"]
     room = packets["end"] - at
@@ -229,8 +218,7 @@ def _add_transport(data: bytes, packets: Columns) -> Array:
     src_port, dst_port = (ports[:, end].astype(np.int64) * has_ports for end in (0, 1))
     icmp = np.flatnonzero(needed == _NEEDED_BYTES[_ICMP[0]])
     src_port[icmp] = octets[icmp, 0]
-    counterpart = _COUNTERPARTS[src_port[icmp]]
-    dst_port[icmp] = np.where(counterpart < 0, octets[icmp, 1], counterpart)
+    dst_port[icmp] = icmp_dst_ports(octets[icmp, 0], octets[icmp, 1])
 
     addresses = (packets[name] for name in ("src_high", "src_low", "dst_high", "dst_low"))
     datagram = hashed(*addresses, packets.pop("identity"))
@@ -253,7 +241,7 @@ def macs_at(data: bytes, places: Array) -> Array:
     return macs
 
 
-def address_texts(packets: Columns, end: str) -> Array:
+def address_texts(packets: Batch, end: str) -> Array:
     return _texts(_address_text, packets[f"{end}_high"], packets[f"{end}_low"])
 
 
@@ -262,12 +250,10 @@ def mac_texts(macs: Array) -> Array:
 
 
 def _texts(spell: Any, *columns: Array) -> Array:
-    """Each row's text, with one call of `spell` for each distinct row."""
-    order, first = grouped(hashed(*columns))
-    distinct = list(map(spell, *(column[order[first]].tolist() for column in columns)))
-    group = np.empty_like(order)
-    group[order] = first.cumsum() - 1
-    texts: Array = np.array(distinct, object)[group]
+    """Each row's text, with about one call of `spell` for each distinct row."""
+    kept, places = without_repeats(*columns)
+    distinct = map(spell, *(column[kept].tolist() for column in columns))
+    texts: Array = np.fromiter(distinct, object, len(kept))[places]
     return texts
 
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._file_types import BYTE_ORDERS, PCAP_MAGICS, SECTION
-from edge_sdk.flows._frames import PADDING, SECOND, Array, Columns, Frames, gather, join, take
+from edge_sdk.flows._frames import PADDING, SECOND, Array, Frames, gather
 from edge_sdk.flows._links import LINKS
+from edge_sdk.flows.batches import concatenate, select
+from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.limits import (
     BLOCK_BYTES,
     CAPTURE_BLOCK_BYTES,
@@ -108,7 +110,7 @@ class _Pcap:
         self._source = source
         self._format: tuple[str, int, int] | None = None
 
-    def frames(self, data: bytes, size: int) -> tuple[Columns, int]:
+    def frames(self, data: bytes, size: int) -> tuple[Batch, int]:
         """The whole records in the first `size` bytes, and how many bytes they take."""
         at = 0
         if self._format is None:
@@ -158,7 +160,7 @@ class _Pcapng:
         self._interfaces: list[_PcapngInterface] = []
         self._time = 0
 
-    def frames(self, data: bytes, size: int) -> tuple[Columns, int]:
+    def frames(self, data: bytes, size: int) -> tuple[Batch, int]:
         at, sections = 0, []
         while at + 12 <= size and not self.damage:
             section = at
@@ -170,7 +172,7 @@ class _Pcapng:
                 sections.append(rows)
             if at == section or not data.startswith(SECTION, at):
                 break
-        return join(sections) if sections else {}, at
+        return concatenate(sections) if sections else {}, at
 
     def _end_of(self, data: bytes, size: int, section: int, at: int) -> int:
         kind, length = _BLOCK_START[self._order](data, at)
@@ -186,7 +188,7 @@ class _Pcapng:
             self._add_interface(data[at + 8 : at + length - 4])
         return 0 if self.damage else at + length
 
-    def _packets(self, data: bytes, starts: Array) -> Columns:
+    def _packets(self, data: bytes, starts: Array) -> Batch:
         kind, block_bytes, number, high, low, length, wire_bytes = _words(
             data, starts, self._order, 7
         )
@@ -221,7 +223,7 @@ class _Pcapng:
         at = starts + np.where(is_simple, 12, 28)
         end = np.minimum(at + length, starts + block_bytes - 4)
         rows = {"ts": ts, "link": link, "at": at, "end": end, "wire_bytes": wire_bytes}
-        return take(rows, is_packet & ~unread)
+        return select(rows, is_packet & ~unread)
 
     def _add_interface(self, body: bytes) -> None:
         if len(self._interfaces) == MAX_INTERFACES:

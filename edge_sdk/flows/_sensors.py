@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_sdk.flows import _values
-from edge_sdk.flows._direction import ICMP_COUNTERPARTS, orient
+from edge_sdk.flows._direction import icmp_dst_ports, orient
 from edge_sdk.flows._open_connections import INTERIM_NAME
 from edge_sdk.flows._optional_columns import OPTIONAL_FIELDS, optional_columns
 from edge_sdk.flows._records import Floats, Records, known_address
@@ -33,7 +33,6 @@ _SMALLEST_FRAME_BYTES = 42
 _WRAP_S = 2**32 / 1000  # NetFlow times are milliseconds in 32 bits.
 _ROWS_TO_INFER_LINK = 1_000
 _SPREADSHEET_DAYS = 36_526, 73_051  # from 2000 to 2100
-_COUNTERPART = np.array([ICMP_COUNTERPARTS.get(kind, -1) for kind in range(256)])
 
 
 class Sensor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -317,9 +316,8 @@ class SensorColumns:
                 cell = records.cells(self._columns["dst_port"])[at]
                 if dotted := re.fullmatch(r"\s*(1?\d?\d)\.(\d{1,3})\s*", cell):
                     kind[at], code[at] = map(int, dotted.groups())
-        counterpart = _COUNTERPART[kind.astype(np.intp)]
         flows["src_port"][icmp] = kind[icmp]
-        flows["dst_port"][icmp] = np.where(counterpart < 0, code, counterpart)[icmp]
+        flows["dst_port"][icmp] = icmp_dst_ports(kind, code)[icmp]
 
     def _remove_link_headers(self, flows: Batch, good: NDArray[np.bool_]) -> None:
         """Files do not state their link type. Assume Ethernet, unless packets are too small."""

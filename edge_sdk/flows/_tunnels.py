@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from edge_sdk.flows._frames import Array, Columns, gather, numbers
+from edge_sdk.flows._frames import Array, gather, numbers
 from edge_sdk.flows._links import BY_VERSION, INNER_ETHERNET, IPV4, IPV6, NOT_IP
+from edge_sdk.flows.layout import Batch
 
 _UDP, _GRE = 17, 47
 _VXLAN, _LINUX_VXLAN, _GENEVE, _TZSP = 4789, 8472, 6081, 37008
@@ -11,7 +12,7 @@ _ERSPAN, _ERSPAN_III = 0x88BE, 0x22EB
 _TZSP_PADDING, _TZSP_END, _MAX_TZSP_TAGS = 0, 1, 32
 
 
-def in_tunnels(data: bytes, packets: Columns) -> tuple[Array, Array, Array]:
+def in_tunnels(data: bytes, packets: Batch) -> tuple[Array, Array, Array]:
     """The rows that are a tunnel's packets, the EtherType of what each holds, and its place."""
     proto, port = packets["proto"], packets["dst_port"]
     by_port = (port == _VXLAN) | (port == _LINUX_VXLAN) | (port == _GENEVE) | (port == _TZSP)

@@ -12,7 +12,7 @@ import numpy as np
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._duplicates import Duplicates
-from edge_sdk.flows._folders import SkippedFiles, files_in, first_end, merge
+from edge_sdk.flows._folders import SkippedFiles, files_in, first_end, merge_logs
 from edge_sdk.flows._open_connections import INTERIM_NAME, OpenConnections
 from edge_sdk.flows._side_logs import SideFiles, latest_end
 from edge_sdk.flows.announcements import OnAnnouncement
@@ -171,6 +171,6 @@ def _read_folder(
     # Each file is dropped once it has been read, with all that its reader remembers.
     ordered = [(place, iter(file)) for place, file in files if place > -np.inf]
     files.clear()
-    yield from merge(ordered)
+    yield from merge_logs(ordered)
     for message in skipped.messages():
         on_problem(Problem(str(folder), message))
