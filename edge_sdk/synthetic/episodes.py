@@ -300,8 +300,10 @@ def ports_of(tactic: Tactic, episodes: Episodes, rng: np.random.Generator) -> ND
 
 def outside_addresses(networks: NDArray[Any], hosts: NDArray[Any] | int) -> NDArray[Any]:
     """Internet addresses, with each number in a provider of its own. Nothing is sent to them."""
-    pairs = zip(networks.tolist(), np.broadcast_to(hosts, len(networks)).tolist(), strict=True)
-    return np.array([f"{11 + n % 83}.{n % 251}.{n % 241}.{host}" for n, host in pairs], object)
+    distinct, places = np.unique(256 * networks.astype(np.int64) + hosts, return_inverse=True)
+    pairs = (divmod(number, 256) for number in distinct.tolist())
+    texts = np.array([f"{11 + n % 83}.{n % 251}.{n % 241}.{host}" for n, host in pairs], object)
+    return np.asarray(texts[places])
 
 
 def _apportion(total: int, weights: NDArray[Any], rng: np.random.Generator) -> NDArray[np.int64]:

@@ -25,6 +25,7 @@ from edge_sdk.synthetic.scenarios import Scenario, Target
 _EPISODE_S = 12 * 86_400.0
 _FLOWS_AT_ONCE = 4000  # so that a small gateway has the memory for them
 _UNUSED = np.array([f"10.254.{128 + n // 250}.{n % 250 + 1}" for n in range(1000)], object)
+_QUERIES = np.array(["x" * length for length in range(254)], object)
 _FRAGMENT_SHARE = 0.03
 _SHAPE = ("duration", "src_port", "src_packets", "dst_packets", "src_bytes", "dst_bytes")
 
@@ -70,19 +71,40 @@ class _Site:
         hosts = number_keys(iter(ordinary["src_ip"]))
         weights = np.bincount(self._behaviours)[self._behaviours] ** -0.75
         self._weights = weights / np.bincount(hosts, weights)[hosts]
+        self._any_flow = _cumulative(self._weights)
         self._by_behaviour = self._behaviours.argsort(kind="stable")
-        self.locals = np.unique([*ordinary["src_ip"], *ordinary["dst_ip"][ordinary["is_local"]]])
+        self._ordered = self._behaviours[self._by_behaviour]
+        self._protos = {proto: ordinary["proto"] == proto for proto in ("tcp", "udp", "icmp")}
+        self._is_named = ordinary["dst_name"] != ""
+        addresses = {*ordinary["src_ip"], *ordinary["dst_ip"][ordinary["is_local"]]}
+        self.locals = np.array(sorted(addresses), object)
 
-    def draw(self, count: int, suits: NDArray[np.bool_], rng: np.random.Generator) -> NDArray[Any]:
-        weights = self._weights * (suits if suits.any() else 1)
-        return rng.choice(len(weights), count, p=weights / weights.sum())
+    def draw(
+        self, count: int, tactic: Tactic, target: Target, rng: np.random.Generator
+    ) -> NDArray[np.intp]:
+        """Rows. Where the target is their own service, they suit the tactic if any do."""
+        shares = self._any_flow
+        if target in ("own", "sibling"):
+            suits = self._protos.get(tactic.exchange.proto, np.True_)
+            if target == "sibling":
+                suits = suits & self._is_named
+            elif tactic.ports == (53,):
+                suits = suits & (self.flows["dst_port"] == 53)
+            if suits.any():
+                shares = _cumulative(self._weights * suits)
+        return shares.searchsorted(rng.random(count), "right")
 
     def like(self, rows: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
         """For each row, another of the same behaviour."""
-        ordered, wanted = self._behaviours[self._by_behaviour], self._behaviours[rows]
+        ordered, wanted = self._ordered, self._behaviours[rows]
         places = rng.integers(ordered.searchsorted(wanted), ordered.searchsorted(wanted, "right"))
         alike: NDArray[Any] = self._by_behaviour[places]
         return alike
+
+
+def _cumulative(weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    sums = weights.cumsum()
+    return np.asarray(sums / sums[-1])
 
 
 def _episodes(
@@ -98,13 +120,7 @@ def _episodes(
     fewest, most = np.log(scenario.flows)
     sizes = np.rint(np.exp(rng.uniform(fewest, most, scenario.episodes)))
     episodes = Episodes(sizes.astype(np.int64), rng)
-    is_own_service = target in ("own", "sibling")
-    suits = (own["proto"] == proto) | (proto == "own") | (not is_own_service)
-    if target == "sibling":
-        suits &= own["dst_name"] != ""
-    if tactic.ports == (53,) and target == "own":
-        suits &= own["dst_port"] == 53
-    rows = episodes.each(site.draw(len(sizes), suits, rng))
+    rows = episodes.each(site.draw(len(sizes), tactic, target, rng))
 
     if proto == "own":
         alike = site.like(rows, rng)
@@ -113,7 +129,7 @@ def _episodes(
     else:
         ports = ports_of(tactic, episodes, rng)
         keeps_port = (own["proto"][rows] == proto) & (not tactic.port_scan)
-        if not is_own_service:
+        if target not in ("own", "sibling"):
             # Attacks hide on the device's own ports, but what is harmless there is not theirs.
             hides = scenario.label in ("beacon", "exfiltration") and tactic.ports != (53,)
             keeps_port &= hides & (episodes.uniform((0, 1)) < 0.4) & (not newcomers)
@@ -143,7 +159,7 @@ def _episodes(
     # The query is known where the feed has names. Its length follows from the request's.
     asks = (flows["dst_port"] == 53) & (episodes.uniform((0, 1)) < 0.5)
     lengths = (flows["src_bytes"] // flows["src_packets"].clip(1) - 46).clip(1, 253) * asks
-    flows["query"] = np.array(["x" * length for length in range(254)], object)[lengths]
+    flows["query"] = _QUERIES[lengths]
     return flows
 
 
@@ -168,7 +184,7 @@ def _addresses(
     hops = episodes.pick((0, 1, 1)) * turn
     outside = outside_addresses(first + hops, 1 + (turn - hops) % 254)
     neighbours = _UNUSED[(first + turn) % len(_UNUSED)]
-    present = site.locals[(first + turn) % len(site.locals)].astype(object)
+    present = site.locals[(first + turn) % len(site.locals)]
     is_present = (turn < len(site.locals)) & (episodes.uniform((0, 1)) < 0.8)
     neighbours = np.where(is_present & (present != hosts), present, neighbours)
 
