@@ -317,7 +317,8 @@ def test_heartbeats_count_a_sites_devices(fleet):
         member = service.presence.members.get("a")
         return member and member.presence.status.devices
 
-    with fleet.coordinator() as service, fleet.gateway("a", heartbeat_s=1) as gateway:
+    coordinator = fleet.coordinator(schedule=Schedule(retry_s=0.5))
+    with coordinator as service, fleet.gateway("a", heartbeat_s=0.3) as gateway:
         gateway.feed(ordinary())
         servers = {"10.20.0.12", "10.20.0.13", "10.20.0.14"}  # they only answer
         until(lambda: reported() == len({*ordinary()["src_ip"], *servers}))

@@ -20,10 +20,9 @@ def test_the_pages_commands_lead_to_a_release_with_no_labels(tmp_path):
 
     # The page only touches this file, so the test can take free ports and train more briefly.
     web, broker = free_ports(2)
-    training = "rounds = 5\nlocal.steps = 100"
+    training = "rounds = 3\nlocal.steps = 170"
     (tmp_path / "coordinator.toml").write_text(
-        f"[web]\nport = {web}\n[broker]\nport = {broker}\n[training]\n{training}\n"
-        "[schedule]\nretry_s = 0.5"
+        f"[web]\nport = {web}\n[broker]\nport = {broker}\n[training]\n{training}"
     )
     script = f"set -e\n{script.replace(':1883', f':{broker}')}wait"
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

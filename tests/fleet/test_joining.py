@@ -102,7 +102,8 @@ def running(require):
     fleet("mosquitto", "127.0.0.1", "--port", port)
     shutil.copy("broker/broker-ca.crt", "keys/coordinator")
     Path("coordinator.toml").write_text(
-        f'web.port = {web}\nbroker.url = "mqtts://127.0.0.1:{port}"\nschedule.min_gateways = 999'
+        f'web.port = {web}\nbroker.url = "mqtts://127.0.0.1:{port}"\n'
+        "schedule.min_gateways = 999\nschedule.retry_s = 0.5"
     )
     with (
         mosquitto(Path("broker"), port) as broker,
