@@ -30,6 +30,7 @@ from coordinator.store.records import Roll
 from coordinator.store.run_time import RunTime
 from coordinator.store.schema import open_database
 from edge_sdk.errors import FedwardError
+from edge_sdk.mqtt import reconnection
 from edge_sdk.mqtt.broker import Broker, broker_of
 from edge_sdk.protocol.backoff import retry_wait_s
 from edge_sdk.service.health import Health
@@ -79,7 +80,8 @@ class Service:
         self._stopping = threading.Event()
         self._embedded = ExitStack()
         self._tick_s = min(settings.schedule.retry_s / 5, 1)
-        self._ticked_at = self._connected_at = time.monotonic()
+        self._ticked_at = time.monotonic()
+        self._restart_broker_at = self._ticked_at + _BROKER_GRACE_S
         self._failures, self._retry_at = 0, 0.0
         self._retry_conditions: object = None
 
@@ -196,12 +198,14 @@ class Service:
                 self.inventories.expire(self.run_time)
         with self._attempt("embedded broker"):
             if self.settings.broker.url or not self.rounds.problem:
-                self._connected_at = now
-            elif now - self._connected_at > _BROKER_GRACE_S:
+                self._restart_broker_at = now + _BROKER_GRACE_S
+            elif now > self._restart_broker_at:
                 log.warning("the embedded broker does not answer, and is started again")
-                self._connected_at = now
+                self._restart_broker_at = now + _BROKER_GRACE_S
                 self._embedded.close()
                 self._open_broker()
+                # The connection has been backing off, and may not try the new broker for this long.
+                self._restart_broker_at += reconnection.LONGEST_WAIT_S
         return False
 
     def _save_presence(self) -> None:

@@ -4,7 +4,7 @@ from edge_sdk.protocol.backoff import retry_wait_s
 
 # These suit a heartbeat of up to a minute, and grow in proportion to a slower one.
 _SILENCE_S, _LONGEST_SILENCE_S = 180.0, 3000.0
-_LONGEST_WAIT_S = 15.0  # after an attempt that reached nothing, and cost a few packets
+LONGEST_WAIT_S = 15.0  # after an attempt that reached nothing, and cost a few packets
 _LONGEST_COSTLY_WAIT_S = 120.0  # after one that cost a TLS handshake
 
 _FIRST_WAIT_S = 0.1
@@ -56,7 +56,7 @@ class Reconnection:
     def failed(self, *, reached_broker: bool) -> float:
         """The wait after an attempt to connect has failed."""
         self._failures, self._short_connections = self._failures + 1, 0
-        longest_s = _LONGEST_COSTLY_WAIT_S if reached_broker else _LONGEST_WAIT_S
+        longest_s = _LONGEST_COSTLY_WAIT_S if reached_broker else LONGEST_WAIT_S
         return self._wait_s(self._failures, longest_s)
 
     def _wait_s(self, retries: int, longest_s: float) -> float:

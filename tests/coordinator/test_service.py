@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from coordinator import service
 from coordinator.pki.enrolment import CertificateAuthority
 from coordinator.store.records import Observation
 from coordinator.training.drift import Drift
@@ -19,6 +20,7 @@ from edge_sdk.errors import InputError
 from edge_sdk.features.extract import columns_of
 from edge_sdk.flows import FLOWS
 from edge_sdk.learn.thresholds import calibration_from
+from edge_sdk.mqtt import reconnection
 from edge_sdk.protocol.messages import STAGES, HeartbeatStatus
 from edge_sdk.protocol.tasks import Contribution
 from tests.brokers import wait_until
@@ -303,7 +305,7 @@ def test_a_revocation_list_is_taken_from_the_key_folder(fleet):
     fleet.until(lambda: fleet.get("status")["enrolled"] == 2)
 
 
-def test_an_embedded_broker_that_dies_is_started_again(fleet):
+def test_an_embedded_broker_that_dies_is_started_again_once(fleet, monkeypatch, caplog):
     def children():
         tasks = Path("/proc/self/task").glob("*/children")
         return {int(pid) for path in tasks for pid in path.read_text().split()}
@@ -311,10 +313,13 @@ def test_an_embedded_broker_that_dies_is_started_again(fleet):
     others = children()
     fleet.start().join().all_run(1)
     (broker,) = children() - others
+    monkeypatch.setattr(service, "_BROKER_GRACE_S", 0.2)
+    monkeypatch.setattr(reconnection, "_FIRST_WAIT_S", 0.8)  # as after several failed attempts
     os.kill(broker, signal.SIGKILL)
     wait_until(lambda: "broker" in fleet.get("status")["problems"])
     fleet.offer()
     fleet.all_run(2)
+    assert caplog.text.count("is started again") == 1
 
 
 def test_state_that_is_in_use_too_new_or_damaged_gets_one_clear_line(fleet):
