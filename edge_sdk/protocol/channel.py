@@ -52,7 +52,6 @@ class Channel:
 
     def __init__(self, identity: Identity, store: StateStore) -> None:
         self.identity, self.state = identity, MemberState(identity, store)
-        self._box: tuple[Certificate, Box] | None = None
         self.other_version: int | None = None
 
     @property
@@ -63,9 +62,7 @@ class Channel:
 
     @property
     def box(self) -> Box:
-        if not self._box or self._box[0] is not self.coordinator:
-            self._box = self.coordinator, box_between(self.identity, self.coordinator)
-        return self._box[1]
+        return box_between(self.identity, self.coordinator)
 
     def authenticate(self, wire: bytes) -> Envelope:
         """Parse a message from the coordinator to this gateway, or raise `RefusedError`."""
