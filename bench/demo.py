@@ -71,21 +71,22 @@ def demo(folder: Path, port: int = 0) -> Iterator[Service]:
 @contextmanager
 def synthetic_coordinator(folder: Path, port: int = 0) -> Iterator[Service]:
     """A new fleet's coordinator, whose console is marked as synthetic. Port 0 picks a free one."""
+    keys = folder / "coordinator/keys"
+    # The port is held until the broker and its client have taken theirs.
     with socket.create_server(("127.0.0.1", port)) as listener:
-        port = listener.getsockname()[1]
-    CertificateAuthority.create("synthetic", folder / "authority").open_epoch(
-        folder / "coordinator/keys"
-    )
-    settings = central.CoordinatorSettings(
-        keys=folder / "coordinator/keys",
-        state=folder / "coordinator/state",
-        web=central.WebSettings(port=port),
-        broker=central.BrokerSettings(port=0),
-        schedule=_SCHEDULE,
-        training=_PLAN,
-    )
-    with Service(settings) as service, serving(service, synthetic=True):
-        yield service
+        CertificateAuthority.create("synthetic", folder / "authority").open_epoch(keys)
+        settings = central.CoordinatorSettings(
+            keys=keys,
+            state=folder / "coordinator/state",
+            web=central.WebSettings(port=listener.getsockname()[1]),
+            broker=central.BrokerSettings(port=0),
+            schedule=_SCHEDULE,
+            training=_PLAN,
+        )
+        with Service(settings) as service:
+            listener.close()
+            with serving(service, synthetic=True):
+                yield service
 
 
 def _gateway(folder: Path, service: Service, seed: int) -> Gateway:
