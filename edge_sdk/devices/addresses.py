@@ -13,7 +13,7 @@ PRIVATE_NETWORKS = (
     *("fc00::/7", "fe80::/10", "::1/128"),
 )
 
-_REMEMBERED = 1024  # addresses
+_REMEMBERED = 8192  # addresses
 
 
 class Scope(IntEnum):
@@ -76,7 +76,7 @@ def pack(address: str) -> bytes:
     return b"\x04" + socket.inet_aton(address)
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(1024)
 def network_of(address: str) -> str:
     """The smallest block that the Internet routes: a server that moves within it is the same."""
     if ":" in address:

@@ -109,13 +109,19 @@ class Catalogue:
         self._grown.add(device)
         return slot
 
+    def add_many(self, device: KnownDevice, behaviours: list[Behaviour]) -> list[int]:
+        """The caller fills in their rows."""
+        slots = self.table.take_many(len(behaviours))
+        self.profiles[device].slots.update(zip(behaviours, slots, strict=True))
+        self.behaviours.update(zip(slots, behaviours, strict=True))
+        self._grown.add(device)
+        return slots
+
     def add_copies(
         self, device: KnownDevice, behaviours: list[Behaviour], model: int, values: Batch
     ) -> None:
         """Add many, whose rows are like that of `model` but for these columns."""
-        slots = self.table.take_many(len(behaviours))
-        self.profiles[device].slots.update(zip(behaviours, slots, strict=True))
-        self.behaviours.update(zip(slots, behaviours, strict=True))
+        slots = self.add_many(device, behaviours)
         rows, places = self.table.rows, np.array(slots, np.intp)
         as_bytes = rows.view(f"V{rows.itemsize}")
         as_bytes[places] = as_bytes[model]

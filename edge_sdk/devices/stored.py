@@ -1,7 +1,9 @@
 """A baseline as bytes. It names addresses and servers, so it must stay at the site."""
 
 import zlib
+from functools import lru_cache
 from itertools import islice
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -148,8 +150,9 @@ def _restore(contents: _Contents) -> Baseline:
     table.times.reserve(len(contents.devices))
     catalogue.table.reserve(len(contents.behaviours) // _BEHAVIOUR.itemsize * 9 // 8)
     devices: list[KnownDevice] = []
-    slots, pools = [], []
+    slots, owners, pools = [], [], []
     shared: dict[Behaviour, Behaviour] = {}  # devices of one model do the same things
+    pool_of = lru_cache(4096)(attrgetter("pool"))
     for each in contents.devices:
         each.behaviours = [shared.setdefault(b, b) for b in each.behaviours]
         device = KnownDevice(table.times.take(), each.key, each.first_seen, each.addresses)
@@ -162,13 +165,14 @@ def _restore(contents: _Contents) -> Baseline:
         devices.append(device)
         profile = Profile({}, each.networks, dict(each.clients), each.domains, each.looked_up)
         catalogue.profiles[device] = profile
-        slots += [catalogue.add(device, behaviour) for behaviour in each.behaviours]
-        pools += [profile.slots.get(b.pool, 0) if b.peer else 0 for b in each.behaviours]
+        slots += catalogue.add_many(device, each.behaviours)
+        owners += [device.slot] * len(each.behaviours)
+        pools += [profile.slots.get(pool_of(b), 0) if b.peer else 0 for b in each.behaviours]
 
     _unpack(contents.times, _TIMES, table.times.rows, [device.slot for device in devices])
     rows = catalogue.table.rows
     _unpack(contents.behaviours, _BEHAVIOUR, rows, slots)
-    rows["pool"][slots] = pools
+    rows["device"][slots], rows["pool"][slots] = owners, pools
     # Devices have other slots than they had before.
     is_own = rows["source"] >= SHARED_COUNTERS
     rows["source"][is_own] = SHARED_COUNTERS + rows["device"][is_own]

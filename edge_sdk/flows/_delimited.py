@@ -91,9 +91,11 @@ class Delimited:
             if not _quotes_are_redundant(text, self.separator):
                 return None
             text = text.replace('"', "")
-        if re.search(self._irregular, f"\n{text}"):
-            return None
-        return split_block(text, self.separator, count, len(self.names))
+        columns = split_block(text, self.separator, count, len(self.names))
+        # Most rows start with a digit, and one test then rules out every irregular kind.
+        if columns and columns[0].start_with_digits() and not self._header[0][:1].isdigit():
+            return columns
+        return None if re.search(self._irregular, f"\n{text}") else columns
 
     def _rows(self, lines: list[str]) -> Iterator[tuple[int, list[str]]]:
         """Each row's first line and cells, without comments, blank rows, headers or trailers."""

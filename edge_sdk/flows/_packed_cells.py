@@ -47,6 +47,9 @@ class PackedCells:
     def is_blank(self) -> bool:
         return not self._spans[1].any()
 
+    def start_with_digits(self) -> bool:
+        return bool((self._table(self._spans[0], 1) - np.uint8(ord("0")) < 10).all())
+
     def texts(self, rows: NDArray[np.intp] | slice = slice(None)) -> list[str]:
         starts, lengths = self._spans[0][rows], self._spans[1][rows]
         if (longest := lengths.max()) > _LONGEST_PACKED:

@@ -11,7 +11,7 @@ import numpy as np
 
 from edge_sdk.errors import InputError
 from edge_sdk.flows._side_columns import COLUMNS
-from edge_sdk.flows._side_records import SideRecords, count_rows
+from edge_sdk.flows._side_records import SideRecords, count_rows, split_at_headers
 from edge_sdk.flows.layout import Batch
 from edge_sdk.flows.payloads import PayloadReader
 from edge_sdk.flows.problems import OnProblem, Problem, Tally
@@ -24,7 +24,6 @@ _LOG_NAME = re.compile(
     rf"(|.*[._-])(conn|{'|'.join(COLUMNS)})([0-9:T_.-]*\.(?:log|json)(?:[._-][0-9._-]+)?)(?:\.gz)?"
 )
 _START_TIME = re.compile(r"\d\d[:_]\d\d[:_]\d\d-(?=\d\d[:_])")
-_HEADER = re.compile(r"(?m)^(?=#fields\t)")
 _FIRST_LINES = 20
 _LONGEST_GAP_S = 365 * 86_400
 
@@ -78,7 +77,7 @@ class SideFiles:
         side = SideRecords(PayloadReader(), Tally("", _ignore))
         with suppress(InputError):
             lines = next(self._texts(path, _ignore), "").split("\n", _FIRST_LINES)[:-1]
-            for part in _HEADER.split("\n".join([*lines, ""])):
+            for part in split_at_headers("\n".join([*lines, ""])):
                 side.take(part, 1)
             if side.kinds or not lines:
                 return side.reached if not any("orig_pkts" in each for each in lines) else None
@@ -89,11 +88,11 @@ class SideFiles:
         side, line = SideRecords(self._payloads, tally), 1
         try:
             for text in self._texts(path, self._on_problem):
-                for part in _HEADER.split(text) if "#fields\t" in text else [text]:
-                    rest = side.take(part, line)[1]
+                for part in split_at_headers(text):
+                    taken, rest = side.take(part, line)
                     if unread := count_rows(rest):
                         tally.damaged(line, "not a record of this log, at or below it", unread)
-                    line += part.count("\n")
+                    line += taken + rest.count("\n")
                 yield side.reached
         except InputError as error:
             self._on_problem(Problem(str(path), str(error).removeprefix(f"{path}: ")))

@@ -156,8 +156,9 @@ class SideRecords:
             self._section = (kind, Delimited(names, "\t", quotes=False)) if kind else None
         self._is_zeek = self._is_zeek or ("#" in text and "#path\t" in text)
         if self._section:
-            self._read_section(*self._section, text, line)
-            return text.count("\n"), ""
+            lines = range(line, line + count_lines(text))
+            self._read_section(*self._section, text, lines)
+            return len(lines), ""
         if not (self._json or self._in_table):
             self._json = find_keys(text)
         if not self._json or self._in_table:
@@ -167,15 +168,14 @@ class SideRecords:
             self._read_eve(text, line)
             return 0, text
         self._is_zeek = self._is_zeek or not _ZEEK_KEYS.isdisjoint(self._json.names)
-        if self._is_zeek and text.count('"orig_pkts"') < text.count("\n"):
+        if self._is_zeek and text.count('"orig_pkts"') < count_lines(text):
             return self._take_zeek(text.split("\n")[:-1], line)
         if not self._is_zeek and _OWN_RECORD.search(text):
             return self._take_own(text.split("\n")[:-1], line)
         return 0, text
 
-    def _read_section(self, kind: str, parser: Delimited, text: str, line: int) -> None:
+    def _read_section(self, kind: str, parser: Delimited, text: str, lines: range) -> None:
         self.kinds.add(kind)
-        lines = range(line, line + text.count("\n"))
         if kind == _OTHER:
             self._tally.summary.pass_over(_PASSED_OVER, count_rows(text))
         if kind == _OTHER or not self._payloads:
@@ -251,6 +251,22 @@ class SideRecords:
             times = read_columns(kind, records, self._payloads)
             if len(times):
                 self.reached = float(np.median(times))
+
+
+def split_at_headers(text: str) -> list[str]:
+    if "#" not in text:  # One character is found many times faster than a word.
+        return [text]
+    parts = text.split("\n#fields\t")
+    parts[:-1] = (f"{part}\n" for part in parts[:-1])
+    parts[1:] = (f"#fields\t{part}" for part in parts[1:])
+    return parts
+
+
+def count_lines(text: str) -> int:
+    """Several times as fast as `str.count`, which compares one character at a time."""
+    return int(
+        np.count_nonzero(np.frombuffer(text.encode(errors="replace"), np.uint8) == ord("\n"))
+    )
 
 
 def count_rows(text: str) -> int:

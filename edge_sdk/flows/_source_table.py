@@ -77,13 +77,12 @@ class SourceTable:
 
     def add(self, entries: SourceEntries, key: Hashable, ts: float, value: object) -> bool:
         """Returns False if the value held already."""
-        history = entries.pop(key, ())
+        history = entries[key] = entries.pop(key, ())
         at = 0
         # Logs are not quite in time order, so a value can belong further back.
         while at < len(history) and history[at] > ts:
             at += 2
         if at < len(history) and history[at + 1] == value:
-            entries[key] = history
             return False
         entries[key] = (*history[:at], ts, value, *history[at:])[:LONGEST_HISTORY]
         self._size += len(history) < LONGEST_HISTORY

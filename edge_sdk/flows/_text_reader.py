@@ -23,7 +23,7 @@ from edge_sdk.flows._sensors import (
     match_keys,
     why_not_flows,
 )
-from edge_sdk.flows._side_records import SideRecords
+from edge_sdk.flows._side_records import SideRecords, count_lines, split_at_headers
 from edge_sdk.flows.batches import text_column
 from edge_sdk.flows.layout import FLOWS, Batch, Layout
 from edge_sdk.flows.limits import MAX_LINE_BYTES
@@ -101,7 +101,7 @@ class TextReader:
     def feed(self, text: str, *, later: list[str] | None = None) -> Iterator[Batch]:
         """Convert whole lines. `later`, the rest of the file, helps to infer a table's columns."""
         # Zeek logs that were joined end to end can each have other columns.
-        for part in _split_at_headers(text):
+        for part in split_at_headers(text):
             log_name = self._log_name
             if "#" in part and "#path\t" in part:  # It belongs to the header that comes next.
                 self._log_name = part.rpartition("#path\t")[2].partition("\n")[0].strip()
@@ -213,7 +213,7 @@ class TextReader:
         return _Format(parser, TableColumns(source, names, layout), labeller, file_label)
 
     def _convert(self, form: _Format, text: str) -> Batch:
-        lines = range(self.line, self.line + text.count("\n"))
+        lines = range(self.line, self.line + count_lines(text))
         wanted = form.columns.wanted | dict.fromkeys(form.labeller.columns, False)
         records, rows = form.parser.parse(text, wanted, self._tally, lines=lines, row=self.row)
         # Out-of-range values may overflow before they are rejected.
@@ -228,15 +228,6 @@ class TextReader:
         self.line, self.row = lines.stop, self.row + rows
         batch = records.batch(columns)
         return form.pairer.pair(batch) if form.pairer and len(batch["row"]) else batch
-
-
-def _split_at_headers(text: str) -> list[str]:
-    if "#" not in text:  # One character is found many times faster than a word.
-        return [text]
-    parts = text.split("\n#fields\t")
-    parts[:-1] = (f"{part}\n" for part in parts[:-1])
-    parts[1:] = (f"#fields\t{part}" for part in parts[1:])
-    return parts
 
 
 def _sample(parser: Delimited | JsonLines, blocks: list[str]) -> Records:
