@@ -19,7 +19,6 @@ from edge_sdk.devices.fleet_knowledge import FleetKnowledge, Prevalence
 from edge_sdk.devices.identity import DeviceEvent, DeviceTable, KnownDevice
 from edge_sdk.devices.measures import ANSWER_BYTES, BLANK_BEHAVIOUR, SHARED_COUNTERS
 from edge_sdk.devices.running import SlotTable
-from edge_sdk.flows.layout import Batch
 
 MAX_DEVICES = 20_000
 """Confirmed ones. Past it, a new device is guarded by the detector alone."""
@@ -117,17 +116,6 @@ class Catalogue:
         self._grown.add(device)
         return slots
 
-    def add_copies(
-        self, device: KnownDevice, behaviours: list[Behaviour], model: int, values: Batch
-    ) -> None:
-        """Add many, whose rows are like that of `model` but for these columns."""
-        slots = self.add_many(device, behaviours)
-        rows, places = self.table.rows, np.array(slots, np.intp)
-        as_bytes = rows.view(f"V{rows.itemsize}")
-        as_bytes[places] = as_bytes[model]
-        for name, column in values.items():
-            rows[name][places] = column
-
     def note_filed(self, key: tuple[Any, ...], slot: int, device: KnownDevice) -> None:
         self.filed[key] = slot
         self._filed_for[device.slot].append(key)
@@ -138,7 +126,7 @@ class Catalogue:
 
     def drop(self, device: KnownDevice, behaviours: list[Behaviour]) -> None:
         profile = self.profiles[device]
-        slots = [profile.slots.pop(behaviour) for behaviour in behaviours]
+        slots = list(map(profile.slots.pop, behaviours))
         for slot in slots:
             del self.behaviours[slot]
         self.table.free(slots)

@@ -5,7 +5,7 @@ one of them, and the others' behaviours are copies of that one's. Only IPv4 is f
 """
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 
 import numpy as np
@@ -78,19 +78,28 @@ class Run:
         # As `Behaviour._make`, without a call in Python for each.
         behaviours = list(map(tuple.__new__, repeat(Behaviour), zip(*fields, repeat(first.scope))))
         is_like = self._in_same_period() & ~self._are_familiar(peers)
+        unfiled = (row for row in np.flatnonzero(is_like).tolist() if behaviours[row] not in held)
+        model = self._model(unfiled, behaviours, file_one)
         slots = np.fromiter(map(held.get, behaviours, repeat(0)), np.intp, len(peers)) * is_like
-        new = np.flatnonzero(is_like & (slots == 0)).tolist()
-        if not (model := self._model(new, behaviours, file_one)):
-            return slots
+        if model:
+            (new,) = (is_like & (slots == 0)).nonzero()
+            first_rows: dict[Behaviour, int] = {}
+            same_as = [first_rows.setdefault(behaviours[row], row) for row in new.tolist()]
+            rows = np.fromiter(first_rows.values(), np.intp)
+            slots[rows] = self._copy(model, list(first_rows), rows)
+            slots[new] = slots[same_as]
+        return slots
 
-        first_rows = {behaviours[row]: row for row in reversed(new)}
-        rows = sorted(row for behaviour, row in first_rows.items() if behaviour not in held)
-        values = {"created": flows["clock"][rows], "first_seen": flows["ts"][rows]}
-        values["target"] = map_texts(shared_counter, flows["dst_ip"][rows], np.int32)
-        if catalogue.table.rows["source"][model] < SHARED_COUNTERS:
-            values["source"] = map_texts(shared_counter, flows["src_ip"][rows], np.int32)
-        catalogue.add_copies(self._device, [behaviours[row] for row in rows], model, values)
-        slots[new] = [held[behaviours[row]] for row in new]
+    def _copy(self, model: int, behaviours: list[Behaviour], rows: Slots) -> Slots:
+        """Add the behaviours that began in these rows, each like the one in the slot `model`."""
+        flows, table = self._flows, self._catalogue.table
+        slots = np.array(self._catalogue.add_many(self._device, behaviours), np.intp)
+        table.copy(model, slots)
+        table.rows["created"][slots] = flows["clock"][rows]
+        table.rows["first_seen"][slots] = flows["ts"][rows]
+        table.rows["target"][slots] = map_texts(shared_counter, flows["dst_ip"][rows], np.int32)
+        if table.rows["source"][model] < SHARED_COUNTERS:
+            table.rows["source"][slots] = map_texts(shared_counter, flows["src_ip"][rows], np.int32)
         return slots
 
     def _peers(self) -> list[str]:
@@ -140,7 +149,7 @@ class Run:
         return familiar
 
     def _model(
-        self, rows: list[int], behaviours: list[Behaviour], file_one: Callable[[int], int]
+        self, rows: Iterable[int], behaviours: list[Behaviour], file_one: Callable[[int], int]
     ) -> int:
         """File a new flow or a few, and return a slot for the others to copy, or else 0."""
         catalogue, receiver = self._catalogue, self._receiver

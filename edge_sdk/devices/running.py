@@ -34,7 +34,13 @@ class SlotTable:
     def take_many(self, count: int) -> list[int]:
         if count > len(self._free):
             self.reserve(max(count, len(self.rows) // 4))
-        return [self._free.pop() for _ in range(count)]
+        first = len(self._free) - count
+        taken, self._free[first:] = self._free[first:], []
+        return taken[::-1]
+
+    def copy(self, source: int, slots: Slots) -> None:
+        as_bytes = self.rows.view(self._blank_bytes.dtype)
+        as_bytes[slots] = as_bytes[source]
 
     def reserve(self, more: int) -> None:
         """Add free rows. Growing in one step leaves no holes in the process's memory."""

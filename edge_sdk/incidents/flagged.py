@@ -41,7 +41,9 @@ def name_ends(flows: Batch, baseline: Baseline, directory: Directory) -> Batch:
     catalogue, slots = baseline.catalogue, flows["slot"]
     table, (unique, each) = catalogue.devices, np.unique(slots, return_inverse=True)
     behaviours = list(map(catalogue.behaviours.__getitem__, unique.tolist()))
-    is_inbound, _, _, peers, scopes = zip(*behaviours, strict=True)
+    is_inbound, peers, scopes = (
+        list(map(attrgetter(name), behaviours)) for name in ("inbound", "peer", "scope")
+    )
     owner_slots = catalogue.table.rows["device"][unique]
     confirmed = table.times.rows["confirmed"][owner_slots]
     owner_slots[~confirmed] = catalogue.nobody.slot

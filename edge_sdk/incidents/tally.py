@@ -50,7 +50,10 @@ class ValueCounts:
         self.period = flows["period"].item(rows[-1])
         self._counts = self._counts or {name: Counter() for name in _COLUMNS}
         for name, counts in self._counts.items():
-            counts.update(flows[name][rows].tolist())
+            values = flows[name][rows].tolist()
+            # Most columns have one value throughout, which is ten times as fast to count so.
+            is_one = values[0] == values[-1] and values.count(values[0]) == len(values)
+            counts.update({values[0]: len(values)} if is_one else values)
             if len(counts) > _MAX_COUNTED:
                 self._counts[name] = Counter(dict(counts.most_common(_MAX_COUNTED // 4)))
                 self.is_partial |= {name}

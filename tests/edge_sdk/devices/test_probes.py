@@ -55,9 +55,9 @@ def test_a_run_is_filed_as_its_flows_are_one_by_one(attack, start, proto, monkey
     for n in range(COUNT):
         probe = flow(start + n / 5, proto=proto, packets=1, **ATTACKS[attack](n))
         records.append(replace(probe, dst_packets=0, dst_bytes=0))
-    copies, add_copies = [], Catalogue.add_copies
+    copies, add_many = [], Catalogue.add_many
     monkeypatch.setattr(
-        Catalogue, "add_copies", lambda *given: (copies.extend(given[2]), add_copies(*given))
+        Catalogue, "add_many", lambda *given: copies.extend(given[2]) or add_many(*given)
     )
     together = assess(records)
     monkeypatch.setattr(probes, "SHORTEST_RUN", COUNT + 1)
