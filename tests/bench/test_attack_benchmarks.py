@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 
@@ -10,6 +8,7 @@ from bench.benchmarks.poisoning import PoisonedFleet, after_a_release, from_the_
 from bench.data.dataset import Dataset
 from bench.harness.poisoners import ATTACKS
 from coordinator.training.plan import Plan
+from tests.commands import bench
 from tests.samples import table, write_table
 
 
@@ -75,21 +74,19 @@ def test_a_run_ends_in_a_release_with_six_of_twenty_silent(data):
     assert (results["released"], results["gateways_in_a_round"]) == (True, 8)
 
 
-def test_shaped_flows_evade_a_briefly_trained_detector(fedward, shared):
+def test_shaped_flows_evade_a_briefly_trained_detector(shared):
     rows = shared / "data/ton-iot/test.csv.gz"
-    done = fedward("bench", "evasion", rows, "--rounds=4", "--rows=1000", "--json")
-    for figures in json.loads(done.stdout).values():
+    for figures in bench("evasion", rows, "--rounds=4", "--rows=1000").values():
         assert figures["pad_delay_add_packets"]["missed"] > figures["none"]["missed"]
         assert figures["pgd_five_times_as_far"]["accuracy"] < figures["none"]["accuracy"]
 
 
 def test_the_other_benchmarks_run_from_the_command_line(fedward, file):
-    def bench(name, *options):
-        return json.loads(fedward("bench", name, file, "--rounds=1", "--json", *options).stdout)
-
-    costs = bench("privacy", "--level=site", "--gateways=3", "--epsilon=1")
+    briefly = file, "--rounds=1"
+    costs = bench("privacy", *briefly, "--level=site", "--gateways=3", "--epsilon=1")
     assert costs["3_gateways"]["epsilon_1"]["epsilon"] == pytest.approx(1)
-    leaks = bench("membership", "--shadows=2", "--no-control", "--epsilon=0", "--epsilon=0.1")
+    epsilons = "--epsilon=0", "--epsilon=0.1"
+    leaks = bench("membership", *briefly, "--shadows=2", "--no-control", *epsilons)
     assert abs(leaks["no_privacy"]["lira"]["advantage"]) < 0.1
     assert "rows for their privacy noise" in leaks["epsilon_0.1"]
     refused = fedward("bench", "poisoning", file, "--attack=nope", status=2)

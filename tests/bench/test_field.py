@@ -1,10 +1,10 @@
-import json
+from tests.commands import bench
 
 
-def test_real_devices_are_quiet_and_attacks_on_them_are_caught(fedward, shared):
+def test_real_devices_are_quiet_and_attacks_on_them_are_caught(shared):
     learn = shared / "field/lsif/learn"
     days = learn / "2019-07-03.pcap.gz", learn / "2019-07-04.pcap.gz"
-    results = json.loads(fedward("bench", "field", *days, "--json").stdout)
+    results = bench("field", *days)
 
     ours = results["fedward"]
     assert (len(ours["by_device"]), results["standing_findings"]) == (5, 0)

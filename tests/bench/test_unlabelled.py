@@ -1,11 +1,11 @@
-import json
+from tests.commands import bench
 
 
-def test_real_malware_is_detected_without_labels(fedward, shared):
+def test_real_malware_is_detected_without_labels(shared):
     capture = shared / "data/iot-23/CTU-IoT-Malware-Capture-8-1.conn.log.labeled.csv.gz"
     table = shared / "data/cic-ddos2019"
     tables = ("--table", table / "train.csv.gz", table / "test.csv.gz")
-    results = json.loads(fedward("bench", "unlabelled", capture, *tables, "--json").stdout)
+    results = bench("unlabelled", capture, *tables)
 
     own = results["own"][str(capture)]
     assert (own["learned_from"], own["malicious_flows"]) == (1308, 8222)
