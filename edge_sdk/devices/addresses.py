@@ -63,10 +63,7 @@ class HomeNetworks:
         packed = pack(address)
         if packed[1] >= (224 if packed[0] == 4 else 255) or not any(packed[1:]):
             return Scope.GROUP
-        for low, high in self._ranges:
-            if low <= packed <= high:
-                return Scope.LOCAL
-        return Scope.INTERNET
+        return Scope.LOCAL if address in self else Scope.INTERNET
 
 
 def pack(address: str) -> bytes:

@@ -92,15 +92,8 @@ def _repair(times: Array, start: int) -> int:
     return int(wrong.sum())
 
 
-def flows_of_files(
-    files: Iterable[tuple[float, Iterator[Frames]]], tally: Tally, payloads: PayloadReader | None
-) -> Iterator[Batch]:
-    """The flows of several files, each given with its `first_time`."""
-    # A packet at the edge of a file has neighbours on both sides only after the merge.
-    return flows_of(repair_times(_merged(files), tally), tally, payloads)
-
-
-def _merged(files: Iterable[tuple[float, Iterator[Frames]]]) -> Iterator[Frames]:
+def merge_frames(files: Iterable[tuple[float, Iterator[Frames]]]) -> Iterator[Frames]:
+    """The frames of several files, each given with its `first_time`."""
     for parts, order in merge((first, map(_with_clock, file)) for first, file in files):
         merged = _part(_joined([_part(*part) for part in parts]), order)
         for start in range(0, len(merged.rows["ts"]), _MERGED_FRAMES):

@@ -90,8 +90,6 @@ LINKS: dict[int, Callable[[bytes, Array], Batch]] = {
 
 def past_link_headers(data: bytes, link: Array, at: Array) -> Batch:
     """The EtherType (`kind`) of what follows, where it is (`at`), and where each MAC is, or -1."""
-    if link.min() == link.max():
-        return LINKS[int(link[0])](data, at.copy())
     links = _raw_ip(data, at.copy())
     for link_type in np.unique(link).tolist():
         rows = np.flatnonzero(link == link_type)

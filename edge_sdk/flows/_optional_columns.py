@@ -39,7 +39,7 @@ def optional_columns(records: Records, columns: dict[str, str], flows: Batch) ->
     }
     if "conn_state" in given:
         ended = records.convert(
-            given["conn_state"], lambda cell: _ZEEK_STATES.get(cell.strip(), "")
+            given["conn_state"], lambda cell: _ZEEK_STATES.get(cell.strip().upper(), "")
         )
         found["ended"] = np.where(flows["proto"] == "tcp", ended, "")
     elif "src_flags" in given and "dst_flags" in given:

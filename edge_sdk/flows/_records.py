@@ -153,10 +153,9 @@ class Records:
         # Spreadsheets that write semicolons and decimal commas group thousands with points.
         if (self._decimal_comma or (whole and self._separator == ";")) and "." in "".join(cells):
             cells[:] = [c.replace(".", "") if _THOUSANDS.fullmatch(c) else c for c in cells]
-        with suppress(msgspec.ValidationError):
-            return _floats(cells)
-        with suppress(msgspec.ValidationError):
-            return _floats(list(map(_UNSET.get, cells, cells)))
+        with suppress(msgspec.ValidationError):  # msgspec is four times as fast as float()
+            values = msgspec.convert(list(map(_UNSET.get, cells, cells)), list[float], strict=False)
+            return np.fromiter(values, np.float64, len(cells))
         return self.convert(column, lambda cell: parse(cell, self._separator), float)
 
     def whole_numbers(
@@ -201,11 +200,6 @@ def _marks_are_thousands(cells: list[str]) -> bool:
         cell.strip().isdigit() or (_GROUPED.fullmatch(cell) and cell.strip()[-3:] != "000")
         for cell in cells
     )
-
-
-def _floats(cells: list[Any]) -> Floats:
-    # msgspec parses numbers four times as fast as float() does.
-    return np.fromiter(msgspec.convert(cells, list[float], strict=False), np.float64, len(cells))
 
 
 def _iso_times(cells: list[Any]) -> Floats:

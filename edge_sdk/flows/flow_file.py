@@ -160,10 +160,11 @@ class FlowFile:
 
     def flows_of_files(self, files: "Iterable[tuple[float, FlowFile]]") -> Iterator[Batch]:
         """The flows of several captures, each given with its `first_packet_time`."""
-        from edge_sdk.flows._capture_files import flows_of_files
+        from edge_sdk.flows._capture_files import flows_of, merge_frames, repair_times
 
-        frames = [(began, file.frames()) for began, file in files]
-        return flows_of_files(frames, self._packet_tally(), self._payloads)
+        merged = merge_frames([(began, file.frames()) for began, file in files])
+        # A packet at the edge of a file has neighbours on both sides only after the merge.
+        return flows_of(repair_times(merged, tally := self._packet_tally()), tally, self._payloads)
 
     def _packet_tally(self) -> Tally:
         source, summary = self.tally.source, self.tally.summary
