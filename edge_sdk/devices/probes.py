@@ -18,34 +18,45 @@ from edge_sdk.devices.catalogue import CONFIRMED_AFTER_S, Catalogue, shared_coun
 from edge_sdk.devices.measures import SHARED_COUNTERS
 from edge_sdk.devices.running import Slots
 from edge_sdk.flows.layout import Batch
-from edge_sdk.flows.repeats import map_texts, without_repeats
+from edge_sdk.flows.repeats import HASH_MULTIPLIER, map_texts, without_repeats
 
 SHORTEST_RUN = 64
 """Fewer like flows are filed faster one by one."""
 
 _ANY_PORT, _ANY_INTERNET_HOST, _ANY_UNUSED_ADDRESS = 1 << 16, -1, -256
-_FIRST_MULTICAST = 224 << 24
+_FIRST_MULTICAST, _NETWORK = 224 << 24, 0xFFFFFF00
 _TIME_PORT = 123
+_ODD = np.int64(HASH_MULTIPLIER >> 1 | 1)
 
 
 def find_runs(flows: Batch, catalogue: Catalogue) -> list[Slots]:
     """The rows of each run of like probes, in the order of their first rows."""
     if len(flows["ts"]) < SHORTEST_RUN:
         return []
-    is_probe = ~flows["conversed"] & (flows["src_packets"] >= flows["dst_packets"])
+    is_named = np.zeros(len(flows["ts"]), bool)
     for name in flows.keys() & {"dst_name", "query"}:
-        is_probe &= flows[name] == ""
+        is_named |= flows[name] != ""
+    is_probe = ~(flows["conversed"] | is_named) & (flows["src_packets"] >= flows["dst_packets"])
     if np.count_nonzero(is_probe) < SHORTEST_RUN:
         return []
     src, dst = _numbers(flows["src_ip"]), _numbers(flows["dst_ip"])
-    to_internet = _on_internet(dst, catalogue)
+    from_internet, to_internet = _on_internet(src, catalogue), _on_internet(dst, catalogue)
     # Whether a flow to the time port asks the time depends on its size.
     is_probe &= (src > 0) & (dst > 0) & ~(to_internet & (flows["dst_port"] == _TIME_PORT))
+    src[from_internet] &= _NETWORK
+    dst[to_internet] &= _NETWORK
+    # A run is filed ahead of the flows among it, so it must leave to them what they show first:
+    # a device, a network's name, a call that has replies, or (further down) a behaviour.
+    is_used = map_texts(catalogue.devices.was_used, flows["dst_ip"], bool)
+    shown = np.append(src[~from_internet], dst[flows["conversed"] | is_named])
+    pairs, reversed_pairs = src << 32 | dst, dst << 32 | src
+    is_probe &= (is_used | ~np.isin(dst, shown)) & ~np.isin(reversed_pairs, pairs)
+    contacts = pairs * _ODD + flows["dst_port"]  # a rare collision only leaves more to the filer
+    _, first_rows, contact = np.unique(contacts, return_index=True, return_inverse=True)
 
     # What means nothing is replaced, so that the flows of one run become equal.
-    (local,) = (~to_internet & (dst < _FIRST_MULTICAST) & (dst % 256 < 255)).nonzero()
-    unused = local[~map_texts(catalogue.devices.was_used, flows["dst_ip"][local], bool)]
-    src[_on_internet(src, catalogue)] = dst[to_internet] = _ANY_INTERNET_HOST
+    unused = ~(to_internet | is_used) & (dst < _FIRST_MULTICAST) & (dst % 256 < 255)
+    src[from_internet] = dst[to_internet] = _ANY_INTERNET_HOST
     dst[unused] = _ANY_UNUSED_ADDRESS - (dst[unused] >> 24)  # the filer compares the first byte
     ports = (
         np.where(services.have_meaning(flows[name]), flows[name], _ANY_PORT)
@@ -54,6 +65,7 @@ def find_runs(flows: Batch, catalogue: Catalogue) -> list[Slots]:
     texts = flows.keys() & {"proto", "src_mac", "dst_mac", "device"}
     hashes = (map_texts(hash, flows[name], np.int64) for name in sorted(texts))
     _, run = without_repeats(src, dst, *ports, *hashes)
+    is_probe &= is_probe[first_rows[contact]] & (run == run[first_rows[contact]])
     long = np.flatnonzero(np.bincount(run[is_probe]) >= SHORTEST_RUN)
     return sorted((np.flatnonzero(is_probe & (run == each)) for each in long), key=np.min)
 
@@ -138,14 +150,9 @@ class Run:
             familiar |= np.isin(_numbers(far) >> 16, _numbers(networks) >> 16)
         elif not self._receiver:
             familiar |= np.fromiter(map(known.__contains__, peers), bool, len(peers))
-        # Since the run was found, earlier flows may have shown its targets to be devices.
-        targets = flows["dst_ip"]
-        if self._receiver:
-            familiar |= targets != targets[0]
+        if self._receiver:  # these may be late replies to its own calls
             called = [each.port for each in profiles[self._receiver].slots if not each.inbound]
-            familiar |= np.isin(flows["src_port"], called)  # late replies to its own calls
-        else:
-            familiar |= map_texts(self._catalogue.devices.was_used, targets, bool)
+            familiar |= np.isin(flows["src_port"], called)
         return familiar
 
     def _model(

@@ -33,10 +33,21 @@ ATTACKS = {
 }
 
 
-def assess(records):
+def between_probes(n, probe):
+    """Flows in no run, which come just before a probe with the same ends."""
+    before = replace(probe, ts=probe.ts - 0.1)
+    if n % 50 == 7:
+        yield replace(before, src_packets=5, dst_packets=5)
+    elif n % 50 == 20:
+        yield replace(before, dst_port=443, dst_name=f"host{n}.example", named_by="dns")
+    elif n % 50 == 33:
+        yield replace(before, src_port=20)
+
+
+def assess(records, size):
     """What each flow was filed as, what was measured, and the events."""
     baseline, filed, measured, events = Baseline(period_s=3600), [], [], []
-    for batch in batches(records, baseline, 400):
+    for batch in batches(records, baseline, size):
         assessment = baseline.assess(batch)
         for slot, standing in zip(assessment.slots, assessment.standing, strict=True):
             device, *report = baseline.describe(slot)
@@ -46,25 +57,30 @@ def assess(records):
     return filed, np.concatenate(measured, axis=None), events
 
 
-@pytest.mark.parametrize("proto", ["tcp", "udp"])
+@pytest.mark.parametrize("is_mixed", [False, True], ids=["alone", "among others"])
+@pytest.mark.parametrize(("proto", "size"), [("tcp", 125), ("udp", 125), ("tcp", 400)])
 @pytest.mark.parametrize("start", [1000, 3560, 5000], ids=["learning", "at its end", "learned"])
 @pytest.mark.parametrize("attack", ATTACKS)
-def test_a_run_is_filed_as_its_flows_are_one_by_one(attack, start, proto, monkeypatch):
+def test_a_run_is_filed_as_its_flows_are_one_by_one(
+    attack, start, proto, size, is_mixed, monkeypatch
+):
     records = steady(DEVICE, PUMP, proto=proto) + steady(NEIGHBOUR, OTHER, proto=proto)
     records += steady(DEVICE, PUMP, to=NEIGHBOUR, proto=proto)
     for n in range(COUNT):
         probe = flow(start + n / 5, proto=proto, packets=1, **ATTACKS[attack](n))
         records.append(replace(probe, dst_packets=0, dst_bytes=0))
+        records += between_probes(n, records[-1]) if is_mixed else ()
     copies, add_many = [], Catalogue.add_many
     monkeypatch.setattr(
         Catalogue, "add_many", lambda *given: copies.extend(given[2]) or add_many(*given)
     )
-    together = assess(records)
+    together = assess(records, size)
     monkeypatch.setattr(probes, "SHORTEST_RUN", COUNT + 1)
-    filed, measured, events = assess(records)
+    filed, measured, events = assess(records, size)
 
     assert together[0] == filed
-    np.testing.assert_array_equal(together[1], measured)
+    # Slots are taken in another order, and sums over them round by that order.
+    np.testing.assert_allclose(together[1], measured, 1e-6, 1e-6)
     assert together[2] == events
-    # While a host is learned, it notes the first 512 services that are asked of it.
-    assert copies or start < 3600
+    # A host that is being learned notes its first 512 services, and replies prevent a run.
+    assert copies or start < 3600 or size > 125 or "replies" in attack
