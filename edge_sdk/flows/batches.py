@@ -17,7 +17,7 @@ def text_column(text: str, rows: int) -> NDArray[Any]:
 
 def select(batch: Batch, rows: NDArray[Any] | slice) -> Batch:
     """The rows of a slice, at these indices, or where this mask is set."""
-    if not isinstance(rows, slice) and rows.dtype == bool:
+    if isinstance(rows, np.ndarray) and rows.dtype == bool:
         (rows,) = rows.nonzero()
     return {name: column[rows] for name, column in batch.items()}
 
