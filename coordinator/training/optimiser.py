@@ -18,9 +18,10 @@ from edge_sdk.protocol.tasks import GroupSum
 
 _CLIPPED_SHARE = 0.01  # of an update's coordinates, which `scale` adapts to
 _LEAST_WEIGHT = 0.1  # of a group's mean member
-# An L1 penalty takes from each weight a share of what a round's steps can add. As a prior, it
-# is worth a fixed number of rows. The cap lets a small fleet still learn.
-_PENALTY_ROWS, _MOST_PENALTY = 4000, 0.3
+# The penalty takes from the weights a share of what a round's steps can add. As a prior, it is
+# worth a fixed number of rows. The cap lets a small fleet still learn.
+_PENALTY_ROWS, _MOST_PENALTY = 3000, 0.4
+_DECAY = 5  # times the lasso's step
 _SAFE_MOMENTUM = 0.7  # more accumulates privacy noise, or the variance of a few gateways
 
 
@@ -71,7 +72,8 @@ class Training:
         self.weights = self.weights + self.velocity
         if isinstance(network := self.network, Compact) and not plan.site_epsilon:
             share = min(_PENALTY_ROWS / (self.reference_rows * gateways), _MOST_PENALTY)
-            self.weights = network.soft_thresholded(self.weights, share * local.rate * local.steps)
+            step = share * local.rate * local.steps
+            self.weights = network.penalised(self.weights, lasso=step, decay=_DECAY * step)
 
         most = 0 if self.private or plan.site_epsilon else 1 - plan.turns(gateways) / gateways
         self.momentum = min(plan.momentum, max(most, _SAFE_MOMENTUM))

@@ -116,8 +116,9 @@ def _tabulate(
     parts, rows, extremes = [], 0, np.array([biases, biases])
     for encoding, own_places in zip(schema.encodings, places, strict=True):
         inputs, own_places[:] = distinct_inputs(encoding)
-        # A share is linear between two edges, so its extremes lie at an edge or a flag.
-        corners = own_places[[*encoding.edges, *encoding.flags]] if encoding.edges else slice(None)
+        # A share is linear between two edges, so its extremes lie at an edge, or at or by a flag.
+        flagged = [flag + way for flag in encoding.flags for way in (-1, 0, 1)]
+        corners = own_places[[*encoding.edges, *flagged]] if encoding.edges else slice(None)
         own_places += rows
         own, weights = np.split(weights, [inputs.shape[1]])
         shares = inputs[corners].dot(own)

@@ -156,7 +156,7 @@ class _Coordinates(_LookUp):
             if len(edges) > 1:
                 rank = np.interp(cell, edges, np.linspace(0, 2, len(edges)))
                 ranks.append((column, rank.clip(max=1), (rank - 1).clip(0)))
-            marks = [cell == flag for flag in encoding.flags]
+            marks = [cell == flag for flag in encoding.categories]
             if not edges:
                 marks.append(~np.isin(cell, encoding.flags))
             marks.append(np.zeros(CELLS, bool))  # to make up a pair
@@ -173,7 +173,7 @@ class _Coordinates(_LookUp):
         # Random, so that nobody can craft two sets of flags with one sum.
         self._tokens = []
         for encoding in schema.encodings:
-            if flagged := list(encoding.flags):
+            if flagged := list(encoding.categories):
                 tokens = np.zeros(CELLS, np.uint64)
                 tokens[flagged] = np.frombuffer(os.urandom(8 * len(flagged)), np.uint64)
                 self._tokens.append((encoding.column, tokens))

@@ -1,6 +1,7 @@
 """How columns become inputs, and how a table's bins follow from a fleet's summed histograms."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -16,8 +17,10 @@ from edge_sdk.flows.layout import Layout
 
 BINS = 16
 MAX_CATEGORIES = 31
-# Edges that a table's numbers may gain between them, and the limits on each one's share.
-_EXTRA_EDGES, _FEWEST_EXTRA, _MOST_EXTRA = 384, 15, 47
+# Inputs that a table's numbers may gain between them, as flags for exact values and then as edges.
+_EXTRA_INPUTS, _MOST_EXACT_VALUES = 448, 384
+_MOST_EXTRA = 47  # of each kind, for one number
+_NEIGHBOURS = 6  # occupied cells on each side, with which an exact value is compared
 _LEAST_GAIN = 10.0  # in log-likelihood. Chance gives so much about once in 100,000 tries.
 
 # Sums carry no names, so a usual text can be shown only if it can be guessed.
@@ -37,6 +40,11 @@ class Encoding(Struct, frozen=True, array_like=True):
     flags: tuple[int, ...]  # cells with an input of their own
     baseline: int  # the cell of the benign median, or of the commonest benign category
     usual: float | str | None  # that cell's value, for display
+
+    @property
+    def categories(self) -> tuple[int, ...]:
+        """The flags, without those for a number's exact values."""
+        return tuple(flag for flag in self.flags if flag == MISSING or not self.edges)
 
 
 class Schema(Struct, frozen=True):
@@ -69,7 +77,7 @@ def agree_schema(
     """Choose encodings from the fleet's summed `histograms`. Constant columns are left out.
 
     Args:
-        separate: Add edges where benign and attack rows part. It needs counts without noise.
+        separate: Add inputs where benign and attack rows part. It needs counts without noise.
     """
     columns = columns_of(layout)
     # Benign and attack rows have equal weight, however rare either is.
@@ -80,13 +88,19 @@ def agree_schema(
         for index, (name, kind) in enumerate(columns)
         if kind == "port"
     }
-    numbers = sum(kind == "number" for _, kind in columns)
-    extra = min(max(_EXTRA_EDGES // max(numbers, 1), _FEWEST_EXTRA), _MOST_EXTRA)
+    numbers = {
+        index: np.array([benign[index], attack[index]])
+        for index, column in enumerate(columns)
+        if column.kind == "number" and separate
+    }
+    exact = _exact_values(numbers)
+    extra = min((_EXTRA_INPUTS - len(exact)) // max(len(numbers), 1), _MOST_EXTRA)
     encodings = []
     for index, ((name, kind), counts, shares) in enumerate(zip(columns, benign, mass, strict=True)):
         if np.count_nonzero(shares) < 2:
             continue
         usual: float | str | None
+        flags: tuple[int, ...]
         if name in usual_ports:
             usual = usual_ports[name]
             to_cells = grid.port_cells if kind == "port" else grid.number_cells
@@ -101,7 +115,8 @@ def agree_schema(
         if kind == "number":
             edges, flags = _bin_edges(shares), (MISSING,) if shares[MISSING] else ()
             if separate:
-                edges = _with_steps(edges, np.array([counts, attack[index]]), extra)
+                edges = _with_steps(edges, numbers[index], extra)
+                flags += tuple(cell for column, cell in exact if column == index)
         else:
             commonest = np.argsort(-shares, kind="stable")[:MAX_CATEGORIES]
             edges, flags = (), tuple(commonest[shares[commonest] > 0].tolist())
@@ -140,9 +155,12 @@ def _commonest_port(as_number: NDArray[np.int64], as_port: NDArray[np.int64]) ->
     return int(np.minimum(as_number[number_cells], as_port[grid.PORT_CELLS]).argmax())
 
 
+def _occupied(histogram: NDArray[Any]) -> NDArray[np.intp]:
+    return np.flatnonzero(histogram * (np.arange(CELLS) != MISSING))
+
+
 def _bin_edges(shares: NDArray[np.float64]) -> tuple[int, ...]:
-    occupied = np.flatnonzero(shares)
-    occupied = occupied[occupied != MISSING]
+    occupied = _occupied(shares)
     if len(occupied) <= BINS + 1:
         return tuple(occupied.tolist())
     # Many flows share a few values. The square root keeps those from taking most of the bins.
@@ -151,16 +169,39 @@ def _bin_edges(shares: NDArray[np.float64]) -> tuple[int, ...]:
     return tuple(np.unique(occupied[cumulative.searchsorted(levels)]).tolist())
 
 
+def _exact_values(numbers: Mapping[int, NDArray[np.int64]]) -> list[tuple[int, int]]:
+    """The (column, cell) pairs whose share of attacks differs most from the cells around them.
+
+    A tool's flows often have one exact size. A flag learns that with one weight, where ramps need
+    two large ones that cancel.
+
+    Args:
+        numbers: For each column, (2, CELLS): benign and attack rows.
+    """
+    found: list[tuple[float, int, int]] = []
+    for column, counts in numbers.items():
+        occupied = _occupied(counts.sum(0))
+        if len(occupied) <= BINS + 1:  # each is an edge already
+            continue
+        own = counts[:, occupied]
+        around = np.array([np.convolve(side, [1] * (2 * _NEIGHBOURS + 1), "same") for side in own])
+        gains = _gain(own, around - own)
+        best = np.argsort(-gains, kind="stable")[:_MOST_EXTRA]
+        found += [
+            (-gains[at], column, int(occupied[at])) for at in best[gains[best] >= _LEAST_GAIN]
+        ]
+    return [(column, cell) for _, column, cell in sorted(found)[:_MOST_EXACT_VALUES]]
+
+
 def _with_steps(edges: tuple[int, ...], counts: NDArray[np.int64], extra: int) -> tuple[int, ...]:
     """Add up to `extra` edges, on both sides of each place where the share of attacks jumps.
 
-    A tool's flows often have one exact size, which a ramp over a whole bin cannot tell from the
-    next. As in a decision tree, the cut that raises the labels' likelihood most is made first.
+    As in a decision tree, the cut that raises the labels' likelihood most is made first.
 
     Args:
         counts: (2, CELLS): benign and attack rows.
     """
-    occupied = np.flatnonzero(counts.any(0) & (np.arange(CELLS) != MISSING))
+    occupied = _occupied(counts.sum(0))
     below = np.pad(counts[:, occupied].cumsum(1), ((0, 0), (1, 0)))
     places = np.arange(len(occupied))
     cuts = np.union1d(occupied.searchsorted(edges), [0, len(occupied)])
@@ -171,12 +212,17 @@ def _with_steps(edges: tuple[int, ...], counts: NDArray[np.int64], extra: int) -
             below[:, :-1] - below[:, cuts[after - 1]],
             below[:, cuts[after]] - below[:, :-1],
         )
-        gains = _log_likelihood(left) + _log_likelihood(right) - _log_likelihood(left + right)
+        gains = _gain(left, right)
         if gains[best := gains.argmax()] < _LEAST_GAIN:
             break
         cuts = np.union1d(cuts, [best])
         chosen.update(occupied[best - 1 : best + 1].tolist())
     return tuple(sorted(chosen))
+
+
+def _gain(one: NDArray[np.int64], other: NDArray[np.int64]) -> NDArray[np.float64]:
+    """In log-likelihood, from giving each of two sets of rows its own share of attacks."""
+    return _log_likelihood(one) + _log_likelihood(other) - _log_likelihood(one + other)
 
 
 def _log_likelihood(counts: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -19,20 +19,20 @@ from edge_sdk.models.networks import Network
 from edge_sdk.trust.secure_random import gaussian, uniform
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
-_ADVERSARIAL_EVERY, _SHAPED_EVERY = 8, 16  # rows
+_ADVERSARIAL_EVERY = 16  # rows, for each of the two kinds
 
 
 class LocalTraining(Struct, frozen=True, forbid_unknown_fields=True):
     """The settings of one round's training at a gateway."""
 
-    steps: Annotated[int, Meta(ge=1, le=10_000)] = 30
+    steps: Annotated[int, Meta(ge=1, le=10_000)] = 20
     batch_size: Annotated[int, Meta(ge=1, le=4096)] = 128
-    rate: Annotated[float, Meta(gt=0, le=1)] = 5e-3
+    rate: Annotated[float, Meta(gt=0, le=1)] = 9e-3
     # The loss gains (mu / 2) * |w - w_fleet|^2; 0 is FedAvg.
     mu: Annotated[float, Meta(ge=0, le=1e3)] = 0.015
     # The largest norm of one row's gradient, so that no outlier is memorised. `compact` always
     # clips. The recurrent detectors, for which clipping is slow, clip only with `epsilon`.
-    clip: Annotated[float, Meta(ge=1e-3, le=1e3)] = 2.0
+    clip: Annotated[float, Meta(ge=1e-3, le=1e3)] = 3.0
 
 
 class PrivateSteps(NamedTuple):
@@ -108,7 +108,7 @@ def train_locally(
             attacked = perturber.perturb(start, originals.cells, originals.labels > 0)
             chosen[:] = len(labels) + np.arange(chosen.size).reshape(chosen.shape)
             cells, labels = np.vstack([cells, attacked]), np.append(labels, originals.labels)
-        chosen = batches[:, 1::_SHAPED_EVERY]
+        chosen = batches[:, 1::_ADVERSARIAL_EVERY]
         if shaper and shaper.applies and (is_attack := labels[chosen] > 0).any():
             originals = rows.take(chosen[is_attack])
             attacked = shaper.disguised(network, start, encoder, originals.cells, rng)

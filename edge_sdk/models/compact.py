@@ -45,14 +45,18 @@ class Compact:
             matrix[:] = rng.uniform(-1, 1, matrix.shape) / np.sqrt(len(matrix))
         return weights
 
-    def soft_thresholded(self, weights: Floats, step: float) -> Floats:
-        """Move the first layer's weights towards zero: the proximal step of an L1 penalty.
+    def penalised(self, weights: Floats, *, lasso: float, decay: float) -> Floats:
+        """The proximal step of a group lasso on each input's weights, and of weight decay.
 
-        Inputs are ramps, so this flattens each feature's curve wherever the data has no slope.
+        The lasso turns off whole inputs, which flattens a feature's curve where the data is weak.
+
+        Args:
+            lasso: What an input's weights lose of their root mean square.
         """
-        weights = weights.copy()
+        weights = weights / np.float32(1 + decay)
         matrix, _ = self.layers(weights)[0]
-        matrix -= matrix.clip(-step, step)
+        sizes = np.sqrt(_squares(matrix) / matrix.shape[1])
+        matrix *= (1 - lasso / sizes.clip(lasso))[:, None]
         return weights
 
     def with_priors(self, weights: Floats, usual: Floats, own: Floats) -> Floats:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as tflite
+from msgspec.structs import replace
 
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.first_layer import split_first_layer
@@ -56,6 +57,17 @@ def test_the_largest_sums_do_not_overflow():
         shares = inputs[:, start : start + width] @ matrix[start : start + width]
         rows[:, encoding.column], start = [*shares.argmin(0), *shares.argmax(0)], start + width
     assert abs(scorer.outputs(rows) - whole_graph(scorer, rows)).max() <= 1
+
+
+def test_a_flag_that_cancels_the_peak_at_an_edge_does_not_hide_the_cells_beside_it():
+    peak = replace(SCHEMA.encodings[0], edges=(100, 200, 300), flags=(200,), baseline=100)
+    schema = replace(SCHEMA, encodings=(peak,))
+    network = network_for(schema, 3)
+    weights = network.initial(np.random.default_rng(0)) * 3
+    network.layers(weights)[0][0][:3] = [[20], [-20], [-20]]
+    scorer = Scorer(Model(schema, ("benign", "a", "b"), export_graph(network, weights)))
+    cells = random_cells(1000) % 400
+    assert abs(scorer.outputs(cells) - whole_graph(scorer, cells)).max() <= 1
 
 
 @pytest.mark.parametrize("rows", [1, 7, 300])

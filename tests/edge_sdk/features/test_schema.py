@@ -39,7 +39,7 @@ def test_constant_columns_are_left_out():
         schema_of(constant | {"label": batch["label"]})
 
 
-def test_one_exact_size_of_attack_is_parted_from_the_next_and_chance_adds_no_edge():
+def test_one_exact_size_of_attack_is_parted_from_the_next_and_chance_adds_no_input():
     rng = np.random.default_rng(1)
     attack = rng.random(2000) < 0.2
     sizes = np.where(attack, 100, rng.integers(40, 1500, 2000))
@@ -50,3 +50,5 @@ def test_one_exact_size_of_attack_is_parted_from_the_next_and_chance_adds_no_edg
     place = occupied.index(cells[attack, 0][0])
     assert set(occupied[place : place + 2]) <= set(size.edges)
     assert max(len(rate.edges), len(noise.edges)) <= BINS + 1
+    assert cells[attack, 0][0] in size.flags
+    assert not size.categories + rate.flags + noise.flags

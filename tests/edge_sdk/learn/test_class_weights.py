@@ -98,11 +98,12 @@ def test_a_prior_shift_gives_the_sites_class_shares_and_keeps_differences_betwee
     assert shift[0, 0] > 1  # and so `weights` was left as it was
 
 
-def test_the_penalty_shrinks_the_first_layers_weights_alone_and_stops_at_zero():
-    network = Compact(1, 2)
-    weights = np.resize(np.float32([-1, -0.125, 0, 0.25, 0.75]), network.size)
-    simpler = network.soft_thresholded(weights, 0.25)
+def test_the_penalty_turns_off_weak_inputs_whole_and_decays_every_weight():
+    network = Compact(3, 2)
+    weights = np.resize(np.float32([-1, 1]), network.size)
+    network.layers(weights)[0][0][1:] *= np.float32([[0.25], [0]])
+    simpler = network.penalised(weights, lasso=0.125, decay=1)
     (matrix, _), *_ = network.layers(simpler)
-    assert matrix[0, :5].tolist() == [-0.75, 0, 0, 0, 0.5]
-    np.testing.assert_array_equal(simpler[matrix.size :], weights[matrix.size :])
+    assert matrix[:, :2].tolist() == [[-0.375, 0.375], [0, 0], [0, 0]]
+    np.testing.assert_array_equal(simpler[matrix.size :], weights[matrix.size :] / 2)
     assert weights[0] == -1
