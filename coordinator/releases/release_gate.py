@@ -12,9 +12,9 @@ from edge_sdk.detect.bundle import LOGITS, Model
 from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.metrics import calibration_error
 from edge_sdk.detect.scorer import Scorer
+from edge_sdk.learn.counting import output_counts
 from edge_sdk.learn.queries import Counts, attacks_are_generated, mean_faithfulness
 from edge_sdk.learn.rows import Rows
-from edge_sdk.learn.site import output_counts
 from edge_sdk.learn.thresholds import fit_calibration
 
 MAX_ECE = 0.05

@@ -22,7 +22,7 @@ from edge_sdk.gateway.sample import unpack_runs
 from edge_sdk.gateway.state_folder import FLEET_SETTINGS, FLEET_STATE
 from edge_sdk.gateway.trainer import Trainer
 from edge_sdk.incidents.inventory import InventoryEntry, inventory
-from edge_sdk.learn.site import Unobserved
+from edge_sdk.learn.observation import Unobserved
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.messages import LABELS, HeartbeatStatus, IncidentReport, Terms

@@ -13,9 +13,9 @@ from edge_sdk.detect.runtime import Runtime
 from edge_sdk.detect.scorer import Scorer
 from edge_sdk.features.encoder import encoder_for
 from edge_sdk.features.grid import Cells
+from edge_sdk.learn.counting import output_counts
 from edge_sdk.learn.fedprox import LocalTraining, ProximalAdam
 from edge_sdk.learn.rows import Rows, fingerprints, held_out, in_blocks, label_indexes
-from edge_sdk.learn.site import output_counts
 from edge_sdk.learn.thresholds import fit_calibration
 from edge_sdk.models.compact import Floats, logit_gradient
 from edge_sdk.models.tflite_writer import UNIT, serialise, weight_scales

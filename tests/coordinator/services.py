@@ -17,7 +17,8 @@ from edge_sdk.detect.bundle import Model
 from edge_sdk.devices import sketch
 from edge_sdk.features.extract import Extractor
 from edge_sdk.flows import FLOWS
-from edge_sdk.learn.site import Site, Unobserved
+from edge_sdk.learn.observation import Unobserved
+from edge_sdk.learn.site import Site
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.messages import LABELS
 from edge_sdk.protocol.tasks import Contribution

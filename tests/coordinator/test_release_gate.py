@@ -6,7 +6,7 @@ from coordinator.releases.release_gate import check_release
 from edge_sdk.detect.bundle import Calibration
 from edge_sdk.detect.costs import Costs
 from edge_sdk.detect.scorer import Scorer
-from edge_sdk.learn.site import output_counts
+from edge_sdk.learn.counting import output_counts
 from tests.fleets import federate, indexed, site
 from tests.samples import TABLE, table, train
 

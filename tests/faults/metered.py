@@ -37,7 +37,8 @@ from edge_sdk.gateway import training_process
 from edge_sdk.gateway.jobs import JobResult
 from edge_sdk.gateway.link_budget import MONTH_S
 from edge_sdk.gateway.trainer import Trainer
-from edge_sdk.learn.site import Site, Unobserved
+from edge_sdk.learn.observation import Unobserved
+from edge_sdk.learn.site import Site
 from edge_sdk.mqtt.broker import broker_of
 from edge_sdk.mqtt.participant import Participant
 from edge_sdk.protocol.messages import LABELS, HeartbeatStatus

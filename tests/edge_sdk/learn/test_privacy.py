@@ -18,8 +18,9 @@ from edge_sdk.features.encoder import ONE, encoder_for
 from edge_sdk.learn import fedprox, queries
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.learn.isolation import outputs_one_by_one
+from edge_sdk.learn.observation import Unobserved
 from edge_sdk.learn.queries import Evaluate, Moments, Observe, Survey, Train
-from edge_sdk.learn.site import Site, Unobserved
+from edge_sdk.learn.site import Site
 from edge_sdk.models.compact import Compact, logit_gradient
 from edge_sdk.models.export import export_graph
 from edge_sdk.models.networks import network_for

@@ -4,8 +4,8 @@ import pytest
 
 from edge_sdk.errors import InputError
 from edge_sdk.learn import site as site_module
+from edge_sdk.learn.observation import Unobserved
 from edge_sdk.learn.queries import Observe, Query
-from edge_sdk.learn.site import Unobserved
 from edge_sdk.privacy.accountant import DELTA, Accountant
 from edge_sdk.protocol.tasks import Contribution
 from edge_sdk.trust import secure_random
