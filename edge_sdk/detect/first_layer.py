@@ -120,8 +120,8 @@ def _tabulate(
         flagged = [flag + way for flag in encoding.flags for way in (-1, 0, 1)]
         corners = own_places[[*encoding.edges, *flagged]] if encoding.edges else slice(None)
         own_places += rows
-        own, weights = np.split(weights, [inputs.shape[1]])
-        shares = inputs[corners].dot(own)
+        own, weights = weights[: inputs.shape[1]], weights[inputs.shape[1] :]
+        shares = inputs[corners].astype(np.float32).dot(own)
         extremes += shares.min(0), shares.max(0)
         parts.append((slice(rows, rows := rows + len(inputs)), inputs, own))
 
@@ -131,7 +131,8 @@ def _tabulate(
     kind, units = (np.int16, units) if units >= _FEWEST_UNITS else (np.int32, _MOST_UNITS)
     table: _Integers = np.empty((rows, len(biases)), kind)
     for part, inputs, own in parts:
-        table[part] = np.rint(inputs.astype(np.float32).dot(own * units))
+        shares = inputs.astype(np.float32).dot(own * units)
+        table[part] = np.rint(shares, shares)
     return table, places, units
 
 

@@ -40,8 +40,8 @@ __all__ = [
 
 # Loaded on first use, lightest first, so that a program pays only for the readers that it uses.
 _HOMES = (
-    *("layout", "announcements", "problems", "summary", "flow", "names", "submitted"),
-    *("reader", "feed", "labelled", "follow", "capture"),
+    *("layout", "announcements", "problems", "summary", "flow", "names", "reader"),
+    *("submitted", "feed", "labelled", "follow", "capture"),
 )
 
 

@@ -1,6 +1,6 @@
 """A block of captured frames, and the array operations that its readers share."""
 
-import secrets
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ PADDING = bytes(64)
 """Follows the last frame, so that a header of fixed size can be read wherever a frame ends."""
 
 # A secret seed keeps a sender from making two flows hash alike. No output depends on it.
-_SEED = np.uint64(secrets.randbits(64))
+_SEED = np.frombuffer(os.urandom(8), np.uint64)[0]
 _MULTIPLIER, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 
