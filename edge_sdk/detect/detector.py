@@ -160,7 +160,7 @@ class Detector:
         """Score each row.
 
         Raises:
-            InputError: The batch lacks a column of `layout`.
+            InputError: The batch lacks a column of `layout`, or has one of the wrong type.
         """
         with self._lock:
             verdicts = self.judge(features := self._extractor.extract(batch))

@@ -19,6 +19,7 @@ from edge_sdk.features.device_context import (
     texts_of,
 )
 from edge_sdk.features.grid import MISSING, Cells, number_cells, port_cells, text_cells
+from edge_sdk.flows.flow import SPELLINGS, Flow
 from edge_sdk.flows.layout import FLOWS, FLOWS_1, Batch, Layout
 
 
@@ -108,6 +109,15 @@ class Extractor:
 
     def extract(self, batch: Batch) -> Features:
         self._check(batch)
+        try:
+            return self._extract(batch)
+        except (AttributeError, IndexError, TypeError, ValueError):
+            # Only now, since looking at every value would take longer than scoring.
+            if isinstance(self.context, DeviceContext):
+                _check_flow_columns(batch)
+            raise
+
+    def _extract(self, batch: Batch) -> Features:
         assessment = None
         if isinstance(self.context, DeviceContext):
             assessment = self.context.baseline.assess(batch)
@@ -166,3 +176,18 @@ class Extractor:
         if assessment:
             texts.extend(texts_of(assessment, of_texts[len(texts) :]))
         return columns.T, texts
+
+
+def _check_flow_columns(batch: Batch) -> None:
+    """Raise `InputError` for the first column that does not hold what a flow's field holds."""
+    for name in filter(batch.__contains__, Flow.__struct_fields__):
+        column = batch[name]
+        if not isinstance(column, np.ndarray) or column.shape != (len(batch["ts"]),):
+            fault = "must be a numpy array with one value for each flow"
+        elif name not in SPELLINGS and column.dtype.kind not in "fiu":
+            fault = f"must hold numbers, with NaN for a missing one, but its type is {column.dtype}"
+        elif name in SPELLINGS and not all(isinstance(each, str) for each in column.tolist()):
+            fault = "must hold strings, with an empty one for a missing value"
+        else:
+            continue
+        raise InputError(f"column {name} {fault}") from None
