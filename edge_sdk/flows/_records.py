@@ -217,7 +217,8 @@ def _iso_times(cells: list[Any]) -> Floats:
         table - np.where(may_differ, np.uint8(ord("0")), table[0]) > may_differ * np.uint8(9)
     ).any():
         raise ValueError
-    local = table[:, :zone].copy().view(f"S{zone}").ravel().astype("datetime64[us]")
+    # Through a list, since `astype` ends the process on an impossible date in a long array.
+    local = np.array(table[:, :zone].copy().view(f"S{zone}").ravel().tolist(), "datetime64[us]")
     seconds: Floats = np.full(len(cells), np.nan)
     seconds[np.fromiter(map(bool, cells), bool, len(cells))] = local.astype(np.int64) / 1e6
     return seconds + _values.time(f"1970-01-01 00:00{first[1]}")

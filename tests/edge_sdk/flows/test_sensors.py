@@ -94,6 +94,21 @@ def test_iso_times_equal_epoch_times(shared):
     assert iso == epoch[:200]
 
 
+@pytest.mark.parametrize(
+    "wrong", ["2024-02-30T10:00:00", "2024-13-01T10:00:00", "2024-02-01T25:00:00"]
+)
+def test_an_impossible_iso_time_among_many_costs_only_its_row(saved, wrong):
+    rows = [
+        dict(zip(ZEEK_FIELDS.split("\t"), line.split("\t"), strict=True))
+        for line in zeek_rows(range(100, 1300)).splitlines()
+    ]
+    for n, row in enumerate(rows):
+        row["ts"] = f"{wrong if n == 700 else f'2024-02-01T10:{n // 60:02}:{n % 60:02}'}.500000Z"
+    flows, (problem,) = read(saved("".join(json.dumps(row) + "\n" for row in rows)))
+    assert len(flows) == 1199
+    assert "at line 701" in str(problem)
+
+
 def test_cicflowmeter_payload_becomes_ip_bytes(shared):
     (flow,), _ = read(shared / "sensors/cicflowmeter/v4-one-flow.csv")
     packets, _ = read(shared / "sensors/cicflowmeter/v4-one-flow.pcap")
