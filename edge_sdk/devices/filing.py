@@ -263,7 +263,7 @@ class FlowFiler:
                 claimed = Behaviour(False, flow.proto, flow.dst_port, name, Scope.INTERNET)
                 if fleet.disputes(device, claimed, network):
                     return network, Naming.FORGED
-        elif flow.named_by in CLAIMS or not self._has_learned(device, flow, name):
+        else:
             repertoire, service = (
                 self._catalogue.repertoire(device),
                 (False, flow.proto, flow.dst_port),
@@ -290,12 +290,6 @@ class FlowFiler:
         if len(networks) > _NETWORKS_EACH:
             del networks[next(iter(networks))]
         return name, Naming.LOOKED_UP
-
-    def _has_learned(self, device: KnownDevice, flow: _Flow, name: str) -> bool:
-        """The usual case, which spares a device that changes nothing its repertoire."""
-        called = Behaviour(False, flow.proto, flow.dst_port, name, Scope.INTERNET)
-        slot = name and self._profiles[device].slots.get(called)
-        return bool(slot and self._table.rows["standing"].item(slot) == Standing.KNOWN)
 
     def _slot(
         self,
