@@ -12,8 +12,6 @@ from edge_sdk.features.architecture import Architecture
 from edge_sdk.learn.fedprox import LocalTraining
 from edge_sdk.privacy.accountant import MAX_EPSILON, MIN_EPSILON
 
-_PRIVATE_RATE = 0.02  # the most that a plan's rate is raised to
-
 
 class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How a fleet trains.
@@ -71,7 +69,7 @@ def _for_privacy(local: LocalTraining) -> LocalTraining:
         local,
         steps=min(local.steps, 5),
         batch_size=min(2 * local.batch_size, 4096),
-        rate=max(min(4 * local.rate, _PRIVATE_RATE), local.rate),
+        rate=min(4 * local.rate, 1),
         mu=0,
-        clip=max(local.clip / 3, 1e-3),
+        clip=max(local.clip / 2, 1e-3),
     )

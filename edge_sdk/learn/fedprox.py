@@ -27,12 +27,12 @@ class LocalTraining(Struct, frozen=True, forbid_unknown_fields=True):
 
     steps: Annotated[int, Meta(ge=1, le=10_000)] = 20
     batch_size: Annotated[int, Meta(ge=1, le=4096)] = 128
-    rate: Annotated[float, Meta(gt=0, le=1)] = 9e-3
+    rate: Annotated[float, Meta(gt=0, le=1)] = 5e-3
     # The loss gains (mu / 2) * |w - w_fleet|^2; 0 is FedAvg.
     mu: Annotated[float, Meta(ge=0, le=1e3)] = 0.015
     # The largest norm of one row's gradient, so that no outlier is memorised. `compact` always
     # clips. The recurrent detectors, for which clipping is slow, clip only with `epsilon`.
-    clip: Annotated[float, Meta(ge=1e-3, le=1e3)] = 3.0
+    clip: Annotated[float, Meta(ge=1e-3, le=1e3)] = 2.0
 
 
 class PrivateSteps(NamedTuple):
