@@ -70,12 +70,14 @@ class Training:
         how = "mean" if plan.site_epsilon else plan.combine
         self.velocity = self.momentum * self.velocity + self._combined(answer, how, local.rate)
         self.weights = self.weights + self.velocity
-        if isinstance(network := self.network, Compact) and not plan.site_epsilon:
+        # Under privacy noise the weights grow so slowly that a penalty only holds them back.
+        is_noisy = self.private or plan.site_epsilon
+        if isinstance(network := self.network, Compact) and not is_noisy:
             share = min(_PENALTY_ROWS / (self.reference_rows * gateways), _MOST_PENALTY)
             step = share * local.rate * local.steps
             self.weights = network.penalised(self.weights, lasso=step, decay=_DECAY * step)
 
-        most = 0 if self.private or plan.site_epsilon else 1 - plan.turns(gateways) / gateways
+        most = 0 if is_noisy else 1 - plan.turns(gateways) / gateways
         self.momentum = min(plan.momentum, max(most, _SAFE_MOMENTUM))
         clipped = np.median([group.clipped / len(group.members) for group in answer.groups])
         excess = max(float(clipped), 0) / len(self.weights) / _CLIPPED_SHARE
