@@ -29,8 +29,8 @@ def test_the_demo_shows_a_working_fleet_and_leaves_nothing_after_ctrl_c(tmp_path
             (client := Client(url)).log_in(token)
             until(lambda: "6 of 6 gateways online" in client.words("/"))
             until(lambda: re.search(QUEUE, client.words("/review")))
-            until(lambda: "Last seen infusion pump 7 finding" in client.words("/devices"))
             assert "3 cases to answer 2 with an intrusion" in client.words("/")
+            until(lambda: "Last seen infusion pump 7 finding" in client.words("/devices"))
             assert "This fleet is synthetic" in client.words("/")
             until(
                 lambda: re.search(
