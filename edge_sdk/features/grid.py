@@ -57,6 +57,7 @@ def _cells_by_leading_bits() -> Cells:
 
 
 _NUMBER_CELLS = _cells_by_leading_bits()
+_AT_ONCE = 1 << 18  # numbers. A copy of more takes fresh pages from the system for each batch.
 
 _FIRST_PORT, _LAST_PORT = np.array(0.0), np.array(65535.0)
 # Well-known ports get a cell each. The rest wrap around a prime, which keeps neighbours apart.
@@ -66,6 +67,11 @@ PORT_CELLS[:1024] = np.arange(1024)
 
 def number_cells(numbers: NDArray[np.float64], out: Cells | None = None) -> Cells:
     """Cells that keep the order of the numbers."""
+    if numbers.size > _AT_ONCE and numbers.ndim > 1:
+        out = np.empty(numbers.shape, np.uint16) if out is None else out
+        for column, cells in zip(numbers, out, strict=True):
+            number_cells(column, cells)
+        return out
     leading_bits: NDArray[np.int64] = numbers.view(np.int64) >> _DROPPED_BITS
     # In its default mode, `take` would write to a copy of `out` first.
     return _NUMBER_CELLS.take(leading_bits.astype(np.intp, copy=False), 0, out, "wrap")

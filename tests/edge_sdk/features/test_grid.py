@@ -35,3 +35,8 @@ def test_text_ignores_case_and_padding():
     cells = grid.text_cells(np.array(["tcp", " TCP ", "udp", ""], object))
     assert cells[0] == cells[1] != cells[2]
     assert cells[3] == grid.MISSING
+
+
+def test_a_wide_table_gets_the_cells_of_its_single_columns():
+    numbers = np.random.default_rng(0).lognormal(0, 8, (80, 4096))
+    np.testing.assert_array_equal(grid.number_cells(numbers), list(map(grid.number_cells, numbers)))
