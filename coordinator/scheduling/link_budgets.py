@@ -41,7 +41,7 @@ class LinkBudgets:
         if len(spare) < MIN_BATCH or spare[MIN_BATCH - 1] == inf:
             return plan.rounds
         able = sum(each >= self._round_bytes for each in spare)
-        turns = 1 if plan.site_epsilon else max(able // plan.per_round, 1)
+        turns = plan.turns(able)
         return min(int(spare[MIN_BATCH - 1] // self._round_bytes) * turns, plan.rounds)
 
     def _spare_bytes(self, ready: Sequence[str]) -> list[float]:

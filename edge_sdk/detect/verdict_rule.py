@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from edge_sdk.detect.bundle import Model
 from edge_sdk.detect.costs import ACTIONS, ALERT, PASS, REFER, Costs
 from edge_sdk.devices.baseline import Assessment
-from edge_sdk.devices.behaviours import Standing
+from edge_sdk.devices.behaviours import Standing, is_novel
 
 Entries = tuple[NDArray[np.float64], NDArray[Any], NDArray[Any], NDArray[np.bool_]]
 """Each row's `p`, class, action and whether it is novel."""
@@ -29,7 +29,7 @@ class VerdictRule:
         muted[[Standing.KNOWN, Standing.FINDING], 1] = True
         # What is common in the fleet needs no referral, but may still be an intrusion.
         muted[_EXPECTED, 1] = costs.decide(probabilities) != ALERT
-        novel[[Standing.NEW, Standing.FINDING]] = True
+        novel[:_EXPECTED][is_novel(np.arange(_EXPECTED, dtype=np.uint8))] = True
         self._novel = novel.ravel()
         self._p = np.where(muted, probabilities[np.iinfo(np.int8).min], probabilities).ravel()
         actions = costs.decide(self._p)
